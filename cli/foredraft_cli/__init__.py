@@ -1,0 +1,1 @@
+"""The `foredraft` command. Internal."""

@@ -1,0 +1,131 @@
+"""gRPC settings and server plumbing shared by every role. Internal."""
+
+import asyncio
+import ipaddress
+import signal
+import socket
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+import grpc
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection
+
+from foredraft.errors import ForedraftError, SetupError, to_status
+from foredraft_proto.internal import member_pb2
+
+VERSIONS = member_pb2.Versions(oldest=1, newest=1)
+
+_MAX_MESSAGE_BYTES = 32 << 20
+_SIZE_OPTIONS = (
+    ("grpc.max_receive_message_length", _MAX_MESSAGE_BYTES),
+    ("grpc.max_send_message_length", _MAX_MESSAGE_BYTES),
+)
+# Pings find a peer that froze or vanished without closing its connection.
+_KEEPALIVE_OPTIONS = (
+    ("grpc.keepalive_time_ms", 10_000),
+    ("grpc.keepalive_timeout_ms", 20_000),
+    ("grpc.http2.ping_timeout_ms", 20_000),
+    ("grpc.http2.max_pings_without_data", 0),
+)
+CHANNEL_OPTIONS = (
+    *_SIZE_OPTIONS,
+    *_KEEPALIVE_OPTIONS,
+    # The default back-off grows to two minutes, long after a restarted peer is back.
+    ("grpc.initial_reconnect_backoff_ms", 100),
+    ("grpc.max_reconnect_backoff_ms", 1000),
+    ("grpc.use_local_subchannel_pool", 1),
+)
+_SERVER_OPTIONS = (
+    *_SIZE_OPTIONS,
+    *_KEEPALIVE_OPTIONS,
+    ("grpc.http2.min_ping_interval_without_data_ms", 5000),
+    ("grpc.keepalive_permit_without_calls", 1),
+    # With the default, two servers share a port without any error.
+    ("grpc.so_reuseport", 0),
+)
+
+
+def check_versions(peer: member_pb2.Versions) -> None:
+    if peer.newest < VERSIONS.oldest or peer.oldest > VERSIONS.newest:
+        raise SetupError(
+            f"the peer speaks protocol versions {peer.oldest} to {peer.newest}, and this process "
+            f"{VERSIONS.oldest} to {VERSIONS.newest}",
+            reason="VERSION_MISMATCH",
+        )
+
+
+async def abort(context: "grpc.aio.ServicerContext[Any, Any]", error: ForedraftError) -> NoReturn:
+    await context.abort(*to_status(error))
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    """Where a server listens. Port 0 takes any free port."""
+
+    host: str = "127.0.0.1"
+    port: int = 0
+    insecure: bool = False
+
+    def __str__(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+    def bind(self) -> socket.socket:
+        """Returns a listening socket, or says why this endpoint cannot be used."""
+        try:
+            family, _, _, _, address = socket.getaddrinfo(self.host, self.port, type=socket.SOCK_STREAM)[0]
+            if not self.insecure and not ipaddress.ip_address(address[0]).is_loopback:
+                raise SetupError(
+                    f"refusing to listen on {self.host}: beyond loopback anyone could call this server. "
+                    "Pass --insecure if the network is trusted"
+                )
+            return socket.create_server(address[:2], family=family)
+        except OSError as error:
+            raise SetupError(f"cannot listen on {self}: {error.strerror}") from error
+
+    def check(self) -> None:
+        """Fails early, so that nobody waits for a model only to learn that the port is taken."""
+        self.bind().close()
+
+
+class Server:
+    """An asyncio gRPC server with standard health and reflection. Add services to `grpc`."""
+
+    def __init__(self, endpoint: Endpoint, service_names: Sequence[str]) -> None:
+        endpoint.check()
+        self.grpc = grpc.aio.server(options=_SERVER_OPTIONS)
+        self._health = health.aio.HealthServicer()
+        self._service_names = service_names
+        health_pb2_grpc.add_HealthServicer_to_server(self._health, self.grpc)
+        reflection.enable_server_reflection(
+            [*service_names, health.SERVICE_NAME, reflection.SERVICE_NAME], self.grpc
+        )
+        try:
+            port = self.grpc.add_insecure_port(str(endpoint))
+        except RuntimeError as error:
+            raise SetupError(f"cannot listen on {endpoint}: the port is taken") from error
+        self.address = str(Endpoint(endpoint.host, port))
+
+    async def set_serving(self, serving: bool) -> None:
+        statuses = health_pb2.HealthCheckResponse
+        for name in ("", *self._service_names):
+            await self._health.set(name, statuses.SERVING if serving else statuses.NOT_SERVING)
+
+    @asynccontextmanager
+    async def running(self, *, serving: bool = True) -> AsyncIterator[None]:
+        await self.set_serving(serving)
+        await self.grpc.start()
+        try:
+            yield
+        finally:
+            await self.grpc.stop(grace=None)
+
+
+async def termination() -> None:
+    """Returns on SIGINT or SIGTERM. Call it from the main thread's loop."""
+    received = asyncio.Event()
+    for number in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(number, received.set)
+    await received.wait()

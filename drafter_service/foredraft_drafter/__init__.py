@@ -1,0 +1,1 @@
+"""Proposers and their server. Internal."""

@@ -1,0 +1,1 @@
+"""KV cache bookkeeping: blocks and prefix keys. Internal."""

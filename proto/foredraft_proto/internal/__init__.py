@@ -1,0 +1,1 @@
+"""Protocols between Foredraft's own processes."""

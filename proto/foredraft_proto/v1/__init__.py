@@ -1,0 +1,1 @@
+"""The public API, `foredraft.v1`."""

@@ -1,0 +1,1 @@
+"""The router: public APIs, tokenizing and routing. Internal."""

@@ -1,0 +1,1 @@
+"""The verifier: scheduling, acceptance and draft-length control. Internal."""
