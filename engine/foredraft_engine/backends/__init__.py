@@ -1,0 +1,1 @@
+"""Back ends supply the few operations that models are written in."""

@@ -1,0 +1,1 @@
+"""Native vector kernels for CPUs."""

@@ -1,0 +1,100 @@
+"""The `cpu` back end: bfloat16 or int8 weights, float32 sums, a bfloat16 KV cache."""
+
+import os
+import platform
+from collections.abc import Sequence
+
+import torch
+
+from foredraft.errors import SetupError
+from foredraft_engine.backends.cpu import _native
+from foredraft_engine.backends.cpu.recorder import Recorder
+from foredraft_engine.backends.interface import Forward
+from foredraft_engine.config import ModelConfig
+from foredraft_engine.sampling import Choice, Draw
+from foredraft_engine.step import Segment
+
+# Part of the fingerprint: raise it when a change to the kernels can change a bit of any result.
+_KERNEL_VERSION = 1
+
+
+def kernel_paths() -> list[str]:
+    """The paths that this CPU can run, fastest first."""
+    return _native.kernel_paths()
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+class CpuBackend:
+    def __init__(self, path: str | None = None, threads: int | None = None, *, int8: bool = False) -> None:
+        paths = kernel_paths()
+        path = path or paths[0]
+        if path not in paths:
+            raise SetupError(f"this CPU cannot run the kernels {path!r}; it can run {', '.join(paths)}")
+        self._device = _native.Device(path, threads or usable_cores())
+        self._format = _native.Format.int8 if int8 else _native.Format.bfloat16
+        self.identity = f"cpu {platform.machine()} {path} v{_KERNEL_VERSION} {self._format.name}"
+
+    def matrix(self, weight: torch.Tensor) -> _native.Matrix:
+        bits = weight.to(torch.bfloat16).contiguous().view(torch.uint16).numpy()
+        return _native.Matrix(self._device, bits, self._format)
+
+    def gated_matrix(self, gate: torch.Tensor, up: torch.Tensor) -> _native.Matrix:
+        # Each panel gets some gate columns and the matching up columns.
+        padding = (0, 0, 0, -len(gate) % _native.PANEL)
+        halves = [torch.nn.functional.pad(half, padding).unflatten(0, (-1, _native.PANEL // 2)) for half in (gate, up)]
+        return self.matrix(torch.cat(halves, dim=1).flatten(0, 1))
+
+    def compile(self, forward: Forward[_native.Matrix], config: ModelConfig, blocks: int) -> "CpuExecutable":
+        return CpuExecutable(self._device, forward, config, blocks)
+
+    def sample(self, logits: torch.Tensor, draws: Sequence[Draw]) -> list[Choice]:
+        choices = self._device.sample(logits.numpy(), [_to_native(draw) for draw in draws])
+        return [Choice(one.token, one.logprob, one.top_logprobs, one.guesses) for one in choices]
+
+
+class CpuExecutable:
+    def __init__(
+        self, device: _native.Device, forward: Forward[_native.Matrix], config: ModelConfig, blocks: int
+    ) -> None:
+        self._slot_shape = (config.layers, config.kv_heads, 2, config.head_dim)
+        self._cache = _native.KvCache(config.layers, blocks, config.kv_heads, config.head_dim)
+        self._program = _native.Program(device, self._cache, config.rope_frequencies().tolist())
+        self._logits = forward(Recorder(self._program, config)).index
+
+    def run(self, segments: Sequence[Segment]) -> torch.Tensor:
+        native = [
+            _native.Segment(one.tokens, one.parents, one.blocks, one.start, one.position, one.outputs)
+            for one in segments
+        ]
+        return torch.from_numpy(self._program.run(native, self._logits))
+
+    def copy_slot(self, source: int, target: int) -> None:
+        self._cache.copy_slot(source, target)
+
+    def read_slot(self, slot: int) -> torch.Tensor:
+        stored = bytearray(self._cache.read_slot(slot))
+        return torch.frombuffer(stored, dtype=torch.bfloat16).view(self._slot_shape)
+
+
+def _to_native(draw: Draw) -> _native.Draw:
+    rules = draw.transcript.rules
+    return _native.Draw(
+        draw.row,
+        rules.temperature,
+        rules.top_k,
+        rules.top_p,
+        rules.min_p,
+        rules.seed,
+        draw.index,
+        rules.repetition_penalty,
+        rules.presence_penalty,
+        rules.frequency_penalty,
+        draw.history,
+        draw.transcript.prompt_length,
+        draw.bias,
+        -1 if draw.logprobs is None else draw.logprobs,
+        draw.guesses,
+    )

@@ -1,0 +1,118 @@
+"""The `reference` back end."""
+
+from collections.abc import Sequence
+
+import torch
+from torch.nn import functional
+
+from foredraft_engine.backends.interface import Forward
+from foredraft_engine.backends.reference.sampler import choose
+from foredraft_engine.config import ModelConfig
+from foredraft_engine.sampling import Choice, Draw
+from foredraft_engine.step import Segment
+from foredraft_kv import BLOCK_SIZE
+
+
+class ReferenceBackend:
+    identity = f"reference torch {torch.__version__}"
+
+    def matrix(self, weight: torch.Tensor) -> torch.Tensor:
+        return weight.to(torch.float32, copy=True)
+
+    def gated_matrix(self, gate: torch.Tensor, up: torch.Tensor) -> torch.Tensor:
+        return self.matrix(torch.cat([gate, up]))
+
+    def compile(self, forward: Forward[torch.Tensor], config: ModelConfig, blocks: int) -> "ReferenceExecutable":
+        return ReferenceExecutable(forward, config, blocks)
+
+    def sample(self, logits: torch.Tensor, draws: Sequence[Draw]) -> list[Choice]:
+        return [choose(logits[draw.row], draw) for draw in draws]
+
+
+class ReferenceExecutable:
+    def __init__(self, forward: Forward[torch.Tensor], config: ModelConfig, blocks: int) -> None:
+        self._forward = forward
+        self._config = config
+        shape = (blocks * BLOCK_SIZE, config.layers, config.kv_heads, 2, config.head_dim)
+        self._cache = torch.empty(shape, dtype=torch.bfloat16)
+
+    def run(self, segments: Sequence[Segment]) -> torch.Tensor:
+        logits: torch.Tensor = self._forward(_Step(segments, self._config, self._cache))
+        return logits
+
+    def copy_slot(self, source: int, target: int) -> None:
+        self._cache[target] = self._cache[source]
+
+    def read_slot(self, slot: int) -> torch.Tensor:
+        return self._cache[slot].clone()
+
+
+class _Layout:
+    """Where a segment's tokens are stored, and which of them each row sees."""
+
+    def __init__(self, segment: Segment) -> None:
+        count = len(segment.tokens)
+        lineage = torch.eye(count, dtype=torch.bool)
+        for row, parent in enumerate(segment.parents or range(-1, count - 1)):
+            if parent >= 0:
+                lineage[row] |= lineage[parent]
+        self.visible = functional.pad(lineage, (segment.start, 0), value=True)
+        self.positions = segment.position + lineage.sum(dim=1) - 1
+        at = torch.arange(segment.start + count)
+        self.slots = torch.tensor(segment.blocks)[at // BLOCK_SIZE] * BLOCK_SIZE + at % BLOCK_SIZE
+
+
+class _Step:
+    def __init__(self, segments: Sequence[Segment], config: ModelConfig, cache: torch.Tensor) -> None:
+        self._segments = segments
+        self._layouts = [_Layout(segment) for segment in segments]
+        self._config = config
+        self._cache = cache
+
+    def _by_segment(self, rows: torch.Tensor) -> Sequence[torch.Tensor]:
+        return torch.split(rows, [len(segment.tokens) for segment in self._segments])
+
+    def embed(self, table: torch.Tensor) -> torch.Tensor:
+        return table[[token for segment in self._segments for token in segment.tokens]]
+
+    def rms_norm(self, rows: torch.Tensor, weight: torch.Tensor, epsilon: float) -> torch.Tensor:
+        return functional.rms_norm(rows, weight.shape, weight, epsilon)
+
+    def linear(self, rows: torch.Tensor, matrix: torch.Tensor) -> torch.Tensor:
+        return functional.linear(rows, matrix)
+
+    def add_linear(self, residual: torch.Tensor, rows: torch.Tensor, matrix: torch.Tensor) -> torch.Tensor:
+        return residual + functional.linear(rows, matrix)
+
+    def swiglu(self, rows: torch.Tensor, gated: torch.Tensor) -> torch.Tensor:
+        gate, up = functional.linear(rows, gated).chunk(2, dim=-1)
+        return functional.silu(gate) * up
+
+    def attention(self, qkv: torch.Tensor, layer: int) -> torch.Tensor:
+        config = self._config
+        outputs = []
+        for rows, layout in zip(self._by_segment(qkv), self._layouts, strict=True):
+            heads = rows.view(len(rows), -1, config.head_dim)
+            queries, keys, values = torch.split(heads, [config.heads, config.kv_heads, config.kv_heads], dim=1)
+            new = torch.stack([self._rotate(keys, layout), values], dim=2)
+            self._cache[layout.slots[-len(rows) :], layer] = new.to(torch.bfloat16)
+            stored = self._cache[layout.slots, layer].float().transpose(0, 1)
+            attended = functional.scaled_dot_product_attention(
+                self._rotate(queries, layout).transpose(0, 1),
+                stored[:, :, 0],
+                stored[:, :, 1],
+                attn_mask=layout.visible,
+                enable_gqa=True,
+            )
+            outputs.append(attended.transpose(0, 1).flatten(1))
+        return torch.cat(outputs)
+
+    def _rotate(self, heads: torch.Tensor, layout: _Layout) -> torch.Tensor:
+        angles = layout.positions[:, None, None] * self._config.rope_frequencies()
+        first, second = heads.chunk(2, dim=-1)
+        cos, sin = angles.cos(), angles.sin()
+        return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1)
+
+    def select_outputs(self, rows: torch.Tensor) -> torch.Tensor:
+        parts = zip(self._by_segment(rows), self._segments, strict=True)
+        return torch.cat([part[len(part) - segment.outputs :] for part, segment in parts])

@@ -1,0 +1,71 @@
+"""Sampling, stated plainly."""
+
+import math
+
+import numpy as np
+import torch
+
+from foredraft_engine.sampling import Choice, Draw
+
+_WORD = 0xFFFFFFFF
+
+
+def uniform_noise(seed: int, index: int, vocab_size: int) -> torch.Tensor:
+    """Philox4x32-10 keyed by the seed, at counter `(token, index, 0, 0)`, for every token.
+
+    The first word's top 23 bits, plus a half, over 2**23: exact in float32, and never 0 or 1.
+    """
+    a = np.arange(vocab_size, dtype=np.uint64)
+    b, c, d = np.full_like(a, index), np.zeros_like(a), np.zeros_like(a)
+    for turn in range(10):
+        low_key, high_key = (seed + turn * 0x9E3779B9) & _WORD, ((seed >> 32) + turn * 0xBB67AE85) & _WORD
+        from_a, from_c = a * 0xD2511F53, c * 0xCD9E8D57
+        a, b, c, d = (from_c >> 32) ^ b ^ low_key, from_c & _WORD, (from_a >> 32) ^ d ^ high_key, from_a & _WORD
+    return torch.from_numpy(((a >> 9) + 0.5) / 2**23)
+
+
+def choose(raw: torch.Tensor, draw: Draw) -> Choice:
+    rules = draw.transcript.rules
+    scores = _adjust(raw, draw).double()
+    scores -= scores.max()
+    if rules.temperature > 0:
+        noise = -(-uniform_noise(rules.seed, draw.index, len(raw)).log()).log()
+        scores = _filter(scores, draw) + rules.temperature * noise
+    token = int(scores.argmax())
+    logprobs = raw.log_softmax(dim=0)
+    guesses = [guess for guess in _best(scores.softmax(dim=0), draw.guesses) if guess[1] > 0]
+    return Choice(token, float(logprobs[token]), _best(logprobs, draw.logprobs or 0), guesses)
+
+
+def _best(values: torch.Tensor, count: int) -> list[tuple[int, float]]:
+    if count == 0:
+        return []
+    return [(int(at), float(values[at])) for at in values.argsort(descending=True, stable=True)[:count]]
+
+
+def _adjust(raw: torch.Tensor, draw: Draw) -> torch.Tensor:
+    rules = draw.transcript.rules
+
+    def counts(tokens: list[int]) -> torch.Tensor:
+        return torch.tensor(tokens, dtype=torch.long).bincount(minlength=len(raw))[: len(raw)]
+
+    discouraged = torch.where(raw > 0, raw / rules.repetition_penalty, raw * rules.repetition_penalty)
+    logits = torch.where(counts(draw.history) > 0, discouraged, raw)
+    in_output = counts(draw.history[draw.transcript.prompt_length :])
+    logits -= rules.frequency_penalty * in_output + rules.presence_penalty * (in_output > 0)
+    for token, bias in draw.bias:
+        if token < len(raw):
+            logits[token] += bias
+    return logits
+
+
+def _filter(scores: torch.Tensor, draw: Draw) -> torch.Tensor:
+    rules = draw.transcript.rules
+    ranked, order = scores.sort(descending=True, stable=True)
+    if rules.top_k:
+        ranked[rules.top_k :] = -math.inf
+    chances = (ranked / rules.temperature).softmax(dim=0)
+    if rules.top_p < 1:
+        ranked[chances.cumsum(dim=0) - chances >= rules.top_p] = -math.inf
+    ranked[chances < rules.min_p * chances[0]] = -math.inf
+    return torch.empty_like(scores).scatter(0, order, ranked)

@@ -1,0 +1,56 @@
+"""A loaded model: steps in, tokens out."""
+
+import hashlib
+import json
+from collections.abc import Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from foredraft.model_files import read_eos_token_ids, tokenizer_hash
+from foredraft_engine.backends.interface import Backend
+from foredraft_engine.checkpoint import Checkpoint, Progress
+from foredraft_engine.config import ModelConfig
+from foredraft_engine.models import FAMILIES
+from foredraft_engine.sampling import NOISE_VERSION, Choice, Draw
+from foredraft_engine.step import Segment
+from foredraft_kv import BLOCK_SIZE
+
+
+def read_config(folder: Path) -> ModelConfig:
+    return ModelConfig.read(folder, list(FAMILIES))
+
+
+class Runner:
+    """Holds the weights and a KV cache of `blocks` blocks. One thread uses it at a time."""
+
+    def __init__(self, folder: Path, backend: Backend[Any], blocks: int, progress: Progress | None = None) -> None:
+        self.config = read_config(folder)
+        self.blocks = blocks
+        self.context_length = min(self.config.context_length, blocks * BLOCK_SIZE)
+        self.tokenizer_hash = tokenizer_hash(folder)
+        self.eos_token_ids = frozenset(
+            token for token in read_eos_token_ids(folder) if 0 <= token < self.config.vocab_size
+        )
+        checkpoint = Checkpoint(folder, progress)
+        model = FAMILIES[self.config.architecture](self.config, checkpoint, backend)
+        self._backend = backend
+        self.executable = backend.compile(model.forward, self.config, blocks)
+        identity = {
+            "weights": checkpoint.digest,
+            "config": asdict(self.config),
+            "tokenizer": self.tokenizer_hash,
+            "eos": sorted(self.eos_token_ids),
+            "backend": backend.identity,
+            "noise": NOISE_VERSION,
+        }
+        self.fingerprint = hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()[:32]
+
+    def forward(self, segments: Sequence[Segment]) -> torch.Tensor:
+        """Returns logits for the segments' outputs, in order, valid until the next call."""
+        return self.executable.run(segments)
+
+    def execute(self, segments: Sequence[Segment], draws: Sequence[Draw]) -> list[Choice]:
+        return self._backend.sample(self.forward(segments), draws)

@@ -1,0 +1,73 @@
+"""What is asked of a sampler, and what it answers. `backends.reference.sampler` states the mathematics."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from foredraft.rules import SamplingRules
+
+# Part of the fingerprint: raise it when the noise changes.
+NOISE_VERSION = 1
+
+
+@dataclass(slots=True)
+class Transcript:
+    """A request's committed tokens, prompt first, and the rules for choosing more. Tokens only grow."""
+
+    tokens: list[int]
+    prompt_length: int
+    rules: SamplingRules
+    cache_scope: bytes
+
+    @property
+    def output_length(self) -> int:
+        return len(self.tokens) - self.prompt_length
+
+
+@dataclass(frozen=True, slots=True)
+class Draw:
+    """Asks for the token that follows a transcript and then the uncommitted tokens in `path`.
+
+    Attributes:
+        row: The row of logits to use.
+        logprobs: If set, how many alternatives to report beside the choice's log probability.
+        guesses: How many guesses at another model's choice to report.
+    """
+
+    row: int
+    transcript: Transcript
+    path: Sequence[int] = ()
+    logprobs: int | None = None
+    guesses: int = 0
+
+    @property
+    def index(self) -> int:
+        """The token's place in the output, which selects its noise."""
+        return self.transcript.output_length + len(self.path)
+
+    @property
+    def history(self) -> list[int]:
+        """The tokens that penalties count."""
+        return [*self.transcript.tokens, *self.path] if self.transcript.rules.has_penalties else []
+
+    @property
+    def bias(self) -> list[tuple[int, float]]:
+        rules = self.transcript.rules
+        banned = rules.end_token_ids if self.index < rules.min_tokens else ()
+        return [*rules.logit_bias.items(), *((token, -math.inf) for token in banned)]
+
+
+@dataclass(frozen=True, slots=True)
+class Choice:
+    """A sampled token.
+
+    Attributes:
+        logprob: Under the unprocessed logits. Only meaningful if asked for.
+        top_logprobs: The likeliest tokens under those logits, best first.
+        guesses: Tokens that a similar model may choose, with a rough chance for each, best first.
+    """
+
+    token: int
+    logprob: float
+    top_logprobs: Sequence[tuple[int, float]]
+    guesses: Sequence[tuple[int, float]]

@@ -1,0 +1,36 @@
+cmake_minimum_required(VERSION 3.18)
+project(foredraft_native LANGUAGES CXX)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(nanobind CONFIG REQUIRED)
+find_package(Threads REQUIRED)
+
+# A compiler that fused multiplies and adds as it liked would round each tile shape differently.
+add_compile_options(-ffp-contract=off -Wall)
+
+nanobind_add_module(_native NOMINSIZE
+  bindings.cpp dispatch.cpp matrix.cpp program.cpp sampler.cpp step.cpp thread_pool.cpp)
+target_link_libraries(_native PRIVATE Threads::Threads)
+
+# The same kernel source is compiled once for each instruction set.
+function(add_kernel_path name)
+  add_library(kernels_${name} OBJECT kernels/kernels.cpp)
+  target_compile_definitions(kernels_${name} PRIVATE KERNEL_PATH=${name})
+  target_compile_options(kernels_${name} PRIVATE ${ARGN})
+  target_link_libraries(_native PRIVATE kernels_${name})
+endfunction()
+
+add_kernel_path(portable)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  set(avx512 -mfma -mavx512f -mavx512bw -mavx512dq -mavx512vl)
+  add_kernel_path(avx2 -mavx2 -mfma)
+  add_kernel_path(avx512 ${avx512})
+  add_kernel_path(avx512bf16 ${avx512} -mavx512bf16)
+endif()
+
+install(TARGETS _native LIBRARY DESTINATION foredraft_engine/backends/cpu)

@@ -1,0 +1,99 @@
+// The Python module. _native.pyi describes it.
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/shared_ptr.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include "program.h"
+#include "sampler.h"
+
+namespace nb = nanobind;
+using namespace foredraft;
+
+namespace {
+
+using Weights = nb::ndarray<const uint16_t, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
+using Logits = nb::ndarray<const float, nb::ndim<2>, nb::device::cpu>;
+using Unlocked = nb::call_guard<nb::gil_scoped_release>;
+using Integers = std::vector<int32_t>;
+
+auto run_program(Program& program, std::vector<Segment> segments, int result) {
+  const Program::Register* logits;
+  {
+    nb::gil_scoped_release unlocked;
+    logits = &program.run(std::move(segments), result);
+  }
+  return nb::ndarray<nb::numpy, float, nb::ndim<2>>(logits->row(0), {size_t(logits->rows), size_t(logits->width)},
+                                                    nb::handle(), {logits->stride, 1});
+}
+
+std::vector<Choice> sample_rows(Device& device, const Logits& logits, const std::vector<Draw>& draws) {
+  for (const Draw& draw : draws) {
+    if (draw.row < 0 || size_t(draw.row) >= logits.shape(0)) throw std::out_of_range("no such row of logits");
+  }
+  if (!draws.empty() && logits.stride(1) != 1) throw std::invalid_argument("rows of logits must be contiguous");
+  return sample(device, logits.data(), logits.stride(0), int(logits.shape(1)), draws);
+}
+
+}  // namespace
+
+NB_MODULE(_native, module) {
+  // Daemon threads may still hold objects when the interpreter exits.
+  nb::set_leak_warnings(false);
+  module.attr("PANEL") = kPanel;
+  module.attr("PAGE_TOKENS") = kPageTokens;
+  module.def("uniform_noise", uniform_noise);
+  module.def("kernel_paths", [] {
+    std::vector<std::string> names;
+    for (const Kernels* kernels : runnable_kernels()) names.push_back(kernels->name);
+    return names;
+  });
+
+  nb::enum_<Format>(module, "Format").value("bfloat16", Format::bfloat16).value("int8", Format::int8);
+  nb::enum_<Epilogue>(module, "Epilogue")
+      .value("store", Epilogue::store)
+      .value("add", Epilogue::add)
+      .value("swiglu", Epilogue::swiglu);
+
+  nb::class_<Segment>(module, "Segment").def(nb::init<Integers, Integers, Integers, int, int, int>());
+  nb::class_<Draw>(module, "Draw")
+      .def(nb::init<int, double, int, double, double, uint64_t, uint32_t, float, float, float, Integers, int,
+                    std::vector<Scored>, int, int>());
+  nb::class_<Choice>(module, "Choice")
+      .def_ro("token", &Choice::token)
+      .def_ro("logprob", &Choice::logprob)
+      .def_ro("top_logprobs", &Choice::top_logprobs)
+      .def_ro("guesses", &Choice::guesses);
+
+  nb::class_<Device>(module, "Device").def(nb::init<const std::string&, int>()).def("sample", sample_rows, Unlocked());
+
+  nb::class_<Matrix>(module, "Matrix")
+      .def("__init__",
+           [](Matrix* self, Device& device, const Weights& weights, Format format) {
+             nb::gil_scoped_release unlocked;
+             new (self) Matrix(device, weights.data(), int(weights.shape(0)), int(weights.shape(1)), format);
+           })
+      .def_ro("outputs", &Matrix::outputs)
+      .def_ro("inputs", &Matrix::inputs);
+
+  nb::class_<KvCache>(module, "KvCache")
+      .def(nb::init<int, int, int, int>())
+      .def("copy_slot", &KvCache::copy_slot)
+      .def("read_slot", [](const KvCache& cache, int slot) {
+        std::vector<uint16_t> values(size_t(cache.layers) * cache.heads * 2 * cache.head_dim);
+        cache.read_slot(slot, values.data());
+        return nb::bytes(values.data(), values.size() * sizeof(uint16_t));
+      });
+
+  nb::class_<Program>(module, "Program")
+      .def(nb::init<Device&, KvCache&, std::vector<float>>(), nb::keep_alive<1, 2>(), nb::keep_alive<1, 3>())
+      .def("add_register", &Program::add_register)
+      .def("embed", &Program::embed)
+      .def("rms_norm", &Program::rms_norm)
+      .def("matmul", &Program::matmul)
+      .def("attention", &Program::attention)
+      .def("select_outputs", &Program::select_outputs)
+      .def("run", run_program, nb::rv_policy::reference_internal);
+}

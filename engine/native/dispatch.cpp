@@ -1,0 +1,34 @@
+#include "dispatch.h"
+
+#include <stdexcept>
+
+namespace foredraft {
+
+namespace paths {
+extern const Kernels portable, avx2, avx512, avx512bf16;
+}
+
+std::vector<const Kernels*> runnable_kernels() {
+  std::vector<const Kernels*> found;
+#if defined(__x86_64__)
+  const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+  const bool avx512 = avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+                      __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
+  if (avx512 && __builtin_cpu_supports("avx512bf16")) found.push_back(&paths::avx512bf16);
+  if (avx512) found.push_back(&paths::avx512);
+  if (avx2) found.push_back(&paths::avx2);
+#endif
+  found.push_back(&paths::portable);
+  return found;
+}
+
+static const Kernels& find_kernels(const std::string& path) {
+  for (const Kernels* kernels : runnable_kernels()) {
+    if (path == kernels->name) return *kernels;
+  }
+  throw std::invalid_argument("this CPU cannot run the kernel path " + path);
+}
+
+Device::Device(const std::string& path, int threads) : kernels(find_kernels(path)), pool(threads) {}
+
+}  // namespace foredraft

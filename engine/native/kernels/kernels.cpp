@@ -1,0 +1,29 @@
+// Compiled once for each instruction set, with KERNEL_PATH as its name. It uses no standard library
+// templates: the linker could pick this file's copy of one for a CPU that cannot run it.
+#include "kernels.h"
+
+#include "attention.h"
+#include "matmul.h"
+#include "rowwise.h"
+
+#define QUOTE(name) #name
+#define NAME_OF(macro) QUOTE(macro)
+
+namespace foredraft::paths {
+
+extern const Kernels KERNEL_PATH{
+    .name = NAME_OF(KERNEL_PATH),
+    .tile_rows = kTileRows,
+    .tile_queries = kTileQueries,
+    .pack = pack,
+    .matmul = matmul,
+    .rms_norm = rms_norm,
+    .rotate = rotate,
+    .store_kv = store_kv,
+    .attend = attend<>,
+    .maximum = maximum,
+    .sum_exp = sum_exp,
+    .find_at_least = find_at_least,
+};
+
+}  // namespace foredraft::paths

@@ -1,0 +1,97 @@
+// The interface between the runtime and the kernels of one instruction set.
+//
+// Kernels are row-invariant: every sum runs in one order, fixed by the index summed over and never by
+// the tile, thread or page that a row falls in.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace foredraft {
+
+// Weights lie in panels of kPanel output columns, as [panel][word][column]. A 32-bit word holds one
+// column's weights for consecutive inputs: two in bfloat16, four in int8.
+constexpr int kPanel = 32;
+// Activations are packed as [chunk][row][kChunk inputs].
+constexpr int kChunk = 16;
+// The most panels in one task. They share the activations that sit in the first-level cache.
+constexpr int kTaskPanels = 4;
+// Tokens in a page of the KV cache.
+constexpr int kPageTokens = 16;
+constexpr int kMaxQueries = 6;
+constexpr int kMaxHeadDim = 256;
+
+enum class Format { bfloat16, int8 };
+
+// What happens to a finished sum.
+enum class Epilogue {
+  store,
+  add,     // Added to the output.
+  swiglu,  // A panel holds 16 gate columns, then their 16 up columns.
+};
+
+struct MatmulTask {
+  Format format;
+  Epilogue epilogue;
+  const uint32_t* weights;  // The first panel.
+  const float* scales;      // For int8: one for each column, from the first panel on.
+  int panels;
+  int depth;  // Inputs, padded to a multiple of kPanel.
+  const float* packed;
+  int rows;
+  float* out;  // At the first panel's first column.
+  int out_stride;
+  float* sums;  // Scratch for rows * kTaskPanels * kPanel values.
+  // What this thread reads next, to prefetch.
+  const uint32_t* next;
+  size_t next_panel_words;
+};
+
+// One KV head of one sequence. In a page, keys lie as [dimension pair][token] and then values as
+// [token][word], where word w holds dimensions w and w + value_words.
+struct HeadCache {
+  uint32_t* base;  // This head's part of page 0.
+  size_t page_words;
+  const int32_t* pages;
+  int head_dim;
+  int value_words;
+};
+
+// A query reads slots [0, leading), then the `scattered` ones. Its own slot is the last of them all.
+struct Query {
+  const float* vector;
+  float* out;
+  int leading;
+  const int32_t* scattered;
+  int scattered_count;
+};
+
+struct Kernels {
+  const char* name;
+  int tile_rows;
+  int tile_queries;
+  // Packs one tile of `rows` rows.
+  void (*pack)(Format, const float* in, int rows, int depth, float* packed);
+  void (*matmul)(const MatmulTask&);
+  void (*rms_norm)(const float* in, const float* weight, int width, int stride, float epsilon, float* out);
+  // `turn` holds head_dim / 2 cosines, then as many sines.
+  void (*rotate)(float* head, const float* turn, int head_dim);
+  void (*store_kv)(const HeadCache&, int slot, const float* key, const float* value);
+  // `scores` is scratch: for each query, `stride` values that cover its last page.
+  void (*attend)(const HeadCache&, const Query*, int count, float scale, float* scores, int stride);
+  float (*maximum)(const float* values, int count);
+  // The sum of exp((value - shift) * scale).
+  float (*sum_exp)(const float* values, int count, float shift, float scale);
+  // Writes the indices of the values that reach `floor`, and returns how many there are.
+  int (*find_at_least)(const float* values, int count, float floor, int32_t* indices);
+};
+
+// These are static so that the linker never hands one instruction set's copy to another.
+
+// Rows are split evenly over the fewest tiles that hold them.
+static inline int count_tiles(int rows, int tile_rows) { return (rows + tile_rows - 1) / tile_rows; }
+static inline int share_start(int total, int shares, int share) { return int(int64_t(total) * share / shares); }
+static inline int round_up(int value, int multiple) { return (value + multiple - 1) / multiple * multiple; }
+static inline int inputs_per_word(Format format) { return format == Format::int8 ? 4 : 2; }
+
+}  // namespace foredraft

@@ -1,0 +1,209 @@
+#include "program.h"
+
+#include <cmath>
+
+namespace foredraft {
+namespace {
+
+// Below this, handing rows to another thread costs more than it saves.
+constexpr int kRowsPerTask = 8;
+
+// Splits a matrix's panels evenly over a whole number of tasks for each thread.
+struct PanelSplit {
+  PanelSplit(const Matrix& matrix, int threads)
+      : panels(matrix.panels), tasks(std::min(panels, round_up(count_tiles(panels, kTaskPanels), threads))) {}
+  int first_panel(int task) const { return share_start(panels, tasks, task); }
+
+  int panels, tasks;
+};
+
+}  // namespace
+
+Program::Program(Device& device, KvCache& cache, std::vector<float> rope_frequencies)
+    : device_(device), cache_(cache), rope_frequencies_(std::move(rope_frequencies)) {
+  if (int(rope_frequencies_.size()) * 2 != cache.head_dim) throw std::invalid_argument("wrong number of frequencies");
+}
+
+int Program::add_register(int width) {
+  registers_.push_back({.width = width, .stride = round_up(width, kPanel), .values = {}});
+  return int(registers_.size()) - 1;
+}
+
+void Program::check_width(int index, int width) const {
+  if (registers_.at(index).stride != round_up(width, kPanel)) throw std::invalid_argument("operand widths differ");
+}
+
+Program::Register& Program::target(int index, int rows) {
+  Register& found = registers_[index];
+  found.rows = rows;
+  found.values.reserve(size_t(rows) * found.stride);
+  return found;
+}
+
+template <typename Work>
+void Program::for_each_row(int rows, const Work& work) {
+  device_.pool.run(count_tiles(rows, kRowsPerTask), [&](int task, int) {
+    for (int row = task * kRowsPerTask; row < std::min(rows, (task + 1) * kRowsPerTask); ++row) work(row);
+  });
+}
+
+void Program::embed(std::shared_ptr<Matrix> table, int out) {
+  check_width(out, table->inputs);
+  vocab_size_ = table->outputs;
+  operations_.push_back([=, this](const Step& step) {
+    const Register& to = target(out, int(step.rows.size()));
+    for_each_row(to.rows, [&](int row) {
+      std::fill(to.row(row) + table->inputs, to.row(row + 1), 0.f);
+      table->read_output(step.rows[row].token, to.row(row));
+    });
+  });
+}
+
+void Program::rms_norm(int in, std::vector<float> weight, float epsilon, int out) {
+  check_width(in, int(weight.size())), check_width(out, int(weight.size()));
+  weight.resize(registers_[in].stride);
+  operations_.push_back([=, this](const Step&) {
+    const Register &from = registers_[in], &to = target(out, from.rows);
+    for_each_row(to.rows, [&](int row) {
+      device_.kernels.rms_norm(from.row(row), weight.data(), from.width, from.stride, epsilon, to.row(row));
+    });
+  });
+}
+
+void Program::matmul(int in, std::shared_ptr<Matrix> matrix, Epilogue epilogue, int out) {
+  check_width(in, matrix->inputs);
+  check_width(out, epilogue == Epilogue::swiglu ? matrix->outputs / 2 : matrix->outputs);
+  const size_t index = matrices_.size();
+  matrices_.push_back(matrix);
+  operations_.push_back([=, this](const Step&) {
+    const Matrix& next = *matrices_[(index + 1) % matrices_.size()];
+    run_matmul(registers_[in], *matrix, next, epilogue, target(out, registers_[in].rows));
+  });
+}
+
+void Program::attention(int qkv, int layer, int heads, int out) {
+  check_width(qkv, (heads + 2 * cache_.heads) * cache_.head_dim), check_width(out, heads * cache_.head_dim);
+  if (layer < 0 || layer >= cache_.layers || heads % cache_.heads) throw std::invalid_argument("no such layer or heads");
+  operations_.push_back([=, this](const Step& step) {
+    run_attention(step, registers_[qkv], layer, heads, target(out, int(step.rows.size())));
+  });
+}
+
+void Program::select_outputs(int in, int out) {
+  check_width(out, registers_.at(in).width);
+  operations_.push_back([=, this](const Step& step) {
+    const Register &from = registers_[in], &to = target(out, int(step.output_rows.size()));
+    for (int row = 0; row < to.rows; ++row) std::copy_n(from.row(step.output_rows[row]), to.stride, to.row(row));
+  });
+}
+
+const Program::Register& Program::run(std::vector<Segment> segments, int result) {
+  const Step step(std::move(segments), cache_.pages, vocab_size_);
+  ThreadPool::Shift shift(device_.pool);
+  const int half = cache_.head_dim / 2;
+  turns_.reserve(step.rows.size() * cache_.head_dim);
+  for_each_row(int(step.rows.size()), [&](int row) {
+    float* turn = turns_.data() + size_t(row) * cache_.head_dim;
+    for (int at = 0; at < half; ++at) {
+      const double angle = float(step.rows[row].position) * rope_frequencies_[at];
+      turn[at] = float(std::cos(angle)), turn[at + half] = float(std::sin(angle));
+    }
+  });
+  for (const auto& operation : operations_) operation(step);
+  return registers_.at(result);
+}
+
+void Program::run_matmul(const Register& in, const Matrix& matrix, const Matrix& next, Epilogue epilogue,
+                         Register& out) {
+  const Kernels& kernels = device_.kernels;
+  const int rows = in.rows, threads = device_.pool.size();
+  if (rows == 0) return;
+
+  packed_.reserve(size_t(rows) * matrix.depth);
+  const int tiles = count_tiles(rows, kernels.tile_rows);
+  device_.pool.run(tiles, [&](int tile, int) {
+    const int row = share_start(rows, tiles, tile), end = share_start(rows, tiles, tile + 1);
+    kernels.pack(matrix.format, in.row(row), end - row, matrix.depth, packed_.data() + size_t(row) * matrix.depth);
+  });
+
+  const size_t sums_each = size_t(rows) * kTaskPanels * kPanel;
+  scratch_.reserve(threads * sums_each);
+  const PanelSplit split(matrix, threads), next_split(next, threads);
+  device_.pool.run(split.tasks, [&](int task, int thread) {
+    const int first = split.first_panel(task), end = split.first_panel(task + 1);
+    const bool share_continues = share_start(split.tasks, threads, thread) <= task &&
+                                 task + 1 < share_start(split.tasks, threads, thread + 1);
+    const int next_first = next_split.first_panel(share_start(next_split.tasks, threads, thread));
+    kernels.matmul({
+        .format = matrix.format,
+        .epilogue = epilogue,
+        .weights = matrix.panel(first),
+        .scales = matrix.scales(first),
+        .panels = end - first,
+        .depth = matrix.depth,
+        .packed = packed_.data(),
+        .rows = rows,
+        .out = out.row(0) + first * (epilogue == Epilogue::swiglu ? kPanel / 2 : kPanel),
+        .out_stride = out.stride,
+        .sums = scratch_.data() + thread * sums_each,
+        .next = share_continues ? matrix.panel(end) : next.panel(next_first),
+        .next_panel_words = share_continues ? matrix.panel_words : next.panel_words,
+    });
+  });
+}
+
+void Program::run_attention(const Step& step, Register& qkv, int layer, int heads, Register& out) {
+  const Kernels& kernels = device_.kernels;
+  const int head_dim = cache_.head_dim, kv_heads = cache_.heads, group = heads / kv_heads;
+
+  device_.pool.run(int(step.segments.size()) * kv_heads, [&](int task, int) {
+    const Segment& segment = step.segments[task / kv_heads];
+    const int kv_head = task % kv_heads;
+    const HeadCache cache = cache_.head(layer, kv_head, segment.pages.data());
+    for (int index = 0; index < int(segment.tokens.size()); ++index) {
+      const int row = step.first_rows[task / kv_heads] + index;
+      const float* turn = turns_.data() + size_t(row) * head_dim;
+      for (int head = kv_head * group; head < (kv_head + 1) * group; ++head) {
+        kernels.rotate(qkv.row(row) + head * head_dim, turn, head_dim);
+      }
+      float* key = qkv.row(row) + (heads + kv_head) * head_dim;
+      kernels.rotate(key, turn, head_dim);
+      kernels.store_kv(cache, segment.start + index, key, key + kv_heads * head_dim);
+    }
+  });
+
+  // A tile is a few queries that read the same keys: neighbouring rows, and the heads of a group.
+  struct Tile {
+    int segment, kv_head, first, end;
+  };
+  std::vector<Tile> tiles;
+  for (int kv_head = 0; kv_head < kv_heads; ++kv_head) {
+    for (int segment = 0; segment < int(step.segments.size()); ++segment) {
+      const int queries = int(step.segments[segment].tokens.size()) * group;
+      const int count = count_tiles(queries, kernels.tile_queries);
+      for (int tile = 0; tile < count; ++tile) {
+        tiles.push_back({segment, kv_head, share_start(queries, count, tile), share_start(queries, count, tile + 1)});
+      }
+    }
+  }
+  const int stride = round_up(step.most_slots, kPageTokens);
+  scratch_.reserve(size_t(device_.pool.size()) * kMaxQueries * stride);
+  device_.pool.run(int(tiles.size()), [&](int task, int thread) {
+    const Tile& tile = tiles[task];
+    Query queries[kMaxQueries];
+    for (int query = tile.first; query < tile.end; ++query) {
+      const int index = step.first_rows[tile.segment] + query / group;
+      const int column = (tile.kv_head * group + query % group) * head_dim;
+      const Row& row = step.rows[index];
+      queries[query - tile.first] = {qkv.row(index) + column, out.row(index) + column, row.leading,
+                                     step.scattered.data() + row.first_scattered, row.scattered_count};
+    }
+    kernels.attend(cache_.head(layer, tile.kv_head, step.segments[tile.segment].pages.data()), queries,
+                   tile.end - tile.first, 1.f / std::sqrt(float(head_dim)),
+                   scratch_.data() + size_t(thread) * kMaxQueries * stride, stride);
+  });
+  // The register may have held another value, and NaN times a zero weight is not zero.
+  for (int row = 0; row < out.rows; ++row) std::fill(out.row(row) + heads * head_dim, out.row(row + 1), 0.f);
+}
+
+}  // namespace foredraft

@@ -1,0 +1,170 @@
+#include "sampler.h"
+
+#include <algorithm>
+#include <cmath>
+#include <limits>
+
+namespace foredraft {
+namespace {
+
+// The noise lies in (-2.82, 16.64), so a token further than this below the best can never win.
+constexpr double kNoiseSpan = 19.5;
+// Tokens further than this below the best logit are not worth guessing.
+constexpr double kGuessSpan = 10;
+
+struct Candidate {
+  int32_t token;
+  double score;
+};
+
+// The one tie-break: the lower id wins.
+bool better(const Candidate& a, const Candidate& b) { return a.score != b.score ? a.score > b.score : a.token < b.token; }
+
+void keep_best(std::vector<Candidate>& candidates, size_t count) {
+  count = std::min(count, candidates.size());
+  std::partial_sort(candidates.begin(), candidates.begin() + count, candidates.end(), better);
+  candidates.resize(count);
+}
+
+class RowSampler {
+ public:
+  RowSampler(const Kernels& kernels, int vocab_size) : kernels_(kernels), size_(vocab_size) {}
+
+  Choice choose(const float* raw, const Draw& draw) {
+    const float* logits = adjust(raw, draw);
+    const float peak = kernels_.maximum(logits, size_);
+    const double span = std::max(kNoiseSpan * draw.temperature, draw.guesses ? kGuessSpan : 0);
+    std::vector<Candidate> candidates = within(logits, peak, span);
+    if (draw.temperature > 0) {
+      filter(candidates, logits, peak, draw);
+      // Scaling the noise up, not the logits down, is safe at any temperature.
+      for (Candidate& candidate : candidates) {
+        const double uniform = uniform_noise(draw.seed, draw.index, candidate.token);
+        candidate.score -= draw.temperature * std::log(-std::log(uniform));
+      }
+    }
+    Choice choice;
+    if (!candidates.empty()) choice.token = std::min_element(candidates.begin(), candidates.end(), better)->token;
+    if (draw.guesses && !candidates.empty()) choice.guesses = guess(candidates, draw.guesses);
+    if (draw.logprobs >= 0) add_logprobs(raw, draw.logprobs, choice);
+    return choice;
+  }
+
+ private:
+  bool known(int token) const { return 0 <= token && token < size_; }
+
+  const float* adjust(const float* raw, const Draw& draw) {
+    if (draw.history.empty() && draw.bias.empty()) return raw;
+    adjusted_.assign(raw, raw + size_);
+    // 0 for an unseen token, otherwise 1 more than its count in the output.
+    std::vector<int> marks(draw.history.empty() ? 0 : size_);
+    for (int at = 0; at < int(draw.history.size()); ++at) {
+      const int token = draw.history[at];
+      if (known(token)) marks[token] = std::max(marks[token], 1) + (at >= draw.prompt_length);
+    }
+    for (const int token : draw.history) {
+      if (!known(token) || marks[token] == 0) continue;
+      const int count = std::exchange(marks[token], 0) - 1;
+      float& logit = adjusted_[token];
+      logit = logit > 0 ? logit / draw.repetition_penalty : logit * draw.repetition_penalty;
+      if (count) logit -= draw.frequency_penalty * float(count) + draw.presence_penalty;
+    }
+    for (const auto& [token, bias] : draw.bias) {
+      if (known(token)) adjusted_[token] += bias;
+    }
+    return adjusted_.data();
+  }
+
+  // The tokens within `span` of the peak, scored relative to it.
+  std::vector<Candidate> within(const float* logits, float peak, double span) {
+    if (!std::isfinite(peak)) return {};
+    indices_.resize(size_ + 1);
+    std::vector<Candidate> found(kernels_.find_at_least(logits, size_, float(peak - span), indices_.data()));
+    for (size_t at = 0; at < found.size(); ++at) found[at] = {indices_[at], double(logits[indices_[at]]) - peak};
+    return found;
+  }
+
+  void filter(std::vector<Candidate>& candidates, const float* logits, float peak, const Draw& draw) const {
+    const auto mass = [&](const Candidate& candidate) { return std::exp(candidate.score / draw.temperature); };
+    const bool limited = draw.top_k > 0 && draw.top_k < size_;
+    if (limited) keep_best(candidates, draw.top_k);
+    if (draw.top_p < 1) {
+      double total = 0;
+      if (limited) {
+        for (const Candidate& candidate : candidates) total += mass(candidate);
+      } else {
+        const double scale = std::min(1 / draw.temperature, double(std::numeric_limits<float>::max()));
+        total = kernels_.sum_exp(logits, size_, peak, float(scale));
+      }
+      // A heap sorts no further than the few tokens that are kept.
+      const auto worse = [](const Candidate& a, const Candidate& b) { return better(b, a); };
+      std::make_heap(candidates.begin(), candidates.end(), worse);
+      auto dropped_end = candidates.end();
+      for (double kept = 0; dropped_end != candidates.begin() && kept / total < draw.top_p;) {
+        std::pop_heap(candidates.begin(), dropped_end, worse);
+        kept += mass(*--dropped_end);
+      }
+      candidates.erase(candidates.begin(), dropped_end);
+    }
+    if (draw.min_p > 0) std::erase_if(candidates, [&](const Candidate& one) { return mass(one) < draw.min_p; });
+  }
+
+  // Another model sees the same noise and slightly other logits, so a softmax of the noisy scores
+  // estimates what it will choose.
+  static std::vector<Scored> guess(std::vector<Candidate>& candidates, int count) {
+    const double best = std::min_element(candidates.begin(), candidates.end(), better)->score;
+    double total = 0;
+    for (const Candidate& candidate : candidates) {
+      if (candidate.score >= best - kGuessSpan) total += std::exp(candidate.score - best);
+    }
+    keep_best(candidates, count);
+    std::vector<Scored> guesses;
+    for (const auto& [token, score] : candidates) guesses.emplace_back(token, float(std::exp(score - best) / total));
+    return guesses;
+  }
+
+  void add_logprobs(const float* raw, int count, Choice& choice) {
+    const float peak = kernels_.maximum(raw, size_);
+    const double log_total = std::log(double(kernels_.sum_exp(raw, size_, peak, 1)));
+    choice.logprob = float(double(raw[choice.token]) - peak - log_total);
+    if (count == 0) return;
+    std::vector<Candidate> top = within(raw, peak, kNoiseSpan);
+    if (int(top.size()) < count) top = within(raw, peak, std::numeric_limits<double>::infinity());
+    keep_best(top, count);
+    for (const auto& [token, score] : top) choice.top_logprobs.emplace_back(token, float(score - log_total));
+  }
+
+  const Kernels& kernels_;
+  const int size_;
+  std::vector<float> adjusted_;
+  std::vector<int32_t> indices_;
+};
+
+}  // namespace
+
+float uniform_noise(uint64_t seed, uint32_t index, uint32_t token) {
+  uint32_t a = token, b = index, c = 0, d = 0;
+  uint32_t low_key = uint32_t(seed), high_key = uint32_t(seed >> 32);
+  for (int round = 0; round < 10; ++round) {
+    const uint64_t from_a = uint64_t(0xD2511F53) * a, from_c = uint64_t(0xCD9E8D57) * c;
+    a = uint32_t(from_c >> 32) ^ b ^ low_key;
+    b = uint32_t(from_c);
+    c = uint32_t(from_a >> 32) ^ d ^ high_key;
+    d = uint32_t(from_a);
+    low_key += 0x9E3779B9, high_key += 0xBB67AE85;
+  }
+  return (float(a >> 9) + 0.5f) / (1 << 23);
+}
+
+std::vector<Choice> sample(Device& device, const float* logits, size_t stride, int vocab_size,
+                           const std::vector<Draw>& draws) {
+  ThreadPool::Shift shift(device.pool);
+  std::vector<RowSampler> samplers(device.pool.size(), RowSampler(device.kernels, vocab_size));
+  std::vector<Choice> choices(draws.size());
+  device.pool.run(int(draws.size()), [&](int at, int thread) {
+    choices[at] = samplers[thread].choose(logits + draws[at].row * stride, draws[at]);
+  });
+  return choices;
+}
+
+}  // namespace foredraft
