@@ -26,7 +26,9 @@ def read_config(folder: Path) -> ModelConfig:
 class Runner:
     """Holds the weights and a KV cache of `blocks` blocks. One thread uses it at a time."""
 
-    def __init__(self, folder: Path, backend: Backend[Any], blocks: int, progress: Progress | None = None) -> None:
+    def __init__(
+        self, folder: Path, backend: Backend[Any], blocks: int, progress: Progress | None = None
+    ) -> None:
         self.config = read_config(folder)
         self.blocks = blocks
         self.context_length = min(self.config.context_length, blocks * BLOCK_SIZE)
@@ -51,6 +53,16 @@ class Runner:
     def forward(self, segments: Sequence[Segment]) -> torch.Tensor:
         """Returns logits for the segments' outputs, in order, valid until the next call."""
         return self.executable.run(segments)
+
+    def keep_nodes(self, blocks: Sequence[int], start: int, nodes: Sequence[int]) -> None:
+        """Closes up some nodes of a stored tree, given in rising order, so that they follow `start`."""
+
+        def slot(at: int) -> int:
+            return blocks[at // BLOCK_SIZE] * BLOCK_SIZE + at % BLOCK_SIZE
+
+        for place, node in enumerate(nodes):
+            if place != node:
+                self.executable.copy_slot(slot(start + node), slot(start + place))
 
     def execute(self, segments: Sequence[Segment], draws: Sequence[Draw]) -> list[Choice]:
         return self._backend.sample(self.forward(segments), draws)

@@ -6,15 +6,16 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True, slots=True)
 class Segment:
-    """One sequence's rows in a step. Row `i` stores its keys and values in slot `start + i`.
+    """One sequence's rows in a step: nodes of a chain or a tree. Node `i` is stored in slot `start + i`.
 
     Attributes:
         tokens: One for each row.
         blocks: The sequence's KV blocks, enough for every row.
-        start: Slots already filled. Every row reads them all.
+        start: The slots before the first node. Every row reads them all.
         position: The position that follows those slots. It equals `start` unless slots were evicted.
         outputs: How many of the last rows need logits.
-        parents: For a tree, the earlier row that each row follows, or -1 for none. Empty for a chain.
+        parents: For a tree, the earlier node that each node follows, or -1 for none. Empty for a chain.
+            The rows are the last nodes. Any nodes before them were stored by earlier steps.
     """
 
     tokens: Sequence[int]

@@ -168,7 +168,7 @@ void Program::run_attention(const Step& step, Register& qkv, int layer, int head
       }
       float* key = qkv.row(row) + (heads + kv_head) * head_dim;
       kernels.rotate(key, turn, head_dim);
-      kernels.store_kv(cache, segment.start + index, key, key + kv_heads * head_dim);
+      kernels.store_kv(cache, step.rows[row].slot, key, key + kv_heads * head_dim);
     }
   });
 

@@ -17,12 +17,13 @@ struct Segment {
 };
 
 struct Row {
-  int token;
-  int position;
+  int token = 0;
+  int slot = 0;
+  int position = 0;
   // What the row attends to: see Query. Its scattered slots start at Step::scattered[first_scattered].
-  int leading;
-  int first_scattered;
-  int scattered_count;
+  int leading = 0;
+  int first_scattered = 0;
+  int scattered_count = 0;
 };
 
 struct Step {

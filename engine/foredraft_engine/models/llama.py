@@ -58,4 +58,6 @@ class Llama(Generic[Matrix]):
             hidden = ops.add_linear(hidden, ops.attention(qkv, index), layer.attention_out)
             inner = ops.swiglu(ops.rms_norm(hidden, layer.mlp_norm, self._epsilon), layer.gate_up)
             hidden = ops.add_linear(hidden, inner, layer.down)
-        return ops.linear(ops.rms_norm(ops.select_outputs(hidden), self._final_norm, self._epsilon), self._head)
+        return ops.linear(
+            ops.rms_norm(ops.select_outputs(hidden), self._final_norm, self._epsilon), self._head
+        )

@@ -27,21 +27,27 @@ class Greeting(_message.Message):
 
     VERSIONS_FIELD_NUMBER: _builtins.int
     TOKENIZER_HASH_FIELD_NUMBER: _builtins.int
+    CORES_FIELD_NUMBER: _builtins.int
     tokenizer_hash: _builtins.str
     """A hash of the tokenizer's token-to-id map."""
     @_builtins.property
     def versions(self) -> _member_pb2.Versions:
         """The protocol versions that the verifier speaks."""
 
+    @_builtins.property
+    def cores(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The cores that the verifier computes on, each named so that no other machine's core is alike."""
+
     def __init__(
         self,
         *,
         versions: _member_pb2.Versions | None = ...,
         tokenizer_hash: _builtins.str = ...,
+        cores: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["versions", b"versions"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["tokenizer_hash", b"tokenizer_hash", "versions", b"versions"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cores", b"cores", "tokenizer_hash", b"tokenizer_hash", "versions", b"versions"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -89,6 +95,7 @@ class SessionUpdate(_message.Message):
     START_FIELD_NUMBER: _builtins.int
     NEW_TOKEN_IDS_FIELD_NUMBER: _builtins.int
     MAX_DEPTH_FIELD_NUMBER: _builtins.int
+    HINT_FIELD_NUMBER: _builtins.int
     session_id: _builtins.int
     """Unique on this stream."""
     max_depth: _builtins.int
@@ -101,6 +108,10 @@ class SessionUpdate(_message.Message):
     def new_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """Tokens committed since the last update."""
 
+    @_builtins.property
+    def hint(self) -> Global___DraftTree:
+        """A chain that another proposer expects, with calibrated confidences."""
+
     def __init__(
         self,
         *,
@@ -108,10 +119,11 @@ class SessionUpdate(_message.Message):
         start: Global___SessionStart | None = ...,
         new_token_ids: _abc.Iterable[_builtins.int] | None = ...,
         max_depth: _builtins.int = ...,
+        hint: Global___DraftTree | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["start", b"start"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["hint", b"hint", "start", b"start"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["max_depth", b"max_depth", "new_token_ids", b"new_token_ids", "session_id", b"session_id", "start", b"start"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["hint", b"hint", "max_depth", b"max_depth", "new_token_ids", b"new_token_ids", "session_id", b"session_id", "start", b"start"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -124,26 +136,42 @@ class DraftEffort(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     SECONDS_FIELD_NUMBER: _builtins.int
-    MIN_CHANCE_FIELD_NUMBER: _builtins.int
-    CALIBRATION_FIELD_NUMBER: _builtins.int
+    TOKENS_PER_SECOND_FIELD_NUMBER: _builtins.int
+    ROW_PRICES_FIELD_NUMBER: _builtins.int
+    FIRST_GUESS_CHANCES_FIELD_NUMBER: _builtins.int
+    LATER_GUESS_CHANCES_FIELD_NUMBER: _builtins.int
+    HIT_RATE_FIELD_NUMBER: _builtins.int
     seconds: _builtins.float
     """The time that the verifier will wait."""
-    min_chance: _builtins.float
-    """Stop extending a draft once the chance that all of it is accepted falls below this."""
+    tokens_per_second: _builtins.float
+    """What the drafter's time costs, in tokens a second."""
+    hit_rate: _builtins.float
+    """How often one of the guesses after a token is right."""
     @_builtins.property
-    def calibration(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]:
-        """Observed acceptance at evenly spaced confidences from 0 to 1."""
+    def row_prices(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]:
+        """The chance of acceptance that the batch's first, second, ... draft token needs to be verified."""
+
+    @_builtins.property
+    def first_guess_chances(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]:
+        """The observed acceptance of first guesses, at evenly spaced confidences from 0 to 1."""
+
+    @_builtins.property
+    def later_guess_chances(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]:
+        """The same for second and later guesses."""
 
     def __init__(
         self,
         *,
         seconds: _builtins.float = ...,
-        min_chance: _builtins.float = ...,
-        calibration: _abc.Iterable[_builtins.float] | None = ...,
+        tokens_per_second: _builtins.float = ...,
+        row_prices: _abc.Iterable[_builtins.float] | None = ...,
+        first_guess_chances: _abc.Iterable[_builtins.float] | None = ...,
+        later_guess_chances: _abc.Iterable[_builtins.float] | None = ...,
+        hit_rate: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["calibration", b"calibration", "min_chance", b"min_chance", "seconds", b"seconds"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["first_guess_chances", b"first_guess_chances", "hit_rate", b"hit_rate", "later_guess_chances", b"later_guess_chances", "row_prices", b"row_prices", "seconds", b"seconds", "tokens_per_second", b"tokens_per_second"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -214,7 +242,9 @@ class DraftTree(_message.Message):
 
     @_builtins.property
     def confidences(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]:
-        """Each node's estimated chance of acceptance, given that its parent is accepted."""
+        """Each node's estimated chance of acceptance, given that its parent is accepted. 0 marks a node
+        that is there only to carry its children.
+        """
 
     def __init__(
         self,

@@ -1,6 +1,5 @@
 """The `cpu` back end: bfloat16 or int8 weights, float32 sums, a bfloat16 KV cache."""
 
-import os
 import platform
 from collections.abc import Sequence
 
@@ -23,17 +22,13 @@ def kernel_paths() -> list[str]:
     return _native.kernel_paths()
 
 
-def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
 class CpuBackend:
-    def __init__(self, path: str | None = None, threads: int | None = None, *, int8: bool = False) -> None:
+    def __init__(self, path: str | None = None, threads: int = 1, *, int8: bool = False) -> None:
         paths = kernel_paths()
         path = path or paths[0]
         if path not in paths:
             raise SetupError(f"this CPU cannot run the kernels {path!r}; it can run {', '.join(paths)}")
-        self._device = _native.Device(path, threads or usable_cores())
+        self._device = _native.Device(path, threads)
         self._format = _native.Format.int8 if int8 else _native.Format.bfloat16
         self.identity = f"cpu {platform.machine()} {path} v{_KERNEL_VERSION} {self._format.name}"
 
@@ -44,7 +39,10 @@ class CpuBackend:
     def gated_matrix(self, gate: torch.Tensor, up: torch.Tensor) -> _native.Matrix:
         # Each panel gets some gate columns and the matching up columns.
         padding = (0, 0, 0, -len(gate) % _native.PANEL)
-        halves = [torch.nn.functional.pad(half, padding).unflatten(0, (-1, _native.PANEL // 2)) for half in (gate, up)]
+        halves = [
+            torch.nn.functional.pad(half, padding).unflatten(0, (-1, _native.PANEL // 2))
+            for half in (gate, up)
+        ]
         return self.matrix(torch.cat(halves, dim=1).flatten(0, 1))
 
     def compile(self, forward: Forward[_native.Matrix], config: ModelConfig, blocks: int) -> "CpuExecutable":

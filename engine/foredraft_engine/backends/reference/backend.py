@@ -22,7 +22,9 @@ class ReferenceBackend:
     def gated_matrix(self, gate: torch.Tensor, up: torch.Tensor) -> torch.Tensor:
         return self.matrix(torch.cat([gate, up]))
 
-    def compile(self, forward: Forward[torch.Tensor], config: ModelConfig, blocks: int) -> "ReferenceExecutable":
+    def compile(
+        self, forward: Forward[torch.Tensor], config: ModelConfig, blocks: int
+    ) -> "ReferenceExecutable":
         return ReferenceExecutable(forward, config, blocks)
 
     def sample(self, logits: torch.Tensor, draws: Sequence[Draw]) -> list[Choice]:
@@ -51,11 +53,12 @@ class _Layout:
     """Where a segment's tokens are stored, and which of them each row sees."""
 
     def __init__(self, segment: Segment) -> None:
-        count = len(segment.tokens)
+        count = len(segment.parents or segment.tokens)
         lineage = torch.eye(count, dtype=torch.bool)
         for row, parent in enumerate(segment.parents or range(-1, count - 1)):
             if parent >= 0:
                 lineage[row] |= lineage[parent]
+        lineage = lineage[-len(segment.tokens) :]
         self.visible = functional.pad(lineage, (segment.start, 0), value=True)
         self.positions = segment.position + lineage.sum(dim=1) - 1
         at = torch.arange(segment.start + count)
@@ -93,7 +96,9 @@ class _Step:
         outputs = []
         for rows, layout in zip(self._by_segment(qkv), self._layouts, strict=True):
             heads = rows.view(len(rows), -1, config.head_dim)
-            queries, keys, values = torch.split(heads, [config.heads, config.kv_heads, config.kv_heads], dim=1)
+            queries, keys, values = torch.split(
+                heads, [config.heads, config.kv_heads, config.kv_heads], dim=1
+            )
             new = torch.stack([self._rotate(keys, layout), values], dim=2)
             self._cache[layout.slots[-len(rows) :], layer] = new.to(torch.bfloat16)
             stored = self._cache[layout.slots, layer].float().transpose(0, 1)

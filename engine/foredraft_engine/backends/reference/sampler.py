@@ -20,7 +20,12 @@ def uniform_noise(seed: int, index: int, vocab_size: int) -> torch.Tensor:
     for turn in range(10):
         low_key, high_key = (seed + turn * 0x9E3779B9) & _WORD, ((seed >> 32) + turn * 0xBB67AE85) & _WORD
         from_a, from_c = a * 0xD2511F53, c * 0xCD9E8D57
-        a, b, c, d = (from_c >> 32) ^ b ^ low_key, from_c & _WORD, (from_a >> 32) ^ d ^ high_key, from_a & _WORD
+        a, b, c, d = (
+            (from_c >> 32) ^ b ^ low_key,
+            from_c & _WORD,
+            (from_a >> 32) ^ d ^ high_key,
+            from_a & _WORD,
+        )
     return torch.from_numpy(((a >> 9) + 0.5) / 2**23)
 
 

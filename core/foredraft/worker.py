@@ -1,0 +1,39 @@
+"""A thread that owns a model, so that the event loop never waits behind one. Internal."""
+
+import asyncio
+import queue
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager, suppress
+
+
+class Worker:
+    """Alternates between the calls posted to it and `step`, which returns False when it has no work."""
+
+    def __init__(self, step: Callable[[], bool]) -> None:
+        self._step = step
+        self._calls: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+
+    def post(self, call: Callable[[], None]) -> None:
+        self._calls.put(call)
+
+    def _run(self) -> None:
+        while True:
+            idle = not self._step()
+            while idle or not self._calls.empty():
+                call = self._calls.get()
+                if call is None:
+                    return
+                call()
+                idle = False
+
+    @asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        """If the thread fails, the body is cancelled and the failure raised: the process must not look alive."""
+        async with asyncio.TaskGroup() as group:
+            thread = group.create_task(asyncio.to_thread(self._run))
+            try:
+                yield
+            finally:
+                self._calls.put(None)
+                with suppress(asyncio.CancelledError):
+                    await asyncio.wait([thread])

@@ -1,0 +1,214 @@
+"""Drafts with a small model, growing each request's tree of guesses for as long as that pays."""
+
+import itertools
+import time
+from collections import OrderedDict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from foredraft_drafter.guess_tree import Node
+from foredraft_drafter.session import Session
+from foredraft_engine.proposer import MAX_DRAFT_NODES, Draft, DraftRequest, Effort, count_worth_verifying
+from foredraft_engine.runner import Runner
+from foredraft_engine.sampling import Draw
+from foredraft_engine.step_costs import StepCosts
+from foredraft_kv.pool import BlockPool
+
+_GUESSES = 4
+_MIN_CHANCE = 0.005
+# Bounds a step, because a verifier that asks for a draft has to wait for the step under way.
+_STEP_ROWS = 64
+
+
+@dataclass(frozen=True)
+class Batch:
+    """One verifier's requests."""
+
+    requests: Sequence[DraftRequest]
+    effort: Effort
+
+
+@dataclass(frozen=True, slots=True)
+class _Candidate:
+    session: Session
+    node: Node
+    # The tokens that expanding the node is expected to add to the verifier's step.
+    gain: float
+
+
+class DraftModelProposer:
+    def __init__(self, runner: Runner, costs: StepCosts | None = None) -> None:
+        self.runner = runner
+        self.pool = BlockPool(runner.blocks)
+        self._costs = costs or StepCosts.measure(runner)
+        # The longest unused first.
+        self._sessions: OrderedDict[int, Session] = OrderedDict()
+        self._behind: dict[int, Session] = {}
+
+    def read_ahead(self, requests: Sequence[DraftRequest]) -> None:
+        for request in requests:
+            self._behind[request.id] = self._session(request)
+        self.catch_up()
+
+    def propose(self, requests: Sequence[DraftRequest], effort: Effort) -> list[Draft]:
+        return self.propose_batches([Batch(requests, effort)])[0]
+
+    def release(self, request_id: int) -> None:
+        self._behind.pop(request_id, None)
+        if session := self._sessions.pop(request_id, None):
+            session.evict()
+
+    def propose_batches(self, batches: Sequence[Batch]) -> list[list[Draft]]:
+        """Drafts for several verifiers in shared steps."""
+        deadline = time.perf_counter() + min(batch.effort.seconds for batch in batches)
+        # Every verifier waits for every step.
+        tokens_per_second = sum(batch.effort.tokens_per_second for batch in batches)
+        busy = set()
+        for request in (request for batch in batches for request in batch.requests):
+            busy.add(session := self._session(request))
+            session.tree.set_hint(request.hint)
+
+        for steps in itertools.count():
+            walks = [self._walk(batch) for batch in batches]
+            candidates = [one for pair in zip(batches, walks, strict=True) for one in self._candidates(*pair)]
+            chosen = self._worth_a_step(candidates, tokens_per_second)
+            # The first step always runs, or a slow drafter would never catch up.
+            late = steps > 0 and time.perf_counter() + self._costs.seconds(len(chosen)) > deadline
+            if late or not self._step(chosen, busy):
+                break
+
+        drafts = []
+        for batch, batch_walks in zip(batches, walks, strict=True):
+            sessions = [self._sessions[request.id] for request in batch.requests]
+            drafts.append([one.tree.to_draft(walk) for one, walk in zip(sessions, batch_walks, strict=True)])
+        return drafts
+
+    def catch_up(self) -> bool:
+        """Reads one chunk of a prompt that was announced. Returns False if there is nothing to read."""
+        while self._behind:
+            request_id, session = next(iter(self._behind.items()))
+            if (
+                session.unread
+                and self._fits(session)
+                and self._step([_Candidate(session, session.tree.root, 0)], set())
+            ):
+                return True
+            del self._behind[request_id]
+        return False
+
+    def work_ahead(self, batches: Sequence[Batch]) -> bool:
+        """Expands the likeliest nodes while their verifiers are busy. Returns False when none is left."""
+        candidates = []
+        for batch in batches:
+            for request in batch.requests:
+                if (session := self._sessions.get(request.id)) and self._fits(session):
+                    # Room for the draft being verified, its extra token, and the draft after that.
+                    depth = 2 * request.max_depth + 1
+                    nodes = itertools.islice(
+                        session.tree.walk(batch.effort, depth, _MIN_CHANCE), 2 * MAX_DRAFT_NODES
+                    )
+                    candidates += [
+                        _Candidate(session, n, n.chance) for n in nodes if self._can_expand(session, n, depth)
+                    ]
+        candidates.sort(key=lambda candidate: -candidate.node.chance)
+        gains = itertools.accumulate(candidate.gain for candidate in candidates[:_STEP_ROWS])
+        rates = [(gain / self._costs.seconds(rows), rows) for rows, gain in enumerate(gains, start=1)]
+        chosen = candidates[: max(rates, default=(0, 0))[1]]
+        return self._step(chosen, set(self._sessions.values()))
+
+    def _session(self, request: DraftRequest) -> Session:
+        if request.id not in self._sessions:
+            self._sessions[request.id] = Session(request.transcript, self.runner, self.pool)
+        self._sessions.move_to_end(request.id)
+        session = self._sessions[request.id]
+        session.follow_transcript()
+        return session
+
+    def _fits(self, session: Session) -> bool:
+        return session.length <= self.runner.context_length
+
+    def _can_expand(self, session: Session, node: Node, max_depth: int) -> bool:
+        return (
+            node.place is None
+            and node.depth < max_depth
+            and session.length + node.depth <= self.runner.context_length
+            and (node.parent is None or node.token not in session.transcript.rules.end_token_ids)
+        )
+
+    def _walk(self, batch: Batch) -> list[list[Node]]:
+        walks = (
+            self._sessions[one.id].tree.walk(batch.effort, one.max_depth, _MIN_CHANCE)
+            for one in batch.requests
+        )
+        return [list(itertools.islice(walk, MAX_DRAFT_NODES)) for walk in walks]
+
+    def _candidates(self, batch: Batch, walks: list[list[Node]]) -> list[_Candidate]:
+        prices = batch.effort.row_prices
+        chances = sorted((node.chance for walk in walks for node in walk[1:]), reverse=True)
+        verified = count_worth_verifying(chances, prices)
+        # A new node has to pay for a row of its own, or push out the weakest.
+        bar = min([1.0, *prices[verified : verified + 1], *chances[:verified][-1:]])
+        candidates = []
+        for request, walk in zip(batch.requests, walks, strict=True):
+            session = self._sessions[request.id]
+            reachable: set[Node | None] = {None, *session.tree.stored}
+            for node in walk:
+                gain = node.chance * batch.effort.hit_rate - bar
+                if gain <= 0:
+                    break
+                if node.parent in reachable and self._can_expand(session, node, request.max_depth):
+                    reachable.add(node)
+                    already_known = max((child.hinted for child in node.children.values()), default=0.0)
+                    candidates.append(_Candidate(session, node, gain * (1 - already_known)))
+        return candidates
+
+    def _worth_a_step(self, candidates: list[_Candidate], tokens_per_second: float) -> list[_Candidate]:
+        # The sort is stable, so parents stay ahead of their children.
+        candidates.sort(key=lambda candidate: -candidate.node.chance)
+        gains = itertools.accumulate(candidate.gain for candidate in candidates)
+        profits = [
+            gain - tokens_per_second * self._costs.seconds(rows) for rows, gain in enumerate(gains, start=1)
+        ]
+        best = max(profits, default=0)
+        return candidates[: profits.index(best) + 1] if best > 0 else []
+
+    def _reserve(self, session: Session, slots: int, busy: set[Session]) -> bool:
+        idle = (other for other in self._sessions.values() if other not in busy and other is not session)
+        while not session.table.reserve(slots):
+            victim = next(idle, None)
+            if victim is None:
+                return False
+            victim.evict()
+        return True
+
+    def _step(self, chosen: Sequence[_Candidate], busy: set[Session]) -> bool:
+        """Expands the chosen nodes, or reads on towards them. Returns False if nothing could run."""
+        nodes_by_session: dict[Session, list[Node]] = {}
+        for candidate in chosen:
+            nodes_by_session.setdefault(candidate.session, []).append(candidate.node)
+        segments, expanded = [], []
+        reading_budget = _STEP_ROWS
+        for session in sorted(nodes_by_session, key=lambda session: session.unread):
+            nodes = nodes_by_session[session]
+            count = min(session.unread, reading_budget)
+            if count < session.unread:
+                nodes = []
+            if (count or nodes) and self._reserve(session, session.slots_needed(len(nodes)), busy):
+                reading_budget -= count
+                segments.append(session.read(count, nodes))
+                expanded += [(session, node) for node in nodes]
+        if not segments:
+            return False
+
+        draws = [
+            Draw(row, session.transcript, node.path(), guesses=_GUESSES)
+            for row, (session, node) in enumerate(expanded)
+        ]
+        started = time.perf_counter()
+        choices = self.runner.execute(segments, draws)
+        self._costs.record(sum(len(segment.tokens) for segment in segments), time.perf_counter() - started)
+        for (_, node), choice in zip(expanded, choices, strict=True):
+            node.set_guesses(choice.guesses)
+        for session in nodes_by_session:
+            session.table.publish(session.transcript.tokens, session.computed)
+        return True

@@ -1,0 +1,64 @@
+"""One request's state in a draft model: its KV blocks and its tree of guesses. All of it is a cache."""
+
+from collections.abc import Sequence
+
+from foredraft_drafter.guess_tree import GuessTree, Node
+from foredraft_engine.runner import Runner
+from foredraft_engine.sampling import Transcript
+from foredraft_engine.step import Segment
+from foredraft_kv.keys import root_key
+from foredraft_kv.pool import BlockPool
+from foredraft_kv.table import BlockTable
+
+
+class Session:
+    """The cache holds `computed` committed tokens, then the tree's stored nodes."""
+
+    def __init__(self, transcript: Transcript, runner: Runner, pool: BlockPool) -> None:
+        self.transcript = transcript
+        self.table = BlockTable(pool, root_key(runner.fingerprint, transcript.cache_scope))
+        self._runner = runner
+        self.evict()
+
+    def evict(self) -> None:
+        self.table.shrink(0)
+        self.computed = 0
+        self.tree = GuessTree(self.transcript.tokens[-1])
+        # The tokens up to and including the root. The transcript may have grown since.
+        self.length = len(self.transcript.tokens)
+
+    @property
+    def unread(self) -> int:
+        """The committed tokens before the root that the model has yet to read."""
+        return self.length - 1 - self.computed
+
+    def follow_transcript(self) -> None:
+        tokens = self.transcript.tokens
+        behind, ahead = self.tree.advance(tokens[self.length :])
+        self._runner.keep_nodes(self.table.blocks, self.computed, behind + ahead)
+        self.computed += len(behind)
+        self.length = len(tokens)
+        self.table.publish(tokens, self.computed)
+        self.table.shrink(self.length + len(ahead))
+        if not self.table.blocks:
+            self.computed = self.table.adopt_prefix(tokens)
+
+    def slots_needed(self, new_nodes: int) -> int:
+        return self.length - 1 + len(self.tree.stored) + new_nodes
+
+    def read(self, count: int, nodes: Sequence[Node] = ()) -> Segment:
+        """Plans to read `count` unread tokens and, if that is all of them, to expand `nodes`."""
+        start = self.computed
+        tokens = self.transcript.tokens[start : start + count] + [node.token for node in nodes]
+        self.computed += count
+        for node in nodes:
+            self.tree.store(node)
+        parents = list(range(-1, count - 1))
+        for node in self.tree.stored:
+            parents.append(
+                count + node.parent.place if node.parent and node.parent.place is not None else count - 1
+            )
+        # A target with a larger, padded table can produce ids that this model lacks.
+        vocab_size = self._runner.config.vocab_size
+        known = [token if 0 <= token < vocab_size else 0 for token in tokens]
+        return Segment(known, self.table.blocks, start, start, len(nodes), parents)

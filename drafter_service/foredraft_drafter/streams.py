@@ -1,0 +1,53 @@
+"""The sessions that one verifier has opened, and the checks on what it sends."""
+
+import itertools
+import math
+
+from foredraft.errors import InvalidRequestError
+from foredraft.rules import SamplingRules
+from foredraft_drafter.draft_model import Batch
+from foredraft_engine.proposer import MAX_DRAFT_NODES, Draft, DraftRequest, Effort
+from foredraft_engine.sampling import Transcript
+from foredraft_proto.internal import drafter_pb2
+
+_request_ids = itertools.count()
+
+
+class VerifierStream:
+    def __init__(self, overlap: bool) -> None:
+        # Whether to work ahead while this verifier computes, and on what.
+        self.overlap = overlap
+        self.verifying: Batch | None = None
+        # Session ids are the verifier's. Request ids are unique across verifiers.
+        self.sessions: dict[int, tuple[int, Transcript]] = {}
+
+    def apply(self, update: drafter_pb2.SessionUpdate) -> DraftRequest:
+        if update.session_id not in self.sessions:
+            start = update.start
+            if not update.HasField("start") or not 0 < start.prompt_length <= len(update.new_token_ids):
+                raise InvalidRequestError(f"session {update.session_id} has not been started with a prompt")
+            transcript = Transcript(
+                [], start.prompt_length, SamplingRules.from_proto(start.rules), start.cache_scope
+            )
+            self.sessions[update.session_id] = next(_request_ids), transcript
+        hint = Draft.from_proto(update.hint)
+        if not hint.is_well_formed() or min(update.new_token_ids, default=0) < 0:
+            raise InvalidRequestError(
+                f"session {update.session_id} has a malformed hint or a negative token id"
+            )
+        request_id, transcript = self.sessions[update.session_id]
+        transcript.tokens += update.new_token_ids
+        return DraftRequest(request_id, transcript, min(update.max_depth, MAX_DRAFT_NODES), hint=hint)
+
+
+def read_effort(message: drafter_pb2.DraftEffort) -> Effort:
+    effort = Effort.from_proto(message)
+    curves = (effort.first_guess_chances, effort.later_guess_chances)
+    amounts = (effort.seconds, effort.tokens_per_second, *effort.row_prices)
+    if not (
+        all(len(curve) >= 2 for curve in curves)
+        and all(0 <= chance <= 1 for chance in itertools.chain([effort.hit_rate], *curves))
+        and all(0 <= amount < math.inf for amount in amounts)
+    ):
+        raise InvalidRequestError("the effort holds a number out of range", field="effort")
+    return effort

@@ -1,0 +1,63 @@
+"""How a process that runs a model describes itself."""
+
+import os
+import socket
+import uuid
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from foredraft import rpc
+from foredraft_engine.runner import Runner
+from foredraft_kv.pool import BlockPool
+from foredraft_proto.internal import member_pb2, member_pb2_grpc
+from foredraft_proto.v1 import generation_pb2
+
+
+def usable_cores() -> frozenset[str]:
+    """The cores that this process may run on, named so that no other machine's core is alike."""
+    boot_id = Path("/proc/sys/kernel/random/boot_id")
+    machine = boot_id.read_text().strip() if boot_id.exists() else socket.gethostname()
+    numbers = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)
+    return frozenset(f"{machine}/{number}" for number in numbers)
+
+
+class MemberService(member_pb2_grpc.MemberServiceServicer):
+    NAME = member_pb2.DESCRIPTOR.services_by_name["MemberService"].full_name
+
+    def __init__(
+        self,
+        role: generation_pb2.Role.ValueType,
+        model: str,
+        runner: Runner,
+        pool: BlockPool,
+        count_running: Callable[[], int],
+    ) -> None:
+        self._pool = pool
+        self._count_running = count_running
+        self._description = member_pb2.DescribeResponse(
+            versions=rpc.VERSIONS,
+            member=generation_pb2.Member(
+                role=role,
+                pid=os.getpid(),
+                ready=True,
+                model=model,
+                fingerprint=runner.fingerprint if role == generation_pb2.ROLE_VERIFIER else "",
+                kv_blocks_total=pool.size,
+            ),
+            instance_id=uuid.uuid4().hex,
+            tokenizer_hash=runner.tokenizer_hash,
+            vocab_size=runner.config.vocab_size,
+            context_length=runner.context_length,
+            eos_token_ids=sorted(runner.eos_token_ids),
+        )
+
+    def add_to(self, server: rpc.Server) -> None:
+        member_pb2_grpc.add_MemberServiceServicer_to_server(self, server.grpc)
+
+    async def Describe(
+        self, request: member_pb2.DescribeRequest, context: Any
+    ) -> member_pb2.DescribeResponse:
+        self._description.member.running = self._count_running()
+        self._description.member.kv_blocks_used = self._pool.used
+        return self._description

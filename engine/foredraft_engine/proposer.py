@@ -1,0 +1,130 @@
+"""The interface between a verifier and any source of drafts, local or remote."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Protocol, Self
+
+from foredraft_engine.sampling import Transcript
+from foredraft_proto.internal import drafter_pb2
+
+MAX_DRAFT_NODES = 256
+
+
+@dataclass(slots=True)
+class Draft:
+    """A tree of proposed tokens, parents before children. Parent -1 is the last committed token.
+
+    A confidence estimates the chance that a node is accepted if its parent is. Zero marks a node that
+    is there only to carry its children.
+    """
+
+    tokens: list[int] = field(default_factory=list)
+    parents: list[int] = field(default_factory=list)
+    confidences: list[float] = field(default_factory=list)
+
+    def __len__(self) -> int:
+        return len(self.tokens)
+
+    @classmethod
+    def chain(cls, tokens: Sequence[int], confidences: Sequence[float]) -> Self:
+        return cls(list(tokens), list(range(-1, len(tokens) - 1)), list(confidences))
+
+    def add(self, token: int, parent: int, confidence: float) -> int:
+        self.tokens.append(token)
+        self.parents.append(parent)
+        self.confidences.append(confidence)
+        return len(self.tokens) - 1
+
+    def is_well_formed(self) -> bool:
+        return (
+            len(self.tokens) == len(self.parents) == len(self.confidences) <= MAX_DRAFT_NODES
+            and all(-1 <= parent < node for node, parent in enumerate(self.parents))
+            and all(0 <= confidence <= 1 for confidence in self.confidences)
+        )
+
+    def to_proto(self) -> drafter_pb2.DraftTree:
+        return drafter_pb2.DraftTree(
+            token_ids=self.tokens, parents=self.parents, confidences=self.confidences
+        )
+
+    @classmethod
+    def from_proto(cls, message: drafter_pb2.DraftTree) -> Self:
+        return cls(list(message.token_ids), list(message.parents), list(message.confidences))
+
+
+@dataclass(frozen=True, slots=True)
+class DraftRequest:
+    """Asks for a draft of what follows a transcript.
+
+    Attributes:
+        id: Names the request until it is released. Never reused.
+        max_depth: The longest path wanted.
+        drafter: The address of the drafter that the router chose, if any.
+        hint: A chain that another proposer expects, with calibrated confidences.
+    """
+
+    id: int
+    transcript: Transcript
+    max_depth: int = 0
+    drafter: str = ""
+    hint: Draft = field(default_factory=Draft)
+
+
+@dataclass(frozen=True, slots=True)
+class Effort:
+    """What a proposer needs in order to decide how much work is worth doing.
+
+    Attributes:
+        seconds: How long the verifier will wait.
+        tokens_per_second: What the proposer's time costs.
+        row_prices: The chance of acceptance that the batch's first, second, ... draft token needs in
+            order to be verified. No more tokens than these are.
+        first_guess_chances: The observed acceptance of first guesses, at evenly spaced confidences.
+        later_guess_chances: The same for second and later guesses.
+        hit_rate: How often one of the guesses after a token is right.
+    """
+
+    seconds: float
+    tokens_per_second: float
+    row_prices: Sequence[float]
+    first_guess_chances: Sequence[float] = (0.0, 1.0)
+    later_guess_chances: Sequence[float] = (0.0, 1.0)
+    hit_rate: float = 1.0
+
+    def to_proto(self) -> drafter_pb2.DraftEffort:
+        return drafter_pb2.DraftEffort(**{name: getattr(self, name) for name in self.__dataclass_fields__})
+
+    @classmethod
+    def from_proto(cls, message: drafter_pb2.DraftEffort) -> Self:
+        return cls(
+            message.seconds,
+            message.tokens_per_second,
+            list(message.row_prices),
+            list(message.first_guess_chances),
+            list(message.later_guess_chances),
+            message.hit_rate,
+        )
+
+
+def interpolate(knots: Sequence[float], confidence: float) -> float:
+    """Reads a curve given at two or more evenly spaced confidences from 0 to 1."""
+    place = confidence * (len(knots) - 1)
+    below = min(int(place), len(knots) - 2)
+    return knots[below] + (knots[below + 1] - knots[below]) * (place - below)
+
+
+def count_worth_verifying(falling_chances: Sequence[float], row_prices: Sequence[float]) -> int:
+    return sum(chance > price for chance, price in zip(falling_chances, row_prices, strict=False))
+
+
+class Proposer(Protocol):
+    """A source of drafts. Whatever it returns can change the speed, never the text."""
+
+    def read_ahead(self, requests: Sequence[DraftRequest]) -> None:
+        """Announces requests that are still in prefill, once for each of their steps."""
+
+    def propose(self, requests: Sequence[DraftRequest], effort: Effort) -> list[Draft]:
+        """Returns one draft for each request, empty where there is none."""
+
+    def release(self, request_id: int) -> None:
+        """Forgets a request. Unknown ids are fine."""

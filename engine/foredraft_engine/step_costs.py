@@ -1,0 +1,72 @@
+"""How long a step takes for a number of rows, from this process's own measurements."""
+
+import bisect
+import statistics
+import time
+from collections import deque
+from typing import Self
+
+from foredraft_engine.runner import Runner
+from foredraft_engine.step import Segment
+from foredraft_kv import blocks_for
+
+_SAMPLES_KEPT = 7
+_EXACT_ROWS = 32
+_PROBED_ROWS = (1, 2, 4, 8, 16, 32, 64)
+
+
+class StepCosts:
+    """The lower convex hull of recent median times.
+
+    Noise only ever adds time, so the hull ignores it. An estimate that is too low gets that size
+    chosen, which corrects it.
+    """
+
+    def __init__(self, seconds_by_rows: dict[int, float]) -> None:
+        self._samples: dict[int, deque[float]] = {}
+        self._hull: list[tuple[int, float]] = []
+        for rows, seconds in seconds_by_rows.items():
+            self.record(rows, seconds)
+
+    @classmethod
+    def measure(cls, runner: Runner) -> Self:
+        """Times a few steps. It overwrites the first blocks, so the KV cache must be unused."""
+        times = {}
+        # The largest runs twice: its first run pays for touching fresh memory.
+        for rows in (_PROBED_ROWS[-1], *_PROBED_ROWS):
+            rows = min(rows, runner.context_length)
+            started = time.perf_counter()
+            runner.forward([Segment([0] * rows, list(range(blocks_for(rows))), 0, 0, rows)])
+            times[rows] = time.perf_counter() - started
+        return cls(times)
+
+    def record(self, rows: int, seconds: float) -> None:
+        bucket = rows if rows <= _EXACT_ROWS else round(rows / _EXACT_ROWS * 2) * _EXACT_ROWS // 2
+        self._samples.setdefault(bucket, deque(maxlen=_SAMPLES_KEPT)).append(seconds * bucket / rows)
+        self._hull = []
+
+    def seconds(self, rows: int) -> float:
+        hull = self._hull or self._build_hull()
+        after = bisect.bisect_left(hull, (rows, 0.0))
+        if after == len(hull):
+            return hull[-1][1] * rows / hull[-1][0]
+        if after == 0:
+            return hull[0][1]
+        (left, low), (right, high) = hull[after - 1], hull[after]
+        return low + (high - low) * (rows - left) / (right - left)
+
+    def _build_hull(self) -> list[tuple[int, float]]:
+        hull = self._hull
+        for rows in sorted(self._samples, reverse=True):
+            seconds = statistics.median_low(self._samples[rows])
+            if hull:
+                # Fewer rows never take longer.
+                seconds = min(seconds, hull[-1][1])
+            while len(hull) >= 2:
+                (far, far_seconds), (near, near_seconds) = hull[-2:]
+                if (near_seconds - seconds) * (far - rows) < (far_seconds - seconds) * (near - rows):
+                    break
+                hull.pop()
+            hull.append((rows, seconds))
+        hull.reverse()
+        return hull

@@ -1,0 +1,61 @@
+"""The blocks of one sequence."""
+
+from collections.abc import Sequence
+
+from foredraft_kv import BLOCK_SIZE, blocks_for
+from foredraft_kv.keys import block_key
+from foredraft_kv.pool import BlockPool
+
+
+class BlockTable:
+    """Maps a sequence's slots to blocks. The sequence's committed tokens may only grow."""
+
+    def __init__(self, pool: BlockPool, root_key: bytes) -> None:
+        self.blocks: list[int] = []
+        self._pool = pool
+        self._keys = [root_key]
+        self._published = 0
+
+    def _key(self, tokens: Sequence[int], index: int) -> bytes:
+        for known in range(len(self._keys) - 1, index + 1):
+            self._keys.append(
+                block_key(self._keys[-1], tokens[known * BLOCK_SIZE : (known + 1) * BLOCK_SIZE])
+            )
+        return self._keys[index + 1]
+
+    @property
+    def reachable_slots(self) -> int:
+        """The slots that this table would have with every available block."""
+        return (len(self.blocks) + self._pool.available) * BLOCK_SIZE
+
+    def adopt_prefix(self, tokens: Sequence[int]) -> int:
+        """Fills an empty table with cached blocks, and returns how many tokens they cover.
+
+        The last token is always left out, because its logits are needed.
+        """
+        for index in range((len(tokens) - 1) // BLOCK_SIZE):
+            block = self._pool.share(self._key(tokens, index))
+            if block is None:
+                break
+            self.blocks.append(block)
+        self._published = len(self.blocks)
+        return len(self.blocks) * BLOCK_SIZE
+
+    def reserve(self, slots: int) -> bool:
+        """Grows to `slots` slots, or changes nothing and returns False."""
+        if slots > self.reachable_slots:
+            return False
+        self.blocks += [self._pool.allocate() for _ in range(blocks_for(slots) - len(self.blocks))]
+        return True
+
+    def publish(self, tokens: Sequence[int], computed: int) -> None:
+        """Shares the full blocks among the first `computed` tokens, which must be committed."""
+        while self._published < computed // BLOCK_SIZE:
+            self._pool.publish(self.blocks[self._published], self._key(tokens, self._published))
+            self._published += 1
+
+    def shrink(self, slots: int) -> None:
+        # Last block first, so that a prefix is evicted after what follows it.
+        while len(self.blocks) > blocks_for(slots):
+            self._pool.release(self.blocks.pop())
+        self._published = min(self._published, len(self.blocks))

@@ -1,0 +1,168 @@
+"""Decides how much to draft and to verify."""
+
+import itertools
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import Protocol
+
+from foredraft_engine.proposer import Effort
+from foredraft_engine.step_costs import StepCosts
+from foredraft_verifier.calibration import Calibration
+from foredraft_verifier.candidates import Kind, Source
+
+MAX_DEPTH = 64
+_MODEL_FIRST, _MODEL_LATER = (Kind(Source.MODEL, Source.MODEL, first) for first in (True, False))
+# Weights of the latest step, and of the latest guess, in running means.
+_STEP_WEIGHT = 0.08
+_GUESS_WEIGHT = 0.01
+# A row is never quite free, whatever the timings say.
+_MIN_ROW_PRICE = 0.02
+_MIN_WAIT_SECONDS = 0.02
+# A draft model that does not pay is still asked now and then, for about this share of the time.
+_PROBING_SHARE = 0.01
+_MAX_REST_STEPS = 64
+
+
+@dataclass(frozen=True, slots=True)
+class StepReport:
+    """What a step cost and brought.
+
+    Attributes:
+        base_rows: Its rows without the drafts.
+        decoding: The requests that had one pending token.
+        tokens: What those gained.
+        model_seconds: The wait for the draft model, or None if it was not asked.
+        model_tokens: The accepted tokens that only the draft model foresaw.
+    """
+
+    base_rows: int
+    rows: int
+    seconds: float
+    decoding: int
+    tokens: int
+    model_seconds: float | None
+    model_tokens: int
+
+
+class Controller(Protocol):
+    @property
+    def max_depth(self) -> int: ...
+
+    @property
+    def max_nodes(self) -> int:
+        """The most draft tokens for one request in one step."""
+
+    def effort(self, base_rows: int, requests: int, spare_rows: int) -> Effort: ...
+
+    def wants_model(self, effort: Effort) -> bool: ...
+
+    def chance(self, kind: Kind, confidence: float) -> float: ...
+
+    def observe_guess(self, kind: Kind, confidence: float, accepted: bool) -> None: ...
+
+    def observe_model(self, hit: bool) -> None:
+        """Says whether any of the draft model's guesses after one token was right."""
+
+    def observe_step(self, report: StepReport) -> None: ...
+
+
+class AdaptiveController:
+    """Aims for the most tokens a second of the whole batch.
+
+    At the best rate R, work that takes t seconds is worth doing if it adds more than R * t tokens. That
+    prices the verifier's rows and the drafter's steps alike. R and every chance are measured.
+    """
+
+    max_depth = MAX_DEPTH
+    max_nodes = 2 * MAX_DEPTH
+
+    def __init__(self, costs: StepCosts) -> None:
+        self._costs = costs
+        self._calibrations: defaultdict[Kind, Calibration] = defaultdict(Calibration)
+        self._hit_rate = 1.0
+        # Running means of the time that plain decoding would have taken, and the time taken.
+        self._plain_seconds = self._spent_seconds = costs.seconds(1)
+        # A running mean of the tokens that the draft model brings, less those that waiting for it costs.
+        self._model_profit = 1.0
+        self._rest_steps = 0
+
+    def _tokens_per_second(self, requests: int) -> float:
+        return max(1.0, self._plain_seconds / self._spent_seconds) * requests / self._costs.seconds(requests)
+
+    def effort(self, base_rows: int, requests: int, spare_rows: int) -> Effort:
+        rate = self._tokens_per_second(requests)
+        times = map(
+            self._costs.seconds, range(base_rows, base_rows + min(spare_rows, requests * self.max_nodes) + 1)
+        )
+        prices = (max(_MIN_ROW_PRICE, rate * (after - before)) for before, after in itertools.pairwise(times))
+        return Effort(
+            seconds=max(_MIN_WAIT_SECONDS, self._costs.seconds(requests)),
+            tokens_per_second=rate,
+            row_prices=list(itertools.takewhile(lambda price: price < 1, itertools.accumulate(prices, max))),
+            first_guess_chances=self._calibrations[_MODEL_FIRST].knots,
+            later_guess_chances=self._calibrations[_MODEL_LATER].knots,
+            # A probe assumes the best, or a drafter once written off would never try again.
+            hit_rate=self._hit_rate if self._model_profit > 0 else 1.0,
+        )
+
+    def wants_model(self, effort: Effort) -> bool:
+        return self._rest_steps == 0 and bool(effort.row_prices)
+
+    def chance(self, kind: Kind, confidence: float) -> float:
+        return self._calibrations[kind].chance(confidence)
+
+    def observe_guess(self, kind: Kind, confidence: float, accepted: bool) -> None:
+        self._calibrations[kind].observe(confidence, accepted)
+
+    def observe_model(self, hit: bool) -> None:
+        self._hit_rate += _GUESS_WEIGHT * (hit - self._hit_rate)
+
+    def observe_step(self, report: StepReport) -> None:
+        self._costs.record(report.rows, report.seconds)
+        self._rest_steps = max(0, self._rest_steps - 1)
+        if report.decoding != report.base_rows:
+            return
+        waited = report.model_seconds or 0.0
+        plain = self._costs.seconds(report.decoding)
+        if report.model_seconds is not None:
+            # Capped, so that one hiccup does not outweigh a good record.
+            cost = min(waited * self._tokens_per_second(report.decoding), report.tokens)
+            self._model_profit += _STEP_WEIGHT * (report.model_tokens - cost - self._model_profit)
+            if self._model_profit <= 0:
+                self._rest_steps = min(_MAX_REST_STEPS, int(waited / _PROBING_SHARE / plain))
+        self._plain_seconds += _STEP_WEIGHT * (plain * report.tokens / report.decoding - self._plain_seconds)
+        self._spent_seconds += _STEP_WEIGHT * (
+            self._costs.seconds(report.rows) + waited - self._spent_seconds
+        )
+
+
+class FixedController:
+    """Verifies the same number of draft tokens at every step, first guesses first, whatever it costs."""
+
+    _FIRST_GUESS, _LATER_GUESS = 0.999, 0.001
+    _WAIT_SECONDS = 1.0
+
+    def __init__(self, draft_tokens: int) -> None:
+        self.max_depth = self.max_nodes = draft_tokens
+
+    def effort(self, base_rows: int, requests: int, spare_rows: int) -> Effort:
+        prices = [0.0] * min(spare_rows, requests * self.max_nodes)
+        return Effort(self._WAIT_SECONDS, 0.0, prices, [self._FIRST_GUESS] * 2, [self._LATER_GUESS] * 2)
+
+    def wants_model(self, effort: Effort) -> bool:
+        return bool(effort.row_prices)
+
+    def chance(self, kind: Kind, confidence: float) -> float:
+        overruled = Source.MODEL in kind.consulted & ~kind.proposed_by
+        if overruled or not kind.first_guess:
+            return self._LATER_GUESS
+        return self._FIRST_GUESS if Source.MODEL in kind.proposed_by else confidence
+
+    def observe_guess(self, kind: Kind, confidence: float, accepted: bool) -> None:
+        pass
+
+    def observe_model(self, hit: bool) -> None:
+        pass
+
+    def observe_step(self, report: StepReport) -> None:
+        pass

@@ -1,0 +1,157 @@
+"""Drafts from drafters in other processes, over one stream for each."""
+
+import itertools
+import logging
+import queue
+import threading
+import time
+from collections.abc import Sequence
+
+import grpc
+
+from foredraft import rpc
+from foredraft_engine.member import usable_cores
+from foredraft_engine.proposer import Draft, DraftRequest, Effort
+from foredraft_proto.internal import drafter_pb2, drafter_pb2_grpc
+
+_log = logging.getLogger(__name__)
+_RECONNECT_SECONDS = 0.25
+# Beyond the drafter's own time limit: the round trip, and a step that it had already begun.
+_GRACE_FACTOR, _GRACE_SECONDS = 1.5, 0.02
+
+
+class _Link:
+    """One stream. Its sessions die with it, so a new link starts from nothing."""
+
+    def __init__(self, address: str, greeting: drafter_pb2.Greeting, report_failure: bool) -> None:
+        self.ended_at: float | None = None
+        self.greeted = False
+        self._address = address
+        self._report_failure = report_failure
+        self._outbox: queue.SimpleQueue[drafter_pb2.DraftRequest | None] = queue.SimpleQueue()
+        self._inbox: queue.SimpleQueue[drafter_pb2.DraftResponse | None] = queue.SimpleQueue()
+        self._tokens_sent: dict[int, int] = {}
+        self._batch_ids = itertools.count(1)
+        self._unanswered = 0
+        self._channel = grpc.insecure_channel(address, options=rpc.CHANNEL_OPTIONS)
+        self._outbox.put(drafter_pb2.DraftRequest(greeting=greeting))
+        self._responses = drafter_pb2_grpc.DrafterServiceStub(self._channel).Draft(
+            iter(self._outbox.get, None)
+        )
+        threading.Thread(target=self._listen, name=f"drafter {address}", daemon=True).start()
+
+    def _listen(self) -> None:
+        try:
+            for response in self._responses:
+                if not self.greeted:
+                    self.greeted = True
+                    _log.info("drafting with %s", self._address)
+                elif response.batch_id == self._unanswered and self._inbox.empty():
+                    self._inbox.put(response)
+        except grpc.RpcError as error:
+            if (self.greeted or self._report_failure) and error.code() != grpc.StatusCode.CANCELLED:
+                _log.warning("decoding without the drafter at %s: %s", self._address, error.details())
+        finally:
+            self.ended_at = time.monotonic()
+            self._inbox.put(None)
+            self._outbox.put(None)
+            self._channel.close()
+
+    def close(self) -> None:
+        self._responses.cancel()
+
+    def is_free(self) -> bool:
+        """A drafter that still owes an answer is asked nothing, so a frozen one costs a single wait."""
+        if self._unanswered:
+            self.collect(0)
+        return not self._unanswered and self.ended_at is None
+
+    def _update(self, request: DraftRequest) -> drafter_pb2.SessionUpdate:
+        transcript, sent = request.transcript, self._tokens_sent.get(request.id, 0)
+        self._tokens_sent[request.id] = len(transcript.tokens)
+        update = drafter_pb2.SessionUpdate(
+            session_id=request.id,
+            new_token_ids=transcript.tokens[sent:],
+            max_depth=request.max_depth,
+            hint=request.hint.to_proto(),
+        )
+        if not sent:
+            update.start.cache_scope = transcript.cache_scope
+            update.start.prompt_length = transcript.prompt_length
+            update.start.rules.CopyFrom(transcript.rules.to_proto())
+        return update
+
+    def announce(self, requests: Sequence[DraftRequest]) -> None:
+        if updates := [self._update(request) for request in requests if request.id not in self._tokens_sent]:
+            self._outbox.put(drafter_pb2.DraftRequest(updates=updates))
+
+    def ask(self, requests: Sequence[DraftRequest], effort: Effort) -> None:
+        self._unanswered = next(self._batch_ids)
+        updates = [self._update(request) for request in requests]
+        self._outbox.put(
+            drafter_pb2.DraftRequest(batch_id=self._unanswered, updates=updates, effort=effort.to_proto())
+        )
+
+    def collect(self, seconds: float) -> Sequence[drafter_pb2.DraftTree]:
+        try:
+            response = self._inbox.get(timeout=max(0.0, seconds))
+        except queue.Empty:
+            return []
+        if response is None or response.batch_id != self._unanswered:
+            return []
+        self._unanswered = 0
+        return response.trees
+
+    def release(self, request_id: int) -> None:
+        if self._tokens_sent.pop(request_id, None):
+            self._outbox.put(drafter_pb2.DraftRequest(released=[request_id]))
+
+
+class RemoteProposer:
+    def __init__(self, tokenizer_hash: str) -> None:
+        self._tokenizer_hash = tokenizer_hash
+        self._links: dict[str, _Link] = {}
+
+    def close(self) -> None:
+        for link in self._links.values():
+            link.close()
+
+    def read_ahead(self, requests: Sequence[DraftRequest]) -> None:
+        for link, group in self._by_free_link(requests).items():
+            link.announce(group)
+
+    def propose(self, requests: Sequence[DraftRequest], effort: Effort) -> list[Draft]:
+        deadline = time.monotonic() + effort.seconds * _GRACE_FACTOR + _GRACE_SECONDS
+        groups = self._by_free_link(requests)
+        for link, group in groups.items():
+            link.ask(group, effort)
+        drafts = {}
+        for link, group in groups.items():
+            trees = link.collect(deadline - time.monotonic())
+            drafts |= {
+                request.id: Draft.from_proto(tree) for request, tree in zip(group, trees, strict=False)
+            }
+        return [drafts.get(request.id, Draft()) for request in requests]
+
+    def release(self, request_id: int) -> None:
+        for link in self._links.values():
+            link.release(request_id)
+
+    def _by_free_link(self, requests: Sequence[DraftRequest]) -> dict[_Link, list[DraftRequest]]:
+        groups: dict[str, list[DraftRequest]] = {}
+        for request in requests:
+            if request.drafter:
+                groups.setdefault(request.drafter, []).append(request)
+        retry_before = time.monotonic() - _RECONNECT_SECONDS
+        ended = {
+            address for address, link in self._links.items() if link.ended_at and link.ended_at < retry_before
+        }
+        self._links = {address: link for address, link in self._links.items() if address not in ended}
+        for address in groups.keys() - self._links.keys():
+            greeting = drafter_pb2.Greeting(
+                versions=rpc.VERSIONS, tokenizer_hash=self._tokenizer_hash, cores=usable_cores()
+            )
+            self._links[address] = _Link(address, greeting, report_failure=address not in ended)
+        return {
+            self._links[address]: group for address, group in groups.items() if self._links[address].is_free()
+        }

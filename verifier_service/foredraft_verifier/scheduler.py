@@ -1,0 +1,90 @@
+"""Decides which tokens each step computes. It sees integers only."""
+
+from collections import deque
+
+from foredraft_kv import BLOCK_SIZE
+from foredraft_kv.keys import root_key
+from foredraft_kv.pool import BlockPool
+from foredraft_kv.table import BlockTable
+from foredraft_verifier.request import Request
+
+
+class Scheduler:
+    """First come, first served. When blocks run out, the youngest request gives up its own."""
+
+    def __init__(self, pool: BlockPool, fingerprint: str, step_tokens: int, max_running: int) -> None:
+        self.pool = pool
+        self.step_tokens = step_tokens
+        self.preemptions = 0
+        self.running: list[Request] = []
+        self._waiting: deque[Request] = deque()
+        self._fingerprint = fingerprint
+        self._max_running = min(max_running, step_tokens)
+
+    def __len__(self) -> int:
+        return len(self.running) + len(self._waiting)
+
+    def add(self, request: Request) -> None:
+        """The request, at its longest, must fit the pool."""
+        request.table = BlockTable(self.pool, root_key(self._fingerprint, request.transcript.cache_scope))
+        self._waiting.append(request)
+
+    def remove(self, request: Request) -> None:
+        for group in (self.running, self._waiting):
+            if request in group:
+                group.remove(request)
+                request.table.shrink(0)
+
+    def plan(self) -> dict[Request, int]:
+        """Returns how many pending tokens of each running request to compute. Their slots are reserved."""
+        for request in self.running:
+            while request in self.running and not request.table.reserve(len(request.transcript.tokens)):
+                self._preempt_youngest()
+        demand = sum(request.pending for request in self.running)
+        while demand < self.step_tokens and self._admit_next():
+            demand += self.running[-1].pending
+
+        # Every request gets one row, so that a long prefill stops nobody's decoding.
+        spare = self.step_tokens - len(self.running)
+        rows = {}
+        for request in self.running:
+            rows[request] = 1 + min(request.pending - 1, spare)
+            spare -= rows[request] - 1
+        return rows
+
+    def reserve_draft(self, request: Request, rows: int) -> int:
+        """Reserves slots for up to `rows` draft tokens, and returns how many. Drafts never preempt."""
+        length = len(request.transcript.tokens)
+        rows = min(rows, request.table.reachable_slots - length)
+        request.table.reserve(length + rows)
+        return rows
+
+    def commit(self, request: Request, computed: int) -> None:
+        """Records that `computed` more committed tokens are stored, and frees what rejected drafts held."""
+        request.computed += computed
+        request.table.publish(request.transcript.tokens, request.computed)
+        request.table.shrink(len(request.transcript.tokens))
+
+    def _preempt_youngest(self) -> None:
+        request = self.running.pop()
+        request.table.shrink(0)
+        request.computed = 0
+        self._waiting.appendleft(request)
+        self.preemptions += 1
+
+    def _admit_next(self) -> bool:
+        if not self._waiting or len(self.running) >= self._max_running:
+            return False
+        request = self._waiting[0]
+        tokens = request.transcript.tokens
+        cached = request.table.adopt_prefix(tokens)
+        # A spare block for each running request keeps the newcomer from being evicted at once.
+        if request.table.reachable_slots - len(self.running) * BLOCK_SIZE < len(tokens):
+            request.table.shrink(0)
+            return False
+        request.table.reserve(len(tokens))
+        request.computed = cached
+        if request.cached_tokens is None:
+            request.cached_tokens = min(cached, request.transcript.prompt_length)
+        self.running.append(self._waiting.popleft())
+        return True

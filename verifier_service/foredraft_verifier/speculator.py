@@ -1,0 +1,136 @@
+"""Gathers drafts for a step, keeps the nodes worth a row, and tells the controller how they fared."""
+
+import time
+from collections.abc import Mapping, Sequence
+
+from foredraft_engine.proposer import Draft, DraftRequest, Effort, Proposer, count_worth_verifying
+from foredraft_proto.v1.generation_pb2 import SPECULATION_LOOKUP, SPECULATION_OFF
+from foredraft_verifier.candidates import Candidate, CandidateTree, Source, to_draft
+from foredraft_verifier.controller import Controller, StepReport
+from foredraft_verifier.request import Request, StepOutput
+from foredraft_verifier.scheduler import Scheduler
+
+
+def _may_use_model(request: Request) -> bool:
+    return request.speculation not in (SPECULATION_OFF, SPECULATION_LOOKUP)
+
+
+class Speculator:
+    def __init__(
+        self, controller: Controller, vocab_size: int, lookup: Proposer | None, model: Proposer | None
+    ) -> None:
+        self._controller = controller
+        self._vocab_size = vocab_size
+        self._lookup = lookup
+        self._model = model
+        # The step under way.
+        self._trees: dict[Request, CandidateTree] = {}
+        self._decoding: list[Request] = []
+        self._base_rows = 0
+        self._model_seconds: float | None = None
+
+    def release(self, request: Request) -> None:
+        for proposer in (self._lookup, self._model):
+            if proposer:
+                proposer.release(request.id)
+
+    def draft(self, rows: Mapping[Request, int], scheduler: Scheduler) -> dict[Request, Draft]:
+        """Returns the drafts to verify beside the planned `rows`, with their slots reserved."""
+        self._base_rows, self._model_seconds = sum(rows.values()), None
+        self._decoding = [request for request in rows if request.pending == 1]
+        self._trees = {
+            request: CandidateTree(
+                min(self._controller.max_depth, request.room - 1),
+                self._vocab_size,
+                request.transcript.rules.end_token_ids,
+            )
+            for request in self._decoding
+            if request.speculation != SPECULATION_OFF and request.room > 1
+        }
+        drafts = {}
+        if self._trees:
+            effort = self._controller.effort(
+                self._base_rows, len(rows), scheduler.step_tokens - self._base_rows
+            )
+            self._gather(effort)
+            for request, nodes in self._select(effort).items():
+                drafts[request] = to_draft(nodes[: scheduler.reserve_draft(request, len(nodes))])
+        self._announce([request for request in rows if request.pending > 1], len(rows), scheduler.step_tokens)
+        return drafts
+
+    def learn(self, outputs: Mapping[Request, StepOutput], rows: int, seconds: float) -> None:
+        model_tokens = 0
+        for request, tree in self._trees.items():
+            output = outputs[request]
+            lookup_foresaw = True
+            # Nodes that got no row are judged too, so a proposer that was written off can recover.
+            for node, token in tree.visited_by([choice.token for choice in output.choices]):
+                model_hits = []
+                for child, kind in node.proposals():
+                    self._controller.observe_guess(kind, child.confidence, child.token == token)
+                    if Source.MODEL in child.proposed_by:
+                        model_hits.append(child.token == token)
+                if model_hits:
+                    self._controller.observe_model(any(model_hits))
+                if node.depth:
+                    lookup_foresaw &= Source.LOOKUP in node.proposed_by
+                    model_tokens += not lookup_foresaw
+        tokens = sum(len(outputs[request].choices) for request in self._decoding)
+        self._controller.observe_step(
+            StepReport(
+                self._base_rows, rows, seconds, len(self._decoding), tokens, self._model_seconds, model_tokens
+            )
+        )
+        self._trees, self._decoding = {}, []
+
+    def _announce(self, prefilling: Sequence[Request], batch: int, step_tokens: int) -> None:
+        requests = [
+            DraftRequest(r.id, r.transcript, drafter=r.drafter) for r in prefilling if _may_use_model(r)
+        ]
+        if not (self._model and requests):
+            return
+        # Reading a prompt is wasted if the batch will be too large to draft for.
+        effort = self._controller.effort(batch, batch, step_tokens - batch)
+        if self._controller.wants_model(effort) and effort.row_prices[0] < effort.hit_rate:
+            self._model.read_ahead(requests)
+
+    def _gather(self, effort: Effort) -> None:
+        if not effort.row_prices:
+            return
+        if self._lookup:
+            self._consult(self._lookup, Source.LOOKUP, list(self._trees), effort)
+        requests = [request for request in self._trees if _may_use_model(request)]
+        if self._model and requests and self._controller.wants_model(effort):
+            started = time.perf_counter()
+            self._consult(self._model, Source.MODEL, requests, effort)
+            self._model_seconds = time.perf_counter() - started
+
+    def _consult(
+        self, proposer: Proposer, source: Source, requests: Sequence[Request], effort: Effort
+    ) -> None:
+        questions = []
+        for request in requests:
+            tree = self._trees[request]
+            hint = to_draft([node for node in tree.nodes if node.chance > effort.row_prices[0]])
+            questions.append(
+                DraftRequest(request.id, request.transcript, tree.max_depth, request.drafter, hint)
+            )
+        for request, draft in zip(requests, proposer.propose(questions, effort), strict=True):
+            if draft:
+                self._trees[request].merge(draft, source)
+                self._trees[request].rate(self._controller.chance)
+
+    def _select(self, effort: Effort) -> dict[Request, list[Candidate]]:
+        # The sorts are stable and no child is likelier than its parent, so any prefix is a tree.
+        ranked = [
+            (request, node)
+            for request, tree in self._trees.items()
+            for node in sorted(tree.nodes, key=lambda node: -node.chance)[: self._controller.max_nodes]
+        ]
+        ranked.sort(key=lambda pair: -pair[1].chance)
+        selected: dict[Request, list[Candidate]] = {}
+        for request, node in ranked[
+            : count_worth_verifying([node.chance for _, node in ranked], effort.row_prices)
+        ]:
+            selected.setdefault(request, []).append(node)
+        return selected
