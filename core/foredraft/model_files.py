@@ -5,6 +5,8 @@ import json
 from pathlib import Path
 from typing import Any
 
+from tokenizers import Tokenizer
+
 from foredraft.errors import SetupError
 
 _TEXT_FILES = ["*.json", "*.jinja"]
@@ -18,7 +20,7 @@ def locate(model: str, *, weights: bool) -> Path:
     if folder.exists() or model.startswith(("/", ".", "~")):
         raise SetupError(f"unknown model {model!r}: there is no such folder", reason="MODEL_NOT_FOUND")
 
-    # Imported late, because clients never need it.
+    # Imported late, because a folder needs none of it.
     from huggingface_hub import snapshot_download
 
     patterns = [*_TEXT_FILES, "model*.safetensors"] if weights else _TEXT_FILES
@@ -42,15 +44,20 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
-def read_vocabulary(folder: Path) -> dict[str, int]:
-    """Returns the tokenizer's token-to-id map, added tokens included."""
-    from tokenizers import Tokenizer
-
+def read_tokenizer(folder: Path) -> Tokenizer:
     path = folder / "tokenizer.json"
     try:
-        vocabulary: dict[str, int] = Tokenizer.from_file(str(path)).get_vocab(with_added_tokens=True)
+        tokenizer: Tokenizer = Tokenizer.from_file(str(path))
     except Exception as error:  # The library raises plain Exception.
         raise SetupError(f"cannot read {path}: {error}") from error
+    tokenizer.no_truncation()
+    tokenizer.no_padding()
+    return tokenizer
+
+
+def read_vocabulary(folder: Path) -> dict[str, int]:
+    """Returns the tokenizer's token-to-id map, added tokens included."""
+    vocabulary: dict[str, int] = read_tokenizer(folder).get_vocab(with_added_tokens=True)
     return vocabulary
 
 

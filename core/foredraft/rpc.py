@@ -15,8 +15,11 @@ from grpc_reflection.v1alpha import reflection
 
 from foredraft.errors import ForedraftError, SetupError, to_status
 from foredraft_proto.internal import member_pb2
+from foredraft_proto.v1 import generation_pb2
 
 VERSIONS = member_pb2.Versions(oldest=1, newest=1)
+# What a caller sees when its peer dies or shuts down.
+BROKEN_CONNECTION = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED)
 
 _MAX_MESSAGE_BYTES = 32 << 20
 _SIZE_OPTIONS = (
@@ -37,6 +40,8 @@ CHANNEL_OPTIONS = (
     ("grpc.initial_reconnect_backoff_ms", 100),
     ("grpc.max_reconnect_backoff_ms", 1000),
     ("grpc.use_local_subchannel_pool", 1),
+    # A proxy set for downloads must not get calls meant for a neighbour.
+    ("grpc.enable_http_proxy", 0),
 )
 _SERVER_OPTIONS = (
     *_SIZE_OPTIONS,
@@ -46,6 +51,11 @@ _SERVER_OPTIONS = (
     # With the default, two servers share a port without any error.
     ("grpc.so_reuseport", 0),
 )
+
+
+def role_name(role: generation_pb2.Role.ValueType) -> str:
+    known = role in generation_pb2.Role.values()
+    return generation_pb2.Role.Name(role).removeprefix("ROLE_").lower() if known else "unspecified"
 
 
 def check_versions(peer: member_pb2.Versions) -> None:

@@ -4,6 +4,15 @@ import asyncio
 import queue
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
+from typing import TypeVar
+
+_Item = TypeVar("_Item")
+
+
+def sender(to: asyncio.Queue[_Item]) -> Callable[[_Item], object]:
+    """Returns a function with which any thread can add to a queue of the running loop."""
+    loop = asyncio.get_running_loop()
+    return lambda item: loop.call_soon_threadsafe(to.put_nowait, item)
 
 
 class Worker:
@@ -28,7 +37,7 @@ class Worker:
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
-        """If the thread fails, the body is cancelled and the failure raised: the process must not look alive."""
+        """If the thread fails, so does the body: the process must not look alive."""
         async with asyncio.TaskGroup() as group:
             thread = group.create_task(asyncio.to_thread(self._run))
             try:

@@ -9,7 +9,7 @@ from typing import Any
 
 from foredraft import rpc
 from foredraft.errors import ForedraftError, SetupError
-from foredraft.worker import Worker
+from foredraft.worker import Worker, sender
 from foredraft_drafter.draft_model import Batch, DraftModelProposer
 from foredraft_drafter.streams import VerifierStream, read_effort
 from foredraft_engine.member import MemberService, usable_cores
@@ -104,7 +104,7 @@ class _DrafterService(drafter_pb2_grpc.DrafterServiceServicer):
             await rpc.abort(context, error)
 
         replies: asyncio.Queue[drafter_pb2.DraftResponse | ForedraftError | None] = asyncio.Queue()
-        reply = partial(asyncio.get_running_loop().call_soon_threadsafe, replies.put_nowait)
+        reply = sender(replies)
 
         async def listen() -> None:
             try:

@@ -4,8 +4,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-import torch
-
 from foredraft.errors import SetupError
 from foredraft.model_files import read_json
 
@@ -20,6 +18,9 @@ _ONLY_VALUES: dict[str, Any] = {
     "partial_rotary_factor": 1.0,
 }
 _MAX_HEAD_DIM = 256
+_BFLOAT16_BYTES = 2
+# `models.FAMILIES` implements them. They are named here so that checking a config needs no torch.
+ARCHITECTURES = ("LlamaForCausalLM",)
 
 
 @dataclass(frozen=True)
@@ -38,13 +39,13 @@ class ModelConfig:
     tied_embeddings: bool
 
     @classmethod
-    def read(cls, folder: Path, architectures: list[str]) -> Self:
+    def read(cls, folder: Path) -> Self:
         path = folder / "config.json"
         raw = read_json(path)
         architecture = (raw.get("architectures") or [raw.get("model_type")])[0]
-        if architecture not in architectures:
+        if architecture not in ARCHITECTURES:
             raise SetupError(
-                f"unsupported architecture {architecture} in {path}; supported: {', '.join(architectures)}",
+                f"unsupported architecture {architecture} in {path}; supported: {', '.join(ARCHITECTURES)}",
                 reason="UNSUPPORTED_ARCHITECTURE",
             )
         # Older configs keep RoPE's settings in `rope_scaling`, and name its kind `type`.
@@ -54,7 +55,8 @@ class ModelConfig:
         for option, value in _ONLY_VALUES.items():
             if raw.get(option, value) != value:
                 raise SetupError(
-                    f"unsupported option in {path}: {option} is {raw[option]!r}, and only {value!r} is implemented",
+                    f"unsupported option in {path}: {option} is {raw[option]!r}, "
+                    f"and only {value!r} is implemented",
                     reason="UNSUPPORTED_OPTION",
                 )
 
@@ -87,8 +89,7 @@ class ModelConfig:
 
     @property
     def kv_bytes_per_token(self) -> int:
-        return self.layers * self.kv_heads * self.head_dim * 2 * torch.bfloat16.itemsize
+        return self.layers * self.kv_heads * self.head_dim * 2 * _BFLOAT16_BYTES
 
-    def rope_frequencies(self) -> torch.Tensor:
-        exponents = torch.arange(0, self.head_dim, 2, dtype=torch.float64) / self.head_dim
-        return torch.pow(self.rope_theta, -exponents).float()
+    def rope_frequencies(self) -> list[float]:
+        return [self.rope_theta ** (-at / self.head_dim) for at in range(0, self.head_dim, 2)]

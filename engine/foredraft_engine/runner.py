@@ -19,17 +19,13 @@ from foredraft_engine.step import Segment
 from foredraft_kv import BLOCK_SIZE
 
 
-def read_config(folder: Path) -> ModelConfig:
-    return ModelConfig.read(folder, list(FAMILIES))
-
-
 class Runner:
     """Holds the weights and a KV cache of `blocks` blocks. One thread uses it at a time."""
 
     def __init__(
         self, folder: Path, backend: Backend[Any], blocks: int, progress: Progress | None = None
     ) -> None:
-        self.config = read_config(folder)
+        self.config = ModelConfig.read(folder)
         self.blocks = blocks
         self.context_length = min(self.config.context_length, blocks * BLOCK_SIZE)
         self.tokenizer_hash = tokenizer_hash(folder)

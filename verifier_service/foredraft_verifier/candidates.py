@@ -9,6 +9,7 @@ from foredraft_engine.proposer import Draft
 
 
 class Source(enum.Flag):
+    NOBODY = 0
     LOOKUP = enum.auto()
     MODEL = enum.auto()
 
@@ -29,14 +30,14 @@ class Candidate:
     parent: "Candidate | None"
     depth: int
     children: "dict[int, Candidate]" = field(default_factory=dict)
-    proposed_by: Source = Source(0)
+    proposed_by: Source = Source.NOBODY
     first_guess: bool = True
     confidence: float = 0.0
     # The chance that the whole path to here is accepted.
     chance: float = 1.0
 
     def proposals(self) -> Iterator[tuple["Candidate", Kind]]:
-        consulted = Source(0)
+        consulted = Source.NOBODY
         for child in self.children.values():
             consulted |= child.proposed_by
         return (
@@ -54,7 +55,7 @@ class CandidateTree:
         self._end_token_ids = end_token_ids
 
     def merge(self, draft: Draft, source: Source) -> None:
-        """Adds a draft, trusting nothing in it. A node that cannot be verified is dropped with its subtree."""
+        """Adds a draft, trusting nothing in it. A node that cannot be verified goes with its subtree."""
         if not draft.is_well_formed():
             return
         best: dict[int, float] = {}

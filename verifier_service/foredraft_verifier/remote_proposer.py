@@ -125,7 +125,7 @@ class RemoteProposer:
         groups = self._by_free_link(requests)
         for link, group in groups.items():
             link.ask(group, effort)
-        drafts = {}
+        drafts: dict[int, Draft] = {}
         for link, group in groups.items():
             trees = link.collect(deadline - time.monotonic())
             drafts |= {

@@ -10,7 +10,7 @@ from typing import Any
 from foredraft import rpc
 from foredraft.errors import FingerprintMismatchError, ForedraftError, InvalidRequestError, OverloadedError
 from foredraft.rules import MAX_LOGPROBS, SamplingRules, check_fits, check_range, check_token_ids
-from foredraft.worker import Worker
+from foredraft.worker import Worker, sender
 from foredraft_engine.member import MemberService
 from foredraft_engine.sampling import Choice, Transcript
 from foredraft_proto.internal import verifier_pb2, verifier_pb2_grpc
@@ -69,9 +69,7 @@ class _VerifierService(verifier_pb2_grpc.VerifierServiceServicer):
         # Bounded by max_tokens, so a slow reader holds up nobody.
         outputs: asyncio.Queue[StepOutput] = asyncio.Queue()
         try:
-            admitted = self._admit(
-                request, partial(asyncio.get_running_loop().call_soon_threadsafe, outputs.put_nowait)
-            )
+            admitted = self._admit(request, sender(outputs))
         except ForedraftError as error:
             _log.info("refused request %s: %s", request.request_id, error)
             await rpc.abort(context, error)

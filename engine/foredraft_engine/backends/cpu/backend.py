@@ -40,7 +40,7 @@ class CpuBackend:
         # Each panel gets some gate columns and the matching up columns.
         padding = (0, 0, 0, -len(gate) % _native.PANEL)
         halves = [
-            torch.nn.functional.pad(half, padding).unflatten(0, (-1, _native.PANEL // 2))
+            torch.nn.functional.pad(half, padding).view(-1, _native.PANEL // 2, half.shape[1])
             for half in (gate, up)
         ]
         return self.matrix(torch.cat(halves, dim=1).flatten(0, 1))
@@ -59,7 +59,7 @@ class CpuExecutable:
     ) -> None:
         self._slot_shape = (config.layers, config.kv_heads, 2, config.head_dim)
         self._cache = _native.KvCache(config.layers, blocks, config.kv_heads, config.head_dim)
-        self._program = _native.Program(device, self._cache, config.rope_frequencies().tolist())
+        self._program = _native.Program(device, self._cache, config.rope_frequencies())
         self._logits = forward(Recorder(self._program, config)).index
 
     def run(self, segments: Sequence[Segment]) -> torch.Tensor:

@@ -113,7 +113,7 @@ class _Step:
         return torch.cat(outputs)
 
     def _rotate(self, heads: torch.Tensor, layout: _Layout) -> torch.Tensor:
-        angles = layout.positions[:, None, None] * self._config.rope_frequencies()
+        angles = layout.positions[:, None, None] * torch.tensor(self._config.rope_frequencies())
         first, second = heads.chunk(2, dim=-1)
         cos, sin = angles.cos(), angles.sin()
         return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1)

@@ -1,9 +1,11 @@
 """Sampling, stated plainly."""
 
 import math
+from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from foredraft_engine.sampling import Choice, Draw
 
@@ -15,8 +17,9 @@ def uniform_noise(seed: int, index: int, vocab_size: int) -> torch.Tensor:
 
     The first word's top 23 bits, plus a half, over 2**23: exact in float32, and never 0 or 1.
     """
-    a = np.arange(vocab_size, dtype=np.uint64)
-    b, c, d = np.full_like(a, index), np.zeros_like(a), np.zeros_like(a)
+    counter: list[NDArray[Any]] = [np.full(vocab_size, word, np.uint64) for word in (0, index, 0, 0)]
+    counter[0][:] = range(vocab_size)
+    a, b, c, d = counter
     for turn in range(10):
         low_key, high_key = (seed + turn * 0x9E3779B9) & _WORD, ((seed >> 32) + turn * 0xBB67AE85) & _WORD
         from_a, from_c = a * 0xD2511F53, c * 0xCD9E8D57

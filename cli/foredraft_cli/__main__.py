@@ -1,0 +1,3 @@
+from foredraft_cli.main import main
+
+main()

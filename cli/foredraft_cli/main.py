@@ -1,0 +1,50 @@
+"""The `foredraft` command."""
+
+import os
+import sys
+from importlib.metadata import version
+from typing import Annotated
+
+import typer
+
+from foredraft.errors import ForedraftError
+from foredraft_cli import calls, chat, roles, serve
+from foredraft_cli.bench import command as bench
+
+app = typer.Typer(
+    no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None
+)
+for _command in (
+    serve.serve,
+    calls.generate,
+    chat.chat,
+    calls.status,
+    bench.bench,
+    roles.router,
+    roles.drafter,
+    roles.verifier,
+):
+    app.command()(_command)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(version("foredraft"))
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    _: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    """Serves language models with speculative decoding that changes the speed, never the text."""
+
+
+def main() -> None:
+    # Neither library's threads have work here, and idle ones would spin against the kernels'.
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    try:
+        app(prog_name="foredraft")
+    except ForedraftError as error:
+        sys.exit(f"error: {error}")

@@ -1,0 +1,145 @@
+"""The commands that run one role each. They import their services late, so that other commands start fast."""
+
+import asyncio
+import logging
+import os
+import sys
+import threading
+from contextlib import AbstractAsyncContextManager
+from typing import Annotated
+
+import typer
+
+from foredraft import rpc
+from foredraft.model_files import locate
+from foredraft_cli import flags
+from foredraft_cli.flags import BackendName, Weights
+
+
+def _begin(role: str, supervised: bool, *endpoints: rpc.Endpoint) -> None:
+    logging.basicConfig(format=f"[{role}] %(message)s", level=logging.WARNING)
+    for package in ("cli", "router", "verifier", "drafter"):
+        logging.getLogger(f"foredraft_{package}").setLevel(logging.INFO)
+    if supervised:
+        threading.Thread(target=_exit_with_supervisor, daemon=True).start()
+    for endpoint in endpoints:
+        endpoint.check()
+
+
+def _exit_with_supervisor() -> None:
+    # The supervisor holds the other end of standard input, which closes however it dies.
+    while os.read(sys.stdin.fileno(), 1):
+        pass
+    os._exit(1)
+
+
+def _run(service: AbstractAsyncContextManager[str | tuple[str, ...]]) -> None:
+    async def until_terminated() -> None:
+        async with service as addresses:
+            print("listening on", *([addresses] if isinstance(addresses, str) else addresses), flush=True)
+            await rpc.termination()
+
+    asyncio.run(until_terminated())
+
+
+def _check_addresses(addresses: list[str] | None) -> list[str]:
+    return [flags.check_address(address) for address in addresses or ()]
+
+
+def router(
+    model: flags.Model,
+    verifier: Annotated[
+        list[str],
+        typer.Option(metavar="HOST:PORT", callback=_check_addresses, help="Once for each verifier."),
+    ],
+    drafter: Annotated[
+        list[str] | None,
+        typer.Option(metavar="HOST:PORT", callback=_check_addresses, help="Once for each drafter."),
+    ] = None,
+    served_name: flags.ServedName = None,
+    host: flags.Host = flags.HOST,
+    port: flags.Port = flags.PORT,
+    http_port: flags.HttpPort = flags.HTTP_PORT,
+    insecure: flags.Insecure = False,
+    request_timeout: flags.RequestTimeout = flags.REQUEST_TIMEOUT,
+    supervised: flags.Supervised = False,
+) -> None:
+    """Run a router alone. It needs the model's tokenizer, not its weights."""
+    grpc_endpoint, http_endpoint = rpc.Endpoint(host, port, insecure), rpc.Endpoint(host, http_port, insecure)
+    _begin("router", supervised, grpc_endpoint, http_endpoint)
+    from foredraft_router.server import serve_router
+
+    _run(
+        serve_router(
+            locate(model, weights=False),
+            served_name or model,
+            verifiers=verifier,
+            drafters=drafter or [],
+            grpc_endpoint=grpc_endpoint,
+            http_endpoint=http_endpoint,
+            request_seconds=request_timeout,
+        )
+    )
+
+
+def drafter(
+    model: flags.Model,
+    served_name: Annotated[str | None, typer.Option(hidden=True)] = None,
+    host: flags.Host = flags.HOST,
+    port: flags.Port = 50071,
+    insecure: flags.Insecure = False,
+    draft_weights: flags.DraftWeights = Weights.int8,
+    overlap: Annotated[
+        bool, typer.Option(help="Draft ahead while a verifier that has other cores is computing.")
+    ] = True,
+    threads: flags.Threads = None,
+    kv_cache_tokens: flags.KvCacheTokens = None,
+    backend: flags.Backend = BackendName.cpu,
+    kernels: flags.Kernels = None,
+    supervised: flags.Supervised = False,
+) -> None:
+    """Run a drafter alone. MODEL is the draft model."""
+    endpoint = rpc.Endpoint(host, port, insecure)
+    _begin("drafter", supervised, endpoint)
+    from foredraft_cli.wiring import Compute, load_draft_model
+    from foredraft_drafter.server import serve_drafter
+
+    proposer = load_draft_model(model, Compute(backend, kernels, threads, kv_cache_tokens, draft_weights))
+    _run(serve_drafter(proposer, served_name or model, endpoint, overlap=overlap))
+
+
+def verifier(
+    model: flags.Model,
+    draft: Annotated[
+        str | None, typer.Option(metavar="MODEL", help="A draft model to run inside this process.")
+    ] = None,
+    served_name: Annotated[str | None, typer.Option(hidden=True)] = None,
+    host: flags.Host = flags.HOST,
+    port: flags.Port = 50061,
+    insecure: flags.Insecure = False,
+    step_tokens: flags.StepTokens = flags.STEP_TOKENS,
+    draft_tokens: flags.DraftTokens = None,
+    draft_weights: flags.DraftWeights = Weights.int8,
+    threads: flags.Threads = None,
+    kv_cache_tokens: flags.KvCacheTokens = None,
+    backend: flags.Backend = BackendName.cpu,
+    kernels: flags.Kernels = None,
+    supervised: flags.Supervised = False,
+) -> None:
+    """Run a verifier alone."""
+    endpoint = rpc.Endpoint(host, port, insecure)
+    _begin("verifier", supervised, endpoint)
+    from foredraft_cli.wiring import Compute, run_verifier
+
+    _run(
+        run_verifier(
+            model,
+            served_name or model,
+            endpoint,
+            Compute(backend, kernels, threads, kv_cache_tokens),
+            step_tokens=step_tokens,
+            draft_tokens=draft_tokens,
+            colocated_draft=draft,
+            draft_weights=draft_weights,
+        )
+    )

@@ -1,0 +1,116 @@
+"""The blocking client."""
+
+import time
+from collections.abc import Generator, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, Self, Unpack
+
+import grpc
+
+from foredraft.client_base import DEFAULT_ADDRESS, ClientBase, closed_early, tokenize_request
+from foredraft.progress import Progress
+from foredraft.requests import Options, Prompt
+from foredraft.results import Chunk, ClusterStatus, Completion, ModelInfo, read_message, read_status
+from foredraft.rpc import CHANNEL_OPTIONS
+from foredraft_proto.v1 import generation_pb2, generation_pb2_grpc
+
+
+@contextmanager
+def _cancelling(call: Any) -> Iterator[Any]:
+    try:
+        yield call
+    finally:
+        call.cancel()
+
+
+def _read(stub: generation_pb2_grpc.GenerationServiceStub, progress: Progress) -> Generator[Chunk]:
+    while True:
+        failure = None
+        try:
+            with _cancelling(
+                stub.GenerateStream(progress.next_request(), timeout=progress.seconds_left)
+            ) as call:
+                yield from filter(None, map(progress.take, call))
+        except grpc.RpcError as error:
+            failure = error
+        if progress.completion:
+            return
+        time.sleep(progress.pause_before_resuming(failure))
+
+
+class Stream:
+    """An answer's chunks. The first read sends the request. Closing or dropping the stream cancels it."""
+
+    def __init__(self, stub: generation_pb2_grpc.GenerationServiceStub, progress: Progress) -> None:
+        self._progress = progress
+        self._chunks = _read(stub, progress)
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Chunk:
+        return next(self._chunks)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._chunks.close()
+
+    def result(self) -> Completion:
+        """Reads what is left, and returns the whole answer."""
+        for _ in self:
+            pass
+        return self._progress.completion or closed_early()
+
+
+class Client(ClientBase):
+    """Calls a router. Threads may share one.
+
+    Args:
+        address: The router's gRPC port, as host:port.
+        timeout: The seconds that one call may take in all.
+        resume_timeout: For how many seconds to try resuming a broken stream. 0 never resumes.
+    """
+
+    def __init__(
+        self, address: str = DEFAULT_ADDRESS, *, timeout: float = 3600, resume_timeout: float = 60
+    ) -> None:
+        super().__init__(address, timeout, resume_timeout)
+        self._channel = grpc.insecure_channel(address, options=CHANNEL_OPTIONS)
+        self._stub = generation_pb2_grpc.GenerationServiceStub(self._channel)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._channel.close()
+
+    def generate(self, prompt: Prompt, **options: Unpack[Options]) -> Completion:
+        """Continues raw text or token ids, or answers a list of chat messages."""
+        with self.stream(prompt, **options) as stream:
+            return stream.result()
+
+    def stream(self, prompt: Prompt, **options: Unpack[Options]) -> Stream:
+        """Like `generate`, chunk by chunk."""
+        return Stream(self._stub, self._begin(prompt, options))
+
+    def tokenize(self, prompt: str | Sequence[Mapping[str, str]]) -> list[int]:
+        with self._quick_call() as timeout:
+            return list(self._stub.Tokenize(tokenize_request(prompt), timeout=timeout).token_ids)
+
+    def model_info(self) -> ModelInfo:
+        with self._quick_call() as timeout:
+            info = self._stub.GetModelInfo(generation_pb2.GetModelInfoRequest(), timeout=timeout)
+        return read_message(ModelInfo, info)
+
+    def status(self) -> ClusterStatus:
+        with self._quick_call() as timeout:
+            status = self._stub.GetClusterStatus(generation_pb2.GetClusterStatusRequest(), timeout=timeout)
+        return read_status(status)

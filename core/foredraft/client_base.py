@@ -1,0 +1,48 @@
+"""What the blocking and the asyncio client share. Internal."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import NoReturn
+
+import grpc
+
+from foredraft.errors import ForedraftError, InvalidRequestError
+from foredraft.progress import Progress, explain
+from foredraft.requests import Options, Prompt, build_request
+from foredraft_proto.v1 import generation_pb2
+
+DEFAULT_ADDRESS = "127.0.0.1:50051"
+_QUICK_CALL_SECONDS = 30
+
+
+def closed_early() -> NoReturn:
+    raise ForedraftError("the stream was closed, or failed, before its end", reason="STREAM_CLOSED")
+
+
+def tokenize_request(prompt: str | Sequence[Mapping[str, str]]) -> generation_pb2.TokenizeRequest:
+    request = build_request(prompt, {})
+    if request.token_ids.ids:
+        raise InvalidRequestError("only text and chat messages can be tokenized", field="prompt")
+    if request.HasField("text"):
+        return generation_pb2.TokenizeRequest(text=request.text)
+    return generation_pb2.TokenizeRequest(chat=request.chat)
+
+
+class ClientBase:
+    def __init__(self, address: str, timeout: float, resume_timeout: float) -> None:
+        if not (0 < timeout <= 1e9 and resume_timeout >= 0):
+            raise ValueError("timeout must be positive and finite, and resume_timeout not negative")
+        self._address = address
+        self._timeout = timeout
+        self._resume_timeout = resume_timeout
+
+    def _begin(self, prompt: Prompt, options: Options) -> Progress:
+        return Progress(build_request(prompt, options), self._address, self._timeout, self._resume_timeout)
+
+    @contextmanager
+    def _quick_call(self) -> Iterator[float]:
+        """Yields the timeout for a call that runs no model, and explains its failure."""
+        try:
+            yield min(self._timeout, _QUICK_CALL_SECONDS)
+        except grpc.RpcError as failure:
+            raise explain(failure, self._address) from None

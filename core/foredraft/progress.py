@@ -1,0 +1,120 @@
+"""What a client has received of a stream, and how to go on when the stream breaks. No I/O. Internal."""
+
+import random
+import time
+
+import grpc
+
+from foredraft.errors import DeadlineExceededError, ForedraftError, UnavailableError, from_rpc_error
+from foredraft.results import (
+    Choice,
+    Chunk,
+    Completion,
+    SpeculationStats,
+    Timing,
+    Usage,
+    read_chunk,
+    read_message,
+)
+from foredraft.rpc import BROKEN_CONNECTION
+from foredraft_proto.v1 import generation_pb2
+
+_WORTH_RETRYING = (*BROKEN_CONNECTION, grpc.StatusCode.RESOURCE_EXHAUSTED)
+_RETRY_SECONDS = 0.2
+
+
+def explain(failure: grpc.RpcError, address: str) -> ForedraftError:
+    error = from_rpc_error(failure)
+    # An error that the router sent has a reason of its own.
+    if error.reason == "UNAVAILABLE":
+        return UnavailableError(f"cannot reach a Foredraft router at {address}: {error}")
+    return error
+
+
+class Progress:
+    def __init__(
+        self, request: generation_pb2.GenerateRequest, address: str, timeout: float, resume_timeout: float
+    ) -> None:
+        self.completion: Completion | None = None
+        self._request = request
+        self._address = address
+        self._resume_timeout = resume_timeout
+        self._start: generation_pb2.StreamStart | None = None
+        self._chunks: dict[int, list[Chunk]] = {}
+        self._called_at = time.monotonic()
+        self._deadline = self._called_at + timeout
+        self._first_token_at = self._last_token_at = self._called_at
+        self._broken_at: float | None = None
+
+    @property
+    def seconds_left(self) -> float:
+        return self._deadline - time.monotonic()
+
+    def next_request(self) -> generation_pb2.GenerateRequest:
+        request = self._request
+        if self._start:
+            request.sampling.seed = self._start.seed
+            received = [
+                generation_pb2.ReceivedChoice(index=index, token_ids=self._token_ids(index))
+                for index in self._chunks
+            ]
+            request.resume.CopyFrom(
+                generation_pb2.Resume(fingerprint=self._start.fingerprint, choices=received)
+            )
+        return request
+
+    def take(self, event: generation_pb2.GenerateStreamResponse) -> Chunk | None:
+        if event.HasField("start"):
+            self._start = self._start or event.start
+        elif event.HasField("end"):
+            self.completion = self._complete(event.end)
+        elif event.HasField("chunk"):
+            self._broken_at, self._last_token_at = None, time.monotonic()
+            if not self._chunks:
+                self._first_token_at = self._last_token_at
+            chunk = read_chunk(event.chunk)
+            self._chunks.setdefault(chunk.index, []).append(chunk)
+            return chunk
+        return None
+
+    def pause_before_resuming(self, failure: grpc.RpcError | None) -> float:
+        """Takes a call that ended early, with or without a failure. Raises if there is no going on."""
+        error = explain(failure, self._address) if failure else UnavailableError("the stream ended early")
+        now = time.monotonic()
+        self._broken_at = self._broken_at or now
+        if (
+            not self._start
+            or error.code not in _WORTH_RETRYING
+            or now - self._broken_at >= self._resume_timeout
+        ):
+            raise error from None
+        pause = _RETRY_SECONDS * random.uniform(0.5, 1.5)
+        if pause >= self.seconds_left:
+            raise DeadlineExceededError(f"the time ran out while resuming: {error}") from None
+        return pause
+
+    def _token_ids(self, index: int) -> list[int]:
+        return [token for chunk in self._chunks[index] for token in chunk.token_ids]
+
+    def _complete(self, end: generation_pb2.StreamEnd) -> Completion:
+        choices = [
+            read_message(
+                Choice,
+                chunks[-1],
+                text="".join(chunk.text for chunk in chunks),
+                token_ids=self._token_ids(index),
+                logprobs=[position for chunk in chunks for position in chunk.logprobs],
+            )
+            for index, chunks in sorted(self._chunks.items())
+        ]
+        return read_message(
+            Completion,
+            self._start,
+            choices=choices,
+            usage=read_message(Usage, end.usage),
+            speculation=read_message(SpeculationStats, end.speculation),
+            timing=Timing(
+                first_token_s=self._first_token_at - self._called_at,
+                decode_s=self._last_token_at - self._first_token_at,
+            ),
+        )

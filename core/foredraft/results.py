@@ -1,0 +1,160 @@
+"""What the client returns. The fields are those of `foredraft.v1`."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+from typing import Any, Literal, TypeVar
+
+from foredraft.rpc import role_name
+from foredraft_proto.v1 import generation_pb2
+
+FinishReason = Literal["stop", "length"]
+_Result = TypeVar("_Result")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Logprob:
+    token_id: int
+    logprob: float
+    text: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class TokenLogprobs:
+    chosen: Logprob
+    top: list[Logprob]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Chunk:
+    """The next tokens of one choice. The first `accepted` of them were drafts."""
+
+    index: int
+    token_offset: int
+    token_ids: list[int]
+    text: str
+    logprobs: list[TokenLogprobs]
+    accepted: int
+    finish_reason: FinishReason | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Choice:
+    index: int
+    text: str
+    token_ids: list[int]
+    logprobs: list[TokenLogprobs]
+    finish_reason: FinishReason
+
+
+@dataclass(frozen=True, kw_only=True)
+class Usage:
+    prompt_tokens: int
+    cached_tokens: int
+    completion_tokens: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class SpeculationStats:
+    """After a broken stream, these count from the last resumption."""
+
+    steps: int
+    drafted: int
+    accepted: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Timing:
+    """Seen from the client: from the call to the first token, and from there to the last."""
+
+    first_token_s: float
+    decode_s: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class Completion:
+    """A whole answer. `text`, `token_ids` and `finish_reason` are those of the first choice."""
+
+    request_id: str
+    model: str
+    seed: int
+    fingerprint: str
+    choices: list[Choice]
+    usage: Usage
+    speculation: SpeculationStats
+    timing: Timing
+
+    @property
+    def text(self) -> str:
+        return self.choices[0].text
+
+    @property
+    def token_ids(self) -> list[int]:
+        return self.choices[0].token_ids
+
+    @property
+    def finish_reason(self) -> FinishReason:
+        return self.choices[0].finish_reason
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelInfo:
+    model: str
+    context_length: int
+    vocab_size: int
+    eos_token_ids: list[int]
+    fingerprints: list[str]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Member:
+    """One process. `role` is "router", "verifier" or "drafter"."""
+
+    role: str
+    address: str
+    pid: int
+    running: int
+    ready: bool
+    model: str
+    fingerprint: str
+    kv_blocks_used: int
+    kv_blocks_total: int
+    problem: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class ClusterStatus:
+    ready: bool
+    members: list[Member]
+
+
+def finish_reason_name(reason: generation_pb2.FinishReason.ValueType) -> FinishReason | None:
+    if not reason:
+        return None
+    return "length" if reason == generation_pb2.FINISH_REASON_LENGTH else "stop"
+
+
+def read_message(kind: type[_Result], message: Any, **converted: Any) -> _Result:
+    """Copies a message's fields into the dataclass with the same ones. `converted` replaces some."""
+    for field in fields(kind):  # type: ignore[arg-type]
+        if field.name not in converted:
+            value = getattr(message, field.name)
+            is_list = isinstance(value, Sequence) and not isinstance(value, str)
+            converted[field.name] = list(value) if is_list else value
+    return kind(**converted)
+
+
+def read_chunk(chunk: generation_pb2.Chunk) -> Chunk:
+    logprobs = [
+        TokenLogprobs(
+            chosen=read_message(Logprob, at.chosen), top=[read_message(Logprob, one) for one in at.top]
+        )
+        for at in chunk.logprobs
+    ]
+    return read_message(
+        Chunk, chunk, logprobs=logprobs, finish_reason=finish_reason_name(chunk.finish_reason)
+    )
+
+
+def read_status(status: generation_pb2.GetClusterStatusResponse) -> ClusterStatus:
+    members = [read_message(Member, member, role=role_name(member.role)) for member in status.members]
+    return ClusterStatus(ready=status.ready, members=members)

@@ -1,0 +1,63 @@
+"""The public gRPC service."""
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from typing import Any
+
+from foredraft import rpc
+from foredraft.errors import ForedraftError
+from foredraft_proto.v1 import generation_pb2, generation_pb2_grpc
+from foredraft_router.router import Router
+
+
+@asynccontextmanager
+async def _errors_as_status(context: Any) -> AsyncIterator[None]:
+    try:
+        yield
+    except ForedraftError as error:
+        await rpc.abort(context, error)
+
+
+class GenerationService(generation_pb2_grpc.GenerationServiceServicer):
+    NAME = generation_pb2.DESCRIPTOR.services_by_name["GenerationService"].full_name
+
+    def __init__(self, router: Router, address: str) -> None:
+        self._router = router
+        self._address = address
+
+    async def Generate(
+        self, request: generation_pb2.GenerateRequest, context: Any
+    ) -> generation_pb2.GenerateResponse:
+        async with (
+            _errors_as_status(context),
+            self._router.generate(request, context.time_remaining()) as run,
+        ):
+            return await run.whole()
+
+    # It writes instead of yielding: a generator that is cancelled during a write is never closed.
+    async def GenerateStream(  # type: ignore[override]
+        self, request: generation_pb2.GenerateRequest, context: Any
+    ) -> None:
+        async with (
+            _errors_as_status(context),
+            self._router.generate(request, context.time_remaining()) as run,
+        ):
+            async for event in run.events():
+                await context.write(event)
+
+    async def Tokenize(
+        self, request: generation_pb2.TokenizeRequest, context: Any
+    ) -> generation_pb2.TokenizeResponse:
+        async with _errors_as_status(context):
+            return generation_pb2.TokenizeResponse(token_ids=await self._router.tokenize(request))
+
+    async def GetModelInfo(
+        self, request: generation_pb2.GetModelInfoRequest, context: Any
+    ) -> generation_pb2.GetModelInfoResponse:
+        async with _errors_as_status(context):
+            return self._router.model_info(request.model)
+
+    async def GetClusterStatus(
+        self, request: generation_pb2.GetClusterStatusRequest, context: Any
+    ) -> generation_pb2.GetClusterStatusResponse:
+        return await self._router.status(self._address)

@@ -1,0 +1,113 @@
+"""A request that has been checked, with every default filled in."""
+
+import hashlib
+import secrets
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from foredraft.errors import InvalidRequestError
+from foredraft.rules import MAX_LOGPROBS, SamplingRules, check_fits, check_range, check_token_ids
+from foredraft_kv.keys import cache_scope
+from foredraft_proto.internal import member_pb2
+from foredraft_proto.v1 import generation_pb2
+
+MAX_CHOICES = 64
+MAX_STOP_STRINGS = 32
+MAX_STOP_CHARACTERS = 256
+MAX_STOP_TOKENS = 1024
+MAX_BIASES = 1024
+MAX_SALT_CHARACTERS = 1024
+# Until requests carry credentials, all callers are one tenant.
+_TENANT = ""
+# Drawn seeds survive JSON parsers that read numbers as doubles.
+_DRAWN_SEED_BITS = 53
+
+
+@dataclass(frozen=True)
+class Job:
+    prompt: Sequence[int]
+    rules: SamplingRules
+    max_tokens: int
+    stop: Sequence[str]
+    choices: int
+    logprobs: int | None
+    speculation: generation_pb2.Speculation.ValueType
+    cache_scope: bytes
+    # When resuming: the tokens that the client holds, by choice.
+    received: Mapping[int, Sequence[int]]
+
+    def rules_of(self, choice: int) -> SamplingRules:
+        """The first choice uses the request's seed, so that `n` does not change it."""
+        if choice == 0:
+            return self.rules
+        digest = hashlib.sha256(f"foredraft choice {self.rules.seed} {choice}".encode()).digest()
+        return replace(self.rules, seed=int.from_bytes(digest[:8], "little"))
+
+
+def _check_count(name: str, count: int, limit: int, unit: str) -> None:
+    if count > limit:
+        raise InvalidRequestError(f"{name} may hold at most {limit} {unit}, got {count}", field=name)
+
+
+def _read_rules(request: generation_pb2.GenerateRequest, model: member_pb2.DescribeResponse) -> SamplingRules:
+    stopping = request.stopping
+    _check_count("logit_bias", len(request.sampling.logit_bias), MAX_BIASES, "ids")
+    _check_count("stop_token_ids", len(stopping.stop_token_ids), MAX_STOP_TOKENS, "ids")
+    given = {field.name: value for field, value in request.sampling.ListFields()}
+    given["logit_bias"] = dict(request.sampling.logit_bias)
+    given.setdefault("seed", secrets.randbits(_DRAWN_SEED_BITS))
+    ends = frozenset(stopping.stop_token_ids).union(() if stopping.ignore_eos else model.eos_token_ids)
+    rules = SamplingRules(**given, min_tokens=stopping.min_tokens, end_token_ids=ends)
+    rules.check_vocabulary(model.vocab_size)
+    if rules.min_tokens and len(ends) == model.vocab_size:
+        raise InvalidRequestError("min_tokens cannot be met: every token is a stop token", field="min_tokens")
+    return rules
+
+
+def _read_received(
+    request: generation_pb2.GenerateRequest, choices: int, vocab_size: int
+) -> dict[int, list[int]]:
+    if request.HasField("resume") and not request.sampling.HasField("seed"):
+        raise InvalidRequestError("resume needs the seed from the stream's start event", field="seed")
+    received = {}
+    for choice in request.resume.choices:
+        if not 0 <= choice.index < choices or choice.index in received:
+            raise InvalidRequestError(
+                f"resume must name each of the choices 0 to {choices - 1} at most once, got {choice.index}",
+                field="resume",
+            )
+        check_token_ids("resume", choice.token_ids, vocab_size)
+        received[choice.index] = list(choice.token_ids)
+    return received
+
+
+def read_job(
+    request: generation_pb2.GenerateRequest, prompt: Sequence[int], model: member_pb2.DescribeResponse
+) -> Job:
+    stopping = request.stopping
+    asked = stopping.max_tokens if stopping.HasField("max_tokens") else None
+    max_tokens = check_fits(len(prompt), asked, model.context_length)
+    check_token_ids("token_ids", prompt, model.vocab_size)
+    check_range("min_tokens", stopping.min_tokens, 0, max_tokens)
+    _check_count("stop", len(stopping.stop), MAX_STOP_STRINGS, "strings")
+    if not all(0 < len(stop) <= MAX_STOP_CHARACTERS for stop in stopping.stop):
+        raise InvalidRequestError(
+            f"each stop string needs 1 to {MAX_STOP_CHARACTERS} characters", field="stop"
+        )
+    choices = request.n if request.HasField("n") else 1
+    check_range("n", choices, 1, MAX_CHOICES)
+    check_range("logprobs", request.logprobs, 0, MAX_LOGPROBS)
+    if request.speculation not in generation_pb2.Speculation.values():
+        raise InvalidRequestError(f"speculation has no mode {request.speculation}", field="speculation")
+    _check_count("cache_salt", len(request.cache_salt), MAX_SALT_CHARACTERS, "characters")
+    return Job(
+        prompt=prompt,
+        rules=_read_rules(request, model),
+        max_tokens=max_tokens,
+        stop=list(stopping.stop),
+        choices=choices,
+        logprobs=request.logprobs if request.HasField("logprobs") else None,
+        speculation=request.speculation,
+        cache_scope=cache_scope(_TENANT, request.cache_salt),
+        received=_read_received(request, choices, model.vocab_size),
+    )
