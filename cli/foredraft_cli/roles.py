@@ -18,8 +18,9 @@ from foredraft_cli.flags import BackendName, Weights
 
 def _begin(role: str, supervised: bool, *endpoints: rpc.Endpoint) -> None:
     logging.basicConfig(format=f"[{role}] %(message)s", level=logging.WARNING)
+    level = logging.DEBUG if os.environ.get("FOREDRAFT_DEBUG") else logging.INFO
     for package in ("cli", "router", "verifier", "drafter"):
-        logging.getLogger(f"foredraft_{package}").setLevel(logging.INFO)
+        logging.getLogger(f"foredraft_{package}").setLevel(level)
     if supervised:
         threading.Thread(target=_exit_with_supervisor, daemon=True).start()
     for endpoint in endpoints:

@@ -1,5 +1,6 @@
 """Gathers drafts for a step, keeps the nodes worth a row, and tells the controller how they fared."""
 
+import logging
 import time
 from collections.abc import Mapping, Sequence
 
@@ -9,6 +10,8 @@ from foredraft_verifier.candidates import Candidate, CandidateTree, Source, to_d
 from foredraft_verifier.controller import Controller, StepReport
 from foredraft_verifier.request import Request, StepOutput
 from foredraft_verifier.scheduler import Scheduler
+
+_log = logging.getLogger(__name__)
 
 
 def _may_use_model(request: Request) -> bool:
@@ -76,11 +79,11 @@ class Speculator:
                     lookup_foresaw &= Source.LOOKUP in node.proposed_by
                     model_tokens += not lookup_foresaw
         tokens = sum(len(outputs[request].choices) for request in self._decoding)
-        self._controller.observe_step(
-            StepReport(
-                self._base_rows, rows, seconds, len(self._decoding), tokens, self._model_seconds, model_tokens
-            )
+        report = StepReport(
+            self._base_rows, rows, seconds, len(self._decoding), tokens, self._model_seconds, model_tokens
         )
+        _log.debug("at %.4f %s", time.perf_counter(), report)
+        self._controller.observe_step(report)
         self._trees, self._decoding = {}, []
 
     def _announce(self, prefilling: Sequence[Request], batch: int, step_tokens: int) -> None:
