@@ -1,5 +1,5 @@
-// Prints the machine's memory read speed in GB/s: the best of several stream counts and prefetch
-// distances, over 2 GiB in huge pages, on every core.
+// Prints the machine's memory read speed in GB/s: 2 GiB in huge pages, on every core, with the best of
+// several stream counts and prefetch distances.
 // Build: cc -O2 -march=native -fopenmp read_speed.c
 #include <omp.h>
 #include <stdint.h>
@@ -10,9 +10,11 @@
 
 typedef uint64_t Line __attribute__((vector_size(64)));
 static const size_t kBytes = (size_t)2 << 30, kHugePage = 2 << 20;
+static const int kPasses = 30;
 static volatile uint64_t sink;
 
-static double seconds_to_read(const Line* lines, int streams, int lines_ahead) {
+static double seconds_to_read(const Line* lines, int pattern) {
+  const int streams = 1 << pattern / 2, lines_ahead = pattern % 2 * 64;
   const double started = omp_get_wtime();
 #pragma omp parallel
   {
@@ -35,13 +37,12 @@ int main(void) {
   if (!lines) return 1;
   madvise(lines, kBytes, MADV_HUGEPAGE);
   memset(lines, 1, kBytes);
-  double best = 0;
-  for (int streams = 1; streams <= 8; streams *= 2) {
-    for (int lines_ahead = 0; lines_ahead <= 64; lines_ahead += 32) {
-      double seconds = 0;
-      for (int pass = 0; pass < 3; ++pass) seconds += seconds_to_read(lines, streams, lines_ahead);
-      if (3 * kBytes / seconds > best) best = 3 * kBytes / seconds;
-    }
-  }
-  printf("%.1f\n", best / 1e9);
+  // Patterns take turns, and the winner is timed afresh, so that one lucky moment does not set the figure.
+  double seconds[8] = {0};
+  for (int pass = 0; pass < 3 * 8; ++pass) seconds[pass % 8] += seconds_to_read(lines, pass % 8);
+  int best = 0;
+  for (int pattern = 1; pattern < 8; ++pattern) best = seconds[pattern] < seconds[best] ? pattern : best;
+  double total = 0;
+  for (int pass = 0; pass < kPasses; ++pass) total += seconds_to_read(lines, best);
+  printf("%.1f\n", kPasses * kBytes / total / 1e9);
 }

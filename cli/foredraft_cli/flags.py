@@ -63,7 +63,7 @@ DraftWeights = Annotated[Weights, typer.Option(help="How the draft model's weigh
 Backend = Annotated[BackendName, typer.Option(help="`reference` is plain torch: slow, and not exact.")]
 Kernels = Annotated[
     str | None,
-    typer.Option(help="avx512bf16, avx512, avx2 or portable. Default: the first that this CPU can run."),
+    typer.Option(help="avx512bf16, avx512vnni, avx512, avx2 or portable. Default: the first that runs."),
 ]
 Supervised = Annotated[bool, typer.Option("--supervised", hidden=True)]
 

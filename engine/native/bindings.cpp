@@ -45,6 +45,7 @@ NB_MODULE(_native, module) {
   module.attr("PANEL") = kPanel;
   module.attr("PAGE_TOKENS") = kPageTokens;
   module.def("uniform_noise", uniform_noise);
+  module.def("prefers_many_streams", prefers_many_streams);
   module.def("kernel_paths", [] {
     std::vector<std::string> names;
     for (const Kernels* kernels : runnable_kernels()) names.push_back(kernels->name);
@@ -67,7 +68,9 @@ NB_MODULE(_native, module) {
       .def_ro("top_logprobs", &Choice::top_logprobs)
       .def_ro("guesses", &Choice::guesses);
 
-  nb::class_<Device>(module, "Device").def(nb::init<const std::string&, int>()).def("sample", sample_rows, Unlocked());
+  nb::class_<Device>(module, "Device")
+      .def(nb::init<const std::string&, int, bool>())
+      .def("sample", sample_rows, Unlocked());
 
   nb::class_<Matrix>(module, "Matrix")
       .def("__init__",

@@ -5,7 +5,7 @@
 namespace foredraft {
 
 namespace paths {
-extern const Kernels portable, avx2, avx512, avx512bf16;
+extern const Kernels portable, avx2, avx512, avx512vnni, avx512bf16;
 }
 
 std::vector<const Kernels*> runnable_kernels() {
@@ -14,7 +14,9 @@ std::vector<const Kernels*> runnable_kernels() {
   const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
   const bool avx512 = avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
                       __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
-  if (avx512 && __builtin_cpu_supports("avx512bf16")) found.push_back(&paths::avx512bf16);
+  const bool vnni = avx512 && __builtin_cpu_supports("avx512vnni");
+  if (vnni && __builtin_cpu_supports("avx512bf16")) found.push_back(&paths::avx512bf16);
+  if (vnni) found.push_back(&paths::avx512vnni);
   if (avx512) found.push_back(&paths::avx512);
   if (avx2) found.push_back(&paths::avx2);
 #endif
@@ -29,6 +31,15 @@ static const Kernels& find_kernels(const std::string& path) {
   throw std::invalid_argument("this CPU cannot run the kernel path " + path);
 }
 
-Device::Device(const std::string& path, int threads) : kernels(find_kernels(path)), pool(threads) {}
+bool prefers_many_streams() {
+#if defined(__x86_64__)
+  return __builtin_cpu_is("intel");
+#else
+  return false;
+#endif
+}
+
+Device::Device(const std::string& path, int threads, bool many_streams)
+    : kernels(find_kernels(path)), many_streams(many_streams), pool(threads) {}
 
 }  // namespace foredraft

@@ -12,11 +12,15 @@ namespace foredraft {
 // The kernel paths that this CPU can run, fastest first.
 std::vector<const Kernels*> runnable_kernels();
 
+// Measured on Ice Lake, which does, and on Zen 5, which is a fifth faster reading in order.
+bool prefers_many_streams();
+
 // One kernel path, with the threads that run it.
 struct Device {
-  Device(const std::string& path, int threads);
+  Device(const std::string& path, int threads, bool many_streams);
 
   const Kernels& kernels;
+  const bool many_streams;
   ThreadPool pool;
 };
 

@@ -7,7 +7,7 @@
 namespace foredraft {
 namespace {
 
-// The kernels read an int8 weight from the top byte of a word.
+// Kernels without byte products read an int8 weight from the top byte of a word.
 constexpr float kTopByte = 1 << 24;
 
 float widen(uint32_t bfloat16) { return std::bit_cast<float>(bfloat16 << 16); }
@@ -21,6 +21,7 @@ Matrix::Matrix(Device& device, const uint16_t* weights, int outputs, int inputs,
       depth(round_up(inputs, kPanel)),
       panels(count_tiles(outputs, kPanel)),
       panel_words(size_t(depth) / inputs_per_word(format) * kPanel),
+      byte_products_(device.kernels.byte_products),
       words_(panels * panel_words),
       scales_(format == Format::int8 ? panels * kPanel : 0) {
   ThreadPool::Shift shift(device.pool);
@@ -42,13 +43,13 @@ void Matrix::pack_output(int output, const uint16_t* weights) {
   for (int input = 0; input < inputs; ++input) peak = std::max(peak, weight(input) & 0x7fff);
   if (peak == 0) return;
   const float steps_per_unit = 127 / widen(peak);
-  scales_[output] = 1 / steps_per_unit / kTopByte;
+  scales_[output] = 1 / steps_per_unit / (byte_products_ ? 1 : kTopByte);
   for (int first = 0; first < inputs; first += 4, words += kPanel) {
     uint32_t word = 0;
     for (int input = first; input < first + 4; ++input) {
-      // The kernels read the earlier bytes as this one's fraction, so round with that fraction in place.
+      // Those kernels read the earlier bytes as this one's fraction, so round with that fraction in place.
       word >>= 8;
-      const float steps = widen(weight(input)) * steps_per_unit - float(word) / kTopByte;
+      const float steps = widen(weight(input)) * steps_per_unit - (byte_products_ ? 0 : float(word) / kTopByte);
       word |= uint32_t(int(steps + 128.5f) - 128) << 24;
     }
     *words = word;
@@ -58,9 +59,12 @@ void Matrix::pack_output(int output, const uint16_t* weights) {
 void Matrix::read_output(int output, float* out) const {
   const uint32_t* words = panel(output / kPanel) + output % kPanel;
   for (int input = 0; input < inputs; ++input) {
-    out[input] = format == Format::int8
-                     ? float(int32_t(words[input / 4 * kPanel] << (24 - input % 4 * 8))) * scales_[output]
-                     : widen(words[input / 2 * kPanel] >> (input % 2 * 16));
+    if (format == Format::bfloat16) {
+      out[input] = widen(words[input / 2 * kPanel] >> (input % 2 * 16));
+    } else {
+      const int32_t top = int32_t(words[input / 4 * kPanel] << (24 - input % 4 * 8));
+      out[input] = float(byte_products_ ? top >> 24 : top) * scales_[output];
+    }
   }
 }
 

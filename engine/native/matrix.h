@@ -23,6 +23,7 @@ class Matrix {
  private:
   void pack_output(int output, const uint16_t* weights);
 
+  const bool byte_products_;
   Buffer<uint32_t> words_;
   std::vector<float> scales_;
 };

@@ -148,6 +148,7 @@ void Program::run_matmul(const Register& in, const Matrix& matrix, const Matrix&
         .sums = scratch_.data() + thread * sums_each,
         .next = share_continues ? matrix.panel(end) : next.panel(next_first),
         .next_panel_words = share_continues ? matrix.panel_words : next.panel_words,
+        .many_streams = device_.many_streams,
     });
   });
 }

@@ -55,9 +55,11 @@ class Llama(Generic[Matrix]):
         hidden = ops.embed(self._embedding)
         for index, layer in enumerate(self._layers):
             qkv = ops.linear(ops.rms_norm(hidden, layer.attention_norm, self._epsilon), layer.qkv)
-            hidden = ops.add_linear(hidden, ops.attention(qkv, index), layer.attention_out)
+            attended = ops.attention(qkv, index)
+            if layer is self._layers[-1]:
+                # Every key and value is stored by now, so the other rows have done their work.
+                hidden, attended = ops.select_outputs(hidden), ops.select_outputs(attended)
+            hidden = ops.add_linear(hidden, attended, layer.attention_out)
             inner = ops.swiglu(ops.rms_norm(hidden, layer.mlp_norm, self._epsilon), layer.gate_up)
             hidden = ops.add_linear(hidden, inner, layer.down)
-        return ops.linear(
-            ops.rms_norm(ops.select_outputs(hidden), self._final_norm, self._epsilon), self._head
-        )
+        return ops.linear(ops.rms_norm(hidden, self._final_norm, self._epsilon), self._head)

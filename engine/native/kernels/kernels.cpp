@@ -15,6 +15,7 @@ extern const Kernels KERNEL_PATH{
     .name = NAME_OF(KERNEL_PATH),
     .tile_rows = kTileRows,
     .tile_queries = kTileQueries,
+    .byte_products = kByteProducts,
     .pack = pack,
     .matmul = matmul,
     .rms_norm = rms_norm,

@@ -45,6 +45,8 @@ struct MatmulTask {
   // What this thread reads next, to prefetch.
   const uint32_t* next;
   size_t next_panel_words;
+  // Whether this CPU reads memory faster at several places at once than in order.
+  bool many_streams;
 };
 
 // One KV head of one sequence. In a page, keys lie as [dimension pair][token] and then values as
@@ -70,6 +72,8 @@ struct Kernels {
   const char* name;
   int tile_rows;
   int tile_queries;
+  // Whether int8 weights are multiplied as bytes. Otherwise they are widened to floats.
+  bool byte_products;
   // Packs one tile of `rows` rows.
   void (*pack)(Format, const float* in, int rows, int depth, float* packed);
   void (*matmul)(const MatmulTask&);

@@ -2,6 +2,8 @@
 // the inputs in order, whatever the number of rows.
 #pragma once
 
+#include "blocks.h"
+#include "integer_matmul.h"
 #include "kernels.h"
 #include "simd.h"
 
@@ -16,25 +18,8 @@ constexpr bool kPairProducts = false;
 
 // A tile keeps kTileRows * kTileVectors sums in registers.
 constexpr int kTileVectors = 2;
-constexpr int kTileRows = kRegisters == 32 ? 12 : 5;
+constexpr int kTileRows = kRegisters == 32 ? 14 : 5;
 constexpr int kTileColumns = kTileVectors * kLanes;
-// Words of one column in a block: what a panel contributes before the next panel has its turn.
-constexpr int kBlockWords = 160;
-constexpr int kLine = 64;
-// A core reads memory fastest with several streams in flight.
-constexpr int kStreams = 4;
-
-// Walks the next block while this one is multiplied, so that memory and arithmetic overlap.
-struct Prefetcher {
-  const char* at;
-  size_t stream_bytes;
-  int step;
-
-  INLINE void issue(int sequence) {
-    __builtin_prefetch(at + sequence % kStreams * stream_bytes, 0, 2);
-    if (sequence % kStreams == kStreams - 1) at += step;
-  }
-};
 
 template <Format kFormat>
 constexpr bool kPacksPairs = kPairProducts && kFormat == Format::bfloat16;
@@ -43,6 +28,9 @@ template <Format kFormat>
 constexpr int kChunkFloats = kPacksPairs<kFormat> ? kChunk / 2 : kChunk;
 
 void pack(Format format, const float* in, int rows, int depth, float* packed) {
+#if defined(__AVX512VNNI__)
+  if (format == Format::int8) return quantize_rows(in, rows, depth, packed);
+#endif
   for (int first = 0; first < depth; first += kChunk) {
     for (int row = 0; row < rows; ++row) {
       const float* from = in + size_t(row) * depth + first;
@@ -147,42 +135,29 @@ void finish(const MatmulTask& task) {
 
 template <Format kFormat>
 void multiply_panels(const MatmulTask& task) {
-  const int chunk_words = kChunk / inputs_per_word(kFormat);
-  const int chunks = task.depth / kChunk;
-  const size_t panel_words = size_t(chunks) * chunk_words * kPanel;
-  const int blocks = count_tiles(chunks * chunk_words, kBlockWords);
-  const int block_chunks = count_tiles(chunks, blocks);
-  const size_t stream_bytes = size_t(block_chunks) * chunk_words * kPanel * sizeof(uint32_t) / kStreams;
-  const int tiles = count_tiles(task.rows, kTileRows);
-  // Every pass over a block prefetches its share of the next.
-  const int passes = tiles * (kPanel / kTileColumns);
-  const int step = count_tiles(kLine, passes);
-
-  for (int first = 0; first < chunks; first += block_chunks) {
-    const int count = smaller(block_chunks, chunks - first);
-    for (int tile = 0; tile < tiles; ++tile) {
-      const int row = share_start(task.rows, tiles, tile);
-      const int rows = share_start(task.rows, tiles, tile + 1) - row;
-      const float* packed = task.packed + size_t(row) * task.depth + size_t(first) * rows * kChunkFloats<kFormat>;
-      for (int panel = 0; panel < task.panels; ++panel) {
-        const uint32_t* block = task.weights + panel * panel_words + size_t(first) * chunk_words * kPanel;
-        const uint32_t* next = first + count < chunks ? block + size_t(count) * chunk_words * kPanel
-                                                      : task.next + panel * task.next_panel_words;
-        float* saved = task.sums + (size_t(panel) * task.rows + row) * kPanel;
-        for (int column = 0; column < kPanel; column += kTileColumns) {
-          const int pass = (tile * kPanel + column) / kTileColumns;
-          const Prefetcher ahead{reinterpret_cast<const char*>(next) + stream_bytes * pass / passes, stream_bytes,
-                                 step};
-          multiply_tile<kFormat>(rows, block + column, packed, count, first == 0, saved + column, ahead);
-        }
-      }
+  constexpr int kSlices = kPanel / kTileColumns;
+  const Blocks blocks(task, kTileRows, kSlices);
+  blocks.for_each([&](const Visit& at) {
+    const float* packed =
+        task.packed + size_t(at.row) * task.depth + size_t(at.first_input / kChunk) * at.rows * kChunkFloats<kFormat>;
+    for (int slice = 0; slice < kSlices; ++slice) {
+      multiply_tile<kFormat>(at.rows, at.weights + slice * kTileColumns, packed, at.inputs / kChunk,
+                             at.first_input == 0, at.sums + slice * kTileColumns, blocks.prefetcher(at, slice));
     }
-  }
-  finish(task);
+  });
 }
 
 void matmul(const MatmulTask& task) {
-  task.format == Format::int8 ? multiply_panels<Format::int8>(task) : multiply_panels<Format::bfloat16>(task);
+  if (task.format == Format::bfloat16) {
+    multiply_panels<Format::bfloat16>(task);
+  } else {
+#if defined(__AVX512VNNI__)
+    multiply_integer_panels(task, kTileRows);
+#else
+    multiply_panels<Format::int8>(task);
+#endif
+  }
+  finish(task);
 }
 
 }  // namespace

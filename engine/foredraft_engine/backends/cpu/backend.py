@@ -23,12 +23,21 @@ def kernel_paths() -> list[str]:
 
 
 class CpuBackend:
-    def __init__(self, path: str | None = None, threads: int = 1, *, int8: bool = False) -> None:
+    def __init__(
+        self,
+        path: str | None = None,
+        threads: int = 1,
+        *,
+        int8: bool = False,
+        many_streams: bool | None = None,
+    ) -> None:
         paths = kernel_paths()
         path = path or paths[0]
         if path not in paths:
             raise SetupError(f"this CPU cannot run the kernels {path!r}; it can run {', '.join(paths)}")
-        self._device = _native.Device(path, threads)
+        if many_streams is None:
+            many_streams = _native.prefers_many_streams()
+        self._device = _native.Device(path, threads, many_streams)
         self._format = _native.Format.int8 if int8 else _native.Format.bfloat16
         self.identity = f"cpu {platform.machine()} {path} v{_KERNEL_VERSION} {self._format.name}"
 

@@ -1,0 +1,92 @@
+// The order in which a matrix product visits its weights, and how it prefetches them. Neither can
+// change a result.
+#pragma once
+
+#include "kernels.h"
+#include "simd.h"
+
+namespace foredraft {
+namespace {
+
+// Words of one column in a block, which stays in the first-level cache while every tile uses it.
+constexpr int kBlockWords = 160;
+constexpr int kLine = 64;
+constexpr int kStreams = 4;
+// Up to this many activations stay in the second-level cache while the panels pass one by one.
+constexpr size_t kCachedActivations = 256 << 10;
+
+// Walks the next block while this one is multiplied, so that memory and arithmetic overlap.
+struct Prefetcher {
+  const char* at;
+  size_t stream_bytes;
+  int step;
+
+  // Called once for each line of weights that is read.
+  INLINE void issue(int sequence) {
+    __builtin_prefetch(at + sequence % kStreams * stream_bytes, 0, 2);
+    if (sequence % kStreams == kStreams - 1) at += step;
+  }
+};
+
+// One tile of rows meets one block of one panel.
+struct Visit {
+  const uint32_t* weights;
+  const uint32_t* next_block;
+  float* sums;
+  int first_input, inputs;
+  int tile, row, rows;
+};
+
+class Blocks {
+ public:
+  // A tile passes over a block `slices` times.
+  Blocks(const MatmulTask& task, int tile_rows, int slices)
+      : task_(task),
+        per_word_(inputs_per_word(task.format)),
+        block_inputs_(round_up(count_tiles(task.depth, count_tiles(task.depth / per_word_, kBlockWords)), kPanel)),
+        tiles_(count_tiles(task.rows, tile_rows)),
+        slices_(slices),
+        in_order_(!task.many_streams && size_t(task.rows) * task.depth <= kCachedActivations) {}
+
+  template <typename Work>
+  INLINE void for_each(const Work& work) const {
+    const size_t panel_words = words(task_.depth);
+    const int together = in_order_ ? 1 : task_.panels;
+    for (int group = 0; group < task_.panels; group += together) {
+      for (int first = 0; first < task_.depth; first += block_inputs_) {
+        const int inputs = smaller(block_inputs_, task_.depth - first);
+        const bool more = first + inputs < task_.depth || group + together < task_.panels;
+        for (int tile = 0; tile < tiles_; ++tile) {
+          const int row = share_start(task_.rows, tiles_, tile), end = share_start(task_.rows, tiles_, tile + 1);
+          for (int panel = group; panel < group + together; ++panel) {
+            const uint32_t* block = task_.weights + panel * panel_words + words(first);
+            const uint32_t* next = more ? block + words(inputs) : task_.next + (panel - group) * task_.next_panel_words;
+            float* sums = task_.sums + (size_t(panel) * task_.rows + row) * kPanel;
+            work(Visit{block, next, sums, first, inputs, tile, row, end - row});
+          }
+        }
+      }
+    }
+  }
+
+  // Every pass over a block prefetches its share of the next.
+  INLINE Prefetcher prefetcher(const Visit& at, int slice) const {
+    const int passes = tiles_ * slices_, pass = at.tile * slices_ + slice;
+    const size_t block_bytes = words(block_inputs_) * sizeof(uint32_t);
+    const char* next = reinterpret_cast<const char*>(at.next_block);
+    if (task_.many_streams) {
+      return {next + block_bytes / kStreams * pass / passes, block_bytes / kStreams, count_tiles(kLine, passes)};
+    }
+    return {next + block_bytes * pass / passes, size_t(kLine / passes), count_tiles(kStreams * kLine, passes)};
+  }
+
+ private:
+  INLINE size_t words(int inputs) const { return size_t(inputs / per_word_) * kPanel; }
+
+  const MatmulTask& task_;
+  const int per_word_, block_inputs_, tiles_, slices_;
+  const bool in_order_;
+};
+
+}  // namespace
+}  // namespace foredraft
