@@ -1,5 +1,7 @@
 """Tiny random Llama checkpoints with a byte-level tokenizer."""
 
+import itertools
+
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
@@ -54,3 +56,19 @@ def save_model(folder, seed=0, noise=0.0, edit=None, swap=None, **config):
     model.to(torch.bfloat16).save_pretrained(folder)
     save_tokenizer(folder, swap)
     return folder
+
+
+def save_reciter(folder, text, **config):
+    """Saves a model that follows each token of `text` with the next. No token may occur twice in it."""
+    save_tokenizer(folder)
+    tokens = Tokenizer.from_file(str(folder / "tokenizer.json")).encode(text).ids
+    assert len(set(tokens)) == len(tokens)
+
+    def recite(model):
+        for weight in model.parameters():
+            weight.fill_(weight.ndim == 1)
+        for place, (token, following) in enumerate(itertools.pairwise(tokens)):
+            model.model.embed_tokens.weight[token, place] = 1
+            model.lm_head.weight[following, place] = 5
+
+    return save_model(folder, edit=recite, **config)

@@ -1,0 +1,131 @@
+import math
+import time
+
+import grpc
+import pytest
+
+from foredraft import (
+    Client,
+    DeadlineExceededError,
+    InvalidRequestError,
+    ModelNotFoundError,
+    OverloadedError,
+    UnavailableError,
+)
+from foredraft.rpc import VERSIONS, Endpoint
+from foredraft.rules import SamplingRules
+from foredraft_proto.internal import member_pb2, verifier_pb2, verifier_pb2_grpc
+from support.processes import wait_until
+from support.rig import Rig
+
+FLOATS = ("temperature", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty")
+BAD_SETTINGS = [
+    *((name, value) for name in FLOATS for value in (math.nan, math.inf, -3, 101)),
+    *(("logit_bias", {token: 1}) for token in (-1, 259)),
+    *(("stop_token_ids", [5, token]) for token in (-1, 259)),
+    *(("logit_bias", {5: bias}) for bias in (math.nan, 101)),
+    *((name, -1) for name in ("top_k", "seed", "max_tokens", "min_tokens", "n", "logprobs")),
+    *((name, 0) for name in ("top_p", "max_tokens", "n", "repetition_penalty")),
+    *((name, 100_000) for name in ("max_tokens", "min_tokens", "n", "logprobs")),
+    *(("stop", value) for value in ("", "x" * 257, ["x"] * 33)),
+    ("top_k", 2**31),
+    ("temperature", "hot"),
+    ("speculation", "always"),
+    ("cache_salt", "x" * 1025),
+]
+BAD_PROMPTS = [
+    ("", "empty"),
+    ([], "empty"),
+    ([{"role": "user", "content": ""}], "empty"),
+    ([5] * 100_000, "too long: it has 100000 tokens"),
+    ("x" * 4_000_001, "too long"),
+    ([5, -1], "token id -1"),
+    ([259], "token id 259"),
+    ([{"role": "wizard", "content": "hi"}], "wizard"),
+    ([{"role": "user"}], "role and a content"),
+    ("\ud800", "prompt cannot be sent"),
+]
+
+
+def test_bad_requests_name_their_cause_and_disturb_no_other(cluster, client):
+    bystander = client.stream("abc", seed=1, ignore_eos=True)
+    tokens = next(bystander).token_ids
+    for name, value in BAD_SETTINGS:
+        with pytest.raises(InvalidRequestError, match=name) as refusal:
+            client.generate("abc", **{name: value})
+        assert (refusal.value.code, refusal.value.field) == (grpc.StatusCode.INVALID_ARGUMENT, name)
+    for prompt, cause in BAD_PROMPTS:
+        with pytest.raises(InvalidRequestError, match=cause):
+            client.generate(prompt)
+    with pytest.raises(ModelNotFoundError, match="'other': this cluster serves 'tiny'") as refusal:
+        client.generate("abc", model="other")
+    assert (refusal.value.code, refusal.value.reason) == (grpc.StatusCode.NOT_FOUND, "MODEL_NOT_FOUND")
+
+    assert cluster.member("verifier").running == 1
+    with bystander:
+        while len(tokens) < 1000:
+            tokens = tokens + next(bystander).token_ids
+    assert tokens == client.generate("abc", seed=1, ignore_eos=True, max_tokens=len(tokens)).token_ids
+
+
+@pytest.mark.parametrize(
+    ("changes", "code"),
+    [
+        ({"prompt_token_ids": [259]}, grpc.StatusCode.INVALID_ARGUMENT),
+        ({"output_token_ids": [-1]}, grpc.StatusCode.INVALID_ARGUMENT),
+        ({"max_tokens": 100_000}, grpc.StatusCode.INVALID_ARGUMENT),
+        ({"fingerprint": "another"}, grpc.StatusCode.ABORTED),
+        ({"versions": member_pb2.Versions(oldest=90, newest=99)}, grpc.StatusCode.FAILED_PRECONDITION),
+    ],
+)
+def test_the_verifier_does_not_trust_its_router(cluster, changes, code):
+    good = {
+        "versions": VERSIONS,
+        "prompt_token_ids": [5],
+        "max_tokens": 2,
+        "rules": SamplingRules().to_proto(),
+    }
+    with grpc.insecure_channel(cluster.member("verifier").address) as channel:
+        decode = verifier_pb2_grpc.VerifierServiceStub(channel).Decode
+        with pytest.raises(grpc.RpcError) as refusal:
+            list(decode(verifier_pb2.DecodeRequest(**good | changes), timeout=30))
+        assert refusal.value.code() == code
+        assert len(list(decode(verifier_pb2.DecodeRequest(**good), timeout=30))) == 3
+
+
+def test_what_can_never_fit_the_pool_is_refused(servers, target):
+    client = servers.router(target, [servers.verifier(Rig(target, blocks=8))])
+    with pytest.raises(InvalidRequestError, match="a context of 128"):
+        client.generate([5] * 10, max_tokens=9 * 16 - 10)
+    assert client.generate([5] * 10, ignore_eos=True).usage.completion_tokens == 118
+
+
+def test_overload_is_refused_at_once_with_a_retry_hint(servers, target):
+    rig = Rig(target)
+    forward = rig.runner.forward
+    rig.runner.forward = lambda segments: time.sleep(0.05) or forward(segments)
+    client = servers.router(target, [servers.verifier(rig, max_requests=2)])
+    with pytest.raises(OverloadedError) as refusal:
+        client.generate("abc", n=3, ignore_eos=True)
+    assert refusal.value.retry_after == 1
+    wait_until(lambda: not len(rig.scheduler), 10)
+    assert len(client.generate("abc", n=2, max_tokens=2).choices) == 2
+
+
+def test_the_router_bounds_a_request_that_has_no_deadline_of_its_own(servers, endless):
+    rig = Rig(endless, blocks=6000)
+    client = servers.router(endless, [servers.verifier(rig)], request_seconds=0.3)
+    with pytest.raises(DeadlineExceededError):
+        client.generate("abc", ignore_eos=True)
+    wait_until(lambda: not len(rig.scheduler), 10)
+
+
+def test_an_absent_router_or_verifier_is_named(servers, target):
+    with Endpoint().bind() as reserved:
+        nobody = f"127.0.0.1:{reserved.getsockname()[1]}"
+    with pytest.raises(UnavailableError, match=f"cannot reach a Foredraft router at {nobody}"):
+        Client(nobody).generate("abc")
+    client = servers.router(target, [nobody])
+    with pytest.raises(UnavailableError, match=f"no verifier is ready .{nobody}"):
+        client.generate("abc")
+    assert not client.status().ready

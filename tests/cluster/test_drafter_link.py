@@ -1,0 +1,94 @@
+"""A verifier and a drafter over a real stream, with the drafter slow, frozen or wrong."""
+
+import time
+from contextlib import closing
+
+import grpc
+import pytest
+
+from foredraft.model_files import tokenizer_hash
+from foredraft.rpc import VERSIONS
+from foredraft_proto.internal import drafter_pb2, drafter_pb2_grpc
+from foredraft_verifier.controller import FixedController
+from foredraft_verifier.remote_proposer import RemoteProposer
+from support.processes import wait_until
+from support.rig import Rig, draft_model, random_tokens
+from support.tiny_models import save_model
+
+
+class Impatient(FixedController):
+    _WAIT_SECONDS = 0.02
+
+
+@pytest.fixture
+def remote(target):
+    with closing(RemoteProposer(tokenizer_hash(target))) as proposer:
+        yield proposer
+
+
+def test_late_replies_are_dropped_across_preemptions_and_drafting_goes_on(servers, target, remote):
+    drafter, calls = draft_model(target), []
+    propose = drafter.propose_batches
+
+    def often_late(batches):
+        calls.append(batches)
+        time.sleep(0.09 if len(calls) % 3 == 0 else 0)
+        return propose(batches)
+
+    drafter.propose_batches = often_late
+    address, prompts = servers.drafter(drafter), [random_tokens(10, seed) for seed in range(3)]
+    rig = Rig(target, blocks=8, model=remote, controller=Impatient(2))
+    results = [rig.submit(prompt, 70, drafter=address) for prompt in prompts]
+    while rig.verifier.step():
+        time.sleep(0.02)
+
+    assert [one.tokens for one in results] == [Rig(target, k=0).generate(one, 70).tokens for one in prompts]
+    assert rig.scheduler.preemptions > 0
+    assert any(not step.drafted for step in results[0].steps[1:-1])
+    # A stale draft would be rejected.
+    assert sum(one.accepted for one in results) > 0.8 * sum(one.drafted for one in results) > 20
+    wait_until(lambda: drafter.pool.used == 0, 10)
+
+
+def test_one_drafter_serves_several_verifiers(servers, target):
+    address = servers.drafter(draft_model(target))
+    rigs = [Rig(target, model=RemoteProposer(tokenizer_hash(target))) for _ in range(2)]
+    client = servers.router(target, [servers.verifier(rig) for rig in rigs], [address])
+    streams = [client.stream([9, seed], seed=seed, max_tokens=400, ignore_eos=True) for seed in range(4)]
+    for stream in streams:
+        next(stream)
+    assert all(stream.result().speculation.accepted > 250 for stream in streams)
+    assert all(rig.runner.logits for rig in rigs)
+
+
+def test_a_drafter_with_another_tokenizer_is_reported_and_never_used(servers, target, remote, tmp_path):
+    address = servers.drafter(draft_model(save_model(tmp_path, swap=(10, 11))))
+    client = servers.router(target, [servers.verifier(Rig(target, model=remote))], [address])
+    assert "tokenizer differs" in client.status().members[2].problem
+    answer = client.generate("abc", max_tokens=200, ignore_eos=True)
+    assert (answer.usage.completion_tokens, answer.speculation.drafted) == (200, 0)
+
+
+@pytest.mark.parametrize(
+    "update",
+    [
+        {"session_id": 1, "new_token_ids": [5]},
+        {"session_id": 1, "new_token_ids": [5], "start": {"prompt_length": 1}},
+        {"session_id": 1, "new_token_ids": [], "start": {"prompt_length": 0}},
+    ],
+)
+def test_a_malformed_session_ends_its_own_stream_only(cluster, client, endless, update):
+    greeting = drafter_pb2.Greeting(versions=VERSIONS, tokenizer_hash=tokenizer_hash(endless))
+
+    def messages():
+        yield drafter_pb2.DraftRequest(greeting=greeting)
+        yield drafter_pb2.DraftRequest(batch_id=1, updates=[update])
+        time.sleep(5)
+
+    with (
+        grpc.insecure_channel(cluster.member("drafter").address) as channel,
+        pytest.raises(grpc.RpcError) as end,
+    ):
+        list(drafter_pb2_grpc.DrafterServiceStub(channel).Draft(messages(), timeout=30))
+    assert end.value.code() == grpc.StatusCode.INVALID_ARGUMENT
+    assert client.generate("abc", max_tokens=50, ignore_eos=True).speculation.accepted > 25

@@ -1,0 +1,56 @@
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+
+from foredraft import Client
+from support.processes import Cluster
+from support.tiny_models import save_model
+
+torch.set_num_threads(1)
+
+
+@pytest.fixture(scope="session")
+def target(tmp_path_factory):
+    return save_model(tmp_path_factory.mktemp("target"))
+
+
+@pytest.fixture(scope="session")
+def draft(tmp_path_factory):
+    """Agrees with the target most of the time."""
+    return save_model(tmp_path_factory.mktemp("draft"), noise=0.02)
+
+
+@pytest.fixture(scope="session")
+def endless(tmp_path_factory):
+    """The target with so long a context that an answer outlasts any test."""
+    return save_model(tmp_path_factory.mktemp("endless"), max_position_embeddings=100_000)
+
+
+@pytest.fixture(scope="session")
+def cluster(endless):
+    """Three real processes. The model drafts for itself, in int8, so drafts are mostly accepted."""
+    with Cluster(endless, "--draft", endless, "--draft-tokens=4", "--served-name=tiny") as running:
+        yield running
+
+
+@pytest.fixture
+def client(cluster):
+    with Client(cluster.address, timeout=60) as connected:
+        yield connected
+
+
+@pytest.fixture(scope="session")
+def program():
+    """Finds a program that is not a Python package. In CI a missing one is a failure."""
+
+    def find(name):
+        tools = Path(__file__).parents[1] / ".tools" / "bin"
+        found = shutil.which(name) or shutil.which(name, path=tools)
+        if not found:
+            (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{name} is not installed")
+        return found
+
+    return find

@@ -1,0 +1,86 @@
+import pytest
+
+from foredraft.rules import SamplingRules
+from foredraft_drafter.draft_model import Batch, DraftModelProposer
+from foredraft_engine.backends.cpu.backend import CpuBackend
+from foredraft_engine.proposer import DraftRequest, Effort
+from foredraft_engine.runner import Runner
+from foredraft_engine.sampling import Transcript
+from support.rig import Rig, SteadyCosts, draft_model, random_tokens
+from support.tiny_models import save_model
+
+COSTS = {1: 0.004, 16: 0.006}
+EFFORT = Effort(seconds=60, tokens_per_second=20, row_prices=[0.05] * 24)
+
+
+def request(number=0):
+    return DraftRequest(
+        number, Transcript(random_tokens(20, number), 20, SamplingRules(temperature=0), b""), 12
+    )
+
+
+def count_steps(proposer):
+    steps, execute = [], proposer.runner.execute
+    proposer.runner.execute = lambda segments, draws: steps.append(len(segments)) or execute(segments, draws)
+    return steps
+
+
+def sharpened(folder, factor):
+    return save_model(folder, edit=lambda model: model.lm_head.weight.mul_(factor))
+
+
+@pytest.mark.parametrize(
+    "rules", [{}, {"temperature": 1, "seed": 3, "top_p": 0.9, "frequency_penalty": 1, "logit_bias": {7: 3}}]
+)
+def test_a_model_drafting_for_itself_is_never_wrong_since_it_shares_rules_and_noise(target, rules):
+    rig = Rig(target, k=6, model=DraftModelProposer(Runner(target, CpuBackend(), 64)))
+    results = [rig.submit(random_tokens(length), 120, **rules) for length in (3, 16, 41)]
+    rig.finish()
+    assert [(one.drafted, one.accepted) for one in results] == [(102, 102)] * 3
+
+
+def test_it_stops_when_unsure(tmp_path):
+    def steps_taken(factor):
+        proposer = draft_model(sharpened(tmp_path / str(factor), factor), costs=SteadyCosts(COSTS))
+        steps = count_steps(proposer)
+        proposer.propose([request()], EFFORT)
+        return len(steps)
+
+    assert (steps_taken(0.1), steps_taken(50)) == (1, 12)
+
+
+def test_requests_of_several_verifiers_share_steps(tmp_path):
+    folder = sharpened(tmp_path, 50)
+    proposer = draft_model(folder, costs=SteadyCosts(COSTS))
+    steps = count_steps(proposer)
+    first, second = proposer.propose_batches(
+        [Batch([request(0), request(1)], EFFORT), Batch([request(2)], EFFORT)]
+    )
+    assert steps[:3] == [3, 3, 3]
+    for number, draft in enumerate(first + second):
+        alone = draft_model(folder, costs=SteadyCosts(COSTS)).propose([request(number)], EFFORT)[0]
+        assert draft.tokens[:3] == alone.tokens[:3]
+
+
+def test_working_ahead_leaves_nothing_to_compute_when_the_guess_comes_true(tmp_path):
+    folder, asked = sharpened(tmp_path, 50), request()
+    truth = Rig(folder, k=0, int8=True).generate(asked.transcript.tokens, 25).tokens
+    proposer = draft_model(folder, costs=SteadyCosts(COSTS))
+    proposer.propose([asked], EFFORT)
+    while proposer.work_ahead([Batch([asked], EFFORT)]):
+        pass
+    steps = count_steps(proposer)
+    asked.transcript.tokens += truth[:5]
+    (draft,) = proposer.propose([asked], EFFORT)
+    assert not steps
+    assert set(truth[5:17]) <= set(draft.tokens)
+
+
+def test_a_full_pool_costs_drafts_and_nothing_else(target):
+    drafter = draft_model(target, blocks=5)
+    rig, prompts = Rig(target, model=drafter), [random_tokens(20, seed) for seed in range(4)]
+    results = [rig.submit(prompt, 50) for prompt in prompts]
+    rig.finish()
+    assert [one.tokens for one in results] == [Rig(target, k=0).generate(one, 50).tokens for one in prompts]
+    assert sum(one.accepted for one in results) > 20
+    assert drafter.pool.used == 0

@@ -1,0 +1,85 @@
+import json
+import shutil
+
+import pytest
+from transformers import AutoModelForCausalLM
+
+from foredraft.errors import SetupError
+from foredraft.model_files import check_same_tokenizer
+from foredraft_engine.backends.cpu.backend import CpuBackend
+from foredraft_engine.config import ARCHITECTURES
+from foredraft_engine.models import FAMILIES
+from foredraft_engine.runner import Runner
+from support.tiny_models import save_model
+
+
+@pytest.fixture
+def folder(target, tmp_path):
+    return shutil.copytree(target, tmp_path / "model")
+
+
+def edit_json(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def load(folder, **options):
+    return Runner(folder, CpuBackend(**options), 4)
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"architectures": ["MambaForCausalLM"]}, "unsupported architecture MambaForCausalLM"),
+        ({"rope_scaling": {"type": "yarn", "factor": 4}}, "rope_type is 'yarn'"),
+        ({"attention_bias": True}, "attention_bias"),
+        ({"hidden_size": "big"}, "hidden_size"),
+        ({"num_key_value_heads": 3}, "num_key_value_heads"),
+        ({"num_hidden_layers": 3}, "lack model.layers.2"),
+        ({"intermediate_size": 96}, "gate_proj.* of shape"),
+    ],
+)
+def test_a_config_that_cannot_be_served_is_refused_by_name(folder, changes, cause):
+    edit_json(folder / "config.json", **changes)
+    with pytest.raises(SetupError, match=cause):
+        load(folder)
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "config.json", "tokenizer.json"])
+def test_a_truncated_file_is_named(folder, name):
+    (folder / name).write_bytes((folder / name).read_bytes()[:-40])
+    with pytest.raises(SetupError, match=name):
+        load(folder)
+
+
+def test_every_architecture_named_has_a_family():
+    assert set(ARCHITECTURES) == set(FAMILIES)
+
+
+def test_shards_load_like_one_file_and_report_progress(target, folder):
+    (folder / "model.safetensors").unlink()
+    AutoModelForCausalLM.from_pretrained(target).save_pretrained(folder, max_shard_size="50KB")
+    assert len(list(folder.glob("*.safetensors"))) > 2
+    shares = []
+    runner = Runner(folder, CpuBackend(), 4, lambda done, total: shares.append(done / total))
+    assert runner.fingerprint == load(target).fingerprint
+    assert shares == sorted(shares)
+    assert 0.95 < shares[-1] <= 1
+
+
+def test_the_fingerprint_covers_what_decides_the_text_and_nothing_else(target, draft, folder):
+    edit_json(folder / "config.json", rms_norm_eps=0.01)
+    different = [load(target), load(draft), load(folder), load(target, int8=True)]
+    assert len({runner.fingerprint for runner in different}) == len(different)
+    assert Runner(target, CpuBackend(threads=3), 9).fingerprint == different[0].fingerprint
+
+
+def test_end_tokens_are_the_union_of_every_setting(folder):
+    edit_json(folder / "generation_config.json", eos_token_id=[7, 9])
+    edit_json(folder / "config.json", eos_token_id=8)
+    assert load(folder).eos_token_ids == {2, 7, 8, 9}
+
+
+def test_tokenizers_are_compared_by_their_ids_not_by_table_size(target, tmp_path):
+    check_same_tokenizer(target, save_model(tmp_path / "padded", vocab_size=320))
+    with pytest.raises(SetupError, match=r"token '\(' has id 11 in the draft model and 10 in the served"):
+        check_same_tokenizer(target, save_model(tmp_path / "swapped", swap=(10, 11)))

@@ -1,0 +1,93 @@
+import random
+
+import pytest
+
+from foredraft.model_files import locate, read_tokenizer
+from foredraft.requests import build_request
+from foredraft_proto.internal.member_pb2 import DescribeResponse
+from foredraft_proto.v1.generation_pb2 import FINISH_REASON_LENGTH, FINISH_REASON_STOP
+from foredraft_router.answer import Answer
+from foredraft_router.job import read_job
+from foredraft_router.token_text import TokenText
+from support.processes import SMALL
+
+EOS = 2
+MODEL = DescribeResponse(vocab_size=50_000, context_length=1000, eos_token_ids=[EOS])
+
+
+def stream(tokenizer, prompt, tokens, **options):
+    """Returns the text of each token up to the answer's end, and why it ended."""
+    job = read_job(build_request(prompt, {"max_tokens": len(tokens)} | options), prompt, MODEL)
+    answer, pieces = Answer(job, TokenText(tokenizer)), []
+    while not answer.finish_reason:
+        pieces.append(answer.add(tokens[len(pieces)]))
+    return pieces, answer.finish_reason
+
+
+def ids(tokenizer, *texts):
+    return [token for text in texts for token in tokenizer.encode(text, add_special_tokens=False).ids]
+
+
+@pytest.fixture(scope="module")
+def real():
+    return read_tokenizer(locate(SMALL, weights=False))
+
+
+@pytest.fixture(params=["target", "sentencepiece"])
+def bytewise(request):
+    return read_tokenizer(request.getfixturevalue(request.param))
+
+
+@pytest.mark.parametrize("cut", range(4))
+def test_a_character_may_straddle_the_end_of_the_prompt(bytewise, cut):
+    tokens = ids(bytewise, "hi🙂!")
+    pieces, _ = stream(bytewise, tokens[: cut - 5], tokens[cut - 5 :])
+    assert pieces == [""] * (3 - cut) + ["🙂", "!"]
+
+
+@pytest.mark.parametrize("kept", range(1, 4))
+def test_a_character_cut_off_by_max_tokens_is_replaced(bytewise, kept):
+    pieces, reason = stream(bytewise, [9], ids(bytewise, "a🙂")[-5:], max_tokens=1 + kept)
+    assert (pieces, reason) == (["a"] + [""] * (kept - 1) + ["\ufffd"], FINISH_REASON_LENGTH)
+
+
+def test_an_invalid_byte_is_replaced_at_once(bytewise):
+    lone = bytewise.token_to_id("<0xFF>") or bytewise.token_to_id("ÿ")
+    assert stream(bytewise, [9], [lone, ids(bytewise, "a")[-1]])[0] == ["\ufffd", "a"]
+
+
+def test_any_tokens_stream_as_the_tokenizer_decodes_them(real):
+    generator = random.Random(0)
+    for _ in range(200):
+        # Low ids are control tokens and single bytes; the last ones are padding.
+        tokens = [generator.randrange(3, generator.choice([300, 50_000])) for _ in range(30)]
+        assert "".join(stream(real, ids(real, "x"), tokens)[0]) == real.decode(tokens)
+
+
+def test_spaces_survive_between_prompt_and_answer(sentencepiece):
+    tokenizer = read_tokenizer(sentencepiece)
+    tokens = tokenizer.encode("Good morning to you").ids
+    assert stream(tokenizer, tokens[:2], tokens[2:])[0] == [" morning", " to", " you"]
+
+
+def test_no_piece_of_a_stop_string_leaks_and_nothing_held_is_lost(real):
+    start = ids(real, "x", "EN")
+    stopped = stream(real, [9], start + ids(real, "D", "!", "more"), stop="END!")
+    assert stopped == (["x", "", "", ""], FINISH_REASON_STOP)
+    assert stream(real, [9], [*start, EOS, 99], stop="END!") == (["x", "", "EN"], FINISH_REASON_STOP)
+    assert stream(real, [9], start + ids(real, "E"), stop="END!") == (["x", "", "ENE"], FINISH_REASON_LENGTH)
+
+
+def test_the_stop_string_that_ends_first_wins_even_inside_a_token(real):
+    assert stream(real, [9], ids(real, "morning"), stop=["morning", "rn"]) == (["mo"], FINISH_REASON_STOP)
+
+
+def test_stop_strings_wait_for_min_tokens(real):
+    pieces, _ = stream(real, [9], ids(real, *"a;b;c"), stop=";", min_tokens=2)
+    assert pieces == ["a", ";", "b", ""]
+
+
+def test_ignore_eos_leaves_stop_tokens_in_force(real):
+    a, b = ids(real, "a", "b")
+    pieces, reason = stream(real, [9], [a, EOS, a, b, a], ignore_eos=True, stop_token_ids=[b])
+    assert (pieces, reason) == (["a", "", "a", ""], FINISH_REASON_STOP)

@@ -1,0 +1,108 @@
+"""Real Foredraft processes on loopback."""
+
+import json
+import re
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import psutil
+
+from foredraft import Client
+
+COMMAND = (sys.executable, "-m", "foredraft_cli")
+SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+LARGE = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+
+
+def run(*arguments, command=COMMAND, **options):
+    return subprocess.run(
+        [*command, *map(str, arguments)], capture_output=True, text=True, timeout=240, **options
+    )
+
+
+def run_json(*arguments, **options):
+    done = run(*arguments, "--json", **options)
+    assert done.returncode == 0, done.stderr
+    return json.loads(done.stdout)
+
+
+def wait_until(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "the condition never held"
+        time.sleep(0.02)
+    return value
+
+
+def is_alive(pid):
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+class Process:
+    def __init__(self, *arguments, command=COMMAND, **options):
+        self._folder = tempfile.TemporaryDirectory()
+        self._log = Path(self._folder.name, "log")
+        with self._log.open("w") as log:
+            self.popen = subprocess.Popen([*command, *map(str, arguments)], stdout=log, stderr=log, **options)
+
+    @property
+    def output(self):
+        return self._log.read_text(errors="replace")
+
+    def expect(self, pattern, seconds=240):
+        def found():
+            ended = self.popen.poll() is not None
+            match = re.search(pattern, self.output)
+            assert match or not ended, self.output
+            return match
+
+        try:
+            return wait_until(found, seconds)
+        except BaseException:
+            self.__exit__()
+            raise
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.popen.send_signal(signal.SIGTERM)
+        try:
+            self.popen.wait(20)
+        finally:
+            self.popen.kill()
+            print(self.output)
+            self._folder.cleanup()
+
+
+class Role(Process):
+    """`foredraft router`, `drafter` or `verifier`."""
+
+    @property
+    def address(self):
+        return self.expect(r"listening on (\S+).*\n")[1]
+
+
+class Cluster(Process):
+    """`foredraft serve`, on free ports."""
+
+    def __init__(self, *arguments, **options):
+        super().__init__("serve", *arguments, "--port=0", "--http-port=0", **options)
+        self.address, self.url = self.expect(r"on (\S+) \(gRPC\) and (\S+) \(HTTP\)").groups()
+
+    def members(self):
+        with Client(self.address) as client:
+            return client.status().members
+
+    def member(self, role):
+        return next(member for member in self.members() if member.role == role)
+
+    def is_idle(self):
+        return all(one.ready and not one.running and not one.kv_blocks_used for one in self.members())

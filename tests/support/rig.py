@@ -1,0 +1,172 @@
+"""A verifier in this process, stepped by hand, that records the logits and the KV behind every token."""
+
+import random
+from dataclasses import dataclass, field
+
+import torch
+
+from foredraft.rules import SamplingRules
+from foredraft_drafter.draft_model import DraftModelProposer
+from foredraft_engine.backends.cpu.backend import CpuBackend
+from foredraft_engine.proposer import Draft
+from foredraft_engine.runner import Runner
+from foredraft_engine.sampling import Transcript
+from foredraft_engine.step_costs import StepCosts
+from foredraft_kv import BLOCK_SIZE
+from foredraft_verifier.controller import FixedController
+from foredraft_verifier.request import Request
+from foredraft_verifier.speculator import Speculator
+from foredraft_verifier.verifier import Verifier
+
+# Free rows, as on a real model, so that the controller verifies wide trees.
+MEMORY_BOUND = {1: 0.1, 24: 0.1, 48: 0.2}
+
+
+class SteadyCosts(StepCosts):
+    """Ignores measurements, so that no test depends on timing."""
+
+    def __init__(self, seconds_by_rows):
+        super().__init__(seconds_by_rows)
+        self.record = lambda rows, seconds: None
+
+
+def random_tokens(count, seed=0, vocab_size=259):
+    generator = random.Random(seed)
+    return [generator.randrange(3, vocab_size) for _ in range(count)]
+
+
+def draft_model(folder, blocks=256, costs=None, **backend):
+    return DraftModelProposer(Runner(folder, CpuBackend(int8=True, **backend), blocks), costs)
+
+
+class RecordingRunner(Runner):
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        # The bits of the logits that followed each sequence of tokens, once for each time computed.
+        self.logits = {}
+
+    def execute(self, segments, draws):
+        logits = self.forward(segments)
+        for draw in draws:
+            key = (*draw.transcript.tokens, *draw.path)
+            self.logits.setdefault(key, set()).add(logits[draw.row].numpy().tobytes())
+        return self._backend.sample(logits, draws)
+
+    def stored(self, blocks, count):
+        slots = (blocks[at // BLOCK_SIZE] * BLOCK_SIZE + at % BLOCK_SIZE for at in range(count))
+        return torch.stack([self.executable.read_slot(slot) for slot in slots]).view(torch.int16)
+
+
+@dataclass
+class Result:
+    request: Request = None
+    steps: list = field(default_factory=list)
+    kv: torch.Tensor = None
+
+    @property
+    def choices(self):
+        return [choice for step in self.steps for choice in step.choices]
+
+    @property
+    def tokens(self):
+        return [choice.token for choice in self.choices]
+
+    @property
+    def accepted(self):
+        return sum(step.accepted for step in self.steps)
+
+    @property
+    def drafted(self):
+        return sum(step.drafted for step in self.steps)
+
+
+class Rig:
+    def __init__(
+        self, folder, *, model=None, lookup=None, k=4, controller=None, blocks=256, step_tokens=256, **backend
+    ):
+        self.runner = RecordingRunner(folder, CpuBackend(**backend), blocks)
+        speculator = Speculator(
+            controller or FixedController(k), self.runner.config.vocab_size, lookup, model
+        )
+        self.verifier = Verifier(self.runner, speculator, step_tokens, max_running=64)
+        self.scheduler = self.verifier.scheduler
+        self._results = {}
+        remove = self.scheduler.remove
+
+        def keep_kv_and_remove(request):
+            if request in self._results and request.finish_reason() and request.table.blocks:
+                count = len(request.transcript.tokens) - 1
+                self._results[request].kv = self.runner.stored(request.table.blocks, count)
+            remove(request)
+
+        self.scheduler.remove = keep_kv_and_remove
+
+    def submit(self, prompt, max_tokens, *, scope=b"", logprobs=None, drafter="", **rules):
+        result = Result()
+        transcript = Transcript(list(prompt), len(prompt), SamplingRules(**{"temperature": 0} | rules), scope)
+        result.request = Request(transcript, max_tokens, result.steps.append, logprobs, drafter=drafter)
+        self._results[result.request] = result
+        self.verifier.add(result.request)
+        return result
+
+    def finish(self):
+        while self.verifier.step():
+            pass
+        assert len(self.scheduler) == 0
+        assert self.scheduler.pool.used == 0
+
+    def generate(self, prompt, max_tokens, **settings):
+        result = self.submit(prompt, max_tokens, **settings)
+        self.finish()
+        return result
+
+
+class Double:
+    """A proposer whose `draft(request)` a test supplies."""
+
+    def __init__(self, draft):
+        self.draft = draft
+
+    def read_ahead(self, requests):
+        pass
+
+    def propose(self, requests, effort):
+        return [self.draft(request) for request in requests]
+
+    def release(self, request_id):
+        pass
+
+
+def _future(request, sequences):
+    tokens = request.transcript.tokens
+    return next((one[len(tokens) :] for one in sequences if one[: len(tokens)] == tokens), [])
+
+
+def perfect_drafter(*sequences):
+    """Proposes how the sequence goes on that starts with a request's tokens."""
+
+    def draft(request):
+        future = _future(request, sequences)[: request.max_depth]
+        return Draft.chain(future, [0.99] * len(future))
+
+    return Double(draft)
+
+
+def hostile_drafter(*sequences, seed=0):
+    """Hides the truth in odd branches of random trees, with ids out of range and malformed drafts."""
+    generator = random.Random(seed)
+
+    def draft(request):
+        if generator.random() < 0.1:
+            return generator.choice(
+                [Draft([5, 6], [1, 0], [1, 1]), Draft([5], [], []), Draft([5], [-1], [float("nan")])]
+            )
+        tree, parent = Draft(), -1
+        for token in _future(request, sequences)[: generator.randrange(7)]:
+            for _ in range(generator.randrange(3)):
+                wrong = tree.add(generator.choice([-1, 2, 259, 2**31 - 1, *range(3, 9)]), parent, 1.0)
+                tree.add(token, wrong, generator.random())
+            parent = tree.add(token, parent, generator.uniform(0.5, 1))
+        return tree
+
+    return Double(draft)

@@ -1,0 +1,87 @@
+"""The controller, under given step costs instead of measured ones."""
+
+import random
+import time
+
+import pytest
+
+from foredraft_drafter.lookup import LookupProposer
+from foredraft_engine.proposer import Draft
+from foredraft_verifier.calibration import Calibration
+from foredraft_verifier.controller import AdaptiveController
+from support.rig import MEMORY_BOUND, Double, Rig, SteadyCosts, draft_model, perfect_drafter, random_tokens
+
+PROMPT = random_tokens(12)
+
+
+def adaptive(costs=MEMORY_BOUND):
+    return AdaptiveController(SteadyCosts(costs))
+
+
+@pytest.fixture(scope="module")
+def sequence(target):
+    return PROMPT + Rig(target, k=0).generate(PROMPT, 480).tokens
+
+
+def test_a_sure_drafter_gets_long_drafts(target, sequence):
+    result = Rig(target, controller=adaptive(), model=perfect_drafter(sequence)).generate(PROMPT, 480)
+    assert max(step.accepted for step in result.steps) >= 20
+    assert len(result.steps) < 30
+
+
+def test_nothing_is_drafted_where_a_row_costs_as_much_as_a_step(target, sequence):
+    rig = Rig(target, controller=adaptive({1: 0.1, 64: 6.4}), model=perfect_drafter(sequence))
+    assert rig.generate(PROMPT, 100).drafted == 0
+
+
+def test_drafts_shrink_as_the_batch_grows(target, draft):
+    def drafted_a_step(requests):
+        rig = Rig(
+            target, controller=adaptive(), model=draft_model(draft, costs=SteadyCosts({1: 0.002, 64: 0.01}))
+        )
+        results = [rig.submit(random_tokens(4, seed), 60) for seed in range(requests)]
+        rig.finish()
+        return sum(one.drafted for one in results) / sum(len(one.steps) for one in results)
+
+    assert drafted_a_step(1) > 2 * drafted_a_step(8) > 2 > 8 * drafted_a_step(50)
+
+
+def test_a_confident_useless_drafter_is_written_off_and_can_recover(target, sequence):
+    asked = []
+
+    def wrong(request):
+        asked.append(request)
+        time.sleep(0.01)
+        return Draft.chain([0] * 10, [0.99] * 10)
+
+    drafter = Double(wrong)
+    rig = Rig(target, controller=adaptive(), model=drafter)
+    assert rig.generate(PROMPT, 480).accepted < 5
+    assert len(asked) < 480 / 5
+
+    drafter.draft = perfect_drafter(sequence).draft
+    assert rig.generate(PROMPT, 480).accepted > 300
+
+
+def test_second_guesses_fill_the_free_rows(target, sequence):
+    def second_guess_is_right(request):
+        return Draft([0, sequence[len(request.transcript.tokens)]], [-1, -1], [0.6, 0.3])
+
+    result = Rig(target, controller=adaptive(), model=Double(second_guess_is_right)).generate(PROMPT, 101)
+    assert (result.tokens, result.accepted) == (sequence[12:113], 50)
+
+
+def test_lookup_in_an_earlier_answer_extends_the_model_to_long_drafts(target, draft):
+    model = draft_model(draft, costs=SteadyCosts({1: 0.002, 8: 0.003}))
+    rig = Rig(target, controller=adaptive(), model=model, lookup=LookupProposer())
+    first, again = rig.generate(PROMPT, 400), rig.generate(PROMPT, 400)
+    assert max(step.accepted for step in again.steps) >= 32
+    assert len(again.steps) < len(first.steps) / 2
+
+
+def test_calibration_learns_what_a_confidence_is_worth():
+    calibration, generator = Calibration(), random.Random(0)
+    for _ in range(5000):
+        confidence = generator.random()
+        calibration.observe(confidence, generator.random() < confidence**3)
+    assert [calibration.chance(at) for at in (0.2, 0.6, 0.9)] == pytest.approx([0.01, 0.22, 0.73], abs=0.08)
