@@ -55,7 +55,7 @@ def _progress_logger() -> Progress:
         nonlocal shown
         if shown < (reached := done * _PROGRESS_LINES // total) < _PROGRESS_LINES:
             shown = reached
-            _log.info("loading weights: %d%% of %.2f GB", 100 * done // total, total / 1e9)
+            _log.info("loading weights: %d%% of %.3g GB", 100 * done // total, total / 1e9)
 
     return report
 

@@ -1,5 +1,6 @@
 """Turns text and conversations into token ids. Every API goes through here."""
 
+import json
 import re
 import secrets
 from collections.abc import Sequence
@@ -45,7 +46,6 @@ def _encode(tokenizer: Tokenizer, text: str, *, add_special_tokens: bool) -> lis
 
 class PromptEncoder:
     def __init__(self, folder: Path) -> None:
-        self._folder = folder
         self.tokenizer = read_tokenizer(folder)
         settings: dict[str, Any] = {}
         for file in (folder / "special_tokens_map.json", folder / "tokenizer_config.json"):
@@ -92,7 +92,12 @@ class PromptEncoder:
     @cached_property
     def _renaming_tokenizer(self) -> tuple[Tokenizer, dict[int, int]]:
         """A tokenizer that knows control tokens only by their marks, and the real id for each mark's."""
-        tokenizer = read_tokenizer(self._folder)
+        spec = json.loads(self.tokenizer.to_str())
+        if spec["model"]["type"] == "Unigram":
+            # Such a model would itself match a control token's spelling.
+            for token_id, piece in enumerate(spec["model"]["vocab"]):
+                piece[0] = self._mark(piece[0], "control") if token_id in self._controls else piece[0]
+        tokenizer = Tokenizer.from_str(json.dumps(spec))
         tokenizer.encode_special_tokens = True
         marks = {
             token_id: AddedToken(

@@ -22,7 +22,9 @@ def grpc_call(cluster, prompt, stream):
     with grpc.insecure_channel(cluster.address) as channel:
         stub = generation_pb2_grpc.GenerationServiceStub(channel)
         request = build_request(prompt, {"ignore_eos": True})
-        yield (stub.GenerateStream if stream else stub.Generate.future)(request, timeout=200)
+        # Named, because a call that nobody holds is cancelled.
+        call = (stub.GenerateStream if stream else stub.Generate.future)(request, timeout=200)
+        yield call
 
 
 @contextmanager

@@ -20,7 +20,7 @@ def serve(servers, tmp_path):
 
 
 def test_a_stop_string_early_in_a_long_block_ends_text_ids_logprobs_and_usage_together(serve):
-    answer = serve(">xa;bcdefghijk").generate(">", stop=";", logprobs=1, temperature=0)
+    answer = serve(">xa;bcdefghijk").generate(".>", stop=";", logprobs=1, temperature=0)
     assert (answer.text, answer.finish_reason) == ("xa", "stop")
     assert [position.chosen.text for position in answer.choices[0].logprobs] == ["x", "a", ";"]
     assert len(answer.token_ids) == answer.usage.completion_tokens == 3
@@ -34,7 +34,7 @@ def test_a_stop_string_early_in_a_long_block_ends_text_ids_logprobs_and_usage_to
 def test_the_earliest_ending_wins(serve, max_tokens, stop, text, reason):
     client = serve(">abcdef<|end|>gh", k=6)
     fast, plain = (
-        client.generate(">", max_tokens=max_tokens, stop=stop, temperature=0, speculation=mode)
+        client.generate(".>", max_tokens=max_tokens, stop=stop, temperature=0, speculation=mode)
         for mode in ("auto", "off")
     )
     assert (fast.text, fast.finish_reason) == (text, reason)

@@ -52,4 +52,4 @@ def test_old_answers_are_forgotten():
         propose(request(range(5000 * number, 5000 * (number + 1)), number), lookup)
         lookup.release(number)
     assert not propose(request([10, 11, 12], 100), lookup)
-    assert propose(request([140_000, 140_001, 140_002], 101), lookup).tokens[0] == 140_003
+    assert propose(request([140_010, 140_011, 140_012], 101), lookup).tokens[0] == 140_013

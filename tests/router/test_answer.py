@@ -79,7 +79,7 @@ def test_no_piece_of_a_stop_string_leaks_and_nothing_held_is_lost(real):
 
 
 def test_the_stop_string_that_ends_first_wins_even_inside_a_token(real):
-    assert stream(real, [9], ids(real, "morning"), stop=["morning", "rn"]) == (["mo"], FINISH_REASON_STOP)
+    assert stream(real, [9], ids(real, " morning"), stop=["morning", "rn"]) == ([" mo"], FINISH_REASON_STOP)
 
 
 def test_stop_strings_wait_for_min_tokens(real):
