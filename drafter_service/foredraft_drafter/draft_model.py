@@ -37,6 +37,9 @@ class _Candidate:
 
 
 class DraftModelProposer:
+    # In a verifier's process it has no thread of its own.
+    works_ahead = False
+
     def __init__(self, runner: Runner, costs: StepCosts | None = None) -> None:
         self.runner = runner
         self.pool = BlockPool(runner.blocks)

@@ -74,6 +74,8 @@ def _match_length(tokens: Sequence[int], source: Sequence[int], place: int) -> i
 
 
 class LookupProposer:
+    works_ahead = False
+
     def __init__(self) -> None:
         self._sessions: dict[int, _Session] = {}
         self._answers = _Answers()

@@ -42,6 +42,8 @@ class _Desk:
                 self._waiting[stream] = message.batch_id, Batch(requests, read_effort(message.effort)), reply
             elif requests:
                 self._proposer.read_ahead(requests)
+                if stream.verifying and (next_up := [one for one in requests if one.max_depth > 0]):
+                    stream.verifying = Batch(next_up, stream.verifying.effort)
         except ForedraftError as error:
             reply(error)
 
@@ -115,7 +117,7 @@ class _DrafterService(drafter_pb2_grpc.DrafterServiceServicer):
 
         listener = asyncio.create_task(listen())
         try:
-            yield drafter_pb2.DraftResponse()
+            yield drafter_pb2.DraftResponse(works_ahead=stream.overlap)
             while (item := await replies.get()) is not None:
                 if isinstance(item, ForedraftError):
                     await rpc.abort(context, item)

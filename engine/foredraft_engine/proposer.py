@@ -120,8 +120,12 @@ def count_worth_verifying(falling_chances: Sequence[float], row_prices: Sequence
 class Proposer(Protocol):
     """A source of drafts. Whatever it returns can change the speed, never the text."""
 
+    @property
+    def works_ahead(self) -> bool:
+        """Whether it can draft while the verifier computes, without slowing the verifier."""
+
     def read_ahead(self, requests: Sequence[DraftRequest]) -> None:
-        """Announces requests that are still in prefill, once for each of their steps."""
+        """Announces requests that this step asks no draft for: in prefill (depth 0), or sitting it out."""
 
     def propose(self, requests: Sequence[DraftRequest], effort: Effort) -> list[Draft]:
         """Returns one draft for each request, empty where there is none."""

@@ -134,5 +134,6 @@ def test_grpcurl_calls_the_service_by_reflection(cluster, client, program):
         [program("grpcurl"), "-plaintext", "-d", body, cluster.address, method], timeout=60
     )
     assert (
-        json.loads(output)["choices"][0]["token_ids"] == client.generate("abc", seed=4, max_tokens=9).token_ids
+        json.loads(output)["choices"][0]["token_ids"]
+        == client.generate("abc", seed=4, max_tokens=9).token_ids
     )

@@ -124,6 +124,8 @@ class Rig:
 class Double:
     """A proposer whose `draft(request)` a test supplies."""
 
+    works_ahead = False
+
     def __init__(self, draft):
         self.draft = draft
 

@@ -9,18 +9,18 @@ from foredraft_engine.proposer import Effort
 from foredraft_engine.step_costs import StepCosts
 from foredraft_verifier.calibration import Calibration
 from foredraft_verifier.candidates import Kind, Source
+from foredraft_verifier.drafter_account import DrafterAccount
 
 MAX_DEPTH = 64
 _MODEL_FIRST, _MODEL_LATER = (Kind(Source.MODEL, Source.MODEL, first) for first in (True, False))
 # Weights of the latest step, and of the latest guess, in running means.
 _STEP_WEIGHT = 0.08
-_GUESS_WEIGHT = 0.01
+_GUESS_WEIGHT = 0.02
 # A row is never quite free, whatever the timings say.
 _MIN_ROW_PRICE = 0.02
 _MIN_WAIT_SECONDS = 0.02
-# A draft model that does not pay is still asked now and then, for about this share of the time.
-_PROBING_SHARE = 0.01
-_MAX_REST_STEPS = 64
+# What the controller has stopped doing, it tries again at every this many steps.
+_PROBE_STEPS = 24
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,6 +33,7 @@ class StepReport:
         tokens: What those gained.
         model_seconds: The wait for the draft model, or None if it was not asked.
         model_tokens: The accepted tokens that only the draft model foresaw.
+        half: Whether half of the batch sat the step out, to be drafted for meanwhile.
     """
 
     base_rows: int
@@ -42,6 +43,7 @@ class StepReport:
     tokens: int
     model_seconds: float | None
     model_tokens: int
+    half: bool
 
 
 class Controller(Protocol):
@@ -55,6 +57,11 @@ class Controller(Protocol):
     def effort(self, base_rows: int, requests: int, spare_rows: int) -> Effort: ...
 
     def wants_model(self, effort: Effort) -> bool: ...
+
+    def wants_prompts_read(self, requests: int, spare_rows: int) -> bool: ...
+
+    def wants_halves(self, requests: int) -> bool:
+        """Whether to verify half of the batch while a drafter with cores of its own works on the rest."""
 
     def chance(self, kind: Kind, confidence: float) -> float: ...
 
@@ -79,12 +86,13 @@ class AdaptiveController:
     def __init__(self, costs: StepCosts) -> None:
         self._costs = costs
         self._calibrations: defaultdict[Kind, Calibration] = defaultdict(Calibration)
-        self._hit_rate = 1.0
+        self._hit_rate, self._guesses_seen = 1.0, 0
+        self._account = DrafterAccount()
         # Running means of the time that plain decoding would have taken, and the time taken.
         self._plain_seconds = self._spent_seconds = costs.seconds(1)
-        # A running mean of the tokens that the draft model brings, less those that waiting for it costs.
-        self._model_profit = 1.0
-        self._rest_steps = 0
+        # A running mean of the wait for the draft model, in steps that take the whole batch.
+        self._whole_batch_wait = 0.0
+        self._steps_since_guess = self._steps_since_whole_batch = 0
 
     def _tokens_per_second(self, requests: int) -> float:
         return max(1.0, self._plain_seconds / self._spent_seconds) * requests / self._costs.seconds(requests)
@@ -102,11 +110,20 @@ class AdaptiveController:
             first_guess_chances=self._calibrations[_MODEL_FIRST].knots,
             later_guess_chances=self._calibrations[_MODEL_LATER].knots,
             # A probe assumes the best, or a drafter once written off would never try again.
-            hit_rate=self._hit_rate if self._model_profit > 0 else 1.0,
+            hit_rate=self._hit_rate if self._steps_since_guess < _PROBE_STEPS else 1.0,
         )
 
     def wants_model(self, effort: Effort) -> bool:
-        return self._rest_steps == 0 and bool(effort.row_prices)
+        return self._account.is_open and any(price < effort.hit_rate for price in effort.row_prices[:1])
+
+    def wants_prompts_read(self, requests: int, spare_rows: int) -> bool:
+        # Reading a prompt is wasted on a drafter that will seldom be worth a row.
+        prices = self.effort(requests, requests, spare_rows).row_prices
+        return self._account.is_open and any(2 * price < self._hit_rate for price in prices[:1])
+
+    def wants_halves(self, requests: int) -> bool:
+        extra = 2 * self._costs.seconds((requests + 1) // 2) - self._costs.seconds(requests)
+        return extra < self._whole_batch_wait and self._steps_since_whole_batch < _PROBE_STEPS
 
     def chance(self, kind: Kind, confidence: float) -> float:
         return self._calibrations[kind].chance(confidence)
@@ -115,21 +132,23 @@ class AdaptiveController:
         self._calibrations[kind].observe(confidence, accepted)
 
     def observe_model(self, hit: bool) -> None:
-        self._hit_rate += _GUESS_WEIGHT * (hit - self._hit_rate)
+        self._steps_since_guess = 0
+        self._guesses_seen += 1
+        self._hit_rate += max(_GUESS_WEIGHT, 1 / (self._guesses_seen + 2)) * (hit - self._hit_rate)
 
     def observe_step(self, report: StepReport) -> None:
         self._costs.record(report.rows, report.seconds)
-        self._rest_steps = max(0, self._rest_steps - 1)
+        self._steps_since_guess += 1
+        self._steps_since_whole_batch = self._steps_since_whole_batch + 1 if report.half else 0
         if report.decoding != report.base_rows:
             return
         waited = report.model_seconds or 0.0
         plain = self._costs.seconds(report.decoding)
-        if report.model_seconds is not None:
-            # Capped, so that one hiccup does not outweigh a good record.
-            cost = min(waited * self._tokens_per_second(report.decoding), report.tokens)
-            self._model_profit += _STEP_WEIGHT * (report.model_tokens - cost - self._model_profit)
-            if self._model_profit <= 0:
-                self._rest_steps = min(_MAX_REST_STEPS, int(waited / _PROBING_SHARE / plain))
+        # Capped, so that one hiccup does not outweigh a good record.
+        cost = min(waited * self._tokens_per_second(report.decoding), report.tokens)
+        self._account.book(report.tokens, report.model_tokens - cost)
+        if not report.half:
+            self._whole_batch_wait += _STEP_WEIGHT * (waited - self._whole_batch_wait)
         self._plain_seconds += _STEP_WEIGHT * (plain * report.tokens / report.decoding - self._plain_seconds)
         self._spent_seconds += _STEP_WEIGHT * (
             self._costs.seconds(report.rows) + waited - self._spent_seconds
@@ -151,6 +170,12 @@ class FixedController:
 
     def wants_model(self, effort: Effort) -> bool:
         return bool(effort.row_prices)
+
+    def wants_prompts_read(self, requests: int, spare_rows: int) -> bool:
+        return self.max_nodes > 0
+
+    def wants_halves(self, requests: int) -> bool:
+        return False
 
     def chance(self, kind: Kind, confidence: float) -> float:
         overruled = Source.MODEL in kind.consulted & ~kind.proposed_by

@@ -25,7 +25,7 @@ class _Link:
 
     def __init__(self, address: str, greeting: drafter_pb2.Greeting, report_failure: bool) -> None:
         self.ended_at: float | None = None
-        self.greeted = False
+        self.greeted = self.works_ahead = False
         self._address = address
         self._report_failure = report_failure
         self._outbox: queue.SimpleQueue[drafter_pb2.DraftRequest | None] = queue.SimpleQueue()
@@ -44,7 +44,7 @@ class _Link:
         try:
             for response in self._responses:
                 if not self.greeted:
-                    self.greeted = True
+                    self.greeted, self.works_ahead = True, response.works_ahead
                     _log.info("drafting with %s", self._address)
                 elif response.batch_id == self._unanswered and self._inbox.empty():
                     self._inbox.put(response)
@@ -82,7 +82,8 @@ class _Link:
         return update
 
     def announce(self, requests: Sequence[DraftRequest]) -> None:
-        if updates := [self._update(request) for request in requests if request.id not in self._tokens_sent]:
+        news = (request for request in requests if request.max_depth or request.id not in self._tokens_sent)
+        if updates := [self._update(request) for request in news]:
             self._outbox.put(drafter_pb2.DraftRequest(updates=updates))
 
     def ask(self, requests: Sequence[DraftRequest], effort: Effort) -> None:
@@ -111,6 +112,10 @@ class RemoteProposer:
     def __init__(self, tokenizer_hash: str) -> None:
         self._tokenizer_hash = tokenizer_hash
         self._links: dict[str, _Link] = {}
+
+    @property
+    def works_ahead(self) -> bool:
+        return any(link.works_ahead and link.ended_at is None for link in self._links.values())
 
     def close(self) -> None:
         for link in self._links.values():

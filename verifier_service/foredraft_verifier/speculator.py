@@ -29,6 +29,7 @@ class Speculator:
         # The step under way.
         self._trees: dict[Request, CandidateTree] = {}
         self._decoding: list[Request] = []
+        self._resting: list[Request] = []
         self._base_rows = 0
         self._model_seconds: float | None = None
 
@@ -36,6 +37,18 @@ class Speculator:
         for proposer in (self._lookup, self._model):
             if proposer:
                 proposer.release(request.id)
+
+    def take_turns(self, rows: dict[Request, int]) -> dict[Request, int]:
+        """Returns the planned rows, or half of them if the drafter can use the time for the other half."""
+        rested, self._resting = set(self._resting), []
+        overlapping = self._model and self._model.works_ahead and len(rows) > 1
+        decoding = all(request.pending == 1 for request in rows)
+        if not (overlapping and decoding and self._controller.wants_halves(len(rows))):
+            return rows
+        queue = sorted(rows, key=lambda request: request not in rested)
+        count = (len(queue) + 1) // 2
+        self._resting = queue[count:]
+        return dict.fromkeys(queue[:count], 1)
 
     def draft(self, rows: Mapping[Request, int], scheduler: Scheduler) -> dict[Request, Draft]:
         """Returns the drafts to verify beside the planned `rows`, with their slots reserved."""
@@ -58,7 +71,7 @@ class Speculator:
             self._gather(effort)
             for request, nodes in self._select(effort).items():
                 drafts[request] = to_draft(nodes[: scheduler.reserve_draft(request, len(nodes))])
-        self._announce([request for request in rows if request.pending > 1], len(rows), scheduler.step_tokens)
+        self._announce(rows, scheduler)
         return drafts
 
     def learn(self, outputs: Mapping[Request, StepOutput], rows: int, seconds: float) -> None:
@@ -80,21 +93,32 @@ class Speculator:
                     model_tokens += not lookup_foresaw
         tokens = sum(len(outputs[request].choices) for request in self._decoding)
         report = StepReport(
-            self._base_rows, rows, seconds, len(self._decoding), tokens, self._model_seconds, model_tokens
+            self._base_rows,
+            rows,
+            seconds,
+            len(self._decoding),
+            tokens,
+            self._model_seconds,
+            model_tokens,
+            bool(self._resting),
         )
         _log.debug("at %.4f %s", time.perf_counter(), report)
         self._controller.observe_step(report)
         self._trees, self._decoding = {}, []
 
-    def _announce(self, prefilling: Sequence[Request], batch: int, step_tokens: int) -> None:
+    def _announce(self, rows: Mapping[Request, int], scheduler: Scheduler) -> None:
+        """Gives the draft model work for the time of this step."""
+        depths = dict.fromkeys(self._resting, self._controller.max_depth)
+        prefilling = [request for request in rows if request.pending > 1]
+        batch = min(len(scheduler), scheduler.step_tokens)
+        if prefilling and self._controller.wants_prompts_read(batch, scheduler.step_tokens - batch):
+            depths |= dict.fromkeys(prefilling, 0)
         requests = [
-            DraftRequest(r.id, r.transcript, drafter=r.drafter) for r in prefilling if _may_use_model(r)
+            DraftRequest(request.id, request.transcript, depth, request.drafter)
+            for request, depth in depths.items()
+            if _may_use_model(request)
         ]
-        if not (self._model and requests):
-            return
-        # Reading a prompt is wasted if the batch will be too large to draft for.
-        effort = self._controller.effort(batch, batch, step_tokens - batch)
-        if self._controller.wants_model(effort) and effort.row_prices[0] < effort.hit_rate:
+        if self._model and requests:
             self._model.read_ahead(requests)
 
     def _gather(self, effort: Effort) -> None:

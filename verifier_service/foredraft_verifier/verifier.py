@@ -30,7 +30,7 @@ class Verifier:
 
     def step(self) -> bool:
         """Returns False if there was nothing to do."""
-        rows = self.scheduler.plan()
+        rows = self._speculator.take_turns(self.scheduler.plan())
         if not rows:
             return False
         drafts = self._speculator.draft(rows, self.scheduler)

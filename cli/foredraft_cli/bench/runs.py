@@ -76,10 +76,10 @@ def _summarize(run: Run, suite: str | None, baseline: Run) -> Summary:
     entries = [entry for entry in run.entries if suite in (None, entry.suite)]
     answered = [entry for entry in entries if entry.sample.error is None]
     samples = [entry.sample for entry in answered]
-    known = {entry.question: entry.sample for entry in baseline.entries if entry.sample.error is None}
-    pairs = [
-        (one.sample, known[one.question]) for one in answered if run is not baseline and one.question in known
-    ]
+    questions = set() if run is baseline else {entry.question for entry in answered}
+    theirs = [one for one in baseline.entries if one.question in questions and one.sample.error is None]
+    their_texts = {entry.question: entry.sample.text for entry in theirs}
+    ours = [entry for entry in answered if entry.question in their_texts]
     tokens = sum(sample.tokens for sample in samples)
     # Each request's first step is its prefill.
     steps = [sample.steps - 1 for sample in samples if sample.steps is not None]
@@ -94,11 +94,9 @@ def _summarize(run: Run, suite: str | None, baseline: Run) -> Summary:
         tokens_per_step=_ratio(tokens - len(samples), sum(steps)),
         first_token_s=_percentiles([sample.first_token_s for sample in samples]),
         per_token_s=_percentiles([one.decode_s / (one.tokens - 1) for one in samples if one.tokens > 1]),
-        speedup=_ratio(
-            _decode_speed([ours for ours, _ in pairs]), _decode_speed([first for _, first in pairs])
-        ),
-        compared=len(pairs),
-        same_text=sum(ours.text == first.text for ours, first in pairs),
+        speedup=_ratio(*(_decode_speed([entry.sample for entry in side]) for side in (ours, theirs))),
+        compared=len(ours),
+        same_text=sum(entry.sample.text == their_texts[entry.question] for entry in ours),
     )
 
 

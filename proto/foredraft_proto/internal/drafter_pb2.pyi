@@ -269,8 +269,11 @@ class DraftResponse(_message.Message):
 
     BATCH_ID_FIELD_NUMBER: _builtins.int
     TREES_FIELD_NUMBER: _builtins.int
+    WORKS_AHEAD_FIELD_NUMBER: _builtins.int
     batch_id: _builtins.int
     """The batch answered."""
+    works_ahead: _builtins.bool
+    """In the answer to the greeting: whether the drafter will work while this verifier computes."""
     @_builtins.property
     def trees(self) -> _containers.RepeatedCompositeFieldContainer[Global___DraftTree]:
         """One tree for each update, in order."""
@@ -280,10 +283,11 @@ class DraftResponse(_message.Message):
         *,
         batch_id: _builtins.int = ...,
         trees: _abc.Iterable[Global___DraftTree] | None = ...,
+        works_ahead: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["batch_id", b"batch_id", "trees", b"trees"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["batch_id", b"batch_id", "trees", b"trees", "works_ahead", b"works_ahead"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -1,0 +1,19 @@
+"""Bounds what a draft model can cost, however slow or wrong it is."""
+
+# A drafter may lose this share of all tokens, so that one that was written off is tried again.
+_ALLOWANCE = 0.01
+# In tokens.
+_HIGHEST_BALANCE = 16.0
+_REOPENING_BALANCE = 1.5
+
+
+class DrafterAccount:
+    """The tokens that the draft model brought, less those that waiting for it cost. Open while in credit."""
+
+    def __init__(self) -> None:
+        self.is_open = True
+        self._balance = _HIGHEST_BALANCE / 2
+
+    def book(self, step_tokens: int, profit: float) -> None:
+        self._balance = min(_HIGHEST_BALANCE, self._balance + profit + _ALLOWANCE * step_tokens)
+        self.is_open = self._balance > (0 if self.is_open else _REOPENING_BALANCE)
