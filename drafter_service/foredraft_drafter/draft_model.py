@@ -14,7 +14,7 @@ from foredraft_engine.sampling import Draw
 from foredraft_engine.step_costs import StepCosts
 from foredraft_kv.pool import BlockPool
 
-_GUESSES = 4
+_GUESSES = 6
 _MIN_CHANCE = 0.005
 # Bounds a step, because a verifier that asks for a draft has to wait for the step under way.
 _STEP_ROWS = 64

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from functools import partial
@@ -18,6 +19,9 @@ from foredraft_proto.v1 import generation_pb2
 
 _log = logging.getLogger(__name__)
 _GREETING_SECONDS = 10
+# The share of a verifier's step spent working ahead. Later steps find little, take memory bandwidth from
+# the verifier, and may still be running when it asks.
+_AHEAD_SHARE = 0.7
 
 _Reply = Callable[[drafter_pb2.DraftResponse | ForedraftError], object]
 
@@ -42,8 +46,8 @@ class _Desk:
                 self._waiting[stream] = message.batch_id, Batch(requests, read_effort(message.effort)), reply
             elif requests:
                 self._proposer.read_ahead(requests)
-                if stream.verifying and (next_up := [one for one in requests if one.max_depth > 0]):
-                    stream.verifying = Batch(next_up, stream.verifying.effort)
+                if stream.ahead and (next_up := [one for one in requests if one.max_depth > 0]):
+                    stream.ahead = Batch(next_up, stream.ahead.effort)
         except ForedraftError as error:
             reply(error)
 
@@ -56,8 +60,9 @@ class _Desk:
         if self._waiting:
             self._answer()
             return True
-        verifying = [stream.verifying for stream in self.streams if stream.verifying]
-        return self._proposer.catch_up() or self._proposer.work_ahead(verifying)
+        now = time.monotonic()
+        ahead = [stream.ahead for stream in self.streams if stream.ahead and now < stream.ahead_until]
+        return self._proposer.catch_up() or self._proposer.work_ahead(ahead)
 
     def _release(self, stream: VerifierStream, session_ids: list[int]) -> None:
         for session_id in session_ids:
@@ -69,7 +74,8 @@ class _Desk:
         answers = self._proposer.propose_batches([batch for _, batch, _ in waiting.values()])
         for (stream, (batch_id, batch, reply)), drafts in zip(waiting.items(), answers, strict=True):
             reply(drafter_pb2.DraftResponse(batch_id=batch_id, trees=[draft.to_proto() for draft in drafts]))
-            stream.verifying = batch if stream.overlap else None
+            stream.ahead = batch if stream.overlap else None
+            stream.ahead_until = time.monotonic() + _AHEAD_SHARE * batch.effort.seconds
 
 
 class _DrafterService(drafter_pb2_grpc.DrafterServiceServicer):

@@ -15,9 +15,10 @@ _request_ids = itertools.count()
 
 class VerifierStream:
     def __init__(self, overlap: bool) -> None:
-        # Whether to work ahead while this verifier computes, and on what.
+        # Whether to work ahead while this verifier computes, on what, and until when.
         self.overlap = overlap
-        self.verifying: Batch | None = None
+        self.ahead: Batch | None = None
+        self.ahead_until = 0.0
         # Session ids are the verifier's. Request ids are unique across verifiers.
         self.sessions: dict[int, tuple[int, Transcript]] = {}
 
