@@ -20,3 +20,6 @@ lint:
 breaking:
   use:
     - FILE
+  ignore:
+    # Guarded by the version handshake instead.
+    - proto/foredraft_proto/internal

@@ -92,3 +92,22 @@ def test_a_malformed_session_ends_its_own_stream_only(cluster, client, endless, 
         list(drafter_pb2_grpc.DrafterServiceStub(channel).Draft(messages(), timeout=30))
     assert end.value.code() == grpc.StatusCode.INVALID_ARGUMENT
     assert client.generate("abc", max_tokens=50, ignore_eos=True).speculation.accepted > 25
+
+
+@pytest.mark.parametrize("own_cores", [True, False])
+def test_a_drafter_works_ahead_only_on_cores_of_its_own(servers, target, remote, monkeypatch, own_cores):
+    if own_cores:
+        monkeypatch.setattr("foredraft_drafter.server.usable_cores", lambda: frozenset(["elsewhere/0"]))
+    drafter, worked = draft_model(target), []
+    work_ahead = drafter.work_ahead
+    drafter.work_ahead = lambda batches: work_ahead(batches) and not worked.append(batches)
+    controller = FixedController(4)
+    controller.wants_halves = lambda requests: True
+    address, prompts = servers.drafter(drafter), [random_tokens(10, seed) for seed in range(3)]
+    rig = Rig(target, model=remote, controller=controller)
+    results = [rig.submit(prompt, 60, drafter=address) for prompt in prompts]
+    while rig.verifier.step():
+        time.sleep(0.01)
+    assert (remote.works_ahead, bool(worked)) == (own_cores, own_cores)
+    assert [one.tokens for one in results] == [Rig(target, k=0).generate(one, 60).tokens for one in prompts]
+    assert all(one.accepted > 35 for one in results)

@@ -85,3 +85,39 @@ def test_calibration_learns_what_a_confidence_is_worth():
         confidence = generator.random()
         calibration.observe(confidence, generator.random() < confidence**3)
     assert [calibration.chance(at) for at in (0.2, 0.6, 0.9)] == pytest.approx([0.01, 0.22, 0.73], abs=0.08)
+
+
+def test_a_drafter_that_a_large_batch_left_idle_is_used_as_soon_as_the_batch_is_gone(target, sequence):
+    drafter = perfect_drafter(sequence)
+    rig = Rig(target, controller=adaptive(), model=drafter)
+    for seed in range(60):
+        rig.submit(random_tokens(4, seed + 1), 40)
+    rig.finish()
+    assert len(rig.generate(PROMPT, 100).steps) < 10
+
+
+@pytest.mark.parametrize("works_ahead", [True, False])
+def test_under_load_half_of_the_batch_is_drafted_while_the_other_is_verified(target, works_ahead):
+    prompts = [random_tokens(4, seed) for seed in range(6)]
+    plain = [Rig(target, k=0).generate(prompt, 60).tokens for prompt in prompts]
+    drafter = perfect_drafter(*(prompt + tokens for prompt, tokens in zip(prompts, plain, strict=True)))
+    asked, announced, propose = [], [], drafter.propose
+
+    def slowly(requests, effort):
+        time.sleep(0.02)
+        asked.append({request.id for request in requests})
+        return propose(requests, effort)
+
+    def read_ahead(requests):
+        if ids := {request.id for request in requests if request.max_depth}:
+            announced.append((len(asked), ids))
+
+    drafter.propose, drafter.read_ahead, drafter.works_ahead = slowly, read_ahead, works_ahead
+    # Three requests already fill a step, so two halves cost little more than the whole.
+    rig = Rig(target, controller=adaptive({1: 0.1, 3: 0.1, 6: 0.199, 64: 2.1135}), model=drafter)
+    results = [rig.submit(prompt, 60) for prompt in prompts]
+    rig.finish()
+    assert [one.tokens for one in results] == plain
+    assert bool(announced) == works_ahead
+    for step, ids in announced[:3]:
+        assert (len(ids), ids & asked[step - 1], ids <= asked[step]) == (3, set(), True)

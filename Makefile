@@ -1,0 +1,31 @@
+PYTHON ?= python3
+MODEL ?= HuggingFaceTB/SmolLM2-1.7B-Instruct
+DRAFT ?= HuggingFaceTB/SmolLM2-135M-Instruct
+BIN := .venv/bin
+
+.PHONY: install run test test-full lint
+
+install: .venv/installed
+
+# torch goes first, so that no other package's range picks another build of it.
+.venv/installed: pyproject.toml constraints.txt $(shell find engine/native -type f)
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/pip install --disable-pip-version-check -q torch==2.13.0 -c constraints.txt
+	$(BIN)/pip install --disable-pip-version-check -q -e '.[dev]' -c constraints.txt
+	touch $@
+
+run: install
+	exec $(BIN)/foredraft serve $(MODEL) --draft $(DRAFT) --demo $(ARGS)
+
+test: install
+	$(BIN)/pytest $(ARGS)
+
+test-full: install
+	$(BIN)/pytest -m 'full or not full' $(ARGS)
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	scripts/check-protos
