@@ -1,5 +1,6 @@
 """The `foredraft` command."""
 
+import io
 import os
 import sys
 from importlib.metadata import version
@@ -44,6 +45,8 @@ def main() -> None:
     # Neither library's threads have work here, and idle ones would spin against the kernels'.
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")
     try:
         app(prog_name="foredraft")
     except ForedraftError as error:

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Self, Unpack
 
 import grpc
 
-from foredraft.client_base import DEFAULT_ADDRESS, ClientBase, closed_early, tokenize_request
-from foredraft.progress import Progress
+from foredraft.client_base import DEFAULT_ADDRESS, ClientBase, tokenize_request
+from foredraft.progress import Progress, closed_early
 from foredraft.requests import Options, Prompt
 from foredraft.results import Chunk, ClusterStatus, Completion, ModelInfo, read_message, read_status
 from foredraft.rpc import CHANNEL_OPTIONS
@@ -19,14 +19,17 @@ if TYPE_CHECKING:
 
 async def _read(stub: "GenerationServiceAsyncStub", progress: Progress) -> AsyncGenerator[Chunk]:
     while True:
-        failure = None
-        call = stub.GenerateStream(progress.next_request(), timeout=progress.seconds_left)
+        failure, call = None, progress.call(stub.GenerateStream)
         try:
             async for event in call:
                 if chunk := progress.take(event):
                     yield chunk
         except grpc.RpcError as error:
             failure = error
+        except asyncio.CancelledError:
+            # gRPC raises this for a cancelled call too, when nobody has cancelled the task.
+            if not progress.closed or ((task := asyncio.current_task()) and task.cancelling()):
+                raise
         finally:
             call.cancel()
         if progress.completion:
@@ -54,7 +57,7 @@ class AsyncStream:
         await self.close()
 
     async def close(self) -> None:
-        await self._chunks.aclose()
+        self._progress.close()
 
     async def result(self) -> Completion:
         async for _ in self:
@@ -79,6 +82,7 @@ class AsyncClient(ClientBase):
         await self.close()
 
     async def close(self) -> None:
+        self._close_streams()
         await self._channel.close()
 
     async def generate(self, prompt: Prompt, **options: Unpack[Options]) -> Completion:

@@ -1,38 +1,28 @@
 """The blocking client."""
 
 import time
-from collections.abc import Generator, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from typing import Any, Self, Unpack
+from collections.abc import Generator, Mapping, Sequence
+from typing import Self, Unpack
 
 import grpc
 
-from foredraft.client_base import DEFAULT_ADDRESS, ClientBase, closed_early, tokenize_request
-from foredraft.progress import Progress
+from foredraft.client_base import DEFAULT_ADDRESS, ClientBase, tokenize_request
+from foredraft.progress import Progress, closed_early
 from foredraft.requests import Options, Prompt
 from foredraft.results import Chunk, ClusterStatus, Completion, ModelInfo, read_message, read_status
 from foredraft.rpc import CHANNEL_OPTIONS
 from foredraft_proto.v1 import generation_pb2, generation_pb2_grpc
 
 
-@contextmanager
-def _cancelling(call: Any) -> Iterator[Any]:
-    try:
-        yield call
-    finally:
-        call.cancel()
-
-
 def _read(stub: generation_pb2_grpc.GenerationServiceStub, progress: Progress) -> Generator[Chunk]:
     while True:
-        failure = None
+        failure, call = None, progress.call(stub.GenerateStream)
         try:
-            with _cancelling(
-                stub.GenerateStream(progress.next_request(), timeout=progress.seconds_left)
-            ) as call:
-                yield from filter(None, map(progress.take, call))
+            yield from filter(None, map(progress.take, call))
         except grpc.RpcError as error:
             failure = error
+        finally:
+            call.cancel()
         if progress.completion:
             return
         time.sleep(progress.pause_before_resuming(failure))
@@ -58,7 +48,8 @@ class Stream:
         self.close()
 
     def close(self) -> None:
-        self._chunks.close()
+        """Any thread may call it. A reader that has not reached the end gets an error."""
+        self._progress.close()
 
     def result(self) -> Completion:
         """Reads what is left, and returns the whole answer."""
@@ -90,6 +81,7 @@ class Client(ClientBase):
         self.close()
 
     def close(self) -> None:
+        self._close_streams()
         self._channel.close()
 
     def generate(self, prompt: Prompt, **options: Unpack[Options]) -> Completion:

@@ -1,22 +1,19 @@
 """What the blocking and the asyncio client share. Internal."""
 
+import threading
+import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import NoReturn
 
 import grpc
 
-from foredraft.errors import ForedraftError, InvalidRequestError
+from foredraft.errors import InvalidRequestError
 from foredraft.progress import Progress, explain
 from foredraft.requests import Options, Prompt, build_request
 from foredraft_proto.v1 import generation_pb2
 
 DEFAULT_ADDRESS = "127.0.0.1:50051"
 _QUICK_CALL_SECONDS = 30
-
-
-def closed_early() -> NoReturn:
-    raise ForedraftError("the stream was closed, or failed, before its end", reason="STREAM_CLOSED")
 
 
 def tokenize_request(prompt: str | Sequence[Mapping[str, str]]) -> generation_pb2.TokenizeRequest:
@@ -35,9 +32,21 @@ class ClientBase:
         self._address = address
         self._timeout = timeout
         self._resume_timeout = resume_timeout
+        self._streams: weakref.WeakSet[Progress] = weakref.WeakSet()
+        self._lock = threading.Lock()
 
     def _begin(self, prompt: Prompt, options: Options) -> Progress:
-        return Progress(build_request(prompt, options), self._address, self._timeout, self._resume_timeout)
+        progress = Progress(
+            build_request(prompt, options), self._address, self._timeout, self._resume_timeout
+        )
+        with self._lock:
+            self._streams.add(progress)
+        return progress
+
+    def _close_streams(self) -> None:
+        with self._lock:
+            for progress in self._streams:
+                progress.close()
 
     @contextmanager
     def _quick_call(self) -> Iterator[float]:

@@ -1,7 +1,9 @@
-"""What a client has received of a stream, and how to go on when the stream breaks. No I/O. Internal."""
+"""What a client has received of a stream, and how to go on when the stream breaks. Internal."""
 
 import random
 import time
+from collections.abc import Callable
+from typing import Any, NoReturn, TypeVar
 
 import grpc
 
@@ -21,6 +23,7 @@ from foredraft_proto.v1 import generation_pb2
 
 _WORTH_RETRYING = (*BROKEN_CONNECTION, grpc.StatusCode.RESOURCE_EXHAUSTED)
 _RETRY_SECONDS = 0.2
+_Call = TypeVar("_Call")
 
 
 def explain(failure: grpc.RpcError, address: str) -> ForedraftError:
@@ -28,7 +31,15 @@ def explain(failure: grpc.RpcError, address: str) -> ForedraftError:
     # An error that the router sent has a reason of its own.
     if error.reason == "UNAVAILABLE":
         return UnavailableError(f"cannot reach a Foredraft router at {address}: {error}")
+    if error.code == grpc.StatusCode.DEADLINE_EXCEEDED:
+        return DeadlineExceededError(
+            "the call outlasted the client's timeout, or the router's request timeout"
+        )
     return error
+
+
+def closed_early() -> NoReturn:
+    raise ForedraftError("the stream was closed, or failed, before its end", reason="STREAM_CLOSED") from None
 
 
 class Progress:
@@ -36,21 +47,38 @@ class Progress:
         self, request: generation_pb2.GenerateRequest, address: str, timeout: float, resume_timeout: float
     ) -> None:
         self.completion: Completion | None = None
+        self.closed = False
         self._request = request
         self._address = address
         self._resume_timeout = resume_timeout
         self._start: generation_pb2.StreamStart | None = None
         self._chunks: dict[int, list[Chunk]] = {}
-        self._called_at = time.monotonic()
-        self._deadline = self._called_at + timeout
-        self._first_token_at = self._last_token_at = self._called_at
+        self._timeout = timeout
+        self._call: Any = None
+        self._called_at = self._first_token_at = self._last_token_at = 0.0
         self._broken_at: float | None = None
 
     @property
-    def seconds_left(self) -> float:
-        return self._deadline - time.monotonic()
+    def _seconds_left(self) -> float:
+        return self._called_at + self._timeout - time.monotonic()
 
-    def next_request(self) -> generation_pb2.GenerateRequest:
+    def call(self, method: Callable[..., _Call]) -> _Call:
+        """Starts the stream, or resumes it."""
+        if self.closed:
+            closed_early()
+        self._called_at = self._called_at or time.monotonic()
+        self._call = call = method(self._next_request(), timeout=self._seconds_left)
+        if self.closed:
+            self._call.cancel()
+        return call
+
+    def close(self) -> None:
+        """Any thread may call it."""
+        self.closed = True
+        if self._call is not None:
+            self._call.cancel()
+
+    def _next_request(self) -> generation_pb2.GenerateRequest:
         request = self._request
         if self._start:
             request.sampling.seed = self._start.seed
@@ -79,6 +107,8 @@ class Progress:
 
     def pause_before_resuming(self, failure: grpc.RpcError | None) -> float:
         """Takes a call that ended early, with or without a failure. Raises if there is no going on."""
+        if self.closed:
+            closed_early()
         error = explain(failure, self._address) if failure else UnavailableError("the stream ended early")
         now = time.monotonic()
         self._broken_at = self._broken_at or now
@@ -89,7 +119,7 @@ class Progress:
         ):
             raise error from None
         pause = _RETRY_SECONDS * random.uniform(0.5, 1.5)
-        if pause >= self.seconds_left:
+        if pause >= self._seconds_left:
             raise DeadlineExceededError(f"the time ran out while resuming: {error}") from None
         return pause
 

@@ -16,6 +16,7 @@ class Logprob:
     token_id: int
     logprob: float
     text: str
+    utf8: bytes
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -138,7 +139,7 @@ def read_message(kind: type[_Result], message: Any, **converted: Any) -> _Result
     for field in fields(kind):  # type: ignore[arg-type]
         if field.name not in converted:
             value = getattr(message, field.name)
-            is_list = isinstance(value, Sequence) and not isinstance(value, str)
+            is_list = isinstance(value, Sequence) and not isinstance(value, str | bytes)
             converted[field.name] = list(value) if is_list else value
     return kind(**converted)
 

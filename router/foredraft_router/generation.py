@@ -174,6 +174,7 @@ class Generation:
         for position in chunk.logprobs:
             for entry in (position.chosen, *position.top):
                 entry.text = self._token_text.label(entry.token_id)
+                entry.utf8 = self._token_text.bytes_of(entry.token_id)
         self._cached_tokens = min(self._cached_tokens, step.cached_tokens)
         self._speculation.steps += 1
         self._speculation.drafted += step.drafted

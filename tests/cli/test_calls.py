@@ -1,4 +1,5 @@
 import json
+import os
 import re
 
 from foredraft.rpc import Endpoint
@@ -21,6 +22,12 @@ def test_generate_prints_the_documented_object(cluster, client):
     plain = run_json("generate", PROMPT, *flags, "--speculation=off")
     assert (plain["token_ids"], plain["speculation"]["drafted"]) == (answer["token_ids"], 0)
     assert run("generate", PROMPT, *flags).stdout.splitlines() == (expected.text + "\n").splitlines()
+
+
+def test_a_terminal_that_lacks_a_character_gets_a_question_mark(cluster):
+    flags = ("--address", cluster.address, "--max-tokens=30", "--seed=5")
+    done = run("generate", PROMPT, *flags, env=os.environ | {"PYTHONIOENCODING": "ascii"})
+    assert (done.returncode, "?" in done.stdout) == (0, True)
 
 
 def test_errors_are_one_line_without_a_traceback(cluster):

@@ -3,13 +3,14 @@
 import asyncio
 import json
 import socket
+import threading
 from contextlib import ExitStack, contextmanager
 from urllib.parse import urlsplit
 
 import grpc
 import pytest
 
-from foredraft import AsyncClient, Client, DeadlineExceededError
+from foredraft import AsyncClient, Client, DeadlineExceededError, ForedraftError
 from foredraft.requests import build_request
 from foredraft_proto.v1 import generation_pb2_grpc
 from support.processes import wait_until
@@ -86,3 +87,28 @@ def test_cancelling_an_asyncio_task_cancels_its_request(cluster):
             return task.cancelled()
 
     assert asyncio.run(cancel())
+
+
+@pytest.mark.parametrize("closed", ["stream", "client"])
+def test_closing_from_another_thread_cancels_and_tells_the_reader(cluster, client, closed):
+    stream = client.stream("abc", ignore_eos=True)
+    next(stream)
+    threading.Timer(0.2, (stream if closed == "stream" else client).close).start()
+    with pytest.raises(ForedraftError, match="closed"):
+        stream.result()
+    wait_until(cluster.is_idle, 10)
+
+
+def test_closing_from_another_task_cancels_and_tells_the_reader(cluster):
+    async def close():
+        async with AsyncClient(cluster.address) as client:
+            stream = client.stream("abc", ignore_eos=True)
+            await anext(stream)
+            reader = asyncio.create_task(stream.result())
+            await asyncio.sleep(0.1)
+            await stream.close()
+            await reader
+
+    with pytest.raises(ForedraftError, match="closed"):
+        asyncio.run(close())
+    wait_until(cluster.is_idle, 10)

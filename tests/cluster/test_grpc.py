@@ -7,7 +7,7 @@ import grpc
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
-from foredraft import AsyncClient, InvalidRequestError
+from foredraft import AsyncClient, Client, InvalidRequestError
 from foredraft.requests import build_request
 from foredraft_proto.v1 import generation_pb2, generation_pb2_grpc
 from support.rig import Rig
@@ -137,3 +137,10 @@ def test_grpcurl_calls_the_service_by_reflection(cluster, client, program):
         json.loads(output)["choices"][0]["token_ids"]
         == client.generate("abc", seed=4, max_tokens=9).token_ids
     )
+
+
+def test_a_request_with_many_choices_shuts_nobody_out(cluster, client):
+    with client.stream("abc", n=64, ignore_eos=True) as crowd, Client(cluster.address, timeout=20) as other:
+        next(crowd)
+        assert other.generate("abc", max_tokens=1).usage.completion_tokens == 1
+    assert len(client.generate("abc", n=64, max_tokens=3).choices) == 64

@@ -70,6 +70,12 @@ def test_content_parts_logprobs_and_max_completion_tokens(http, client):
         ({"max_tokens": 2**70}, 400, "max_tokens"),
         ({"logit_bias": {"259": 1}}, 400, "logit_bias"),
         ({"response_format": {"type": "json_object"}}, 400, "response_format: this field is not supported"),
+        (
+            {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]},
+            400,
+            "messages.0.content.0.type",
+        ),
+        ({"tools": [{"type": "function"}], "tool_choice": "auto"}, 400, "tools: this field"),
         ({"model": "other"}, 404, "unknown model"),
     ],
 )
@@ -96,3 +102,16 @@ def test_a_stream_that_fails_ends_with_an_error_event(servers, endless):
     body = {"prompt": "abc", "stream": True, "ignore_eos": True, "max_tokens": 90_000}
     response = httpx.post(f"{servers.url}/v1/completions", json=body, timeout=60, trust_env=False)
     assert events(response)[-1]["error"]["code"] == "deadline_exceeded"
+
+
+def test_parts_of_characters_keep_apart_in_logprobs(http):
+    body = {"prompt": ["abc"], "logprobs": 20, **SETTINGS}
+    logprobs = http.post("/v1/completions", json=body).json()["choices"][0]["logprobs"]
+    assert {len(top) for top in logprobs["top_logprobs"]} == {20}
+    assert any(token.startswith("bytes:\\x") for token in logprobs["tokens"])
+
+    replayed = [*CHAT, {"role": "assistant", "content": "Hi", "annotations": [], "refusal": None}, *CHAT]
+    body = {"messages": replayed, "logprobs": True, "tools": [], "tool_choice": "auto", **SETTINGS}
+    (choice,) = http.post("/v1/chat/completions", json=body).json()["choices"]
+    spelled = bytes(byte for position in choice["logprobs"]["content"] for byte in position["bytes"])
+    assert spelled.decode(errors="replace") == choice["message"]["content"]

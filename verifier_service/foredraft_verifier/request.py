@@ -28,6 +28,8 @@ class Request:
     logprobs: int | None = None
     speculation: generation_pb2.Speculation.ValueType = generation_pb2.SPECULATION_AUTO
     drafter: str = ""
+    # Shared by the choices of one call. Empty for none.
+    call_id: str = ""
     id: int = field(default_factory=itertools.count(1).__next__)
 
     # The scheduler's: the blocks, and the tokens whose keys and values they hold.

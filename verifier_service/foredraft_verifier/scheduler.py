@@ -1,6 +1,6 @@
 """Decides which tokens each step computes. It sees integers only."""
 
-from collections import deque
+from collections import Counter, deque
 
 from foredraft_kv import BLOCK_SIZE
 from foredraft_kv.keys import root_key
@@ -75,7 +75,11 @@ class Scheduler:
     def _admit_next(self) -> bool:
         if not self._waiting or len(self.running) >= self._max_running:
             return False
-        request = self._waiting[0]
+        # One call's choices take half of the places at most, so that they cannot shut others out.
+        places = Counter(request.call_id for request in self.running if request.call_id)
+        request = next((one for one in self._waiting if 2 * places[one.call_id] < self._max_running), None)
+        if request is None:
+            return False
         tokens = request.transcript.tokens
         cached = request.table.adopt_prefix(tokens)
         # A spare block for each running request keeps the newcomer from being evicted at once.
@@ -86,5 +90,6 @@ class Scheduler:
         request.computed = cached
         if request.cached_tokens is None:
             request.cached_tokens = min(cached, request.transcript.prompt_length)
-        self.running.append(self._waiting.popleft())
+        self._waiting.remove(request)
+        self.running.append(request)
         return True

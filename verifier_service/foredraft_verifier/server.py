@@ -61,6 +61,7 @@ class _VerifierService(verifier_pb2_grpc.VerifierServiceServicer):
             logprobs=message.logprobs if message.HasField("logprobs") else None,
             speculation=message.speculation,
             drafter=message.drafter_address,
+            call_id=message.request_id,
         )
 
     async def Decode(

@@ -38,7 +38,7 @@ class DecodeRequest(_message.Message):
     CACHE_SCOPE_FIELD_NUMBER: _builtins.int
     DRAFTER_ADDRESS_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
-    """For logs."""
+    """Shared by the choices of one public call."""
     fingerprint: _builtins.str
     """The call fails with ABORTED if this is set and is not the verifier's."""
     max_tokens: _builtins.int

@@ -1,23 +1,29 @@
 """OpenAI's request bodies, turned into gRPC requests. A field that is not implemented is refused by name."""
 
+import re
 from typing import Annotated, Any, ClassVar, Literal, Self, cast
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 
 from foredraft.errors import InvalidRequestError
 from foredraft.requests import Options, SpeculationMode, build_request
+from foredraft.rules import MAX_LOGPROBS
 from foredraft_proto.v1 import generation_pb2
 
 # Values that ask for nothing, which some clients always send.
-_IDLE_VALUES: dict[str, Any] = {
-    "echo": False,
-    "best_of": 1,
-    "store": False,
-    "tools": [],
-    "tool_choice": "none",
-    "response_format": {"type": "text"},
+_IDLE_VALUES: dict[str, list[Any]] = {
+    "echo": [False],
+    "best_of": [1],
+    "store": [False],
+    "tools": [[]],
+    "tool_calls": [[]],
+    "annotations": [[]],
+    "tool_choice": ["none", "auto"],
+    "response_format": [{"type": "text"}],
 }
 _COMPLETION_MAX_TOKENS = 16
+# How pydantic names an alternative of a union in an error's path.
+_ALTERNATIVE = re.compile(r"str|list\[.*\]")
 
 
 class _Strict(BaseModel):
@@ -28,7 +34,7 @@ class _Strict(BaseModel):
     def _drop_unset(cls, data: Any) -> Any:
         if not isinstance(data, dict):
             return data
-        return {key: value for key, value in data.items() if value not in (None, _IDLE_VALUES.get(key))}
+        return {key: value for key, value in data.items() if value not in (None, *_IDLE_VALUES.get(key, ()))}
 
 
 class _StreamOptions(_Strict):
@@ -79,8 +85,10 @@ class Body(_Strict):
         try:
             return cls.model_validate_json(raw)
         except ValidationError as error:
-            first = error.errors(include_input=False)[0]
-            place = ".".join(map(str, first["loc"]))[:200] or "the body"
+            # Of a union's alternatives, the one that got furthest is the one that was meant.
+            first = max(error.errors(include_input=False), key=lambda one: len(one["loc"]))
+            path = (str(part) for part in first["loc"] if not _ALTERNATIVE.fullmatch(str(part)))
+            place = ".".join(path)[:200] or "the body"
             problem = "this field is not supported" if first["type"] == "extra_forbidden" else first["msg"]
             field = str(first["loc"][0])[:200] if first["loc"] else None
             raise InvalidRequestError(f"{place}: {problem}", field=field) from None
@@ -100,9 +108,9 @@ class Body(_Strict):
 
 class ChatBody(Body):
     messages: list[_Message]
-    max_completion_tokens: int | None = None
+    max_completion_tokens: int | None = Field(None, ge=1)
     logprobs: bool = False
-    top_logprobs: int = 0
+    top_logprobs: int = Field(0, ge=0, le=MAX_LOGPROBS)
 
     def to_request(self) -> generation_pb2.GenerateRequest:
         options = self._options()
@@ -122,6 +130,15 @@ class ChatBody(Body):
 class CompletionBody(Body):
     prompt: str | list[int]
     logprobs: int | None = None
+
+    @field_validator("prompt", mode="before")
+    @classmethod
+    def _unwrap(cls, prompt: Any) -> Any:
+        if not (isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list)):
+            return prompt
+        if len(prompt) > 1:
+            raise ValueError("send one prompt in each request")
+        return prompt[0]
 
     def to_request(self) -> generation_pb2.GenerateRequest:
         options = self._options()

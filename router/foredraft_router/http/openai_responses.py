@@ -34,6 +34,13 @@ def error_body(error: ForedraftError) -> Json:
     }
 
 
+def _label(token: generation_pb2.Logprob) -> str:
+    """Parts of characters are spelled in bytes, so that no two look alike."""
+    if token.utf8 in (b"", token.text.encode()):
+        return token.text
+    return "bytes:" + "".join(f"\\x{byte:02x}" for byte in token.utf8)
+
+
 def _totals(end: generation_pb2.StreamEnd | generation_pb2.GenerateResponse) -> Json:
     usage, speculation = end.usage, end.speculation
     return {
@@ -86,9 +93,9 @@ class CompletionShape:
 
     def _logprobs(self, positions: Sequence[generation_pb2.TokenLogprobs]) -> Json:
         return {
-            "tokens": [position.chosen.text for position in positions],
+            "tokens": [_label(position.chosen) for position in positions],
             "token_logprobs": [position.chosen.logprob for position in positions],
-            "top_logprobs": [{one.text: one.logprob for one in position.top} for position in positions],
+            "top_logprobs": [{_label(one): one.logprob for one in position.top} for position in positions],
         }
 
 
@@ -103,7 +110,7 @@ class ChatShape(CompletionShape):
 
     def _logprobs(self, positions: Sequence[generation_pb2.TokenLogprobs]) -> Json:
         def entry(one: generation_pb2.Logprob) -> Json:
-            return {"token": one.text, "logprob": one.logprob, "bytes": None}
+            return {"token": _label(one), "logprob": one.logprob, "bytes": list(one.utf8)}
 
         return {
             "content": [entry(at.chosen) | {"top_logprobs": list(map(entry, at.top))} for at in positions]
