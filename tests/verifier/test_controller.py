@@ -50,14 +50,15 @@ def test_a_confident_useless_drafter_is_written_off_and_can_recover(target, sequ
     asked = []
 
     def wrong(request):
-        asked.append(request)
+        asked.append(request.transcript.output_length)
         time.sleep(0.01)
         return Draft.chain([0] * 10, [0.99] * 10)
 
     drafter = Double(wrong)
     rig = Rig(target, controller=adaptive(), model=drafter)
     assert rig.generate(PROMPT, 480).accepted < 5
-    assert len(asked) < 480 / 5
+    assert asked[:20] == list(range(1, 21))
+    assert sum(place >= 240 for place in asked) < 240 / 10
 
     drafter.draft = perfect_drafter(sequence).draft
     assert rig.generate(PROMPT, 480).accepted > 300
