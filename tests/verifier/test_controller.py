@@ -88,12 +88,15 @@ def test_calibration_learns_what_a_confidence_is_worth():
     assert [calibration.chance(at) for at in (0.2, 0.6, 0.9)] == pytest.approx([0.01, 0.22, 0.73], abs=0.08)
 
 
-def test_a_drafter_that_a_large_batch_left_idle_is_used_as_soon_as_the_batch_is_gone(target, sequence):
+def test_a_large_batch_and_one_hiccup_do_not_write_a_good_drafter_off(target, sequence):
     drafter = perfect_drafter(sequence)
+    pauses, draft = [0.5], drafter.draft
+    drafter.draft = lambda request: time.sleep(pauses.pop() if pauses else 0) or draft(request)
     rig = Rig(target, controller=adaptive(), model=drafter)
     for seed in range(60):
         rig.submit(random_tokens(4, seed + 1), 40)
     rig.finish()
+    assert not pauses
     assert len(rig.generate(PROMPT, 100).steps) < 10
 
 

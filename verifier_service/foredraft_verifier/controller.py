@@ -146,7 +146,7 @@ class AdaptiveController:
         plain = self._costs.seconds(report.decoding)
         # Capped, so that one hiccup does not outweigh a good record.
         cost = min(waited * self._tokens_per_second(report.decoding), report.tokens)
-        self._account.book(report.tokens, report.model_tokens - cost)
+        self._account.book(report.tokens / report.decoding, (report.model_tokens - cost) / report.decoding)
         if not report.half:
             self._whole_batch_wait += _STEP_WEIGHT * (waited - self._whole_batch_wait)
         self._plain_seconds += _STEP_WEIGHT * (plain * report.tokens / report.decoding - self._plain_seconds)

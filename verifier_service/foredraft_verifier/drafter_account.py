@@ -2,7 +2,7 @@
 
 # A drafter may lose this share of all tokens, so that one that was written off is tried again.
 _ALLOWANCE = 0.01
-# In tokens.
+# In tokens for each request, so that a debt run up by a large batch is no burden for a small one.
 _HIGHEST_BALANCE = 16.0
 _REOPENING_BALANCE = 1.5
 
