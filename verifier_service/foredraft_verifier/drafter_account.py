@@ -14,6 +14,6 @@ class DrafterAccount:
         self.is_open = True
         self._balance = _HIGHEST_BALANCE / 2
 
-    def book(self, step_tokens: int, profit: float) -> None:
+    def book(self, step_tokens: float, profit: float) -> None:
         self._balance = min(_HIGHEST_BALANCE, self._balance + profit + _ALLOWANCE * step_tokens)
         self.is_open = self._balance > (0 if self.is_open else _REOPENING_BALANCE)
