@@ -102,7 +102,8 @@ def drafter(
     """Run a drafter alone. MODEL is the draft model."""
     endpoint = rpc.Endpoint(host, port, insecure)
     _begin("drafter", supervised, endpoint)
-    from foredraft_cli.wiring import Compute, load_draft_model
+    from foredraft_cli.loading import Compute
+    from foredraft_cli.wiring import load_draft_model
     from foredraft_drafter.server import serve_drafter
 
     proposer = load_draft_model(model, Compute(backend, kernels, threads, kv_cache_tokens, draft_weights))
@@ -130,7 +131,8 @@ def verifier(
     """Run a verifier alone."""
     endpoint = rpc.Endpoint(host, port, insecure)
     _begin("verifier", supervised, endpoint)
-    from foredraft_cli.wiring import Compute, run_verifier
+    from foredraft_cli.loading import Compute
+    from foredraft_cli.wiring import run_verifier
 
     _run(
         run_verifier(

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from foredraft import rpc
-from foredraft_engine.runner import Runner
+from foredraft_engine.runner import Model
 from foredraft_kv.pool import BlockPool
 from foredraft_proto.internal import member_pb2, member_pb2_grpc
 from foredraft_proto.v1 import generation_pb2
@@ -29,7 +29,7 @@ class MemberService(member_pb2_grpc.MemberServiceServicer):
         self,
         role: generation_pb2.Role.ValueType,
         model: str,
-        runner: Runner,
+        runner: Model,
         pool: BlockPool,
         count_running: Callable[[], int],
     ) -> None:

@@ -5,7 +5,7 @@ import json
 from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 
@@ -17,6 +17,28 @@ from foredraft_engine.models import FAMILIES
 from foredraft_engine.sampling import NOISE_VERSION, Choice, Draw
 from foredraft_engine.step import Segment
 from foredraft_kv import BLOCK_SIZE
+from foredraft_kv.storage import BlockStorage
+
+
+class Model(Protocol):
+    """What a service needs of a loaded model, be it in this process or spread over ranks."""
+
+    config: ModelConfig
+    blocks: int
+    context_length: int
+    tokenizer_hash: str
+    eos_token_ids: frozenset[int]
+    fingerprint: str
+
+    @property
+    def storage(self) -> BlockStorage: ...
+
+    def execute(self, segments: Sequence[Segment], draws: Sequence[Draw]) -> list[Choice]: ...
+
+    def keep_nodes(self, blocks: Sequence[int], start: int, nodes: Sequence[int]) -> None: ...
+
+    def problem(self) -> str:
+        """Why it will never run a step again, or empty. Any thread may call it, and it does not block."""
 
 
 class Runner:
@@ -45,6 +67,13 @@ class Runner:
             "noise": NOISE_VERSION,
         }
         self.fingerprint = hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()[:32]
+
+    @property
+    def storage(self) -> BlockStorage:
+        return self.executable
+
+    def problem(self) -> str:
+        return ""
 
     def forward(self, segments: Sequence[Segment]) -> torch.Tensor:
         """Returns logits for the segments' outputs, in order, valid until the next call."""

@@ -6,7 +6,7 @@ import time
 from collections import deque
 from typing import Self
 
-from foredraft_engine.runner import Runner
+from foredraft_engine.runner import Model
 from foredraft_engine.step import Segment
 from foredraft_kv import blocks_for
 
@@ -29,14 +29,14 @@ class StepCosts:
             self.record(rows, seconds)
 
     @classmethod
-    def measure(cls, runner: Runner) -> Self:
+    def measure(cls, runner: Model) -> Self:
         """Times a few steps. It overwrites the first blocks, so the KV cache must be unused."""
         times = {}
         # The largest runs twice: its first run pays for touching fresh memory.
         for rows in (_PROBED_ROWS[-1], *_PROBED_ROWS):
             rows = min(rows, runner.context_length)
             started = time.perf_counter()
-            runner.forward([Segment([0] * rows, list(range(blocks_for(rows))), 0, 0, rows)])
+            runner.execute([Segment([0] * rows, list(range(blocks_for(rows))), 0, 0, rows)], [])
             times[rows] = time.perf_counter() - started
         return cls(times)
 

@@ -16,8 +16,18 @@ namespace {
 
 using Weights = nb::ndarray<const uint16_t, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
 using Logits = nb::ndarray<const float, nb::ndim<2>, nb::device::cpu>;
+using Pages = nb::ndarray<uint8_t, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
 using Unlocked = nb::call_guard<nb::gil_scoped_release>;
 using Integers = std::vector<int32_t>;
+
+template <auto copy>
+void copy_pages(KvCache& cache, const Integers& pages, const Pages& data) {
+  if (data.shape(0) != pages.size() || data.shape(1) != cache.page_bytes()) {
+    throw std::invalid_argument("the data must have one row of page_bytes for each page");
+  }
+  nb::gil_scoped_release unlocked;
+  for (size_t at = 0; at < pages.size(); ++at) (cache.*copy)(pages[at], data.data() + at * cache.page_bytes());
+}
 
 auto run_program(Program& program, std::vector<Segment> segments, int result) {
   const Program::Register* logits;
@@ -83,6 +93,9 @@ NB_MODULE(_native, module) {
 
   nb::class_<KvCache>(module, "KvCache")
       .def(nb::init<int, int, int, int>())
+      .def_prop_ro("page_bytes", &KvCache::page_bytes)
+      .def("read_pages", &copy_pages<&KvCache::read_page>)
+      .def("write_pages", &copy_pages<&KvCache::write_page>)
       .def("copy_slot", &KvCache::copy_slot)
       .def("read_slot", [](const KvCache& cache, int slot) {
         std::vector<uint16_t> values(size_t(cache.layers) * cache.heads * 2 * cache.head_dim);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <cstring>
 #include <stdexcept>
 
 #include "buffer.h"
@@ -48,6 +49,17 @@ class KvCache {
     });
   }
 
+  // A page of every layer, as it is stored.
+  size_t page_bytes() const { return layers * heads * head_words_ * sizeof(uint32_t); }
+
+  void read_page(int page, uint8_t* out) const {
+    for_each_layer(page, [&](uint32_t* stored, size_t at, size_t bytes) { std::memcpy(out + at, stored, bytes); });
+  }
+
+  void write_page(int page, const uint8_t* in) {
+    for_each_layer(page, [&](uint32_t* stored, size_t at, size_t bytes) { std::memcpy(stored, in + at, bytes); });
+  }
+
   const int layers, pages, heads, head_dim;
 
  private:
@@ -69,6 +81,16 @@ class KvCache {
   void for_each_head(const Visit& visit) const {
     for (int layer = 0; layer < layers; ++layer) {
       for (int head = 0; head < heads; ++head) visit(layer, head);
+    }
+  }
+
+  template <typename Visit>
+  void for_each_layer(int page, const Visit& visit) const {
+    if (page < 0 || page >= pages) throw std::out_of_range("no such KV page");
+    const size_t bytes = page_bytes() / layers;
+    for (int layer = 0; layer < layers; ++layer) {
+      const HeadCache cache = head(layer, 0, nullptr);
+      visit(cache.base + page * cache.page_words, layer * bytes, bytes);
     }
   }
 

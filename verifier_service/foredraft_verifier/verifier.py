@@ -4,7 +4,7 @@ import itertools
 import time
 
 from foredraft_engine.proposer import Draft
-from foredraft_engine.runner import Runner
+from foredraft_engine.runner import Model
 from foredraft_kv.pool import BlockPool
 from foredraft_verifier.acceptance import Trial
 from foredraft_verifier.request import Request
@@ -15,7 +15,7 @@ from foredraft_verifier.speculator import Speculator
 class Verifier:
     """One thread makes every call."""
 
-    def __init__(self, runner: Runner, speculator: Speculator, step_tokens: int, max_running: int) -> None:
+    def __init__(self, runner: Model, speculator: Speculator, step_tokens: int, max_running: int) -> None:
         self.runner = runner
         self.scheduler = Scheduler(BlockPool(runner.blocks), runner.fingerprint, step_tokens, max_running)
         self._speculator = speculator

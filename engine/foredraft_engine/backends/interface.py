@@ -8,6 +8,7 @@ import torch
 from foredraft_engine.config import ModelConfig
 from foredraft_engine.sampling import Choice, Draw
 from foredraft_engine.step import Segment
+from foredraft_kv.storage import BlockStorage
 
 Matrix = TypeVar("Matrix")
 Operand = TypeVar("Operand", contravariant=True)
@@ -39,7 +40,7 @@ class Operations(Protocol[Operand, Rows]):
 Forward = Callable[[Operations[Matrix, Any]], Any]
 
 
-class Executable(Protocol):
+class Executable(BlockStorage, Protocol):
     """A model together with its KV cache. Slots are numbered `block * BLOCK_SIZE + offset`."""
 
     def run(self, segments: Sequence[Segment]) -> torch.Tensor:

@@ -68,6 +68,8 @@ class CpuExecutable:
     ) -> None:
         self._slot_shape = (config.layers, config.kv_heads, 2, config.head_dim)
         self._cache = _native.KvCache(config.layers, blocks, config.kv_heads, config.head_dim)
+        self.block_bytes = self._cache.page_bytes
+        self.device = torch.device("cpu")
         self._program = _native.Program(device, self._cache, config.rope_frequencies())
         self._logits = forward(Recorder(self._program, config)).index
 
@@ -77,6 +79,14 @@ class CpuExecutable:
             for one in segments
         ]
         return torch.from_numpy(self._program.run(native, self._logits))
+
+    def read_blocks(self, blocks: Sequence[int]) -> torch.Tensor:
+        data = torch.empty(len(blocks), self.block_bytes, dtype=torch.uint8)
+        self._cache.read_pages(blocks, data.numpy())
+        return data
+
+    def write_blocks(self, blocks: Sequence[int], data: torch.Tensor) -> None:
+        self._cache.write_pages(blocks, data.numpy())
 
     def copy_slot(self, source: int, target: int) -> None:
         self._cache.copy_slot(source, target)

@@ -37,10 +37,19 @@ class ReferenceExecutable:
         self._config = config
         shape = (blocks * BLOCK_SIZE, config.layers, config.kv_heads, 2, config.head_dim)
         self._cache = torch.empty(shape, dtype=torch.bfloat16)
+        self._blocks = self._cache.view(blocks, -1).view(torch.uint8)
+        self.block_bytes = self._blocks.shape[1]
+        self.device = self._cache.device
 
     def run(self, segments: Sequence[Segment]) -> torch.Tensor:
         logits: torch.Tensor = self._forward(_Step(segments, self._config, self._cache))
         return logits
+
+    def read_blocks(self, blocks: Sequence[int]) -> torch.Tensor:
+        return self._blocks[list(blocks)]
+
+    def write_blocks(self, blocks: Sequence[int], data: torch.Tensor) -> None:
+        self._blocks[list(blocks)] = data
 
     def copy_slot(self, source: int, target: int) -> None:
         self._cache[target] = self._cache[source]
