@@ -27,6 +27,7 @@ class Weights(enum.StrEnum):
 
 class BackendName(enum.StrEnum):
     cpu = "cpu"
+    cuda = "cuda"
     reference = "reference"
 
 
@@ -35,6 +36,21 @@ def check_address(address: str) -> str:
     if not found or not 0 < int(found[1]) < 65536:
         raise typer.BadParameter(f"{address!r} is not HOST:PORT")
     return address
+
+
+def check_device(device: str | None) -> str | None:
+    if device is not None and not re.fullmatch(r"auto|cpu|cuda(:[0-9]{1,3})?", device):
+        raise typer.BadParameter(f"{device!r} is not auto, cpu, cuda or cuda:N")
+    return device
+
+
+def _check_optional_address(address: str | None) -> str | None:
+    return None if address is None else check_address(address)
+
+
+def draft_backend(backend: BackendName | None, draft_device: str | None) -> BackendName | None:
+    """A draft model on a device of its own takes that device's back end."""
+    return None if draft_device and backend != BackendName.reference else backend
 
 
 Model = Annotated[str, typer.Argument(metavar="MODEL", help="A Hugging Face name or a folder.")]
@@ -48,7 +64,7 @@ RequestTimeout = Annotated[
 ]
 Threads = Annotated[
     int | None,
-    typer.Option(min=1, max=1024, help="Compute threads of a process. Default: one for each core."),
+    typer.Option(min=1, max=1024, help="Compute threads, shared by a verifier's ranks. Default: all cores."),
 ]
 KvCacheTokens = Annotated[
     int | None,
@@ -60,7 +76,35 @@ DraftTokens = Annotated[
     typer.Option(min=0, max=64, help="Always verify this many draft tokens. Default: chosen at every step."),
 ]
 DraftWeights = Annotated[Weights, typer.Option(help="How the draft model's weights are held.")]
-Backend = Annotated[BackendName, typer.Option(help="`reference` is plain torch: slow, and not exact.")]
+Backend = Annotated[
+    BackendName | None,
+    typer.Option(help="`reference` is plain torch: slow, and not exact. Default: the device's own."),
+]
+Device = Annotated[
+    str,
+    typer.Option(metavar="auto|cpu|cuda[:N]", callback=check_device, help="`auto` takes a GPU if it can."),
+]
+DraftDevice = Annotated[
+    str | None,
+    typer.Option(
+        metavar="auto|cpu|cuda[:N]", callback=check_device, help="The draft model's. Default: --device."
+    ),
+]
+NoExact = Annotated[
+    bool,
+    typer.Option("--no-exact", help="On a GPU, multiply with cuBLAS. Load may then change the text."),
+]
+TensorParallel = Annotated[int, typer.Option(min=1, max=256, help="Tensor-parallel ranks of a verifier.")]
+Ray = Annotated[
+    str | None,
+    typer.Option(
+        metavar="HOST:PORT",
+        callback=_check_optional_address,
+        help="The head of a Ray cluster to run the ranks on. Default: a private Ray on this machine.",
+    ),
+]
+Revision = Annotated[str | None, typer.Option(help="MODEL's branch, tag or commit on Hugging Face.")]
+DraftRevision = Annotated[str | None, typer.Option(help="The draft model's branch, tag or commit.")]
 Kernels = Annotated[
     str | None,
     typer.Option(help="avx512bf16, avx512vnni, avx512, avx2 or portable. Default: the first that runs."),

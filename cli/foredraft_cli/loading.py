@@ -30,11 +30,17 @@ _PROGRESS_LINES = 4
 class Compute:
     """How a model is run. None stands for the default."""
 
-    backend: BackendName
+    backend: BackendName | None
     kernels: str | None
     threads: int | None
     kv_cache_tokens: int | None
     weights: Weights = Weights.bfloat16
+    device: str = "auto"
+    # Where a draft model runs that shares the process with the served model.
+    draft_device: str | None = None
+    exact: bool = True
+    tp: int = 1
+    ray: str | None = None
 
 
 def _progress_logger() -> Progress:
@@ -63,6 +69,16 @@ def _count_blocks(folder: Path, tokens: int | None) -> int:
 
 
 def load_runner(folder: Path, compute: Compute) -> Runner:
+    missing = {
+        "--tp above 1": compute.tp > 1,
+        "--ray": compute.ray,
+        "--backend cuda": compute.backend == BackendName.cuda,
+        "--device cuda": compute.device.startswith("cuda"),
+        "--draft-device cuda": (compute.draft_device or "").startswith("cuda"),
+        "--no-exact": not compute.exact,
+    }
+    if flag := next((flag for flag, given in missing.items() if given), None):
+        raise SetupError(f"{flag} is not implemented")
     threads = compute.threads or count_cores()
     backend: Backend[Any]
     if compute.backend == BackendName.reference:

@@ -11,9 +11,10 @@ from typing import Annotated
 import typer
 
 from foredraft import rpc
+from foredraft.errors import SetupError
 from foredraft.model_files import locate
 from foredraft_cli import flags
-from foredraft_cli.flags import BackendName, Weights
+from foredraft_cli.flags import Weights
 
 
 def _begin(role: str, supervised: bool, *endpoints: rpc.Endpoint) -> None:
@@ -57,6 +58,7 @@ def router(
         list[str] | None,
         typer.Option(metavar="HOST:PORT", callback=_check_addresses, help="Once for each drafter."),
     ] = None,
+    revision: flags.Revision = None,
     served_name: flags.ServedName = None,
     host: flags.Host = flags.HOST,
     port: flags.Port = flags.PORT,
@@ -72,7 +74,7 @@ def router(
 
     _run(
         serve_router(
-            locate(model, weights=False),
+            locate(model, weights=False, revision=revision),
             served_name or model,
             verifiers=verifier,
             drafters=drafter or [],
@@ -85,6 +87,7 @@ def router(
 
 def drafter(
     model: flags.Model,
+    revision: flags.Revision = None,
     served_name: Annotated[str | None, typer.Option(hidden=True)] = None,
     host: flags.Host = flags.HOST,
     port: flags.Port = 50071,
@@ -95,7 +98,9 @@ def drafter(
     ] = True,
     threads: flags.Threads = None,
     kv_cache_tokens: flags.KvCacheTokens = None,
-    backend: flags.Backend = BackendName.cpu,
+    device: flags.Device = "auto",
+    no_exact: flags.NoExact = False,
+    backend: flags.Backend = None,
     kernels: flags.Kernels = None,
     supervised: flags.Supervised = False,
 ) -> None:
@@ -106,7 +111,8 @@ def drafter(
     from foredraft_cli.wiring import load_draft_model
     from foredraft_drafter.server import serve_drafter
 
-    proposer = load_draft_model(model, Compute(backend, kernels, threads, kv_cache_tokens, draft_weights))
+    compute = Compute(backend, kernels, threads, kv_cache_tokens, draft_weights, device, exact=not no_exact)
+    proposer = load_draft_model(str(locate(model, weights=True, revision=revision)), compute)
     _run(serve_drafter(proposer, served_name or model, endpoint, overlap=overlap))
 
 
@@ -115,6 +121,11 @@ def verifier(
     draft: Annotated[
         str | None, typer.Option(metavar="MODEL", help="A draft model to run inside this process.")
     ] = None,
+    revision: flags.Revision = None,
+    draft_revision: flags.DraftRevision = None,
+    tp: flags.TensorParallel = 1,
+    ray: flags.Ray = None,
+    draft_device: flags.DraftDevice = None,
     served_name: Annotated[str | None, typer.Option(hidden=True)] = None,
     host: flags.Host = flags.HOST,
     port: flags.Port = 50061,
@@ -124,25 +135,40 @@ def verifier(
     draft_weights: flags.DraftWeights = Weights.int8,
     threads: flags.Threads = None,
     kv_cache_tokens: flags.KvCacheTokens = None,
-    backend: flags.Backend = BackendName.cpu,
+    device: flags.Device = "auto",
+    no_exact: flags.NoExact = False,
+    backend: flags.Backend = None,
     kernels: flags.Kernels = None,
     supervised: flags.Supervised = False,
 ) -> None:
     """Run a verifier alone."""
+    if not draft and (draft_revision or draft_device):
+        raise SetupError("--draft-revision and --draft-device need --draft")
     endpoint = rpc.Endpoint(host, port, insecure)
     _begin("verifier", supervised, endpoint)
     from foredraft_cli.loading import Compute
     from foredraft_cli.wiring import run_verifier
 
+    compute = Compute(
+        backend,
+        kernels,
+        threads,
+        kv_cache_tokens,
+        device=device,
+        draft_device=draft_device,
+        exact=not no_exact,
+        tp=tp,
+        ray=ray,
+    )
     _run(
         run_verifier(
-            model,
+            str(locate(model, weights=True, revision=revision)),
             served_name or model,
             endpoint,
-            Compute(backend, kernels, threads, kv_cache_tokens),
+            compute,
             step_tokens=step_tokens,
             draft_tokens=draft_tokens,
-            colocated_draft=draft,
+            colocated_draft=draft and str(locate(draft, weights=True, revision=draft_revision)),
             draft_weights=draft_weights,
         )
     )

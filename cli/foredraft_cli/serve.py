@@ -11,7 +11,7 @@ from foredraft import rpc
 from foredraft.errors import ForedraftError, SetupError
 from foredraft.model_files import check_same_tokenizer, locate
 from foredraft_cli import flags
-from foredraft_cli.flags import BackendName, Weights
+from foredraft_cli.flags import Weights
 from foredraft_cli.greeting import show_sample, show_usage
 from foredraft_cli.machine import count_cores
 from foredraft_cli.supervisor import Child, say
@@ -23,14 +23,18 @@ class Placement(enum.StrEnum):
     colocated = "colocated"
 
 
-def _fetch(model: str, draft: str | None) -> tuple[str, str | None]:
+def _fetch(
+    model: str, revision: str | None, draft: str | None, draft_revision: str | None, tp: int
+) -> tuple[str, str | None]:
     """Checks the models by their small files first, so that nobody downloads weights in vain."""
-    folders = [locate(name, weights=False) for name in filter(None, (model, draft))]
-    for folder in folders:
-        ModelConfig.read(folder)
+    folder = locate(model, weights=False, revision=revision)
+    ModelConfig.read(folder).check_ranks(tp)
     if draft:
-        check_same_tokenizer(*folders)
-    return str(locate(model, weights=True)), str(locate(draft, weights=True)) if draft else None
+        draft_folder = locate(draft, weights=False, revision=draft_revision)
+        ModelConfig.read(draft_folder)
+        check_same_tokenizer(folder, draft_folder)
+        draft = str(locate(draft, weights=True, revision=draft_revision))
+    return str(locate(model, weights=True, revision=revision)), draft
 
 
 async def _run_cluster(
@@ -88,7 +92,10 @@ def serve(
     drafters: Annotated[
         int | None, typer.Option(min=0, max=256, help="Drafter processes. Default: 1 with a remote --draft.")
     ] = None,
-    tp: Annotated[int, typer.Option(min=1, help="Tensor-parallel ranks. Only 1 is implemented.")] = 1,
+    tp: flags.TensorParallel = 1,
+    ray: flags.Ray = None,
+    revision: flags.Revision = None,
+    draft_revision: flags.DraftRevision = None,
     redis: Annotated[str | None, typer.Option(metavar="URL", help="Not implemented.")] = None,
     served_name: flags.ServedName = None,
     host: flags.Host = flags.HOST,
@@ -101,15 +108,18 @@ def serve(
     draft_weights: flags.DraftWeights = Weights.int8,
     threads: flags.Threads = None,
     kv_cache_tokens: flags.KvCacheTokens = None,
-    backend: flags.Backend = BackendName.cpu,
+    device: flags.Device = "auto",
+    draft_device: flags.DraftDevice = None,
+    no_exact: flags.NoExact = False,
+    backend: flags.Backend = None,
     kernels: flags.Kernels = None,
     demo: Annotated[
         bool, typer.Option("--demo", help="Once ready, show a sample answer's speed-up.")
     ] = False,
 ) -> None:
     """Run a whole cluster on this machine. Ctrl-C ends all of it."""
-    if tp != 1:
-        raise SetupError("--tp above 1 is not implemented: a verifier is one process")
+    if not draft and (draft_revision or draft_device):
+        raise SetupError("--draft-revision and --draft-device need --draft")
     if redis:
         raise SetupError("--redis is not implemented: each process has a prefix cache of its own")
     remote = draft is not None and placement == Placement.remote
@@ -119,13 +129,15 @@ def serve(
         raise SetupError("--placement colocated needs --draft")
     with rpc.Endpoint(host, port, insecure).bind():
         rpc.Endpoint(host, http_port, insecure).check()
-    folder, draft_folder = _fetch(model, draft)
+    folder, draft_folder = _fetch(model, revision, draft, draft_revision, tp)
 
     shared = {
         "port": 0,
         "threads": threads or max(1, count_cores() // verifiers),
         "kv-cache-tokens": kv_cache_tokens,
         "draft-weights": draft_weights,
+        "device": device,
+        "no-exact": no_exact,
         "backend": backend,
         "kernels": kernels,
     }
@@ -134,11 +146,19 @@ def serve(
         "step-tokens": step_tokens,
         "draft-tokens": draft_tokens,
         "draft": None if remote else draft_folder,
+        "draft-device": None if remote else draft_device,
+        "tp": tp,
+        "ray": ray,
     }
     workers = [Child("verifier", folder, verifier_flags) for _ in range(verifiers)]
     if remote and draft_folder:
         count = 1 if drafters is None else drafters
-        workers += [Child("drafter", draft_folder, shared | {"served-name": draft}) for _ in range(count)]
+        drafter_flags = shared | {
+            "served-name": draft,
+            "device": draft_device or device,
+            "backend": flags.draft_backend(backend, draft_device),
+        }
+        workers += [Child("drafter", draft_folder, drafter_flags) for _ in range(count)]
     router_flags = {
         "served-name": served_name or model,
         "host": host,

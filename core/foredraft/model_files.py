@@ -12,10 +12,12 @@ from foredraft.errors import SetupError
 _TEXT_FILES = ["*.json", "*.jinja"]
 
 
-def locate(model: str, *, weights: bool) -> Path:
+def locate(model: str, *, weights: bool, revision: str | None = None) -> Path:
     """Returns the folder of a model given by folder or Hugging Face name, downloading if needed."""
     folder = Path(model).expanduser()
     if folder.is_dir():
+        if revision:
+            raise SetupError(f"{model!r} is a folder, and only a model on Hugging Face has revisions")
         return folder
     if folder.exists() or model.startswith(("/", ".", "~")):
         raise SetupError(f"unknown model {model!r}: there is no such folder", reason="MODEL_NOT_FOUND")
@@ -25,7 +27,9 @@ def locate(model: str, *, weights: bool) -> Path:
 
     patterns = [*_TEXT_FILES, "model*.safetensors"] if weights else _TEXT_FILES
     try:
-        return Path(snapshot_download(model, allow_patterns=patterns, ignore_patterns=["*/*"]))
+        return Path(
+            snapshot_download(model, revision=revision, allow_patterns=patterns, ignore_patterns=["*/*"])
+        )
     except Exception as error:  # The hub raises its own, its HTTP client's and built-in errors.
         cause = next((line for line in str(error).splitlines() if line), type(error).__name__)
         raise SetupError(

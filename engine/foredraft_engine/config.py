@@ -1,26 +1,48 @@
-"""Reads a checkpoint's config.json, and refuses what the engine does not implement."""
+"""Reads a checkpoint's config.json, and refuses what the engine does not implement. It needs no torch."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
 from foredraft.errors import SetupError
 from foredraft.model_files import read_json
+from foredraft_engine.models import FAMILIES
+from foredraft_engine.models.family import Attention, Family
+from foredraft_engine.options import Options
+from foredraft_engine.rope import Rope
 
-# Options that would change the mathematics, with the one value that is implemented.
+# Options that would change the mathematics of any family, with the one value that is implemented.
 _ONLY_VALUES: dict[str, Any] = {
     "hidden_act": "silu",
-    "attention_bias": False,
     "mlp_bias": False,
+    "is_causal": True,
     "quantization_config": None,
-    "sliding_window": None,
-    "rope_type": "default",
-    "partial_rotary_factor": 1.0,
+    "dual_chunk_attention_config": None,
+    "per_layer_config": None,
 }
 _MAX_HEAD_DIM = 256
 _BFLOAT16_BYTES = 2
-# `models.FAMILIES` implements them. They are named here so that checking a config needs no torch.
-ARCHITECTURES = ("LlamaForCausalLM",)
+ARCHITECTURES = tuple(FAMILIES)
+
+
+@dataclass(frozen=True)
+class Shard:
+    """Which part of a model one of `size` tensor-parallel ranks holds.
+
+    Attributes:
+        kv_heads: Several ranks hold the same one if there are fewer than ranks.
+        inner: Its part of the MLP's width.
+        tokens: Its rows of the embedding and the head. Every rank has as many, so the last ones may lie
+            beyond the vocabulary. Those are zero.
+    """
+
+    rank: int
+    size: int
+    heads: range
+    kv_heads: range
+    inner: range
+    tokens: range
 
 
 @dataclass(frozen=True)
@@ -33,63 +55,102 @@ class ModelConfig:
     heads: int
     kv_heads: int
     head_dim: int
-    context_length: int
     norm_epsilon: float
-    rope_theta: float
     tied_embeddings: bool
+    rope: Rope
+    attention: Attention
 
     @classmethod
     def read(cls, folder: Path) -> Self:
         path = folder / "config.json"
-        raw = read_json(path)
-        architecture = (raw.get("architectures") or [raw.get("model_type")])[0]
-        if architecture not in ARCHITECTURES:
-            raise SetupError(
-                f"unsupported architecture {architecture} in {path}; supported: {', '.join(ARCHITECTURES)}",
-                reason="UNSUPPORTED_ARCHITECTURE",
-            )
-        # Older configs keep RoPE's settings in `rope_scaling`, and name its kind `type`.
-        rope = raw.get("rope_scaling") or raw.get("rope_parameters") or {}
-        raw = {key: value for key, value in (raw | rope).items() if value is not None}
-        raw.setdefault("rope_type", rope.get("type", "default"))
+        return cls.parse(read_json(path), str(path))
+
+    @classmethod
+    def parse(cls, raw: Mapping[str, Any], source: str = "config.json") -> Self:
+        family = _find_family(raw, source)
+        options = Options({**family.defaults, **raw}, source)
         for option, value in _ONLY_VALUES.items():
-            if raw.get(option, value) != value:
-                raise SetupError(
-                    f"unsupported option in {path}: {option} is {raw[option]!r}, "
-                    f"and only {value!r} is implemented",
-                    reason="UNSUPPORTED_OPTION",
-                )
-
-        def positive(key: str, default: float | None = None) -> Any:
-            value = raw.get(key, default)
-            if not isinstance(value, (int, float) if isinstance(default, float) else int) or not value > 0:
-                raise SetupError(f"{key} in {path} must be a positive number, got {value!r}")
-            return value
-
-        heads = positive("num_attention_heads")
-        config = cls(
-            architecture=architecture,
-            vocab_size=positive("vocab_size"),
-            hidden_size=positive("hidden_size"),
-            intermediate_size=positive("intermediate_size"),
-            layers=positive("num_hidden_layers"),
+            options.only(option, value)
+        hidden_size, heads = options.integer("hidden_size"), options.integer("num_attention_heads")
+        kv_heads = options.integer("num_key_value_heads", heads)
+        head_dim = options.integer("head_dim", hidden_size // heads)
+        if heads % kv_heads:
+            raise SetupError(f"num_key_value_heads in {source} must divide num_attention_heads")
+        if head_dim % 2 or head_dim > _MAX_HEAD_DIM:
+            raise SetupError(f"head_dim in {source} must be even and at most {_MAX_HEAD_DIM}")
+        return cls(
+            architecture=family.architecture,
+            vocab_size=options.integer("vocab_size"),
+            hidden_size=hidden_size,
+            intermediate_size=options.integer("intermediate_size"),
+            layers=options.integer("num_hidden_layers"),
             heads=heads,
-            kv_heads=positive("num_key_value_heads", heads),
-            head_dim=positive("head_dim", positive("hidden_size") // heads),
-            context_length=positive("max_position_embeddings", 2048),
-            norm_epsilon=float(positive("rms_norm_eps", 1e-6)),
-            rope_theta=float(positive("rope_theta", 10000.0)),
-            tied_embeddings=bool(raw.get("tie_word_embeddings")),
+            kv_heads=kv_heads,
+            head_dim=head_dim,
+            norm_epsilon=options.number("rms_norm_eps", 1e-6),
+            tied_embeddings=options.flag("tie_word_embeddings"),
+            rope=Rope.read(options, head_dim),
+            attention=family.read_attention(options),
         )
-        if config.heads % config.kv_heads:
-            raise SetupError(f"num_key_value_heads in {path} must divide num_attention_heads")
-        if config.head_dim % 2 or config.head_dim > _MAX_HEAD_DIM:
-            raise SetupError(f"head_dim in {path} must be even and at most {_MAX_HEAD_DIM}")
-        return config
+
+    @property
+    def context_length(self) -> int:
+        return self.rope.context_length
 
     @property
     def kv_bytes_per_token(self) -> int:
         return self.layers * self.kv_heads * self.head_dim * 2 * _BFLOAT16_BYTES
 
-    def rope_frequencies(self) -> list[float]:
-        return [self.rope_theta ** (-at / self.head_dim) for at in range(0, self.head_dim, 2)]
+    def weight_bytes(self, ranks: int = 1) -> int:
+        """Of the matrices that one rank holds, in bfloat16. Call it on the whole model's config."""
+        shard = self.shard(ranks - 1, ranks)
+        layer = 2 * (len(shard.heads) + len(shard.kv_heads)) * self.head_dim + 3 * len(shard.inner)
+        tables = len(shard.tokens) * (1 if self.tied_embeddings else 2)
+        return (self.layers * layer + tables) * self.hidden_size * _BFLOAT16_BYTES
+
+    def window(self, layer: int) -> int | None:
+        """How many keys a row sees at most in this layer, its own included."""
+        return self.attention.windows[layer] if self.attention.windows else None
+
+    def check_ranks(self, size: int) -> None:
+        sizes = [
+            one
+            for one in range(1, min(self.heads, self.intermediate_size) + 1)
+            if self.heads % one == 0 and (self.kv_heads % one == 0 or one % self.kv_heads == 0)
+        ]
+        if size not in sizes:
+            raise SetupError(
+                f"--tp {size} cannot shard this model's {self.heads} attention heads and {self.kv_heads} KV "
+                f"heads; the sizes that can are {', '.join(map(str, sizes))}"
+            )
+
+    def shard(self, rank: int = 0, size: int = 1) -> Shard:
+        self.check_ranks(size)
+
+        def share(total: int) -> range:
+            first = total * rank // size
+            return range(first, max(first + 1, total * (rank + 1) // size))
+
+        rows = -(-self.vocab_size // size)
+        tokens = range(rank * rows, (rank + 1) * rows)
+        return Shard(
+            rank, size, share(self.heads), share(self.kv_heads), share(self.intermediate_size), tokens
+        )
+
+    def narrowed(self, shard: Shard) -> Self:
+        """What one rank's back end is given: its own heads and MLP width, and the whole vocabulary."""
+        return replace(
+            self, heads=len(shard.heads), kv_heads=len(shard.kv_heads), intermediate_size=len(shard.inner)
+        )
+
+
+def _find_family(raw: Mapping[str, Any], source: str) -> Family:
+    named = raw.get("architectures") or raw.get("model_type")
+    name = named[0] if isinstance(named, list) else named
+    for family in FAMILIES.values():
+        if name in (family.architecture, family.model_type):
+            return family
+    raise SetupError(
+        f"unsupported architecture {name} in {source}; supported: {', '.join(ARCHITECTURES)}",
+        reason="UNSUPPORTED_ARCHITECTURE",
+    )

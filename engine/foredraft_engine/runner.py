@@ -10,10 +10,10 @@ from typing import Any, Protocol
 import torch
 
 from foredraft.model_files import read_eos_token_ids, tokenizer_hash
-from foredraft_engine.backends.interface import Backend
+from foredraft_engine.backends.interface import Backend, Ranks
 from foredraft_engine.checkpoint import Checkpoint, Progress
 from foredraft_engine.config import ModelConfig
-from foredraft_engine.models import FAMILIES
+from foredraft_engine.models.decoder import Decoder
 from foredraft_engine.sampling import NOISE_VERSION, Choice, Draw
 from foredraft_engine.step import Segment
 from foredraft_kv import BLOCK_SIZE
@@ -42,10 +42,18 @@ class Model(Protocol):
 
 
 class Runner:
-    """Holds the weights and a KV cache of `blocks` blocks. One thread uses it at a time."""
+    """Holds the weights and a KV cache of `blocks` blocks. One thread uses it at a time.
+
+    With `ranks` it holds one shard of each, and its fingerprint is that shard's.
+    """
 
     def __init__(
-        self, folder: Path, backend: Backend[Any], blocks: int, progress: Progress | None = None
+        self,
+        folder: Path,
+        backend: Backend[Any],
+        blocks: int,
+        progress: Progress | None = None,
+        ranks: Ranks | None = None,
     ) -> None:
         self.config = ModelConfig.read(folder)
         self.blocks = blocks
@@ -55,15 +63,17 @@ class Runner:
             token for token in read_eos_token_ids(folder) if 0 <= token < self.config.vocab_size
         )
         checkpoint = Checkpoint(folder, progress)
-        model = FAMILIES[self.config.architecture](self.config, checkpoint, backend)
+        shard = self.config.shard(ranks.rank, ranks.size) if ranks else self.config.shard()
+        model = Decoder(self.config, shard, checkpoint, backend)
         self._backend = backend
-        self.executable = backend.compile(model.forward, self.config, blocks)
+        self.executable = backend.compile(model.forward, self.config.narrowed(shard), blocks, ranks)
         identity = {
             "weights": checkpoint.digest,
             "config": asdict(self.config),
             "tokenizer": self.tokenizer_hash,
             "eos": sorted(self.eos_token_ids),
             "backend": backend.identity,
+            "shard": [shard.rank, shard.size],
             "noise": NOISE_VERSION,
         }
         self.fingerprint = hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()[:32]

@@ -97,7 +97,7 @@ def test_models_that_cannot_be_served_are_refused_by_cause(target, tmp_path):
     ("flag", "cause"),
     [
         ("--host=0.0.0.0", "--insecure"),
-        ("--tp=2", "--tp above 1 is not implemented"),
+        ("--tp=3", "--tp 3 cannot shard this model"),
         ("--redis=redis://127.0.0.1:1", "--redis is not implemented"),
         ("--drafters=2", "needs --draft"),
         ("--kernels=sparc", "cannot run the kernels 'sparc'"),

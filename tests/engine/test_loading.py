@@ -7,8 +7,6 @@ from transformers import AutoModelForCausalLM
 from foredraft.errors import SetupError
 from foredraft.model_files import check_same_tokenizer
 from foredraft_engine.backends.cpu.backend import CpuBackend
-from foredraft_engine.config import ARCHITECTURES
-from foredraft_engine.models import FAMILIES
 from foredraft_engine.runner import Runner
 from support.tiny_models import save_model
 
@@ -30,8 +28,8 @@ def load(folder, **options):
     ("changes", "cause"),
     [
         ({"architectures": ["MambaForCausalLM"]}, "unsupported architecture MambaForCausalLM"),
-        ({"rope_scaling": {"type": "yarn", "factor": 4}}, "rope_type is 'yarn'"),
-        ({"attention_bias": True}, "attention_bias"),
+        ({"rope_scaling": {"type": "dynamic", "factor": 4}}, "rope_type is 'dynamic'"),
+        ({"mlp_bias": True}, "mlp_bias"),
         ({"hidden_size": "big"}, "hidden_size"),
         ({"num_key_value_heads": 3}, "num_key_value_heads"),
         ({"num_hidden_layers": 3}, "lack model.layers.2"),
@@ -49,10 +47,6 @@ def test_a_truncated_file_is_named(folder, name):
     (folder / name).write_bytes((folder / name).read_bytes()[:-40])
     with pytest.raises(SetupError, match=name):
         load(folder)
-
-
-def test_every_architecture_named_has_a_family():
-    assert set(ARCHITECTURES) == set(FAMILIES)
 
 
 def test_shards_load_like_one_file_and_report_progress(target, folder):

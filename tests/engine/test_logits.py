@@ -1,14 +1,12 @@
-import itertools
-
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoTokenizer
 
 from foredraft.model_files import locate
 from foredraft_engine.backends.cpu.backend import CpuBackend, kernel_paths
-from foredraft_engine.backends.reference.backend import ReferenceBackend
 from foredraft_engine.runner import Runner
 from foredraft_engine.step import Segment
+from support.logits import BACKENDS, BLOCKS, error, load, our_logits, their_logits
 from support.processes import SMALL
 from support.rig import random_tokens
 from support.tiny_models import save_model
@@ -25,29 +23,6 @@ SHAPES = {
     "wide heads": {"head_dim": 128, "rope_parameters": {"rope_type": "default", "rope_theta": 500000.0}},
     "several blocks": {"hidden_size": 352, "intermediate_size": 1000, "initializer_range": 0.05},
 }
-BACKENDS = [*kernel_paths(), "reference"]
-BLOCKS = [7, 2, 5, 0, 3, 6]
-
-
-def load(folder, path, **options):
-    return Runner(folder, ReferenceBackend() if path == "reference" else CpuBackend(path, 2, **options), 8)
-
-
-def our_logits(runner, tokens):
-    """A prefill in two chunks over scattered blocks, then one decoding step."""
-    borders = [0, 19, len(tokens) - 1, len(tokens)]
-    spans = itertools.pairwise(borders)
-    return torch.cat([runner.forward([Segment(tokens[a:b], BLOCKS, a, a, b - a)]).clone() for a, b in spans])
-
-
-def their_logits(folder, tokens, dtype):
-    model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
-    with torch.no_grad():
-        return model(torch.tensor([tokens])).logits[0].float()
-
-
-def error(logits, exact):
-    return float((logits - exact).norm() / exact.norm())
 
 
 @pytest.fixture(scope="module", params=[*SHAPES, SMALL])

@@ -1,10 +1,11 @@
-"""Tiny random Llama checkpoints with a byte-level tokenizer."""
+"""Tiny random checkpoints with a byte-level tokenizer."""
 
+import copy
 import itertools
 
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 SPECIAL_TOKENS = ["<|pad|>", "<|start|>", "<|end|>"]
 EOS = 2
@@ -13,6 +14,38 @@ CHAT_TEMPLATE = (
     "{% for m in messages %}<|start|>{{ m.role }}\n{{ m.content }}<|end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|start|>assistant\n{% endif %}"
 )
+_YARN = {"rope_type": "yarn", "rope_theta": 1000.0, "factor": 4.0, "original_max_position_embeddings": 32}
+# Settings for `save_model` that between them use everything in which the families differ. 70 tokens pass
+# every window and every original context.
+FAMILY_SETTINGS = {
+    "llama 2": {"num_key_value_heads": 4, "dtype": torch.float16},
+    "llama, biased, linear": {
+        "attention_bias": True,
+        "max_position_embeddings": 32,
+        "rope_parameters": {"rope_type": "linear", "factor": 16.0},
+    },
+    "llama 3": {
+        "tie_word_embeddings": True,
+        "rope_parameters": {
+            "rope_type": "llama3",
+            "rope_theta": 1000.0,
+            "factor": 8.0,
+            "low_freq_factor": 1.0,
+            "high_freq_factor": 4.0,
+            "original_max_position_embeddings": 32,
+        },
+    },
+    "mistral": {"family": "mistral", "sliding_window": 21, "head_dim": 32},
+    "qwen2": {"family": "qwen2", "tie_word_embeddings": True, "dtype": torch.float32},
+    "qwen2, upper window": {
+        "family": "qwen2",
+        "use_sliding_window": True,
+        "sliding_window": 5,
+        "max_window_layers": 1,
+    },
+    "qwen3": {"family": "qwen3", "head_dim": 24, "num_key_value_heads": 1},
+    "qwen3, yarn": {"family": "qwen3", "max_position_embeddings": 128, "rope_parameters": _YARN},
+}
 
 
 def save_tokenizer(folder, swap=None):
@@ -29,8 +62,10 @@ def save_tokenizer(folder, swap=None):
     ).save_pretrained(folder)
 
 
-def save_model(folder, seed=0, noise=0.0, edit=None, swap=None, **config):
-    """Saves a bfloat16 model. The same seed with some `noise` makes a drafter that often agrees."""
+def save_model(
+    folder, seed=0, noise=0.0, edit=None, swap=None, family="llama", dtype=torch.bfloat16, **config
+):
+    """Saves a model. The same seed with some `noise` makes a drafter that often agrees."""
     settings = {
         "vocab_size": VOCAB_SIZE,
         "hidden_size": 64,
@@ -44,7 +79,7 @@ def save_model(folder, seed=0, noise=0.0, edit=None, swap=None, **config):
         "eos_token_id": EOS,
     }
     torch.manual_seed(seed)
-    model = LlamaForCausalLM(LlamaConfig(**settings | config))
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **copy.deepcopy(settings | config)))
     with torch.no_grad():
         for weight in model.parameters():
             if weight.ndim == 1:
@@ -53,7 +88,7 @@ def save_model(folder, seed=0, noise=0.0, edit=None, swap=None, **config):
             weight += noise * weight.std() * torch.randn_like(weight)
         if edit:
             edit(model)
-    model.to(torch.bfloat16).save_pretrained(folder)
+    model.to(dtype).save_pretrained(folder)
     save_tokenizer(folder, swap)
     return folder
 

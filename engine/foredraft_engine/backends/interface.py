@@ -1,6 +1,12 @@
-"""What a back end provides. `Matrix` and `Rows` are its own types, opaque to models."""
+"""What a back end provides. `Matrix` and `Rows` are its own types, opaque to models.
+
+Weights arrive on the CPU: matrices in the checkpoint's dtype (bfloat16, float16 or float32), for the back end
+to convert, and norms in float32. The KV cache is bfloat16. The residual, the ranks' partial results and the
+logits are float32. Other rows may be as narrow as bfloat16.
+"""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any, Protocol, TypeVar
 
 import torch
@@ -15,26 +21,67 @@ Operand = TypeVar("Operand", contravariant=True)
 Rows = TypeVar("Rows")
 
 
-class Operations(Protocol[Operand, Rows]):
-    """Operations on all rows of a step. A back end may run them at once or record them."""
+class Ranks(Protocol):
+    """The tensor-parallel ranks, as one of them sees them. All make the same calls in the same order.
 
-    def embed(self, table: Operand) -> Rows: ...
+    Both calls take float32 `[rows, width]` on the rank's device, of any row stride and with as many rows on
+    every rank, none included. They return a new tensor. On a GPU they only queue work on the current stream.
+    """
+
+    @property
+    def rank(self) -> int: ...
+
+    @property
+    def size(self) -> int: ...
+
+    def sum(self, partial: torch.Tensor) -> torch.Tensor:
+        """Returns `(partial of rank 0 + partial of rank 1) + ...`, the same bits on every rank."""
+
+    def join(self, part: torch.Tensor) -> torch.Tensor:
+        """Returns `[rows, size * width]`: every rank's columns, in rank order."""
+
+
+@dataclass(frozen=True, eq=False)
+class HeadNorms:
+    """RMS norms over each query head and each key head. The weights are `[head_dim]`."""
+
+    query: torch.Tensor
+    key: torch.Tensor
+    epsilon: float
+
+
+class Operations(Protocol[Operand, Rows]):
+    """Operations on all rows of a step. A back end may run them at once or record them.
+
+    Only `embed`, `add_linear` and `logits` meet the other ranks, where there are any.
+    """
+
+    def embed(self, table: Operand) -> Rows:
+        """A table of `n` rows holds the tokens from `rank * n`. Others give zeros; `Ranks.sum` follows."""
 
     def rms_norm(self, rows: Rows, weight: torch.Tensor, epsilon: float) -> Rows: ...
 
-    def linear(self, rows: Rows, matrix: Operand) -> Rows: ...
+    def linear(self, rows: Rows, matrix: Operand) -> Rows:
+        """Adds the matrix's bias, if it has one, to the finished sums."""
 
     def add_linear(self, residual: Rows, rows: Rows, matrix: Operand) -> Rows:
-        """Returns `residual + linear(rows)`. It may reuse the storage of `residual`."""
+        """Returns `residual + Ranks.sum(linear(rows))`. It may reuse the storage of `residual`."""
 
     def swiglu(self, rows: Rows, gated: Operand) -> Rows:
         """Returns `silu(gate(rows)) * up(rows)`."""
 
-    def attention(self, qkv: Rows, layer: int) -> Rows:
-        """Applies RoPE, stores keys and values, and attends to them as stored. It may overwrite `qkv`."""
+    def attention(self, qkv: Rows, layer: int, norms: HeadNorms | None = None) -> Rows:
+        """Applies the norms and then `config.rope`, stores keys and values, and attends to them as stored.
+
+        A row sees the last `config.window(layer)` keys of its own path, whichever slots they lie in.
+        It may overwrite `qkv`.
+        """
 
     def select_outputs(self, rows: Rows) -> Rows:
         """Keeps the rows whose logits are wanted."""
+
+    def logits(self, rows: Rows, head: Operand) -> Rows:
+        """Returns the first `config.vocab_size` columns of `Ranks.join(linear(rows))`. It comes last."""
 
 
 Forward = Callable[[Operations[Matrix, Any]], Any]
@@ -57,11 +104,14 @@ class Backend(Protocol[Matrix]):
     def identity(self) -> str:
         """Everything about this back end that can change a bit of its results."""
 
-    def matrix(self, weight: torch.Tensor) -> Matrix:
-        """Takes `[outputs, inputs]`."""
+    def matrix(self, weight: torch.Tensor, bias: torch.Tensor | None = None) -> Matrix:
+        """Takes `[outputs, inputs]` and `[outputs]`."""
 
     def gated_matrix(self, gate: torch.Tensor, up: torch.Tensor) -> Matrix: ...
 
-    def compile(self, forward: Forward[Matrix], config: ModelConfig, blocks: int) -> Executable: ...
+    def compile(
+        self, forward: Forward[Matrix], config: ModelConfig, blocks: int, ranks: Ranks | None = None
+    ) -> Executable:
+        """With `ranks`, `config` is narrowed to this rank's shard, and every rank runs the same steps."""
 
     def sample(self, logits: torch.Tensor, draws: Sequence[Draw]) -> list[Choice]: ...

@@ -1,5 +1,8 @@
-"""Model families, each written once over a back end's operations."""
+"""The model families. They share `decoder`, the only module here that needs torch."""
 
-from foredraft_engine.models.llama import Llama
+from foredraft_engine.models.llama import LLAMA
+from foredraft_engine.models.mistral import MISTRAL
+from foredraft_engine.models.qwen2 import QWEN2
+from foredraft_engine.models.qwen3 import QWEN3
 
-FAMILIES = {"LlamaForCausalLM": Llama}
+FAMILIES = {family.architecture: family for family in (LLAMA, MISTRAL, QWEN2, QWEN3)}

@@ -8,7 +8,7 @@ import torch
 from foredraft.errors import SetupError
 from foredraft_engine.backends.cpu import _native
 from foredraft_engine.backends.cpu.recorder import Recorder
-from foredraft_engine.backends.interface import Forward
+from foredraft_engine.backends.interface import Forward, Ranks
 from foredraft_engine.config import ModelConfig
 from foredraft_engine.sampling import Choice, Draw
 from foredraft_engine.step import Segment
@@ -41,7 +41,9 @@ class CpuBackend:
         self._format = _native.Format.int8 if int8 else _native.Format.bfloat16
         self.identity = f"cpu {platform.machine()} {path} v{_KERNEL_VERSION} {self._format.name}"
 
-    def matrix(self, weight: torch.Tensor) -> _native.Matrix:
+    def matrix(self, weight: torch.Tensor, bias: torch.Tensor | None = None) -> _native.Matrix:
+        if bias is not None:
+            raise SetupError("the cpu back end does not implement attention_bias")
         bits = weight.to(torch.bfloat16).contiguous().view(torch.uint16).numpy()
         return _native.Matrix(self._device, bits, self._format)
 
@@ -54,7 +56,11 @@ class CpuBackend:
         ]
         return self.matrix(torch.cat(halves, dim=1).flatten(0, 1))
 
-    def compile(self, forward: Forward[_native.Matrix], config: ModelConfig, blocks: int) -> "CpuExecutable":
+    def compile(
+        self, forward: Forward[_native.Matrix], config: ModelConfig, blocks: int, ranks: Ranks | None = None
+    ) -> "CpuExecutable":
+        if ranks or config.attention.head_norms or config.attention.windows or config.rope.scale != 1:
+            raise SetupError("the cpu back end does not implement ranks, head norms, sliding_window or YaRN")
         return CpuExecutable(self._device, forward, config, blocks)
 
     def sample(self, logits: torch.Tensor, draws: Sequence[Draw]) -> list[Choice]:
@@ -70,7 +76,7 @@ class CpuExecutable:
         self._cache = _native.KvCache(config.layers, blocks, config.kv_heads, config.head_dim)
         self.block_bytes = self._cache.page_bytes
         self.device = torch.device("cpu")
-        self._program = _native.Program(device, self._cache, config.rope_frequencies())
+        self._program = _native.Program(device, self._cache, config.rope.frequencies)
         self._logits = forward(Recorder(self._program, config)).index
 
     def run(self, segments: Sequence[Segment]) -> torch.Tensor:

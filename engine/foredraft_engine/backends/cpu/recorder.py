@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import torch
 
 from foredraft_engine.backends.cpu import _native
+from foredraft_engine.backends.interface import HeadNorms
 from foredraft_engine.config import ModelConfig
 
 
@@ -53,7 +54,7 @@ class Recorder:
         self._program.matmul(rows.index, gated, _native.Epilogue.swiglu, out.index)
         return out
 
-    def attention(self, qkv: Register, layer: int) -> Register:
+    def attention(self, qkv: Register, layer: int, norms: HeadNorms | None = None) -> Register:
         out = self._register(self._config.heads * self._config.head_dim)
         self._program.attention(qkv.index, layer, self._config.heads, out.index)
         return out
@@ -62,3 +63,6 @@ class Recorder:
         out = self._register(rows.width)
         self._program.select_outputs(rows.index, out.index)
         return out
+
+    def logits(self, rows: Register, head: _native.Matrix) -> Register:
+        return self.linear(rows, head)

@@ -1,11 +1,12 @@
 """The `reference` back end."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch.nn import functional
 
-from foredraft_engine.backends.interface import Forward
+from foredraft_engine.backends.interface import Forward, HeadNorms, Ranks
 from foredraft_engine.backends.reference.sampler import choose
 from foredraft_engine.config import ModelConfig
 from foredraft_engine.sampling import Choice, Draw
@@ -13,27 +14,35 @@ from foredraft_engine.step import Segment
 from foredraft_kv import BLOCK_SIZE
 
 
+class _Matrix(NamedTuple):
+    weight: torch.Tensor
+    bias: torch.Tensor | None
+
+
 class ReferenceBackend:
     identity = f"reference torch {torch.__version__}"
 
-    def matrix(self, weight: torch.Tensor) -> torch.Tensor:
-        return weight.to(torch.float32, copy=True)
+    def matrix(self, weight: torch.Tensor, bias: torch.Tensor | None = None) -> _Matrix:
+        return _Matrix(weight.to(torch.float32, copy=True), None if bias is None else bias.float().clone())
 
-    def gated_matrix(self, gate: torch.Tensor, up: torch.Tensor) -> torch.Tensor:
+    def gated_matrix(self, gate: torch.Tensor, up: torch.Tensor) -> _Matrix:
         return self.matrix(torch.cat([gate, up]))
 
     def compile(
-        self, forward: Forward[torch.Tensor], config: ModelConfig, blocks: int
+        self, forward: Forward[_Matrix], config: ModelConfig, blocks: int, ranks: Ranks | None = None
     ) -> "ReferenceExecutable":
-        return ReferenceExecutable(forward, config, blocks)
+        return ReferenceExecutable(forward, config, blocks, ranks)
 
     def sample(self, logits: torch.Tensor, draws: Sequence[Draw]) -> list[Choice]:
         return [choose(logits[draw.row], draw) for draw in draws]
 
 
 class ReferenceExecutable:
-    def __init__(self, forward: Forward[torch.Tensor], config: ModelConfig, blocks: int) -> None:
+    def __init__(
+        self, forward: Forward[_Matrix], config: ModelConfig, blocks: int, ranks: Ranks | None = None
+    ) -> None:
         self._forward = forward
+        self._ranks = ranks
         self._config = config
         shape = (blocks * BLOCK_SIZE, config.layers, config.kv_heads, 2, config.head_dim)
         self._cache = torch.empty(shape, dtype=torch.bfloat16)
@@ -42,7 +51,7 @@ class ReferenceExecutable:
         self.device = self._cache.device
 
     def run(self, segments: Sequence[Segment]) -> torch.Tensor:
-        logits: torch.Tensor = self._forward(_Step(segments, self._config, self._cache))
+        logits: torch.Tensor = self._forward(_Step(segments, self._config, self._cache, self._ranks))
         return logits
 
     def read_blocks(self, blocks: Sequence[int]) -> torch.Tensor:
@@ -68,14 +77,23 @@ class _Layout:
             if parent >= 0:
                 lineage[row] |= lineage[parent]
         lineage = lineage[-len(segment.tokens) :]
-        self.visible = functional.pad(lineage, (segment.start, 0), value=True)
+        self._path = functional.pad(lineage, (segment.start, 0), value=True)
         self.positions = segment.position + lineage.sum(dim=1) - 1
         at = torch.arange(segment.start + count)
         self.slots = torch.tensor(segment.blocks)[at // BLOCK_SIZE] * BLOCK_SIZE + at % BLOCK_SIZE
 
+    def visible(self, window: int | None) -> torch.Tensor:
+        if window is None:
+            return self._path
+        later_keys = self._path.sum(dim=1, keepdim=True) - self._path.cumsum(dim=1)
+        return self._path & (later_keys < window)
+
 
 class _Step:
-    def __init__(self, segments: Sequence[Segment], config: ModelConfig, cache: torch.Tensor) -> None:
+    def __init__(
+        self, segments: Sequence[Segment], config: ModelConfig, cache: torch.Tensor, ranks: Ranks | None
+    ) -> None:
+        self._ranks = ranks
         self._segments = segments
         self._layouts = [_Layout(segment) for segment in segments]
         self._config = config
@@ -84,23 +102,28 @@ class _Step:
     def _by_segment(self, rows: torch.Tensor) -> Sequence[torch.Tensor]:
         return torch.split(rows, [len(segment.tokens) for segment in self._segments])
 
-    def embed(self, table: torch.Tensor) -> torch.Tensor:
-        return table[[token for segment in self._segments for token in segment.tokens]]
+    def embed(self, table: _Matrix) -> torch.Tensor:
+        tokens = torch.tensor([token for segment in self._segments for token in segment.tokens])
+        if not self._ranks:
+            return table.weight[tokens]
+        ours = tokens // len(table.weight) == self._ranks.rank
+        return self._ranks.sum(torch.where(ours[:, None], table.weight[tokens % len(table.weight)], 0))
 
     def rms_norm(self, rows: torch.Tensor, weight: torch.Tensor, epsilon: float) -> torch.Tensor:
         return functional.rms_norm(rows, weight.shape, weight, epsilon)
 
-    def linear(self, rows: torch.Tensor, matrix: torch.Tensor) -> torch.Tensor:
-        return functional.linear(rows, matrix)
+    def linear(self, rows: torch.Tensor, matrix: _Matrix) -> torch.Tensor:
+        return functional.linear(rows, matrix.weight, matrix.bias)
 
-    def add_linear(self, residual: torch.Tensor, rows: torch.Tensor, matrix: torch.Tensor) -> torch.Tensor:
-        return residual + functional.linear(rows, matrix)
+    def add_linear(self, residual: torch.Tensor, rows: torch.Tensor, matrix: _Matrix) -> torch.Tensor:
+        product = self.linear(rows, matrix)
+        return residual + (self._ranks.sum(product) if self._ranks else product)
 
-    def swiglu(self, rows: torch.Tensor, gated: torch.Tensor) -> torch.Tensor:
-        gate, up = functional.linear(rows, gated).chunk(2, dim=-1)
+    def swiglu(self, rows: torch.Tensor, gated: _Matrix) -> torch.Tensor:
+        gate, up = self.linear(rows, gated).chunk(2, dim=-1)
         return functional.silu(gate) * up
 
-    def attention(self, qkv: torch.Tensor, layer: int) -> torch.Tensor:
+    def attention(self, qkv: torch.Tensor, layer: int, norms: HeadNorms | None = None) -> torch.Tensor:
         config = self._config
         outputs = []
         for rows, layout in zip(self._by_segment(qkv), self._layouts, strict=True):
@@ -108,6 +131,9 @@ class _Step:
             queries, keys, values = torch.split(
                 heads, [config.heads, config.kv_heads, config.kv_heads], dim=1
             )
+            if norms:
+                queries = self.rms_norm(queries, norms.query, norms.epsilon)
+                keys = self.rms_norm(keys, norms.key, norms.epsilon)
             new = torch.stack([self._rotate(keys, layout), values], dim=2)
             self._cache[layout.slots[-len(rows) :], layer] = new.to(torch.bfloat16)
             stored = self._cache[layout.slots, layer].float().transpose(0, 1)
@@ -115,18 +141,23 @@ class _Step:
                 self._rotate(queries, layout).transpose(0, 1),
                 stored[:, :, 0],
                 stored[:, :, 1],
-                attn_mask=layout.visible,
+                attn_mask=layout.visible(config.window(layer)),
                 enable_gqa=True,
             )
             outputs.append(attended.transpose(0, 1).flatten(1))
         return torch.cat(outputs)
 
     def _rotate(self, heads: torch.Tensor, layout: _Layout) -> torch.Tensor:
-        angles = layout.positions[:, None, None] * torch.tensor(self._config.rope_frequencies())
+        rope = self._config.rope
+        angles = layout.positions[:, None, None] * torch.tensor(rope.frequencies)
         first, second = heads.chunk(2, dim=-1)
-        cos, sin = angles.cos(), angles.sin()
+        cos, sin = angles.cos() * rope.scale, angles.sin() * rope.scale
         return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1)
 
     def select_outputs(self, rows: torch.Tensor) -> torch.Tensor:
         parts = zip(self._by_segment(rows), self._segments, strict=True)
         return torch.cat([part[len(part) - segment.outputs :] for part, segment in parts])
+
+    def logits(self, rows: torch.Tensor, head: _Matrix) -> torch.Tensor:
+        part = self.linear(rows, head)
+        return self._ranks.join(part)[:, : self._config.vocab_size] if self._ranks else part

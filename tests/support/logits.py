@@ -1,0 +1,35 @@
+"""Our logits and transformers', for comparing."""
+
+import itertools
+
+import torch
+from transformers import AutoModelForCausalLM
+
+from foredraft_engine.backends.cpu.backend import CpuBackend, kernel_paths
+from foredraft_engine.backends.reference.backend import ReferenceBackend
+from foredraft_engine.runner import Runner
+from foredraft_engine.step import Segment
+
+BACKENDS = [*kernel_paths(), "reference"]
+BLOCKS = [7, 2, 5, 0, 3, 6]
+
+
+def load(folder, path, **options):
+    return Runner(folder, ReferenceBackend() if path == "reference" else CpuBackend(path, 2, **options), 8)
+
+
+def our_logits(runner, tokens):
+    """A prefill in two chunks over scattered blocks, then one decoding step."""
+    borders = [0, 19, len(tokens) - 1, len(tokens)]
+    spans = itertools.pairwise(borders)
+    return torch.cat([runner.forward([Segment(tokens[a:b], BLOCKS, a, a, b - a)]).clone() for a, b in spans])
+
+
+def their_logits(folder, tokens, dtype):
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
+    with torch.no_grad():
+        return model(torch.tensor([tokens])).logits[0].float()
+
+
+def error(logits, exact):
+    return float((logits - exact).norm() / exact.norm())
