@@ -1,0 +1,1 @@
+"""The `cuda` back end: Triton kernels, replayed as CUDA graphs."""

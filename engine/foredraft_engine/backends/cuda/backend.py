@@ -1,0 +1,78 @@
+"""The `cuda` back end: bfloat16 weights, float32 sums, a bfloat16 KV cache."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import torch
+import triton
+
+from foredraft.errors import SetupError
+from foredraft_engine.backends.cuda.device import open_device
+from foredraft_engine.backends.cuda.executable import CudaExecutable
+from foredraft_engine.backends.cuda.kernels import KERNEL_VERSION
+from foredraft_engine.backends.cuda.kernels.asks import Ask
+from foredraft_engine.backends.cuda.kernels.matmul import Matrix, library_matmul, matmul
+from foredraft_engine.backends.cuda.sampler import Collect, start_sampling, to_ask
+from foredraft_engine.backends.interface import Forward, Ranks
+from foredraft_engine.config import ModelConfig
+from foredraft_engine.sampling import Choice, Draw
+
+
+class CudaBackend:
+    """Without `exact`, cuBLAS does the matrix products, and a row's bits depend on the size of its step."""
+
+    def __init__(self, device: torch.device, *, exact: bool = True) -> None:
+        self._device = open_device(device)
+        self._product = matmul if exact else library_matmul
+        products = "exact" if exact else f"inexact torch {torch.__version__}"
+        self.identity = (
+            f"cuda {self._device.architecture} v{KERNEL_VERSION} triton {triton.__version__} {products}"
+        )
+
+    def matrix(self, weight: torch.Tensor, bias: torch.Tensor | None = None) -> Matrix:
+        with self._allocating("the weights"):
+            bias = None if bias is None else self._place(bias, torch.float32)
+            return Matrix(self._place(weight, torch.bfloat16), bias)
+
+    def gated_matrix(self, gate: torch.Tensor, up: torch.Tensor) -> Matrix:
+        with self._allocating("the weights"):
+            return Matrix.interleave(self._place(gate, torch.bfloat16), self._place(up, torch.bfloat16))
+
+    def compile(
+        self, forward: Forward[Matrix], config: ModelConfig, blocks: int, ranks: Ranks | None = None
+    ) -> CudaExecutable:
+        with self._allocating("the KV cache and the graphs"):
+            executable = CudaExecutable(self._device, forward, config, blocks, self._product, ranks)
+            if self._device.compiles:
+                self._warm_up(executable, config.vocab_size)
+        return executable
+
+    def sample(self, logits: torch.Tensor, draws: Sequence[Draw]) -> list[Choice]:
+        return self.start_sampling(logits, draws)()
+
+    def start_sampling(self, logits: torch.Tensor, draws: Sequence[Draw]) -> Collect:
+        """Returns at once, with a call that waits for the choices. More steps may be queued before it."""
+        return start_sampling(self._device, logits, [to_ask(draw) for draw in draws])
+
+    def _place(self, tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+        return tensor.to(self._device.where, dtype, copy=True, memory_format=torch.contiguous_format)
+
+    def _warm_up(self, executable: CudaExecutable, vocab_size: int) -> None:
+        """Compiles the kernels that no graph holds, so that no request waits for the compiler."""
+        executable.copy_slot(0, 1)
+        executable.write_blocks([0], executable.read_blocks([0]))
+        logits = torch.zeros(1, vocab_size, dtype=torch.float32, device=self._device.where)
+        for ask in (Ask(0), Ask(0, temperature=1, top_k=1, bias={0: 1})):
+            start_sampling(self._device, logits, [ask])
+        self._device.fence()()
+
+    @contextmanager
+    def _allocating(self, what: str) -> Iterator[None]:
+        try:
+            with self._device.queue():
+                yield
+        except torch.OutOfMemoryError as error:
+            raise SetupError(
+                f"{self._device.where} ran out of memory for {what}. If another process shares it, give "
+                f"each a smaller --kv-cache-tokens. {error}"
+            ) from error

@@ -1,0 +1,174 @@
+"""Checks RoPE, the KV cache's kernels and attention, on a ragged batch over scattered blocks."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import torch
+
+from foredraft_engine.backends.cuda.checks.compare import (
+    BFLOAT16_ERROR,
+    Inputs,
+    require_close,
+    require_same_bits,
+)
+from foredraft_engine.backends.cuda.kernels import layout, pages
+from foredraft_engine.backends.cuda.kernels.attention import attend, group_rows, part_shape
+from foredraft_engine.backends.cuda.kernels.rope import rotate_and_store
+from foredraft_engine.backends.cuda.kernels.rowwise import take_rows
+from foredraft_engine.backends.cuda.plan import Limits, make_plan
+from foredraft_engine.step import Segment
+from foredraft_kv import BLOCK_SIZE, blocks_for
+
+_PADDING = 2
+_VOCAB_SIZE = 50
+# Heads, KV heads, head_dim and window.
+_SHAPES = ((7, 1, 18, None), (4, 2, 32, 70))
+_FULL_SHAPES = ((32, 8, 128, None), (16, 2, 128, 300), (9, 3, 64, None), (2, 2, 256, None))
+# The first node's slot, the rows, and the parents.
+_SEQUENCES = (
+    (0, 3, ()),
+    (530, 1, ()),
+    # A prefill across the border of a split, and a tree across the next.
+    (249, 11, ()),
+    (509, 9, (-1, 0, 0, 1, 2, 2, 4, 6, 3)),
+    # A tree that earlier steps began, as a drafter's is.
+    (61, 3, (-1, -1, 1, 0, 2, 2)),
+)
+_FULL_SEQUENCES = ((5000, 1, ()), (700, 150, ()), (2040, 40, (*range(-1, 20), *range(5, 24))))
+
+
+@dataclass(frozen=True)
+class _Row:
+    token: int
+    position: int
+    # Of the keys that it sees, its own last.
+    slots: list[int]
+
+
+class _Batch:
+    def __init__(self, inputs: Inputs) -> None:
+        sequences = _SEQUENCES + _FULL_SEQUENCES * inputs.full_size
+        lengths = [blocks_for(start + (len(parents) or rows)) for start, rows, parents in sequences]
+        self.blocks = sum(lengths) + 3
+        free = inputs.shuffled(self.blocks)
+        self.segments = [
+            Segment(
+                [token % _VOCAB_SIZE for token in inputs.shuffled(rows + _VOCAB_SIZE)[:rows]],
+                [free.pop() for _ in range(length)],
+                *(start, start + 5, (rows + 1) // 2, parents),
+            )
+            for (start, rows, parents), length in zip(sequences, lengths, strict=True)
+        ]
+        self.rows = [row for segment in self.segments for row in _rows(segment)]
+        self.limits = Limits(_VOCAB_SIZE, self.blocks, group_rows=8, spare_parts=10**6, filling_groups=100)
+
+    def plan(self, device: torch.device) -> torch.Tensor:
+        return make_plan(self.segments, len(self.rows) + _PADDING, self.limits).words.to(device)
+
+
+def _rows(segment: Segment) -> Iterator[_Row]:
+    parents = segment.parents or range(-1, len(segment.tokens) - 1)
+    for node, token in enumerate(segment.tokens, start=len(parents) - len(segment.tokens)):
+        path = [node]
+        while parents[path[0]] >= 0:
+            path.insert(0, parents[path[0]])
+        places = [*range(segment.start), *(segment.start + one for one in path)]
+        slots = [segment.blocks[at // BLOCK_SIZE] * BLOCK_SIZE + at % BLOCK_SIZE for at in places]
+        yield _Row(token, segment.position + len(path) - 1, slots)
+
+
+class _Attention:
+    """Random queries, and a cache in which every slot that no row may see holds NaN."""
+
+    def __init__(self, inputs: Inputs, batch: _Batch, shape: tuple[int, int, int, int | None]) -> None:
+        heads, kv_heads, dim, self.window = shape
+        self.name = f"attention of {heads} heads over {kv_heads} of {dim}, with a window of {self.window},"
+        self.limits = replace(batch.limits, group_rows=group_rows(heads, kv_heads))
+        self.queries = 2 * inputs.normal(len(batch.rows) + _PADDING, heads, dim, dtype=torch.bfloat16)
+        self.cache = self.queries.new_full((batch.blocks * BLOCK_SIZE, kv_heads, 2, dim), torch.nan)
+        seen = sorted({slot for row in batch.rows for slot in row.slots})
+        self.cache[seen] = inputs.normal(len(seen), kv_heads, 2, dim, dtype=torch.bfloat16)
+
+    def run(
+        self, segments: Sequence[Segment], queries: torch.Tensor, cache: torch.Tensor, limits: Limits
+    ) -> torch.Tensor:
+        plan = make_plan(segments, len(queries), limits)
+        parts = torch.full((plan.parts, *part_shape(*queries.shape[1:])), torch.nan, device=cache.device)
+        return attend(queries, cache, plan.words.to(cache.device), parts, self.window, 5, torch.float32)
+
+    def exact(self, at: int, row: _Row) -> torch.Tensor:
+        query = self.queries[at].double()
+        stored = self.cache[row.slots[-(self.window or 0) :]].double()
+        keys, values = stored.repeat_interleave(len(query) // stored.shape[1], dim=1).unbind(2)
+        weights = (torch.einsum("hd,khd->hk", query, keys) / query.shape[1] ** 0.5).softmax(1)
+        return torch.einsum("hk,khd->hd", weights, values).flatten()
+
+
+def check_attention(inputs: Inputs) -> str:
+    batch, errors = _Batch(inputs), []
+    for shape in _SHAPES + _FULL_SHAPES * inputs.full_size:
+        case = _Attention(inputs, batch, shape)
+        ours = case.run(batch.segments, case.queries, case.cache, case.limits)
+        exact = [case.exact(at, row) for at, row in enumerate(batch.rows)]
+        exact += [torch.zeros_like(exact[0])] * _PADDING
+        errors.append(require_close(case.name, ours, torch.stack(exact), BFLOAT16_ERROR))
+    return f"{len(errors)} shapes, off by {max(errors):.1e} at most"
+
+
+def check_attention_invariance(inputs: Inputs) -> str:
+    batch, compared = _Batch(inputs), 0
+    for shape in _SHAPES + _FULL_SHAPES * inputs.full_size:
+        case = _Attention(inputs, batch, shape)
+        spread = case.run(batch.segments, case.queries, case.cache, case.limits)
+        folded = case.run(batch.segments, case.queries, case.cache, replace(case.limits, spare_parts=0))
+        require_same_bits(f"{case.name} with splits on one program and on many", spread, folded)
+        for at in range(len(batch.rows) - 1, 0, -1 if inputs.full_size else -2):
+            slots = batch.rows[at].slots
+            step = Segment([0], range(blocks_for(len(slots))), len(slots) - 1, 0, 1)
+            alone = case.run([step], case.queries[at : at + 1].clone(), case.cache[slots], case.limits)
+            require_same_bits(f"{case.name} for row {at} in a batch and decoded alone", alone[0], spread[at])
+            compared += 1
+    return f"{compared} rows of prefills and trees have the bits of plain decoding"
+
+
+def check_rope(inputs: Inputs) -> str:
+    batch, errors = _Batch(inputs), []
+    count, slots = len(batch.rows), [row.slots[-1] for row in batch.rows]
+    positions = torch.tensor([row.position for row in batch.rows], device=inputs.device)
+    for at, (heads, kv_heads, dim, _) in enumerate(_SHAPES + _FULL_SHAPES * inputs.full_size):
+        qkv = inputs.normal(2, count + _PADDING, (heads + 2 * kv_heads) * dim)
+        norms = (inputs.normal(dim), inputs.normal(dim), 0.1) if at % 2 == 0 else None
+        # Fast enough to reach the angles of a long context.
+        frequencies = 200 * 0.7 ** torch.arange(dim // 2, device=inputs.device)
+        cache = qkv.new_zeros(batch.blocks * BLOCK_SIZE, kv_heads, 2, dim, dtype=torch.bfloat16)
+        queries = rotate_and_store(qkv, batch.plan(inputs.device), cache, frequencies, 1.25, norms)
+
+        whole = qkv.double().sum(0)[:count].view(count, -1, dim)
+        *turned, values = torch.split(whole, [heads, kv_heads, kv_heads], 1)
+        angles = (positions[:, None, None] * frequencies).double()
+        for kind, part in enumerate(turned):
+            if norms:
+                part = torch.nn.functional.rms_norm(part, (dim,), norms[:2][kind].double(), norms[2])
+            pairs = torch.complex(*part.chunk(2, -1)) * torch.polar(torch.full_like(angles, 1.25), angles)
+            turned[kind] = torch.cat([pairs.real, pairs.imag], -1)
+        exact = torch.zeros_like(cache, dtype=torch.float64)
+        exact[slots] = torch.stack([turned[1], values], 2)
+        errors.append(require_close(f"a query of {dim}", queries[:count], turned[0], BFLOAT16_ERROR))
+        errors.append(require_close(f"a stored key or value of {dim}", cache, exact, BFLOAT16_ERROR))
+    return f"{len(errors) // 2} shapes, off by {max(errors):.1e} at most"
+
+
+def check_copies(inputs: Inputs) -> str:
+    batch, table = _Batch(inputs), inputs.normal(20, 2100, dtype=torch.bfloat16)
+    found = take_rows(table, batch.plan(inputs.device), layout.TOKEN, len(batch.rows), first=10)
+    whole = torch.nn.functional.pad(table, (0, 0, 10, _VOCAB_SIZE - 30))
+    require_same_bits("the embedding", found, whole[[row.token for row in batch.rows]])
+
+    pool = inputs.normal(3, 9, 4100).view(torch.int32)
+    expected, sources, targets = pool.clone(), [7, 0, 3], [3, 8, 1]
+    packed = pages.gather(pool, pool.new_tensor(sources))
+    require_same_bits("gathered blocks", packed, expected[:, sources].transpose(0, 1))
+    pages.scatter(pool, pool.new_tensor(targets), packed)
+    expected[:, targets] = expected[:, sources]
+    require_same_bits("scattered blocks", pool, expected)
+    return "embeddings and blocks arrive bit for bit"

@@ -1,0 +1,89 @@
+"""Checks the matrix product, the norm and SwiGLU."""
+
+import torch
+
+from foredraft_engine.backends.cuda.checks.compare import (
+    BFLOAT16_ERROR,
+    FLOAT32_ERROR,
+    Inputs,
+    require_close,
+    require_same_bits,
+)
+from foredraft_engine.backends.cuda.kernels.matmul import Matrix, library_matmul, matmul
+from foredraft_engine.backends.cuda.kernels.rowwise import add_norm, add_parts
+
+# Outputs and inputs. The first is odd in both, and long enough to be split.
+_SHAPES = ((70, 1101), (48, 64))
+_FULL_SHAPES = ((6144, 4096), (4096, 12288), (2560, 8192))
+
+
+def _matrices(inputs: Inputs) -> list[Matrix]:
+    matrices = []
+    for outputs, width in _SHAPES + _FULL_SHAPES * inputs.full_size:
+        weight = inputs.normal(outputs, width, dtype=torch.bfloat16) / width**0.5
+        matrices += [
+            Matrix(weight),
+            Matrix(weight, inputs.normal(outputs)),
+            Matrix.interleave(*weight.chunk(2)),
+        ]
+    return matrices
+
+
+def _exact_product(rows: torch.Tensor, matrix: Matrix) -> torch.Tensor:
+    product = rows.double() @ matrix.weight.double().T + (0 if matrix.bias is None else matrix.bias)
+    return torch.nn.functional.silu(product[:, ::2]) * product[:, 1::2] if matrix.gated else product
+
+
+def _describe(matrix: Matrix) -> str:
+    return f"the product with a {'gated ' * matrix.gated}matrix of shape {tuple(matrix.weight.shape)}"
+
+
+def check_products(inputs: Inputs) -> str:
+    errors = []
+    for matrix in _matrices(inputs):
+        for count in (1, 19, 261):
+            rows = inputs.normal(count, matrix.weight.shape[1], dtype=torch.bfloat16)
+            what, exact = f"{_describe(matrix)} at {count} rows", _exact_product(rows, matrix)
+            tolerance = BFLOAT16_ERROR if matrix.gated else FLOAT32_ERROR
+            errors.append(require_close(what, matmul(rows, matrix).double().sum(0), exact, tolerance))
+            if count < 20:
+                require_close(
+                    f"{what}, by cuBLAS,", library_matmul(rows, matrix)[0], exact, 2 * BFLOAT16_ERROR
+                )
+    return f"{len(errors)} cases, off by {max(errors):.1e} at most"
+
+
+def check_product_invariance(inputs: Inputs) -> str:
+    counts = (1, 16, 17, 65, 257) + (2, 64, 128, 256, 1000) * inputs.full_size
+    for matrix in _matrices(inputs):
+        rows = inputs.normal(max(counts) + 3, matrix.weight.shape[1], dtype=torch.bfloat16)
+
+        def last_rows(count: int, rows: torch.Tensor = rows, matrix: Matrix = matrix) -> torch.Tensor:
+            # With the kernel that adds the parts in a step, but over few enough rows for the interpreter.
+            parts = matmul(rows[-count:].clone(), matrix)
+            return add_parts(parts if inputs.full_size else parts[:, -2:].contiguous())
+
+        together = last_rows(len(rows))
+        for count in counts:
+            apart = last_rows(count)
+            what = f"{_describe(matrix)}, at {count} rows and at {len(rows)}"
+            require_same_bits(what, apart, together[-len(apart) :])
+    return f"the same bits at {len(counts) + 1} sizes of step"
+
+
+def check_norm(inputs: Inputs) -> str:
+    errors = []
+    for count, width, has_residual in ((1, 54, False), (3, 4096, True), (8, 2049, True)):
+        parts, weight = inputs.normal(count, 3, width), inputs.normal(width)
+        residual = inputs.normal(3, width) if has_residual else None
+        summed, normed = add_norm(parts, residual, weight, 0.1)
+        exact = parts.double().sum(0) + (0 if residual is None else residual)
+        require_close(f"the residual of width {width}", summed, exact, FLOAT32_ERROR)
+        exact = torch.nn.functional.rms_norm(exact, (width,), weight.double(), 0.1)
+        errors.append(require_close(f"the norm of width {width}", normed, exact, BFLOAT16_ERROR))
+
+        last = add_parts(parts)[-1:].clone().unsqueeze(0)
+        alone = add_norm(last, None if residual is None else residual[-1:].clone(), weight, 0.1)
+        for single, whole in zip(alone, (summed, normed), strict=True):
+            require_same_bits(f"the norm of width {width}, alone and in a batch", single, whole[-1:])
+    return f"{len(errors)} cases, off by {max(errors):.1e} at most"

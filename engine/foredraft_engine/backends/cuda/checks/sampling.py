@@ -1,0 +1,128 @@
+"""Checks the noise and the sampler."""
+
+import math
+import random
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+import triton
+import triton.language as tl
+
+from foredraft_engine.backends.cuda.checks.compare import Inputs, Mismatch
+from foredraft_engine.backends.cuda.kernels.asks import Ask, pack
+from foredraft_engine.backends.cuda.kernels.sampling import (
+    Answer,
+    choose,
+    read_answer,
+    result_width,
+    uniform_noise,
+)
+
+# The seed, the index and the token, and the top 23 bits of the first word of Philox4x32-10.
+NOISE_VECTORS = {
+    (0, 0, 0): 0x6627E8D5 >> 9,
+    (7, 1, 499): 0x6FD3E0,
+    (2**64 - 1, 4095, 3): 0x0C23CE,
+    (2**40 + 3, 2**31 - 1, 258): 0x6AB0BA,
+}
+
+
+@triton.jit(do_not_specialize=["index"])
+def _write_noise(
+    seed: tl.tensor, index: tl.tensor, out: tl.tensor, count: tl.tensor, BLOCK: tl.constexpr
+) -> None:
+    token = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    tl.store(out + token, uniform_noise(tl.load(seed), index, token), token < count)
+
+
+def device_noise(seed: int, index: int, count: int, device: torch.device) -> torch.Tensor:
+    out, block = torch.empty(count, device=device), 8192
+    signed = torch.tensor([seed - (seed >> 63 << 64)], device=device)
+    _write_noise[(triton.cdiv(count, block),)](signed, index, out, count, block, num_warps=16)
+    return out.cpu()
+
+
+def check_noise(inputs: Inputs) -> str:
+    for (seed, index, token), bits in NOISE_VECTORS.items():
+        ours, theirs = float(device_noise(seed, index, 512, inputs.device)[token]), (bits + 0.5) / 2**23
+        if ours != theirs:
+            raise Mismatch(f"the noise for seed {seed}, index {index}, token {token} is {ours}, not {theirs}")
+    return f"{len(NOISE_VECTORS)} values equal the CPU's"
+
+
+def _sample(logits: torch.Tensor, asks: Sequence[Ask]) -> list[Answer]:
+    table = pack(asks, logits.shape[1]).to(logits.device)
+    results = choose(logits, asks, table, result_width(asks)).tolist()
+    return [read_answer(ask, result) for ask, result in zip(asks, results, strict=True)]
+
+
+def _exact_scores(raw: torch.Tensor, ask: Ask, device: torch.device) -> torch.Tensor:
+    scores, tokens = raw.clone(), [*ask.history, *ask.path]
+    for token in set(tokens):
+        scores[token] *= ask.repetition_penalty ** (-1 if raw[token] > 0 else 1)
+        if count := tokens[ask.prompt_length :].count(token):
+            scores[token] -= ask.frequency_penalty * count + ask.presence_penalty
+    for token, bias in ask.bias.items():
+        scores[token] += bias
+    if ask.temperature == 0:
+        return scores
+    order = scores.argsort(descending=True, stable=True)[: ask.top_k or None]
+    chances = (scores[order] / ask.temperature).softmax(0)
+    kept = order[(chances.cumsum(0) - chances < ask.top_p) & (chances >= ask.min_p * chances[0])]
+    noise = -(-device_noise(ask.seed, ask.index, len(raw), device).double().log()).log()
+    return torch.full_like(scores, -math.inf).scatter(0, kept, (scores + ask.temperature * noise)[kept])
+
+
+def _agrees(ours: Sequence[tuple[int, float]], exact: torch.Tensor, count: int, floor: float) -> bool:
+    best = [at for at in exact.argsort(descending=True, stable=True)[:count].tolist() if exact[at] > floor]
+    return [token for token, _ in ours] == best and all(abs(value - exact[at]) < 1e-3 for at, value in ours)
+
+
+def _cases(inputs: Inputs) -> tuple[torch.Tensor, list[Ask]]:
+    logits = 4 * inputs.normal(2, 151_936 if inputs.full_size else 4201)
+    # The second row is full of exact ties.
+    logits[1] = logits[1].round()
+    generator = random.Random(0)
+    settings = [
+        Ask(0),
+        Ask(0, temperature=1.0),
+        Ask(0, temperature=0.7, top_k=20, top_p=0.8),
+        Ask(0, temperature=1.0, top_p=0.9),
+        Ask(0, temperature=3.0, top_k=4150),
+        Ask(0, temperature=1.5, min_p=0.2),
+    ]
+    asks = []
+    for row, likely in enumerate(logits.topk(6).indices.tolist()):
+        for at, setting in enumerate(settings):
+            ask = replace(setting, row=row, seed=generator.getrandbits(64), index=at, guesses=5, logprobs=at)
+            if (at + row) % 2:
+                ask.history, ask.prompt_length, ask.path = generator.choices(likely, k=6), 3, likely[:1]
+                ask.repetition_penalty, ask.presence_penalty, ask.frequency_penalty = 1.25, 0.5, 0.25
+                ask.bias = {likely[1]: -math.inf, 7: 20.0}
+            asks.append(ask)
+    return logits, asks
+
+
+def check_sampling(inputs: Inputs) -> str:
+    logits, asks = _cases(inputs)
+    for ask, answer in zip(asks, _sample(logits, asks), strict=True):
+        raw = logits[ask.row].cpu().double()
+        scores, logprobs = _exact_scores(raw, ask, inputs.device), raw.log_softmax(0)
+        if not (
+            answer.token == scores.argmax()
+            and abs(answer.logprob - logprobs[answer.token]) < 1e-3
+            and _agrees(answer.guesses, scores.softmax(0), ask.guesses, 0)
+            and _agrees(answer.top_logprobs, logprobs, ask.logprobs or 0, -math.inf)
+        ):
+            raise Mismatch(f"{ask} should choose token {int(scores.argmax())}, and gave {answer}")
+    return f"{len(asks)} draws over {logits.shape[1]} tokens equal the reference's"
+
+
+def check_sampling_invariance(inputs: Inputs) -> str:
+    logits, asks = _cases(inputs)
+    asks = asks if inputs.full_size else asks[:4]
+    for ask, answer in zip(asks, _sample(logits, asks), strict=True):
+        if _sample(logits[ask.row : ask.row + 1].clone(), [replace(ask, row=0)]) != [answer]:
+            raise Mismatch(f"{ask} has one answer alone and another in a batch")
+    return f"{len(asks)} draws are the same alone and in a batch"

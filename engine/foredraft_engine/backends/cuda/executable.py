@@ -1,0 +1,103 @@
+"""Runs steps by replaying graphs, each for a bucket of rows, over static buffers."""
+
+import bisect
+import functools
+import math
+from collections.abc import Sequence
+
+import torch
+
+from foredraft_engine.backends.cuda.cache import KvCache
+from foredraft_engine.backends.cuda.device import Device
+from foredraft_engine.backends.cuda.kernels.attention import group_rows, part_shape
+from foredraft_engine.backends.cuda.kernels.matmul import Matrix
+from foredraft_engine.backends.cuda.operations import Context, Launcher, Product
+from foredraft_engine.backends.cuda.plan import Limits, make_plan
+from foredraft_engine.backends.interface import Forward, Ranks
+from foredraft_engine.config import ModelConfig
+from foredraft_engine.step import Segment
+
+ROW_BUCKETS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512)
+ATTENTION_PARTS_BYTES = 256 << 20
+# A prefill has many rows and few outputs, and the head is the largest matrix.
+_FEW_OUTPUTS = 16
+_PLAN_WORDS = 1 << 20
+
+
+def bucket(rows: int, outputs: int) -> tuple[int, int] | None:
+    """The rows and outputs of the smallest graph that can run a step, if there is one."""
+    if rows > ROW_BUCKETS[-1]:
+        return None
+    padded = ROW_BUCKETS[bisect.bisect_left(ROW_BUCKETS, rows)]
+    return padded, min(padded, _FEW_OUTPUTS) if outputs <= _FEW_OUTPUTS else padded
+
+
+class CudaExecutable(KvCache):
+    def __init__(
+        self,
+        device: Device,
+        forward: Forward[Matrix],
+        config: ModelConfig,
+        blocks: int,
+        product: Product,
+        ranks: Ranks | None,
+    ) -> None:
+        super().__init__(device, config, blocks)
+        self._forward = forward
+        frequencies = device.upload(torch.tensor(config.rope.frequencies, dtype=torch.float32))
+        self._context = Context(config, self.layers, frequencies, product, ranks, device.multiprocessors)
+
+        part = part_shape(config.heads, config.head_dim)
+        parts = ATTENTION_PARTS_BYTES // (4 * math.prod(part))
+        self._limits = Limits(
+            vocab_size=config.vocab_size,
+            blocks=blocks,
+            group_rows=group_rows(config.heads, config.kv_heads),
+            # Each row needs a part in any case, and one that has forked may need two more.
+            spare_parts=parts - 3 * ROW_BUCKETS[-1],
+            filling_groups=max(2, device.multiprocessors * 3 // 4 // config.kv_heads),
+        )
+        self._plan = torch.empty(_PLAN_WORDS, dtype=torch.int32, device=self.device)
+        self._parts = torch.empty(parts, *part, dtype=torch.float32, device=self.device)
+        self._logits = self._parts.new_empty(ROW_BUCKETS[-1], config.vocab_size)
+
+        # All are captured now, while no other thread uses the model, with a plan of nothing but padding.
+        # The largest go first, so that the others fit in the memory that they leave.
+        self._load_plan(make_plan([], ROW_BUCKETS[-1], self._limits).words)
+        shapes = {shape for rows in ROW_BUCKETS for outputs in (1, rows) if (shape := bucket(rows, outputs))}
+        self._graphs = {
+            shape: device.capture(functools.partial(self._launch_static, *shape))
+            for shape in sorted(shapes, reverse=True)
+        }
+
+    def run(self, segments: Sequence[Segment]) -> torch.Tensor:
+        """Only queues the step. The logits are ready for whatever is queued next."""
+        rows, outputs = sum(len(one.tokens) for one in segments), sum(one.outputs for one in segments)
+        shape = bucket(rows, outputs)
+        plan = make_plan(segments, shape[0] if shape else rows, self._limits)
+        with self._queue.queue():
+            self.flush_copies()
+            parts_fit = plan.parts <= len(self._parts)
+            if shape and parts_fit and len(plan.words) <= len(self._plan):
+                self._load_plan(plan.words)
+                self._graphs[shape]()
+                logits = self._logits
+            else:
+                # A step this large hides the cost of its launches.
+                parts = (
+                    self._parts if parts_fit else self._parts.new_empty(plan.parts, *self._parts.shape[1:])
+                )
+                logits = self._launch(
+                    self._queue.upload(plan.words), parts, rows, max(outputs, 1)
+                ).contiguous()
+        return logits.narrow(0, 0, outputs)
+
+    def _load_plan(self, words: torch.Tensor) -> None:
+        self._plan.narrow(0, 0, len(words)).copy_(self._queue.stage(words), non_blocking=True)
+
+    def _launch(self, plan: torch.Tensor, parts: torch.Tensor, rows: int, outputs: int) -> torch.Tensor:
+        logits: torch.Tensor = self._forward(Launcher(self._context, plan, parts, rows, outputs)).parts
+        return logits.squeeze(0)
+
+    def _launch_static(self, rows: int, outputs: int) -> None:
+        self._logits.narrow(0, 0, outputs).copy_(self._launch(self._plan, self._parts, rows, outputs))

@@ -1,0 +1,40 @@
+"""Arithmetic in bfloat16 that also works under Triton's interpreter, which gets it wrong if left alone."""
+
+import triton
+import triton.language as tl
+
+INTERPRETED: bool = triton.knobs.runtime.interpret
+_INTERPRETED = tl.constexpr(INTERPRETED)
+
+# For every launch. Left free, the compiler could fuse a multiply with an add in one variant of a formula and
+# not in another, and so round them differently.
+STRICT = {"enable_fp_fusion": False}
+
+
+@triton.jit
+def dot(left: tl.tensor, right: tl.tensor, total: tl.tensor) -> tl.tensor:
+    """Returns the float32 `total + left @ right` for bfloat16 operands."""
+    if _INTERPRETED:
+        # In float64, so that the order in which the host's BLAS adds does not show.
+        left, right = left.to(tl.float32).to(tl.float64), right.to(tl.float32).to(tl.float64)
+        total += tl.dot(left, right, out_dtype=tl.float64).to(tl.float32)
+    else:
+        total = tl.dot(left, right, total)
+    return total
+
+
+@triton.jit
+def to_bfloat16(values: tl.tensor) -> tl.tensor:
+    """Rounds float32 to the nearest, ties to even. The interpreter's own cast truncates."""
+    if _INTERPRETED:
+        bits = values.to(tl.uint32, bitcast=True)
+        rounded = ((bits + 0x7FFF + ((bits >> 16) & 1)) >> 16).to(tl.uint16).to(tl.bfloat16, bitcast=True)
+    else:
+        rounded = values.to(tl.bfloat16)
+    return rounded
+
+
+@triton.jit
+def load_float(word: tl.tensor) -> tl.tensor:
+    """Reads a float32 from an array of int32."""
+    return tl.load(word).to(tl.float32, bitcast=True)

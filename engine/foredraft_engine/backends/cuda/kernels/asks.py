@@ -1,0 +1,98 @@
+"""What the sampling kernels are asked, and its form as one int32 array: records, then lists."""
+
+import math
+import struct
+from array import array
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+import torch
+import triton.language as tl
+
+ROW = tl.constexpr(0)
+INDEX = tl.constexpr(1)
+# Two words.
+SEED = tl.constexpr(2)
+GUESSES = tl.constexpr(4)
+# -1 if not even the choice's own is wanted.
+LOGPROBS = tl.constexpr(5)
+FILTERED = tl.constexpr(6)
+TOP_K = tl.constexpr(7)
+HISTORY_AT = tl.constexpr(8)
+HISTORY_LENGTH = tl.constexpr(9)
+PROMPT_LENGTH = tl.constexpr(10)
+PATH_AT = tl.constexpr(11)
+PATH_LENGTH = tl.constexpr(12)
+# Tokens, then as many float32 biases.
+BIAS_AT = tl.constexpr(13)
+BIAS_LENGTH = tl.constexpr(14)
+# The rest are float32.
+TEMPERATURE = tl.constexpr(15)
+TOP_P = tl.constexpr(16)
+# How far below the best logit min-p cuts.
+MIN_P_GAP = tl.constexpr(17)
+REPETITION = tl.constexpr(18)
+PRESENCE = tl.constexpr(19)
+FREQUENCY = tl.constexpr(20)
+RECORD = tl.constexpr(21)
+
+_FORMAT = struct.Struct("=iIQ11i6f")
+# Its inverse still fits a float32.
+_MIN_TEMPERATURE = 1e-30
+
+
+@dataclass(slots=True)
+class Ask:
+    """A `Draw` in plain values. `history` and `path` are empty unless there are penalties."""
+
+    row: int
+    index: int = 0
+    seed: int = 0
+    temperature: float = 0.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    history: Sequence[int] = ()
+    prompt_length: int = 0
+    path: Sequence[int] = ()
+    bias: Mapping[int, float] = field(default_factory=dict)
+    logprobs: int | None = None
+    guesses: int = 0
+
+    @property
+    def filtered(self) -> bool:
+        return self.temperature > 0 and (self.top_k > 0 or self.top_p < 1 or self.min_p > 0)
+
+    @property
+    def edited(self) -> bool:
+        return bool(self.history or self.path or self.bias)
+
+
+def pack(asks: Sequence[Ask], vocab_size: int) -> torch.Tensor:
+    words = array("i", bytes(len(asks) * _FORMAT.size))
+    # The rows of one request's draft share their history, which can be long.
+    history_at: dict[int, int] = {}
+
+    def append(values: Sequence[int]) -> int:
+        words.fromlist(list(values))
+        return len(words) - len(values)
+
+    for place, ask in enumerate(asks):
+        if id(ask.history) not in history_at:
+            history_at[id(ask.history)] = append(ask.history)
+        path_at, bias_at = append(ask.path), append(list(ask.bias))
+        words.frombytes(array("f", ask.bias.values()).tobytes())
+        temperature = ask.temperature and max(ask.temperature, _MIN_TEMPERATURE)
+        _FORMAT.pack_into(
+            *(words, place * _FORMAT.size, ask.row, ask.index, ask.seed, ask.guesses),
+            *(-1 if ask.logprobs is None else ask.logprobs, ask.filtered),
+            ask.top_k if ask.top_k < vocab_size else 0,
+            *(history_at[id(ask.history)], len(ask.history), ask.prompt_length, path_at, len(ask.path)),
+            *(bias_at, len(ask.bias), temperature, ask.top_p),
+            -temperature * math.log(ask.min_p) if ask.min_p > 0 else math.inf,
+            *(ask.repetition_penalty, ask.presence_penalty, ask.frequency_penalty),
+        )
+    return torch.frombuffer(words, dtype=torch.int32)

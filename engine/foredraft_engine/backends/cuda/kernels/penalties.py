@@ -1,0 +1,78 @@
+"""Applies penalties and bias to logits."""
+
+import torch
+import triton
+import triton.language as tl
+
+from foredraft_engine.backends.cuda.kernels import asks
+from foredraft_engine.backends.cuda.kernels.arithmetic import STRICT, load_float
+from foredraft_engine.backends.cuda.kernels.ranking import bounded
+
+_BLOCK = 2048
+
+
+@triton.jit
+def _count(
+    marks: tl.tensor,
+    tokens: tl.tensor,
+    length: tl.tensor,
+    prompt_length: tl.tensor,
+    vocab: tl.tensor,
+    BLOCK: tl.constexpr,
+) -> None:
+    """A mark's lowest bit says that the token is in the prompt, and the rest count it in the output."""
+    for first in range(0, length, BLOCK):
+        at = first + tl.arange(0, BLOCK)
+        token = tl.load(tokens + at, at < length, -1)
+        known = (token >= 0) & (token < vocab)
+        tl.atomic_or(marks + token, 1, known & (at < prompt_length), sem="relaxed")
+        tl.atomic_add(marks + token, 2, known & (at >= prompt_length), sem="relaxed")
+
+
+@triton.jit
+def _spread_edits(table: tl.tensor, edits: tl.tensor, vocab: tl.tensor, BLOCK: tl.constexpr) -> None:
+    ask, marks = table + tl.program_id(0) * asks.RECORD, edits + tl.program_id(0).to(tl.int64) * 2 * vocab
+    history, path = table + tl.load(ask + asks.HISTORY_AT), table + tl.load(ask + asks.PATH_AT)
+    _count(
+        marks, history, tl.load(ask + asks.HISTORY_LENGTH), tl.load(ask + asks.PROMPT_LENGTH), vocab, BLOCK
+    )
+    _count(marks, path, tl.load(ask + asks.PATH_LENGTH), 0, vocab, BLOCK)
+    biased, length = table + tl.load(ask + asks.BIAS_AT), tl.load(ask + asks.BIAS_LENGTH)
+    for first in range(0, length, BLOCK):
+        at = first + tl.arange(0, BLOCK)
+        token = tl.load(biased + at, at < length, -1)
+        bias = tl.load(biased + length + at, at < length, 0)
+        tl.store(marks + vocab + token, bias, (token >= 0) & (token < vocab))
+
+
+@triton.jit
+def _adjust(
+    logits: tl.tensor,
+    table: tl.tensor,
+    edits: tl.tensor,
+    scores: tl.tensor,
+    vocab: tl.tensor,
+    BLOCK: tl.constexpr,
+) -> None:
+    place, token = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    ask, exists = table + place * asks.RECORD, token < vocab
+    score = tl.load(logits + tl.load(ask + asks.ROW).to(tl.int64) * vocab + token, exists, 0)
+    if edits is not None:
+        marks = tl.load(edits + place * 2 * vocab + token, exists, 0)
+        bias = tl.load(edits + (place * 2 + 1) * vocab + token, exists, 0).to(tl.float32, bitcast=True)
+        repetition, count = load_float(ask + asks.REPETITION), marks >> 1
+        score = tl.where(marks > 0, tl.where(score > 0, score / repetition, score * repetition), score)
+        penalty = load_float(ask + asks.FREQUENCY) * count.to(tl.float32) + load_float(ask + asks.PRESENCE)
+        score = tl.where(count > 0, score - penalty, score) + bias
+    tl.store(scores + place * vocab + token, bounded(score), exists)
+
+
+def adjust(logits: torch.Tensor, table: torch.Tensor, count: int, *, edited: bool) -> torch.Tensor:
+    """Returns scores `[ask, token]`. `edited` says whether any of the asks has penalties or a bias."""
+    vocab, edits = logits.shape[1], None
+    if edited:
+        edits = table.new_zeros(count, 2, vocab)
+        _spread_edits[(count,)](table, edits, vocab, 256, **STRICT)
+    scores = logits.new_empty(count, vocab)
+    _adjust[count, triton.cdiv(vocab, _BLOCK)](logits, table, edits, scores, vocab, _BLOCK, **STRICT)
+    return scores

@@ -1,0 +1,57 @@
+"""Sizes the KV cache from the device's free memory."""
+
+import os
+
+import torch
+
+from foredraft.errors import SetupError
+from foredraft_engine.backends.cuda.device import open_device
+from foredraft_engine.backends.cuda.executable import ATTENTION_PARTS_BYTES, ROW_BUCKETS
+from foredraft_engine.backends.cuda.sampler import DRAWS_AT_ONCE
+from foredraft_engine.config import ModelConfig
+from foredraft_kv import BLOCK_SIZE, blocks_for
+
+_LARGEST_STEP = 8192
+# Compiled kernels, graphs, NCCL's buffers, blocks in transit, and what the allocator wastes.
+_OVERHEAD_BYTES = 1 << 30
+# More would only hold old prefixes, and a small model would crowd out whatever shares its GPU.
+_DEFAULT_CONTEXTS = 64
+# A default cache smaller than this is not worth serving from.
+_FEWEST_TOKENS = 1024
+
+
+def free_bytes(device: torch.device) -> int:
+    if device.type != "cuda":
+        return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    torch.cuda.empty_cache()
+    return torch.cuda.mem_get_info(device)[0]
+
+
+def working_bytes(config: ModelConfig, ranks: int = 1) -> int:
+    """An estimate of what one rank needs besides its weights and its KV cache."""
+    shard = config.shard(ranks - 1, ranks)
+    heads = (len(shard.heads) + 2 * len(shard.kv_heads)) * config.head_dim
+    row = 4 * (4 + ranks) * config.hidden_size + 10 * heads + 4 * len(shard.inner)
+    # Two copies of the logits in a graph, and twenty bytes a token for each draw being sampled.
+    vocabulary = (8 * ROW_BUCKETS[-1] + 20 * DRAWS_AT_ONCE) * config.vocab_size
+    return _LARGEST_STEP * row + vocabulary + ATTENTION_PARTS_BYTES + _OVERHEAD_BYTES
+
+
+def count_blocks(config: ModelConfig, device: torch.device, tokens: int | None, ranks: int = 1) -> int:
+    """Call it before the weights load, with the whole model's config. No `tokens` means what fits."""
+    free = free_bytes(open_device(device).where)
+    weights, working = config.weight_bytes(ranks), working_bytes(config, ranks)
+    token_bytes = config.narrowed(config.shard(ranks - 1, ranks)).kv_bytes_per_token
+    fitting = (free - weights - working) // (token_bytes * BLOCK_SIZE)
+    needed = blocks_for(tokens or min(_FEWEST_TOKENS, config.context_length))
+    if needed > fitting:
+        advice = "spread the model over more GPUs with --tp, free this one's memory, or use a larger one"
+        if fitting > 0:
+            advice = f"pass --kv-cache-tokens {fitting * BLOCK_SIZE} or less, or {advice}"
+        raise SetupError(
+            f"the model does not fit on {device}, which has {free / 1e9:.1f} GB free: it needs "
+            f"{weights / 1e9:.1f} GB for weights, {working / 1e9:.1f} GB to work in, and "
+            f"{needed * BLOCK_SIZE * token_bytes / 1e9:.1f} GB for a KV cache of {needed * BLOCK_SIZE} "
+            f"tokens; {advice}"
+        )
+    return needed if tokens else min(fitting, blocks_for(_DEFAULT_CONTEXTS * config.context_length))

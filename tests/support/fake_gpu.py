@@ -1,0 +1,98 @@
+"""Runs the `cuda` back end on fake CUDA tensors, which hold no data, and records its launches.
+
+Fake tensors refuse to mix devices, and to be read on the host.
+"""
+
+from contextlib import contextmanager
+from dataclasses import dataclass
+from types import SimpleNamespace
+from unittest import mock
+
+import torch
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.overrides import TorchFunctionMode
+from triton.backends.compiler import GPUTarget
+from triton.runtime import jit
+
+from foredraft_engine.backends.cuda import backend
+from foredraft_engine.backends.cuda.device import Device
+
+
+@dataclass(frozen=True)
+class Pointer:
+    dtype: torch.dtype
+    offset: int
+
+    def data_ptr(self):
+        return self.offset
+
+
+@dataclass(frozen=True)
+class Launch:
+    kernel: jit.JITFunction
+    arguments: tuple
+    options: tuple
+
+    def compile(self, capability):
+        """Specialises and compiles the kernel just as its launch would on that chip."""
+        target = GPUTarget("cuda", capability, 32)
+        chip = SimpleNamespace(
+            get_current_device=lambda: capability,
+            get_current_stream=lambda device: 0,
+            get_current_target=lambda: target,
+        )
+        with mock.patch.object(jit, "driver", SimpleNamespace(active=chip)):
+            return self.kernel.run(*self.arguments, grid=(1,), warmup=True, **dict(self.options))
+
+
+class FakeGpu(Device):
+    architecture = "fake"
+    multiprocessors = 132
+    compiles = True
+
+    def __init__(self):
+        super().__init__(torch.device("cuda", 0))
+        self.launches = []
+        self.downloads = 0
+
+    def download(self, tensor):
+        self.downloads += 1
+        return tensor
+
+    def capture(self, work):
+        work()
+        return lambda: None
+
+
+class _WithoutDeviceGuards(TorchFunctionMode):
+    """Two of a tensor's methods select its device first, which a build of torch for CPUs cannot."""
+
+    def __torch_function__(self, function, types, arguments=(), keywords=None):
+        if function in (torch.Tensor.copy_, torch.Tensor.contiguous):
+            function = getattr(torch.ops.aten, function.__name__)
+        return function(*arguments, **keywords or {})
+
+
+@contextmanager
+def fake_gpu():
+    gpu = FakeGpu()
+
+    def describe(argument):
+        if not isinstance(argument, torch.Tensor):
+            return argument
+        assert argument.device == gpu.where
+        assert argument.is_contiguous()
+        return Pointer(argument.dtype, argument.storage_offset() * argument.element_size() % 16)
+
+    def record(kernel, *arguments, grid, warmup, **options):
+        assert 0 < grid[0] < 2**31
+        assert all(0 < size < 2**16 for size in grid[1:])
+        gpu.launches.append(Launch(kernel, tuple(map(describe, arguments)), tuple(options.items())))
+
+    with (
+        FakeTensorMode(allow_non_fake_inputs=True),
+        _WithoutDeviceGuards(),
+        mock.patch.object(jit.JITFunction, "run", record),
+        mock.patch.object(backend, "open_device", lambda where: gpu),
+    ):
+        yield gpu

@@ -1,0 +1,40 @@
+"""The process in which tests run under Triton's interpreter."""
+
+import dataclasses
+import functools
+import os
+import runpy
+import traceback
+
+_load = functools.cache(runpy.run_path)
+
+
+def start():
+    os.environ["TRITON_INTERPRET"] = "1"
+
+
+@functools.cache
+def speed_up():
+    """Halves the time. Triton would patch its language anew in every call, and check sums in 64 bits."""
+    import torch
+    import triton.language as tl
+    from triton.runtime import interpreter
+
+    from foredraft_engine.backends.cuda.kernels.arithmetic import dot
+
+    torch.set_num_threads(1)
+    builder = interpreter.interpreter_builder
+    builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
+    for function in (tl.sum, dot):
+        interpreter._patch_lang(function.fn)
+    interpreter._patch_lang = lambda function: interpreter._LangPatchScope()
+
+
+def run_test(path, name, arguments):
+    """Returns the traceback of a failure. It goes as text, because not every exception can be pickled."""
+    try:
+        speed_up()
+        _load(path)[name](**arguments)
+    except BaseException:
+        return traceback.format_exc()
+    return None
