@@ -15,6 +15,8 @@ lint:
     # Generate and GenerateStream take the same request.
     RPC_REQUEST_RESPONSE_UNIQUE:
       - proto/foredraft_proto/v1/generation.proto
+      # A router passes Cancel on to the verifiers as it is.
+      - proto/foredraft_proto/internal
     RPC_REQUEST_STANDARD_NAME:
       - proto/foredraft_proto/v1/generation.proto
 breaking:

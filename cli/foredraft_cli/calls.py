@@ -1,4 +1,4 @@
-"""`foredraft generate` and `foredraft status`."""
+"""`foredraft generate`."""
 
 import json
 import sys
@@ -7,9 +7,9 @@ from typing import Annotated
 
 import typer
 
-from foredraft import Client, ForedraftError, InvalidRequestError
+from foredraft import Client, InvalidRequestError
 from foredraft_cli import flags
-from foredraft_cli.display import print_table, show
+from foredraft_cli.display import show
 
 
 def _read_standard_input() -> str:
@@ -50,24 +50,3 @@ def generate(
         "seed": answer.seed,
     }
     print(json.dumps(report))
-
-
-def status(address: flags.Address = flags.ADDRESS, as_json: flags.Json = False) -> None:
-    """List the cluster's processes. Exits with 0 if it can serve."""
-    try:
-        with Client(address) as client:
-            cluster = client.status()
-    except ForedraftError:
-        if as_json:
-            print(json.dumps({"ready": False, "members": []}))
-        raise
-    if as_json:
-        print(json.dumps(asdict(cluster)))
-    else:
-        rows = [("ROLE", "ADDRESS", "PID", "RUNNING", "KV BLOCKS", "MODEL", "STATE")]
-        for one in cluster.members:
-            blocks = f"{one.kv_blocks_used}/{one.kv_blocks_total}" if one.kv_blocks_total else "-"
-            state = one.problem or "ready"
-            rows.append((one.role, one.address, str(one.pid), str(one.running), blocks, one.model, state))
-        print_table(rows)
-    raise typer.Exit(0 if cluster.ready else 1)

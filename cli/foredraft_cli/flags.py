@@ -2,6 +2,7 @@
 
 import enum
 import re
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -12,6 +13,12 @@ HTTP_PORT = 8000
 ADDRESS = f"{HOST}:{PORT}"
 STEP_TOKENS = 256
 REQUEST_TIMEOUT = 3600
+DRAIN_TIMEOUT = 600
+FAILOVER_TIMEOUT = 15
+STALL_TIMEOUT = 300
+MAX_REQUESTS = 512
+REDIS_VARIABLE = "FOREDRAFT_REDIS_URL"
+NO_REDIS = "off"
 
 
 class Speculation(enum.StrEnum):
@@ -23,6 +30,12 @@ class Speculation(enum.StrEnum):
 class Weights(enum.StrEnum):
     int8 = "int8"
     bfloat16 = "bfloat16"
+
+
+class LogStyle(enum.StrEnum):
+    auto = "auto"
+    text = "text"
+    json = "json"
 
 
 class BackendName(enum.StrEnum):
@@ -109,6 +122,40 @@ Kernels = Annotated[
     str | None,
     typer.Option(help="avx512bf16, avx512vnni, avx512, avx2 or portable. Default: the first that runs."),
 ]
+
+Redis = Annotated[
+    str | None,
+    typer.Option(
+        metavar="URL|off", envvar=REDIS_VARIABLE, help="The Redis that holds the shared prefix cache."
+    ),
+]
+SecretFile = Annotated[
+    Path | None,
+    typer.Option(help="Holds the cluster secret. Default: FOREDRAFT_CLUSTER_SECRET, or this user's own."),
+]
+Deployment = Annotated[
+    str | None, typer.Option(metavar="NAME", help="Processes with the same name find each other in Redis.")
+]
+Advertise = Annotated[
+    str | None, typer.Option(metavar="HOST", help="Where peers reach this process. Default: --host.")
+]
+MetricsPort = Annotated[
+    int, typer.Option(min=0, max=65535, help="The port for /metrics. 0 takes a free one.")
+]
+MaxRequests = Annotated[
+    int, typer.Option(min=1, help="The most choices that a verifier holds, queued or not.")
+]
+DrainTimeout = Annotated[
+    int,
+    typer.Option(min=0, max=10**9, metavar="SECONDS", help="The longest wait for work to end after SIGTERM."),
+]
+FailoverTimeout = Annotated[
+    int, typer.Option(min=0, max=10**9, metavar="SECONDS", help="How long a stream waits without a verifier.")
+]
+StallTimeout = Annotated[
+    int, typer.Option(min=1, max=10**9, metavar="SECONDS", help="A process ends if one step takes longer.")
+]
+LogFormat = Annotated[LogStyle, typer.Option(help="`auto` is text on a terminal, and JSON lines elsewhere.")]
 Supervised = Annotated[bool, typer.Option("--supervised", hidden=True)]
 
 Address = Annotated[str, typer.Option(metavar="HOST:PORT", callback=check_address, help="The router.")]

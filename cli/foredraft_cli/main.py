@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from foredraft.errors import ForedraftError
-from foredraft_cli import calls, chat, roles, serve
+from foredraft_cli import calls, chat, controls, roles, serve, status
 from foredraft_cli.bench import command as bench
 
 app = typer.Typer(
@@ -19,7 +19,9 @@ for _command in (
     serve.serve,
     calls.generate,
     chat.chat,
-    calls.status,
+    status.status,
+    controls.cancel,
+    controls.switch,
     bench.bench,
     roles.router,
     roles.drafter,

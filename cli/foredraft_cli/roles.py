@@ -1,11 +1,5 @@
 """The commands that run one role each. They import their services late, so that other commands start fast."""
 
-import asyncio
-import logging
-import os
-import sys
-import threading
-from contextlib import AbstractAsyncContextManager
 from typing import Annotated
 
 import typer
@@ -13,35 +7,11 @@ import typer
 from foredraft import rpc
 from foredraft.errors import SetupError
 from foredraft.model_files import locate
+from foredraft.settings import PodSettings
 from foredraft_cli import flags
-from foredraft_cli.flags import Weights
-
-
-def _begin(role: str, supervised: bool, *endpoints: rpc.Endpoint) -> None:
-    logging.basicConfig(format=f"[{role}] %(message)s", level=logging.WARNING)
-    level = logging.DEBUG if os.environ.get("FOREDRAFT_DEBUG") else logging.INFO
-    for package in ("cli", "router", "verifier", "drafter"):
-        logging.getLogger(f"foredraft_{package}").setLevel(level)
-    if supervised:
-        threading.Thread(target=_exit_with_supervisor, daemon=True).start()
-    for endpoint in endpoints:
-        endpoint.check()
-
-
-def _exit_with_supervisor() -> None:
-    # The supervisor holds the other end of standard input, which closes however it dies.
-    while os.read(sys.stdin.fileno(), 1):
-        pass
-    os._exit(1)
-
-
-def _run(service: AbstractAsyncContextManager[str | tuple[str, ...]]) -> None:
-    async def until_terminated() -> None:
-        async with service as addresses:
-            print("listening on", *([addresses] if isinstance(addresses, str) else addresses), flush=True)
-            await rpc.termination()
-
-    asyncio.run(until_terminated())
+from foredraft_cli.flags import LogStyle, Weights
+from foredraft_cli.redis_settings import redis_settings
+from foredraft_cli.role_process import begin, run
 
 
 def _check_addresses(addresses: list[str] | None) -> list[str]:
@@ -51,9 +21,9 @@ def _check_addresses(addresses: list[str] | None) -> list[str]:
 def router(
     model: flags.Model,
     verifier: Annotated[
-        list[str],
+        list[str] | None,
         typer.Option(metavar="HOST:PORT", callback=_check_addresses, help="Once for each verifier."),
-    ],
+    ] = None,
     drafter: Annotated[
         list[str] | None,
         typer.Option(metavar="HOST:PORT", callback=_check_addresses, help="Once for each drafter."),
@@ -65,23 +35,35 @@ def router(
     http_port: flags.HttpPort = flags.HTTP_PORT,
     insecure: flags.Insecure = False,
     request_timeout: flags.RequestTimeout = flags.REQUEST_TIMEOUT,
+    failover_timeout: flags.FailoverTimeout = flags.FAILOVER_TIMEOUT,
+    redis: flags.Redis = None,
+    secret_file: flags.SecretFile = None,
+    deployment: flags.Deployment = None,
+    drain_timeout: flags.DrainTimeout = flags.DRAIN_TIMEOUT,
+    log_format: flags.LogFormat = LogStyle.auto,
     supervised: flags.Supervised = False,
 ) -> None:
     """Run a router alone. It needs the model's tokenizer, not its weights."""
     grpc_endpoint, http_endpoint = rpc.Endpoint(host, port, insecure), rpc.Endpoint(host, http_port, insecure)
-    _begin("router", supervised, grpc_endpoint, http_endpoint)
+    if not verifier and deployment is None:
+        raise SetupError("a router needs --verifier HOST:PORT, or --redis URL with --deployment NAME")
+    begin("router", log_format, supervised, grpc_endpoint, http_endpoint)
+    shared = redis_settings(redis, secret_file, deployment) if deployment is not None else None
     from foredraft_router.server import serve_router
 
-    _run(
+    run(
         serve_router(
             locate(model, weights=False, revision=revision),
             served_name or model,
-            verifiers=verifier,
+            verifiers=verifier or [],
             drafters=drafter or [],
+            redis=shared,
             grpc_endpoint=grpc_endpoint,
             http_endpoint=http_endpoint,
             request_seconds=request_timeout,
-        )
+            failover_seconds=failover_timeout,
+        ),
+        drain_timeout,
     )
 
 
@@ -102,18 +84,28 @@ def drafter(
     no_exact: flags.NoExact = False,
     backend: flags.Backend = None,
     kernels: flags.Kernels = None,
+    advertise: flags.Advertise = None,
+    http_port: flags.MetricsPort = 0,
+    stall_timeout: flags.StallTimeout = flags.STALL_TIMEOUT,
+    redis: flags.Redis = None,
+    secret_file: flags.SecretFile = None,
+    deployment: flags.Deployment = None,
+    drain_timeout: flags.DrainTimeout = flags.DRAIN_TIMEOUT,
+    log_format: flags.LogFormat = LogStyle.auto,
     supervised: flags.Supervised = False,
 ) -> None:
     """Run a drafter alone. MODEL is the draft model."""
     endpoint = rpc.Endpoint(host, port, insecure)
-    _begin("drafter", supervised, endpoint)
+    begin("drafter", log_format, supervised, endpoint, rpc.Endpoint(host, http_port, insecure))
+    shared = redis_settings(redis, secret_file, deployment)
+    settings = PodSettings(shared, advertise or "", http_port, stall_timeout)
     from foredraft_cli.loading import Compute
     from foredraft_cli.wiring import load_draft_model
     from foredraft_drafter.server import serve_drafter
 
     compute = Compute(backend, kernels, threads, kv_cache_tokens, draft_weights, device, exact=not no_exact)
     proposer = load_draft_model(str(locate(model, weights=True, revision=revision)), compute)
-    _run(serve_drafter(proposer, served_name or model, endpoint, overlap=overlap))
+    run(serve_drafter(proposer, served_name or model, endpoint, settings, overlap=overlap), drain_timeout)
 
 
 def verifier(
@@ -130,6 +122,10 @@ def verifier(
     host: flags.Host = flags.HOST,
     port: flags.Port = 50061,
     insecure: flags.Insecure = False,
+    prefill_only: Annotated[
+        bool, typer.Option("--prefill-only", help="Read long prompts, and pass them to other verifiers.")
+    ] = False,
+    max_requests: flags.MaxRequests = flags.MAX_REQUESTS,
     step_tokens: flags.StepTokens = flags.STEP_TOKENS,
     draft_tokens: flags.DraftTokens = None,
     draft_weights: flags.DraftWeights = Weights.int8,
@@ -139,13 +135,23 @@ def verifier(
     no_exact: flags.NoExact = False,
     backend: flags.Backend = None,
     kernels: flags.Kernels = None,
+    advertise: flags.Advertise = None,
+    http_port: flags.MetricsPort = 0,
+    stall_timeout: flags.StallTimeout = flags.STALL_TIMEOUT,
+    redis: flags.Redis = None,
+    secret_file: flags.SecretFile = None,
+    deployment: flags.Deployment = None,
+    drain_timeout: flags.DrainTimeout = flags.DRAIN_TIMEOUT,
+    log_format: flags.LogFormat = LogStyle.auto,
     supervised: flags.Supervised = False,
 ) -> None:
     """Run a verifier alone."""
     if not draft and (draft_revision or draft_device):
         raise SetupError("--draft-revision and --draft-device need --draft")
     endpoint = rpc.Endpoint(host, port, insecure)
-    _begin("verifier", supervised, endpoint)
+    begin("verifier", log_format, supervised, endpoint, rpc.Endpoint(host, http_port, insecure))
+    shared = redis_settings(redis, secret_file, deployment)
+    settings = PodSettings(shared, advertise or "", http_port, stall_timeout)
     from foredraft_cli.loading import Compute
     from foredraft_cli.wiring import run_verifier
 
@@ -160,15 +166,19 @@ def verifier(
         tp=tp,
         ray=ray,
     )
-    _run(
+    run(
         run_verifier(
             str(locate(model, weights=True, revision=revision)),
             served_name or model,
             endpoint,
             compute,
+            settings,
             step_tokens=step_tokens,
             draft_tokens=draft_tokens,
             colocated_draft=draft and str(locate(draft, weights=True, revision=draft_revision)),
             draft_weights=draft_weights,
-        )
+            max_requests=max_requests,
+            prefill_only=prefill_only,
+        ),
+        drain_timeout,
     )

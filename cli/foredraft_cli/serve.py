@@ -2,19 +2,19 @@
 
 import asyncio
 import enum
-from collections.abc import Mapping, Sequence
 from typing import Annotated
 
 import typer
 
 from foredraft import rpc
-from foredraft.errors import ForedraftError, SetupError
+from foredraft.errors import SetupError
 from foredraft.model_files import check_same_tokenizer, locate
 from foredraft_cli import flags
-from foredraft_cli.flags import Weights
-from foredraft_cli.greeting import show_sample, show_usage
+from foredraft_cli.flags import LogStyle, Weights
+from foredraft_cli.launcher import Launcher
 from foredraft_cli.machine import count_cores
-from foredraft_cli.supervisor import Child, say
+from foredraft_cli.redis_settings import redis_settings
+from foredraft_cli.supervisor import RoleChild
 from foredraft_engine.config import ModelConfig
 
 
@@ -37,49 +37,6 @@ def _fetch(
     return str(locate(model, weights=True, revision=revision)), draft
 
 
-async def _run_cluster(
-    workers: Sequence[Child], folder: str, router_flags: Mapping[str, object], demo: bool
-) -> None:
-    children = list(workers)
-    tasks: list[asyncio.Task[None]] = []
-    try:
-        # Drafters first: each process times its own steps as it starts, and needs the cores for that.
-        for role in ("drafter", "verifier"):
-            tasks = [asyncio.create_task(child.start()) for child in workers if child.role == role]
-            await asyncio.gather(*tasks)
-        peers = {
-            role: [one.addresses[0] for one in workers if one.role == role]
-            for role in ("verifier", "drafter")
-        }
-        router = Child("router", folder, {**router_flags, **peers})
-        children.append(router)
-        await router.start()
-        tasks = [asyncio.create_task(child.keep_running()) for child in children]
-        if demo:
-            try:
-                await show_sample(router.addresses[0])
-            except ForedraftError as error:
-                say(f"the sample failed: {error}")
-        show_usage(str(router_flags["served-name"]), *router.addresses)
-        await asyncio.gather(*tasks)
-    finally:
-        for task in tasks:
-            task.cancel()
-        await asyncio.gather(*(child.stop() for child in children))
-
-
-async def _until_terminated(
-    workers: Sequence[Child], folder: str, router_flags: Mapping[str, object], demo: bool
-) -> None:
-    signalled = asyncio.create_task(rpc.termination())
-    cluster = asyncio.create_task(_run_cluster(workers, folder, router_flags, demo))
-    await asyncio.wait([cluster, signalled], return_when=asyncio.FIRST_COMPLETED)
-    cluster.cancel()
-    await asyncio.wait([cluster])
-    if not cluster.cancelled():
-        cluster.result()
-
-
 def serve(
     model: flags.Model,
     draft: Annotated[
@@ -96,7 +53,17 @@ def serve(
     ray: flags.Ray = None,
     revision: flags.Revision = None,
     draft_revision: flags.DraftRevision = None,
-    redis: Annotated[str | None, typer.Option(metavar="URL", help="Not implemented.")] = None,
+    prefill_verifiers: Annotated[
+        int, typer.Option(min=0, max=256, help="Further verifiers that only read long prompts.")
+    ] = 0,
+    redis: flags.Redis = None,
+    secret_file: flags.SecretFile = None,
+    deployment: flags.Deployment = None,
+    drain_timeout: flags.DrainTimeout = flags.DRAIN_TIMEOUT,
+    log_format: flags.LogFormat = LogStyle.auto,
+    max_requests: flags.MaxRequests = flags.MAX_REQUESTS,
+    failover_timeout: flags.FailoverTimeout = flags.FAILOVER_TIMEOUT,
+    stall_timeout: flags.StallTimeout = flags.STALL_TIMEOUT,
     served_name: flags.ServedName = None,
     host: flags.Host = flags.HOST,
     port: flags.Port = flags.PORT,
@@ -120,8 +87,7 @@ def serve(
     """Run a whole cluster on this machine. Ctrl-C ends all of it."""
     if not draft and (draft_revision or draft_device):
         raise SetupError("--draft-revision and --draft-device need --draft")
-    if redis:
-        raise SetupError("--redis is not implemented: each process has a prefix cache of its own")
+    redis_settings(redis, secret_file, deployment)
     remote = draft is not None and placement == Placement.remote
     if drafters and not remote:
         raise SetupError("--drafters needs --draft, with --placement remote")
@@ -131,9 +97,16 @@ def serve(
         rpc.Endpoint(host, http_port, insecure).check()
     folder, draft_folder = _fetch(model, revision, draft, draft_revision, tp)
 
-    shared = {
+    every_role = {
+        "secret-file": secret_file if redis else None,
+        "deployment": deployment,
+        "drain-timeout": drain_timeout,
+        "log-format": log_format,
+    }
+    shared = every_role | {
         "port": 0,
-        "threads": threads or max(1, count_cores() // verifiers),
+        "stall-timeout": stall_timeout,
+        "threads": threads or max(1, count_cores() // (verifiers + prefill_verifiers)),
         "kv-cache-tokens": kv_cache_tokens,
         "draft-weights": draft_weights,
         "device": device,
@@ -147,10 +120,13 @@ def serve(
         "draft-tokens": draft_tokens,
         "draft": None if remote else draft_folder,
         "draft-device": None if remote else draft_device,
+        "max-requests": max_requests,
         "tp": tp,
         "ray": ray,
     }
-    workers = [Child("verifier", folder, verifier_flags) for _ in range(verifiers)]
+    workers = [RoleChild("verifier", folder, verifier_flags) for _ in range(verifiers)]
+    prefill_flags = verifier_flags | {"prefill-only": True, "draft": None, "draft-device": None}
+    workers += [RoleChild("verifier", folder, prefill_flags) for _ in range(prefill_verifiers)]
     if remote and draft_folder:
         count = 1 if drafters is None else drafters
         drafter_flags = shared | {
@@ -158,13 +134,14 @@ def serve(
             "device": draft_device or device,
             "backend": flags.draft_backend(backend, draft_device),
         }
-        workers += [Child("drafter", draft_folder, drafter_flags) for _ in range(count)]
-    router_flags = {
+        workers += [RoleChild("drafter", draft_folder, drafter_flags) for _ in range(count)]
+    router_flags = every_role | {
         "served-name": served_name or model,
         "host": host,
         "port": port,
         "http-port": http_port,
         "insecure": insecure,
         "request-timeout": request_timeout,
+        "failover-timeout": failover_timeout,
     }
-    asyncio.run(_until_terminated(workers, folder, router_flags, demo))
+    asyncio.run(Launcher(workers, RoleChild("router", folder, router_flags), redis).run(demo, drain_timeout))

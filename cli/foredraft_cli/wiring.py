@@ -5,7 +5,9 @@ from contextlib import asynccontextmanager, closing
 from dataclasses import replace
 
 from foredraft import rpc
+from foredraft.lifecycle import Service
 from foredraft.model_files import check_same_tokenizer, locate
+from foredraft.settings import PodSettings
 from foredraft_cli.flags import Weights
 from foredraft_cli.loading import MAX_RUNNING, Compute, load_runner, load_target
 from foredraft_drafter.draft_model import DraftModelProposer
@@ -13,10 +15,13 @@ from foredraft_drafter.lookup import LookupProposer
 from foredraft_engine.proposer import Proposer
 from foredraft_engine.step_costs import StepCosts
 from foredraft_verifier.controller import AdaptiveController, Controller, FixedController
+from foredraft_verifier.metrics import VerifierMetrics
 from foredraft_verifier.remote_proposer import RemoteProposer
 from foredraft_verifier.server import serve_verifier
 from foredraft_verifier.speculator import Speculator
 from foredraft_verifier.verifier import Verifier
+
+_PROBED_PREFILL_TOKENS = 64
 
 
 def load_draft_model(model: str, compute: Compute) -> DraftModelProposer:
@@ -29,26 +34,32 @@ async def run_verifier(
     name: str,
     endpoint: rpc.Endpoint,
     compute: Compute,
+    settings: PodSettings,
     *,
     step_tokens: int,
     draft_tokens: int | None,
     colocated_draft: str | None,
     draft_weights: Weights,
-) -> AsyncIterator[str]:
-    """Serves until the context is left. Yields the address."""
+    max_requests: int,
+    prefill_only: bool,
+) -> AsyncIterator[Service]:
+    """Serves until the context is left."""
     folder = locate(model, weights=True)
     colocated = None
     if colocated_draft:
         check_same_tokenizer(folder, locate(colocated_draft, weights=False))
         colocated = load_draft_model(colocated_draft, replace(compute, weights=draft_weights))
-    with load_target(folder, compute) as runner, closing(RemoteProposer(runner.tokenizer_hash)) as remote:
+    with load_target(folder, compute) as runner:
+        costs, metrics = StepCosts.measure(runner), VerifierMetrics()
         controller: Controller = (
-            AdaptiveController(StepCosts.measure(runner))
-            if draft_tokens is None
-            else FixedController(draft_tokens)
+            AdaptiveController(costs) if draft_tokens is None else FixedController(draft_tokens)
         )
-        drafter: Proposer = colocated or remote
-        speculator = Speculator(controller, runner.config.vocab_size, LookupProposer(), drafter)
-        verifier = Verifier(runner, speculator, step_tokens, MAX_RUNNING)
-        async with serve_verifier(verifier, name, endpoint) as address:
-            yield address
+        with closing(RemoteProposer(runner.tokenizer_hash, metrics.late_drafts.inc)) as remote:
+            drafter: Proposer = colocated or remote
+            speculator = Speculator(controller, runner.config.vocab_size, LookupProposer(), drafter, metrics)
+            verifier = Verifier(runner, speculator, step_tokens, MAX_RUNNING, metrics)
+            verifier.prefill_pace.record(_PROBED_PREFILL_TOKENS, costs.seconds(_PROBED_PREFILL_TOKENS))
+            async with serve_verifier(
+                verifier, name, endpoint, settings, max_requests=max_requests, prefill_only=prefill_only
+            ) as service:
+                yield service

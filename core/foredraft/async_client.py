@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncGenerator, Mapping, Sequence
-from typing import TYPE_CHECKING, Self, Unpack
+from typing import TYPE_CHECKING, Any, Self, Unpack
 
 import grpc
 
@@ -17,9 +17,9 @@ if TYPE_CHECKING:
     from foredraft_proto.v1.generation_pb2_grpc import GenerationServiceAsyncStub
 
 
-async def _read(stub: "GenerationServiceAsyncStub", progress: Progress) -> AsyncGenerator[Chunk]:
+async def _read(stubs: Sequence["GenerationServiceAsyncStub"], progress: Progress) -> AsyncGenerator[Chunk]:
     while True:
-        failure, call = None, progress.call(stub.GenerateStream)
+        failure, call = None, progress.call([stub.GenerateStream for stub in stubs])
         try:
             async for event in call:
                 if chunk := progress.take(event):
@@ -40,9 +40,9 @@ async def _read(stub: "GenerationServiceAsyncStub", progress: Progress) -> Async
 class AsyncStream:
     """`Stream` for asyncio. Use it in `async with`, so that leaving early cancels the request at once."""
 
-    def __init__(self, stub: "GenerationServiceAsyncStub", progress: Progress) -> None:
+    def __init__(self, stubs: Sequence["GenerationServiceAsyncStub"], progress: Progress) -> None:
         self._progress = progress
-        self._chunks = _read(stub, progress)
+        self._chunks = _read(stubs, progress)
 
     def __aiter__(self) -> Self:
         return self
@@ -69,11 +69,17 @@ class AsyncClient(ClientBase):
     """`Client` for asyncio. Make it inside the event loop that uses it."""
 
     def __init__(
-        self, address: str = DEFAULT_ADDRESS, *, timeout: float = 3600, resume_timeout: float = 60
+        self,
+        address: str | Sequence[str] = DEFAULT_ADDRESS,
+        *,
+        timeout: float = 3600,
+        resume_timeout: float = 60,
     ) -> None:
         super().__init__(address, timeout, resume_timeout)
-        self._channel = grpc.aio.insecure_channel(address, options=CHANNEL_OPTIONS)
-        self._stub = generation_pb2_grpc.GenerationServiceStub(self._channel)
+        self._channels = [
+            grpc.aio.insecure_channel(one, options=CHANNEL_OPTIONS) for one in self._routers.addresses
+        ]
+        self._stubs = [generation_pb2_grpc.GenerationServiceStub(channel) for channel in self._channels]
 
     async def __aenter__(self) -> Self:
         return self
@@ -83,27 +89,27 @@ class AsyncClient(ClientBase):
 
     async def close(self) -> None:
         self._close_streams()
-        await self._channel.close()
+        for channel in self._channels:
+            await channel.close()
 
     async def generate(self, prompt: Prompt, **options: Unpack[Options]) -> Completion:
         async with self.stream(prompt, **options) as stream:
             return await stream.result()
 
     def stream(self, prompt: Prompt, **options: Unpack[Options]) -> AsyncStream:
-        return AsyncStream(self._stub, self._begin(prompt, options))
+        return AsyncStream(self._stubs, self._begin(prompt, options))
 
     async def tokenize(self, prompt: str | Sequence[Mapping[str, str]]) -> list[int]:
-        with self._quick_call() as timeout:
-            return list((await self._stub.Tokenize(tokenize_request(prompt), timeout=timeout)).token_ids)
+        return list((await self._ask("Tokenize", tokenize_request(prompt))).token_ids)
 
     async def model_info(self) -> ModelInfo:
-        with self._quick_call() as timeout:
-            info = await self._stub.GetModelInfo(generation_pb2.GetModelInfoRequest(), timeout=timeout)
-        return read_message(ModelInfo, info)
+        return read_message(ModelInfo, await self._ask("GetModelInfo", generation_pb2.GetModelInfoRequest()))
 
     async def status(self) -> ClusterStatus:
-        with self._quick_call() as timeout:
-            status = await self._stub.GetClusterStatus(
-                generation_pb2.GetClusterStatusRequest(), timeout=timeout
-            )
-        return read_status(status)
+        return read_status(await self._ask("GetClusterStatus", generation_pb2.GetClusterStatusRequest()))
+
+    async def _ask(self, method: str, request: object) -> Any:
+        for router, attempt in self._quick_attempts():
+            with attempt as timeout:
+                return await getattr(self._stubs[router], method)(request, timeout=timeout)
+        raise AssertionError("the last attempt returns or raises")

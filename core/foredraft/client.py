@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Generator, Mapping, Sequence
-from typing import Self, Unpack
+from typing import Any, Self, Unpack
 
 import grpc
 
@@ -14,9 +14,9 @@ from foredraft.rpc import CHANNEL_OPTIONS
 from foredraft_proto.v1 import generation_pb2, generation_pb2_grpc
 
 
-def _read(stub: generation_pb2_grpc.GenerationServiceStub, progress: Progress) -> Generator[Chunk]:
+def _read(stubs: Sequence[generation_pb2_grpc.GenerationServiceStub], progress: Progress) -> Generator[Chunk]:
     while True:
-        failure, call = None, progress.call(stub.GenerateStream)
+        failure, call = None, progress.call([stub.GenerateStream for stub in stubs])
         try:
             yield from filter(None, map(progress.take, call))
         except grpc.RpcError as error:
@@ -31,9 +31,11 @@ def _read(stub: generation_pb2_grpc.GenerationServiceStub, progress: Progress) -
 class Stream:
     """An answer's chunks. The first read sends the request. Closing or dropping the stream cancels it."""
 
-    def __init__(self, stub: generation_pb2_grpc.GenerationServiceStub, progress: Progress) -> None:
+    def __init__(
+        self, stubs: Sequence[generation_pb2_grpc.GenerationServiceStub], progress: Progress
+    ) -> None:
         self._progress = progress
-        self._chunks = _read(stub, progress)
+        self._chunks = _read(stubs, progress)
 
     def __iter__(self) -> Self:
         return self
@@ -62,17 +64,23 @@ class Client(ClientBase):
     """Calls a router. Threads may share one.
 
     Args:
-        address: The router's gRPC port, as host:port.
+        address: The router's gRPC port, as host:port. Or a list: a call that one fails goes to the next.
         timeout: The seconds that one call may take in all.
         resume_timeout: For how many seconds to try resuming a broken stream. 0 never resumes.
     """
 
     def __init__(
-        self, address: str = DEFAULT_ADDRESS, *, timeout: float = 3600, resume_timeout: float = 60
+        self,
+        address: str | Sequence[str] = DEFAULT_ADDRESS,
+        *,
+        timeout: float = 3600,
+        resume_timeout: float = 60,
     ) -> None:
         super().__init__(address, timeout, resume_timeout)
-        self._channel = grpc.insecure_channel(address, options=CHANNEL_OPTIONS)
-        self._stub = generation_pb2_grpc.GenerationServiceStub(self._channel)
+        self._channels = [
+            grpc.insecure_channel(one, options=CHANNEL_OPTIONS) for one in self._routers.addresses
+        ]
+        self._stubs = [generation_pb2_grpc.GenerationServiceStub(channel) for channel in self._channels]
 
     def __enter__(self) -> Self:
         return self
@@ -82,7 +90,8 @@ class Client(ClientBase):
 
     def close(self) -> None:
         self._close_streams()
-        self._channel.close()
+        for channel in self._channels:
+            channel.close()
 
     def generate(self, prompt: Prompt, **options: Unpack[Options]) -> Completion:
         """Continues raw text or token ids, or answers a list of chat messages."""
@@ -91,18 +100,19 @@ class Client(ClientBase):
 
     def stream(self, prompt: Prompt, **options: Unpack[Options]) -> Stream:
         """Like `generate`, chunk by chunk."""
-        return Stream(self._stub, self._begin(prompt, options))
+        return Stream(self._stubs, self._begin(prompt, options))
 
     def tokenize(self, prompt: str | Sequence[Mapping[str, str]]) -> list[int]:
-        with self._quick_call() as timeout:
-            return list(self._stub.Tokenize(tokenize_request(prompt), timeout=timeout).token_ids)
+        return list(self._ask("Tokenize", tokenize_request(prompt)).token_ids)
 
     def model_info(self) -> ModelInfo:
-        with self._quick_call() as timeout:
-            info = self._stub.GetModelInfo(generation_pb2.GetModelInfoRequest(), timeout=timeout)
-        return read_message(ModelInfo, info)
+        return read_message(ModelInfo, self._ask("GetModelInfo", generation_pb2.GetModelInfoRequest()))
 
     def status(self) -> ClusterStatus:
-        with self._quick_call() as timeout:
-            status = self._stub.GetClusterStatus(generation_pb2.GetClusterStatusRequest(), timeout=timeout)
-        return read_status(status)
+        return read_status(self._ask("GetClusterStatus", generation_pb2.GetClusterStatusRequest()))
+
+    def _ask(self, method: str, request: object) -> Any:
+        for router, attempt in self._quick_attempts():
+            with attempt as timeout:
+                return getattr(self._stubs[router], method)(request, timeout=timeout)
+        raise AssertionError("the last attempt returns or raises")

@@ -3,13 +3,15 @@
 import threading
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 
 import grpc
 
 from foredraft.errors import InvalidRequestError
 from foredraft.progress import Progress, explain
 from foredraft.requests import Options, Prompt, build_request
+from foredraft.routers import Routers
+from foredraft.rpc import BROKEN_CONNECTION
 from foredraft_proto.v1 import generation_pb2
 
 DEFAULT_ADDRESS = "127.0.0.1:50051"
@@ -26,10 +28,10 @@ def tokenize_request(prompt: str | Sequence[Mapping[str, str]]) -> generation_pb
 
 
 class ClientBase:
-    def __init__(self, address: str, timeout: float, resume_timeout: float) -> None:
+    def __init__(self, address: str | Sequence[str], timeout: float, resume_timeout: float) -> None:
         if not (0 < timeout <= 1e9 and resume_timeout >= 0):
             raise ValueError("timeout must be positive and finite, and resume_timeout not negative")
-        self._address = address
+        self._routers = Routers(address)
         self._timeout = timeout
         self._resume_timeout = resume_timeout
         self._streams: weakref.WeakSet[Progress] = weakref.WeakSet()
@@ -37,7 +39,7 @@ class ClientBase:
 
     def _begin(self, prompt: Prompt, options: Options) -> Progress:
         progress = Progress(
-            build_request(prompt, options), self._address, self._timeout, self._resume_timeout
+            build_request(prompt, options), self._routers, self._timeout, self._resume_timeout
         )
         with self._lock:
             self._streams.add(progress)
@@ -48,10 +50,21 @@ class ClientBase:
             for progress in self._streams:
                 progress.close()
 
+    def _quick_attempts(self) -> Iterator[tuple[int, AbstractContextManager[float]]]:
+        """For a call that runs no model: yields each router in turn, with a context to call it in.
+
+        The context gives the timeout, and lets the loop go on if another router is worth a try.
+        """
+        first, count = self._routers.current, len(self._routers.addresses)
+        for tried in range(count):
+            router = (first + tried) % count
+            yield router, self._quick_attempt(router, last=tried == count - 1)
+
     @contextmanager
-    def _quick_call(self) -> Iterator[float]:
-        """Yields the timeout for a call that runs no model, and explains its failure."""
+    def _quick_attempt(self, router: int, last: bool) -> Iterator[float]:
         try:
             yield min(self._timeout, _QUICK_CALL_SECONDS)
         except grpc.RpcError as failure:
-            raise explain(failure, self._address) from None
+            if last or failure.code() not in BROKEN_CONNECTION:
+                raise explain(failure, self._routers.addresses[router]) from None
+            self._routers.leave(router)

@@ -94,6 +94,13 @@ class SetupError(ForedraftError):
 _BY_CODE = {kind.code: kind for kind in ForedraftError.__subclasses__()}
 
 
+def aborted(message: str, reason: str) -> ForedraftError:
+    """An error for a request that the cluster ended on purpose, and that no client should resume."""
+    error = ForedraftError(message, reason=reason)
+    error.code = grpc.StatusCode.ABORTED
+    return error
+
+
 def to_status(error: ForedraftError) -> tuple[grpc.StatusCode, str, tuple[tuple[str, bytes], ...]]:
     """Returns the code, message and trailing metadata to abort a call with."""
     message = str(error).encode(errors="replace")[:_MAX_MESSAGE_BYTES].decode(errors="ignore")
@@ -126,4 +133,6 @@ def from_rpc_error(failure: grpc.RpcError) -> ForedraftError:
                 error.reason, error.field = info.reason, info.metadata.get("field")
             elif detail.Unpack(retry):
                 error.retry_after = retry.retry_delay.ToMilliseconds() / 1000
+    if isinstance(error, FingerprintMismatchError) and error.reason != "FINGERPRINT_MISMATCH":
+        return aborted(str(error), error.reason)
     return error

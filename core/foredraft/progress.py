@@ -2,7 +2,7 @@
 
 import random
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn, TypeVar
 
 import grpc
@@ -18,6 +18,7 @@ from foredraft.results import (
     read_chunk,
     read_message,
 )
+from foredraft.routers import Routers
 from foredraft.rpc import BROKEN_CONNECTION
 from foredraft_proto.v1 import generation_pb2
 
@@ -44,12 +45,13 @@ def closed_early() -> NoReturn:
 
 class Progress:
     def __init__(
-        self, request: generation_pb2.GenerateRequest, address: str, timeout: float, resume_timeout: float
+        self, request: generation_pb2.GenerateRequest, routers: Routers, timeout: float, resume_timeout: float
     ) -> None:
         self.completion: Completion | None = None
         self.closed = False
         self._request = request
-        self._address = address
+        self._routers = routers
+        self._router = 0
         self._resume_timeout = resume_timeout
         self._start: generation_pb2.StreamStart | None = None
         self._chunks: dict[int, list[Chunk]] = {}
@@ -62,12 +64,13 @@ class Progress:
     def _seconds_left(self) -> float:
         return self._called_at + self._timeout - time.monotonic()
 
-    def call(self, method: Callable[..., _Call]) -> _Call:
-        """Starts the stream, or resumes it."""
+    def call(self, methods: Sequence[Callable[..., _Call]]) -> _Call:
+        """Starts the stream, or resumes it. `methods` has one for each router."""
         if self.closed:
             closed_early()
         self._called_at = self._called_at or time.monotonic()
-        self._call = call = method(self._next_request(), timeout=self._seconds_left)
+        self._router = self._routers.current
+        self._call = call = methods[self._router](self._next_request(), timeout=self._seconds_left)
         if self.closed:
             self._call.cancel()
         return call
@@ -109,14 +112,20 @@ class Progress:
         """Takes a call that ended early, with or without a failure. Raises if there is no going on."""
         if self.closed:
             closed_early()
-        error = explain(failure, self._address) if failure else UnavailableError("the stream ended early")
+        addresses = self._routers.addresses
+        error = (
+            explain(failure, addresses[self._router])
+            if failure
+            else UnavailableError("the stream ended early")
+        )
+        broken = error.code in BROKEN_CONNECTION
+        if broken:
+            self._routers.leave(self._router)
+        # Before the start, only another router is worth a try.
+        hopeful = error.code in _WORTH_RETRYING if self._start else broken and len(addresses) > 1
         now = time.monotonic()
         self._broken_at = self._broken_at or now
-        if (
-            not self._start
-            or error.code not in _WORTH_RETRYING
-            or now - self._broken_at >= self._resume_timeout
-        ):
+        if not hopeful or now - self._broken_at >= self._resume_timeout:
             raise error from None
         pause = _RETRY_SECONDS * random.uniform(0.5, 1.5)
         if pause >= self._seconds_left:

@@ -120,12 +120,17 @@ class Member:
     kv_blocks_used: int
     kv_blocks_total: int
     problem: str
+    queued: int = 0
+    generated_tokens: int = 0
+    accepted_tokens: int = 0
+    metrics_url: str = ""
 
 
 @dataclass(frozen=True, kw_only=True)
 class ClusterStatus:
     ready: bool
     members: list[Member]
+    switched_off: tuple[str, ...] = ()
 
 
 def finish_reason_name(reason: generation_pb2.FinishReason.ValueType) -> FinishReason | None:
@@ -158,4 +163,4 @@ def read_chunk(chunk: generation_pb2.Chunk) -> Chunk:
 
 def read_status(status: generation_pb2.GetClusterStatusResponse) -> ClusterStatus:
     members = [read_message(Member, member, role=role_name(member.role)) for member in status.members]
-    return ClusterStatus(ready=status.ready, members=members)
+    return ClusterStatus(ready=status.ready, members=members, switched_off=tuple(status.switched_off))

@@ -1,8 +1,6 @@
 """gRPC settings and server plumbing shared by every role. Internal."""
 
-import asyncio
 import ipaddress
-import signal
 import socket
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
@@ -20,6 +18,9 @@ from foredraft_proto.v1 import generation_pb2
 VERSIONS = member_pb2.Versions(oldest=1, newest=1)
 # What a caller sees when its peer dies or shuts down.
 BROKEN_CONNECTION = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED)
+
+# The health service's name for "do not restart me". The other names say "give me work".
+LIVENESS = "liveness"
 
 _MAX_MESSAGE_BYTES = 32 << 20
 _SIZE_OPTIONS = (
@@ -95,6 +96,19 @@ class Endpoint:
         except OSError as error:
             raise SetupError(f"cannot listen on {self}: {error.strerror}") from error
 
+    @property
+    def is_wildcard(self) -> bool:
+        return self.host in ("0.0.0.0", "::")
+
+    def reachable_host(self) -> str:
+        """The host that peers should call: this one, unless it stands for every interface."""
+        if not self.is_wildcard:
+            return self.host
+        try:
+            return str(socket.getaddrinfo(socket.gethostname(), None, type=socket.SOCK_STREAM)[0][4][0])
+        except OSError as error:
+            raise SetupError(f"this machine's name does not resolve ({error}): pass --advertise") from error
+
     def check(self) -> None:
         """Fails early, so that nobody waits for a model only to learn that the port is taken."""
         self.bind().close()
@@ -116,6 +130,7 @@ class Server:
             port = self.grpc.add_insecure_port(str(endpoint))
         except RuntimeError as error:
             raise SetupError(f"cannot listen on {endpoint}: the port is taken") from error
+        self.port = port
         self.address = str(Endpoint(endpoint.host, port))
 
     async def set_serving(self, serving: bool) -> None:
@@ -123,19 +138,16 @@ class Server:
         for name in ("", *self._service_names):
             await self._health.set(name, statuses.SERVING if serving else statuses.NOT_SERVING)
 
+    async def set_alive(self, alive: bool) -> None:
+        statuses = health_pb2.HealthCheckResponse
+        await self._health.set(LIVENESS, statuses.SERVING if alive else statuses.NOT_SERVING)
+
     @asynccontextmanager
     async def running(self, *, serving: bool = True) -> AsyncIterator[None]:
+        await self.set_alive(True)
         await self.set_serving(serving)
         await self.grpc.start()
         try:
             yield
         finally:
             await self.grpc.stop(grace=None)
-
-
-async def termination() -> None:
-    """Returns on SIGINT or SIGTERM. Call it from the main thread's loop."""
-    received = asyncio.Event()
-    for number in (signal.SIGINT, signal.SIGTERM):
-        asyncio.get_running_loop().add_signal_handler(number, received.set)
-    await received.wait()

@@ -2,6 +2,7 @@
 
 import asyncio
 import queue
+import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 from typing import TypeVar
@@ -21,17 +22,27 @@ class Worker:
     def __init__(self, step: Callable[[], bool]) -> None:
         self._step = step
         self._calls: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        self._busy_since: float | None = None
+
+    @property
+    def busy_seconds(self) -> float:
+        """How long the step or call under way has taken so far."""
+        since = self._busy_since
+        return 0.0 if since is None else time.monotonic() - since
 
     def post(self, call: Callable[[], None]) -> None:
         self._calls.put(call)
 
     def _run(self) -> None:
         while True:
+            self._busy_since = time.monotonic()
             idle = not self._step()
             while idle or not self._calls.empty():
+                self._busy_since = None
                 call = self._calls.get()
                 if call is None:
                     return
+                self._busy_since = time.monotonic()
                 call()
                 idle = False
 

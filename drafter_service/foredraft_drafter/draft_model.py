@@ -12,6 +12,8 @@ from foredraft_engine.proposer import MAX_DRAFT_NODES, Draft, DraftRequest, Effo
 from foredraft_engine.runner import Runner
 from foredraft_engine.sampling import Draw
 from foredraft_engine.step_costs import StepCosts
+from foredraft_kv import BLOCK_SIZE
+from foredraft_kv.costs import PrefillPace
 from foredraft_kv.pool import BlockPool
 
 _GUESSES = 6
@@ -44,6 +46,8 @@ class DraftModelProposer:
         self.runner = runner
         self.pool = BlockPool(runner.blocks)
         self._costs = costs or StepCosts.measure(runner)
+        self.prefill_pace = PrefillPace()
+        self.prefill_pace.record(_STEP_ROWS, self._costs.seconds(_STEP_ROWS))
         # The longest unused first.
         self._sessions: OrderedDict[int, Session] = OrderedDict()
         self._behind: dict[int, Session] = {}
@@ -60,6 +64,18 @@ class DraftModelProposer:
         self._behind.pop(request_id, None)
         if session := self._sessions.pop(request_id, None):
             session.evict()
+
+    def await_prefix(self, request: DraftRequest) -> None:
+        """Reads nothing for a new request until `resume`."""
+        self._session(request).fetching = True
+
+    def resume(self, request_id: int) -> None:
+        session = self._sessions.get(request_id)
+        if session and session.fetching:
+            session.fetching = False
+            session.evict()
+            session.follow_transcript()
+            self._behind[request_id] = session
 
     def propose_batches(self, batches: Sequence[Batch]) -> list[list[Draft]]:
         """Drafts for several verifiers in shared steps."""
@@ -92,7 +108,7 @@ class DraftModelProposer:
             request_id, session = next(iter(self._behind.items()))
             if (
                 session.unread
-                and self._fits(session)
+                and self._can_read(session)
                 and self._step([_Candidate(session, session.tree.root, 0)], set())
             ):
                 return True
@@ -104,7 +120,7 @@ class DraftModelProposer:
         candidates = []
         for batch in batches:
             for request in batch.requests:
-                if (session := self._sessions.get(request.id)) and self._fits(session):
+                if (session := self._sessions.get(request.id)) and self._can_read(session):
                     # Room for the draft being verified, its extra token, and the draft after that.
                     depth = 2 * request.max_depth + 1
                     nodes = itertools.islice(
@@ -127,12 +143,13 @@ class DraftModelProposer:
         session.follow_transcript()
         return session
 
-    def _fits(self, session: Session) -> bool:
-        return session.length <= self.runner.context_length
+    def _can_read(self, session: Session) -> bool:
+        return not session.fetching and session.length <= self.runner.context_length
 
     def _can_expand(self, session: Session, node: Node, max_depth: int) -> bool:
         return (
             node.place is None
+            and not session.fetching
             and node.depth < max_depth
             and session.length + node.depth <= self.runner.context_length
             and (node.parent is None or node.token not in session.transcript.rules.end_token_ids)
@@ -209,9 +226,12 @@ class DraftModelProposer:
         ]
         started = time.perf_counter()
         choices = self.runner.execute(segments, draws)
-        self._costs.record(sum(len(segment.tokens) for segment in segments), time.perf_counter() - started)
+        rows, seconds = sum(len(segment.tokens) for segment in segments), time.perf_counter() - started
+        self._costs.record(rows, seconds)
+        if _STEP_ROWS - reading_budget >= BLOCK_SIZE:
+            self.prefill_pace.record(rows, seconds)
         for (_, node), choice in zip(expanded, choices, strict=True):
             node.set_guesses(choice.guesses)
         for session in nodes_by_session:
-            session.table.publish(session.transcript.tokens, session.computed)
+            session.publish()
         return True

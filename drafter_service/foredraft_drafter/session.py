@@ -18,9 +18,12 @@ class Session:
         self.transcript = transcript
         self.table = BlockTable(pool, root_key(runner.fingerprint, transcript.cache_scope))
         self._runner = runner
+        # While its prefix is on its way from elsewhere, the model reads none of it.
+        self.fetching = False
         self.evict()
 
     def evict(self) -> None:
+        self.table.offer()
         self.table.shrink(0)
         self.computed = 0
         self.tree = GuessTree(self.transcript.tokens[-1])
@@ -42,6 +45,12 @@ class Session:
         self.table.shrink(self.length + len(ahead))
         if not self.table.blocks:
             self.computed = self.table.adopt_prefix(tokens)
+
+    def publish(self) -> None:
+        self.table.publish(self.transcript.tokens, self.computed)
+        # An answer's blocks are offered when it ends, so that copying them never competes with it.
+        if self.computed <= self.transcript.prompt_length:
+            self.table.offer()
 
     def slots_needed(self, new_nodes: int) -> int:
         return self.length - 1 + len(self.tree.stored) + new_nodes

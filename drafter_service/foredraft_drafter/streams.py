@@ -38,7 +38,13 @@ class VerifierStream:
             )
         request_id, transcript = self.sessions[update.session_id]
         transcript.tokens += update.new_token_ids
-        return DraftRequest(request_id, transcript, min(update.max_depth, MAX_DRAFT_NODES), hint=hint)
+        return DraftRequest(
+            request_id,
+            transcript,
+            min(update.max_depth, MAX_DRAFT_NODES),
+            hint=hint,
+            kv_source=update.start.kv_source,
+        )
 
 
 def read_effort(message: drafter_pb2.DraftEffort) -> Effort:

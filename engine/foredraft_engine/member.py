@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from foredraft import rpc
+from foredraft.switches import Switches
 from foredraft_engine.runner import Model
 from foredraft_kv.pool import BlockPool
 from foredraft_proto.internal import member_pb2, member_pb2_grpc
@@ -31,16 +32,17 @@ class MemberService(member_pb2_grpc.MemberServiceServicer):
         model: str,
         runner: Model,
         pool: BlockPool,
-        count_running: Callable[[], int],
+        switches: Switches,
+        add_state: Callable[[member_pb2.DescribeResponse], None],
     ) -> None:
         self._pool = pool
-        self._count_running = count_running
-        self._description = member_pb2.DescribeResponse(
+        self._switches = switches
+        self._add_state = add_state
+        self._identity = member_pb2.DescribeResponse(
             versions=rpc.VERSIONS,
             member=generation_pb2.Member(
                 role=role,
                 pid=os.getpid(),
-                ready=True,
                 model=model,
                 fingerprint=runner.fingerprint if role == generation_pb2.ROLE_VERIFIER else "",
                 kv_blocks_total=pool.size,
@@ -50,14 +52,28 @@ class MemberService(member_pb2_grpc.MemberServiceServicer):
             vocab_size=runner.config.vocab_size,
             context_length=runner.context_length,
             eos_token_ids=sorted(runner.eos_token_ids),
+            cache_fingerprint=runner.fingerprint,
         )
 
     def add_to(self, server: rpc.Server) -> None:
         member_pb2_grpc.add_MemberServiceServicer_to_server(self, server.grpc)
 
+    def describe(self) -> member_pb2.DescribeResponse:
+        description = member_pb2.DescribeResponse(switches=self._switches.known)
+        description.MergeFrom(self._identity)
+        description.member.kv_blocks_used = self._pool.used
+        self._add_state(description)
+        description.member.ready = not description.member.problem
+        return description
+
     async def Describe(
         self, request: member_pb2.DescribeRequest, context: Any
     ) -> member_pb2.DescribeResponse:
-        self._description.member.running = self._count_running()
-        self._description.member.kv_blocks_used = self._pool.used
-        return self._description
+        self._switches.merge(request.switches)
+        description = self.describe()
+        if request.instance_id:
+            same_process = request.instance_id == description.instance_id
+            description.prefixes.CopyFrom(
+                self._pool.journal.news(request.prefix_cursor if same_process else 0)
+            )
+        return description

@@ -61,6 +61,7 @@ class DraftRequest:
         max_depth: The longest path wanted.
         drafter: The address of the drafter that the router chose, if any.
         hint: A chain that another proposer expects, with calibrated confidences.
+        kv_source: The address of a drafter that may have more of the prefix, if any.
     """
 
     id: int
@@ -68,6 +69,7 @@ class DraftRequest:
     max_depth: int = 0
     drafter: str = ""
     hint: Draft = field(default_factory=Draft)
+    kv_source: str = ""
 
 
 @dataclass(frozen=True, slots=True)

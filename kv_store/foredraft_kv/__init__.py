@@ -1,4 +1,4 @@
-"""KV cache bookkeeping: blocks and prefix keys. Internal."""
+"""The KV cache: blocks, prefix keys, and the ways to get blocks from elsewhere. Internal."""
 
 BLOCK_SIZE = 16
 

@@ -4,6 +4,8 @@ import hashlib
 import struct
 from collections.abc import Sequence
 
+from foredraft_kv import BLOCK_SIZE
+
 
 def _digest(tag: bytes, *fields: bytes) -> bytes:
     # Lengths keep ("ab", "c") apart from ("a", "bc").
@@ -21,3 +23,21 @@ def root_key(fingerprint: str, scope: bytes) -> bytes:
 
 def block_key(parent: bytes, tokens: Sequence[int]) -> bytes:
     return _digest(b"foredraft block 1", parent, struct.pack(f"<{len(tokens)}I", *tokens))
+
+
+def chain_keys(root: bytes, tokens: Sequence[int]) -> list[bytes]:
+    """The keys of all blocks of `tokens`, a last one that is not full included."""
+    keys = [root]
+    for start in range(0, len(tokens), BLOCK_SIZE):
+        keys.append(block_key(keys[-1], tokens[start : start + BLOCK_SIZE]))
+    return keys[1:]
+
+
+def reusable_length(tokens: int) -> int:
+    """The most that a cache may supply: full blocks, and never the last token, whose logits are needed."""
+    return (tokens - 1) // BLOCK_SIZE * BLOCK_SIZE
+
+
+def short_key(key: bytes) -> int:
+    """Enough of a key for a routing hint."""
+    return int.from_bytes(key[:8], "little")

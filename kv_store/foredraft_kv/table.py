@@ -14,7 +14,7 @@ class BlockTable:
         self.blocks: list[int] = []
         self._pool = pool
         self._keys = [root_key]
-        self._published = 0
+        self._published = self._offered = 0
 
     def _key(self, tokens: Sequence[int], index: int) -> bytes:
         for known in range(len(self._keys) - 1, index + 1):
@@ -22,6 +22,10 @@ class BlockTable:
                 block_key(self._keys[-1], tokens[known * BLOCK_SIZE : (known + 1) * BLOCK_SIZE])
             )
         return self._keys[index + 1]
+
+    def _tail_key(self, tokens: Sequence[int], computed: int) -> bytes:
+        full = computed // BLOCK_SIZE
+        return block_key(self._key(tokens, full - 1), tokens[full * BLOCK_SIZE : computed])
 
     @property
     def reachable_slots(self) -> int:
@@ -41,6 +45,14 @@ class BlockTable:
         self._published = len(self.blocks)
         return len(self.blocks) * BLOCK_SIZE
 
+    def adopt_tail(self, tokens: Sequence[int], computed: int) -> bool:
+        """After `adopt_prefix`, adds the block that `publish_tail` left for the same `computed`."""
+        if not computed % BLOCK_SIZE or len(self.blocks) != computed // BLOCK_SIZE:
+            return False
+        block = self._pool.claim(self._tail_key(tokens, computed))
+        self.blocks += [] if block is None else [block]
+        return block is not None
+
     def reserve(self, slots: int) -> bool:
         """Grows to `slots` slots, or changes nothing and returns False."""
         if slots > self.reachable_slots:
@@ -53,6 +65,17 @@ class BlockTable:
         while self._published < computed // BLOCK_SIZE:
             self._pool.publish(self.blocks[self._published], self._key(tokens, self._published))
             self._published += 1
+
+    def publish_tail(self, tokens: Sequence[int], computed: int) -> None:
+        """After `publish`, shares the block that is not full too. The sequence must stop here."""
+        if computed % BLOCK_SIZE:
+            self._pool.publish(self.blocks[computed // BLOCK_SIZE], self._tail_key(tokens, computed))
+
+    def offer(self) -> None:
+        """Names the blocks published or adopted since the last call as worth keeping elsewhere."""
+        if self._pool.on_offer and self._offered < self._published:
+            self._pool.on_offer(self._keys[self._offered + 1 : self._published + 1])
+            self._offered = self._published
 
     def shrink(self, slots: int) -> None:
         # Last block first, so that a prefix is evicted after what follows it.

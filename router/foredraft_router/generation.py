@@ -1,18 +1,18 @@
-"""One request under way: a call to the verifier for each choice, merged into one stream of events."""
+"""One request under way: a journey for each choice, merged into one stream of events."""
 
 import asyncio
+import time
 import uuid
 from collections.abc import AsyncIterator
 
-import grpc
-
-from foredraft import rpc
-from foredraft.errors import ForedraftError, InvalidRequestError, UnavailableError, from_rpc_error
-from foredraft_proto.internal import verifier_pb2, verifier_pb2_grpc
+from foredraft.errors import ForedraftError, InvalidRequestError, UnavailableError
+from foredraft_proto.internal import verifier_pb2
 from foredraft_proto.v1 import generation_pb2
 from foredraft_router.answer import Answer
 from foredraft_router.job import Job
-from foredraft_router.members import Peer
+from foredraft_router.journey import Fleet, Journey
+from foredraft_router.peer import Peer
+from foredraft_router.prefix_index import Prefix
 from foredraft_router.token_text import TokenText
 
 _Event = generation_pb2.GenerateStreamResponse
@@ -22,19 +22,20 @@ _ADMISSION_SECONDS = 15
 class Generation:
     """Call `admit`, then read `events`. Call `close` whatever happens: that cancels the verifier's work."""
 
-    def __init__(
-        self, job: Job, model: str, token_text: TokenText, verifier: Peer, drafter: Peer | None
-    ) -> None:
+    def __init__(self, job: Job, model: str, token_text: TokenText, fleet: Fleet, fingerprint: str) -> None:
         self.start = generation_pb2.StreamStart(
             request_id=uuid.uuid4().hex,
             model=model,
             seed=job.rules.seed,
-            fingerprint=verifier.description.member.fingerprint,
+            fingerprint=fingerprint,
         )
         self._job = job
         self._token_text = token_text
-        self._verifier = verifier
-        self._drafter = drafter
+        self._fleet = fleet
+        self.failure: ForedraftError | None = None
+        self.generated_tokens = 0
+        # When the first and the latest tokens came.
+        self.first_token_at = self.last_token_at = 0.0
         self._answers = [self._replay(index) for index in range(job.choices)]
         self._cached_tokens = len(job.prompt)
         self._speculation = generation_pb2.SpeculationStats()
@@ -53,20 +54,23 @@ class Generation:
             answer.add(token)
         return answer
 
-    async def admit(self, seconds: float) -> None:
-        """Returns once the verifier has taken every choice. They all end within `seconds`."""
+    async def admit(self, verifier: Peer, prefix: Prefix, seconds: float) -> None:
+        """Returns once every choice has been taken, by `verifier` if it will. They end within `seconds`."""
+        deadline = time.monotonic() + seconds
         for index, answer in enumerate(self._answers):
             if not answer.finish_reason:
-                self._count_assigned(1)
-                self._tasks.append(asyncio.create_task(self._run_choice(index, seconds)))
-                self._tasks[-1].add_done_callback(lambda _: self._count_assigned(-1))
+                self._tasks.append(asyncio.create_task(self._run_choice(index, verifier, prefix, deadline)))
         try:
             async with asyncio.timeout(_ADMISSION_SECONDS):
                 for _ in self._tasks:
                     while chunk := await self._receive():
                         self._early.append(chunk)
         except TimeoutError:
-            raise UnavailableError(f"{self._verifier} did not take the request in time") from None
+            raise UnavailableError(f"{verifier} did not take the request in time") from None
+
+    @property
+    def is_whole(self) -> bool:
+        return all(answer.finish_reason for answer in self._answers)
 
     def close(self) -> None:
         for task in self._tasks:
@@ -106,54 +110,24 @@ class Generation:
 
     async def _receive(self) -> generation_pb2.Chunk | None:
         item = await self._inbox.get()
+        if isinstance(item, ForedraftError):
+            self.failure = item
         if isinstance(item, Exception):
             raise item
         return item
 
-    def _count_assigned(self, change: int) -> None:
-        for peer in filter(None, (self._verifier, self._drafter)):
-            peer.assigned += change
-
-    async def _run_choice(self, index: int, seconds: float) -> None:
+    async def _run_choice(self, index: int, verifier: Peer, prefix: Prefix, deadline: float) -> None:
+        journey = Journey(self._fleet, self._job, self.start, index, self._answers[index])
         try:
-            await self._decode(index, seconds)
-        except grpc.RpcError as failure:
-            self._inbox.put_nowait(self._explain(failure))
+            await journey.run(
+                verifier,
+                prefix,
+                deadline,
+                on_admitted=lambda: self._inbox.put_nowait(None),
+                on_step=lambda step: self._inbox.put_nowait(self._to_chunk(index, step)),
+            )
         except Exception as error:  # The reader raises it; otherwise it would wait for ever.
             self._inbox.put_nowait(error)
-
-    def _explain(self, failure: grpc.RpcError) -> ForedraftError:
-        if failure.code() not in rpc.BROKEN_CONNECTION:
-            return from_rpc_error(failure)
-        self._verifier.set_problem("a call to it broke")
-        return UnavailableError(f"lost {self._verifier}: {failure.details()}", reason="VERIFIER_LOST")
-
-    async def _decode(self, index: int, seconds: float) -> None:
-        job, answer = self._job, self._answers[index]
-        request = verifier_pb2.DecodeRequest(
-            versions=rpc.VERSIONS,
-            request_id=self.start.request_id,
-            fingerprint=self.start.fingerprint,
-            prompt_token_ids=job.prompt,
-            output_token_ids=answer.token_ids,
-            rules=job.rules_of(index).to_proto(),
-            max_tokens=job.max_tokens,
-            logprobs=job.logprobs,
-            speculation=job.speculation,
-            cache_scope=job.cache_scope,
-            drafter_address=self._drafter.address if self._drafter else "",
-        )
-        call = verifier_pb2_grpc.VerifierServiceStub(self._verifier.channel).Decode(request, timeout=seconds)
-        try:
-            async for step in call:
-                self._inbox.put_nowait(self._to_chunk(index, step) if step.token_ids else None)
-                if answer.finish_reason:
-                    return
-            raise UnavailableError(
-                f"{self._verifier} stopped before the answer's end", reason="VERIFIER_LOST"
-            )
-        finally:
-            call.cancel()
 
     def _to_chunk(self, index: int, step: verifier_pb2.DecodeResponse) -> generation_pb2.Chunk:
         answer = self._answers[index]
@@ -175,7 +149,12 @@ class Generation:
             for entry in (position.chosen, *position.top):
                 entry.text = self._token_text.label(entry.token_id)
                 entry.utf8 = self._token_text.bytes_of(entry.token_id)
-        self._cached_tokens = min(self._cached_tokens, step.cached_tokens)
+        # After a move the count is of what the next verifier had, which says nothing of the prompt.
+        if offset == len(self._job.received.get(index, ())):
+            self._cached_tokens = min(self._cached_tokens, step.cached_tokens)
+        self.generated_tokens += len(pieces)
+        self.last_token_at = time.monotonic()
+        self.first_token_at = self.first_token_at or self.last_token_at
         self._speculation.steps += 1
         self._speculation.drafted += step.drafted
         self._speculation.accepted += chunk.accepted

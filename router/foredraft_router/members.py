@@ -1,124 +1,100 @@
-"""The verifiers and drafters that a router knows, and which of them a request gets."""
+"""The verifiers and drafters that a router knows, kept up to date."""
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
+from typing import NoReturn
 
-import grpc
-
-from foredraft import rpc
-from foredraft.errors import FingerprintMismatchError, SetupError, UnavailableError
-from foredraft_proto.internal import member_pb2, member_pb2_grpc
+from foredraft.errors import UnavailableError
+from foredraft.membership import Directory, Listing
+from foredraft.switches import Switches
 from foredraft_proto.v1 import generation_pb2
+from foredraft_router.peer import Peer
 
 _log = logging.getLogger(__name__)
-_DESCRIBE_SECONDS = 3.0
-_POLL_SECONDS = 1.0
+_POLL_SECONDS = 0.5
 _POLL_SECONDS_WHILE_DOWN = 0.2
-_NOT_ASKED = "it has not answered yet"
-
-
-class Peer:
-    def __init__(self, role: generation_pb2.Role.ValueType, address: str, tokenizer_hash: str) -> None:
-        self.role = role
-        self.address = address
-        self.channel = grpc.aio.insecure_channel(address, options=rpc.CHANNEL_OPTIONS)
-        self.description = member_pb2.DescribeResponse()
-        self.problem = _NOT_ASKED
-        # The choices that this router has under way there.
-        self.assigned = 0
-        self._tokenizer_hash = tokenizer_hash
-        self._stub = member_pb2_grpc.MemberServiceStub(self.channel)
-
-    def __str__(self) -> str:
-        return f"the {rpc.role_name(self.role)} at {self.address}"
-
-    @property
-    def load(self) -> tuple[int, int]:
-        return self.assigned, self.description.member.running
-
-    async def refresh(self) -> None:
-        try:
-            self.description = await self._stub.Describe(
-                member_pb2.DescribeRequest(), timeout=_DESCRIBE_SECONDS
-            )
-            self._check()
-        except grpc.RpcError as error:
-            self.description = member_pb2.DescribeResponse()
-            self.set_problem(f"it does not answer ({error.code().name})")
-        except SetupError as error:
-            self.set_problem(str(error))
-        else:
-            self.set_problem("")
-
-    def set_problem(self, problem: str) -> None:
-        if problem and problem != self.problem:
-            _log.warning("%s is not ready: %s", self, problem)
-        elif not problem and self.problem not in ("", _NOT_ASKED):
-            _log.info("%s is ready", self)
-        self.problem = problem
-
-    def _check(self) -> None:
-        rpc.check_versions(self.description.versions)
-        if self.description.member.role != self.role:
-            raise SetupError(f"it is a {rpc.role_name(self.description.member.role)}")
-        if self.description.tokenizer_hash != self._tokenizer_hash:
-            raise SetupError("its tokenizer differs from the router's")
-
-    def to_member(self) -> generation_pb2.Member:
-        member = generation_pb2.Member()
-        member.CopyFrom(self.description.member)
-        member.role, member.address = self.role, self.address
-        member.ready, member.problem = not self.problem, self.problem
-        return member
+_ROLES = (generation_pb2.ROLE_VERIFIER, generation_pb2.ROLE_DRAFTER)
 
 
 class Members:
-    def __init__(self, verifiers: Sequence[str], drafters: Sequence[str], tokenizer_hash: str) -> None:
-        self._verifiers = [Peer(generation_pb2.ROLE_VERIFIER, at, tokenizer_hash) for at in verifiers]
-        self._drafters = [Peer(generation_pb2.ROLE_DRAFTER, at, tokenizer_hash) for at in drafters]
-        self.peers = self._verifiers + self._drafters
+    """A peer is dropped only when it is neither listed nor answering, so a lost directory loses nobody."""
+
+    def __init__(self, directories: Sequence[Directory], tokenizer_hash: str) -> None:
+        self.switches = Switches()
+        self._directories = directories
+        self._tokenizer_hash = tokenizer_hash
+        self._peers: dict[tuple[int, str], Peer] = {}
+        self._polls: dict[Peer, asyncio.Task[NoReturn]] = {}
+
+    @property
+    def verifiers(self) -> list[Peer]:
+        return [peer for peer in self._peers.values() if peer.role == generation_pb2.ROLE_VERIFIER]
+
+    @property
+    def drafters(self) -> list[Peer]:
+        return [peer for peer in self._peers.values() if peer.role == generation_pb2.ROLE_DRAFTER]
+
+    @property
+    def peers(self) -> list[Peer]:
+        return self.verifiers + self.drafters
 
     @property
     def ready(self) -> bool:
-        return any(not peer.problem for peer in self._verifiers)
+        return any(not peer.problem and not peer.description.prefill_only for peer in self.verifiers)
 
     def ready_verifiers(self) -> list[Peer]:
+        """Those that decode. There is at least one."""
         if not self.ready:
-            problems = "; ".join(f"{peer.address}: {peer.problem}" for peer in self._verifiers)
-            raise UnavailableError(f"no verifier is ready ({problems})", reason="NO_VERIFIER")
-        return [peer for peer in self._verifiers if not peer.problem]
-
-    def pick_verifier(self, fingerprint: str) -> Peer:
-        ready = self.ready_verifiers()
-        matching = [peer for peer in ready if fingerprint in ("", peer.description.member.fingerprint)]
-        if not matching:
-            raise FingerprintMismatchError(f"no ready verifier has the fingerprint {fingerprint[:64]!r}")
-        return min(matching, key=lambda peer: peer.load)
-
-    def pick_drafter(self) -> Peer | None:
-        # One that is down is better than none: the verifier uses it as soon as it is back.
-        return min(self._drafters, key=lambda peer: (bool(peer.problem), peer.load), default=None)
+            problems = [f"{peer.address}: {peer.problem or 'it only prefills'}" for peer in self.verifiers]
+            raise UnavailableError(
+                f"no verifier is ready ({'; '.join(problems) or 'none has announced itself'})",
+                reason="NO_VERIFIER",
+            )
+        return [peer for peer in self.verifiers if not peer.problem and not peer.description.prefill_only]
 
     async def refresh(self) -> None:
-        await asyncio.gather(*(peer.refresh() for peer in self.peers))
+        # Shielded from a channel that closes meanwhile, which gRPC reports as a cancellation.
+        await asyncio.gather(*(peer.refresh() for peer in self.peers), return_exceptions=True)
 
     @asynccontextmanager
-    async def watching(self, on_poll: Callable[[bool], Awaitable[None]]) -> AsyncIterator[None]:
-        """Polls every peer, and reports after each poll whether a request could be served."""
-
-        async def poll(peer: Peer) -> None:
+    async def watching(self) -> AsyncIterator[None]:
+        async def follow() -> NoReturn:
             while True:
-                await on_poll(self.ready)
-                await asyncio.sleep(_POLL_SECONDS_WHILE_DOWN if peer.problem else _POLL_SECONDS)
-                await peer.refresh()
+                await asyncio.sleep(_POLL_SECONDS)
+                await self._read_directories()
 
+        await self._read_directories()
         await self.refresh()
-        polls = [asyncio.create_task(poll(peer)) for peer in self.peers]
+        following = asyncio.create_task(follow())
         try:
             yield
         finally:
-            for task in polls:
-                task.cancel()
-            await asyncio.gather(*(peer.channel.close() for peer in self.peers))
+            following.cancel()
+            await asyncio.gather(*map(self._drop, self.peers))
+
+    async def _read_directories(self) -> None:
+        listed: dict[tuple[int, str], Listing] = {}
+        for directory in self._directories:
+            for listing in await directory.read():
+                if listing.role in _ROLES:
+                    listed.setdefault((listing.role, listing.address), listing)
+        for place, listing in listed.items():
+            if place not in self._peers:
+                peer = self._peers[place] = Peer(listing, self._tokenizer_hash, self.switches)
+                self._polls[peer] = asyncio.create_task(self._poll(peer))
+        for place, peer in list(self._peers.items()):
+            if place not in listed and not peer.answers and not peer.assigned:
+                _log.info("%s has left", peer)
+                await self._drop(peer)
+
+    async def _poll(self, peer: Peer) -> NoReturn:
+        while True:
+            await peer.refresh()
+            await asyncio.sleep(_POLL_SECONDS_WHILE_DOWN if peer.problem else _POLL_SECONDS)
+
+    async def _drop(self, peer: Peer) -> None:
+        del self._peers[peer.role, peer.address]
+        self._polls.pop(peer).cancel()
+        await peer.channel.close()

@@ -1,21 +1,37 @@
 """Serves a router over gRPC and HTTP."""
 
 import asyncio
+import logging
 from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import asynccontextmanager, contextmanager
 from dataclasses import replace
 from pathlib import Path
+from typing import NoReturn
 
 import uvicorn
 
 from foredraft import rpc
+from foredraft.lifecycle import Service, until
+from foredraft.membership import Directory, Leases, StaticDirectory
 from foredraft.model_files import tokenizer_hash
+from foredraft.redis_link import RedisLink
+from foredraft.settings import RedisSettings
+from foredraft.telemetry import add_common_metrics
+from foredraft_proto.internal import admin_pb2_grpc
 from foredraft_proto.v1 import generation_pb2_grpc
+from foredraft_router.admin import AdminService
 from foredraft_router.grpc_api import GenerationService
 from foredraft_router.http.app import create_app
+from foredraft_router.journey import Fleet
 from foredraft_router.members import Members
+from foredraft_router.metrics import RouterMetrics
+from foredraft_router.placement import Placement
 from foredraft_router.prompts import PromptEncoder
 from foredraft_router.router import Router
+
+_log = logging.getLogger(__name__)
+_REVIEW_SECONDS = 0.1
+_LAST_WRITES_SECONDS = 2
 
 
 class _HttpServer(uvicorn.Server):
@@ -40,6 +56,18 @@ async def _serve_http(router: Router, endpoint: rpc.Endpoint) -> AsyncIterator[s
             await serving
 
 
+async def _supervise(router: Router, fleet: Fleet, server: rpc.Server) -> NoReturn:
+    while True:
+        await server.set_serving(not router.problem)
+        for journey in list(fleet.journeys):
+            journey.review()
+        for role, peers in (("verifier", fleet.members.verifiers), ("drafter", fleet.members.drafters)):
+            states = ["draining" if one.is_draining else "down" if one.problem else "ready" for one in peers]
+            for state in ("ready", "draining", "down"):
+                fleet.metrics.members.labels(role, state).set(states.count(state))
+        await asyncio.sleep(_REVIEW_SECONDS)
+
+
 @asynccontextmanager
 async def serve_router(
     folder: Path,
@@ -47,19 +75,41 @@ async def serve_router(
     *,
     verifiers: Sequence[str],
     drafters: Sequence[str],
+    redis: RedisSettings | None,
     grpc_endpoint: rpc.Endpoint,
     http_endpoint: rpc.Endpoint,
     request_seconds: float,
-) -> AsyncIterator[tuple[str, str]]:
-    """Serves until the context is left. Yields the gRPC address and the HTTP URL."""
-    members = Members(verifiers, drafters, tokenizer_hash(folder))
-    router = Router(model, PromptEncoder(folder), members, request_seconds)
+    failover_seconds: float,
+) -> AsyncIterator[Service]:
+    """Serves until the context is left."""
+    metrics = RouterMetrics()
+    directories: list[Directory] = [StaticDirectory(verifiers, drafters)]
+    if redis and redis.deployment:
+        directories.append(Leases(RedisLink(redis.url, redis.secret, metrics.registry), redis.deployment))
+    members = Members(directories, tokenizer_hash(folder))
+    add_common_metrics(metrics.registry, members.switches)
+    fleet = Fleet(members, Placement(members), metrics, failover_seconds, set())
+    router = Router(model, PromptEncoder(folder), fleet, request_seconds)
     server = rpc.Server(grpc_endpoint, [GenerationService.NAME])
     service = GenerationService(router, server.address)
     generation_pb2_grpc.add_GenerationServiceServicer_to_server(service, server.grpc)
+    admin_pb2_grpc.add_AdminServiceServicer_to_server(AdminService(fleet, grpc_endpoint.host), server.grpc)
+
+    async def drain() -> None:
+        _log.info("draining")
+        router.draining = True
+        await server.set_serving(False)
+        await until(lambda: not router.running)
+        await server.grpc.stop(_LAST_WRITES_SECONDS)
+
     async with (
-        members.watching(server.set_serving),
-        _serve_http(router, http_endpoint) as url,
+        members.watching(),
+        _serve_http(router, http_endpoint) as router.url,
         server.running(serving=members.ready),
+        asyncio.TaskGroup() as group,
     ):
-        yield server.address, url
+        supervising = group.create_task(_supervise(router, fleet, server))
+        try:
+            yield Service(server.address, router.url, drain)
+        finally:
+            supervising.cancel()

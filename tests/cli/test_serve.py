@@ -98,7 +98,8 @@ def test_models_that_cannot_be_served_are_refused_by_cause(target, tmp_path):
     [
         ("--host=0.0.0.0", "--insecure"),
         ("--tp=3", "--tp 3 cannot shard this model"),
-        ("--redis=redis://127.0.0.1:1", "--redis is not implemented"),
+        ("--redis=127.0.0.1:1", "the Redis URL is not usable"),
+        ("--deployment=blue", "--deployment needs --redis"),
         ("--drafters=2", "needs --draft"),
         ("--kernels=sparc", "cannot run the kernels 'sparc'"),
     ],

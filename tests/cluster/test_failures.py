@@ -15,7 +15,9 @@ RULES = {"temperature": 1, "seed": 11, "frequency_penalty": 0.01}
 
 @pytest.fixture(scope="module")
 def mortal(endless):
-    with Cluster(endless, "--draft", endless, "--draft-tokens=4", "--threads=1") as cluster:
+    with Cluster(
+        endless, "--draft", endless, "--draft-tokens=4", "--threads=1", "--failover-timeout=0"
+    ) as cluster:
         yield cluster
 
 
@@ -96,7 +98,7 @@ def test_the_asyncio_client_resumes_an_unseeded_answer(mortal, client):
         async with AsyncClient(mortal.address) as ours:
             stream = ours.stream("abc", ignore_eos=True, max_tokens=3000, n=2)
             await anext(stream)
-            os.kill(victim, signal.SIGTERM)
+            os.kill(victim, signal.SIGINT)
             return await stream.result()
 
     answer = asyncio.run(interrupted(victim := mortal.member("router").pid))

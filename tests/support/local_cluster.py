@@ -2,64 +2,95 @@
 
 import asyncio
 import threading
-from contextlib import AsyncExitStack
 
 from foredraft import Client
 from foredraft.rpc import Endpoint
+from foredraft.settings import PodSettings
 from foredraft_drafter.server import serve_drafter
 from foredraft_router.server import serve_router
 from foredraft_verifier.server import serve_verifier
+from support.metrics import scrape
 
 
 class Servers:
     def __enter__(self):
-        self._loop, self._leave, self._tasks = asyncio.new_event_loop(), asyncio.Event(), []
+        self._loop, self._running, self._clients = asyncio.new_event_loop(), {}, []
         self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
         self._thread.start()
         return self
 
     def __exit__(self, *_):
-        async def leave():
-            self._leave.set()
-            await asyncio.gather(*self._tasks)
-
-        self._call(leave())
+        for client in self._clients:
+            client.close()
+        self.stop(*self._running)
         self._loop.call_soon_threadsafe(self._loop.stop)
         self._thread.join(30)
 
     def _call(self, coroutine):
-        return asyncio.run_coroutine_threadsafe(coroutine, self._loop).result(60)
+        return asyncio.run_coroutine_threadsafe(coroutine, self._loop)
 
-    def _start(self, service):
-        async def hold(started):
-            async with AsyncExitStack() as stack:
-                started.set_result(await stack.enter_async_context(service))
-                await self._leave.wait()
+    def _start(self, serving):
+        async def hold(started, leave):
+            async with serving as service:
+                started.set_result(service)
+                await leave.wait()
 
         async def start():
-            started = self._loop.create_future()
-            self._tasks.append(asyncio.create_task(hold(started)))
-            return await started
+            started, leave = self._loop.create_future(), asyncio.Event()
+            task = asyncio.create_task(hold(started, leave))
+            await asyncio.wait([started, task], return_when=asyncio.FIRST_COMPLETED)
+            service = task.result() if task.done() else started.result()
+            self._running[service.address] = service, leave, task
+            return service
 
-        return self._call(start())
+        return self._call(start()).result(60)
 
-    def drafter(self, proposer):
-        return self._start(serve_drafter(proposer, "draft", Endpoint()))
+    def stop(self, *addresses):
+        """Without a drain, as if they had died."""
 
-    def verifier(self, rig, **options):
-        return self._start(serve_verifier(rig.verifier, "tiny", Endpoint(), **options))
+        async def stop(leave, task):
+            leave.set()
+            await task
 
-    def router(self, folder, verifiers, drafters=(), request_seconds=60):
-        """Returns a client."""
-        self.address, self.url = self._start(
+        for stopping in [self._call(stop(*self._running.pop(address)[1:])) for address in addresses]:
+            stopping.result(60)
+
+    def drain(self, address):
+        """Returns a future."""
+        return self._call(self._running[address][0].drain())
+
+    def metrics(self, address):
+        return scrape(f"{self._running[address][0].url}/metrics")
+
+    def drafter(self, proposer, redis=None):
+        return self._start(serve_drafter(proposer, "draft", Endpoint(), PodSettings(redis))).address
+
+    def verifier(self, rig, redis=None, port=0, max_requests=512, **options):
+        serving = serve_verifier(
+            rig.verifier,
+            "tiny",
+            Endpoint(port=port),
+            PodSettings(redis),
+            max_requests=max_requests,
+            **options,
+        )
+        return self._start(serving).address
+
+    def router(self, folder, verifiers=(), drafters=(), redis=None, request_seconds=60, failover_seconds=15):
+        """Returns a client that does not resume, so that it hides no failure."""
+        service = self._start(
             serve_router(
                 folder,
                 "tiny",
                 verifiers=verifiers,
                 drafters=drafters,
+                redis=redis,
                 grpc_endpoint=Endpoint(),
                 http_endpoint=Endpoint(),
                 request_seconds=request_seconds,
+                failover_seconds=failover_seconds,
             )
         )
-        return Client(self.address, timeout=60)
+        self.address, self.url = service.address, service.url
+        self._clients.append(Client(self.address, timeout=60, resume_timeout=0))
+        return self._clients[-1]

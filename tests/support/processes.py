@@ -73,7 +73,9 @@ class Process:
         return self
 
     def __exit__(self, *_):
-        self.popen.send_signal(signal.SIGTERM)
+        # The second signal cuts the drain short.
+        for number in (signal.SIGCONT, signal.SIGTERM, signal.SIGINT):
+            self.popen.send_signal(number)
         try:
             self.popen.wait(20)
         finally:

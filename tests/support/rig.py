@@ -14,6 +14,7 @@ from foredraft_engine.sampling import Transcript
 from foredraft_engine.step_costs import StepCosts
 from foredraft_kv import BLOCK_SIZE
 from foredraft_verifier.controller import FixedController
+from foredraft_verifier.metrics import VerifierMetrics
 from foredraft_verifier.request import Request
 from foredraft_verifier.speculator import Speculator
 from foredraft_verifier.verifier import Verifier
@@ -85,10 +86,10 @@ class Rig:
         self, folder, *, model=None, lookup=None, k=4, controller=None, blocks=256, step_tokens=256, **backend
     ):
         self.runner = RecordingRunner(folder, CpuBackend(**backend), blocks)
-        speculator = Speculator(
-            controller or FixedController(k), self.runner.config.vocab_size, lookup, model
-        )
-        self.verifier = Verifier(self.runner, speculator, step_tokens, max_running=64)
+        self.metrics = VerifierMetrics()
+        vocab_size = self.runner.config.vocab_size
+        speculator = Speculator(controller or FixedController(k), vocab_size, lookup, model, self.metrics)
+        self.verifier = Verifier(self.runner, speculator, step_tokens, 64, self.metrics)
         self.scheduler = self.verifier.scheduler
         self._results = {}
         remove = self.scheduler.remove

@@ -5,7 +5,7 @@ import logging
 import queue
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import grpc
 
@@ -49,7 +49,8 @@ class _Link:
                 elif response.batch_id == self._unanswered and self._inbox.empty():
                     self._inbox.put(response)
         except grpc.RpcError as error:
-            if (self.greeted or self._report_failure) and error.code() != grpc.StatusCode.CANCELLED:
+            missed = bool(self._tokens_sent) if self.greeted else self._report_failure
+            if missed and error.code() != grpc.StatusCode.CANCELLED:
                 _log.warning("decoding without the drafter at %s: %s", self._address, error.details())
         finally:
             self.ended_at = time.monotonic()
@@ -77,6 +78,7 @@ class _Link:
         )
         if not sent:
             update.start.cache_scope = transcript.cache_scope
+            update.start.kv_source = request.kv_source
             update.start.prompt_length = transcript.prompt_length
             update.start.rules.CopyFrom(transcript.rules.to_proto())
         return update
@@ -109,7 +111,8 @@ class _Link:
 
 
 class RemoteProposer:
-    def __init__(self, tokenizer_hash: str) -> None:
+    def __init__(self, tokenizer_hash: str, on_late: Callable[[], None] = lambda: None) -> None:
+        self._on_late = on_late
         self._tokenizer_hash = tokenizer_hash
         self._links: dict[str, _Link] = {}
 
@@ -133,6 +136,8 @@ class RemoteProposer:
         drafts: dict[int, Draft] = {}
         for link, group in groups.items():
             trees = link.collect(deadline - time.monotonic())
+            if not trees:
+                self._on_late()
             drafts |= {
                 request.id: Draft.from_proto(tree) for request, tree in zip(group, trees, strict=False)
             }

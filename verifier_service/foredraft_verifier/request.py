@@ -1,12 +1,17 @@
 """A request as the verifier holds it."""
 
 import itertools
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import Literal
 
+from foredraft_engine.proposer import Draft, DraftRequest
 from foredraft_engine.sampling import Choice, Transcript
 from foredraft_kv.table import BlockTable
 from foredraft_proto.v1 import generation_pb2
+
+Interruption = Literal["failover", "handover", "preemption"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,14 +33,21 @@ class Request:
     logprobs: int | None = None
     speculation: generation_pb2.Speculation.ValueType = generation_pb2.SPECULATION_AUTO
     drafter: str = ""
+    drafter_kv_source: str = ""
     # Shared by the choices of one call. Empty for none.
     call_id: str = ""
+    # If set, the request is handed over once its prompt is read, and this is told `computed`.
+    on_prefilled: Callable[[int], object] | None = None
+    # How many tokens had been computed before, here or elsewhere, and what interrupted the request then.
+    computed_before: int = 0
+    interruption: Interruption = "failover"
     id: int = field(default_factory=itertools.count(1).__next__)
 
     # The scheduler's: the blocks, and the tokens whose keys and values they hold.
     table: BlockTable = field(init=False)
     computed: int = 0
     cached_tokens: int | None = None
+    queued_at: float = field(default_factory=time.monotonic)
 
     @property
     def pending(self) -> int:
@@ -45,6 +57,9 @@ class Request:
     @property
     def room(self) -> int:
         return self.max_tokens - self.transcript.output_length
+
+    def to_draft_request(self, max_depth: int, hint: Draft) -> DraftRequest:
+        return DraftRequest(self.id, self.transcript, max_depth, self.drafter, hint, self.drafter_kv_source)
 
     def finish_reason(self) -> generation_pb2.FinishReason.ValueType:
         """Whether the latest token ends the request, and why."""

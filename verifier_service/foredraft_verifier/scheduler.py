@@ -1,18 +1,23 @@
 """Decides which tokens each step computes. It sees integers only."""
 
+import time
 from collections import Counter, deque
 
 from foredraft_kv import BLOCK_SIZE
 from foredraft_kv.keys import root_key
 from foredraft_kv.pool import BlockPool
 from foredraft_kv.table import BlockTable
+from foredraft_verifier.metrics import VerifierMetrics
 from foredraft_verifier.request import Request
 
 
 class Scheduler:
     """First come, first served. When blocks run out, the youngest request gives up its own."""
 
-    def __init__(self, pool: BlockPool, fingerprint: str, step_tokens: int, max_running: int) -> None:
+    def __init__(
+        self, pool: BlockPool, fingerprint: str, step_tokens: int, max_running: int, metrics: VerifierMetrics
+    ) -> None:
+        self._metrics = metrics
         self.pool = pool
         self.step_tokens = step_tokens
         self.preemptions = 0
@@ -24,6 +29,18 @@ class Scheduler:
     def __len__(self) -> int:
         return len(self.running) + len(self._waiting)
 
+    def __contains__(self, request: Request) -> bool:
+        return request in self.running or request in self._waiting
+
+    @property
+    def queued(self) -> int:
+        return len(self._waiting)
+
+    @property
+    def backlog(self) -> int:
+        """The tokens that await computation. Any thread may ask."""
+        return sum(request.pending for request in (*self.running.copy(), *self._waiting.copy()))
+
     def add(self, request: Request) -> None:
         """The request, at its longest, must fit the pool."""
         request.table = BlockTable(self.pool, root_key(self._fingerprint, request.transcript.cache_scope))
@@ -33,7 +50,14 @@ class Scheduler:
         for group in (self.running, self._waiting):
             if request in group:
                 group.remove(request)
+                request.table.offer()
                 request.table.shrink(0)
+
+    def publish_all(self, request: Request) -> int:
+        """Shares even the last block of a request that will be removed. Returns the tokens covered."""
+        request.table.publish_tail(request.transcript.tokens, request.computed)
+        # One that still waits for its turn has the blocks that it came with.
+        return request.computed or request.computed_before
 
     def plan(self) -> dict[Request, int]:
         """Returns how many pending tokens of each running request to compute. Their slots are reserved."""
@@ -61,16 +85,23 @@ class Scheduler:
 
     def commit(self, request: Request, computed: int) -> None:
         """Records that `computed` more committed tokens are stored, and frees what rejected drafts held."""
+        prompt_left = request.transcript.prompt_length - request.computed
         request.computed += computed
         request.table.publish(request.transcript.tokens, request.computed)
+        # An answer's blocks are offered when it ends, so that copying them never competes with it.
+        if prompt_left > 0:
+            self._metrics.prefill_tokens.inc(min(computed, prompt_left))
+            request.table.offer()
         request.table.shrink(len(request.transcript.tokens))
 
     def _preempt_youngest(self) -> None:
         request = self.running.pop()
         request.table.shrink(0)
-        request.computed = 0
+        request.computed_before = max(request.computed_before, request.computed)
+        request.computed, request.interruption = 0, "preemption"
         self._waiting.appendleft(request)
         self.preemptions += 1
+        self._metrics.preemptions.inc()
 
     def _admit_next(self) -> bool:
         if not self._waiting or len(self.running) >= self._max_running:
@@ -86,9 +117,15 @@ class Scheduler:
         if request.table.reachable_slots - len(self.running) * BLOCK_SIZE < len(tokens):
             request.table.shrink(0)
             return False
+        if request.interruption == "handover" and request.table.adopt_tail(tokens, request.computed_before):
+            cached = request.computed_before
         request.table.reserve(len(tokens))
         request.computed = cached
+        self._metrics.recomputed_tokens.labels(request.interruption).inc(
+            max(0, request.computed_before - cached)
+        )
         if request.cached_tokens is None:
+            self._metrics.queue_seconds.observe(time.monotonic() - request.queued_at)
             request.cached_tokens = min(cached, request.transcript.prompt_length)
         self._waiting.remove(request)
         self.running.append(request)

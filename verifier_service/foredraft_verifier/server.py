@@ -2,113 +2,188 @@
 
 import asyncio
 import logging
+import time
+import uuid
+from collections import deque
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 from foredraft import rpc
-from foredraft.errors import FingerprintMismatchError, ForedraftError, InvalidRequestError, OverloadedError
-from foredraft.rules import MAX_LOGPROBS, SamplingRules, check_fits, check_range, check_token_ids
+from foredraft.errors import ForedraftError, InvalidRequestError, OverloadedError, UnavailableError, aborted
+from foredraft.lifecycle import Service
+from foredraft.settings import PodSettings
+from foredraft.switches import SPECULATION
+from foredraft.telemetry import about, gauge
 from foredraft.worker import Worker, sender
-from foredraft_engine.member import MemberService
-from foredraft_engine.sampling import Choice, Transcript
-from foredraft_proto.internal import verifier_pb2, verifier_pb2_grpc
+from foredraft_engine.pod import Pod
+from foredraft_kv.keys import chain_keys, reusable_length, root_key
+from foredraft_proto.internal import member_pb2, verifier_pb2, verifier_pb2_grpc
 from foredraft_proto.v1 import generation_pb2
+from foredraft_verifier.messages import read_request, to_response
 from foredraft_verifier.request import Request, StepOutput
 from foredraft_verifier.verifier import Verifier
 
 _log = logging.getLogger(__name__)
+_CANCELLED_IDS_KEPT = 1024
+# How long a choice that was handed over keeps this process up.
+_HANDOVER_SECONDS = 180
+
+_Event = StepOutput | verifier_pb2.Handover | ForedraftError
 
 
-def _logprobs(choice: Choice) -> generation_pb2.TokenLogprobs:
-    return generation_pb2.TokenLogprobs(
-        chosen=generation_pb2.Logprob(token_id=choice.token, logprob=choice.logprob),
-        top=[generation_pb2.Logprob(token_id=token, logprob=value) for token, value in choice.top_logprobs],
-    )
+@dataclass(frozen=True)
+class _Call:
+    request: Request
+    # Any thread may call it.
+    send: Callable[[_Event], object]
+
+
+def _cancellation() -> ForedraftError:
+    return aborted("an operator cancelled the request", "CANCELLED_BY_OPERATOR")
 
 
 class _VerifierService(verifier_pb2_grpc.VerifierServiceServicer):
     NAME = verifier_pb2.DESCRIPTOR.services_by_name["VerifierService"].full_name
 
-    def __init__(self, verifier: Verifier, max_requests: int) -> None:
+    def __init__(self, verifier: Verifier, pod: Pod, max_requests: int, prefill_only: bool) -> None:
         self._verifier = verifier
+        self._pod = pod
+        self._post = pod.worker.post
         self._max_requests = max_requests
-        self._open_calls = 0
-        self.worker = Worker(verifier.step)
+        self._prefill_only = prefill_only
+        self._calls: dict[str, _Call] = {}
+        self._fetching = self._generated = self._accepted = 0
+        # A cancelled choice may be on its way here from another verifier.
+        self._cancelled: deque[str] = deque(maxlen=_CANCELLED_IDS_KEPT)
 
-    def _admit(self, message: verifier_pb2.DecodeRequest, emit: Callable[[StepOutput], object]) -> Request:
-        """Checks everything again, because one bad id in a step would fail every request in it."""
-        runner = self._verifier.runner
-        rpc.check_versions(message.versions)
-        if message.fingerprint not in ("", runner.fingerprint):
-            raise FingerprintMismatchError(f"this verifier's fingerprint is {runner.fingerprint}")
-        rules = SamplingRules.from_proto(message.rules)
-        rules.check_vocabulary(runner.config.vocab_size)
-        prompt_length = len(message.prompt_token_ids)
-        check_fits(prompt_length, message.max_tokens, runner.context_length)
-        if len(message.output_token_ids) >= message.max_tokens:
-            raise InvalidRequestError("the answer already has max_tokens tokens", field="resume")
-        tokens = [*message.prompt_token_ids, *message.output_token_ids]
-        check_token_ids("token_ids", tokens, runner.config.vocab_size)
-        check_range("logprobs", message.logprobs, 0, MAX_LOGPROBS)
-        if self._open_calls >= self._max_requests:
+    @property
+    def is_idle(self) -> bool:
+        return not self._calls
+
+    @property
+    def queued(self) -> int:
+        return self._verifier.scheduler.queued + self._fetching
+
+    def add_state(self, description: member_pb2.DescribeResponse) -> None:
+        description.prefill_only = self._prefill_only
+        member = description.member
+        member.running, member.queued = len(self._verifier.scheduler) + self._fetching, self.queued
+        member.generated_tokens, member.accepted_tokens = self._generated, self._accepted
+
+    def _check_room(self, message: verifier_pb2.DecodeRequest) -> None:
+        if message.request_id in self._cancelled:
+            raise _cancellation()
+        if message.call_id in self._calls:
+            raise InvalidRequestError("the call id is in use", field="call_id")
+        if self._pod.failure:
+            raise UnavailableError(f"the verifier has failed: {self._pod.failure}", reason="VERIFIER_FAILED")
+        if self._pod.draining and not message.moved:
+            raise UnavailableError("the verifier is draining", reason="DRAINING")
+        # An answer under way comes before a new one, within a bound of its own.
+        if len(self._calls) >= self._max_requests * (2 if message.moved else 1):
             raise OverloadedError(f"the verifier already holds its limit of {self._max_requests} requests")
-        return Request(
-            Transcript(tokens, prompt_length, rules, message.cache_scope),
-            message.max_tokens,
-            emit,
-            logprobs=message.logprobs if message.HasField("logprobs") else None,
-            speculation=message.speculation,
-            drafter=message.drafter_address,
-            call_id=message.request_id,
-        )
 
-    async def Decode(
-        self, request: verifier_pb2.DecodeRequest, context: Any
-    ) -> AsyncIterator[verifier_pb2.DecodeResponse]:
+    # It writes instead of yielding: a generator that is cancelled during a write is never closed.
+    async def Decode(self, request: verifier_pb2.DecodeRequest, context: Any) -> None:  # type: ignore[override]
         # Bounded by max_tokens, so a slow reader holds up nobody.
-        outputs: asyncio.Queue[StepOutput] = asyncio.Queue()
+        events: asyncio.Queue[_Event] = asyncio.Queue()
+        send = sender(events)
         try:
-            admitted = self._admit(request, sender(outputs))
+            call = _Call(read_request(request, self._verifier.runner, send), send)
+            self._check_room(request)
         except ForedraftError as error:
-            _log.info("refused request %s: %s", request.request_id, error)
+            _log.info("request refused", extra=about(request.request_id, reason=error.reason))
             await rpc.abort(context, error)
+        if request.prefill_only:
+            call.request.on_prefilled = lambda computed: send(verifier_pb2.Handover(computed=computed))
 
-        def end(_: object) -> None:
-            self._open_calls -= 1
-            self.worker.post(partial(self._verifier.remove, admitted))
+        call_id = request.call_id or uuid.uuid4().hex
+        self._calls[call_id] = call
+        try:
+            await context.write(verifier_pb2.DecodeResponse())
+            await self._fetch_prefix(call.request, request.kv_source)
+            self._post(partial(self._verifier.add, call.request))
+            if request.HasField("handover"):
+                self._verifier.metrics.handovers.labels("in").inc()
+                await context.write(verifier_pb2.DecodeResponse(taken_over=True))
+            await self._relay(events, request.HasField("logprobs"), context)
+        finally:
+            del self._calls[call_id]
+            self._post(partial(self._verifier.remove, call.request))
 
-        # Not a `finally`: a call cancelled during a write leaves this generator suspended.
-        context.add_done_callback(end)
-        self._open_calls += 1
-        self.worker.post(partial(self._verifier.add, admitted))
-        yield verifier_pb2.DecodeResponse()
-        while True:
-            output = await outputs.get()
-            yield verifier_pb2.DecodeResponse(
-                token_ids=[choice.token for choice in output.choices],
-                logprobs=None if admitted.logprobs is None else map(_logprobs, output.choices),
-                drafted=output.drafted,
-                accepted=output.accepted,
-                cached_tokens=output.cached_tokens,
-                finish_reason=output.finish_reason,
-            )
-            if output.finish_reason:
+    async def _fetch_prefix(self, request: Request, peer: str) -> None:
+        tokens, handover = request.transcript.tokens, request.interruption == "handover"
+        length = request.computed_before if handover else 0
+        root = root_key(self._verifier.runner.fingerprint, request.transcript.cache_scope)
+        keys = chain_keys(root, tokens[: length or reusable_length(len(tokens))])
+        if fetch := self._pod.exchange.fetch(keys, peer, handover=handover):
+            self._fetching += 1
+            try:
+                await asyncio.wait(
+                    [asyncio.wrap_future(fetch.done)], timeout=fetch.deadline - time.monotonic()
+                )
+            finally:
+                self._fetching -= 1
+
+    async def _relay(self, events: asyncio.Queue[_Event], with_logprobs: bool, context: Any) -> None:
+        while isinstance(event := await events.get(), StepOutput):
+            self._generated += len(event.choices)
+            self._accepted += event.accepted
+            await context.write(to_response(event, with_logprobs))
+            if event.finish_reason:
                 return
+        if isinstance(event, ForedraftError):
+            await rpc.abort(context, event)
+        await context.write(verifier_pb2.DecodeResponse(handover=event))
+        await asyncio.sleep(_HANDOVER_SECONDS)
+
+    async def Steer(self, request: verifier_pb2.SteerRequest, context: Any) -> verifier_pb2.SteerResponse:
+        if call := self._calls.get(request.call_id):
+            if request.HasField("drafter_address"):
+                change_drafter = self._verifier.speculator.change_drafter
+                self._post(partial(change_drafter, call.request, request.drafter_address))
+            if request.hand_over:
+                self._post(partial(self._hand_over, call))
+        return verifier_pb2.SteerResponse()
+
+    def _hand_over(self, call: _Call) -> None:
+        # One whose prefix is still being fetched is not there yet. The router asks again.
+        if call.request in self._verifier.scheduler:
+            call.send(verifier_pb2.Handover(computed=self._verifier.hand_over(call.request)))
+
+    async def Cancel(self, request: verifier_pb2.CancelRequest, context: Any) -> verifier_pb2.CancelResponse:
+        if not request.request_id:
+            await rpc.abort(context, InvalidRequestError("the request id is empty", field="request_id"))
+        self._cancelled.append(request.request_id)
+        calls = [call for call in self._calls.values() if call.request.call_id == request.request_id]
+        for call in calls:
+            # At once, since the call itself may be stuck behind a reader that does not read.
+            self._post(partial(self._verifier.remove, call.request))
+            call.send(_cancellation())
+        return verifier_pb2.CancelResponse(choices=len(calls))
 
 
 @asynccontextmanager
 async def serve_verifier(
-    verifier: Verifier, model: str, endpoint: rpc.Endpoint, *, max_requests: int = 512
-) -> AsyncIterator[str]:
-    """Serves until the context is left. Yields the address."""
-    service = _VerifierService(verifier, max_requests)
-    server = rpc.Server(endpoint, [service.NAME, MemberService.NAME])
-    verifier_pb2_grpc.add_VerifierServiceServicer_to_server(service, server.grpc)
-    scheduler = verifier.scheduler
-    MemberService(
-        generation_pb2.ROLE_VERIFIER, model, verifier.runner, scheduler.pool, scheduler.__len__
-    ).add_to(server)
-    async with service.worker.running(), server.running():
-        yield server.address
+    verifier: Verifier,
+    model: str,
+    endpoint: rpc.Endpoint,
+    settings: PodSettings,
+    *,
+    max_requests: int,
+    prefill_only: bool = False,
+) -> AsyncIterator[Service]:
+    """Serves until the context is left."""
+    registry, scheduler = verifier.metrics.registry, verifier.scheduler
+    pod = Pod(verifier, Worker(verifier.step), endpoint, _VerifierService.NAME, settings, registry)
+    verifier.speculator.is_on = partial(pod.switches.is_on, SPECULATION)
+    service = _VerifierService(verifier, pod, max_requests, prefill_only)
+    verifier_pb2_grpc.add_VerifierServiceServicer_to_server(service, pod.server.grpc)
+    gauge(registry, "foredraft_running", "Choices in the batch.", lambda: len(scheduler.running))
+    gauge(registry, "foredraft_queued", "Choices that wait for a place or a prefix.", lambda: service.queued)
+    gauge(registry, "foredraft_backlog_tokens", "Tokens that await computation.", lambda: scheduler.backlog)
+    async with pod.running(generation_pb2.ROLE_VERIFIER, model, service) as running:
+        yield running

@@ -2,12 +2,13 @@
 
 import logging
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
-from foredraft_engine.proposer import Draft, DraftRequest, Effort, Proposer, count_worth_verifying
+from foredraft_engine.proposer import Draft, Effort, Proposer, count_worth_verifying
 from foredraft_proto.v1.generation_pb2 import SPECULATION_LOOKUP, SPECULATION_OFF
 from foredraft_verifier.candidates import Candidate, CandidateTree, Source, to_draft
 from foredraft_verifier.controller import Controller, StepReport
+from foredraft_verifier.metrics import VerifierMetrics
 from foredraft_verifier.request import Request, StepOutput
 from foredraft_verifier.scheduler import Scheduler
 
@@ -20,14 +21,22 @@ def _may_use_model(request: Request) -> bool:
 
 class Speculator:
     def __init__(
-        self, controller: Controller, vocab_size: int, lookup: Proposer | None, model: Proposer | None
+        self,
+        controller: Controller,
+        vocab_size: int,
+        lookup: Proposer | None,
+        model: Proposer | None,
+        metrics: VerifierMetrics,
     ) -> None:
+        self.is_on: Callable[[], bool] = lambda: True
+        self._metrics = metrics
         self._controller = controller
         self._vocab_size = vocab_size
         self._lookup = lookup
         self._model = model
         # The step under way.
         self._trees: dict[Request, CandidateTree] = {}
+        self._verified: dict[Request, list[Candidate]] = {}
         self._decoding: list[Request] = []
         self._resting: list[Request] = []
         self._base_rows = 0
@@ -38,10 +47,16 @@ class Speculator:
             if proposer:
                 proposer.release(request.id)
 
+    def change_drafter(self, request: Request, address: str) -> None:
+        if address != request.drafter:
+            if self._model:
+                self._model.release(request.id)
+            request.drafter_kv_source, request.drafter = request.drafter, address
+
     def take_turns(self, rows: dict[Request, int]) -> dict[Request, int]:
         """Returns the planned rows, or half of them if the drafter can use the time for the other half."""
         rested, self._resting = set(self._resting), []
-        overlapping = self._model and self._model.works_ahead and len(rows) > 1
+        overlapping = self._model and self._model.works_ahead and len(rows) > 1 and self.is_on()
         decoding = all(request.pending == 1 for request in rows)
         if not (overlapping and decoding and self._controller.wants_halves(len(rows))):
             return rows
@@ -54,6 +69,8 @@ class Speculator:
         """Returns the drafts to verify beside the planned `rows`, with their slots reserved."""
         self._base_rows, self._model_seconds = sum(rows.values()), None
         self._decoding = [request for request in rows if request.pending == 1]
+        if not self.is_on():
+            return {}
         self._trees = {
             request: CandidateTree(
                 min(self._controller.max_depth, request.room - 1),
@@ -70,11 +87,13 @@ class Speculator:
             )
             self._gather(effort)
             for request, nodes in self._select(effort).items():
-                drafts[request] = to_draft(nodes[: scheduler.reserve_draft(request, len(nodes))])
+                self._verified[request] = nodes[: scheduler.reserve_draft(request, len(nodes))]
+                drafts[request] = to_draft(self._verified[request])
         self._announce(rows, scheduler)
         return drafts
 
     def learn(self, outputs: Mapping[Request, StepOutput], rows: int, seconds: float) -> None:
+        self._count_drafts(outputs)
         model_tokens = 0
         for request, tree in self._trees.items():
             output = outputs[request]
@@ -104,7 +123,16 @@ class Speculator:
         )
         _log.debug("at %.4f %s", time.perf_counter(), report)
         self._controller.observe_step(report)
-        self._trees, self._decoding = {}, []
+        self._trees, self._verified, self._decoding = {}, {}, []
+
+    def _count_drafts(self, outputs: Mapping[Request, StepOutput]) -> None:
+        if self._model_seconds is not None:
+            self._metrics.draft_wait_seconds.observe(self._model_seconds)
+        for request, nodes in self._verified.items():
+            tokens = [choice.token for choice in outputs[request].choices]
+            right = {node.children.get(token) for node, token in self._trees[request].visited_by(tokens)}
+            for node in nodes:
+                self._metrics.count_draft(node.proposed_by, node.depth, node in right)
 
     def _announce(self, rows: Mapping[Request, int], scheduler: Scheduler) -> None:
         """Gives the draft model work for the time of this step."""
@@ -114,7 +142,7 @@ class Speculator:
         if prefilling and self._controller.wants_prompts_read(batch, scheduler.step_tokens - batch):
             depths |= dict.fromkeys(prefilling, 0)
         requests = [
-            DraftRequest(request.id, request.transcript, depth, request.drafter)
+            request.to_draft_request(depth, Draft())
             for request, depth in depths.items()
             if _may_use_model(request)
         ]
@@ -139,9 +167,7 @@ class Speculator:
         for request in requests:
             tree = self._trees[request]
             hint = to_draft([node for node in tree.nodes if node.chance > effort.row_prices[0]])
-            questions.append(
-                DraftRequest(request.id, request.transcript, tree.max_depth, request.drafter, hint)
-            )
+            questions.append(request.to_draft_request(tree.max_depth, hint))
         for request, draft in zip(requests, proposer.propose(questions, effort), strict=True):
             if draft:
                 self._trees[request].merge(draft, source)

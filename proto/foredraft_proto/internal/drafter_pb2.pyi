@@ -62,10 +62,13 @@ class SessionStart(_message.Message):
     CACHE_SCOPE_FIELD_NUMBER: _builtins.int
     RULES_FIELD_NUMBER: _builtins.int
     PROMPT_LENGTH_FIELD_NUMBER: _builtins.int
+    KV_SOURCE_FIELD_NUMBER: _builtins.int
     cache_scope: _builtins.bytes
     """Bounds every kind of reuse between sessions."""
     prompt_length: _builtins.int
     """How many of the session's tokens are the prompt."""
+    kv_source: _builtins.str
+    """A drafter that may have more of the prefix, as host:port."""
     @_builtins.property
     def rules(self) -> _member_pb2.SamplingRules:
         """How the verifier chooses tokens."""
@@ -76,10 +79,11 @@ class SessionStart(_message.Message):
         cache_scope: _builtins.bytes = ...,
         rules: _member_pb2.SamplingRules | None = ...,
         prompt_length: _builtins.int = ...,
+        kv_source: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["rules", b"rules"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_scope", b"cache_scope", "prompt_length", b"prompt_length", "rules", b"rules"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_scope", b"cache_scope", "kv_source", b"kv_source", "prompt_length", b"prompt_length", "rules", b"rules"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -25,25 +25,39 @@ _sym_db = _symbol_database.Default()
 from foredraft_proto.v1 import generation_pb2 as foredraft__proto_dot_v1_dot_generation__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n%foredraft_proto/internal/member.proto\x12\x12\x66oredraft.internal\x1a#foredraft_proto/v1/generation.proto\"*\n\x08Versions\x12\x0e\n\x06oldest\x18\x01 \x01(\x05\x12\x0e\n\x06newest\x18\x02 \x01(\x05\"\x11\n\x0f\x44\x65scribeRequest\"\xd8\x01\n\x10\x44\x65scribeResponse\x12.\n\x08versions\x18\x01 \x01(\x0b\x32\x1c.foredraft.internal.Versions\x12$\n\x06member\x18\x02 \x01(\x0b\x32\x14.foredraft.v1.Member\x12\x13\n\x0binstance_id\x18\x03 \x01(\t\x12\x16\n\x0etokenizer_hash\x18\x04 \x01(\t\x12\x12\n\nvocab_size\x18\x05 \x01(\x05\x12\x16\n\x0e\x63ontext_length\x18\x06 \x01(\x05\x12\x15\n\reos_token_ids\x18\x07 \x03(\x05\"\xd3\x02\n\rSamplingRules\x12\x13\n\x0btemperature\x18\x01 \x01(\x01\x12\r\n\x05top_k\x18\x02 \x01(\x05\x12\r\n\x05top_p\x18\x03 \x01(\x01\x12\r\n\x05min_p\x18\x04 \x01(\x01\x12\x0c\n\x04seed\x18\x05 \x01(\x04\x12\x1a\n\x12repetition_penalty\x18\x06 \x01(\x01\x12\x18\n\x10presence_penalty\x18\x07 \x01(\x01\x12\x19\n\x11\x66requency_penalty\x18\x08 \x01(\x01\x12\x44\n\nlogit_bias\x18\t \x03(\x0b\x32\x30.foredraft.internal.SamplingRules.LogitBiasEntry\x12\x12\n\nmin_tokens\x18\n \x01(\x05\x12\x15\n\rend_token_ids\x18\x0b \x03(\x05\x1a\x30\n\x0eLogitBiasEntry\x12\x0b\n\x03key\x18\x01 \x01(\x05\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x32\x66\n\rMemberService\x12U\n\x08\x44\x65scribe\x12#.foredraft.internal.DescribeRequest\x1a$.foredraft.internal.DescribeResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n%foredraft_proto/internal/member.proto\x12\x12\x66oredraft.internal\x1a#foredraft_proto/v1/generation.proto\"*\n\x08Versions\x12\x0e\n\x06oldest\x18\x01 \x01(\x05\x12\x0e\n\x06newest\x18\x02 \x01(\x05\"#\n\x06Switch\x12\n\n\x02on\x18\x01 \x01(\x08\x12\r\n\x05stamp\x18\x02 \x01(\x04\"\xcf\x01\n\x0f\x44\x65scribeRequest\x12\x43\n\x08switches\x18\x01 \x03(\x0b\x32\x31.foredraft.internal.DescribeRequest.SwitchesEntry\x12\x13\n\x0binstance_id\x18\x02 \x01(\t\x12\x15\n\rprefix_cursor\x18\x03 \x01(\x04\x1aK\n\rSwitchesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12)\n\x05value\x18\x02 \x01(\x0b\x32\x1a.foredraft.internal.Switch:\x02\x38\x01\"J\n\nPrefixNews\x12\r\n\x05since\x18\x01 \x01(\x04\x12\r\n\x05until\x18\x02 \x01(\x04\x12\r\n\x05\x61\x64\x64\x65\x64\x18\x03 \x03(\x06\x12\x0f\n\x07removed\x18\x04 \x03(\x06\"i\n\x05Lease\x12\x12\n\ndeployment\x18\x01 \x01(\t\x12$\n\x06member\x18\x02 \x01(\x0b\x32\x14.foredraft.v1.Member\x12\x13\n\x0binstance_id\x18\x03 \x01(\t\x12\x11\n\tissued_at\x18\x04 \x01(\x01\"\x98\x04\n\x10\x44\x65scribeResponse\x12.\n\x08versions\x18\x01 \x01(\x0b\x32\x1c.foredraft.internal.Versions\x12$\n\x06member\x18\x02 \x01(\x0b\x32\x14.foredraft.v1.Member\x12\x13\n\x0binstance_id\x18\x03 \x01(\t\x12\x16\n\x0etokenizer_hash\x18\x04 \x01(\t\x12\x12\n\nvocab_size\x18\x05 \x01(\x05\x12\x16\n\x0e\x63ontext_length\x18\x06 \x01(\x05\x12\x15\n\reos_token_ids\x18\x07 \x03(\x05\x12\x12\n\ndeployment\x18\x08 \x01(\t\x12\x10\n\x08\x64raining\x18\t \x01(\x08\x12\x14\n\x0cprefill_only\x18\n \x01(\x08\x12\x19\n\x11\x63\x61\x63he_fingerprint\x18\x0b \x01(\t\x12\x12\n\nuses_redis\x18\x0c \x01(\x08\x12\x44\n\x08switches\x18\r \x03(\x0b\x32\x32.foredraft.internal.DescribeResponse.SwitchesEntry\x12\x30\n\x08prefixes\x18\x0e \x01(\x0b\x32\x1e.foredraft.internal.PrefixNews\x12\x0e\n\x06\x66\x61iled\x18\x0f \x01(\x08\x1aK\n\rSwitchesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12)\n\x05value\x18\x02 \x01(\x0b\x32\x1a.foredraft.internal.Switch:\x02\x38\x01\"\xd3\x02\n\rSamplingRules\x12\x13\n\x0btemperature\x18\x01 \x01(\x01\x12\r\n\x05top_k\x18\x02 \x01(\x05\x12\r\n\x05top_p\x18\x03 \x01(\x01\x12\r\n\x05min_p\x18\x04 \x01(\x01\x12\x0c\n\x04seed\x18\x05 \x01(\x04\x12\x1a\n\x12repetition_penalty\x18\x06 \x01(\x01\x12\x18\n\x10presence_penalty\x18\x07 \x01(\x01\x12\x19\n\x11\x66requency_penalty\x18\x08 \x01(\x01\x12\x44\n\nlogit_bias\x18\t \x03(\x0b\x32\x30.foredraft.internal.SamplingRules.LogitBiasEntry\x12\x12\n\nmin_tokens\x18\n \x01(\x05\x12\x15\n\rend_token_ids\x18\x0b \x03(\x05\x1a\x30\n\x0eLogitBiasEntry\x12\x0b\n\x03key\x18\x01 \x01(\x05\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x32\x66\n\rMemberService\x12U\n\x08\x44\x65scribe\x12#.foredraft.internal.DescribeRequest\x1a$.foredraft.internal.DescribeResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'foredraft_proto.internal.member_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
+  _globals['_DESCRIBEREQUEST_SWITCHESENTRY']._loaded_options = None
+  _globals['_DESCRIBEREQUEST_SWITCHESENTRY']._serialized_options = b'8\001'
+  _globals['_DESCRIBERESPONSE_SWITCHESENTRY']._loaded_options = None
+  _globals['_DESCRIBERESPONSE_SWITCHESENTRY']._serialized_options = b'8\001'
   _globals['_SAMPLINGRULES_LOGITBIASENTRY']._loaded_options = None
   _globals['_SAMPLINGRULES_LOGITBIASENTRY']._serialized_options = b'8\001'
   _globals['_VERSIONS']._serialized_start=98
   _globals['_VERSIONS']._serialized_end=140
-  _globals['_DESCRIBEREQUEST']._serialized_start=142
-  _globals['_DESCRIBEREQUEST']._serialized_end=159
-  _globals['_DESCRIBERESPONSE']._serialized_start=162
-  _globals['_DESCRIBERESPONSE']._serialized_end=378
-  _globals['_SAMPLINGRULES']._serialized_start=381
-  _globals['_SAMPLINGRULES']._serialized_end=720
-  _globals['_SAMPLINGRULES_LOGITBIASENTRY']._serialized_start=672
-  _globals['_SAMPLINGRULES_LOGITBIASENTRY']._serialized_end=720
-  _globals['_MEMBERSERVICE']._serialized_start=722
-  _globals['_MEMBERSERVICE']._serialized_end=824
+  _globals['_SWITCH']._serialized_start=142
+  _globals['_SWITCH']._serialized_end=177
+  _globals['_DESCRIBEREQUEST']._serialized_start=180
+  _globals['_DESCRIBEREQUEST']._serialized_end=387
+  _globals['_DESCRIBEREQUEST_SWITCHESENTRY']._serialized_start=312
+  _globals['_DESCRIBEREQUEST_SWITCHESENTRY']._serialized_end=387
+  _globals['_PREFIXNEWS']._serialized_start=389
+  _globals['_PREFIXNEWS']._serialized_end=463
+  _globals['_LEASE']._serialized_start=465
+  _globals['_LEASE']._serialized_end=570
+  _globals['_DESCRIBERESPONSE']._serialized_start=573
+  _globals['_DESCRIBERESPONSE']._serialized_end=1109
+  _globals['_DESCRIBERESPONSE_SWITCHESENTRY']._serialized_start=312
+  _globals['_DESCRIBERESPONSE_SWITCHESENTRY']._serialized_end=387
+  _globals['_SAMPLINGRULES']._serialized_start=1112
+  _globals['_SAMPLINGRULES']._serialized_end=1451
+  _globals['_SAMPLINGRULES_LOGITBIASENTRY']._serialized_start=1403
+  _globals['_SAMPLINGRULES_LOGITBIASENTRY']._serialized_end=1451
+  _globals['_MEMBERSERVICE']._serialized_start=1453
+  _globals['_MEMBERSERVICE']._serialized_end=1555
 # @@protoc_insertion_point(module_scope)

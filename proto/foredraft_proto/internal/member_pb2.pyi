@@ -46,27 +46,184 @@ class Versions(_message.Message):
 Global___Versions: _TypeAlias = Versions  # noqa: Y015
 
 @_typing.final
+class Switch(_message.Message):
+    """An operator's latest word on one feature. Of two, the one with the higher stamp holds."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ON_FIELD_NUMBER: _builtins.int
+    STAMP_FIELD_NUMBER: _builtins.int
+    on: _builtins.bool
+    """Whether the feature is on."""
+    stamp: _builtins.int
+    """Nanoseconds since the epoch, or more."""
+    def __init__(
+        self,
+        *,
+        on: _builtins.bool = ...,
+        stamp: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["on", b"on", "stamp", b"stamp"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Switch: _TypeAlias = Switch  # noqa: Y015
+
+@_typing.final
 class DescribeRequest(_message.Message):
     """Asks who a process is."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class SwitchesEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        @_builtins.property
+        def value(self) -> Global___Switch: ...
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: Global___Switch | None = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _typing.Literal["value", b"value"]  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    SWITCHES_FIELD_NUMBER: _builtins.int
+    INSTANCE_ID_FIELD_NUMBER: _builtins.int
+    PREFIX_CURSOR_FIELD_NUMBER: _builtins.int
+    instance_id: _builtins.str
+    """The process that `prefix_cursor` came from. Empty asks for no news of prefixes."""
+    prefix_cursor: _builtins.int
+    """The `until` of the last news that the caller took in."""
+    @_builtins.property
+    def switches(self) -> _containers.MessageMap[_builtins.str, Global___Switch]:
+        """The switches that the caller knows, by feature."""
+
     def __init__(
         self,
+        *,
+        switches: _abc.Mapping[_builtins.str, Global___Switch] | None = ...,
+        instance_id: _builtins.str = ...,
+        prefix_cursor: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["instance_id", b"instance_id", "prefix_cursor", b"prefix_cursor", "switches", b"switches"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___DescribeRequest: _TypeAlias = DescribeRequest  # noqa: Y015
 
 @_typing.final
+class PrefixNews(_message.Message):
+    """How the set of cached blocks has changed. A block goes by the first eight bytes of its key."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SINCE_FIELD_NUMBER: _builtins.int
+    UNTIL_FIELD_NUMBER: _builtins.int
+    ADDED_FIELD_NUMBER: _builtins.int
+    REMOVED_FIELD_NUMBER: _builtins.int
+    since: _builtins.int
+    """The cursor that the changes start from. 0 starts from an empty set."""
+    until: _builtins.int
+    """The cursor to ask with next."""
+    @_builtins.property
+    def added(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """Blocks that are now cached."""
+
+    @_builtins.property
+    def removed(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """Blocks that no longer are."""
+
+    def __init__(
+        self,
+        *,
+        since: _builtins.int = ...,
+        until: _builtins.int = ...,
+        added: _abc.Iterable[_builtins.int] | None = ...,
+        removed: _abc.Iterable[_builtins.int] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["added", b"added", "removed", b"removed", "since", b"since", "until", b"until"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___PrefixNews: _TypeAlias = PrefixNews  # noqa: Y015
+
+@_typing.final
+class Lease(_message.Message):
+    """What a process keeps in Redis for as long as it takes work. Stored format, sealed with its version."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    DEPLOYMENT_FIELD_NUMBER: _builtins.int
+    MEMBER_FIELD_NUMBER: _builtins.int
+    INSTANCE_ID_FIELD_NUMBER: _builtins.int
+    ISSUED_AT_FIELD_NUMBER: _builtins.int
+    deployment: _builtins.str
+    """The deployment that it belongs to."""
+    instance_id: _builtins.str
+    """Differs after a restart."""
+    issued_at: _builtins.float
+    """Seconds since the epoch, so that an old lease cannot be put back."""
+    @_builtins.property
+    def member(self) -> _generation_pb2.Member:
+        """Its role, address, fingerprint and load."""
+
+    def __init__(
+        self,
+        *,
+        deployment: _builtins.str = ...,
+        member: _generation_pb2.Member | None = ...,
+        instance_id: _builtins.str = ...,
+        issued_at: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["member", b"member"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["deployment", b"deployment", "instance_id", b"instance_id", "issued_at", b"issued_at", "member", b"member"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Lease: _TypeAlias = Lease  # noqa: Y015
+
+@_typing.final
 class DescribeResponse(_message.Message):
     """A process's identity and load."""
 
     DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class SwitchesEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        @_builtins.property
+        def value(self) -> Global___Switch: ...
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: Global___Switch | None = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _typing.Literal["value", b"value"]  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
 
     VERSIONS_FIELD_NUMBER: _builtins.int
     MEMBER_FIELD_NUMBER: _builtins.int
@@ -75,6 +232,14 @@ class DescribeResponse(_message.Message):
     VOCAB_SIZE_FIELD_NUMBER: _builtins.int
     CONTEXT_LENGTH_FIELD_NUMBER: _builtins.int
     EOS_TOKEN_IDS_FIELD_NUMBER: _builtins.int
+    DEPLOYMENT_FIELD_NUMBER: _builtins.int
+    DRAINING_FIELD_NUMBER: _builtins.int
+    PREFILL_ONLY_FIELD_NUMBER: _builtins.int
+    CACHE_FINGERPRINT_FIELD_NUMBER: _builtins.int
+    USES_REDIS_FIELD_NUMBER: _builtins.int
+    SWITCHES_FIELD_NUMBER: _builtins.int
+    PREFIXES_FIELD_NUMBER: _builtins.int
+    FAILED_FIELD_NUMBER: _builtins.int
     instance_id: _builtins.str
     """Differs after a restart."""
     tokenizer_hash: _builtins.str
@@ -83,6 +248,18 @@ class DescribeResponse(_message.Message):
     """Rows of the model's embedding table."""
     context_length: _builtins.int
     """The most tokens that one request may hold."""
+    deployment: _builtins.str
+    """The deployment that it belongs to, if it was given one."""
+    draining: _builtins.bool
+    """Whether it is about to end, and wants its work moved."""
+    prefill_only: _builtins.bool
+    """Whether it is a verifier that only reads prompts."""
+    cache_fingerprint: _builtins.str
+    """The fingerprint in its blocks' keys. A drafter has one too."""
+    uses_redis: _builtins.bool
+    """Whether it keeps its blocks in Redis too, and can reach it."""
+    failed: _builtins.bool
+    """Whether it will never run a step again."""
     @_builtins.property
     def versions(self) -> Global___Versions:
         """The protocol versions that it speaks."""
@@ -95,6 +272,14 @@ class DescribeResponse(_message.Message):
     def eos_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The model's end-of-sequence tokens."""
 
+    @_builtins.property
+    def switches(self) -> _containers.MessageMap[_builtins.str, Global___Switch]:
+        """The switches that it knows, by feature."""
+
+    @_builtins.property
+    def prefixes(self) -> Global___PrefixNews:
+        """Set if asked for."""
+
     def __init__(
         self,
         *,
@@ -105,10 +290,18 @@ class DescribeResponse(_message.Message):
         vocab_size: _builtins.int = ...,
         context_length: _builtins.int = ...,
         eos_token_ids: _abc.Iterable[_builtins.int] | None = ...,
+        deployment: _builtins.str = ...,
+        draining: _builtins.bool = ...,
+        prefill_only: _builtins.bool = ...,
+        cache_fingerprint: _builtins.str = ...,
+        uses_redis: _builtins.bool = ...,
+        switches: _abc.Mapping[_builtins.str, Global___Switch] | None = ...,
+        prefixes: Global___PrefixNews | None = ...,
+        failed: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["member", b"member", "versions", b"versions"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["member", b"member", "prefixes", b"prefixes", "versions", b"versions"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["context_length", b"context_length", "eos_token_ids", b"eos_token_ids", "instance_id", b"instance_id", "member", b"member", "tokenizer_hash", b"tokenizer_hash", "versions", b"versions", "vocab_size", b"vocab_size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_fingerprint", b"cache_fingerprint", "context_length", b"context_length", "deployment", b"deployment", "draining", b"draining", "eos_token_ids", b"eos_token_ids", "failed", b"failed", "instance_id", b"instance_id", "member", b"member", "prefill_only", b"prefill_only", "prefixes", b"prefixes", "switches", b"switches", "tokenizer_hash", b"tokenizer_hash", "uses_redis", b"uses_redis", "versions", b"versions", "vocab_size", b"vocab_size"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

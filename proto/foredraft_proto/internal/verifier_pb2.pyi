@@ -37,6 +37,12 @@ class DecodeRequest(_message.Message):
     SPECULATION_FIELD_NUMBER: _builtins.int
     CACHE_SCOPE_FIELD_NUMBER: _builtins.int
     DRAFTER_ADDRESS_FIELD_NUMBER: _builtins.int
+    CALL_ID_FIELD_NUMBER: _builtins.int
+    KV_SOURCE_FIELD_NUMBER: _builtins.int
+    DRAFTER_KV_SOURCE_FIELD_NUMBER: _builtins.int
+    HANDOVER_FIELD_NUMBER: _builtins.int
+    MOVED_FIELD_NUMBER: _builtins.int
+    PREFILL_ONLY_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     """Shared by the choices of one public call."""
     fingerprint: _builtins.str
@@ -51,6 +57,16 @@ class DecodeRequest(_message.Message):
     """Bounds every kind of reuse between requests."""
     drafter_address: _builtins.str
     """The drafter to use, as host:port, or empty for none."""
+    call_id: _builtins.str
+    """Names this call for Steer."""
+    kv_source: _builtins.str
+    """A verifier that may have more of the prefix, as host:port."""
+    drafter_kv_source: _builtins.str
+    """The same for the drafter."""
+    moved: _builtins.bool
+    """Whether another verifier had admitted this choice. If so, even a full or draining one takes it."""
+    prefill_only: _builtins.bool
+    """Asks for a hand-over as soon as the prompt has been read."""
     @_builtins.property
     def versions(self) -> _member_pb2.Versions:
         """The protocol versions that the router speaks."""
@@ -67,6 +83,10 @@ class DecodeRequest(_message.Message):
     def rules(self) -> _member_pb2.SamplingRules:
         """How tokens are chosen."""
 
+    @_builtins.property
+    def handover(self) -> Global___Handover:
+        """Set if `kv_source` has just handed this choice over."""
+
     def __init__(
         self,
         *,
@@ -81,16 +101,139 @@ class DecodeRequest(_message.Message):
         speculation: _generation_pb2.Speculation.ValueType = ...,
         cache_scope: _builtins.bytes = ...,
         drafter_address: _builtins.str = ...,
+        call_id: _builtins.str = ...,
+        kv_source: _builtins.str = ...,
+        drafter_kv_source: _builtins.str = ...,
+        handover: Global___Handover | None = ...,
+        moved: _builtins.bool = ...,
+        prefill_only: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs", "logprobs", b"logprobs", "rules", b"rules", "versions", b"versions"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs", "handover", b"handover", "logprobs", b"logprobs", "rules", b"rules", "versions", b"versions"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs", "cache_scope", b"cache_scope", "drafter_address", b"drafter_address", "fingerprint", b"fingerprint", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "output_token_ids", b"output_token_ids", "prompt_token_ids", b"prompt_token_ids", "request_id", b"request_id", "rules", b"rules", "speculation", b"speculation", "versions", b"versions"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs", "cache_scope", b"cache_scope", "call_id", b"call_id", "drafter_address", b"drafter_address", "drafter_kv_source", b"drafter_kv_source", "fingerprint", b"fingerprint", "handover", b"handover", "kv_source", b"kv_source", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "moved", b"moved", "output_token_ids", b"output_token_ids", "prefill_only", b"prefill_only", "prompt_token_ids", b"prompt_token_ids", "request_id", b"request_id", "rules", b"rules", "speculation", b"speculation", "versions", b"versions"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__logprobs: _TypeAlias = _typing.Literal["logprobs"]  # noqa: Y015
     _WhichOneofArgType__logprobs: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType__logprobs) -> _WhichOneofReturnType__logprobs | None: ...
 
 Global___DecodeRequest: _TypeAlias = DecodeRequest  # noqa: Y015
+
+@_typing.final
+class Handover(_message.Message):
+    """A verifier has stopped work on a choice. It stays up for its blocks to be pulled until the call is
+    cancelled.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    COMPUTED_FIELD_NUMBER: _builtins.int
+    computed: _builtins.int
+    """How many tokens its blocks cover."""
+    def __init__(
+        self,
+        *,
+        computed: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["computed", b"computed"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Handover: _TypeAlias = Handover  # noqa: Y015
+
+@_typing.final
+class SteerRequest(_message.Message):
+    """Changes a Decode call."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    CALL_ID_FIELD_NUMBER: _builtins.int
+    DRAFTER_ADDRESS_FIELD_NUMBER: _builtins.int
+    HAND_OVER_FIELD_NUMBER: _builtins.int
+    call_id: _builtins.str
+    """The call."""
+    drafter_address: _builtins.str
+    """If set, the drafter to use from now on, or empty for none."""
+    hand_over: _builtins.bool
+    """Asks for a hand-over."""
+    def __init__(
+        self,
+        *,
+        call_id: _builtins.str = ...,
+        drafter_address: _builtins.str | None = ...,
+        hand_over: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_drafter_address", b"_drafter_address", "drafter_address", b"drafter_address"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_drafter_address", b"_drafter_address", "call_id", b"call_id", "drafter_address", b"drafter_address", "hand_over", b"hand_over"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__drafter_address: _TypeAlias = _typing.Literal["drafter_address"]  # noqa: Y015
+    _WhichOneofArgType__drafter_address: _TypeAlias = _typing.Literal["_drafter_address", b"_drafter_address"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__drafter_address) -> _WhichOneofReturnType__drafter_address | None: ...
+
+Global___SteerRequest: _TypeAlias = SteerRequest  # noqa: Y015
+
+@_typing.final
+class SteerResponse(_message.Message):
+    """Says that the change will be made."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___SteerResponse: _TypeAlias = SteerResponse  # noqa: Y015
+
+@_typing.final
+class CancelRequest(_message.Message):
+    """Names a request to end."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    REQUEST_ID_FIELD_NUMBER: _builtins.int
+    request_id: _builtins.str
+    """The id from the public stream's start event."""
+    def __init__(
+        self,
+        *,
+        request_id: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["request_id", b"request_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___CancelRequest: _TypeAlias = CancelRequest  # noqa: Y015
+
+@_typing.final
+class CancelResponse(_message.Message):
+    """What was ended."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    CHOICES_FIELD_NUMBER: _builtins.int
+    choices: _builtins.int
+    """How many choices."""
+    def __init__(
+        self,
+        *,
+        choices: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["choices", b"choices"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___CancelResponse: _TypeAlias = CancelResponse  # noqa: Y015
 
 @_typing.final
 class DecodeResponse(_message.Message):
@@ -104,6 +247,8 @@ class DecodeResponse(_message.Message):
     ACCEPTED_FIELD_NUMBER: _builtins.int
     CACHED_TOKENS_FIELD_NUMBER: _builtins.int
     FINISH_REASON_FIELD_NUMBER: _builtins.int
+    HANDOVER_FIELD_NUMBER: _builtins.int
+    TAKEN_OVER_FIELD_NUMBER: _builtins.int
     drafted: _builtins.int
     """Draft tokens verified in this step."""
     accepted: _builtins.int
@@ -112,6 +257,8 @@ class DecodeResponse(_message.Message):
     """Prompt tokens that came from the prefix cache. The same in every step."""
     finish_reason: _generation_pb2.FinishReason.ValueType
     """Set together with the last token."""
+    taken_over: _builtins.bool
+    """Set alone, once the verifier that handed this choice over is no longer needed."""
     @_builtins.property
     def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The new tokens."""
@@ -119,6 +266,10 @@ class DecodeResponse(_message.Message):
     @_builtins.property
     def logprobs(self) -> _containers.RepeatedCompositeFieldContainer[_generation_pb2.TokenLogprobs]:
         """One entry for each new token, without text, if asked for."""
+
+    @_builtins.property
+    def handover(self) -> Global___Handover:
+        """Set alone, on the last response, if the choice is to go on elsewhere."""
 
     def __init__(
         self,
@@ -129,10 +280,12 @@ class DecodeResponse(_message.Message):
         accepted: _builtins.int = ...,
         cached_tokens: _builtins.int = ...,
         finish_reason: _generation_pb2.FinishReason.ValueType = ...,
+        handover: Global___Handover | None = ...,
+        taken_over: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["handover", b"handover"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted", b"accepted", "cached_tokens", b"cached_tokens", "drafted", b"drafted", "finish_reason", b"finish_reason", "logprobs", b"logprobs", "token_ids", b"token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted", b"accepted", "cached_tokens", b"cached_tokens", "drafted", b"drafted", "finish_reason", b"finish_reason", "handover", b"handover", "logprobs", b"logprobs", "taken_over", b"taken_over", "token_ids", b"token_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -40,6 +40,16 @@ class VerifierServiceStub:
                 request_serializer=foredraft__proto_dot_internal_dot_verifier__pb2.DecodeRequest.SerializeToString,
                 response_deserializer=foredraft__proto_dot_internal_dot_verifier__pb2.DecodeResponse.FromString,
                 _registered_method=True)
+        self.Steer = channel.unary_unary(
+                '/foredraft.internal.VerifierService/Steer',
+                request_serializer=foredraft__proto_dot_internal_dot_verifier__pb2.SteerRequest.SerializeToString,
+                response_deserializer=foredraft__proto_dot_internal_dot_verifier__pb2.SteerResponse.FromString,
+                _registered_method=True)
+        self.Cancel = channel.unary_unary(
+                '/foredraft.internal.VerifierService/Cancel',
+                request_serializer=foredraft__proto_dot_internal_dot_verifier__pb2.CancelRequest.SerializeToString,
+                response_deserializer=foredraft__proto_dot_internal_dot_verifier__pb2.CancelResponse.FromString,
+                _registered_method=True)
 
 
 class VerifierServiceServicer:
@@ -48,7 +58,21 @@ class VerifierServiceServicer:
 
     def Decode(self, request, context):
         """Generates one choice. The first response is empty and says that the request was admitted; each
-        later one holds a step's tokens. Cancelling the call ends the request.
+        later one holds a step's tokens, or news of a hand-over. Cancelling the call ends the request.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Steer(self, request, context):
+        """Changes a Decode call that is under way. One that has ended is no error.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Cancel(self, request, context):
+        """Ends every choice of a request with ABORTED, and refuses those that come later.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -61,6 +85,16 @@ def add_VerifierServiceServicer_to_server(servicer, server):
                     servicer.Decode,
                     request_deserializer=foredraft__proto_dot_internal_dot_verifier__pb2.DecodeRequest.FromString,
                     response_serializer=foredraft__proto_dot_internal_dot_verifier__pb2.DecodeResponse.SerializeToString,
+            ),
+            'Steer': grpc.unary_unary_rpc_method_handler(
+                    servicer.Steer,
+                    request_deserializer=foredraft__proto_dot_internal_dot_verifier__pb2.SteerRequest.FromString,
+                    response_serializer=foredraft__proto_dot_internal_dot_verifier__pb2.SteerResponse.SerializeToString,
+            ),
+            'Cancel': grpc.unary_unary_rpc_method_handler(
+                    servicer.Cancel,
+                    request_deserializer=foredraft__proto_dot_internal_dot_verifier__pb2.CancelRequest.FromString,
+                    response_serializer=foredraft__proto_dot_internal_dot_verifier__pb2.CancelResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -91,6 +125,60 @@ class VerifierService:
             '/foredraft.internal.VerifierService/Decode',
             foredraft__proto_dot_internal_dot_verifier__pb2.DecodeRequest.SerializeToString,
             foredraft__proto_dot_internal_dot_verifier__pb2.DecodeResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Steer(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/foredraft.internal.VerifierService/Steer',
+            foredraft__proto_dot_internal_dot_verifier__pb2.SteerRequest.SerializeToString,
+            foredraft__proto_dot_internal_dot_verifier__pb2.SteerResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Cancel(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/foredraft.internal.VerifierService/Cancel',
+            foredraft__proto_dot_internal_dot_verifier__pb2.CancelRequest.SerializeToString,
+            foredraft__proto_dot_internal_dot_verifier__pb2.CancelResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -35,8 +35,12 @@ class VerifierServiceStub:
     def __new__(cls, channel: _aio.Channel) -> VerifierServiceAsyncStub: ...
     Decode: _grpc.UnaryStreamMultiCallable[_verifier_pb2.DecodeRequest, _verifier_pb2.DecodeResponse]
     """Generates one choice. The first response is empty and says that the request was admitted; each
-    later one holds a step's tokens. Cancelling the call ends the request.
+    later one holds a step's tokens, or news of a hand-over. Cancelling the call ends the request.
     """
+    Steer: _grpc.UnaryUnaryMultiCallable[_verifier_pb2.SteerRequest, _verifier_pb2.SteerResponse]
+    """Changes a Decode call that is under way. One that has ended is no error."""
+    Cancel: _grpc.UnaryUnaryMultiCallable[_verifier_pb2.CancelRequest, _verifier_pb2.CancelResponse]
+    """Ends every choice of a request with ABORTED, and refuses those that come later."""
 
 @_typing.type_check_only
 class VerifierServiceAsyncStub(VerifierServiceStub):
@@ -45,8 +49,12 @@ class VerifierServiceAsyncStub(VerifierServiceStub):
     def __init__(self, channel: _aio.Channel) -> None: ...
     Decode: _aio.UnaryStreamMultiCallable[_verifier_pb2.DecodeRequest, _verifier_pb2.DecodeResponse]  # type: ignore[assignment]
     """Generates one choice. The first response is empty and says that the request was admitted; each
-    later one holds a step's tokens. Cancelling the call ends the request.
+    later one holds a step's tokens, or news of a hand-over. Cancelling the call ends the request.
     """
+    Steer: _aio.UnaryUnaryMultiCallable[_verifier_pb2.SteerRequest, _verifier_pb2.SteerResponse]  # type: ignore[assignment]
+    """Changes a Decode call that is under way. One that has ended is no error."""
+    Cancel: _aio.UnaryUnaryMultiCallable[_verifier_pb2.CancelRequest, _verifier_pb2.CancelResponse]  # type: ignore[assignment]
+    """Ends every choice of a request with ABORTED, and refuses those that come later."""
 
 class VerifierServiceServicer(metaclass=_abc_1.ABCMeta):
     """Runs the served model on token ids."""
@@ -58,7 +66,23 @@ class VerifierServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_verifier_pb2.DecodeResponse], _abc.AsyncIterator[_verifier_pb2.DecodeResponse]]:
         """Generates one choice. The first response is empty and says that the request was admitted; each
-        later one holds a step's tokens. Cancelling the call ends the request.
+        later one holds a step's tokens, or news of a hand-over. Cancelling the call ends the request.
         """
+
+    @_abc_1.abstractmethod
+    def Steer(
+        self,
+        request: _verifier_pb2.SteerRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_verifier_pb2.SteerResponse, _abc.Awaitable[_verifier_pb2.SteerResponse]]:
+        """Changes a Decode call that is under way. One that has ended is no error."""
+
+    @_abc_1.abstractmethod
+    def Cancel(
+        self,
+        request: _verifier_pb2.CancelRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_verifier_pb2.CancelResponse, _abc.Awaitable[_verifier_pb2.CancelResponse]]:
+        """Ends every choice of a request with ABORTED, and refuses those that come later."""
 
 def add_VerifierServiceServicer_to_server(servicer: VerifierServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -1029,6 +1029,10 @@ class Member(_message.Message):
     KV_BLOCKS_USED_FIELD_NUMBER: _builtins.int
     KV_BLOCKS_TOTAL_FIELD_NUMBER: _builtins.int
     PROBLEM_FIELD_NUMBER: _builtins.int
+    QUEUED_FIELD_NUMBER: _builtins.int
+    GENERATED_TOKENS_FIELD_NUMBER: _builtins.int
+    ACCEPTED_TOKENS_FIELD_NUMBER: _builtins.int
+    METRICS_URL_FIELD_NUMBER: _builtins.int
     role: Global___Role.ValueType
     """Its job."""
     address: _builtins.str
@@ -1049,6 +1053,14 @@ class Member(_message.Message):
     """KV cache blocks in all."""
     problem: _builtins.str
     """Why it is not ready."""
+    queued: _builtins.int
+    """How many of a verifier's requests wait for their turn."""
+    generated_tokens: _builtins.int
+    """The tokens that a verifier has generated since it started."""
+    accepted_tokens: _builtins.int
+    """How many of them were accepted drafts."""
+    metrics_url: _builtins.str
+    """Where it serves Prometheus metrics."""
     def __init__(
         self,
         *,
@@ -1062,10 +1074,14 @@ class Member(_message.Message):
         kv_blocks_used: _builtins.int = ...,
         kv_blocks_total: _builtins.int = ...,
         problem: _builtins.str = ...,
+        queued: _builtins.int = ...,
+        generated_tokens: _builtins.int = ...,
+        accepted_tokens: _builtins.int = ...,
+        metrics_url: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "fingerprint", b"fingerprint", "kv_blocks_total", b"kv_blocks_total", "kv_blocks_used", b"kv_blocks_used", "model", b"model", "pid", b"pid", "problem", b"problem", "ready", b"ready", "role", b"role", "running", b"running"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted_tokens", b"accepted_tokens", "address", b"address", "fingerprint", b"fingerprint", "generated_tokens", b"generated_tokens", "kv_blocks_total", b"kv_blocks_total", "kv_blocks_used", b"kv_blocks_used", "metrics_url", b"metrics_url", "model", b"model", "pid", b"pid", "problem", b"problem", "queued", b"queued", "ready", b"ready", "role", b"role", "running", b"running"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1079,21 +1095,27 @@ class GetClusterStatusResponse(_message.Message):
 
     READY_FIELD_NUMBER: _builtins.int
     MEMBERS_FIELD_NUMBER: _builtins.int
+    SWITCHED_OFF_FIELD_NUMBER: _builtins.int
     ready: _builtins.bool
     """Whether a request could be served now."""
     @_builtins.property
     def members(self) -> _containers.RepeatedCompositeFieldContainer[Global___Member]:
         """This router, then the verifiers and drafters."""
 
+    @_builtins.property
+    def switched_off(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The features that an operator has switched off: "speculation", "redis" or "transfer"."""
+
     def __init__(
         self,
         *,
         ready: _builtins.bool = ...,
         members: _abc.Iterable[Global___Member] | None = ...,
+        switched_off: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["members", b"members", "ready", b"ready"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["members", b"members", "ready", b"ready", "switched_off", b"switched_off"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

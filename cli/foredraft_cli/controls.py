@@ -1,0 +1,61 @@
+"""`foredraft cancel` and `foredraft switch`: the controls for an incident."""
+
+import enum
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Annotated
+
+import grpc
+import typer
+
+from foredraft import ForedraftError
+from foredraft.progress import explain
+from foredraft.rpc import CHANNEL_OPTIONS
+from foredraft_cli import flags
+from foredraft_proto.internal import admin_pb2, admin_pb2_grpc, verifier_pb2
+
+_CALL_SECONDS = 30
+
+
+class Feature(enum.StrEnum):
+    speculation = "speculation"
+    redis = "redis"
+    transfer = "transfer"
+
+
+class State(enum.StrEnum):
+    on = "on"
+    off = "off"
+
+
+@contextmanager
+def _admin(address: str) -> Iterator[admin_pb2_grpc.AdminServiceStub]:
+    try:
+        with grpc.insecure_channel(address, options=CHANNEL_OPTIONS) as channel:
+            yield admin_pb2_grpc.AdminServiceStub(channel)
+    except grpc.RpcError as failure:
+        raise explain(failure, address) from None
+
+
+def cancel(
+    request_id: Annotated[str, typer.Argument(help="From the router's log, or from the answer's start.")],
+    address: flags.Address = flags.ADDRESS,
+) -> None:
+    """End a request, whichever router it came through. Run it on a router's machine."""
+    # HTTP puts a word and a dash before the id.
+    request = verifier_pb2.CancelRequest(request_id=request_id.rpartition("-")[2])
+    with _admin(address) as admin:
+        choices = admin.Cancel(request, timeout=_CALL_SECONDS).choices
+    if not choices:
+        raise ForedraftError(f"no verifier that answered is running the request {request_id}")
+    print(f"cancelled {choices} {'choice' if choices == 1 else 'choices'}")
+
+
+def switch(feature: Feature, state: State, address: flags.Address = flags.ADDRESS) -> None:
+    """Switch a feature off or on in the whole cluster. Run it on a router's machine."""
+    request = admin_pb2.SetSwitchRequest(feature=feature, on=state == State.on)
+    with _admin(address) as admin:
+        unreached = admin.SetSwitch(request, timeout=_CALL_SECONDS).unreached
+    print(f"{feature} is {state}")
+    for process in unreached:
+        print(f"{process} did not confirm it, and will be told when it answers")

@@ -1,0 +1,55 @@
+"""What a process that runs one role does before and after it serves."""
+
+import asyncio
+import logging
+import os
+import sys
+import threading
+from contextlib import AbstractAsyncContextManager
+
+from foredraft import rpc
+from foredraft.errors import ForedraftError
+from foredraft.lifecycle import Service, Signals
+from foredraft_cli.flags import LogStyle
+
+_PACKAGES = ("cli", "router", "verifier", "drafter", "engine", "kv")
+
+
+def begin(role: str, style: LogStyle, supervised: bool, *endpoints: rpc.Endpoint) -> None:
+    from foredraft.telemetry import JsonFormatter, TextFormatter
+
+    as_text = sys.stderr.isatty() if style == LogStyle.auto else style == LogStyle.text
+    handler = logging.StreamHandler()
+    handler.setFormatter(TextFormatter(role) if as_text else JsonFormatter(role))
+    logging.basicConfig(handlers=[handler], level=logging.WARNING)
+    logging.captureWarnings(True)
+    level = logging.DEBUG if os.environ.get("FOREDRAFT_DEBUG") else logging.INFO
+    for name in ("foredraft", *(f"foredraft_{package}" for package in _PACKAGES)):
+        logging.getLogger(name).setLevel(level)
+    if supervised:
+        threading.Thread(target=_exit_with_supervisor, daemon=True).start()
+    for endpoint in endpoints:
+        endpoint.check()
+
+
+def _exit_with_supervisor() -> None:
+    # The supervisor holds the other end of standard input, which closes however it dies.
+    while os.read(sys.stdin.fileno(), 1):
+        pass
+    os._exit(1)
+
+
+def run(serving: AbstractAsyncContextManager[Service], drain_seconds: float) -> None:
+    async def until_signalled() -> None:
+        async with serving as service:
+            signals = Signals()
+            print("listening on", service.address, service.url, flush=True)
+            await signals.any.wait()
+            await signals.allow(service.drain, drain_seconds)
+
+    try:
+        asyncio.run(until_signalled())
+    except ExceptionGroup as group:
+        if isinstance(group.exceptions[0], ForedraftError):
+            raise group.exceptions[0] from None
+        raise

@@ -1,0 +1,172 @@
+"""What a verifier and a drafter have in common as members of a cluster."""
+
+import asyncio
+import logging
+import os
+import time
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from dataclasses import replace
+from typing import NoReturn, Protocol
+
+from prometheus_client import CollectorRegistry
+
+from foredraft import rpc, telemetry
+from foredraft.lifecycle import Service, until
+from foredraft.membership import RENEWAL_SECONDS, Leases
+from foredraft.redis_link import RedisLink
+from foredraft.settings import PodSettings
+from foredraft.switches import Switches
+from foredraft.worker import Worker
+from foredraft_engine.member import MemberService
+from foredraft_engine.runner import Model
+from foredraft_kv.costs import PrefillPace
+from foredraft_kv.exchange import Exchange
+from foredraft_kv.local_blocks import LocalBlocks
+from foredraft_kv.pool import BlockPool
+from foredraft_kv.transfer.sender import TransferService
+from foredraft_proto.internal import member_pb2
+from foredraft_proto.v1 import generation_pb2
+
+_log = logging.getLogger(__name__)
+_WATCH_SECONDS = 0.1
+# Between failing the liveness check and exiting, so that routers and probes can see why.
+_LAST_WORDS_SECONDS = 3.0
+# A drained pod stays this long after its last work and its last pull, for pulls yet to start.
+_LINGER_SECONDS = 0.5
+_FLUSH_SECONDS = 10
+
+
+class Computer(Protocol):
+    """The part of a pod that runs the model."""
+
+    @property
+    def runner(self) -> Model: ...
+
+    @property
+    def pool(self) -> BlockPool: ...
+
+    @property
+    def prefill_pace(self) -> PrefillPace: ...
+
+
+class Duty(Protocol):
+    """The part of a pod that takes calls."""
+
+    @property
+    def is_idle(self) -> bool: ...
+
+    def add_state(self, description: member_pb2.DescribeResponse) -> None: ...
+
+
+class Pod:
+    """Make it in the event loop, add the role's service to `server`, then enter `running`."""
+
+    def __init__(
+        self,
+        computer: Computer,
+        worker: Worker,
+        endpoint: rpc.Endpoint,
+        service_name: str,
+        settings: PodSettings,
+        registry: CollectorRegistry,
+    ) -> None:
+        self.worker = worker
+        self.server = rpc.Server(endpoint, [service_name, MemberService.NAME, TransferService.NAME])
+        self.switches = Switches()
+        self.draining = False
+        self.failure = ""
+        self._computer = computer
+        self._endpoint = endpoint
+        self._settings = settings
+        self._registry = registry
+        self._host = settings.advertise or endpoint.reachable_host()
+        self._url = ""
+        redis = settings.redis
+        self._redis = RedisLink(redis.url, redis.secret, registry) if redis else None
+        self._deployment = redis.deployment if redis else ""
+        self.exchange = Exchange(
+            LocalBlocks(computer.pool, computer.runner.storage),
+            computer.prefill_pace,
+            post=worker.post,
+            host=self._host if endpoint.is_wildcard else endpoint.host,
+            redis=self._redis,
+            switches=self.switches,
+            registry=registry,
+        )
+        self.exchange.service.add_to(self.server)
+        self._add_metrics(registry, computer.pool)
+
+    @asynccontextmanager
+    async def running(
+        self, role: generation_pb2.Role.ValueType, model: str, duty: Duty
+    ) -> AsyncIterator[Service]:
+        def add_state(description: member_pb2.DescribeResponse) -> None:
+            duty.add_state(description)
+            description.deployment, description.draining = self._deployment, self.draining
+            description.uses_redis, description.failed = self.exchange.uses_redis, bool(self.failure)
+            description.member.problem = self.failure or ("it is draining" if self.draining else "")
+            description.member.metrics_url = f"{self._url}/metrics"
+
+        computer = self._computer
+        member = MemberService(role, model, computer.runner, computer.pool, self.switches, add_state)
+        member.add_to(self.server)
+        async with AsyncExitStack() as stack:
+            metrics_endpoint = replace(self._endpoint, port=self._settings.http_port)
+            port = stack.enter_context(telemetry.serve_metrics(self._registry, metrics_endpoint))
+            self._url = f"http://{rpc.Endpoint(self._host, port)}"
+            if self._redis:
+                stack.callback(self._redis.close)
+            # Outside the worker's context, which a stalled step would never let end.
+            stack.callback(asyncio.create_task(self._watch()).cancel)
+            await stack.enter_async_context(self.worker.running())
+            stack.callback(self.exchange.close)
+            await stack.enter_async_context(self.server.running())
+            if self._redis and self._deployment:
+                leases = Leases(self._redis, self._deployment)
+                stack.callback(asyncio.create_task(self._hold_lease(leases, member)).cancel)
+            yield Service(self.server.address, self._url, lambda: self._drain(duty))
+
+    async def _drain(self, duty: Duty) -> None:
+        _log.info("draining")
+        self.draining = True
+        await self.server.set_serving(False)
+        quiet_since = time.monotonic()
+        while time.monotonic() - max(quiet_since, self.exchange.service.last_pulled_at) < _LINGER_SECONDS:
+            await asyncio.sleep(_WATCH_SECONDS)
+            if not duty.is_idle:
+                quiet_since = time.monotonic()
+        with suppress(TimeoutError):
+            await asyncio.wait_for(until(lambda: not self.exchange.backlog), _FLUSH_SECONDS)
+        _log.info("drained")
+
+    async def _hold_lease(self, leases: Leases, member: MemberService) -> None:
+        while (description := member.describe()).member.ready:
+            description.member.address = str(rpc.Endpoint(self._host, self.server.port))
+            await leases.renew(description.instance_id, description.member)
+            await asyncio.sleep(RENEWAL_SECONDS)
+        await leases.withdraw(description.instance_id)
+
+    async def _watch(self) -> NoReturn:
+        limit, stalled = self._settings.stall_seconds, 0.0
+        while not (failure := self._computer.runner.problem()) and stalled <= limit:
+            await asyncio.sleep(_WATCH_SECONDS)
+            # Counted in ticks, so that time for which the whole process was paused is no stall.
+            stalled = min(stalled + _WATCH_SECONDS, self.worker.busy_seconds)
+        self.failure = failure or f"a step has not ended in {limit:g} s"
+        _log.error("giving up: %s", self.failure)
+        await self.server.set_serving(False)
+        await self.server.set_alive(False)
+        await asyncio.sleep(_LAST_WORDS_SECONDS)
+        # Nothing else ends a process whose thread is stuck in native code.
+        os._exit(1)
+
+    def _add_metrics(self, registry: CollectorRegistry, pool: BlockPool) -> None:
+        telemetry.add_common_metrics(registry, self.switches)
+        for name, meaning, read in (
+            ("kv_blocks", "KV blocks in all.", lambda: pool.size),
+            ("kv_blocks_used", "KV blocks held by requests.", lambda: pool.used),
+            ("draining", "1 after SIGTERM.", lambda: self.draining),
+            ("step_age_seconds", "The time in the step under way.", lambda: self.worker.busy_seconds),
+        ):
+            telemetry.gauge(registry, f"foredraft_{name}", meaning, read)

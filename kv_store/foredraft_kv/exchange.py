@@ -1,0 +1,74 @@
+"""Everything by which one pod shares blocks with the rest of its cluster."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+from prometheus_client import CollectorRegistry
+
+from foredraft.redis_link import RedisLink
+from foredraft.switches import REDIS, TRANSFER, Switches
+from foredraft.telemetry import gauge
+from foredraft_kv.costs import FetchPace, PrefillPace
+from foredraft_kv.fetcher import Fetch, PrefixFetcher, Source
+from foredraft_kv.local_blocks import LocalBlocks
+from foredraft_kv.metrics import KvMetrics
+from foredraft_kv.redis_tier import RedisTier
+from foredraft_kv.redis_writer import RedisWriter
+from foredraft_kv.transfer.peers import Peers
+from foredraft_kv.transfer.sender import TransferService
+
+_REDIS_PIECE_BYTES = 8 << 20
+_CLOSE_SECONDS = 2
+
+
+class Exchange:
+    def __init__(
+        self,
+        local: LocalBlocks,
+        prefill: PrefillPace,
+        *,
+        post: Callable[[Callable[[], None]], None],
+        host: str,
+        redis: RedisLink | None,
+        switches: Switches,
+        registry: CollectorRegistry,
+    ) -> None:
+        """`post` hands a call to the thread that runs the steps. Links listen on `host`."""
+        metrics = KvMetrics(registry)
+        self.service = TransferService(local, host, metrics, partial(switches.is_on, TRANSFER))
+        self._switches = switches
+        self._fetcher = PrefixFetcher(local, prefill, post, metrics)
+        self._peers = Peers(local.storage, host, metrics)
+        self._redis = redis
+        self._redis_sources: list[Source] = []
+        self._writer: RedisWriter | None = None
+        if redis:
+            tier = RedisTier(redis, local.storage.block_bytes)
+            self._redis_sources = [Source("redis", tier.read, FetchPace(), _REDIS_PIECE_BYTES)]
+            self._writer = RedisWriter(tier, local, metrics, lambda: self.uses_redis)
+            local.pool.on_offer = self._writer.offer
+        gauge(registry, "foredraft_redis_backlog_blocks", "Blocks yet to be copied.", lambda: self.backlog)
+
+    @property
+    def uses_redis(self) -> bool:
+        return self._redis is not None and self._switches.is_on(REDIS) and self._redis.is_up
+
+    @property
+    def backlog(self) -> int:
+        return self._writer.backlog if self._writer else 0
+
+    def fetch(self, keys: Sequence[bytes], peer: str, *, handover: bool = False) -> Fetch | None:
+        """Starts on a prefix, which `peer` may have. Returns None if there is nothing to wait for."""
+        sources = []
+        if peer and self._switches.is_on(TRANSFER):
+            sources.append(self._peers.source(peer, always=handover))
+        if self.uses_redis:
+            sources += self._redis_sources
+        return self._fetcher.start(keys, sources)
+
+    def close(self) -> None:
+        self._fetcher.close()
+        self._peers.close()
+        self.service.close()
+        if self._writer:
+            self._writer.close(_CLOSE_SECONDS)

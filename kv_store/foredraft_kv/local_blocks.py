@@ -1,0 +1,44 @@
+"""Copies published blocks out of a pool and into it, without ever holding one for a peer's sake."""
+
+import itertools
+from collections.abc import Sequence
+
+import torch
+
+from foredraft_kv.pool import BlockPool
+from foredraft_kv.storage import BlockStorage
+
+
+class LocalBlocks:
+    def __init__(self, pool: BlockPool, storage: BlockStorage) -> None:
+        self.pool = pool
+        self.storage = storage
+
+    def blocks_in(self, size: int) -> int:
+        """How many blocks make a piece of about `size` bytes."""
+        return max(1, size // self.storage.block_bytes)
+
+    def count(self, keys: Sequence[bytes]) -> int:
+        """How many of the keys, from the first, are cached. Any thread may call it."""
+        return sum(1 for _ in itertools.takewhile(self.pool.find, keys))
+
+    def copy_out(self, keys: Sequence[bytes]) -> torch.Tensor:
+        """Returns the blocks of as many of the keys, from the first, as it can. Any thread may call it."""
+        found = list(filter(None, itertools.takewhile(bool, map(self.pool.find, keys))))
+        if not found:
+            return torch.empty(0, self.storage.block_bytes, dtype=torch.uint8)
+        data = self.storage.read_blocks([publication.block for publication in found])
+        # A block is withdrawn before it is written again, so one still published was read whole.
+        unchanged = (self.pool.find(key) is before for key, before in zip(keys, found, strict=False))
+        return data[: sum(itertools.takewhile(bool, unchanged))]
+
+    def copy_in(self, keys: Sequence[bytes], data: torch.Tensor) -> None:
+        """Caches blocks, as many as fit. Only the thread that runs the steps calls it."""
+        rows = [row for row, key in enumerate(keys) if not self.pool.find(key)][: self.pool.available]
+        if not rows:
+            return
+        blocks = [self.pool.allocate() for _ in rows]
+        self.storage.write_blocks(blocks, data if len(rows) == len(data) else data[rows])
+        for row, block in zip(rows, blocks, strict=True):
+            self.pool.publish(block, keys[row])
+            self.pool.release(block)

@@ -1,0 +1,1 @@
+"""KV transfer between pods: agreed over gRPC, carried by torch.distributed."""

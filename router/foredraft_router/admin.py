@@ -1,0 +1,65 @@
+"""The controls for an incident."""
+
+import asyncio
+import ipaddress
+import logging
+from typing import Any
+from urllib.parse import unquote
+
+from foredraft import rpc
+from foredraft.errors import ForedraftError, InvalidRequestError, SetupError
+from foredraft.telemetry import about
+from foredraft_proto.internal import admin_pb2, admin_pb2_grpc, verifier_pb2
+from foredraft_router.journey import Fleet
+
+_log = logging.getLogger(__name__)
+_CALL_SECONDS = 3.0
+_MAX_ID_CHARACTERS = 128
+
+
+def is_local_caller(peer: str, own_host: str) -> bool:
+    """Takes gRPC's name for a caller, such as `ipv6:%5B::1%5D:4000`."""
+    host = unquote(peer).partition(":")[2].rpartition(":")[0].strip("[]")
+    try:
+        return ipaddress.ip_address(host).is_loopback or host == own_host
+    except ValueError:
+        return False
+
+
+class AdminService(admin_pb2_grpc.AdminServiceServicer):
+    NAME = admin_pb2.DESCRIPTOR.services_by_name["AdminService"].full_name
+
+    def __init__(self, fleet: Fleet, own_host: str) -> None:
+        self._fleet = fleet
+        self._own_host = own_host
+
+    async def Cancel(self, request: verifier_pb2.CancelRequest, context: Any) -> verifier_pb2.CancelResponse:
+        await self._check_caller(context)
+        if not 0 < len(request.request_id) <= _MAX_ID_CHARACTERS:
+            await rpc.abort(context, InvalidRequestError("that is not a request id", field="request_id"))
+        calls = (
+            one.verifier_stub.Cancel(request, timeout=_CALL_SECONDS) for one in self._fleet.members.verifiers
+        )
+        answers = await asyncio.gather(*calls, return_exceptions=True)
+        choices = sum(answer.choices for answer in answers if not isinstance(answer, BaseException))
+        _log.warning("an operator cancelled a request", extra=about(request.request_id, choices=choices))
+        return verifier_pb2.CancelResponse(choices=choices)
+
+    async def SetSwitch(
+        self, request: admin_pb2.SetSwitchRequest, context: Any
+    ) -> admin_pb2.SetSwitchResponse:
+        await self._check_caller(context)
+        members = self._fleet.members
+        try:
+            members.switches.set(request.feature, request.on)
+        except ForedraftError as error:
+            await rpc.abort(context, error)
+        await members.refresh()
+        wanted = members.switches.known[request.feature]
+        unreached = [one for one in members.peers if one.description.switches.get(request.feature) != wanted]
+        return admin_pb2.SetSwitchResponse(unreached=map(str, unreached))
+
+    async def _check_caller(self, context: Any) -> None:
+        if not is_local_caller(context.peer(), self._own_host):
+            refusal = SetupError("run this command on the router's own machine", reason="NOT_LOCAL")
+            await rpc.abort(context, refusal)

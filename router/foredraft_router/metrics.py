@@ -1,0 +1,23 @@
+"""A router's metrics."""
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
+
+from foredraft.telemetry import SECONDS_BUCKETS
+
+
+class RouterMetrics:
+    def __init__(self) -> None:
+        self.registry = registry = CollectorRegistry()
+        self.requests = Counter("foredraft_requests", "Requests that ended.", ["outcome"], registry=registry)
+        self.moves = Counter(
+            "foredraft_moves", "Choices that went on at another pod.", ["cause"], registry=registry
+        )
+        self.members = Gauge("foredraft_members", "Known pods.", ["role", "state"], registry=registry)
+        self.first_token_seconds = self._histogram("first_token_seconds", "The time to the first token.")
+        self.token_seconds = self._histogram("token_seconds", "A request's mean time for each later token.")
+        self.request_seconds = self._histogram("request_seconds", "The time to a whole answer.")
+        for cause in ("failover", "drain", "prefill", "drafter"):
+            self.moves.labels(cause)
+
+    def _histogram(self, name: str, meaning: str) -> Histogram:
+        return Histogram(f"foredraft_{name}", meaning, buckets=SECONDS_BUCKETS, registry=self.registry)

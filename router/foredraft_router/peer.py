@@ -1,0 +1,118 @@
+"""One verifier or drafter, as a router knows it."""
+
+import logging
+
+import grpc
+
+from foredraft import rpc
+from foredraft.errors import SetupError
+from foredraft.membership import Listing
+from foredraft.switches import Switches
+from foredraft_kv import BLOCK_SIZE
+from foredraft_proto.internal import member_pb2, member_pb2_grpc, verifier_pb2_grpc
+from foredraft_proto.v1 import generation_pb2
+from foredraft_router.prefix_index import Prefix, PrefixIndex
+
+_log = logging.getLogger(__name__)
+_DESCRIBE_SECONDS = 3.0
+_NOT_ASKED = "it has not answered yet"
+
+
+class Peer:
+    def __init__(self, listing: Listing, tokenizer_hash: str, switches: Switches) -> None:
+        self.role, self.address, self._deployment = listing
+        self.channel = grpc.aio.insecure_channel(self.address, options=rpc.CHANNEL_OPTIONS)
+        self.verifier_stub = verifier_pb2_grpc.VerifierServiceStub(self.channel)
+        self.description = member_pb2.DescribeResponse()
+        self.problem = _NOT_ASKED
+        # Whether its last answer was one of this cluster's, and whether the last question timed out.
+        self.answers = self.frozen = False
+        # The choices that this router has under way there.
+        self.assigned = 0
+        self._assigned_when_described = 0
+        self._prefixes = PrefixIndex()
+        self._tokenizer_hash = tokenizer_hash
+        self._switches = switches
+        self._stub = member_pb2_grpc.MemberServiceStub(self.channel)
+
+    def __str__(self) -> str:
+        return f"the {rpc.role_name(self.role)} at {self.address}"
+
+    @property
+    def fingerprint(self) -> str:
+        return self.description.member.fingerprint
+
+    @property
+    def is_draining(self) -> bool:
+        return self.answers and self.description.draining and not self.description.failed
+
+    @property
+    def is_stuck(self) -> bool:
+        """Whether its calls may hang. Those to a process that died end by themselves."""
+        return self.frozen or self.description.failed
+
+    @property
+    def load(self) -> int:
+        """This router's choices there, and those of other routers as last reported."""
+        return self.assigned + max(0, self.description.member.running - self._assigned_when_described)
+
+    def cached_tokens(self, prefix: Prefix) -> int:
+        return self._prefixes.count(prefix.keys(self.description.cache_fingerprint)) * BLOCK_SIZE
+
+    def expect(self, prefix: Prefix) -> None:
+        self._prefixes.expect(prefix.keys(self.description.cache_fingerprint))
+
+    async def refresh(self) -> None:
+        question = member_pb2.DescribeRequest(
+            switches=self._switches.known,
+            instance_id=self.description.instance_id or "unknown",
+            prefix_cursor=self._prefixes.cursor,
+        )
+        try:
+            description = await self._stub.Describe(question, timeout=_DESCRIBE_SECONDS)
+            self._check(description)
+        except grpc.RpcError as error:
+            self._forget(f"it does not answer ({error.code().name})")
+            self.frozen = error.code() == grpc.StatusCode.DEADLINE_EXCEEDED
+        except SetupError as error:
+            self._forget(str(error))
+        else:
+            self._take(description)
+
+    def set_problem(self, problem: str) -> None:
+        if problem and problem != self.problem:
+            _log.warning("%s is not ready: %s", self, problem)
+        elif not problem and self.problem:
+            _log.info("%s is ready", self)
+        self.problem = problem
+
+    def to_member(self) -> generation_pb2.Member:
+        member = generation_pb2.Member()
+        member.CopyFrom(self.description.member)
+        member.role, member.address = self.role, self.address
+        member.ready, member.problem = not self.problem, self.problem
+        return member
+
+    def _take(self, description: member_pb2.DescribeResponse) -> None:
+        if description.instance_id != self.description.instance_id:
+            self._prefixes = PrefixIndex()
+        self._prefixes.take(description.prefixes)
+        description.ClearField("prefixes")
+        self._switches.merge(description.switches)
+        self.description, self._assigned_when_described = description, self.assigned
+        self.answers, self.frozen = True, False
+        self.set_problem(description.member.problem)
+
+    def _forget(self, problem: str) -> None:
+        self.description, self._prefixes = member_pb2.DescribeResponse(), PrefixIndex()
+        self.answers = self.frozen = False
+        self.set_problem(problem)
+
+    def _check(self, description: member_pb2.DescribeResponse) -> None:
+        rpc.check_versions(description.versions)
+        if description.member.role != self.role:
+            raise SetupError(f"it is a {rpc.role_name(description.member.role)}")
+        if self._deployment not in ("", description.deployment):
+            raise SetupError("it belongs to another deployment")
+        if description.tokenizer_hash != self._tokenizer_hash:
+            raise SetupError("its tokenizer differs from the router's")

@@ -1,0 +1,55 @@
+"""Which blocks one pod is thought to have cached. Only ever a hint."""
+
+import itertools
+import time
+from collections.abc import Sequence
+
+from foredraft_kv.keys import chain_keys, reusable_length, root_key, short_key
+from foredraft_proto.internal import member_pb2
+
+# Long enough for the pod to report the blocks itself.
+_EXPECTATION_SECONDS = 5.0
+
+
+class Prefix:
+    """A sequence's blocks, under each fingerprint that is asked for."""
+
+    def __init__(self, tokens: Sequence[int], cache_scope: bytes) -> None:
+        self.length = len(tokens)
+        self._tokens = tokens[: reusable_length(len(tokens))]
+        self._cache_scope = cache_scope
+        self._keys: dict[str, list[int]] = {}
+
+    def keys(self, fingerprint: str) -> list[int]:
+        if fingerprint not in self._keys:
+            keys = chain_keys(root_key(fingerprint, self._cache_scope), self._tokens)
+            self._keys[fingerprint] = [short_key(key) for key in keys]
+        return self._keys[fingerprint]
+
+
+class PrefixIndex:
+    """It follows one process. A new process at the same address gets a new index."""
+
+    def __init__(self) -> None:
+        self.cursor = 0
+        self._reported: set[int] = set()
+        self._expected_until: dict[int, float] = {}
+
+    def take(self, news: member_pb2.PrefixNews) -> None:
+        """Answers may come out of order, so news that does not continue from the cursor is dropped."""
+        if news.until >= self.cursor and news.since in (0, self.cursor):
+            if not news.since:
+                self._reported.clear()
+            self._reported.difference_update(news.removed)
+            self._reported.update(news.added)
+            self.cursor = news.until
+        now = time.monotonic()
+        self._expected_until = {key: until for key, until in self._expected_until.items() if until > now}
+
+    def expect(self, keys: Sequence[int]) -> None:
+        self._expected_until |= dict.fromkeys(keys, time.monotonic() + _EXPECTATION_SECONDS)
+
+    def count(self, keys: Sequence[int]) -> int:
+        """How many of the keys, from the first, the pod has."""
+        known = itertools.takewhile(lambda key: key in self._reported or key in self._expected_until, keys)
+        return sum(1 for _ in known)

@@ -1,0 +1,64 @@
+"""Turns a router's messages into requests, and steps' results into messages."""
+
+from collections.abc import Callable
+
+from foredraft import rpc
+from foredraft.errors import FingerprintMismatchError, InvalidRequestError
+from foredraft.rules import MAX_LOGPROBS, SamplingRules, check_fits, check_range, check_token_ids
+from foredraft_engine.runner import Model
+from foredraft_engine.sampling import Choice, Transcript
+from foredraft_proto.internal import verifier_pb2
+from foredraft_proto.v1 import generation_pb2
+from foredraft_verifier.request import Request, StepOutput
+
+
+def read_request(
+    message: verifier_pb2.DecodeRequest, runner: Model, emit: Callable[[StepOutput], object]
+) -> Request:
+    """Checks everything again, because one bad id in a step would fail every request in it."""
+    rpc.check_versions(message.versions)
+    if message.fingerprint not in ("", runner.fingerprint):
+        raise FingerprintMismatchError(f"this verifier's fingerprint is {runner.fingerprint}")
+    rules = SamplingRules.from_proto(message.rules)
+    rules.check_vocabulary(runner.config.vocab_size)
+    prompt_length = len(message.prompt_token_ids)
+    check_fits(prompt_length, message.max_tokens, runner.context_length)
+    if len(message.output_token_ids) >= message.max_tokens:
+        raise InvalidRequestError("the answer already has max_tokens tokens", field="resume")
+    tokens = [*message.prompt_token_ids, *message.output_token_ids]
+    check_token_ids("token_ids", tokens, runner.config.vocab_size)
+    check_range("logprobs", message.logprobs, 0, MAX_LOGPROBS)
+    check_range("handover", message.handover.computed, 0, len(tokens) - 1)
+    request = Request(
+        Transcript(tokens, prompt_length, rules, message.cache_scope),
+        message.max_tokens,
+        emit,
+        logprobs=message.logprobs if message.HasField("logprobs") else None,
+        speculation=message.speculation,
+        drafter=message.drafter_address,
+        drafter_kv_source=message.drafter_kv_source,
+        call_id=message.request_id,
+    )
+    if message.HasField("handover"):
+        request.computed_before, request.interruption = message.handover.computed, "handover"
+    elif message.output_token_ids:
+        request.computed_before = len(tokens) - 1
+    return request
+
+
+def _logprobs(choice: Choice) -> generation_pb2.TokenLogprobs:
+    return generation_pb2.TokenLogprobs(
+        chosen=generation_pb2.Logprob(token_id=choice.token, logprob=choice.logprob),
+        top=[generation_pb2.Logprob(token_id=token, logprob=value) for token, value in choice.top_logprobs],
+    )
+
+
+def to_response(output: StepOutput, with_logprobs: bool) -> verifier_pb2.DecodeResponse:
+    return verifier_pb2.DecodeResponse(
+        token_ids=[choice.token for choice in output.choices],
+        logprobs=map(_logprobs, output.choices) if with_logprobs else None,
+        drafted=output.drafted,
+        accepted=output.accepted,
+        cached_tokens=output.cached_tokens,
+        finish_reason=output.finish_reason,
+    )
