@@ -18,9 +18,11 @@ run: install
 	exec $(BIN)/foredraft serve $(MODEL) --draft $(DRAFT) --demo $(ARGS)
 
 test: install
+	@scripts/find-redis
 	$(BIN)/pytest $(ARGS)
 
 test-full: install
+	@scripts/find-redis
 	$(BIN)/pytest -m 'full or not full' $(ARGS)
 
 lint: install

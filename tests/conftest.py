@@ -7,9 +7,13 @@ import torch
 
 from foredraft import Client
 from support.processes import Cluster
+from support.redis_server import SECRET, RedisServer
 from support.tiny_models import save_model
 
 torch.set_num_threads(1)
+# So that no process of the tests makes a secret in the user's home, or uses the user's Redis.
+os.environ["FOREDRAFT_CLUSTER_SECRET"] = SECRET
+os.environ.pop("FOREDRAFT_REDIS_URL", None)
 
 
 @pytest.fixture(scope="session")
@@ -54,3 +58,9 @@ def program():
         return found
 
     return find
+
+
+@pytest.fixture
+def redis(program):
+    with RedisServer(program("redis-server")) as running:
+        yield running

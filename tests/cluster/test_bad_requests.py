@@ -1,5 +1,4 @@
 import math
-import time
 
 import grpc
 import pytest
@@ -101,9 +100,7 @@ def test_what_can_never_fit_the_pool_is_refused(servers, target):
 
 
 def test_overload_is_refused_at_once_with_a_retry_hint(servers, target):
-    rig = Rig(target)
-    forward = rig.runner.forward
-    rig.runner.forward = lambda segments: time.sleep(0.05) or forward(segments)
+    rig = Rig(target).slowed(0.05)
     client = servers.router(target, [servers.verifier(rig, max_requests=2)])
     with pytest.raises(OverloadedError) as refusal:
         client.generate("abc", n=3, ignore_eos=True)

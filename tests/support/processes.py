@@ -56,6 +56,11 @@ class Process:
     def output(self):
         return self._log.read_text(errors="replace")
 
+    @property
+    def records(self):
+        """The JSON lines of the log so far."""
+        return [json.loads(line) for line in re.findall(r"^\{.*\}$", self.output, re.MULTILINE)]
+
     def expect(self, pattern, seconds=240):
         def found():
             ended = self.popen.poll() is not None
@@ -89,7 +94,11 @@ class Role(Process):
 
     @property
     def address(self):
-        return self.expect(r"listening on (\S+).*\n")[1]
+        return self.expect(r"listening on (\S+) (\S+)\n")[1]
+
+    @property
+    def url(self):
+        return self.expect(r"listening on (\S+) (\S+)\n")[2]
 
 
 class Cluster(Process):

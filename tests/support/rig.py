@@ -1,6 +1,7 @@
 """A verifier in this process, stepped by hand, that records the logits and the KV behind every token."""
 
 import random
+import time
 from dataclasses import dataclass, field
 
 import torch
@@ -101,6 +102,13 @@ class Rig:
             remove(request)
 
         self.scheduler.remove = keep_kv_and_remove
+
+    def slowed(self, seconds=0.01):
+        """Makes answers last, and recomputing dearer than any fetch."""
+        forward = self.runner.forward
+        self.runner.forward = lambda segments: time.sleep(seconds) or forward(segments)
+        self.verifier.prefill_pace.record = lambda tokens, seconds: None
+        return self
 
     def submit(self, prompt, max_tokens, *, scope=b"", logprobs=None, drafter="", **rules):
         result = Result()

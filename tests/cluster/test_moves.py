@@ -1,0 +1,152 @@
+"""Answers go on at another verifier: after a death, in a drain, and after a prefill."""
+
+import queue
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from foredraft import Client, FingerprintMismatchError, ForedraftError, UnavailableError
+from foredraft_router.journey import MAX_FAILOVERS
+from support.health import is_serving
+from support.processes import wait_until
+from support.rig import Rig, random_tokens
+from support.tiny_models import save_model, save_reciter
+
+RULES = {"temperature": 1, "seed": 3, "frequency_penalty": 0.5, "repetition_penalty": 1.2}
+
+
+def busy(client):
+    return next(one.address for one in client.status().members[1:] if one.running)
+
+
+def pair(servers, folder, **router):
+    addresses = [servers.verifier(Rig(folder, step_tokens=40).slowed(0.02)) for _ in range(2)]
+    return addresses, servers.router(folder, addresses, **router)
+
+
+def test_a_death_changes_no_choice_of_a_sampled_and_penalised_answer(servers, target):
+    _, client = pair(servers, target)
+    settings = {"max_tokens": 80, "ignore_eos": True, "n": 2, "logprobs": 2, **RULES}
+    undisturbed = client.generate("abc", **settings)
+    stream = client.stream("abc", **settings)
+    for _ in range(20):
+        next(stream)
+    servers.stop(busy(client))
+    assert stream.result().choices == undisturbed.choices
+    assert servers.metrics(servers.address)("moves_total", cause="failover") == 2
+
+
+def test_a_half_matched_stop_string_survives_a_death(servers, tmp_path):
+    folder = save_reciter(tmp_path, ">xEND!yz")
+    rigs = [Rig(folder, k=0).slowed(0.3) for _ in range(2)]
+    client = servers.router(folder, [servers.verifier(rig) for rig in rigs])
+    stream = client.stream(">", stop=["END!"], temperature=0)
+    assert [next(stream).text for _ in range(2)] == ["x", ""]
+    servers.stop(busy(client))
+    answer = stream.result()
+    assert (answer.text, len(answer.token_ids), answer.finish_reason) == ("x", 5, "stop")
+    assert all(rig.runner.logits for rig in rigs)
+
+
+@pytest.mark.parametrize("left", ["nobody", "another fingerprint"])
+def test_without_a_verifier_that_would_give_the_same_text_a_stream_ends(servers, target, tmp_path, left):
+    addresses = [servers.verifier(Rig(target).slowed())]
+    if left != "nobody":
+        addresses.append(servers.verifier(Rig(save_model(tmp_path, seed=1)).slowed()))
+    client = servers.router(target, addresses, failover_seconds=1)
+    stream = client.stream("abc", ignore_eos=True)
+    next(stream)
+    stopped_at = time.monotonic()
+    servers.stop(busy(client))
+    with pytest.raises(UnavailableError if left == "nobody" else FingerprintMismatchError):
+        stream.result()
+    assert 1 <= time.monotonic() - stopped_at < 10
+
+
+def test_a_stream_waits_for_the_last_verifier_to_come_back(servers, target, plain):
+    address = servers.verifier(Rig(target).slowed())
+    stream = servers.router(target, [address]).stream([5, 6], max_tokens=100, ignore_eos=True, **RULES)
+    next(stream)
+    servers.stop(address)
+    servers.verifier(Rig(target), port=int(address.rpartition(":")[2]))
+    assert stream.result().token_ids == plain([5, 6], 100, **RULES)
+
+
+def test_a_poisonous_request_cannot_take_down_the_fleet(servers, target):
+    poisoned, addresses = queue.SimpleQueue(), []
+    for index in range(MAX_FAILOVERS + 3):
+        rig = Rig(target)
+        add = rig.verifier.add
+        rig.verifier.add = lambda request, index=index, add=add: (
+            poisoned.put(index) if request.transcript.tokens == [66] else add(request)
+        )
+        addresses.append(servers.verifier(rig))
+    servers.router(target, addresses)
+    # One that resumes whatever it may.
+    with Client(servers.address, timeout=60) as client:
+        with pytest.raises(ForedraftError) as end, client.stream([66]) as stream:
+            reading = ThreadPoolExecutor(1).submit(stream.result)
+            for _ in range(MAX_FAILOVERS + 1):
+                servers.stop(addresses[poisoned.get(timeout=30)])
+            reading.result(30)
+        assert (type(end.value), end.value.reason) == (ForedraftError, "FAILOVER_LIMIT")
+        assert poisoned.empty()
+        assert client.generate([5], max_tokens=3, ignore_eos=True).usage.completion_tokens == 3
+
+
+@pytest.mark.parametrize("stage", ["prefill", "decode"])
+def test_a_drained_verifier_s_requests_go_on_with_nothing_recomputed(servers, target, plain, stage):
+    old, new = Rig(target, step_tokens=7).slowed(0.03), Rig(target).slowed(0)
+    addresses = [servers.verifier(old), servers.verifier(new, max_requests=1)]
+    # The second is full of other work, so the request starts on the first.
+    gate = servers.router(target, addresses[1:]).stream([9], ignore_eos=True, max_tokens=500)
+    new.slowed(0.02)
+    next(gate)
+    client = servers.router(target, addresses)
+    prompt = random_tokens(400 if stage == "prefill" else 37)
+    stream = client.stream(prompt, max_tokens=100, ignore_eos=True, **RULES)
+    reading = ThreadPoolExecutor(1).submit(stream.result)
+    wait_until(lambda: any(request.computed > 40 for request in old.scheduler.running))
+    servers.drain(addresses[0]).result(60)
+    assert not is_serving(addresses[0]) and is_serving(addresses[0], "liveness")
+    read_by_old = servers.metrics(addresses[0])("prefill_tokens_total")
+    servers.stop(addresses[0])
+
+    assert reading.result(60).token_ids == plain(prompt, 100, **RULES)
+    metrics = servers.metrics(addresses[1])
+    assert metrics("handovers_total", direction="in") == 1
+    assert metrics("recomputed_tokens_total") == 0
+    assert metrics("prefill_tokens_total") - 1 == len(prompt) - read_by_old
+    assert (read_by_old < len(prompt)) == (stage == "prefill")
+    assert old.scheduler.pool.used == 0
+
+
+def test_a_draining_verifier_with_nobody_to_hand_over_to_finishes_its_work(servers, target, plain):
+    address = servers.verifier(Rig(target).slowed(0.02))
+    client = servers.router(target, [address])
+    stream = client.stream([5, 6], max_tokens=100, ignore_eos=True, **RULES)
+    next(stream)
+    draining = servers.drain(address)
+    wait_until(lambda: not is_serving(address))
+    with pytest.raises(UnavailableError, match="draining"):
+        client.generate("abc")
+    draining.result(60)
+    servers.stop(address)
+    assert stream.result().token_ids == plain([5, 6], 100, **RULES)
+
+
+def test_a_prefill_verifier_reads_long_prompts_and_passes_them_on(servers, target, plain):
+    reader, decoder = servers.verifier(Rig(target), prefill_only=True), servers.verifier(Rig(target))
+    client = servers.router(target, [reader, decoder])
+    for prompt in (random_tokens(333), random_tokens(20, seed=1)):
+        answer = client.generate(prompt, max_tokens=30, ignore_eos=True, **RULES)
+        assert (answer.token_ids, answer.usage.cached_tokens) == (plain(prompt, 30, **RULES), 0)
+    counts = [
+        [servers.metrics(address)(f"{name}_tokens_total") for name in ("prefill", "generated", "recomputed")]
+        for address in (reader, decoder)
+    ]
+    assert counts == [[333, 1, 0], [20, 59, 0]]
+    wait_until(lambda: not any(one.running or one.kv_blocks_used for one in client.status().members))
+    servers.stop(decoder)
+    assert not client.status().ready

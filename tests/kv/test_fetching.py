@@ -1,0 +1,79 @@
+"""Copying blocks while the pool moves on, and deciding whether to fetch."""
+
+import random
+import time
+
+import pytest
+import torch
+from prometheus_client import CollectorRegistry
+
+from foredraft_kv.costs import FetchPace, PrefillPace
+from foredraft_kv.fetcher import PrefixFetcher, Source
+from foredraft_kv.keys import short_key
+from foredraft_kv.metrics import KvMetrics
+from foredraft_router.prefix_index import PrefixIndex
+from support.blocks import contents, keys_for, local_blocks
+
+
+def test_a_block_that_is_reused_while_it_is_read_is_not_passed_on():
+    local, keys = local_blocks(3), keys_for(3)
+    local.copy_in(keys, contents(keys))
+    local.pool.refresh(keys)
+    read = local.storage.read_blocks
+
+    def evict_and_publish_again(blocks):
+        block = local.pool.allocate()
+        local.storage.data[block] = 0
+        data = read(blocks)
+        local.pool.release(block)
+        local.copy_in(keys, contents(keys))
+        return data
+
+    local.storage.read_blocks = evict_and_publish_again
+    assert torch.equal(local.copy_out(keys), contents(keys[:2]))
+
+
+@pytest.mark.parametrize("lag", [1, 5, 200])
+def test_a_router_follows_a_pool_however_seldom_it_asks(lag):
+    local, keys, index, generator = local_blocks(8), keys_for(40), PrefixIndex(), random.Random(0)
+    late = local.pool.journal.news(0)
+    for _ in range(20):
+        for key in generator.choices(keys, k=lag):
+            local.copy_in([key], contents([key]))
+        news = local.pool.journal.news(index.cursor)
+        index.take(news)
+        index.take(late)
+        late = news
+        assert [index.count([short_key(key)]) for key in keys] == [local.count([key]) for key in keys]
+
+
+def fetch(local, keys, *, piece_seconds, block_seconds, pace=None):
+    prefill = PrefillPace()
+    prefill.record(16, block_seconds)
+    source = Source(
+        "redis", lambda piece: time.sleep(piece_seconds) or contents(piece), pace or FetchPace(), 1
+    )
+    fetcher = PrefixFetcher(local, prefill, lambda call: call(), KvMetrics(CollectorRegistry()))
+    fetcher.start(keys, [source]).done.result(60)
+    fetcher.close()
+    return local.count(keys)
+
+
+def test_a_source_is_used_only_while_it_is_quicker_than_recomputing(monkeypatch):
+    keys, pace = keys_for(20), FetchPace()
+    assert fetch(local_blocks(32), keys, piece_seconds=0.01, block_seconds=1, pace=pace) == 20
+    assert fetch(local_blocks(32), keys, piece_seconds=0.01, block_seconds=0.001, pace=pace) == 0
+    # Old measurements lapse, and new ones show the same.
+    assert fetch(local_blocks(32), keys, piece_seconds=0.01, block_seconds=0.001) == 3
+    monkeypatch.setattr("foredraft_kv.costs._SAMPLE_SECONDS", 0)
+    assert fetch(local_blocks(32), keys, piece_seconds=0, block_seconds=0.001, pace=pace) == 20
+
+
+def test_a_prefix_that_does_not_fit_keeps_its_start_and_holds_no_block():
+    local, keys = local_blocks(8), keys_for(20)
+    local.copy_in(keys[:3], contents(keys[:3]))
+    held = local.pool.allocate()
+    assert fetch(local, keys, piece_seconds=0, block_seconds=1) == 7
+    assert torch.equal(local.copy_out(keys), contents(keys[:7]))
+    local.pool.release(held)
+    assert local.pool.used == 0

@@ -1,0 +1,116 @@
+"""Blocks over a Gloo link from another process, which fails in every way."""
+
+import signal
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from pathlib import Path
+
+import grpc
+import psutil
+import pytest
+import torch
+
+from foredraft import ForedraftError
+from foredraft_kv.transfer.link import DEADLINE_SECONDS, choose_transport
+from foredraft_kv.transfer.receiver import Receiver
+from foredraft_proto.internal import transfer_pb2, transfer_pb2_grpc
+from support.blocks import LARGE_BLOCK_BYTES, contents, keys_for
+from support.processes import Role
+
+KEYS = keys_for(16)
+
+
+class Sender(Role):
+    def __init__(self, port=0):
+        command = (sys.executable, "-m", "support.blocks")
+        super().__init__(port, command=command, cwd=Path(__file__).parents[1], stdin=subprocess.PIPE)
+
+    def next_send_will(self, fault):
+        self.popen.stdin.write(f"{fault}\n".encode())
+        self.popen.stdin.flush()
+        self.expect(f"will {fault}")
+
+
+@pytest.fixture(scope="module")
+def sender():
+    with Sender() as running:
+        yield running
+
+
+def receiver_from(sender, block_bytes=LARGE_BLOCK_BYTES):
+    return closing(Receiver(sender.address, block_bytes, "127.0.0.1", torch.device("cpu")))
+
+
+def assert_pulls(receiver, keys):
+    assert torch.equal(receiver.pull(keys), contents(keys, LARGE_BLOCK_BYTES))
+
+
+def test_large_prefixes_come_in_pieces_over_links_that_know_nothing_of_each_other(sender):
+    with receiver_from(sender) as one, receiver_from(sender) as other, ThreadPoolExecutor(4) as pool:
+        list(pool.map(assert_pulls, [one, other] * 4, [KEYS[at : at + 3] for at in range(8)]))
+        assert len(one.pull(KEYS)) == 6
+        assert len(one.pull([KEYS[0], b"absent", KEYS[2]])) == 1
+        assert len(one.pull([b"absent"])) == 0
+        assert one.transport == "gloo"
+        assert not torch.distributed.is_initialized()
+        hosts = {connection.laddr.ip for connection in psutil.Process(sender.popen.pid).net_connections()}
+        assert hosts <= {"127.0.0.1", "::ffff:127.0.0.1"}
+
+
+def test_nccl_is_chosen_between_two_different_gpus_only():
+    pairs = [("a", "b"), ("a", "a"), ("a", ""), ("", "b"), ("", "")]
+    assert [choose_transport(*pair) for pair in pairs] == ["nccl", "gloo", "gloo", "gloo", "gloo"]
+
+
+def test_another_layout_is_refused(sender):
+    with receiver_from(sender, 64) as receiver, pytest.raises(ForedraftError) as refusal:
+        receiver.pull(KEYS)
+    assert refusal.value.reason == "LAYOUT_MISMATCH"
+
+
+def test_an_unknown_link_is_refused_on_the_control_channel(sender):
+    with grpc.insecure_channel(sender.address) as channel, pytest.raises(grpc.RpcError, match="no such link"):
+        request = transfer_pb2.PullRequest(link_id="made up", keys=KEYS)
+        next(transfer_pb2_grpc.TransferServiceStub(channel).Pull(request, timeout=30))
+
+
+def test_a_sender_that_fails_just_after_agreeing_says_why(sender):
+    with receiver_from(sender) as receiver:
+        sender.next_send_will("fail")
+        with pytest.raises(ForedraftError, match="out of buffers"):
+            receiver.pull(KEYS[:2])
+        assert_pulls(receiver, KEYS[2:4])
+
+
+def test_a_sender_that_wakes_after_the_deadline_corrupts_nothing(sender):
+    with receiver_from(sender) as receiver, ThreadPoolExecutor(1) as pool:
+        sender.next_send_will("dawdle")
+        started, pulling = time.monotonic(), pool.submit(receiver.pull, KEYS[:2])
+        sender.expect("about to send")
+        sender.popen.send_signal(signal.SIGSTOP)
+        try:
+            assert isinstance(pulling.exception(60), ForedraftError)
+            assert time.monotonic() - started < 3 * DEADLINE_SECONDS
+        finally:
+            sender.popen.send_signal(signal.SIGCONT)
+        for at in range(2, 14, 2):
+            assert_pulls(receiver, KEYS[at : at + 2])
+
+
+def test_a_sender_dies_in_mid_transfer_and_another_takes_its_address():
+    with Sender() as first, receiver_from(first) as cut, receiver_from(first) as idle:
+        port = first.address.rpartition(":")[2]
+        assert_pulls(idle, KEYS[:1])
+        first.next_send_will("dawdle")
+        with ThreadPoolExecutor(1) as pool:
+            pulling = pool.submit(cut.pull, KEYS[:2])
+            first.expect("about to send")
+            first.popen.kill()
+            assert isinstance(pulling.exception(60), ForedraftError)
+        with Sender(port) as second:
+            assert second.address == first.address
+            assert_pulls(cut, KEYS[2:4])
+            assert_pulls(idle, KEYS[4:6])
