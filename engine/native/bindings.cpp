@@ -10,6 +10,7 @@
 #include "sampler.h"
 
 namespace nb = nanobind;
+using namespace nb::literals;
 using namespace foredraft;
 
 namespace {
@@ -29,15 +30,26 @@ void copy_pages(KvCache& cache, const Integers& pages, const Pages& data) {
   for (size_t at = 0; at < pages.size(); ++at) (cache.*copy)(pages[at], data.data() + at * cache.page_bytes());
 }
 
-auto run_program(Program& program, std::vector<Segment> segments, int result) {
-  const Program::Register* logits;
-  {
-    nb::gil_scoped_release unlocked;
-    logits = &program.run(std::move(segments), result);
-  }
-  return nb::ndarray<nb::numpy, float, nb::ndim<2>>(logits->row(0), {size_t(logits->rows), size_t(logits->width)},
-                                                    nb::handle(), {logits->stride, 1});
+auto to_array(const Program::Register& found) {
+  return nb::ndarray<nb::numpy, float, nb::ndim<2>>(found.row(0), {size_t(found.rows), size_t(found.width)},
+                                                    nb::handle(), {found.stride, 1});
 }
+
+template <typename Run>
+const Program::Register& without_gil(const Run& run) {
+  nb::gil_scoped_release released;
+  return *run();
+}
+
+auto run_program(Program& program, std::vector<Segment> segments, int result) {
+  return to_array(without_gil([&] { return &program.run(std::move(segments), result); }));
+}
+
+auto resume_program(Program& program, int result) {
+  return to_array(without_gil([&] { return &program.resume(result); }));
+}
+
+auto view_register(const Program& program, int index) { return to_array(program.view(index)); }
 
 std::vector<Choice> sample_rows(Device& device, const Logits& logits, const std::vector<Draw>& draws) {
   for (const Draw& draw : draws) {
@@ -84,10 +96,11 @@ NB_MODULE(_native, module) {
 
   nb::class_<Matrix>(module, "Matrix")
       .def("__init__",
-           [](Matrix* self, Device& device, const Weights& weights, Format format) {
+           [](Matrix* self, Device& device, const Weights& weights, Format format, std::vector<float> bias) {
              nb::gil_scoped_release unlocked;
-             new (self) Matrix(device, weights.data(), int(weights.shape(0)), int(weights.shape(1)), format);
-           })
+             new (self) Matrix(device, weights.data(), int(weights.shape(0)), int(weights.shape(1)), format, bias);
+           },
+           "device"_a, "weights"_a, "format"_a, "bias"_a = std::vector<float>())
       .def_ro("outputs", &Matrix::outputs)
       .def_ro("inputs", &Matrix::inputs);
 
@@ -103,13 +116,19 @@ NB_MODULE(_native, module) {
         return nb::bytes(values.data(), values.size() * sizeof(uint16_t));
       });
 
+  nb::class_<HeadNorms>(module, "HeadNorms").def(nb::init<std::vector<float>, std::vector<float>, float>());
   nb::class_<Program>(module, "Program")
-      .def(nb::init<Device&, KvCache&, std::vector<float>>(), nb::keep_alive<1, 2>(), nb::keep_alive<1, 3>())
+      .def(nb::init<Device&, KvCache&, std::vector<float>, double>(), "device"_a, "cache"_a, "rope_frequencies"_a,
+           "rope_scale"_a = 1.0, nb::keep_alive<1, 2>(), nb::keep_alive<1, 3>())
       .def("add_register", &Program::add_register)
-      .def("embed", &Program::embed)
+      .def("embed", &Program::embed, "table"_a, "out"_a, "first_token"_a = 0, "vocab_size"_a = 0)
       .def("rms_norm", &Program::rms_norm)
       .def("matmul", &Program::matmul)
-      .def("attention", &Program::attention)
+      .def("attention", &Program::attention, "qkv"_a, "layer"_a, "heads"_a, "out"_a, "window"_a = 0,
+           "norms"_a = HeadNorms())
       .def("select_outputs", &Program::select_outputs)
-      .def("run", run_program, nb::rv_policy::reference_internal);
+      .def("pause", &Program::pause)
+      .def("run", run_program, nb::rv_policy::reference_internal)
+      .def("resume", resume_program, nb::rv_policy::reference_internal)
+      .def("view", view_register, nb::rv_policy::reference_internal);
 }

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <bit>
 #include <cmath>
+#include <stdexcept>
 
 namespace foredraft {
 namespace {
@@ -14,7 +15,8 @@ float widen(uint32_t bfloat16) { return std::bit_cast<float>(bfloat16 << 16); }
 
 }  // namespace
 
-Matrix::Matrix(Device& device, const uint16_t* weights, int outputs, int inputs, Format format)
+Matrix::Matrix(Device& device, const uint16_t* weights, int outputs, int inputs, Format format,
+               std::vector<float> bias)
     : format(format),
       outputs(outputs),
       inputs(inputs),
@@ -23,7 +25,12 @@ Matrix::Matrix(Device& device, const uint16_t* weights, int outputs, int inputs,
       panel_words(size_t(depth) / inputs_per_word(format) * kPanel),
       byte_products_(device.kernels.byte_products),
       words_(panels * panel_words),
-      scales_(format == Format::int8 ? panels * kPanel : 0) {
+      scales_(format == Format::int8 ? panels * kPanel : 0),
+      bias_(std::move(bias)) {
+  if (!bias_.empty()) {
+    if (int(bias_.size()) != outputs) throw std::invalid_argument("the bias must have a value for each output");
+    bias_.resize(panels * kPanel);
+  }
   ThreadPool::Shift shift(device.pool);
   device.pool.run(panels, [&](int panel, int) {
     for (int output = panel * kPanel; output < std::min(outputs, (panel + 1) * kPanel); ++output) {

@@ -19,8 +19,8 @@ struct PanelSplit {
 
 }  // namespace
 
-Program::Program(Device& device, KvCache& cache, std::vector<float> rope_frequencies)
-    : device_(device), cache_(cache), rope_frequencies_(std::move(rope_frequencies)) {
+Program::Program(Device& device, KvCache& cache, std::vector<float> rope_frequencies, double rope_scale)
+    : device_(device), cache_(cache), rope_frequencies_(std::move(rope_frequencies)), rope_scale_(rope_scale) {
   if (int(rope_frequencies_.size()) * 2 != cache.head_dim) throw std::invalid_argument("wrong number of frequencies");
 }
 
@@ -47,14 +47,16 @@ void Program::for_each_row(int rows, const Work& work) {
   });
 }
 
-void Program::embed(std::shared_ptr<Matrix> table, int out) {
+void Program::embed(std::shared_ptr<Matrix> table, int out, int first_token, int vocab_size) {
   check_width(out, table->inputs);
-  vocab_size_ = table->outputs;
+  vocab_size_ = vocab_size ? vocab_size : table->outputs;
   operations_.push_back([=, this](const Step& step) {
     const Register& to = target(out, int(step.rows.size()));
     for_each_row(to.rows, [&](int row) {
-      std::fill(to.row(row) + table->inputs, to.row(row + 1), 0.f);
-      table->read_output(step.rows[row].token, to.row(row));
+      const int at = step.rows[row].token - first_token;
+      const bool held = 0 <= at && at < table->outputs;
+      std::fill(to.row(row) + (held ? table->inputs : 0), to.row(row + 1), 0.f);
+      if (held) table->read_output(at, to.row(row));
     });
   });
 }
@@ -81,11 +83,17 @@ void Program::matmul(int in, std::shared_ptr<Matrix> matrix, Epilogue epilogue, 
   });
 }
 
-void Program::attention(int qkv, int layer, int heads, int out) {
+void Program::attention(int qkv, int layer, int heads, int out, int window, HeadNorms norms) {
   check_width(qkv, (heads + 2 * cache_.heads) * cache_.head_dim), check_width(out, heads * cache_.head_dim);
   if (layer < 0 || layer >= cache_.layers || heads % cache_.heads) throw std::invalid_argument("no such layer or heads");
+  if (window < 0) throw std::invalid_argument("a window cannot be negative");
+  for (std::vector<float>* weight : {&norms.query, &norms.key}) {
+    if (weight->empty()) continue;
+    if (int(weight->size()) != cache_.head_dim) throw std::invalid_argument("a head's norm must have head_dim weights");
+    weight->resize(round_up(cache_.head_dim, kPanel));
+  }
   operations_.push_back([=, this](const Step& step) {
-    run_attention(step, registers_[qkv], layer, heads, target(out, int(step.rows.size())));
+    run_attention(step, registers_[qkv], layer, heads, window, norms, target(out, int(step.rows.size())));
   });
 }
 
@@ -97,8 +105,10 @@ void Program::select_outputs(int in, int out) {
   });
 }
 
+void Program::pause() { operations_.emplace_back(); }
+
 const Program::Register& Program::run(std::vector<Segment> segments, int result) {
-  const Step step(std::move(segments), cache_.pages, vocab_size_);
+  const Step& step = step_.emplace(std::move(segments), cache_.pages, vocab_size_);
   ThreadPool::Shift shift(device_.pool);
   const int half = cache_.head_dim / 2;
   turns_.reserve(step.rows.size() * cache_.head_dim);
@@ -106,11 +116,28 @@ const Program::Register& Program::run(std::vector<Segment> segments, int result)
     float* turn = turns_.data() + size_t(row) * cache_.head_dim;
     for (int at = 0; at < half; ++at) {
       const double angle = float(step.rows[row].position) * rope_frequencies_[at];
-      turn[at] = float(std::cos(angle)), turn[at + half] = float(std::sin(angle));
+      turn[at] = float(std::cos(angle) * rope_scale_), turn[at + half] = float(std::sin(angle) * rope_scale_);
     }
   });
-  for (const auto& operation : operations_) operation(step);
-  return registers_.at(result);
+  next_operation_ = 0;
+  run_piece();
+  return view(result);
+}
+
+const Program::Register& Program::resume(int result) {
+  if (!step_) throw std::logic_error("no step is paused");
+  ThreadPool::Shift shift(device_.pool);
+  run_piece();
+  return view(result);
+}
+
+void Program::run_piece() {
+  while (next_operation_ < operations_.size()) {
+    const auto& operation = operations_[next_operation_++];
+    if (!operation) return;
+    operation(*step_);
+  }
+  step_.reset();
 }
 
 void Program::run_matmul(const Register& in, const Matrix& matrix, const Matrix& next, Epilogue epilogue,
@@ -139,6 +166,7 @@ void Program::run_matmul(const Register& in, const Matrix& matrix, const Matrix&
         .epilogue = epilogue,
         .weights = matrix.panel(first),
         .scales = matrix.scales(first),
+        .bias = matrix.bias(first),
         .panels = end - first,
         .depth = matrix.depth,
         .packed = packed_.data(),
@@ -153,7 +181,16 @@ void Program::run_matmul(const Register& in, const Matrix& matrix, const Matrix&
   });
 }
 
-void Program::run_attention(const Step& step, Register& qkv, int layer, int heads, Register& out) {
+void Program::normalize_head(float* head, const std::vector<float>& weight, float epsilon) const {
+  if (weight.empty()) return;
+  float padded[kMaxHeadDim];
+  std::fill(std::copy_n(head, cache_.head_dim, padded), padded + weight.size(), 0.f);
+  device_.kernels.rms_norm(padded, weight.data(), cache_.head_dim, int(weight.size()), epsilon, padded);
+  std::copy_n(padded, cache_.head_dim, head);
+}
+
+void Program::run_attention(const Step& step, Register& qkv, int layer, int heads, int window, const HeadNorms& norms,
+                            Register& out) {
   const Kernels& kernels = device_.kernels;
   const int head_dim = cache_.head_dim, kv_heads = cache_.heads, group = heads / kv_heads;
 
@@ -165,9 +202,11 @@ void Program::run_attention(const Step& step, Register& qkv, int layer, int head
       const int row = step.first_rows[task / kv_heads] + index;
       const float* turn = turns_.data() + size_t(row) * head_dim;
       for (int head = kv_head * group; head < (kv_head + 1) * group; ++head) {
+        normalize_head(qkv.row(row) + head * head_dim, norms.query, norms.epsilon);
         kernels.rotate(qkv.row(row) + head * head_dim, turn, head_dim);
       }
       float* key = qkv.row(row) + (heads + kv_head) * head_dim;
+      normalize_head(key, norms.key, norms.epsilon);
       kernels.rotate(key, turn, head_dim);
       kernels.store_kv(cache, step.rows[row].slot, key, key + kv_heads * head_dim);
     }
@@ -196,8 +235,9 @@ void Program::run_attention(const Step& step, Register& qkv, int layer, int head
       const int index = step.first_rows[tile.segment] + query / group;
       const int column = (tile.kv_head * group + query % group) * head_dim;
       const Row& row = step.rows[index];
+      const int hidden = window ? std::max(0, row.leading + row.scattered_count - window) : 0;
       queries[query - tile.first] = {qkv.row(index) + column, out.row(index) + column, row.leading,
-                                     step.scattered.data() + row.first_scattered, row.scattered_count};
+                                     step.scattered.data() + row.first_scattered, row.scattered_count, hidden};
     }
     kernels.attend(cache_.head(layer, tile.kv_head, step.segments[tile.segment].pages.data()), queries,
                    tile.end - tile.first, 1.f / std::sqrt(float(head_dim)),

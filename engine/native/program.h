@@ -1,8 +1,10 @@
-// A model's operations, recorded once and replayed for any step in one call.
+// A model's operations, recorded once and replayed for any step: in one call, or in one for each piece
+// between the pauses at which the caller exchanges registers with other ranks.
 #pragma once
 
 #include <functional>
 #include <memory>
+#include <optional>
 
 #include "dispatch.h"
 #include "kv_cache.h"
@@ -11,20 +13,29 @@
 
 namespace foredraft {
 
+// RMS norms over each query head and each key head. Without weights there are none.
+struct HeadNorms {
+  std::vector<float> query, key;
+  float epsilon = 0;
+};
+
 class Program {
  public:
-  Program(Device& device, KvCache& cache, std::vector<float> rope_frequencies);
+  Program(Device& device, KvCache& cache, std::vector<float> rope_frequencies, double rope_scale = 1);
   Program(const Program&) = delete;
 
   // Recording. A register holds `width` floats for each row of a step, zero-padded to whole panels.
   int add_register(int width);
-  void embed(std::shared_ptr<Matrix> table, int out);
+  // A table may hold only the tokens from `first_token` of a larger vocabulary. The others give zeros.
+  void embed(std::shared_ptr<Matrix> table, int out, int first_token = 0, int vocab_size = 0);
   void rms_norm(int in, std::vector<float> weight, float epsilon, int out);
   void matmul(int in, std::shared_ptr<Matrix> matrix, Epilogue epilogue, int out);
-  // Rotates the queries and keys in `qkv`, stores keys and values, and attends.
-  void attention(int qkv, int layer, int heads, int out);
+  // Rotates the queries and keys in `qkv`, stores keys and values, and attends to the last `window`
+  // of them, or to all if that is 0.
+  void attention(int qkv, int layer, int heads, int out, int window = 0, HeadNorms norms = {});
   // Keeps only the rows whose logits are wanted.
   void select_outputs(int in, int out);
+  void pause();
 
   struct Register {
     int width, stride, rows = 0;
@@ -32,22 +43,31 @@ class Program {
     float* row(int index) const { return values.data() + size_t(index) * stride; }
   };
 
-  // The result is valid until the next run.
+  // Runs to the first pause, or to the end. The result is valid until the next call.
   const Register& run(std::vector<Segment> segments, int result);
+  // Runs on to the next pause, or to the end.
+  const Register& resume(int result);
+  const Register& view(int index) const { return registers_.at(index); }
 
  private:
   Register& target(int index, int rows);
   void check_width(int index, int width) const;
   void run_matmul(const Register& in, const Matrix& matrix, const Matrix& next, Epilogue epilogue, Register& out);
-  void run_attention(const Step& step, Register& qkv, int layer, int heads, Register& out);
+  void run_attention(const Step& step, Register& qkv, int layer, int heads, int window, const HeadNorms& norms,
+                     Register& out);
+  void normalize_head(float* head, const std::vector<float>& weight, float epsilon) const;
+  void run_piece();
   template <typename Work>
   void for_each_row(int rows, const Work& work);
 
   Device& device_;
   KvCache& cache_;
   const std::vector<float> rope_frequencies_;
+  const double rope_scale_;
   int vocab_size_ = 0;
-  std::vector<std::function<void(const Step&)>> operations_;
+  std::vector<std::function<void(const Step&)>> operations_;  // An empty one is a pause.
+  std::optional<Step> step_;
+  size_t next_operation_ = 0;
   std::vector<std::shared_ptr<Matrix>> matrices_;  // In the order of their use.
   std::vector<Register> registers_;
   Buffer<float> packed_, scratch_, turns_;

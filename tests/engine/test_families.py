@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from support.logits import error, load, our_logits, their_logits
+from support.logits import BACKENDS, error, load, our_logits, their_logits
 from support.rig import random_tokens
 from support.tiny_models import FAMILY_SETTINGS, save_model
 
@@ -15,7 +15,7 @@ def case(request, tmp_path_factory):
     return folder, exact, error(their_logits(folder, TOKENS, torch.bfloat16), exact)
 
 
-@pytest.mark.parametrize("path", ["reference"])
+@pytest.mark.parametrize("path", BACKENDS)
 def test_logits_are_as_close_to_float32_as_transformers_in_bfloat16(case, path):
     folder, exact, rounding = case
     assert error(our_logits(load(folder, path), TOKENS), exact) < rounding < 0.1

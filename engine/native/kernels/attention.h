@@ -32,8 +32,9 @@ void store_kv(const HeadCache& cache, int slot, const float* key, const float* v
 }
 
 template <int kCount>
-void score_pages(const HeadCache& cache, const Query* queries, int pages, float scale, float* scores, int stride) {
-  for (int page = 0; page < pages; ++page) {
+void score_pages(const HeadCache& cache, const Query* queries, int first_page, int pages, float scale, float* scores,
+                 int stride) {
+  for (int page = first_page; page < pages; ++page) {
     const uint32_t* keys = keys_of(cache, page);
     // Pages lie apart, so the hardware cannot guess the next. Its values are wanted soon too.
     const uint32_t* next_keys = keys_of(cache, smaller(page + 2, pages - 1));
@@ -64,9 +65,11 @@ float to_weights(const Query& query, float* scores) {
   const int length = query.leading + query.scattered_count;
   const int padded = round_up(length, kLanes);
   for (int at = length; at < padded; ++at) scores[at] = -kInfinity;
-  const float peak = maximum(scores, padded);
+  const int first = query.hidden / kLanes * kLanes;
+  for (int at = first; at < query.hidden; ++at) scores[at] = -kInfinity;
+  const float peak = maximum(scores + first, padded - first);
   Floats sum{};
-  for (int at = 0; at < padded; at += kLanes) {
+  for (int at = first; at < padded; at += kLanes) {
     const Floats weights = exponential(load(scores + at) - peak);
     store(scores + at, weights);
     sum += weights;
@@ -98,31 +101,40 @@ void attend(const HeadCache& cache, const Query* queries, int count, float scale
   if constexpr (kCount > 1) {
     if (count < kCount) return attend<kCount - 1>(cache, queries, count, scale, scores, stride);
   }
-  int shared = queries[0].leading, slots = 0;
+  // Every query reads the slots from `shared_start` to `shared_end`.
+  int shared_start = 0, shared_end = queries[0].leading, first_slot = queries[0].hidden, slots = 0;
   for (int q = 0; q < kCount; ++q) {
     const Query& query = queries[q];
-    shared = smaller(shared, query.leading);
+    shared_start = larger(shared_start, query.hidden);
+    shared_end = smaller(shared_end, query.leading);
+    first_slot = smaller(first_slot, query.hidden);
     slots = larger(slots, query.scattered_count ? query.scattered[query.scattered_count - 1] + 1 : query.leading);
   }
-  score_pages<kCount>(cache, queries, count_tiles(slots, kPageTokens), scale, scores, stride);
+  shared_end = larger(shared_start, shared_end);
+  score_pages<kCount>(cache, queries, first_slot / kPageTokens, count_tiles(slots, kPageTokens), scale, scores, stride);
 
   const int words = cache.value_words;
   float totals[kCount];
   alignas(64) float sums[kCount][kMaxHeadDim];
-  for (int q = 0; q < kCount; ++q) {
-    totals[q] = to_weights(queries[q], scores + q * stride);
-    for (int at = 0; at < 2 * words; at += kLanes) store(sums[q] + at, Floats{});
-  }
-  for (int slot = 0; slot < shared; slot += kPageTokens) {
-    add_values<kCount>(value_of(cache, slot), words, smaller(kPageTokens, shared - slot), scores + slot, stride, sums);
-  }
-  for (int q = 0; q < kCount; ++q) {
+  const auto add_alone = [&](int q, int first, int end) {
     const Query& query = queries[q];
-    for (int at = shared; at < query.leading + query.scattered_count; ++at) {
+    for (int at = first; at < smaller(end, query.leading + query.scattered_count); ++at) {
       const int slot = at < query.leading ? at : query.scattered[at - query.leading];
       add_values<1>(value_of(cache, slot), words, 1, scores + q * stride + at, 0, sums + q);
     }
-    for (int at = 0; at < cache.head_dim; ++at) query.out[at] = sums[q][at] / totals[q];
+  };
+  for (int q = 0; q < kCount; ++q) {
+    totals[q] = to_weights(queries[q], scores + q * stride);
+    for (int at = 0; at < 2 * words; at += kLanes) store(sums[q] + at, Floats{});
+    add_alone(q, queries[q].hidden, shared_start);
+  }
+  for (int slot = shared_start, end; slot < shared_end; slot = end) {
+    end = smaller(round_up(slot + 1, kPageTokens), shared_end);
+    add_values<kCount>(value_of(cache, slot), words, end - slot, scores + slot, stride, sums);
+  }
+  for (int q = 0; q < kCount; ++q) {
+    add_alone(q, shared_end, slots);
+    for (int at = 0; at < cache.head_dim; ++at) queries[q].out[at] = sums[q][at] / totals[q];
   }
 }
 

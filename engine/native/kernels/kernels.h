@@ -35,6 +35,7 @@ struct MatmulTask {
   Epilogue epilogue;
   const uint32_t* weights;  // The first panel.
   const float* scales;      // For int8: one for each column, from the first panel on.
+  const float* bias;        // Likewise, or null.
   int panels;
   int depth;  // Inputs, padded to a multiple of kPanel.
   const float* packed;
@@ -60,12 +61,14 @@ struct HeadCache {
 };
 
 // A query reads slots [0, leading), then the `scattered` ones. Its own slot is the last of them all.
+// A sliding window hides the first `hidden` keys of that sequence.
 struct Query {
   const float* vector;
   float* out;
   int leading;
   const int32_t* scattered;
   int scattered_count;
+  int hidden;
 };
 
 struct Kernels {

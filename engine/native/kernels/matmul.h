@@ -119,8 +119,9 @@ void finish(const MatmulTask& task) {
     float* out = task.out + size_t(row) * task.out_stride;
     for (int panel = 0; panel < task.panels; ++panel) {
       const auto sum_at = [&](int column) {
-        const Floats sum = load(task.sums + (size_t(panel) * task.rows + row) * kPanel + column);
-        return task.scales ? sum * load(task.scales + panel * kPanel + column) : sum;
+        Floats sum = load(task.sums + (size_t(panel) * task.rows + row) * kPanel + column);
+        if (task.scales) sum *= load(task.scales + panel * kPanel + column);
+        return task.bias ? sum + load(task.bias + panel * kPanel + column) : sum;
       };
       const int width = task.epilogue == Epilogue::swiglu ? kPanel / 2 : kPanel;
       for (int column = 0; column < width; column += kLanes, out += kLanes) {

@@ -42,10 +42,8 @@ class CpuBackend:
         self.identity = f"cpu {platform.machine()} {path} v{_KERNEL_VERSION} {self._format.name}"
 
     def matrix(self, weight: torch.Tensor, bias: torch.Tensor | None = None) -> _native.Matrix:
-        if bias is not None:
-            raise SetupError("the cpu back end does not implement attention_bias")
         bits = weight.to(torch.bfloat16).contiguous().view(torch.uint16).numpy()
-        return _native.Matrix(self._device, bits, self._format)
+        return _native.Matrix(self._device, bits, self._format, [] if bias is None else bias.tolist())
 
     def gated_matrix(self, gate: torch.Tensor, up: torch.Tensor) -> _native.Matrix:
         # Each panel gets some gate columns and the matching up columns.
@@ -59,9 +57,7 @@ class CpuBackend:
     def compile(
         self, forward: Forward[_native.Matrix], config: ModelConfig, blocks: int, ranks: Ranks | None = None
     ) -> "CpuExecutable":
-        if ranks or config.attention.head_norms or config.attention.windows or config.rope.scale != 1:
-            raise SetupError("the cpu back end does not implement ranks, head norms, sliding_window or YaRN")
-        return CpuExecutable(self._device, forward, config, blocks)
+        return CpuExecutable(self._device, forward, config, blocks, ranks)
 
     def sample(self, logits: torch.Tensor, draws: Sequence[Draw]) -> list[Choice]:
         choices = self._device.sample(logits.numpy(), [_to_native(draw) for draw in draws])
@@ -70,21 +66,44 @@ class CpuBackend:
 
 class CpuExecutable:
     def __init__(
-        self, device: _native.Device, forward: Forward[_native.Matrix], config: ModelConfig, blocks: int
+        self,
+        device: _native.Device,
+        forward: Forward[_native.Matrix],
+        config: ModelConfig,
+        blocks: int,
+        ranks: Ranks | None,
     ) -> None:
+        self._ranks = ranks
+        self._vocab_size = config.vocab_size
         self._slot_shape = (config.layers, config.kv_heads, 2, config.head_dim)
         self._cache = _native.KvCache(config.layers, blocks, config.kv_heads, config.head_dim)
         self.block_bytes = self._cache.page_bytes
         self.device = torch.device("cpu")
-        self._program = _native.Program(device, self._cache, config.rope.frequencies)
-        self._logits = forward(Recorder(self._program, config)).index
+        self._program = _native.Program(device, self._cache, config.rope.frequencies, config.rope.scale)
+        recorder = Recorder(self._program, config, ranks)
+        self._logits = forward(recorder).index
+        self._pauses = recorder.pauses
 
     def run(self, segments: Sequence[Segment]) -> torch.Tensor:
         native = [
             _native.Segment(one.tokens, one.parents, one.blocks, one.start, one.position, one.outputs)
             for one in segments
         ]
-        return torch.from_numpy(self._program.run(native, self._logits))
+        logits = self._program.run(native, self._logits)
+        if not self._ranks:
+            return torch.from_numpy(logits)
+        for pause in self._pauses:
+            partial = self._view(pause.partial)
+            total = self._ranks.sum(partial)
+            if pause.residual is None:
+                partial.copy_(total)
+            else:
+                self._view(pause.residual).add_(total)
+            logits = self._program.resume(self._logits)
+        return self._ranks.join(torch.from_numpy(logits))[:, : self._vocab_size]
+
+    def _view(self, register: int) -> torch.Tensor:
+        return torch.from_numpy(self._program.view(register))
 
     def read_blocks(self, blocks: Sequence[int]) -> torch.Tensor:
         data = torch.empty(len(blocks), self.block_bytes, dtype=torch.uint8)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 
 from foredraft_engine.backends.cpu import _native
-from foredraft_engine.backends.interface import HeadNorms
+from foredraft_engine.backends.interface import HeadNorms, Ranks
 from foredraft_engine.config import ModelConfig
 
 
@@ -17,8 +17,18 @@ class Register:
     width: int
 
 
+@dataclass(frozen=True)
+class Pause:
+    """The program stops so that the ranks' `partial` registers can be summed, into `residual` or in place."""
+
+    partial: int
+    residual: int | None
+
+
 class Recorder:
-    def __init__(self, program: _native.Program, config: ModelConfig) -> None:
+    def __init__(self, program: _native.Program, config: ModelConfig, ranks: Ranks | None) -> None:
+        self.pauses: list[Pause] = []
+        self._ranks = ranks
         self._program = program
         self._config = config
         self._free: defaultdict[int, list[int]] = defaultdict(list)
@@ -30,9 +40,16 @@ class Recorder:
         weakref.finalize(register, free.append, register.index)
         return register
 
+    def _sum_ranks(self, partial: Register, residual: Register | None = None) -> None:
+        self._program.pause()
+        self.pauses.append(Pause(partial.index, residual.index if residual else None))
+
     def embed(self, table: _native.Matrix) -> Register:
         out = self._register(table.inputs)
-        self._program.embed(table, out.index)
+        first_token = self._ranks.rank * table.outputs if self._ranks else 0
+        self._program.embed(table, out.index, first_token, self._config.vocab_size)
+        if self._ranks:
+            self._sum_ranks(out)
         return out
 
     def rms_norm(self, rows: Register, weight: torch.Tensor, epsilon: float) -> Register:
@@ -46,7 +63,10 @@ class Recorder:
         return out
 
     def add_linear(self, residual: Register, rows: Register, matrix: _native.Matrix) -> Register:
-        self._program.matmul(rows.index, matrix, _native.Epilogue.add, residual.index)
+        if self._ranks:
+            self._sum_ranks(self.linear(rows, matrix), residual)
+        else:
+            self._program.matmul(rows.index, matrix, _native.Epilogue.add, residual.index)
         return residual
 
     def swiglu(self, rows: Register, gated: _native.Matrix) -> Register:
@@ -56,7 +76,13 @@ class Recorder:
 
     def attention(self, qkv: Register, layer: int, norms: HeadNorms | None = None) -> Register:
         out = self._register(self._config.heads * self._config.head_dim)
-        self._program.attention(qkv.index, layer, self._config.heads, out.index)
+        native = (
+            _native.HeadNorms(norms.query.tolist(), norms.key.tolist(), norms.epsilon)
+            if norms
+            else _native.HeadNorms([], [], 0)
+        )
+        window = self._config.window(layer) or 0
+        self._program.attention(qkv.index, layer, self._config.heads, out.index, window, native)
         return out
 
     def select_outputs(self, rows: Register) -> Register:
@@ -65,4 +91,5 @@ class Recorder:
         return out
 
     def logits(self, rows: Register, head: _native.Matrix) -> Register:
+        # The program ends here, and the executable joins the ranks' columns.
         return self.linear(rows, head)
