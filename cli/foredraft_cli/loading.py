@@ -3,26 +3,24 @@
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
-
-import torch
 
 from foredraft.errors import SetupError
-from foredraft_cli.flags import BackendName, Weights
-from foredraft_cli.machine import count_cores, memory_bytes
-from foredraft_engine.backends.cpu.backend import CpuBackend
-from foredraft_engine.backends.interface import Backend
-from foredraft_engine.backends.reference.backend import ReferenceBackend
+from foredraft_cli.flags import BackendName, Weights, draft_backend
+from foredraft_engine.backends.choice import BackendChoice
+from foredraft_engine.backends.factory import MAX_RUNNING, count_blocks, create_backend
 from foredraft_engine.checkpoint import Progress
 from foredraft_engine.config import ModelConfig
+from foredraft_engine.machine import count_cores
 from foredraft_engine.runner import Model, Runner
-from foredraft_kv import BLOCK_SIZE, blocks_for
+from foredraft_kv import BLOCK_SIZE
+from foredraft_verifier.ranks.model import start_ranks
+from foredraft_verifier.ranks.plan import Plan
+
+__all__ = ["MAX_RUNNING", "Compute", "load_runner", "load_target"]
 
 _log = logging.getLogger(__name__)
-_DEFAULT_KV_BYTES = 4 << 30
-MAX_RUNNING = 64
 _PROGRESS_LINES = 4
 
 
@@ -55,52 +53,57 @@ def _progress_logger() -> Progress:
     return report
 
 
-def _count_blocks(folder: Path, tokens: int | None) -> int:
-    config, memory = ModelConfig.read(folder), memory_bytes()
-    if tokens is None:
-        fitting = min(_DEFAULT_KV_BYTES, memory // 4) // config.kv_bytes_per_token
-        tokens = min(fitting, MAX_RUNNING * config.context_length)
-    if tokens * config.kv_bytes_per_token > memory:
-        raise SetupError(
-            f"a KV cache of {tokens} tokens needs {tokens * config.kv_bytes_per_token / 1e9:.1f} GB, and "
-            f"there are {memory / 1e9:.1f} GB of memory: lower --kv-cache-tokens"
-        )
-    return blocks_for(tokens)
-
-
-def load_runner(folder: Path, compute: Compute) -> Runner:
+def _choose_backend(compute: Compute) -> BackendChoice:
     missing = {
-        "--tp above 1": compute.tp > 1,
-        "--ray": compute.ray,
         "--backend cuda": compute.backend == BackendName.cuda,
         "--device cuda": compute.device.startswith("cuda"),
-        "--draft-device cuda": (compute.draft_device or "").startswith("cuda"),
         "--no-exact": not compute.exact,
     }
     if flag := next((flag for flag, given in missing.items() if given), None):
         raise SetupError(f"{flag} is not implemented")
-    threads = compute.threads or count_cores()
-    backend: Backend[Any]
-    if compute.backend == BackendName.reference:
-        torch.set_num_threads(threads)
-        backend = ReferenceBackend()
-    else:
-        # Idle torch threads would spin against the kernels' own.
-        torch.set_num_threads(1)
-        backend = CpuBackend(compute.kernels, threads, int8=compute.weights == Weights.int8)
-    runner = Runner(folder, backend, _count_blocks(folder, compute.kv_cache_tokens), _progress_logger())
-    tokens = runner.blocks * BLOCK_SIZE
-    _log.info(
-        "loaded on %s, %d threads; the KV cache holds %d tokens (%.2f GB)",
-        backend.identity,
-        threads,
-        tokens,
-        tokens * runner.config.kv_bytes_per_token / 1e9,
+    name = compute.backend or BackendName.cpu
+    return BackendChoice(
+        name, compute.threads or count_cores(), compute.kernels, compute.weights == Weights.int8
     )
+
+
+def _log_cache(model: Model) -> None:
+    tokens, gigabytes = model.blocks * BLOCK_SIZE, model.blocks * model.storage.block_bytes / 1e9
+    _log.info("the KV cache holds %d tokens (%.2f GB)", tokens, gigabytes)
+
+
+def _load_here(folder: Path, compute: Compute) -> Runner:
+    choice = _choose_backend(compute)
+    backend = create_backend(choice)
+    blocks = count_blocks(ModelConfig.read(folder), choice, compute.kv_cache_tokens)
+    runner = Runner(folder, backend, blocks, _progress_logger())
+    _log.info("loaded on %s, %d threads", backend.identity, choice.threads)
+    _log_cache(runner)
     return runner
+
+
+def load_runner(folder: Path, compute: Compute) -> Runner:
+    """Loads a draft model, whole and into this process, whatever the served model's ranks."""
+    backend = draft_backend(compute.backend, compute.draft_device)
+    device = compute.draft_device or compute.device
+    return _load_here(folder, replace(compute, backend=backend, device=device, tp=1, ray=None))
 
 
 @contextmanager
 def load_target(folder: Path, compute: Compute) -> Iterator[Model]:
     """Loads the served model, for as long as the context lasts."""
-    yield load_runner(folder, compute)
+    if compute.tp == 1:
+        if compute.ray:
+            raise SetupError("--ray needs --tp above 1: a single rank runs in the verifier's own process")
+        yield _load_here(folder, compute)
+        return
+    choice = _choose_backend(compute)
+    plan = Plan(
+        str(folder.resolve()), compute.tp, choice, compute.threads, compute.kv_cache_tokens, compute.ray
+    )
+    with start_ranks(plan, _progress_logger()) as model:
+        for index, rank in enumerate(model.ranks):
+            where = f"rank {index} is process {rank.pid} on {rank.host}"
+            _log.info("%s: loaded on %s, %d threads", where, rank.backend, rank.threads)
+        _log_cache(model)
+        yield model

@@ -1,24 +1,5 @@
-"""The cores and the memory that this process may use, container limits included."""
+"""The cores and the memory that this process may use."""
 
-import math
-import os
-from pathlib import Path
+from foredraft_engine.machine import count_cores, memory_bytes
 
-
-def _cgroup_numbers(name: str) -> list[int]:
-    """Empty if there is no such limit."""
-    try:
-        return [int(word) for word in Path("/sys/fs/cgroup", name).read_text().split()]
-    except (OSError, ValueError):
-        return []
-
-
-def count_cores() -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    if quota := _cgroup_numbers("cpu.max"):
-        cores = min(cores, math.ceil(quota[0] / quota[1]))
-    return cores
-
-
-def memory_bytes() -> int:
-    return min([os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"), *_cgroup_numbers("memory.max")])
+__all__ = ["count_cores", "memory_bytes"]

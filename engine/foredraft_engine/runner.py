@@ -13,6 +13,7 @@ from foredraft.model_files import read_eos_token_ids, tokenizer_hash
 from foredraft_engine.backends.interface import Backend, Ranks
 from foredraft_engine.checkpoint import Checkpoint, Progress
 from foredraft_engine.config import ModelConfig
+from foredraft_engine.machine import return_freed_memory
 from foredraft_engine.models.decoder import Decoder
 from foredraft_engine.sampling import NOISE_VERSION, Choice, Draw
 from foredraft_engine.step import Segment
@@ -41,6 +42,10 @@ class Model(Protocol):
         """Why it will never run a step again, or empty. Any thread may call it, and it does not block."""
 
 
+def read_end_tokens(folder: Path, config: ModelConfig) -> frozenset[int]:
+    return frozenset(token for token in read_eos_token_ids(folder) if 0 <= token < config.vocab_size)
+
+
 class Runner:
     """Holds the weights and a KV cache of `blocks` blocks. One thread uses it at a time.
 
@@ -59,14 +64,13 @@ class Runner:
         self.blocks = blocks
         self.context_length = min(self.config.context_length, blocks * BLOCK_SIZE)
         self.tokenizer_hash = tokenizer_hash(folder)
-        self.eos_token_ids = frozenset(
-            token for token in read_eos_token_ids(folder) if 0 <= token < self.config.vocab_size
-        )
+        self.eos_token_ids = read_end_tokens(folder, self.config)
         checkpoint = Checkpoint(folder, progress)
         shard = self.config.shard(ranks.rank, ranks.size) if ranks else self.config.shard()
         model = Decoder(self.config, shard, checkpoint, backend)
         self._backend = backend
         self.executable = backend.compile(model.forward, self.config.narrowed(shard), blocks, ranks)
+        return_freed_memory()
         identity = {
             "weights": checkpoint.digest,
             "config": asdict(self.config),

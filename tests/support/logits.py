@@ -14,8 +14,9 @@ BACKENDS = [*kernel_paths(), "reference"]
 BLOCKS = [7, 2, 5, 0, 3, 6]
 
 
-def load(folder, path, **options):
-    return Runner(folder, ReferenceBackend() if path == "reference" else CpuBackend(path, 2, **options), 8)
+def load(folder, path, ranks=None, **options):
+    backend = ReferenceBackend() if path == "reference" else CpuBackend(path, 1 if ranks else 2, **options)
+    return Runner(folder, backend, 8, ranks=ranks)
 
 
 def our_logits(runner, tokens):
@@ -23,6 +24,11 @@ def our_logits(runner, tokens):
     borders = [0, 19, len(tokens) - 1, len(tokens)]
     spans = itertools.pairwise(borders)
     return torch.cat([runner.forward([Segment(tokens[a:b], BLOCKS, a, a, b - a)]).clone() for a, b in spans])
+
+
+def logits_in_chunks(runner, tokens, chunk, blocks=BLOCKS):
+    pieces = [(at, tokens[at : at + chunk]) for at in range(0, len(tokens), chunk)]
+    return torch.cat([runner.forward([Segment(one, blocks, at, at, len(one))]).clone() for at, one in pieces])
 
 
 def their_logits(folder, tokens, dtype):

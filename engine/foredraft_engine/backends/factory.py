@@ -1,0 +1,56 @@
+"""Makes the chosen back end, and sizes its KV cache."""
+
+from typing import Any
+
+import torch
+
+from foredraft.errors import SetupError
+from foredraft_engine.backends.choice import BackendChoice
+from foredraft_engine.backends.cpu.backend import CpuBackend
+from foredraft_engine.backends.interface import Backend
+from foredraft_engine.backends.reference.backend import ReferenceBackend
+from foredraft_engine.config import ModelConfig
+from foredraft_engine.machine import memory_bytes
+from foredraft_kv import BLOCK_SIZE, blocks_for
+
+# The most requests that a verifier runs at once, so the most contexts that a cache need hold.
+MAX_RUNNING = 64
+_DEFAULT_KV_BYTES = 4 << 30
+
+
+def device_of(choice: BackendChoice) -> torch.device:
+    return torch.device("cuda", choice.gpu) if choice.name == "cuda" else torch.device("cpu")
+
+
+def create_backend(choice: BackendChoice) -> Backend[Any]:
+    if choice.name == "reference":
+        torch.set_num_threads(choice.threads)
+        return ReferenceBackend()
+    # Idle torch threads would spin against the kernels' own.
+    torch.set_num_threads(1)
+    return CpuBackend(choice.kernels, choice.threads, int8=choice.int8)
+
+
+def count_blocks(
+    config: ModelConfig, choice: BackendChoice, tokens: int | None, *, ranks: int = 1, ranks_here: int = 1
+) -> int:
+    """Call it before the weights load. `ranks_here` of the `ranks` share this machine's memory."""
+    memory = memory_bytes()
+    widening = 2 if choice.name == "reference" else 0.5 if choice.int8 else 1
+    weights = int(config.weight_bytes(ranks) * widening) * ranks_here
+    token_bytes = config.narrowed(config.shard(0, ranks)).kv_bytes_per_token * ranks_here
+    if weights + BLOCK_SIZE * token_bytes > memory:
+        raise SetupError(
+            f"the model does not fit: its weights need {weights / 1e9:.1f} GB on this machine, and there are "
+            f"{memory / 1e9:.1f} GB of memory: use a smaller model, or more machines with --tp and --ray"
+        )
+    if tokens is None:
+        budget = min(_DEFAULT_KV_BYTES, memory // 4, memory - weights)
+        return max(1, blocks_for(min(budget // token_bytes, MAX_RUNNING * config.context_length)))
+    if weights + tokens * token_bytes > memory:
+        raise SetupError(
+            f"a KV cache of {tokens} tokens needs {tokens * token_bytes / 1e9:.1f} GB beside "
+            f"{weights / 1e9:.1f} GB of weights, and there are {memory / 1e9:.1f} GB of memory: "
+            "lower --kv-cache-tokens"
+        )
+    return blocks_for(tokens)

@@ -1,0 +1,50 @@
+"""The one thread that talks to the ranks.
+
+Nothing can wake a thread that waits in Gloo. So callers wait here instead, where a rank's failure frees
+them, and their exchanges take turns in the order in which they came.
+"""
+
+import queue
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future, wait
+from typing import Any, TypeVar
+
+from foredraft.errors import UnavailableError
+from foredraft_verifier.ranks.launch import Launch
+
+_Result = TypeVar("_Result")
+_POLL_SECONDS = 0.1
+# A broken connection says less than the driver soon will.
+_DIAGNOSIS_SECONDS = 5
+_END_SECONDS = 2
+
+
+class Courier:
+    def __init__(self, launch: Launch) -> None:
+        self._launch = launch
+        self._errands: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None] = queue.SimpleQueue()
+        self._thread = threading.Thread(target=self._run, name="ranks-link", daemon=True)
+        self._thread.start()
+
+    def call(self, exchange: Callable[[], _Result]) -> _Result:
+        """Any thread may call it. Raises UnavailableError once the ranks have a problem."""
+        outcome: Future[_Result] = Future()
+        self._errands.put((exchange, outcome))
+        while not self._launch.problem():
+            if wait([outcome], _POLL_SECONDS).done:
+                return outcome.result()
+        raise UnavailableError(self._launch.problem(), reason="RANK_FAILED")
+
+    def close(self) -> None:
+        self._errands.put(None)
+        self._thread.join(_END_SECONDS)
+
+    def _run(self) -> None:
+        while (errand := self._errands.get()) and not self._launch.problem():
+            exchange, outcome = errand
+            try:
+                outcome.set_result(exchange())
+            except Exception as error:  # After half an exchange the two sides would never agree again.
+                self._launch.problem(_DIAGNOSIS_SECONDS)
+                self._launch.fail(f"the link to the ranks broke: {error}")

@@ -1,0 +1,140 @@
+"""The verifier's stand-in for a model whose weights and KV cache the ranks hold."""
+
+import hashlib
+from collections import deque
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
+from functools import partial
+from pathlib import Path
+
+import torch
+
+from foredraft.model_files import tokenizer_hash
+from foredraft_engine.checkpoint import Progress
+from foredraft_engine.config import ModelConfig
+from foredraft_engine.runner import read_end_tokens
+from foredraft_engine.sampling import Choice, Draw
+from foredraft_engine.step import Segment
+from foredraft_kv import BLOCK_SIZE
+from foredraft_kv.storage import BlockStorage
+from foredraft_proto.internal.ranks_pb2 import BlockList, KeepNodes, RankCommand, RankStep
+from foredraft_verifier.ranks import wire
+from foredraft_verifier.ranks.courier import Courier
+from foredraft_verifier.ranks.launch import Launch
+from foredraft_verifier.ranks.link import Link
+from foredraft_verifier.ranks.plan import Plan
+
+# Blocks move in pieces of about this size, so that a step never waits behind a long read.
+_PIECE_BYTES = 8 << 20
+
+
+class ParallelModel:
+    """Implements `Model` and `BlockStorage`. A block's bytes are the ranks' shards, side by side."""
+
+    device = torch.device("cpu")
+
+    def __init__(self, folder: Path, launch: Launch, courier: Courier) -> None:
+        self.config = ModelConfig.read(folder)
+        self.tokenizer_hash = tokenizer_hash(folder)
+        self.eos_token_ids = read_end_tokens(folder, self.config)
+        ready = launch.wait_until_ready()
+        self.ranks = ready.ranks
+        self.blocks = ready.blocks
+        self.context_length = min(self.config.context_length, self.blocks * BLOCK_SIZE)
+        shards = " ".join(rank.fingerprint for rank in self.ranks)
+        self.fingerprint = hashlib.sha256(shards.encode()).hexdigest()[:32]
+        self._shard_bytes = [rank.block_bytes for rank in self.ranks]
+        self.block_bytes = sum(self._shard_bytes)
+        self._launch = launch
+        self._courier = courier
+        self._unsent: deque[KeepNodes] = deque()
+        size = len(self.ranks)
+        self._link = courier.call(partial(Link, ready.store_address, size, size, ready.verifier_host))
+
+    @property
+    def storage(self) -> BlockStorage:
+        return self
+
+    def problem(self) -> str:
+        return self._launch.problem()
+
+    def execute(self, segments: Sequence[Segment], draws: Sequence[Draw]) -> list[Choice]:
+        command, sampling = RankCommand(step=wire.pack_segments(segments)), wire.pack_draws(draws)
+
+        def exchange() -> bytes:
+            self._send(command, sampling)
+            return self._link.receive(0)
+
+        return wire.unpack_choices(self._courier.call(exchange))
+
+    def forward(self, segments: Sequence[Segment]) -> torch.Tensor:
+        """Returns logits for the segments' outputs, in order."""
+        command = RankCommand(step=wire.pack_segments(segments))
+        logits = torch.empty(sum(segment.outputs for segment in segments), self.config.vocab_size)
+
+        def exchange() -> None:
+            self._send(command, RankStep(return_logits=True))
+            self._link.receive_tensors({0: logits})
+
+        self._courier.call(exchange)
+        return logits
+
+    def keep_nodes(self, blocks: Sequence[int], start: int, nodes: Sequence[int]) -> None:
+        # It travels with the next command, which is the first that could tell.
+        if any(place != node for place, node in enumerate(nodes)):
+            first, last = start // BLOCK_SIZE, (start + nodes[-1]) // BLOCK_SIZE
+            self._unsent.append(
+                KeepNodes(blocks=blocks[first : last + 1], start=start % BLOCK_SIZE, nodes=nodes)
+            )
+
+    def read_blocks(self, blocks: Sequence[int]) -> torch.Tensor:
+        data = torch.empty(len(blocks), self.block_bytes, dtype=torch.uint8)
+        for piece in self._pieces(blocks):
+            shards = self._courier.call(partial(self._read, blocks[piece]))
+            torch.cat(shards, dim=1, out=data[piece])
+        return data
+
+    def write_blocks(self, blocks: Sequence[int], data: torch.Tensor) -> None:
+        if data.shape != (len(blocks), self.block_bytes) or data.dtype != torch.uint8:
+            raise ValueError("the data must have one row of block_bytes for each block")
+        for piece in self._pieces(blocks):
+            self._courier.call(partial(self._write, blocks[piece], data[piece]))
+
+    def _pieces(self, blocks: Sequence[int]) -> list[slice]:
+        # Checked here, because an error in a rank ends them all.
+        if not all(0 <= block < self.blocks for block in blocks):
+            raise IndexError("no such KV block")
+        count = max(1, _PIECE_BYTES // self.block_bytes)
+        return [slice(first, first + count) for first in range(0, len(blocks), count)]
+
+    def _read(self, blocks: Sequence[int]) -> list[torch.Tensor]:
+        shards = [torch.empty(len(blocks), size, dtype=torch.uint8) for size in self._shard_bytes]
+        self._send(RankCommand(read_blocks=BlockList(blocks=blocks)))
+        self._link.receive_tensors(dict(enumerate(shards)))
+        return shards
+
+    def _write(self, blocks: Sequence[int], data: torch.Tensor) -> None:
+        self._send(RankCommand(write_blocks=BlockList(blocks=blocks)))
+        self._link.send_tensors(dict(enumerate(torch.split(data, self._shard_bytes, dim=1))))
+
+    def _send(self, command: RankCommand, only_for_first: RankStep | None = None) -> None:
+        while self._unsent:
+            command.keep_nodes.append(self._unsent.popleft())
+        messages = dict.fromkeys(range(len(self.ranks)), command.SerializeToString())
+        if only_for_first is not None:
+            command.step.MergeFrom(only_for_first)
+            messages[0] = command.SerializeToString()
+        self._link.send(messages)
+
+
+@contextmanager
+def start_ranks(plan: Plan, progress: Progress | None = None) -> Iterator[ParallelModel]:
+    """Runs a model on ranks for as long as the context lasts."""
+    folder = Path(plan.folder)
+    ModelConfig.read(folder).check_ranks(plan.size)
+    with ExitStack() as stack:
+        launch = stack.enter_context(closing(Launch(plan, progress)))
+        courier = stack.enter_context(closing(Courier(launch)))
+        # First of all, so that the courier is not left waiting for a rank.
+        stack.callback(launch.fail, "the ranks were shut down")
+        yield ParallelModel(folder, launch, courier)

@@ -1,0 +1,60 @@
+"""What a verifier asks of Ray's driver, and what it gets."""
+
+import json
+from dataclasses import asdict, dataclass
+from typing import Self
+
+from foredraft_engine.backends.choice import BackendChoice
+
+# How often the driver asks the ranks whether they live, and then tells the verifier.
+BEAT_SECONDS = 0.5
+
+
+@dataclass(frozen=True)
+class Plan:
+    """How to run one model on `size` ranks.
+
+    Attributes:
+        folder: An absolute path, the same on every node.
+        backend: Its `threads` are ignored. The name `auto` takes GPUs if the Ray cluster has any.
+        threads: For all ranks together. By default the ranks on a machine share its cores.
+        ray_address: Of an existing cluster's head. Without it the driver starts a private Ray.
+    """
+
+    folder: str
+    size: int
+    backend: BackendChoice
+    threads: int | None = None
+    kv_cache_tokens: int | None = None
+    ray_address: str | None = None
+
+    def to_json(self) -> str:
+        return json.dumps(asdict(self))
+
+    @classmethod
+    def from_json(cls, text: str) -> Self:
+        fields = json.loads(text)
+        return cls(**fields | {"backend": BackendChoice(**fields["backend"])})
+
+
+@dataclass(frozen=True)
+class RankInfo:
+    """A rank that has loaded its shard. `host` is its Ray node's address."""
+
+    host: str
+    node_id: str
+    pid: int
+    backend: str
+    threads: int
+    fingerprint: str
+    block_bytes: int
+
+
+@dataclass(frozen=True)
+class Ready:
+    """The ranks wait for the verifier at the store. It is to call from `verifier_host`."""
+
+    ranks: list[RankInfo]
+    blocks: int
+    store_address: str
+    verifier_host: str

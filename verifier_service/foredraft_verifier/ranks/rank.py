@@ -1,0 +1,96 @@
+"""One rank: it loads its shard, then does as the verifier says. It decides nothing, so it cannot diverge."""
+
+import os
+from dataclasses import replace
+from pathlib import Path
+from typing import NoReturn
+
+import torch
+
+from foredraft_engine.backends import factory
+from foredraft_engine.config import ModelConfig
+from foredraft_engine.machine import count_cores
+from foredraft_engine.runner import Runner
+from foredraft_proto.internal.ranks_pb2 import RankCommand, RankStep
+from foredraft_verifier.ranks import groups, wire
+from foredraft_verifier.ranks.collectives import Collectives
+from foredraft_verifier.ranks.link import Link
+from foredraft_verifier.ranks.plan import Plan, RankInfo
+
+
+class Rank:
+    """The methods are called in the order in which they stand. At most one rank opens a store."""
+
+    def __init__(self, plan: Plan, index: int, host: str, node_id: str) -> None:
+        self.progress = (0, 1)
+        self._plan = plan
+        self._index = index
+        self._host = host
+        self._node_id = node_id
+        self._verifier = plan.size
+
+    def open_store(self) -> str:
+        self._store_server, address = groups.open_store(self._host)
+        return address
+
+    def join(self, store_address: str, ranks_here: int) -> int:
+        """Meets the other ranks. Returns the number of KV blocks that this one can hold."""
+        plan = self._plan
+        threads = plan.threads // plan.size if plan.threads else count_cores() // ranks_here
+        self._choice = replace(plan.backend, threads=max(1, threads))
+        self._backend = factory.create_backend(self._choice)
+        device = factory.device_of(self._choice)
+        self._store_address = store_address
+        store = groups.reach_store(store_address)
+        group = groups.join_group(store, "collectives", self._index, plan.size, self._host, device)
+        self._collectives = Collectives(group)
+        # NCCL connects on first use. Its buffers must exist before the free memory is measured.
+        for count in (1, 1 << 18):
+            self._collectives.sum(torch.zeros(1, count, device=device)).cpu()
+        config = ModelConfig.read(Path(plan.folder))
+        return factory.count_blocks(
+            config, self._choice, plan.kv_cache_tokens, ranks=plan.size, ranks_here=ranks_here
+        )
+
+    def load(self, blocks: int) -> RankInfo:
+        def report(done: int, total: int) -> None:
+            self.progress = (done, total)
+
+        self._runner = Runner(Path(self._plan.folder), self._backend, blocks, report, self._collectives)
+        return RankInfo(
+            self._host,
+            self._node_id,
+            os.getpid(),
+            self._backend.identity,
+            self._choice.threads,
+            self._runner.fingerprint,
+            self._runner.storage.block_bytes,
+        )
+
+    def serve(self) -> NoReturn:
+        link = Link(self._store_address, self._index, self._plan.size, self._host)
+        storage = self._runner.storage
+        while True:
+            command = RankCommand.FromString(link.receive(self._verifier, idle=True))
+            for keep in command.keep_nodes:
+                self._runner.keep_nodes(keep.blocks, keep.start, keep.nodes)
+            match command.WhichOneof("action"):
+                case "step":
+                    self._step(link, command.step)
+                case "read_blocks":
+                    link.send_tensors({self._verifier: storage.read_blocks(list(command.read_blocks.blocks))})
+                case "write_blocks":
+                    blocks = list(command.write_blocks.blocks)
+                    data = torch.empty(len(blocks), storage.block_bytes, dtype=torch.uint8)
+                    link.receive_tensors({self._verifier: data})
+                    storage.write_blocks(blocks, data)
+
+    def _step(self, link: Link, step: RankStep) -> None:
+        segments = wire.unpack_segments(step)
+        if self._index != 0:
+            self._runner.forward(segments)
+        elif step.return_logits:
+            link.send_tensors({self._verifier: self._runner.forward(segments)})
+        else:
+            choices = self._runner.execute(segments, wire.unpack_draws(step))
+            link.send({self._verifier: wire.pack_choices(choices)})
