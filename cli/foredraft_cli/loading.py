@@ -6,10 +6,12 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+import torch
+
 from foredraft.errors import SetupError
 from foredraft_cli.flags import BackendName, Weights, draft_backend
 from foredraft_engine.backends.choice import BackendChoice
-from foredraft_engine.backends.factory import MAX_RUNNING, count_blocks, create_backend
+from foredraft_engine.backends.factory import DEFAULT_KV_BYTES, MAX_RUNNING, count_blocks, create_backend
 from foredraft_engine.checkpoint import Progress
 from foredraft_engine.config import ModelConfig
 from foredraft_engine.machine import count_cores
@@ -18,7 +20,7 @@ from foredraft_kv import BLOCK_SIZE
 from foredraft_verifier.ranks.model import start_ranks
 from foredraft_verifier.ranks.plan import Plan
 
-__all__ = ["MAX_RUNNING", "Compute", "load_runner", "load_target"]
+__all__ = ["MAX_RUNNING", "Compute", "choose_backend", "load_runner", "load_target", "plan_ranks"]
 
 _log = logging.getLogger(__name__)
 _PROGRESS_LINES = 4
@@ -53,17 +55,39 @@ def _progress_logger() -> Progress:
     return report
 
 
-def _choose_backend(compute: Compute) -> BackendChoice:
-    missing = {
-        "--backend cuda": compute.backend == BackendName.cuda,
-        "--device cuda": compute.device.startswith("cuda"),
-        "--no-exact": not compute.exact,
-    }
-    if flag := next((flag for flag, given in missing.items() if given), None):
-        raise SetupError(f"{flag} is not implemented")
-    name = compute.backend or BackendName.cpu
+def choose_backend(compute: Compute) -> BackendChoice:
+    """The back end and the device follow each other. If neither is given, a GPU is taken if there is one."""
+    backend, device = compute.backend, compute.device
+    if device == "auto":
+        device = (
+            "cuda" if backend == BackendName.cuda or (not backend and torch.cuda.is_available()) else "cpu"
+        )
+    if device != "cpu" and backend not in (None, BackendName.cuda):
+        raise SetupError(f"--backend {backend} runs on the CPU, not on --device {device}")
+    name = backend or (BackendName.cpu if device == "cpu" else BackendName.cuda)
+    int8 = name == BackendName.cpu and compute.weights == Weights.int8
     return BackendChoice(
-        name, compute.threads or count_cores(), compute.kernels, compute.weights == Weights.int8
+        name.value, device, compute.threads or count_cores(), compute.kernels, int8, compute.exact
+    )
+
+
+def plan_ranks(folder: Path, compute: Compute) -> Plan:
+    choice = choose_backend(compute)
+    if ":" in choice.device:
+        raise SetupError(
+            f"--device {choice.device} names one GPU, and --tp {compute.tp} needs one for each rank: pass "
+            "--device cuda, and choose the GPUs with CUDA_VISIBLE_DEVICES"
+        )
+    if compute.ray and compute.device == "auto" and not compute.backend:
+        # What this machine has says nothing about the cluster.
+        choice = replace(choice, device="auto")
+    elif not compute.ray and choice.on_gpu and (gpus := torch.cuda.device_count()) < compute.tp:
+        raise SetupError(
+            f"--tp {compute.tp} needs a GPU for each rank, and torch {torch.__version__} sees {gpus}: lower "
+            "--tp, or pass --ray or --device cpu"
+        )
+    return Plan(
+        str(folder.resolve()), compute.tp, choice, compute.threads, compute.kv_cache_tokens, compute.ray
     )
 
 
@@ -72,10 +96,13 @@ def _log_cache(model: Model) -> None:
     _log.info("the KV cache holds %d tokens (%.2f GB)", tokens, gigabytes)
 
 
-def _load_here(folder: Path, compute: Compute) -> Runner:
-    choice = _choose_backend(compute)
+def _load_here(folder: Path, compute: Compute, *, draft: bool = False) -> Runner:
+    choice, config = choose_backend(compute), ModelConfig.read(folder)
     backend = create_backend(choice)
-    blocks = count_blocks(ModelConfig.read(folder), choice, compute.kv_cache_tokens)
+    blocks = count_blocks(config, choice, compute.kv_cache_tokens)
+    if draft and choice.on_gpu and not compute.kv_cache_tokens:
+        # A draft model loads first, and must leave a shared GPU's memory to the served model.
+        blocks = min(blocks, DEFAULT_KV_BYTES // (BLOCK_SIZE * config.kv_bytes_per_token))
     runner = Runner(folder, backend, blocks, _progress_logger())
     _log.info("loaded on %s, %d threads", backend.identity, choice.threads)
     _log_cache(runner)
@@ -86,7 +113,7 @@ def load_runner(folder: Path, compute: Compute) -> Runner:
     """Loads a draft model, whole and into this process, whatever the served model's ranks."""
     backend = draft_backend(compute.backend, compute.draft_device)
     device = compute.draft_device or compute.device
-    return _load_here(folder, replace(compute, backend=backend, device=device, tp=1, ray=None))
+    return _load_here(folder, replace(compute, backend=backend, device=device), draft=True)
 
 
 @contextmanager
@@ -97,11 +124,7 @@ def load_target(folder: Path, compute: Compute) -> Iterator[Model]:
             raise SetupError("--ray needs --tp above 1: a single rank runs in the verifier's own process")
         yield _load_here(folder, compute)
         return
-    choice = _choose_backend(compute)
-    plan = Plan(
-        str(folder.resolve()), compute.tp, choice, compute.threads, compute.kv_cache_tokens, compute.ray
-    )
-    with start_ranks(plan, _progress_logger()) as model:
+    with start_ranks(plan_ranks(folder, compute), _progress_logger()) as model:
         for index, rank in enumerate(model.ranks):
             where = f"rank {index} is process {rank.pid} on {rank.host}"
             _log.info("%s: loaded on %s, %d threads", where, rank.backend, rank.threads)

@@ -5,11 +5,15 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class BackendChoice:
-    """`name` is `cpu`, `cuda` or `reference`. The rest matters only to some of them."""
+    """`name` is `cpu`, `cuda` or `reference`, and `device` is torch's name for one."""
 
     name: str
+    device: str = "cpu"
     threads: int = 1
     kernels: str | None = None
     int8: bool = False
-    gpu: int = 0
     exact: bool = True
+
+    @property
+    def on_gpu(self) -> bool:
+        return self.device.startswith("cuda")

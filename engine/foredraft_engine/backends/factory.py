@@ -1,5 +1,6 @@
 """Makes the chosen back end, and sizes its KV cache."""
 
+import importlib.util
 from typing import Any
 
 import torch
@@ -15,11 +16,14 @@ from foredraft_kv import BLOCK_SIZE, blocks_for
 
 # The most requests that a verifier runs at once, so the most contexts that a cache need hold.
 MAX_RUNNING = 64
-_DEFAULT_KV_BYTES = 4 << 30
+DEFAULT_KV_BYTES = 4 << 30
 
 
-def device_of(choice: BackendChoice) -> torch.device:
-    return torch.device("cuda", choice.gpu) if choice.name == "cuda" else torch.device("cpu")
+def _check_cuda(choice: BackendChoice) -> None:
+    if choice.on_gpu and not torch.cuda.is_available():
+        raise SetupError(f"cannot run on {choice.device}: torch {torch.__version__} sees no CUDA device")
+    if not importlib.util.find_spec("triton"):
+        raise SetupError("the cuda back end needs the package triton, which is not installed")
 
 
 def create_backend(choice: BackendChoice) -> Backend[Any]:
@@ -28,13 +32,23 @@ def create_backend(choice: BackendChoice) -> Backend[Any]:
         return ReferenceBackend()
     # Idle torch threads would spin against the kernels' own.
     torch.set_num_threads(1)
+    if choice.name == "cuda":
+        _check_cuda(choice)
+        # Imported late, because Triton is slow to import and may be absent.
+        from foredraft_engine.backends.cuda.backend import CudaBackend
+
+        return CudaBackend(torch.device(choice.device), exact=choice.exact)
     return CpuBackend(choice.kernels, choice.threads, int8=choice.int8)
 
 
 def count_blocks(
     config: ModelConfig, choice: BackendChoice, tokens: int | None, *, ranks: int = 1, ranks_here: int = 1
 ) -> int:
-    """Call it before the weights load. `ranks_here` of the `ranks` share this machine's memory."""
+    """Call it after `create_backend`, before loading. `ranks_here` of the `ranks` share this machine."""
+    if choice.on_gpu:
+        from foredraft_engine.backends.cuda import memory as gpu_memory
+
+        return gpu_memory.count_blocks(config, torch.device(choice.device), tokens, ranks)
     memory = memory_bytes()
     widening = 2 if choice.name == "reference" else 0.5 if choice.int8 else 1
     weights = int(config.weight_bytes(ranks) * widening) * ranks_here
@@ -45,8 +59,10 @@ def count_blocks(
             f"{memory / 1e9:.1f} GB of memory: use a smaller model, or more machines with --tp and --ray"
         )
     if tokens is None:
-        budget = min(_DEFAULT_KV_BYTES, memory // 4, memory - weights)
-        return max(1, blocks_for(min(budget // token_bytes, MAX_RUNNING * config.context_length)))
+        budget = min(DEFAULT_KV_BYTES, memory // 4, memory - weights)
+        return max(
+            1, min(budget // (BLOCK_SIZE * token_bytes), blocks_for(MAX_RUNNING * config.context_length))
+        )
     if weights + tokens * token_bytes > memory:
         raise SetupError(
             f"a KV cache of {tokens} tokens needs {tokens * token_bytes / 1e9:.1f} GB beside "

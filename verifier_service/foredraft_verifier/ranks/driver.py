@@ -32,7 +32,7 @@ def _start_private_ray(plan: Plan, home: str) -> None:
     ray.init(
         address="local",
         num_cpus=plan.size,
-        num_gpus=plan.size if plan.backend.name == "cuda" else 0,
+        num_gpus=plan.size if plan.backend.on_gpu else 0,
         resources=dict(private_ray.NO_TPUS),
         object_store_memory=private_ray.OBJECT_STORE_BYTES,
         include_dashboard=False,

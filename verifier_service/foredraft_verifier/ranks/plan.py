@@ -16,7 +16,7 @@ class Plan:
 
     Attributes:
         folder: An absolute path, the same on every node.
-        backend: Its `threads` are ignored. The name `auto` takes GPUs if the Ray cluster has any.
+        backend: Its `threads` are ignored. The device `auto` takes GPUs if the Ray cluster has any.
         threads: For all ranks together. By default the ranks on a machine share its cores.
         ray_address: Of an existing cluster's head. Without it the driver starts a private Ray.
     """

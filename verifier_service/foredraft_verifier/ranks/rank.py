@@ -39,7 +39,7 @@ class Rank:
         threads = plan.threads // plan.size if plan.threads else count_cores() // ranks_here
         self._choice = replace(plan.backend, threads=max(1, threads))
         self._backend = factory.create_backend(self._choice)
-        device = factory.device_of(self._choice)
+        device = torch.device(self._choice.device)
         self._store_address = store_address
         store = groups.reach_store(store_address)
         group = groups.join_group(store, "collectives", self._index, plan.size, self._host, device)

@@ -42,9 +42,9 @@ def _describe(error: RayError) -> str:
 class Team:
     def __init__(self, plan: Plan, on_beat: Callable[[tuple[int, int]], None]) -> None:
         """`on_beat` is called regularly, with how far rank 0 has loaded."""
-        if plan.backend.name == "auto":
-            name = "cuda" if ray.cluster_resources().get("GPU") else "cpu"
-            plan = replace(plan, backend=replace(plan.backend, name=name))
+        if plan.backend.device == "auto":
+            kind = "cuda" if ray.cluster_resources().get("GPU") else "cpu"
+            plan = replace(plan, backend=replace(plan.backend, name=kind, device=kind))
         self._plan = plan
         self._on_beat = on_beat
         self._actors: list[Any] = []
@@ -82,7 +82,8 @@ class Team:
                 ray.kill(actor)
 
     def _place(self) -> None:
-        size, gpus = self._plan.size, int(self._plan.backend.name == "cuda")
+        size, gpus = self._plan.size, int(self._plan.backend.on_gpu)
+        # Ray shows each rank only its own GPU, so every one of them uses the first.
         bundle: dict[str, float] = {"CPU": 1, "GPU": 1} if gpus else {"CPU": 1}
         group = ray.util.placement_group([bundle] * size, strategy="PACK")
         deadline = time.monotonic() + _PLACEMENT_SECONDS
