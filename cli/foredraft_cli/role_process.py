@@ -23,6 +23,8 @@ def begin(role: str, style: LogStyle, supervised: bool, *endpoints: rpc.Endpoint
     handler.setFormatter(TextFormatter(role) if as_text else JsonFormatter(role))
     logging.basicConfig(handlers=[handler], level=logging.WARNING)
     logging.captureWarnings(True)
+    # gRPC would write a line of its own form for every peer that goes away.
+    os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
     level = logging.DEBUG if os.environ.get("FOREDRAFT_DEBUG") else logging.INFO
     for name in ("foredraft", *(f"foredraft_{package}" for package in _PACKAGES)):
         logging.getLogger(name).setLevel(level)

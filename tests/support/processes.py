@@ -78,6 +78,8 @@ class Process:
         return self
 
     def __exit__(self, *_):
+        if not self._log.exists():
+            return
         # The second signal cuts the drain short.
         for number in (signal.SIGCONT, signal.SIGTERM, signal.SIGINT):
             self.popen.send_signal(number)
