@@ -5,7 +5,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from tokenizers import Tokenizer
+from tokenizers import Tokenizer, pre_tokenizers
 
 from foredraft.errors import SetupError
 
@@ -31,11 +31,26 @@ def locate(model: str, *, weights: bool, revision: str | None = None) -> Path:
             snapshot_download(model, revision=revision, allow_patterns=patterns, ignore_patterns=["*/*"])
         )
     except Exception as error:  # The hub raises its own, its HTTP client's and built-in errors.
-        cause = next((line for line in str(error).splitlines() if line), type(error).__name__)
-        raise SetupError(
-            f"unknown model {model!r}: it is no folder, and Hugging Face did not supply it ({cause})",
-            reason="MODEL_NOT_FOUND",
-        ) from error
+        raise _explain(model, revision, error) from error
+
+
+def _explain(model: str, revision: str | None, error: Exception) -> SetupError:
+    from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError, RevisionNotFoundError
+
+    if isinstance(error, GatedRepoError):
+        return SetupError(
+            f"the model {model!r} is gated: accept its terms on Hugging Face, and set HF_TOKEN to a token of "
+            "that account",
+            reason="MODEL_GATED",
+        )
+    if isinstance(error, RevisionNotFoundError):
+        return SetupError(f"the model {model!r} has no revision {revision!r}", reason="MODEL_NOT_FOUND")
+    hint = ". A private model needs HF_TOKEN" if isinstance(error, RepositoryNotFoundError) else ""
+    cause = next((line for line in str(error).splitlines() if line), type(error).__name__)
+    return SetupError(
+        f"unknown model {model!r}: it is no folder, and Hugging Face did not supply it ({cause}){hint}",
+        reason="MODEL_NOT_FOUND",
+    )
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -56,7 +71,26 @@ def read_tokenizer(folder: Path) -> Tokenizer:
         raise SetupError(f"cannot read {path}: {error}") from error
     tokenizer.no_truncation()
     tokenizer.no_padding()
+    if (
+        getattr(tokenizer.model, "byte_fallback", False)
+        and (file := folder / "tokenizer_config.json").exists()
+    ):
+        _place_spaces_as_transformers(tokenizer, read_json(file))
     return tokenizer
+
+
+def _place_spaces_as_transformers(tokenizer: Tokenizer, settings: dict[str, Any]) -> None:
+    """For Llama 2 and Mistral, transformers lets the settings overrule the file on where a space is added."""
+    if settings.get("tokenizer_class") in ("LlamaTokenizer", "LlamaTokenizerFast"):
+        scheme = (
+            "never"
+            if settings.get("add_prefix_space") is False
+            else "always"
+            if settings.get("legacy")
+            else "first"
+        )
+        tokenizer.normalizer = None
+        tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)
 
 
 def read_vocabulary(folder: Path) -> dict[str, int]:

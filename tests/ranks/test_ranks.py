@@ -9,6 +9,7 @@ import torch
 
 from foredraft.errors import SetupError
 from foredraft.rules import SamplingRules
+from foredraft_cli.flags import BackendName
 from foredraft_engine.backends.cpu.backend import CpuBackend
 from foredraft_engine.sampling import Draw, Transcript
 from foredraft_engine.step import Segment
@@ -171,3 +172,27 @@ with load_target(pathlib.Path({str(target)!r}), Compute(None, None, 1, 64, devic
     print("ray" in sys.modules, psutil.Process().children())
 """
     assert run("-c", script, command=[sys.executable]).stdout == "False []\n"
+
+
+@pytest.mark.full
+def test_ranks_run_the_cuda_back_end_under_tritons_interpreter(target, monkeypatch):
+    pytest.importorskip("triton")
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
+    tokens = TOKENS[:21]
+    with on_ranks(target, backend=BackendName.cuda, kv_cache_tokens=128) as model:
+        assert model.ranks[1].backend.startswith("cuda interpreter")
+        logits = our_logits(model, tokens)
+        assert error(logits, our_logits(load(target, None), tokens)) < 0.03
+        model.storage.write_blocks([1, 4], model.storage.read_blocks(BLOCKS[:2]))
+        transcript = Transcript(tokens, 21, SamplingRules(temperature=0), b"")
+        (choice,) = model.execute([Segment(tokens[-1:], [1, 4], 20, 20, 1)], [Draw(0, transcript)])
+        assert choice.token == logits[-1].argmax()
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="there are not two CUDA devices")
+def test_two_gpus_match_the_cpu_and_keep_their_bits(target):
+    with on_ranks(target, device="cuda") as model:
+        alone = logits_in_chunks(model, TOKENS, 1)
+        assert torch.equal(logits_in_chunks(model, TOKENS, 70), alone)
+        assert error(alone, our_logits(load(target, None), TOKENS)) < 0.03

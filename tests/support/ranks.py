@@ -5,8 +5,8 @@ import psutil
 from foredraft_cli.loading import Compute, load_target
 
 
-def on_ranks(folder, tp=2, *, kv_cache_tokens=2048, **options):
-    return load_target(folder, Compute(None, None, None, kv_cache_tokens, device="cpu", tp=tp, **options))
+def on_ranks(folder, tp=2, *, backend=None, device="cpu", kv_cache_tokens=2048, **options):
+    return load_target(folder, Compute(backend, None, None, kv_cache_tokens, device=device, tp=tp, **options))
 
 
 def ray_processes(rank_pid):
