@@ -12,7 +12,7 @@ import pytest
 from foredraft.errors import SetupError, UnavailableError
 from foredraft_engine.step import Segment
 from support.logits import error, load, our_logits
-from support.processes import Role, is_alive, wait_until
+from support.processes import Cluster, Role, is_alive, run_json, wait_until
 from support.ranks import on_ranks, ray_processes
 from support.ray_cluster import RayCluster
 from support.rig import random_tokens
@@ -97,7 +97,7 @@ def test_the_death_of_rays_driver_is_a_problem_too(target):
 
 @pytest.mark.parametrize("ending", [signal.SIGKILL, pytest.param(signal.SIGTERM, marks=FULL)])
 def test_ray_and_the_ranks_end_with_the_verifier(target, ending):
-    with Role("verifier", target, "--tp=2", "--port=0") as verifier:
+    with Role("verifier", target, "--tp=2", "--device=cpu", "--port=0") as verifier:
         assert verifier.address
         everything = psutil.Process(verifier.popen.pid).children(recursive=True)
         ranks = [one for one in everything if "RankActor" in " ".join(one.cmdline())]
@@ -130,3 +130,19 @@ def test_a_cluster_that_is_not_there_is_named(target):
         address = f"127.0.0.1:{reserved.getsockname()[1]}"
         with pytest.raises(SetupError, match=f"cannot reach Ray at {address}"), on_ranks(target, ray=address):
             pass
+
+
+@FULL
+def test_a_pause_of_the_verifier_or_of_rays_driver_is_blamed_on_no_rank(target):
+    with Cluster(target, "--tp=2", "--device=cpu", "--draft", target, "--placement=colocated") as cluster:
+        verifier = psutil.Process(cluster.member("verifier").pid)
+        (driver,) = verifier.children()
+        ask = ("generate", "hi", f"--address={cluster.address}", "--seed=1", "--max-tokens=30")
+        before = run_json(*ask, "--speculation=off")
+        for paused, seconds in ((driver, 7), (verifier, 7)):
+            paused.suspend()
+            time.sleep(seconds)
+            paused.resume()
+        wait_until(cluster.is_idle)
+        assert run_json(*ask)["token_ids"] == before["token_ids"]
+        assert cluster.member("verifier").pid == verifier.pid
