@@ -16,6 +16,7 @@ from foredraft_engine.rope import Rope
 _ONLY_VALUES: dict[str, Any] = {
     "hidden_act": "silu",
     "mlp_bias": False,
+    "rope_interleaved": False,
     "is_causal": True,
     "quantization_config": None,
     "dual_chunk_attention_config": None,

@@ -115,6 +115,7 @@ def test_yarn_extends_the_context_of_a_config_that_still_names_the_old_length():
 @pytest.mark.parametrize(
     ("options", "windows"),
     [
+        ({"model_type": "llama", "layer_types": ["full_attention"] * 30}, (None, None)),
         ({"model_type": "mistral"}, (4096, 4096)),
         ({"model_type": "mistral", "sliding_window": None}, (None, None)),
         ({"model_type": "qwen2", "sliding_window": 99, "use_sliding_window": False}, (None, None)),
@@ -141,6 +142,7 @@ def test_windows_that_a_config_leaves_unsaid_are_transformers(options, windows):
         ({"rope_scaling": "yarn"}, "RoPE's parameters"),
         ({"layer_types": ["chunked_attention"] * 30}, "layer_types"),
         ({"layer_types": ["sliding_attention"] * 30}, "without use_sliding_window"),
+        ({"rope_interleaved": True}, "rope_interleaved"),
         ({"use_mrope": True}, "use_mrope"),
         ({"model_type": "llama", "sliding_window": 9}, "sliding_window is 9"),
         ({"model_type": "mistral", "sliding_window": 0}, "sliding_window .* at least 1"),

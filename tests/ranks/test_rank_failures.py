@@ -87,12 +87,13 @@ def test_a_ranks_own_error_reaches_the_user(target, tmp_path):
 
 
 @FULL
-def test_the_death_of_rays_driver_is_a_problem_too(target):
+@pytest.mark.parametrize(("harm", "cause"), [(signal.SIGKILL, "died"), (signal.SIGSTOP, "was silent")])
+def test_losing_rays_driver_is_a_problem_too(target, harm, cause):
     with on_ranks(target) as model:
         everything = ray_processes(model.ranks[0].pid)
-        everything[0].kill()
-        assert "Ray's driver died" in wait_until(model.problem, 10)
-        wait_until_gone([one.pid for one in everything])
+        everything[0].send_signal(harm)
+        assert f"Ray's driver {cause}" in wait_until(model.problem, 25)
+    wait_until_gone([one.pid for one in everything])
 
 
 @pytest.mark.parametrize("ending", [signal.SIGKILL, pytest.param(signal.SIGTERM, marks=FULL)])
@@ -122,6 +123,16 @@ def test_ranks_run_on_two_nodes_and_leave_the_cluster_running(target, monkeypatc
             assert "froze" in wait_until(model.problem, 15)
         wait_until_gone([rank.pid for rank in model.ranks])
         assert [one.name() for one in cluster.process.children() if is_alive(one.pid)].count("raylet") == 2
+
+
+@FULL
+def test_a_cluster_without_room_says_what_it_has(target, monkeypatch):
+    with RayCluster(cpus=(2,)) as cluster:
+        for name, value in cluster.credentials.items():
+            monkeypatch.setenv(name, value)
+        cause = "no room for 2 ranks .* one CPU and one GPU, and the cluster has 2 CPUs and 0 GPUs free"
+        with pytest.raises(SetupError, match=cause), on_ranks(target, device="cuda", ray=cluster.address):
+            pass
 
 
 def test_a_cluster_that_is_not_there_is_named(target):
