@@ -10,14 +10,17 @@ from foredraft.errors import ForedraftError
 from foredraft.telemetry import SECONDS_BUCKETS, gauge
 from foredraft_drafter.draft_model import Batch, DraftModelProposer
 from foredraft_drafter.streams import VerifierStream, read_effort
+from foredraft_engine.load_metrics import LoadMetrics
 from foredraft_engine.proposer import DraftRequest
 from foredraft_kv.fetcher import Fetch
 from foredraft_kv.keys import chain_keys, reusable_length, root_key
-from foredraft_proto.internal import drafter_pb2
+from foredraft_proto.internal import drafter_pb2, member_pb2
 
 # The share of a verifier's step spent working ahead. Later steps find little, take memory bandwidth from
 # the verifier, and may still be running when it asks.
 _AHEAD_SHARE = 0.7
+# An answer for this many requests counts wholly as work. One for fewer has room for more, in the same time.
+_FULL_ANSWER = 64
 
 Reply = Callable[[drafter_pb2.DraftResponse | ForedraftError], object]
 
@@ -39,6 +42,8 @@ class Desk:
         self._proposer = proposer
         self._waiting: dict[VerifierStream, tuple[int, Batch, Reply]] = {}
         self.streams: set[VerifierStream] = set()
+        self.totals = member_pb2.LoadTotals()
+        registry.register(LoadMetrics(self.totals, LoadMetrics.OF_DRAFTER))
         self._proposed = Counter("foredraft_proposed_tokens", "Draft tokens sent.", registry=registry)
         self._seconds = Histogram(
             "foredraft_draft_seconds",
@@ -67,7 +72,10 @@ class Desk:
             if message.batch_id:
                 self._waiting[stream] = message.batch_id, Batch(requests, read_effort(message.effort)), reply
             elif requests:
+                started = time.monotonic()
                 self._proposer.read_ahead(requests)
+                if not any(request.max_depth for request in requests):
+                    self.totals.work_seconds += time.monotonic() - started
                 if stream.ahead and (next_up := [one for one in requests if one.max_depth > 0]):
                     stream.ahead = Batch(next_up, stream.ahead.effort)
         except ForedraftError as error:
@@ -85,8 +93,12 @@ class Desk:
         if self._waiting:
             self._answer()
             return True
+        if self._proposer.catch_up():
+            self.totals.work_seconds += time.monotonic() - now
+            return True
+        # Working ahead fills time that is free, so it is no load.
         ahead = [stream.ahead for stream in self.streams if stream.ahead and now < stream.ahead_until]
-        return self._proposer.catch_up() or self._proposer.work_ahead(ahead)
+        return self._proposer.work_ahead(ahead)
 
     def _fetch_prefix(self, request: DraftRequest) -> None:
         tokens, runner = request.transcript.tokens, self._proposer.runner
@@ -109,8 +121,11 @@ class Desk:
 
     def _answer(self) -> None:
         waiting, self._waiting = self._waiting, {}
-        with self._seconds.time():
-            answers = self._proposer.propose_batches([batch for _, batch, _ in waiting.values()])
+        started = time.monotonic()
+        answers = self._proposer.propose_batches([batch for _, batch, _ in waiting.values()])
+        seconds = time.monotonic() - started
+        self._seconds.observe(seconds)
+        self.totals.work_seconds += seconds * min(1, sum(map(len, answers)) / _FULL_ANSWER)
         self._proposed.inc(sum(len(draft) for drafts in answers for draft in drafts))
         for (stream, (batch_id, batch, reply)), drafts in zip(waiting.items(), answers, strict=True):
             reply(drafter_pb2.DraftResponse(batch_id=batch_id, trees=[draft.to_proto() for draft in drafts]))

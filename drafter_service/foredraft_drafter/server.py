@@ -45,6 +45,7 @@ class _DrafterService(drafter_pb2_grpc.DrafterServiceServicer):
 
     def add_state(self, description: member_pb2.DescribeResponse) -> None:
         description.member.running = self._desk.count_sessions()
+        description.load.totals.CopyFrom(self._desk.totals)
 
     def _greet(self, greeting: drafter_pb2.Greeting) -> VerifierStream:
         rpc.check_versions(greeting.versions)

@@ -6,7 +6,9 @@ from typing import get_args
 from prometheus_client import CollectorRegistry, Counter, Histogram
 
 from foredraft.telemetry import SECONDS_BUCKETS
+from foredraft_engine.load_metrics import LoadMetrics
 from foredraft_verifier.candidates import Source
+from foredraft_verifier.load_meter import LoadMeter
 from foredraft_verifier.request import Interruption
 
 # Deeper positions share one label.
@@ -17,6 +19,8 @@ _PROPOSERS = {Source.LOOKUP: "lookup", Source.MODEL: "model", Source.LOOKUP | So
 class VerifierMetrics:
     def __init__(self) -> None:
         self.registry = CollectorRegistry()
+        self.load = LoadMeter()
+        self.registry.register(LoadMetrics(self.load.totals, LoadMetrics.OF_VERIFIER))
         self.prefill_tokens = self._counter("prefill_tokens", "Prompt tokens computed.")
         self.generated_tokens = self._counter("generated_tokens", "Tokens generated.")
         self.recomputed_tokens = self._counter("recomputed_tokens", "Tokens computed again.", "cause")

@@ -19,6 +19,7 @@ from foredraft.switches import SPECULATION
 from foredraft.telemetry import about, gauge
 from foredraft.worker import Worker, sender
 from foredraft_engine.pod import Pod
+from foredraft_kv import blocks_for
 from foredraft_kv.keys import chain_keys, reusable_length, root_key
 from foredraft_proto.internal import member_pb2, verifier_pb2, verifier_pb2_grpc
 from foredraft_proto.v1 import generation_pb2
@@ -54,6 +55,7 @@ class _VerifierService(verifier_pb2_grpc.VerifierServiceServicer):
         self._post = pod.worker.post
         self._max_requests = max_requests
         self._prefill_only = prefill_only
+        self._places = min(max_requests, verifier.max_running, verifier.scheduler.step_tokens)
         self._calls: dict[str, _Call] = {}
         self._fetching = self._generated = self._accepted = 0
         # A cancelled choice may be on its way here from another verifier.
@@ -67,11 +69,21 @@ class _VerifierService(verifier_pb2_grpc.VerifierServiceServicer):
     def queued(self) -> int:
         return self._verifier.scheduler.queued + self._fetching
 
+    @property
+    def kv_blocks_wanted(self) -> int:
+        requests = (call.request for call in self._calls.copy().values())
+        unplaced = sum(blocks_for(request.pending) for request in requests if request.cached_tokens is None)
+        return self._verifier.pool.used + unplaced
+
     def add_state(self, description: member_pb2.DescribeResponse) -> None:
         description.prefill_only = self._prefill_only
         member = description.member
         member.running, member.queued = len(self._verifier.scheduler) + self._fetching, self.queued
         member.generated_tokens, member.accepted_tokens = self._generated, self._accepted
+        load = description.load
+        load.totals.CopyFrom(self._verifier.metrics.load.totals)
+        load.backlog_tokens, load.places = self._verifier.scheduler.backlog, self._places
+        load.kv_blocks_wanted = self.kv_blocks_wanted
 
     def _check_room(self, message: verifier_pb2.DecodeRequest) -> None:
         if message.request_id in self._cancelled:
@@ -185,5 +197,6 @@ async def serve_verifier(
     gauge(registry, "foredraft_running", "Choices in the batch.", lambda: len(scheduler.running))
     gauge(registry, "foredraft_queued", "Choices that wait for a place or a prefix.", lambda: service.queued)
     gauge(registry, "foredraft_backlog_tokens", "Tokens that await computation.", lambda: scheduler.backlog)
+    gauge(registry, "foredraft_kv_blocks_wanted", "Held or waited for.", lambda: service.kv_blocks_wanted)
     async with pod.running(generation_pb2.ROLE_VERIFIER, model, service) as running:
         yield running

@@ -123,6 +123,7 @@ class Speculator:
         )
         _log.debug("at %.4f %s", time.perf_counter(), report)
         self._controller.observe_step(report)
+        self._metrics.load.count_turns(report.decoding, seconds, tokens, model_tokens)
         self._trees, self._verified, self._decoding = {}, {}, []
 
     def _count_drafts(self, outputs: Mapping[Request, StepOutput]) -> None:
@@ -155,15 +156,18 @@ class Speculator:
         if self._lookup:
             self._consult(self._lookup, Source.LOOKUP, list(self._trees), effort)
         requests = [request for request in self._trees if _may_use_model(request)]
+        drafted = 0
         if self._model and requests and self._controller.wants_model(effort):
             started = time.perf_counter()
-            self._consult(self._model, Source.MODEL, requests, effort)
+            drafted = self._consult(self._model, Source.MODEL, requests, effort)
             self._model_seconds = time.perf_counter() - started
+        self._metrics.load.count_drafting(len(requests), effort.row_prices, drafted, self._model_seconds or 0)
 
     def _consult(
         self, proposer: Proposer, source: Source, requests: Sequence[Request], effort: Effort
-    ) -> None:
-        questions = []
+    ) -> int:
+        """Returns how many of the requests got a draft."""
+        questions, drafted = [], 0
         for request in requests:
             tree = self._trees[request]
             hint = to_draft([node for node in tree.nodes if node.chance > effort.row_prices[0]])
@@ -172,6 +176,8 @@ class Speculator:
             if draft:
                 self._trees[request].merge(draft, source)
                 self._trees[request].rate(self._controller.chance)
+                drafted += 1
+        return drafted
 
     def _select(self, effort: Effort) -> dict[Request, list[Candidate]]:
         # The sorts are stable and no child is likelier than its parent, so any prefix is a tree.

@@ -27,6 +27,7 @@ class Verifier:
         metrics: VerifierMetrics,
     ) -> None:
         self.runner = runner
+        self.max_running = max_running
         self.pool = BlockPool(runner.blocks)
         self.prefill_pace = PrefillPace()
         self.scheduler = Scheduler(self.pool, runner.fingerprint, step_tokens, max_running, metrics)
@@ -64,6 +65,7 @@ class Verifier:
         seconds = time.perf_counter() - started
         row_count = sum(len(segment.tokens) for segment in segments)
         self.metrics.step_seconds.observe(seconds)
+        self.metrics.load.count_step(seconds, sum(rows.values()), row_count, self.scheduler.step_tokens)
         if max(rows.values()) >= BLOCK_SIZE:
             self.prefill_pace.record(row_count, seconds)
 

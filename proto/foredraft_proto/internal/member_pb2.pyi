@@ -240,6 +240,7 @@ class DescribeResponse(_message.Message):
     SWITCHES_FIELD_NUMBER: _builtins.int
     PREFIXES_FIELD_NUMBER: _builtins.int
     FAILED_FIELD_NUMBER: _builtins.int
+    LOAD_FIELD_NUMBER: _builtins.int
     instance_id: _builtins.str
     """Differs after a restart."""
     tokenizer_hash: _builtins.str
@@ -280,6 +281,10 @@ class DescribeResponse(_message.Message):
     def prefixes(self) -> Global___PrefixNews:
         """Set if asked for."""
 
+    @_builtins.property
+    def load(self) -> Global___Load:
+        """What scaling and placement go by. Older releases leave it unset."""
+
     def __init__(
         self,
         *,
@@ -298,14 +303,109 @@ class DescribeResponse(_message.Message):
         switches: _abc.Mapping[_builtins.str, Global___Switch] | None = ...,
         prefixes: Global___PrefixNews | None = ...,
         failed: _builtins.bool = ...,
+        load: Global___Load | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["member", b"member", "prefixes", b"prefixes", "versions", b"versions"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["load", b"load", "member", b"member", "prefixes", b"prefixes", "versions", b"versions"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_fingerprint", b"cache_fingerprint", "context_length", b"context_length", "deployment", b"deployment", "draining", b"draining", "eos_token_ids", b"eos_token_ids", "failed", b"failed", "instance_id", b"instance_id", "member", b"member", "prefill_only", b"prefill_only", "prefixes", b"prefixes", "switches", b"switches", "tokenizer_hash", b"tokenizer_hash", "uses_redis", b"uses_redis", "versions", b"versions", "vocab_size", b"vocab_size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_fingerprint", b"cache_fingerprint", "context_length", b"context_length", "deployment", b"deployment", "draining", b"draining", "eos_token_ids", b"eos_token_ids", "failed", b"failed", "instance_id", b"instance_id", "load", b"load", "member", b"member", "prefill_only", b"prefill_only", "prefixes", b"prefixes", "switches", b"switches", "tokenizer_hash", b"tokenizer_hash", "uses_redis", b"uses_redis", "versions", b"versions", "vocab_size", b"vocab_size"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___DescribeResponse: _TypeAlias = DescribeResponse  # noqa: Y015
+
+@_typing.final
+class Load(_message.Message):
+    """How hard a process works. A drafter sets only `totals.work_seconds`."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TOTALS_FIELD_NUMBER: _builtins.int
+    BACKLOG_TOKENS_FIELD_NUMBER: _builtins.int
+    KV_BLOCKS_WANTED_FIELD_NUMBER: _builtins.int
+    PLACES_FIELD_NUMBER: _builtins.int
+    backlog_tokens: _builtins.int
+    """Tokens that await computation."""
+    kv_blocks_wanted: _builtins.int
+    """KV blocks that its requests hold, or will once they have a place."""
+    places: _builtins.int
+    """The most requests in one batch."""
+    @_builtins.property
+    def totals(self) -> Global___LoadTotals:
+        """Sums since the process started."""
+
+    def __init__(
+        self,
+        *,
+        totals: Global___LoadTotals | None = ...,
+        backlog_tokens: _builtins.int = ...,
+        kv_blocks_wanted: _builtins.int = ...,
+        places: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["totals", b"totals"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["backlog_tokens", b"backlog_tokens", "kv_blocks_wanted", b"kv_blocks_wanted", "places", b"places", "totals", b"totals"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Load: _TypeAlias = Load  # noqa: Y015
+
+@_typing.final
+class LoadTotals(_message.Message):
+    """Sums that only grow. A turn is one decoding request's part in one step."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    WORK_SECONDS_FIELD_NUMBER: _builtins.int
+    STEP_SECONDS_FIELD_NUMBER: _builtins.int
+    ROWS_FIELD_NUMBER: _builtins.int
+    TURNS_FIELD_NUMBER: _builtins.int
+    TURN_SECONDS_FIELD_NUMBER: _builtins.int
+    TURN_TOKENS_FIELD_NUMBER: _builtins.int
+    DRAFTABLE_TURNS_FIELD_NUMBER: _builtins.int
+    DRAFTED_TURNS_FIELD_NUMBER: _builtins.int
+    DRAFT_GAIN_TOKENS_FIELD_NUMBER: _builtins.int
+    DRAFT_WAIT_SECONDS_FIELD_NUMBER: _builtins.int
+    work_seconds: _builtins.float
+    """Time that more pods would share. A step's fixed cost, which each pod pays alike, is left out."""
+    step_seconds: _builtins.float
+    """The model's time for steps."""
+    rows: _builtins.float
+    """Rows computed, without drafts."""
+    turns: _builtins.float
+    """Turns taken."""
+    turn_seconds: _builtins.float
+    """The model's time for the steps of those turns, once for each."""
+    turn_tokens: _builtins.float
+    """Tokens that those turns gained."""
+    draftable_turns: _builtins.float
+    """Turns with a cheap row for a draft model's guess, whether or not there is a drafter or it was asked."""
+    drafted_turns: _builtins.float
+    """Turns that got a draft from the draft model."""
+    draft_gain_tokens: _builtins.float
+    """Accepted tokens that only the draft model foresaw."""
+    draft_wait_seconds: _builtins.float
+    """Time spent waiting for the draft model."""
+    def __init__(
+        self,
+        *,
+        work_seconds: _builtins.float = ...,
+        step_seconds: _builtins.float = ...,
+        rows: _builtins.float = ...,
+        turns: _builtins.float = ...,
+        turn_seconds: _builtins.float = ...,
+        turn_tokens: _builtins.float = ...,
+        draftable_turns: _builtins.float = ...,
+        drafted_turns: _builtins.float = ...,
+        draft_gain_tokens: _builtins.float = ...,
+        draft_wait_seconds: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["draft_gain_tokens", b"draft_gain_tokens", "draft_wait_seconds", b"draft_wait_seconds", "draftable_turns", b"draftable_turns", "drafted_turns", b"drafted_turns", "rows", b"rows", "step_seconds", b"step_seconds", "turn_seconds", b"turn_seconds", "turn_tokens", b"turn_tokens", "turns", b"turns", "work_seconds", b"work_seconds"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___LoadTotals: _TypeAlias = LoadTotals  # noqa: Y015
 
 @_typing.final
 class SamplingRules(_message.Message):

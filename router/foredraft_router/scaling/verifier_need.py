@@ -1,0 +1,65 @@
+"""How many verifiers a load needs. No signal includes the wait for drafters."""
+
+import itertools
+
+from foredraft_router.scaling.history import History
+from foredraft_router.scaling.settings import ScalingSettings
+from foredraft_router.scaling.state import Need
+
+# A target that pods would miss even at this utilization is not one that more pods can meet.
+_LEAST_UTILIZATION = 0.15
+
+
+def verifier_need(history: History, settings: ScalingSettings) -> Need:
+    places, kv = history.mean("places_wanted"), history.mean("kv_wanted")
+    return max(
+        _for_work(history, settings),
+        _for_bursts(history, settings),
+        _for_token_time(history, settings),
+        Need(
+            places / settings.utilization,
+            f"{history.mean('requests'):.0f} requests fill {places:.1f} batches",
+        ),
+        Need(kv / settings.kv_utilization, f"requests want the KV cache of {kv:.1f} pods"),
+    )
+
+
+def _for_work(history: History, settings: ScalingSettings) -> Need:
+    """Enough for the present rate, and to clear a standing backlog in the time that help takes to come."""
+    rate, backlog = history.total("work_seconds") / history.seconds, history.mean("backlog_tokens")
+    clearing = max(settings.first_token_seconds, settings.loading_seconds)
+    return Need(
+        rate / settings.utilization + backlog * history.ratio("work_seconds", "rows") / clearing,
+        f"the work fills {rate:.1f} pods and {backlog:,.0f} tokens wait",
+    )
+
+
+def _for_bursts(history: History, settings: ScalingSettings) -> Need:
+    """Enough to have finished what arrived in any stretch up to now, within the target after its end.
+
+    New pods come too late for this burst. They are for the next one.
+    """
+    row_seconds, target = history.ratio("work_seconds", "rows"), settings.first_token_seconds
+    pods = arrived = seconds = worst_arrived = worst_seconds = 0.0
+    for sample, before in itertools.pairwise(reversed(history.samples)):
+        arrived += sample.added.work_seconds + (sample.backlog_tokens - before.backlog_tokens) * row_seconds
+        seconds += sample.seconds
+        if arrived / (seconds + target) > pods:
+            pods, worst_arrived, worst_seconds = arrived / (seconds + target), arrived, seconds
+    return Need(
+        pods / settings.utilization,
+        f"{worst_arrived:.1f} s of work arrived within {worst_seconds:.0f} s, for a first-token target of "
+        f"{target:g} s",
+    )
+
+
+def _for_token_time(history: History, settings: ScalingSettings) -> Need:
+    """Where work takes the share u of the time, steps take 1 / (1 - u) times as long as with none."""
+    token_seconds = history.ratio("turn_seconds", "turn_tokens")
+    unloaded = token_seconds * (1 - history.ratio("work_seconds", "step_seconds"))
+    allowed = 1 - unloaded / settings.token_seconds
+    rate = history.total("work_seconds") / history.seconds
+    return Need(
+        rate / allowed if allowed >= _LEAST_UTILIZATION else 0.0,
+        f"a token takes {token_seconds * 1000:.0f} ms for a target of {settings.token_seconds * 1000:g} ms",
+    )
