@@ -63,10 +63,10 @@ class KvCache:
                 f"{len(blocks)} blocks are uint8 of shape {(len(blocks), self.block_bytes)}, "
                 f"got {data.dtype} of shape {tuple(data.shape)}"
             )
-        # The copy is aligned for the kernel, and leaves the caller free to reuse `data`.
-        words = torch.empty(len(blocks), self.block_bytes // 4, dtype=torch.int32, device=self.device)
-        words.view(torch.uint8).copy_(data)
         with self._queue.queue():
+            # The copy is aligned for the kernel, and leaves the caller free to reuse `data`.
+            words = self._blocks.new_empty(len(blocks), self.block_bytes // 4)
+            words.view(torch.uint8).copy_(data)
             self.flush_copies()
             pages.scatter(self._blocks, self._indexes(blocks), words)
 

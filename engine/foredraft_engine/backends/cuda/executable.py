@@ -22,6 +22,8 @@ ATTENTION_PARTS_BYTES = 256 << 20
 # A prefill has many rows and few outputs, and the head is the largest matrix.
 _FEW_OUTPUTS = 16
 _PLAN_WORDS = 1 << 20
+# Not read from the device: NCCL needs all ranks to agree on whether a step is replayed, so on its plan.
+_FILLING_PROGRAMS = 96
 
 
 def bucket(rows: int, outputs: int) -> tuple[int, int] | None:
@@ -55,7 +57,7 @@ class CudaExecutable(KvCache):
             group_rows=group_rows(config.heads, config.kv_heads),
             # Each row needs a part in any case, and one that has forked may need two more.
             spare_parts=parts - 3 * ROW_BUCKETS[-1],
-            filling_groups=max(2, device.multiprocessors * 3 // 4 // config.kv_heads),
+            filling_groups=max(2, _FILLING_PROGRAMS // config.kv_heads),
         )
         self._plan = torch.empty(_PLAN_WORDS, dtype=torch.int32, device=self.device)
         self._parts = torch.empty(parts, *part, dtype=torch.float32, device=self.device)

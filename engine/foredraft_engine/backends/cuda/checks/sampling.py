@@ -10,6 +10,7 @@ import triton
 import triton.language as tl
 
 from foredraft_engine.backends.cuda.checks.compare import Inputs, Mismatch
+from foredraft_engine.backends.cuda.kernels.arithmetic import STRICT
 from foredraft_engine.backends.cuda.kernels.asks import Ask, pack
 from foredraft_engine.backends.cuda.kernels.sampling import (
     Answer,
@@ -39,7 +40,7 @@ def _write_noise(
 def device_noise(seed: int, index: int, count: int, device: torch.device) -> torch.Tensor:
     out, block = torch.empty(count, device=device), 8192
     signed = torch.tensor([seed - (seed >> 63 << 64)], device=device)
-    _write_noise[(triton.cdiv(count, block),)](signed, index, out, count, block, num_warps=16)
+    _write_noise[(triton.cdiv(count, block),)](signed, index, out, count, block, num_warps=16, **STRICT)
     return out.cpu()
 
 

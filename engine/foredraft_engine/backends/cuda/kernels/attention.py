@@ -168,8 +168,8 @@ def attend(
         *(queries, cache, plan, parts, min(window or _NO_WINDOW, _NO_WINDOW), math.log2(math.e) / dim**0.5),
         *(kv_heads, group, dim, _lanes(group), 64 if block <= 128 else 32, block),
         num_warps=4 if block <= 128 else 8,
-        # The block table takes half of them, which leaves keys loading two tiles ahead.
-        num_stages=5,
+        # The block table takes half, so five load keys two tiles ahead. Wide heads lack the room on sm_89.
+        num_stages=5 if block <= 128 else 3,
         **STRICT,
     )
     out = queries.new_empty(rows, heads * dim, dtype=dtype)
