@@ -11,6 +11,7 @@ import typer
 from foredraft.errors import ForedraftError
 from foredraft_cli import calls, chat, controls, roles, serve, status
 from foredraft_cli.bench import command as bench
+from foredraft_cli.doctor import command as doctor
 
 app = typer.Typer(
     no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None
@@ -26,6 +27,7 @@ for _command in (
     roles.router,
     roles.drafter,
     roles.verifier,
+    doctor.doctor,
 ):
     app.command()(_command)
 

@@ -1,19 +1,26 @@
 """The back end at real models' shapes, on fake tensors: what it launches must compile, and fit each chip."""
 
+import contextlib
 import functools
 import re
 from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
 
 from foredraft.rules import SamplingRules
+from foredraft_cli.doctor.random_model import QWEN3_8B, RandomModel
 from foredraft_engine.backends.cuda import kernels
-from foredraft_engine.backends.cuda.timing import QWEN3_8B, RandomModel
+from foredraft_engine.backends.cuda.backend import CudaBackend
+from foredraft_engine.backends.cuda.checks import attention, layers
+from foredraft_engine.backends.cuda.checks.catalogue import KERNEL_CHECKS
+from foredraft_engine.backends.cuda.checks.compare import Inputs, Mismatch
 from foredraft_engine.config import ModelConfig
 from foredraft_engine.sampling import Draw, Transcript
 from foredraft_engine.step import Segment
-from support.fake_gpu import fake_gpu
+from support.fake_gpu import fake_gpu, recording
 
 LLAMA_70B = {
     "model_type": "llama",
@@ -36,6 +43,7 @@ MODELS = {
     "Qwen3-8B": (QWEN3_8B, 1),
     "Llama-3.1-70B": (LLAMA_70B, 4),
     "Qwen2.5-0.5B": (QWEN2_SMALL, 1),
+    "tiny and odd": ({**QWEN2_SMALL, "vocab_size": 259, "hidden_size": 252, "intermediate_size": 1101}, 1),
     "wide heads": ({**QWEN2_SMALL, "head_dim": 256}, 1),
 }
 # The most that one thread block may have.
@@ -62,8 +70,9 @@ def record(name, exact=True):
     shape, ranks = MODELS[name]
     config = ModelConfig.parse({**shape, "num_hidden_layers": 2})
     with fake_gpu() as gpu:
+        backend = CudaBackend(gpu.where, exact=exact)
         model = RandomModel(
-            config, gpu.where, 500, exact=exact, ranks=FakeRanks(ranks) if ranks > 1 else None
+            config, backend, 500, torch.device("cpu"), FakeRanks(ranks) if ranks > 1 else None
         )
         starting, gpu.launches, gpu.downloads = gpu.launches, [], 0
         rules = SamplingRules(top_p=0.9, repetition_penalty=1.1)
@@ -71,7 +80,7 @@ def record(name, exact=True):
             logits = model.executable.run([Segment([5] * rows, range(44), 0, 0, outputs)])
             assert logits.shape == (outputs, config.vocab_size)
             draws = [Draw(row, Transcript([5], 1, rules, b""), logprobs=row % 3) for row in range(outputs)]
-            model.backend.start_sampling(logits, draws)
+            backend.start_sampling(logits, draws)
             for slot in range(outputs):
                 model.executable.copy_slot(slot + 1, slot)
         model.executable.write_blocks([1, 2, 3], model.executable.read_blocks([4, 5, 6]).cpu())
@@ -101,7 +110,24 @@ def test_every_kernel_compiles_within_the_chips_shared_memory(name, capability):
             # Bits can only be expected to agree between tiles that use one family of instructions.
             families = set(re.findall(r"\b(wgmma\.mma_async|mma\.sync)\S*\.bf16", binary.asm["ptx"]))
             assert families == {"wgmma.mma_async" if capability == 90 else "mma.sync"}
-            assert "cp.async" in binary.asm["ptx"], f"{binary.name} does not load ahead"
+            assert "odd" in name or "cp.async" in binary.asm["ptx"], f"{binary.name} does not load ahead"
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("name", KERNEL_CHECKS)
+def test_the_doctors_own_launches_compile(name):
+    host = SimpleNamespace(where=torch.device("cpu"), launches=[])
+    # Nothing runs, so the results are arbitrary.
+    lenient = {"require_close": lambda *_: 0, "require_same_bits": lambda *_: None}
+    with (
+        recording(host),
+        mock.patch.multiple(attention, **lenient),
+        mock.patch.multiple(layers, **lenient),
+        contextlib.suppress(Mismatch, ValueError, OverflowError, IndexError),
+    ):
+        KERNEL_CHECKS[name](Inputs(host.where))
+    binaries = compiled(set(host.launches), 89).values()
+    assert 0 <= max(binary.metadata.shared for binary in binaries) <= SHARED_KIB[89] * 1024
 
 
 def test_no_kernel_goes_uncompiled():

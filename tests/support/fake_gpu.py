@@ -74,25 +74,32 @@ class _WithoutDeviceGuards(TorchFunctionMode):
 
 
 @contextmanager
-def fake_gpu():
-    gpu = FakeGpu()
+def recording(holder):
+    """Appends launches to `holder.launches` instead of making them. Tensors must be on `holder.where`."""
 
     def describe(argument):
         if not isinstance(argument, torch.Tensor):
             return argument
-        assert argument.device == gpu.where
+        assert argument.device == holder.where
         assert argument.is_contiguous()
         return Pointer(argument.dtype, argument.storage_offset() * argument.element_size() % 16)
 
     def record(kernel, *arguments, grid, warmup, **options):
         assert 0 < grid[0] < 2**31
         assert all(0 < size < 2**16 for size in grid[1:])
-        gpu.launches.append(Launch(kernel, tuple(map(describe, arguments)), tuple(options.items())))
+        holder.launches.append(Launch(kernel, tuple(map(describe, arguments)), tuple(options.items())))
 
+    with mock.patch.object(jit.JITFunction, "run", record):
+        yield
+
+
+@contextmanager
+def fake_gpu():
+    gpu = FakeGpu()
     with (
         FakeTensorMode(allow_non_fake_inputs=True),
         _WithoutDeviceGuards(),
-        mock.patch.object(jit.JITFunction, "run", record),
+        recording(gpu),
         mock.patch.object(backend, "open_device", lambda where: gpu),
     ):
         yield gpu

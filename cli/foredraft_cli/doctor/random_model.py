@@ -1,17 +1,16 @@
-"""Times steps of a model with random weights, against the speed of the device's memory."""
+"""A model with random weights, so that checks and benchmarks need no download."""
 
 import math
 import statistics
 import time
+import zlib
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 
 from foredraft.rules import SamplingRules
-from foredraft_engine.backends.cuda.backend import CudaBackend
-from foredraft_engine.backends.cuda.device import open_device
-from foredraft_engine.backends.interface import Ranks
+from foredraft_engine.backends.interface import Backend, Ranks
 from foredraft_engine.config import ModelConfig
 from foredraft_engine.models.decoder import Decoder
 from foredraft_engine.sampling import Draw, Transcript
@@ -30,11 +29,11 @@ QWEN3_8B: Mapping[str, Any] = {
     "max_position_embeddings": 40960,
     "rope_theta": 1000000.0,
 }
-MOST_ROWS = 256
+_MOST_ROWS = 256
 
 
-class RandomTensors:
-    """Stands in for a checkpoint. Matrices are made on the device, which is much quicker."""
+class _RandomTensors:
+    """Stands in for a checkpoint. A name gives the same values each time."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
@@ -45,49 +44,53 @@ class RandomTensors:
         spans = zip(shape, (rows, columns), strict=False)
         part = [size if span is None else min(span.stop, size) - span.start for size, span in spans]
         if len(part) == 1:
-            return torch.ones(part)
-        return torch.empty(part, dtype=torch.bfloat16, device=self._device).normal_(
-            std=1 / math.sqrt(shape[1])
-        )
+            return torch.linspace(0.5, 1.5, part[0])
+        generator = torch.Generator(self._device).manual_seed(zlib.crc32(name.encode()))
+        matrix = torch.empty(part, dtype=torch.bfloat16, device=self._device)
+        return matrix.normal_(std=1 / math.sqrt(shape[1]), generator=generator)
 
 
 class RandomModel:
-    """Holds one sequence of `context` tokens, and runs steps that follow it."""
+    """Holds one sequence of `context` tokens, and runs steps that follow it.
+
+    Args:
+        made_on: Where the weights are drawn. A GPU is much quicker.
+    """
 
     def __init__(
         self,
         config: ModelConfig,
-        device: torch.device,
+        backend: Backend[Any],
         context: int,
-        *,
-        exact: bool = True,
+        made_on: torch.device,
         ranks: Ranks | None = None,
     ) -> None:
         self.config = config
-        self.backend = CudaBackend(device, exact=exact)
-        self._context = context
-        self._blocks = list(range(blocks_for(context + MOST_ROWS)))
+        self.context = context
+        self.blocks = list(range(blocks_for(context + _MOST_ROWS)))
+        self._backend = backend
         shard = config.shard(ranks.rank, ranks.size) if ranks else config.shard()
-        decoder = Decoder(config, shard, RandomTensors(device), self.backend)
-        self.executable = self.backend.compile(
-            decoder.forward, config.narrowed(shard), len(self._blocks), ranks
-        )
-        prompt = [at % config.vocab_size for at in range(context)]
+        decoder = Decoder(config, shard, _RandomTensors(made_on), backend)
+        self.executable = backend.compile(decoder.forward, config.narrowed(shard), len(self.blocks), ranks)
+        prompt = self._tokens(context)
         self._transcript = Transcript(prompt, context, SamplingRules(temperature=0), b"")
-        self.executable.run([Segment(prompt, self._blocks, 0, 0, 0)])
+        self.executable.run([Segment(prompt, self.blocks, 0, 0, 0)])
 
     @property
     def step_bytes(self) -> int:
         """What a step must read: the keys, the values, and every matrix but the embedding."""
         config = self.config
         embedding = 0 if config.tied_embeddings else 2 * config.vocab_size * config.hidden_size
-        return config.weight_bytes() - embedding + self._context * config.kv_bytes_per_token
+        return config.weight_bytes() - embedding + self.context * config.kv_bytes_per_token
 
     def step(self, rows: int) -> None:
         """Verifies a chain as a verifier would, from planning to the choices' arrival on the host."""
-        tokens = [at % self.config.vocab_size for at in range(rows)]
-        logits = self.executable.run([Segment(tokens, self._blocks, self._context, self._context, rows)])
-        self.backend.sample(logits, [Draw(row, self._transcript, tokens[:row]) for row in range(rows)])
+        tokens = self._tokens(rows)
+        logits = self.executable.run([Segment(tokens, self.blocks, self.context, self.context, rows)])
+        self._backend.sample(logits, [Draw(row, self._transcript, tokens[:row]) for row in range(rows)])
+
+    def _tokens(self, count: int) -> list[int]:
+        return [at % self.config.vocab_size for at in range(count)]
 
 
 def median_seconds(work: Callable[[], object], repeats: int) -> float:
@@ -100,14 +103,8 @@ def median_seconds(work: Callable[[], object], repeats: int) -> float:
     return statistics.median(times[1:])
 
 
-def memory_speed(device: torch.device, size: int = 1 << 30) -> float:
-    """Bytes a second, when torch sums `size` bytes. That must be far more than the device caches."""
-    data, queue, passes = torch.zeros(size // 4, device=device), open_device(device), 20
-
-    def read() -> None:
-        with queue.queue():
-            for _ in range(passes):
-                data.sum()
-        queue.fence()()
-
-    return passes * size / median_seconds(read, 5)
+def memory_speed(device: torch.device) -> float:
+    """Bytes a second, when torch sums far more than the device caches."""
+    size, passes = (1 << 30, 20) if device.type == "cuda" else (1 << 29, 1)
+    data = torch.ones(size // 4, device=device)
+    return passes * size / median_seconds(lambda: [data.sum() for _ in range(passes)][-1].item(), 5)

@@ -1,0 +1,1 @@
+"""`foredraft doctor`: checks that a machine can serve, and how fast."""
