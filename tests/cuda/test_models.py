@@ -1,0 +1,78 @@
+"""Whole models on the `cuda` back end, against transformers."""
+
+import pytest
+import torch
+
+from foredraft_engine.backends.cuda.backend import CudaBackend
+from foredraft_engine.backends.cuda.device import Device
+from foredraft_engine.runner import Runner
+from foredraft_engine.step import Segment
+from support.logits import BLOCKS, error, their_logits
+from support.rig import random_tokens
+from support.shards import join_ranks, on_each
+from support.tiny_models import FAMILY_SETTINGS, save_model
+
+# Between them: biases, norms of heads, windows and scaled RoPE.
+QUICK = ("qwen2, upper window", "qwen3, yarn")
+FAMILIES = [name if name in QUICK else pytest.param(name, marks=pytest.mark.full) for name in FAMILY_SETTINGS]
+
+
+def last_logits(runner, tokens):
+    """A prefill in two chunks over scattered blocks, then one decoding step."""
+    runner.forward([Segment(tokens[:16], BLOCKS, 0, 0, 0)])
+    chunk = runner.forward([Segment(tokens[16:-1], BLOCKS, 16, 16, 7)]).to("cpu", copy=True)
+    last = len(tokens) - 1
+    return torch.cat([chunk, runner.forward([Segment(tokens[last:], BLOCKS, last, last, 1)]).cpu()])
+
+
+def assert_as_close_as_bfloat16(logits, folder, tokens):
+    exact, rounded = (their_logits(folder, tokens, dtype)[-8:] for dtype in (torch.float32, torch.bfloat16))
+    assert error(logits, exact) < 1.2 * error(rounded, exact) < 0.1
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_logits_match_transformers(device, tmp_path, family):
+    folder, tokens = save_model(tmp_path, **FAMILY_SETTINGS[family]), random_tokens(40)
+    assert_as_close_as_bfloat16(last_logits(Runner(folder, CudaBackend(device), 8), tokens), folder, tokens)
+
+
+def test_cublas_gives_close_logits_under_another_fingerprint(device, tmp_path):
+    folder, tokens = save_model(tmp_path, num_hidden_layers=1, attention_bias=True), random_tokens(24)
+    exact, inexact = (Runner(folder, CudaBackend(device, exact=exact), 8) for exact in (True, False))
+    assert exact.fingerprint != inexact.fingerprint
+    assert_as_close_as_bfloat16(last_logits(inexact, tokens), folder, tokens)
+
+
+class TakingTurns:
+    """The interpreter runs one thread at a time, so a rank lets go of it while it waits for the others."""
+
+    def __init__(self, ranks):
+        self.rank, self.size = ranks.rank, ranks.size
+        self.sum, self.join = self._unlocked(ranks.sum), self._unlocked(ranks.join)
+
+    @staticmethod
+    def _unlocked(exchange):
+        def call(tensor):
+            Device.lock.release()
+            try:
+                return exchange(tensor)
+            finally:
+                Device.lock.acquire()
+
+        return call
+
+
+@pytest.mark.parametrize("device", ["interpreter"], indirect=True)
+def test_two_ranks_match_transformers_and_stay_row_invariant(device, tmp_path):
+    folder = save_model(tmp_path, num_hidden_layers=1, attention_bias=True, intermediate_size=2100)
+    tokens = random_tokens(24)
+
+    def run(ranks):
+        runner = Runner(folder, CudaBackend(device), 8, ranks=TakingTurns(ranks))
+        logits = last_logits(runner, tokens)
+        return logits, runner.forward([Segment(tokens[20:21], BLOCKS, 20, 20, 1)])[0]
+
+    (first, alone), (second, _) = on_each(run, join_ranks(2))
+    assert torch.equal(first, second)
+    assert torch.equal(first[4], alone)
+    assert_as_close_as_bfloat16(first, folder, tokens)

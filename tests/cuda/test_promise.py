@@ -1,0 +1,85 @@
+"""The promise on the `cuda` back end, through the real verifier: not one bit of logits or KV changes."""
+
+from unittest import mock
+
+import pytest
+import torch
+
+from foredraft_drafter.draft_model import DraftModelProposer
+from foredraft_engine.backends.cuda.backend import CudaBackend
+from foredraft_engine.runner import Runner
+from support import rig as rigs
+from support.rig import SteadyCosts, draft_model, hostile_drafter, random_tokens
+from support.tiny_models import save_model
+
+SAMPLED = {"temperature": 0.8, "seed": 2**63 + 5, "top_p": 0.9, "repetition_penalty": 1.2}
+
+
+class OnHost(rigs.RecordingRunner):
+    def forward(self, segments):
+        return super().forward(segments).cpu()
+
+
+def cuda_rig(folder, device, **settings):
+    with (
+        mock.patch.object(rigs, "CpuBackend", lambda: CudaBackend(device)),
+        mock.patch.object(rigs, "RecordingRunner", OnHost),
+    ):
+        return rigs.Rig(folder, **settings)
+
+
+def assert_identical(rig, result, plain_rig, plain):
+    assert result.tokens == plain.tokens
+    assert torch.equal(result.kv, plain.kv)
+    sequence = result.request.transcript
+    for length in range(sequence.prompt_length, len(sequence.tokens)):
+        key = tuple(sequence.tokens[:length])
+        assert rig.runner.logits[key] == plain_rig.runner.logits[key]
+        assert len(rig.runner.logits[key]) == 1
+
+
+@pytest.mark.parametrize(
+    ("prompt_length", "count", "settings"),
+    [
+        (13, 10, {"family": "mistral", "sliding_window": 9}),
+        pytest.param(245, 30, {"family": "qwen3", "head_dim": 16}, marks=pytest.mark.full),
+    ],
+)
+def test_trees_batches_chunks_and_a_warm_cache_change_no_bit(
+    device, tmp_path, prompt_length, count, settings
+):
+    folder = save_model(tmp_path, **settings)
+    requests = [(random_tokens(prompt_length + 4), {}), (random_tokens(prompt_length, 1), SAMPLED)]
+    plain_rig = cuda_rig(folder, device, k=0)
+    plain = [plain_rig.generate(prompt, count, **rules) for prompt, rules in requests]
+    assert sum(one.drafted for one in plain) == 0
+
+    drafter = hostile_drafter(*(one.request.transcript.tokens for one in plain), seed=1)
+    rig = cuda_rig(folder, device, model=drafter, k=7, step_tokens=16)
+    executable = rig.runner.executable
+    with mock.patch.object(executable, "copy_slot", wraps=executable.copy_slot) as copy_slot:
+        batched = [rig.submit(prompt, count, **rules) for prompt, rules in requests]
+        rig.finish()
+    assert all(one.accepted >= 2 for one in batched)
+    assert copy_slot.called, "no accepted token lay on a branch"
+    warm = rig.generate(requests[0][0], count)
+    assert warm.steps[0].cached_tokens >= 16
+    for result, expected in zip([*batched, warm], [*plain, plain[0]], strict=True):
+        assert_identical(rig, result, plain_rig, expected)
+
+
+@pytest.mark.parametrize("drafts_on", ["cuda", "cpu"])
+def test_a_draft_model_on_either_back_end_is_accepted_and_changes_no_bit(device, tmp_path, drafts_on):
+    folder, prompt = save_model(tmp_path, num_hidden_layers=1), random_tokens(4)
+    rules, costs = {"temperature": 0.8, "seed": 11}, SteadyCosts({1: 0.002, 8: 0.003})
+    plain_rig = cuda_rig(folder, device, k=0)
+    plain = plain_rig.generate(prompt, 9, **rules)
+
+    if drafts_on == "cuda":
+        drafter = DraftModelProposer(Runner(folder, CudaBackend(device), 16), costs)
+    else:
+        drafter = draft_model(folder, costs=costs)
+    rig = cuda_rig(folder, device, model=drafter, k=4)
+    result = rig.generate(prompt, 9, **rules)
+    assert result.accepted >= 4
+    assert_identical(rig, result, plain_rig, plain)

@@ -1,0 +1,87 @@
+"""Opening a device and sizing its cache, with torch's answers about the GPU made up."""
+
+from types import SimpleNamespace
+from unittest import mock
+
+import pytest
+import torch
+import triton
+
+from foredraft.errors import ForedraftError, SetupError
+from foredraft_cli.doctor.random_model import QWEN3_8B
+from foredraft_engine.backends.cuda import device as devices
+from foredraft_engine.backends.cuda.backend import CudaBackend
+from foredraft_engine.backends.cuda.kernels import KERNEL_VERSION
+from foredraft_engine.backends.cuda.memory import count_blocks, working_bytes
+from foredraft_engine.config import ModelConfig
+
+GPU, CONFIG = torch.device("cuda", 0), ModelConfig.parse(QWEN3_8B)
+
+
+@pytest.fixture
+def card():
+    card = SimpleNamespace(name="Card", major=9, minor=0, multi_processor_count=132, free=80 * 10**9)
+    card.stream = mock.Mock()
+    with mock.patch.multiple(
+        torch.cuda,
+        device_count=lambda: 1,
+        get_device_properties=lambda where: card,
+        mem_get_info=lambda where: (card.free, 0),
+        default_stream=lambda where: card.stream,
+        Stream=mock.Mock(),
+        graph_pool_handle=mock.Mock(),
+    ):
+        yield card
+
+
+def test_the_identity_covers_the_architecture_the_versions_and_exactness(card):
+    hopper = CudaBackend(GPU).identity
+    assert {"sm_90", f"v{KERNEL_VERSION}", triton.__version__} <= set(hopper.split())
+    assert CudaBackend(GPU, exact=False).identity != hopper
+    card.major = 8
+    assert CudaBackend(GPU).identity != hopper
+
+
+def test_a_device_that_cannot_serve_is_refused_by_name(card):
+    with pytest.raises(SetupError, match=r"no cuda:1: .* sees 1 CUDA"):
+        CudaBackend(torch.device("cuda", 1))
+    with pytest.raises(SetupError, match="cannot run on cpu"):
+        CudaBackend(torch.device("cpu"))
+    with mock.patch.object(devices, "INTERPRETED", True), pytest.raises(SetupError, match="unset it"):
+        CudaBackend(GPU)
+    card.major, card.minor = 7, 5
+    with pytest.raises(SetupError, match=r"Card has compute capability 7\.5"):
+        CudaBackend(GPU)
+
+
+def test_the_wait_for_a_hung_device_ends(card):
+    card.stream.record_event().query.return_value = False
+    with (
+        mock.patch.object(devices, "_DEADLINE_SECONDS", 0.01),
+        pytest.raises(ForedraftError, match="finished"),
+    ):
+        devices.open_device(GPU).fence()()
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_the_cache_takes_the_memory_that_is_left(card, ranks):
+    block_bytes = 16 * CONFIG.kv_bytes_per_token // ranks
+    used = count_blocks(CONFIG, GPU, None, ranks) * block_bytes + CONFIG.weight_bytes(ranks)
+    assert 0 <= card.free - used - working_bytes(CONFIG, ranks) < block_bytes
+    assert 2e9 < working_bytes(CONFIG, ranks) < 5e9
+    assert count_blocks(CONFIG, GPU, 1000, ranks) == 63
+
+
+def test_a_small_model_leaves_room_for_others(card):
+    small = ModelConfig.parse({**QWEN3_8B, "num_hidden_layers": 2, "max_position_embeddings": 2048})
+    assert count_blocks(small, GPU, None) == 64 * 2048 // 16
+
+
+def test_what_does_not_fit_gets_the_numbers_and_what_to_change(card):
+    most = 16 * count_blocks(CONFIG, GPU, None)
+    assert count_blocks(CONFIG, GPU, most) == most // 16
+    with pytest.raises(SetupError, match=f"--kv-cache-tokens {most} or less"):
+        count_blocks(CONFIG, GPU, most + 1)
+    card.free = 15 * 10**9
+    with pytest.raises(SetupError, match=r"15\.0 GB free: it needs 16\.4 GB for weights.*; spread .* --tp"):
+        count_blocks(CONFIG, GPU, None)
