@@ -39,17 +39,17 @@ def assert_identical(rig, result, plain_rig, plain):
 
 
 @pytest.mark.parametrize(
-    ("prompt_length", "count", "settings"),
+    ("shared", "settings"),
     [
-        (13, 10, {"family": "mistral", "sliding_window": 9}),
-        pytest.param(245, 30, {"family": "qwen3", "head_dim": 16}, marks=pytest.mark.full),
+        (0, {"family": "mistral", "sliding_window": 9}),
+        # The second answer crosses the border of a split.
+        pytest.param(240, {"family": "qwen3", "head_dim": 16}, marks=pytest.mark.full),
     ],
 )
-def test_trees_batches_chunks_and_a_warm_cache_change_no_bit(
-    device, tmp_path, prompt_length, count, settings
-):
+def test_trees_batches_chunks_and_a_warm_cache_change_no_bit(device, tmp_path, shared, settings):
     folder = save_model(tmp_path, **settings)
-    requests = [(random_tokens(prompt_length + 4), {}), (random_tokens(prompt_length, 1), SAMPLED)]
+    prefix, count = random_tokens(shared, 2), 10
+    requests = [(prefix + random_tokens(17), {}), (prefix + random_tokens(13, 1), SAMPLED)]
     plain_rig = cuda_rig(folder, device, k=0)
     plain = [plain_rig.generate(prompt, count, **rules) for prompt, rules in requests]
     assert sum(one.drafted for one in plain) == 0
