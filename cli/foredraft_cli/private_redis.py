@@ -6,7 +6,7 @@ import signal
 import sys
 from pathlib import Path
 
-from foredraft_cli.machine import memory_bytes
+from foredraft_engine.machine import memory_bytes
 
 _PR_SET_PDEATHSIG = 1
 _MAX_BYTES = 8 << 30

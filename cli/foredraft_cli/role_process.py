@@ -12,6 +12,7 @@ from foredraft.errors import ForedraftError
 from foredraft.lifecycle import Service, Signals
 from foredraft_cli.flags import LogStyle
 
+_END_SECONDS = 4
 _PACKAGES = ("cli", "router", "verifier", "drafter", "engine", "kv")
 
 
@@ -48,6 +49,10 @@ def run(serving: AbstractAsyncContextManager[Service], drain_seconds: float) -> 
             print("listening on", service.address, service.url, flush=True)
             await signals.any.wait()
             await signals.allow(service.drain, drain_seconds)
+            # An orderly end waits for the step under way, which can be long.
+            deadline = threading.Timer(_END_SECONDS, os._exit, [0])
+            deadline.daemon = True
+            deadline.start()
 
     try:
         asyncio.run(until_signalled())

@@ -12,10 +12,10 @@ from foredraft.model_files import check_same_tokenizer, locate
 from foredraft_cli import flags
 from foredraft_cli.flags import LogStyle, Weights
 from foredraft_cli.launcher import Launcher
-from foredraft_cli.machine import count_cores
 from foredraft_cli.redis_settings import redis_settings
 from foredraft_cli.supervisor import RoleChild
 from foredraft_engine.config import ModelConfig
+from foredraft_engine.machine import count_cores
 
 
 class Placement(enum.StrEnum):

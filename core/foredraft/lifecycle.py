@@ -16,7 +16,7 @@ class Service:
 
 
 class Signals:
-    """SIGTERM asks for a drain. SIGINT, or a second signal, asks for an end at once."""
+    """SIGTERM asks for a drain. SIGINT asks for an end at once, even during a drain."""
 
     def __init__(self) -> None:
         """Call it from the main thread's loop."""
@@ -26,7 +26,7 @@ class Signals:
             asyncio.get_running_loop().add_signal_handler(number, self._receive, number)
 
     def _receive(self, number: int) -> None:
-        if number == signal.SIGINT or self.any.is_set():
+        if number == signal.SIGINT:
             self._urgent.set()
         self.any.set()
 

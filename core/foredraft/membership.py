@@ -32,8 +32,8 @@ class Listing(NamedTuple):
 
 
 class Directory(Protocol):
-    async def read(self) -> Sequence[Listing]:
-        """Returns within seconds, with nothing if it cannot tell."""
+    async def read(self) -> Sequence[Listing] | None:
+        """Returns within seconds, with None if it cannot tell."""
 
 
 class StaticDirectory:
@@ -81,8 +81,8 @@ class Leases:
     async def withdraw(self, instance_id: str) -> None:
         await asyncio.to_thread(self._link.call, lambda client: client.delete(f"{self._index}:{instance_id}"))
 
-    async def read(self) -> Sequence[Listing]:
-        return await asyncio.to_thread(self._link.call, self._read) or []
+    async def read(self) -> Sequence[Listing] | None:
+        return await asyncio.to_thread(self._link.call, self._read)
 
     def _read(self, client: Any) -> list[Listing]:
         instance_ids = sorted(client.smembers(self._index))

@@ -50,13 +50,13 @@ class BlockPool:
         """Returns a private block, evicting a cached one if it must. One must be available."""
         if self._empty:
             block = self._empty.pop()
-            self._holders[block] = 1
-            return block
-        return self._withdraw(next(iter(self._evictable)))
-
-    def claim(self, key: bytes) -> int | None:
-        """Makes the block published under `key` private, contents and all, if nobody holds it."""
-        return self._withdraw(self._publications[key].block) if self.is_idle(key) else None
+        else:
+            block, _ = self._evictable.popitem(last=False)
+            key = self._key_by_block.pop(block)
+            del self._publications[key]
+            self.journal.record(key, cached=False)
+        self._holders[block] = 1
+        return block
 
     def share(self, key: bytes) -> int | None:
         """Takes a read-only hold on the block published under `key`, if there is one."""
@@ -88,10 +88,3 @@ class BlockPool:
         for key in reversed(keys):
             if self.is_idle(key):
                 self._evictable.move_to_end(self._publications[key].block)
-
-    def _withdraw(self, block: int) -> int:
-        key = self._key_by_block.pop(block)
-        del self._publications[key], self._evictable[block]
-        self.journal.record(key, cached=False)
-        self._holders[block] = 1
-        return block

@@ -1,6 +1,6 @@
 """The blocks of one sequence."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from foredraft_kv import BLOCK_SIZE, blocks_for
 from foredraft_kv.keys import block_key
@@ -45,13 +45,19 @@ class BlockTable:
         self._published = len(self.blocks)
         return len(self.blocks) * BLOCK_SIZE
 
-    def adopt_tail(self, tokens: Sequence[int], computed: int) -> bool:
-        """After `adopt_prefix`, adds the block that `publish_tail` left for the same `computed`."""
+    def adopt_tail(self, tokens: Sequence[int], computed: int, copy: Callable[[int, int], None]) -> bool:
+        """After `adopt_prefix`, adds a copy of the block that `publish_tail` left for the same `computed`.
+
+        A copy, because the choices of one request may all go on from that block.
+        """
         if not computed % BLOCK_SIZE or len(self.blocks) != computed // BLOCK_SIZE:
             return False
-        block = self._pool.claim(self._tail_key(tokens, computed))
-        self.blocks += [] if block is None else [block]
-        return block is not None
+        tail = self._pool.find(self._tail_key(tokens, computed))
+        if tail:
+            # Should this evict the tail itself, the contents are in place already.
+            self.blocks.append(self._pool.allocate())
+            copy(tail.block, self.blocks[-1])
+        return tail is not None
 
     def reserve(self, slots: int) -> bool:
         """Grows to `slots` slots, or changes nothing and returns False."""

@@ -3,6 +3,8 @@
 import asyncio
 import ipaddress
 import logging
+import socket
+from collections.abc import Collection
 from typing import Any
 from urllib.parse import unquote
 
@@ -17,11 +19,11 @@ _CALL_SECONDS = 3.0
 _MAX_ID_CHARACTERS = 128
 
 
-def is_local_caller(peer: str, own_host: str) -> bool:
+def is_local_caller(peer: str, own_addresses: Collection[str]) -> bool:
     """Takes gRPC's name for a caller, such as `ipv6:%5B::1%5D:4000`."""
     host = unquote(peer).partition(":")[2].rpartition(":")[0].strip("[]")
     try:
-        return ipaddress.ip_address(host).is_loopback or host == own_host
+        return ipaddress.ip_address(host).is_loopback or host in own_addresses
     except ValueError:
         return False
 
@@ -31,7 +33,8 @@ class AdminService(admin_pb2_grpc.AdminServiceServicer):
 
     def __init__(self, fleet: Fleet, own_host: str) -> None:
         self._fleet = fleet
-        self._own_host = own_host
+        # A call from this machine to an address of its own comes from that address.
+        self._own_addresses = {str(found[4][0]) for found in socket.getaddrinfo(own_host, None)}
 
     async def Cancel(self, request: verifier_pb2.CancelRequest, context: Any) -> verifier_pb2.CancelResponse:
         await self._check_caller(context)
@@ -60,6 +63,6 @@ class AdminService(admin_pb2_grpc.AdminServiceServicer):
         return admin_pb2.SetSwitchResponse(unreached=map(str, unreached))
 
     async def _check_caller(self, context: Any) -> None:
-        if not is_local_caller(context.peer(), self._own_host):
+        if not is_local_caller(context.peer(), self._own_addresses):
             refusal = SetupError("run this command on the router's own machine", reason="NOT_LOCAL")
             await rpc.abort(context, refusal)

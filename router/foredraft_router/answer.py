@@ -13,6 +13,7 @@ _CONTEXT_TOKENS = 3
 class Answer:
     def __init__(self, job: Job, token_text: TokenText) -> None:
         self.token_ids: list[int] = []
+        self.max_tokens = job.max_tokens
         self.finish_reason = generation_pb2.FINISH_REASON_UNSPECIFIED
         self._job = job
         self._token_text = token_text
@@ -28,7 +29,7 @@ class Answer:
         is_end_token = token in job.rules.end_token_ids
         if is_end_token:
             self.finish_reason = generation_pb2.FINISH_REASON_STOP
-        elif len(self.token_ids) == job.max_tokens:
+        elif len(self.token_ids) == self.max_tokens:
             self.finish_reason = generation_pb2.FINISH_REASON_LENGTH
         added = b"" if is_end_token else self._token_text.bytes_of(token)
         text = self._held + self._decoder.decode(added, final=bool(self.finish_reason))

@@ -10,7 +10,7 @@ from foredraft_proto.internal import verifier_pb2
 from foredraft_proto.v1 import generation_pb2
 from foredraft_router.answer import Answer
 from foredraft_router.job import Job
-from foredraft_router.journey import Fleet, Journey
+from foredraft_router.journey import Fleet, Journey, Party
 from foredraft_router.peer import Peer
 from foredraft_router.prefix_index import Prefix
 from foredraft_router.token_text import TokenText
@@ -32,6 +32,7 @@ class Generation:
         self._job = job
         self._token_text = token_text
         self._fleet = fleet
+        self._party = Party(job, self.start)
         self.failure: ForedraftError | None = None
         self.generated_tokens = 0
         # When the first and the latest tokens came.
@@ -117,7 +118,7 @@ class Generation:
         return item
 
     async def _run_choice(self, index: int, verifier: Peer, prefix: Prefix, deadline: float) -> None:
-        journey = Journey(self._fleet, self._job, self.start, index, self._answers[index])
+        journey = Journey(self._fleet, self._party, index, self._answers[index])
         try:
             await journey.run(
                 verifier,

@@ -28,6 +28,8 @@ class Job:
     prompt: Sequence[int]
     rules: SamplingRules
     max_tokens: int
+    # Whether max_tokens is just the room in the first verifier's context.
+    open_ended: bool
     stop: Sequence[str]
     choices: int
     logprobs: int | None
@@ -104,6 +106,7 @@ def read_job(
         prompt=prompt,
         rules=_read_rules(request, model),
         max_tokens=max_tokens,
+        open_ended=asked is None,
         stop=list(stopping.stop),
         choices=choices,
         logprobs=request.logprobs if request.HasField("logprobs") else None,

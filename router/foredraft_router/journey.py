@@ -5,7 +5,7 @@ import logging
 import time
 from collections.abc import Callable, Collection
 from contextlib import aclosing
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from foredraft import rpc
 from foredraft.errors import (
@@ -32,6 +32,8 @@ _log = logging.getLogger(__name__)
 # So that a request that kills its verifier cannot go round the whole fleet.
 MAX_FAILOVERS = 3
 _RETRY_SECONDS = 0.1
+# How long a choice stays at a draining verifier after nobody else would take it.
+_STAY_SECONDS = 3.0
 _WITHOUT_MODEL = (generation_pb2.SPECULATION_OFF, generation_pb2.SPECULATION_LOOKUP)
 
 
@@ -46,13 +48,24 @@ class Fleet:
     journeys: set["Journey"]
 
 
+@dataclass
+class Party:
+    """What a request's choices share. They move together, so that a poisonous one spreads no further."""
+
+    job: Job
+    start: generation_pb2.StreamStart
+    # The process ids of the verifiers that failed under it.
+    lost: set[str] = field(default_factory=set)
+    # Where the latest choice to move has gone.
+    refuge: Peer | None = None
+
+
 class Journey:
-    def __init__(
-        self, fleet: Fleet, job: Job, start: generation_pb2.StreamStart, index: int, answer: Answer
-    ) -> None:
+    def __init__(self, fleet: Fleet, party: Party, index: int, answer: Answer) -> None:
         self._fleet = fleet
-        self._job = job
-        self._start = start
+        self._party = party
+        self._job = party.job
+        self._start = party.start
         self._index = index
         self._answer = answer
         self._leg: Leg | None = None
@@ -60,7 +73,7 @@ class Journey:
         self._held: Leg | None = None
         self._drafter: Peer | None = None
         self._admitted = False
-        self._losses = 0
+        self._stay_until = 0.0
 
     async def run(
         self,
@@ -95,7 +108,10 @@ class Journey:
                     refused.add(verifier)
                 stranded_until = stranded_until or time.monotonic() + self._fleet.failover_seconds
                 candidates = await self._await_candidates(refused, error, stranded_until, deadline)
-                verifier = self._fleet.placement.best(candidates, prefix)
+                if (refuge := self._party.refuge) is None or refuge not in candidates:
+                    refuge = self._party.refuge = self._fleet.placement.best(candidates, prefix)
+                verifier = refuge
+                self._stay_until = time.monotonic() + _STAY_SECONDS if verifier.is_draining else 0.0
         finally:
             self._fleet.journeys.discard(self)
             self._assign_drafter(None)
@@ -118,10 +134,12 @@ class Journey:
         if verifier.description.failed or (verifier.is_stuck and elsewhere):
             leg.close()
         else:
-            leg.steer(self._drafter.address if self._drafter else "", verifier.is_draining and elsewhere)
+            hand_over = verifier.is_draining and elsewhere and time.monotonic() > self._stay_until
+            leg.steer(self._drafter.address if self._drafter else "", hand_over)
 
     def _set_out(self, verifier: Peer, prefix: Prefix, deadline: float) -> Leg:
         job, placement = self._job, self._fleet.placement
+        self._answer.max_tokens = min(job.max_tokens, verifier.description.context_length - len(job.prompt))
         request = verifier_pb2.DecodeRequest(
             versions=rpc.VERSIONS,
             request_id=self._start.request_id,
@@ -129,7 +147,7 @@ class Journey:
             prompt_token_ids=job.prompt,
             output_token_ids=self._answer.token_ids,
             rules=job.rules_of(self._index).to_proto(),
-            max_tokens=job.max_tokens,
+            max_tokens=self._answer.max_tokens,
             logprobs=job.logprobs,
             speculation=job.speculation,
             cache_scope=job.cache_scope,
@@ -174,10 +192,10 @@ class Journey:
         return UnavailableError(f"{leg.verifier} handed the answer over, to nobody", reason="VERIFIER_LOST")
 
     def _count_loss(self, leg: Leg, error: ForedraftError) -> None:
-        self._losses += 1
-        if self._losses > MAX_FAILOVERS:
+        self._party.lost.add(leg.instance_id)
+        if (losses := len(self._party.lost)) > MAX_FAILOVERS:
             raise aborted(
-                f"{self._losses} verifiers failed while running this request, so it is not resumed: {error}",
+                f"{losses} verifiers failed while running this request, so it is not resumed: {error}",
                 "FAILOVER_LIMIT",
             )
         self._record_move(leg, "failover")
@@ -189,12 +207,15 @@ class Journey:
 
     def _candidates(self, refused: Collection[Peer]) -> list[Peer]:
         """The ready verifiers that would give the same text. Failing those, draining ones for old work."""
+        job = self._job
+        # An answer with no limit of its own ends where the context does, and pools differ a little in size.
+        length = len(job.prompt) + (len(self._answer.token_ids) + 1 if job.open_ended else job.max_tokens)
         fitting = [
             peer
             for peer in self._fleet.members.verifiers
             if peer not in refused
             and peer.fingerprint == self._start.fingerprint
-            and peer.description.context_length >= len(self._job.prompt) + self._job.max_tokens
+            and peer.description.context_length >= length
             and not peer.description.prefill_only
         ]
         ready = [peer for peer in fitting if not peer.problem]

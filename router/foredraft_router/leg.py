@@ -24,6 +24,7 @@ class Leg:
     def __init__(self, verifier: Peer, request: verifier_pb2.DecodeRequest, seconds: float) -> None:
         request.call_id = self._call_id = uuid.uuid4().hex
         self.verifier = verifier
+        self.instance_id = verifier.description.instance_id
         self.admitted = False
         self.handover: verifier_pb2.Handover | None = None
         # The drafter that the verifier is known to have been given.

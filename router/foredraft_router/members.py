@@ -76,8 +76,9 @@ class Members:
 
     async def _read_directories(self) -> None:
         listed: dict[tuple[int, str], Listing] = {}
-        for directory in self._directories:
-            for listing in await directory.read():
+        readings = [await directory.read() for directory in self._directories]
+        for listings in readings:
+            for listing in listings or ():
                 if listing.role in _ROLES:
                     listed.setdefault((listing.role, listing.address), listing)
         for place, listing in listed.items():
@@ -85,7 +86,7 @@ class Members:
                 peer = self._peers[place] = Peer(listing, self._tokenizer_hash, self.switches)
                 self._polls[peer] = asyncio.create_task(self._poll(peer))
         for place, peer in list(self._peers.items()):
-            if place not in listed and not peer.answers and not peer.assigned:
+            if None not in readings and place not in listed and not peer.answers and not peer.assigned:
                 _log.info("%s has left", peer)
                 await self._drop(peer)
 

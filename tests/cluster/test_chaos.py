@@ -16,7 +16,7 @@ from support.processes import COMMAND, Role, wait_until
 from support.rig import random_tokens
 
 # Longer than a router waits for an answer, and than ranks wait for each other.
-PAUSE_SECONDS = {"router": 2, "verifier": 5, "drafter": 2, "redis": 3, "rank": 8}
+PAUSE_SECONDS = {"router": 2, "verifier": 5, "drafter": 5, "redis": 3, "rank": 8}
 EVERY_HARM = [
     *((harm, role) for harm in ("kill", "pause", "drain") for role in ("router", "verifier", "drafter")),
     *((harm, role) for harm in ("kill", "pause") for role in ("redis", "rank")),

@@ -1,6 +1,7 @@
 """Answers go on at another verifier: after a death, in a drain, and after a prefill."""
 
 import queue
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -64,6 +65,50 @@ def test_without_a_verifier_that_would_give_the_same_text_a_stream_ends(servers,
     assert 1 <= time.monotonic() - stopped_at < 10
 
 
+def test_an_answer_without_a_limit_goes_on_in_a_smaller_pool_until_that_is_full(servers, target, plain):
+    large, small = (servers.verifier(Rig(target, blocks=size).slowed()) for size in (12, 10))
+    servers.router(target, [large]).generate(prompt := random_tokens(100), max_tokens=1)
+    stream = servers.router(target, [large, small]).stream(prompt, ignore_eos=True, **RULES)
+    next(stream)
+    servers.stop(large)
+    answer = stream.result()
+    assert (answer.token_ids, answer.finish_reason) == (plain(prompt, 60, **RULES), "length")
+
+
+def test_a_drain_does_not_bounce_requests_off_a_full_verifier(servers, target):
+    old, full = (
+        servers.verifier(Rig(target).slowed(0.02)),
+        servers.verifier(Rig(target).slowed(0.05), max_requests=1),
+    )
+    client = servers.router(target, [old, full])
+    streams = [client.stream([seed], max_tokens=150, ignore_eos=True) for seed in range(5, 10)]
+    for stream in streams:
+        next(stream)
+    started = time.monotonic()
+    servers.drain(old).result(60)
+    assert [len(stream.result().token_ids) for stream in streams] == [150] * 5
+    assert 4 <= servers.metrics(servers.address)("moves_total") <= 4 * (2 + (time.monotonic() - started) / 3)
+
+
+def test_a_request_that_is_cancelled_while_its_prefix_is_pulled_leaves_nothing(servers, target, plain):
+    source, rig, reading, go_on = Rig(target), Rig(target).slowed(0), threading.Event(), threading.Event()
+    read = source.runner.storage.read_blocks
+    source.runner.storage.read_blocks = lambda blocks: (reading.set(), go_on.wait(30), read(blocks))[-1]
+    client = servers.router(target, [servers.verifier(source, prefill_only=True), servers.verifier(rig)])
+    with client.stream(prompt := random_tokens(300), max_tokens=50, ignore_eos=True) as stream:
+        next(stream)
+        assert reading.wait(30)
+    wait_until(lambda: not any(one.running or one.kv_blocks_used for one in client.status().members))
+    # The blocks arrive late, when another request has the receiver.
+    other = client.stream([5, 6], max_tokens=400, ignore_eos=True, **RULES)
+    next(other)
+    go_on.set()
+    assert other.result().token_ids == plain([5, 6], 400, **RULES)
+    assert client.generate(prompt, max_tokens=9, ignore_eos=True, **RULES).token_ids == plain(
+        prompt, 9, **RULES
+    )
+
+
 def test_a_stream_waits_for_the_last_verifier_to_come_back(servers, target, plain):
     address = servers.verifier(Rig(target).slowed())
     stream = servers.router(target, [address]).stream([5, 6], max_tokens=100, ignore_eos=True, **RULES)
@@ -73,7 +118,8 @@ def test_a_stream_waits_for_the_last_verifier_to_come_back(servers, target, plai
     assert stream.result().token_ids == plain([5, 6], 100, **RULES)
 
 
-def test_a_poisonous_request_cannot_take_down_the_fleet(servers, target):
+@pytest.mark.parametrize("choices", [1, 8])
+def test_a_poisonous_request_cannot_take_down_the_fleet(servers, target, choices):
     poisoned, addresses = queue.SimpleQueue(), []
     for index in range(MAX_FAILOVERS + 3):
         rig = Rig(target)
@@ -85,10 +131,11 @@ def test_a_poisonous_request_cannot_take_down_the_fleet(servers, target):
     servers.router(target, addresses)
     # One that resumes whatever it may.
     with Client(servers.address, timeout=60) as client:
-        with pytest.raises(ForedraftError) as end, client.stream([66]) as stream:
+        with pytest.raises(ForedraftError) as end, client.stream([66], n=choices) as stream:
             reading = ThreadPoolExecutor(1).submit(stream.result)
             for _ in range(MAX_FAILOVERS + 1):
-                servers.stop(addresses[poisoned.get(timeout=30)])
+                (victim,) = {poisoned.get(timeout=30) for _ in range(choices)}
+                servers.stop(addresses[victim])
             reading.result(30)
         assert (type(end.value), end.value.reason) == (ForedraftError, "FAILOVER_LIMIT")
         assert poisoned.empty()
@@ -140,13 +187,14 @@ def test_a_prefill_verifier_reads_long_prompts_and_passes_them_on(servers, targe
     reader, decoder = servers.verifier(Rig(target), prefill_only=True), servers.verifier(Rig(target))
     client = servers.router(target, [reader, decoder])
     for prompt in (random_tokens(333), random_tokens(20, seed=1)):
-        answer = client.generate(prompt, max_tokens=30, ignore_eos=True, **RULES)
+        answer = client.generate(prompt, max_tokens=30, n=3, ignore_eos=True, **RULES)
         assert (answer.token_ids, answer.usage.cached_tokens) == (plain(prompt, 30, **RULES), 0)
     counts = [
         [servers.metrics(address)(f"{name}_tokens_total") for name in ("prefill", "generated", "recomputed")]
         for address in (reader, decoder)
     ]
-    assert counts == [[333, 1, 0], [20, 59, 0]]
+    assert counts[0][0] >= 333 and counts[0][1:] == [3, 0]
+    assert counts[1][0] <= 3 * 20 and counts[1][1:] == [3 * 59, 0]
     wait_until(lambda: not any(one.running or one.kv_blocks_used for one in client.status().members))
     servers.stop(decoder)
     assert not client.status().ready

@@ -6,6 +6,7 @@ import stat
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from pathlib import Path
 
 import grpc
@@ -70,15 +71,73 @@ def test_sigterm_to_every_role_in_one_stream_cuts_nothing(endless, step_seconds)
     assert answer.speculation.accepted > 600
 
 
+@pytest.mark.full
+def test_pools_of_processes_grow_and_shrink_under_load_with_no_prompt_read_twice(endless, redis):
+    joining, prompts = (
+        ("--redis", redis.url, "--deployment=blue"),
+        [random_tokens(99, seed) for seed in range(6)],
+    )
+    with ExitStack() as stack:
+
+        def start(role, *flags, **options):
+            return stack.enter_context(Role(role, endless, *flags, *joining, **options))
+
+        def verifier():
+            return start("verifier", *POD, "--draft-tokens=4", command=slow_command(0.05))
+
+        def running(role):
+            return sorted(one.running for one in client.status().members if one.role == role and one.ready)
+
+        def drain(*processes):
+            for process in processes:
+                process.popen.terminate()
+            assert [process.popen.wait(60) for process in processes] == [0] * len(processes)
+
+        verifiers, drafters, router = (
+            [verifier() for _ in range(3)],
+            [start("drafter", *POD)],
+            start("router", *ROUTER),
+        )
+        client = stack.enter_context(Client(router.address, resume_timeout=0))
+        wait_until(lambda: (running("verifier"), running("drafter")) == ([0, 0, 0], [0]), 120)
+        streams = [client.stream(prompt, max_tokens=9000, ignore_eos=True, **RULES) for prompt in prompts]
+        tokens = [next(stream).token_ids for stream in streams]
+        wait_until(lambda: scrape(f"{drafters[0].url}/metrics")("verifiers_served") == 3)
+
+        drafters += [start("drafter", *POD) for _ in range(2)]
+        drain(*verifiers[1:])
+        wait_until(lambda: (running("verifier"), running("drafter")) == ([6], [2, 2, 2]), 120)
+        drain(*drafters[:2])
+        wait_until(lambda: running("drafter") == [6])
+        metrics = scrape(f"{verifiers[0].url}/metrics")
+        assert metrics("handovers_total", direction="in") == 4
+        assert (metrics("prefill_tokens_total"), metrics("recomputed_tokens_total")) == (2 * 99, 0)
+
+        # Past everything generated so far, so that the last chunks come from the pools as they are now.
+        enough = metrics("generated_tokens_total") / 3 + 150
+        for stream, received in zip(streams, tokens, strict=True):
+            accepted = []
+            while len(received) < enough:
+                received += (chunk := next(stream)).token_ids
+                accepted.append(chunk.accepted)
+            assert sum(accepted[-20:]) > 40
+        client.close()
+        for prompt, received in zip(prompts, tokens, strict=True):
+            assert received == Rig(endless, k=0, blocks=600).generate(prompt, len(received), **RULES).tokens
+
+
+def test_a_message_beyond_grpcs_default_size_is_sent_and_received(cluster, client):
+    assert len(client.tokenize("\U0001f642" * 1_100_000)) == 4_400_000
+
+
 def test_a_verifier_whose_steps_stop_fails_its_liveness_check_and_exits(servers, target, plain):
     with Role("verifier", target, *POD, "--stall-timeout=1", command=slow_command(3600)) as stuck:
         spare = servers.verifier(Rig(target))
         port = int(spare.rpartition(":")[2])
         servers.stop(spare)
         client = servers.router(target, [stuck.address, spare])
-        reading = ThreadPoolExecutor(1).submit(client.generate, [5], max_tokens=9, ignore_eos=True, **RULES)
-        wait_until(lambda: client.status().members[1].running)
         assert is_serving(stuck.address, "liveness")
+        reading = ThreadPoolExecutor(1).submit(client.generate, [5], max_tokens=9, ignore_eos=True, **RULES)
         wait_until(lambda: not is_serving(stuck.address, "liveness"))
         assert "a step has not ended in 1 s" in client.status().members[1].problem
         servers.verifier(Rig(target), port=port)
@@ -157,7 +216,9 @@ def test_serve_runs_a_private_redis_restarts_it_and_drains_on_sigterm(endless, p
 
         stream = client.stream("abc", max_tokens=3000, ignore_eos=True)
         next(stream)
-        cluster.popen.terminate()
+        # As systemd does it: every process at once.
+        for process in (cluster.popen, *psutil.Process(cluster.popen.pid).children()):
+            process.terminate()
         assert len(stream.result().token_ids) == 3000
         assert cluster.popen.wait(30) == 0
         assert not is_alive(redis.pid) and not is_alive(verifier.pid) and not folder.exists()

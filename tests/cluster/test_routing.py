@@ -159,7 +159,11 @@ def test_members_outlast_redis_and_new_ones_appear_when_it_is_back(servers, targ
     redis.kill()
     second = servers.verifier(Rig(target), settings)
     wait_until(lambda: not servers.metrics(servers.address)("redis_up"))
+    servers.stop(first)
+    wait_until(lambda: not client.status().ready)
     time.sleep(1)
+    servers.verifier(Rig(target), settings, port=int(first.rpartition(":")[2]))
+    wait_until(lambda: client.status().ready)
     assert list(running(client, "verifier")) == [first]
     assert client.generate("abc", max_tokens=5, **SETTINGS).usage.completion_tokens == 5
     redis.start()

@@ -80,7 +80,7 @@ class Process:
     def __exit__(self, *_):
         if not self._log.exists():
             return
-        # The second signal cuts the drain short.
+        # SIGINT cuts the drain short.
         for number in (signal.SIGCONT, signal.SIGTERM, signal.SIGINT):
             self.popen.send_signal(number)
         try:

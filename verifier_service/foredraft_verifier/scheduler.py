@@ -2,6 +2,7 @@
 
 import time
 from collections import Counter, deque
+from collections.abc import Callable
 
 from foredraft_kv import BLOCK_SIZE
 from foredraft_kv.keys import root_key
@@ -15,9 +16,16 @@ class Scheduler:
     """First come, first served. When blocks run out, the youngest request gives up its own."""
 
     def __init__(
-        self, pool: BlockPool, fingerprint: str, step_tokens: int, max_running: int, metrics: VerifierMetrics
+        self,
+        pool: BlockPool,
+        fingerprint: str,
+        step_tokens: int,
+        max_running: int,
+        metrics: VerifierMetrics,
+        copy_block: Callable[[int, int], None],
     ) -> None:
         self._metrics = metrics
+        self._copy_block = copy_block
         self.pool = pool
         self.step_tokens = step_tokens
         self.preemptions = 0
@@ -117,7 +125,9 @@ class Scheduler:
         if request.table.reachable_slots - len(self.running) * BLOCK_SIZE < len(tokens):
             request.table.shrink(0)
             return False
-        if request.interruption == "handover" and request.table.adopt_tail(tokens, request.computed_before):
+        if request.interruption == "handover" and request.table.adopt_tail(
+            tokens, request.computed_before, self._copy_block
+        ):
             cached = request.computed_before
         request.table.reserve(len(tokens))
         request.computed = cached

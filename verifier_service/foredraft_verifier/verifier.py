@@ -30,7 +30,9 @@ class Verifier:
         self.max_running = max_running
         self.pool = BlockPool(runner.blocks)
         self.prefill_pace = PrefillPace()
-        self.scheduler = Scheduler(self.pool, runner.fingerprint, step_tokens, max_running, metrics)
+        self.scheduler = Scheduler(
+            self.pool, runner.fingerprint, step_tokens, max_running, metrics, self._copy_block
+        )
         self.speculator = speculator
         self.metrics = metrics
 
@@ -48,6 +50,10 @@ class Verifier:
         self.remove(request)
         self.metrics.handovers.labels("out").inc()
         return computed
+
+    def _copy_block(self, source: int, target: int) -> None:
+        storage = self.runner.storage
+        storage.write_blocks([target], storage.read_blocks([source]))
 
     def step(self) -> bool:
         """Returns False if there was nothing to do."""

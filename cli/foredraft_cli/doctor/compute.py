@@ -10,11 +10,11 @@ import torch
 
 from foredraft_cli.doctor.findings import Check, Status, Verdict
 from foredraft_cli.doctor.random_model import QWEN3_8B, RandomModel, median_seconds, memory_speed
-from foredraft_cli.machine import count_cores, memory_bytes
 from foredraft_engine.backends.cpu.backend import CpuBackend
 from foredraft_engine.backends.interface import Backend
 from foredraft_engine.backends.reference.backend import ReferenceBackend
 from foredraft_engine.config import ModelConfig
+from foredraft_engine.machine import count_cores, memory_bytes
 from foredraft_engine.step import Segment
 
 _CPU = torch.device("cpu")
