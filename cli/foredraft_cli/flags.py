@@ -136,6 +136,7 @@ SecretFile = Annotated[
 Deployment = Annotated[
     str | None, typer.Option(metavar="NAME", help="Processes with the same name find each other in Redis.")
 ]
+Namespace = Annotated[str, typer.Option(metavar="NAME", help="The Kubernetes namespace.")]
 Advertise = Annotated[
     str | None, typer.Option(metavar="HOST", help="Where peers reach this process. Default: --host.")
 ]

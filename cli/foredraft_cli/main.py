@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from foredraft.errors import ForedraftError
-from foredraft_cli import calls, chat, controls, roles, serve, status
+from foredraft_cli import autoscaler, calls, chat, controls, prepare, roles, serve, status
 from foredraft_cli.bench import command as bench
 from foredraft_cli.doctor import command as doctor
 
@@ -27,9 +27,11 @@ for _command in (
     roles.router,
     roles.drafter,
     roles.verifier,
+    autoscaler.autoscaler,
     doctor.doctor,
 ):
     app.command()(_command)
+app.command(hidden=True)(prepare.prepare)
 
 
 def _print_version(wanted: bool) -> None:

@@ -1,5 +1,6 @@
 """The commands that run one role each. They import their services late, so that other commands start fast."""
 
+from contextlib import ExitStack
 from typing import Annotated
 
 import typer
@@ -39,21 +40,41 @@ def router(
     redis: flags.Redis = None,
     secret_file: flags.SecretFile = None,
     deployment: flags.Deployment = None,
+    pods: Annotated[
+        str | None,
+        typer.Option(metavar="SELECTOR", help="Find --deployment among these Kubernetes pods, not in Redis."),
+    ] = None,
+    namespace: flags.Namespace = "default",
+    max_connection_age: Annotated[
+        int,
+        typer.Option(
+            min=0, max=10**6, metavar="SECONDS", help="Have clients reconnect, so that they spread. 0 never."
+        ),
+    ] = 0,
     drain_timeout: flags.DrainTimeout = flags.DRAIN_TIMEOUT,
     log_format: flags.LogFormat = LogStyle.auto,
     supervised: flags.Supervised = False,
 ) -> None:
     """Run a router alone. It needs the model's tokenizer, not its weights."""
     grpc_endpoint, http_endpoint = rpc.Endpoint(host, port, insecure), rpc.Endpoint(host, http_port, insecure)
+    if pods is not None and not (pods and deployment):
+        raise SetupError("--pods needs a label selector, and --deployment NAME")
     if not verifier and deployment is None:
         raise SetupError("a router needs --verifier HOST:PORT, or --redis URL with --deployment NAME")
     begin("router", log_format, supervised, grpc_endpoint, http_endpoint)
-    shared = redis_settings(redis, secret_file, deployment) if deployment is not None else None
+    shared = redis_settings(redis, secret_file, deployment) if deployment is not None and not pods else None
     from foredraft_router.server import serve_router
 
-    run(
-        serve_router(
-            locate(model, weights=False, revision=revision),
+    folder, directory = locate(model, weights=False, revision=revision), None
+    with ExitStack() as stack:
+        if pods and deployment:
+            from foredraft_router.kubernetes.api import Api
+            from foredraft_router.kubernetes.directory import PodDirectory
+            from foredraft_router.kubernetes.pods import PodWatch
+
+            directory = PodDirectory(stack.enter_context(PodWatch(Api(namespace), pods)), deployment)
+        serving = serve_router(
+            folder,
             served_name or model,
             verifiers=verifier or [],
             drafters=drafter or [],
@@ -62,9 +83,10 @@ def router(
             http_endpoint=http_endpoint,
             request_seconds=request_timeout,
             failover_seconds=failover_timeout,
-        ),
-        drain_timeout,
-    )
+            pods=directory,
+            connection_seconds=max_connection_age,
+        )
+        run(serving, drain_timeout)
 
 
 def drafter(

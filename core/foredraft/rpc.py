@@ -117,9 +117,11 @@ class Endpoint:
 class Server:
     """An asyncio gRPC server with standard health and reflection. Add services to `grpc`."""
 
-    def __init__(self, endpoint: Endpoint, service_names: Sequence[str]) -> None:
+    def __init__(self, endpoint: Endpoint, service_names: Sequence[str], connection_seconds: int = 0) -> None:
+        """After `connection_seconds`, if set, a client is asked to reconnect. Its calls under way go on."""
         endpoint.check()
-        self.grpc = grpc.aio.server(options=_SERVER_OPTIONS)
+        ageing = [("grpc.max_connection_age_ms", 1000 * connection_seconds)] if connection_seconds else []
+        self.grpc = grpc.aio.server(options=[*_SERVER_OPTIONS, *ageing])
         self._health = health.aio.HealthServicer()
         self._service_names = service_names
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self.grpc)

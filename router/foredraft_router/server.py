@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import asynccontextmanager, contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
 import uvicorn
 
@@ -29,6 +29,9 @@ from foredraft_router.placement import Placement
 from foredraft_router.prompts import PromptEncoder
 from foredraft_router.router import Router
 
+if TYPE_CHECKING:
+    from foredraft_router.kubernetes.directory import PodDirectory
+
 _log = logging.getLogger(__name__)
 _REVIEW_SECONDS = 0.1
 _LAST_WRITES_SECONDS = 2
@@ -42,9 +45,15 @@ class _HttpServer(uvicorn.Server):
 
 
 @asynccontextmanager
-async def _serve_http(router: Router, endpoint: rpc.Endpoint) -> AsyncIterator[str]:
+async def _serve_http(router: Router, endpoint: rpc.Endpoint, keep_alive: bool) -> AsyncIterator[str]:
     config = uvicorn.Config(
-        create_app(router), log_config=None, access_log=False, lifespan="off", timeout_graceful_shutdown=1
+        create_app(router),
+        log_config=None,
+        access_log=False,
+        lifespan="off",
+        timeout_graceful_shutdown=1,
+        # HTTP/1.1 can announce a connection's end only before an answer, when its length is not known.
+        headers=[] if keep_alive else [("connection", "close")],
     )
     server = _HttpServer(config)
     with endpoint.bind() as listener:
@@ -56,9 +65,14 @@ async def _serve_http(router: Router, endpoint: rpc.Endpoint) -> AsyncIterator[s
             await serving
 
 
-async def _supervise(router: Router, fleet: Fleet, server: rpc.Server) -> NoReturn:
+async def _supervise(
+    router: Router, fleet: Fleet, server: rpc.Server, pods: "PodDirectory | None"
+) -> NoReturn:
+    # A new router that reports ready ends an old one, so it waits until its model can bear the load.
+    has_its_turn = False
     while True:
-        await server.set_serving(not router.problem)
+        has_its_turn = has_its_turn or not pods or pods.has_half_the_verifiers()
+        await server.set_serving(has_its_turn and not router.problem)
         for journey in list(fleet.journeys):
             journey.review()
         for role, peers in (("verifier", fleet.members.verifiers), ("drafter", fleet.members.drafters)):
@@ -80,17 +94,21 @@ async def serve_router(
     http_endpoint: rpc.Endpoint,
     request_seconds: float,
     failover_seconds: float,
+    pods: "PodDirectory | None" = None,
+    connection_seconds: int = 0,
 ) -> AsyncIterator[Service]:
     """Serves until the context is left."""
     metrics = RouterMetrics()
     directories: list[Directory] = [StaticDirectory(verifiers, drafters)]
+    if pods:
+        directories.append(pods)
     if redis and redis.deployment:
         directories.append(Leases(RedisLink(redis.url, redis.secret, metrics.registry), redis.deployment))
     members = Members(directories, tokenizer_hash(folder))
     add_common_metrics(metrics.registry, members.switches)
     fleet = Fleet(members, Placement(members), metrics, failover_seconds, set())
     router = Router(model, PromptEncoder(folder), fleet, request_seconds)
-    server = rpc.Server(grpc_endpoint, [GenerationService.NAME])
+    server = rpc.Server(grpc_endpoint, [GenerationService.NAME], connection_seconds)
     service = GenerationService(router, server.address)
     generation_pb2_grpc.add_GenerationServiceServicer_to_server(service, server.grpc)
     admin_pb2_grpc.add_AdminServiceServicer_to_server(AdminService(fleet, grpc_endpoint.host), server.grpc)
@@ -104,11 +122,11 @@ async def serve_router(
 
     async with (
         members.watching(),
-        _serve_http(router, http_endpoint) as router.url,
-        server.running(serving=members.ready),
+        _serve_http(router, http_endpoint, keep_alive=not connection_seconds) as router.url,
+        server.running(serving=members.ready and not pods),
         asyncio.TaskGroup() as group,
     ):
-        supervising = group.create_task(_supervise(router, fleet, server))
+        supervising = group.create_task(_supervise(router, fleet, server, pods))
         try:
             yield Service(server.address, router.url, drain)
         finally:

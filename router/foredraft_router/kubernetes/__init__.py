@@ -1,0 +1,1 @@
+"""What Foredraft asks of the Kubernetes API."""

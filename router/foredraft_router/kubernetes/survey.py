@@ -1,0 +1,41 @@
+"""Asks pods for their load."""
+
+import asyncio
+from collections.abc import Sequence
+
+import grpc
+
+from foredraft import rpc
+from foredraft_proto.internal import member_pb2, member_pb2_grpc
+from foredraft_router.kubernetes.pods import Pod
+
+_DESCRIBE_SECONDS = 2.0
+
+
+class Survey:
+    """Keeps one channel to each pod."""
+
+    def __init__(self) -> None:
+        self._channels: dict[str, grpc.aio.Channel] = {}
+
+    async def ask(self, pods: Sequence[Pod]) -> dict[str, member_pb2.DescribeResponse]:
+        """Returns the answers by the pods' names. Closes the channels to all other pods."""
+        running = [pod for pod in pods if pod.address]
+        for address in self._channels.keys() - {pod.address for pod in running}:
+            await self._channels.pop(address).close()
+        answers = await asyncio.gather(*map(self._describe, running))
+        return {pod.name: answer for pod, answer in zip(running, answers, strict=True) if answer}
+
+    async def close(self) -> None:
+        await self.ask([])
+
+    async def _describe(self, pod: Pod) -> member_pb2.DescribeResponse | None:
+        if pod.address not in self._channels:
+            self._channels[pod.address] = grpc.aio.insecure_channel(pod.address, options=rpc.CHANNEL_OPTIONS)
+        stub = member_pb2_grpc.MemberServiceStub(self._channels[pod.address])
+        try:
+            answer = await stub.Describe(member_pb2.DescribeRequest(), timeout=_DESCRIBE_SECONDS)
+        except grpc.RpcError:
+            return None
+        # The address may have passed to another release's pod.
+        return answer if answer.deployment == pod.deployment else None
