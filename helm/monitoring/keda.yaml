@@ -1,0 +1,25 @@
+# KEDA's triggers. A pool gets as many pods as its neediest query, divided by `perPod`.
+verifier:
+  - name: work
+    query: sum(rate(foredraft_work_seconds_total{$series,container="verifier"}[1m]))
+    perPod: "0.7"
+  - name: backlog
+    query: sum(avg_over_time(foredraft_backlog_tokens{$series,container="verifier"}[1m]))
+    perPod: "2048"
+  - name: batch
+    query: sum(avg_over_time(foredraft_running{$series,container="verifier"}[1m]))
+    perPod: "48"
+  - name: kv
+    query: sum(foredraft_kv_blocks_wanted{$series,container="verifier"} / foredraft_kv_blocks{$series,container="verifier"})
+    perPod: "0.8"
+prefill:
+  - name: work
+    query: sum(rate(foredraft_work_seconds_total{$series,container="prefill"}[1m]))
+    perPod: "0.7"
+  - name: backlog
+    query: sum(avg_over_time(foredraft_backlog_tokens{$series,container="prefill"}[1m]))
+    perPod: "4096"
+drafter:
+  - name: busy
+    query: sum(rate(foredraft_draft_seconds_sum{$series}[1m]))
+    perPod: "0.6"

@@ -1,0 +1,30 @@
+{{- if eq (include "foredraft.mode" .) "keda" }}
+{{- $triggers := .Files.Get "monitoring/keda.yaml" | replace "$series" (include "foredraft.series" .) | fromYaml }}
+{{- range $component, $_ := include "foredraft.scaledPools" . | fromYaml }}
+{{- $pool := get $.Values $component }}
+---
+apiVersion: keda.sh/v1alpha1
+kind: ScaledObject
+metadata: {{- include "foredraft.metadata" (list $ $component) | nindent 2 }}
+spec:
+  scaleTargetRef: {name: {{ $.Release.Name }}-{{ $component }}}
+  # A pool without pods has no metrics to wake it.
+  minReplicaCount: {{ max 1 $pool.minReplicas }}
+  maxReplicaCount: {{ int $pool.maxReplicas }}
+  advanced:
+    horizontalPodAutoscalerConfig:
+      behavior:
+        scaleDown: {stabilizationWindowSeconds: {{ int $.Values.autoscaling.scaleDownSeconds }}}
+  triggers:
+    {{- range get $triggers $component }}
+    - type: prometheus
+      name: {{ .name }}
+      metadata:
+        serverAddress: {{ quote $.Values.autoscaling.prometheusUrl }}
+        query: {{ quote .query }}
+        threshold: {{ quote .perPod }}
+        # No data must not be read as no load.
+        ignoreNullValues: "false"
+    {{- end }}
+{{- end }}
+{{- end }}

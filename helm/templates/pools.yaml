@@ -1,0 +1,90 @@
+{{- /* The pools that run a model: verifier, prefill and drafter. */}}
+
+{{- define "foredraft.poolParts" -}}
+{{- $ := first . }}
+{{- $pool := last . -}}
+args:
+  - --host=$(POD_IP)
+  - --device={{ $pool.device }}
+env:
+  - name: FOREDRAFT_CLUSTER_SECRET
+    valueFrom: {secretKeyRef: {name: {{ include "foredraft.secret" $ | quote }}, key: cluster-secret}}
+  {{- if $.Values.redis.urlSecret }}
+  - name: FOREDRAFT_REDIS_URL
+    valueFrom: {secretKeyRef: {name: {{ quote $.Values.redis.urlSecret }}, key: url}}
+  {{- else if $.Values.redis.url }}
+  - {name: FOREDRAFT_REDIS_URL, value: {{ quote $.Values.redis.url }}}
+  {{- else }}
+  - name: REDIS_PASSWORD
+    valueFrom: {secretKeyRef: {name: {{ include "foredraft.secret" $ | quote }}, key: redis-password}}
+  - name: FOREDRAFT_REDIS_URL
+    value: redis://:$(REDIS_PASSWORD)@{{ $.Release.Name }}-redis.{{ $.Release.Namespace }}.svc:6379
+  {{- end }}
+volumes:
+  - {name: shm, emptyDir: {medium: Memory, sizeLimit: {{ $pool.sharedMemory }}}}
+mounts:
+  - {name: shm, mountPath: /dev/shm}
+{{- if eq $pool.device "cuda" }}
+{{- $gpus := dict $pool.gpuResource ($pool.tensorParallel | default 1 | int) }}
+resources: {{ mergeOverwrite (deepCopy ($pool.resources | default dict)) (dict "limits" $gpus) | toJson }}
+{{- end }}
+{{- end }}
+
+{{- $pools := dict "verifier" .Values.verifier }}
+{{- if .Values.prefill.enabled }}
+{{- $_ := set $pools "prefill" (deepCopy .Values.verifier) }}
+{{- range $key, $value := .Values.prefill }}
+{{- $_ := set $pools.prefill $key $value }}
+{{- end }}
+{{- end }}
+{{- if .Values.draftModel.name }}
+{{- $_ := set $pools "drafter" .Values.drafter }}
+{{- end }}
+
+{{- range $component, $pool := $pools }}
+{{- $id := list $ $component }}
+{{- $scaled := ne (include "foredraft.mode" $) "off" }}
+{{- $fewest := ternary $pool.minReplicas $pool.replicas $scaled | int }}
+---
+apiVersion: apps/v1
+kind: Deployment
+metadata: {{- include "foredraft.metadata" $id | nindent 2 }}
+spec:
+  {{- if not $scaled }}
+  replicas: {{ int $pool.replicas }}
+  {{- end }}
+  progressDeadlineSeconds: {{ include "foredraft.rolloutStep" $ }}
+  strategy:
+    {{- if eq $pool.device "cpu" }}
+    rollingUpdate: {maxSurge: 25%, maxUnavailable: 0}
+    {{- else if or (gt $fewest 1) (ne $component "verifier") }}
+    rollingUpdate: {maxSurge: 0, maxUnavailable: 1}
+    {{- else }}
+    # Rounded down, so a lone verifier stays until its successor is ready, and several need no spare GPU.
+    rollingUpdate: {maxSurge: 1, maxUnavailable: 50%}
+    {{- end }}
+  selector:
+    matchLabels: {{- include "foredraft.selector" $id | nindent 6 }}
+  template:
+    {{- $parts := list (dict "root" $ "component" $component "values" $pool) }}
+    {{- if eq $component "drafter" }}
+    {{- $args := list "foredraft" "drafter" $.Values.draftModel.name }}
+    {{- with $.Values.draftModel.revision }}{{ $args = append $args (print "--revision=" .) }}{{ end }}
+    {{- $parts = concat $parts (list (dict "args" $args) (include "foredraft.serving" (list $ 50071 0) | fromYaml)) }}
+    {{- else }}
+    {{- $flags := list (print "--tp=" (int $pool.tensorParallel)) }}
+    {{- /* At a change of model, the last old verifier must outlast the old routers' last new request. */}}
+    {{- $linger := add (include "foredraft.routerLinger" $) 8 }}
+    {{- if eq $component "prefill" }}{{ $flags = append $flags "--prefill-only" }}{{ $linger = 0 }}{{ end }}
+    {{- $parts = concat $parts (list
+      (dict "args" (list "foredraft" "verifier"))
+      (include "foredraft.servedModel" $ | fromYaml)
+      (dict "args" $flags)
+      (include "foredraft.serving" (list $ 50061 $linger) | fromYaml)) }}
+    {{- end }}
+    {{- include "foredraft.podOf" (concat $parts (list
+      (include "foredraft.modelFiles" $ | fromYaml)
+      (include "foredraft.poolParts" (list $ $pool) | fromYaml))) | nindent 4 }}
+---
+{{ include "foredraft.disruptionBudget" $id }}
+{{- end }}

@@ -1,0 +1,68 @@
+{{- $router := .Values.router }}
+{{- $id := list . "router" }}
+{{- $scaled := ne (include "foredraft.mode" .) "off" }}
+{{- $verifiers := ternary .Values.verifier.maxReplicas .Values.verifier.replicas $scaled }}
+apiVersion: apps/v1
+kind: Deployment
+metadata: {{- include "foredraft.metadata" $id | nindent 2 }}
+spec:
+  {{- if not $scaled }}
+  replicas: {{ int $router.replicas }}
+  {{- end }}
+  # After a change of model, new routers are ready only once half of the verifiers have rolled. All of them
+  # stand by, and take over together.
+  progressDeadlineSeconds: {{ mul (include "foredraft.rolloutStep" .) (div $verifiers 2 | add1) }}
+  strategy:
+    rollingUpdate: {maxSurge: 100%, maxUnavailable: 0}
+  selector:
+    matchLabels: {{- include "foredraft.selector" $id | nindent 6 }}
+  template:
+    {{- /* Every interface, since `kubectl port-forward` calls loopback. */}}
+    {{- $flags := list
+      "--host=0.0.0.0"
+      (print "--namespace=" .Release.Namespace)
+      (print "--pods=" (include "foredraft.releaseSelector" .))
+      (print "--max-connection-age=" (int $router.maxConnectionAgeSeconds)) }}
+    {{- include "foredraft.podOf" (list
+      (dict "root" . "component" "router" "values" $router "account" true "args" (list "foredraft" "router"))
+      (include "foredraft.modelFiles" . | fromYaml)
+      (include "foredraft.servedModel" . | fromYaml)
+      (include "foredraft.serving" (list . 50051 (include "foredraft.routerLinger" .)) | fromYaml)
+      (dict "args" $flags)) | nindent 4 }}
+{{- range $name := list "router" "router-headless" }}
+---
+apiVersion: v1
+kind: Service
+metadata:
+  {{- include "foredraft.metadata" (append $id $name) | nindent 2 }}
+  {{- if and (eq $name "router") $router.service.annotations }}
+  annotations: {{- toYaml $router.service.annotations | nindent 4 }}
+  {{- end }}
+spec:
+  {{- if eq $name "router" }}
+  type: {{ $router.service.type }}
+  {{- else }}
+  clusterIP: None
+  {{- end }}
+  selector: {{- include "foredraft.selector" $id | nindent 4 }}
+  ports:
+    - {name: grpc, port: 50051, targetPort: grpc, protocol: TCP, appProtocol: kubernetes.io/h2c}
+    - {name: http, port: 8000, targetPort: http, protocol: TCP, appProtocol: http}
+{{- end }}
+---
+{{ include "foredraft.account" (append $id `- {apiGroups: [""], resources: [pods], verbs: [list, watch]}`) }}
+---
+{{ include "foredraft.disruptionBudget" $id }}
+{{- if $scaled }}
+---
+apiVersion: autoscaling/v2
+kind: HorizontalPodAutoscaler
+metadata: {{- include "foredraft.metadata" $id | nindent 2 }}
+spec:
+  scaleTargetRef: {apiVersion: apps/v1, kind: Deployment, name: {{ .Release.Name }}-router}
+  minReplicas: {{ int $router.minReplicas }}
+  maxReplicas: {{ int $router.maxReplicas }}
+  metrics:
+    - type: Resource
+      resource: {name: cpu, target: {type: Utilization, averageUtilization: 70}}
+{{- end }}
