@@ -18,11 +18,11 @@ run: install
 	exec $(BIN)/foredraft serve $(MODEL) --draft $(DRAFT) --demo $(ARGS)
 
 test: install
-	@scripts/find-redis
+	@scripts/find-programs
 	$(BIN)/pytest $(ARGS)
 
 test-full: install
-	@scripts/find-redis
+	@scripts/find-programs
 	$(BIN)/pytest -m 'full or not full' $(ARGS)
 
 lint: install

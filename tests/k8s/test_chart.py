@@ -1,0 +1,241 @@
+"""What the chart renders, and what the API server makes of it."""
+
+import json
+import subprocess
+from importlib.metadata import version
+
+import pytest
+import yaml
+
+from support.control_plane import CHART, bare_environment
+from support.health import is_serving
+from support.processes import Role
+
+MODEL = "model.name=acme/large"
+EVERYTHING = (
+    *(MODEL, "draftModel.name=acme/small", "prefill.enabled=true"),
+    *(f"monitoring.{part}=true" for part in ("serviceMonitor", "alerts", "dashboard")),
+)
+KEDA = ("autoscaling.mode=keda", "autoscaling.prometheusUrl=http://prometheus")
+CUSTOM_KINDS = ("ServiceMonitor", "PrometheusRule", "ScaledObject")
+
+
+@pytest.fixture
+def helm(program, tmp_path):
+    return lambda *arguments: subprocess.run(
+        [program("helm"), *map(str, arguments)],
+        env=bare_environment(tmp_path),
+        capture_output=True,
+        text=True,
+        timeout=120,
+    )
+
+
+@pytest.fixture
+def render(helm):
+    """Returns the objects by kind and name."""
+
+    def objects(*settings, release="chat", flags=()):
+        done = helm("template", release, CHART, *(f"--set={one}" for one in settings), *flags)
+        assert done.returncode == 0, done.stderr
+        found = filter(None, yaml.safe_load_all(done.stdout))
+        return {(one["kind"], one["metadata"]["name"].removeprefix(f"{release}-")): one for one in found}
+
+    return objects
+
+
+def pod_of(workload):
+    return workload if workload["kind"] == "Pod" else workload["spec"]["template"]
+
+
+def pods_of(objects):
+    return [pod_of(one) for one in objects.values() if one["kind"] in ("Deployment", "Job", "Pod")]
+
+
+def container_of(objects, name):
+    return pod_of(objects["Deployment", name])["spec"]["containers"][0]
+
+
+def flags_of(container):
+    return dict(one.split("=", 1) for one in container["args"] if "=" in one)
+
+
+@pytest.mark.parametrize("example", sorted(CHART.glob("examples/*.yaml")), ids=lambda path: path.stem)
+def test_an_example_passes_lint_and_a_dry_run_at_the_restricted_level(
+    helm, render, plane, namespace, example
+):
+    linted = helm("lint", "--strict", CHART, "--values", example)
+    assert linted.returncode == 0, linted.stdout
+    objects = render(flags=["--values", example, "--namespace", namespace])
+    # Only a Pod is refused for its security, and only if its account exists.
+    pods = [{"apiVersion": "v1", "kind": "Pod"} | pod for pod in pods_of(objects)]
+    for pod in pods:
+        pod["metadata"]["name"] = "trial"
+    for one in [*(one for one in objects.values() if one["kind"] not in CUSTOM_KINDS), *pods]:
+        group = f"{'apis' if '/' in one['apiVersion'] else 'api'}/{one['apiVersion']}"
+        resource = f"{one['kind'].lower()}s".replace("cys", "cies")
+        query = {"fieldValidation": "Strict"} | ({} if one["kind"] == "ServiceAccount" else {"dryRun": "All"})
+        answer = plane.http.post(f"/{group}/namespaces/{namespace}/{resource}", json=one, params=query)
+        assert answer.status_code == 201 and "warning" not in answer.headers, (answer.headers, answer.text)
+    del pods[0]["spec"]["securityContext"]["runAsNonRoot"]
+    assert "PodSecurity" in plane.http.post(f"/api/v1/namespaces/{namespace}/pods", json=pods[0]).text
+
+
+@pytest.mark.parametrize(
+    ("settings", "named"),
+    [
+        ("draftModel.name=a", "model.name is required"),
+        (f"{MODEL},verifer.replicas=2", "verifer"),
+        (f"{MODEL},verifier.tensorParalel=2", "tensorParalel"),
+        (f"{MODEL},sharedMemory=1Gi", "sharedMemory"),
+        (f"{MODEL},router.sharedMemory=1Gi", "sharedMemory"),
+        (f"{MODEL},verifier.resources.limit.cpu=1", "limit"),
+        (f"{MODEL},verifier.minReplicas=0", "verifier/minReplicas"),
+        (f"{MODEL},drafter.minReplicas=5", "drafter.minReplicas is above"),
+        (f"{MODEL},autoscaling.mode=hpa", "autoscaling/mode"),
+        (f"{MODEL},autoscaling.mode=keda", "autoscaling.prometheusUrl"),
+        (f"{MODEL},redis.url=redis://a,redis.urlSecret=b", "not both"),
+        ("model.name=/models/a,model.revision=main", "model.name is a folder"),
+    ],
+)
+def test_a_bad_value_is_named(helm, settings, named):
+    done = helm("template", "chat", CHART, "--set", settings)
+    assert done.returncode and named in done.stderr
+
+
+def test_rendering_is_deterministic_and_holds_no_secret(helm, render):
+    arguments = ("template", "chat", CHART, "--set", ",".join(EVERYTHING))
+    assert helm(*arguments).stdout == helm(*arguments).stdout != ""
+    assert not {"data", "stringData"} & render(MODEL)["Secret", "secrets"].keys()
+    assert yaml.safe_load((CHART / "Chart.yaml").read_text())["appVersion"] == version("foredraft")
+
+
+def test_with_a_commit_and_secrets_of_ones_own_nothing_is_left_to_prepare(render):
+    commit, digest = "c" * 40, f"sha256:{'d' * 64}"
+    objects = render(
+        *(MODEL, f"model.revision={commit}", "existingSecret=mine", "redis.urlSecret=cache"),
+        *(f"image.digest={digest}", "image.pullSecrets={registry}"),
+    )
+    assert not {"Job", "Secret"} & {kind for kind, _ in objects} and ("Deployment", "redis") not in objects
+    verifier = container_of(objects, "verifier")
+    assert (
+        flags_of(verifier)["--revision"] == flags_of(container_of(objects, "router"))["--revision"] == commit
+    )
+    sources = [one.get("valueFrom", {}).get("secretKeyRef") for one in verifier["env"]]
+    assert [(one["name"], one["key"]) for one in sources if one] == [
+        ("mine", "cluster-secret"),
+        ("cache", "url"),
+    ]
+    for pod in pods_of(objects):
+        assert pod["spec"]["imagePullSecrets"] == [{"name": "registry"}]
+        assert pod["spec"]["containers"][0]["image"] == f"foredraft@{digest}"
+
+
+def test_ranks_get_their_gpus_and_a_sized_shared_memory(render):
+    objects = render(
+        *(*EVERYTHING, "verifier.tensorParallel=2", "verifier.sharedMemory=3Gi", "drafter.device=cpu"),
+        *(
+            "verifier.resources.limits.rdma/hca=1",
+            "verifier.nodeSelector.pool=a",
+            "prefill.nodeSelector.zone=b",
+        ),
+    )
+    for name, placed in (("verifier", {"pool": "a"}), ("prefill", {"zone": "b"})):
+        spec, container = pod_of(objects["Deployment", name])["spec"], container_of(objects, name)
+        assert container["resources"]["limits"] == {"nvidia.com/gpu": 2, "rdma/hca": 1}
+        assert (flags_of(container)["--tp"], spec["nodeSelector"]) == ("2", placed)
+        assert {"name": "shm", "emptyDir": {"medium": "Memory", "sizeLimit": "3Gi"}} in spec["volumes"]
+        assert {"name": "shm", "mountPath": "/dev/shm"} in container["volumeMounts"]
+        assert ("--prefill-only" in container["args"]) == (name == "prefill")
+    assert "resources" not in container_of(objects, "drafter")
+
+
+@pytest.mark.parametrize("name", ["router", "verifier", "prefill", "drafter"])
+def test_probes_and_deadlines_leave_room_for_loading_and_draining(render, name):
+    objects = render(*EVERYTHING, "drainSeconds=900", "model.loadSeconds=2001")
+    deployment, container = objects["Deployment", name], container_of(objects, name)
+    probes = {kind: container[f"{kind}Probe"] for kind in ("startup", "readiness", "liveness")}
+    assert all(probe["timeoutSeconds"] >= 5 for probe in probes.values())
+    assert probes["startup"]["periodSeconds"] * probes["startup"]["failureThreshold"] >= 2001
+    assert probes["startup"]["grpc"]["service"] == probes["liveness"]["grpc"]["service"] == "liveness"
+    before = container["lifecycle"]["preStop"]["sleep"]["seconds"] if "lifecycle" in container else 0
+    grace = pod_of(deployment)["spec"]["terminationGracePeriodSeconds"]
+    assert flags_of(container)["--drain-timeout"] == "900" and grace > before + 900
+    assert deployment["spec"]["progressDeadlineSeconds"] > grace + 2001
+    assert objects["PodDisruptionBudget", name]["spec"]["selector"] == deployment["spec"]["selector"]
+
+
+def test_service_links_are_off_and_would_do_no_harm(render, target):
+    for pod in pods_of(render(*EVERYTHING)):
+        assert pod["spec"]["enableServiceLinks"] is False
+        assert pod["spec"]["containers"][0]["securityContext"]["readOnlyRootFilesystem"]
+    names = ("FOREDRAFT_PORT", "FOREDRAFT_REDIS_PORT", "FOREDRAFT_ROUTER_PORT", "REDIS_PORT")
+    links = dict.fromkeys(names, "tcp://127.0.0.1:1")
+    with Role("verifier", target, "--port=0", "--threads=1", "--device=cpu", env=links) as verifier:
+        assert is_serving(verifier.address)
+
+
+def test_every_selector_names_the_release(render):
+    objects = render(*EVERYTHING, "verifier.podLabels.app\\.kubernetes\\.io/instance=x", release="other")
+    selectors = [
+        one["spec"][key]
+        for one in objects.values()
+        for key in ("selector", "podSelector")
+        if key in one.get("spec", ())
+    ]
+    labels = [
+        *(one.get("matchLabels", one) for one in selectors),
+        *(one["metadata"]["labels"] for one in pods_of(objects)),
+    ]
+    assert len(selectors) > 15
+    assert {(one["app.kubernetes.io/name"], one["app.kubernetes.io/instance"]) for one in labels} == {
+        ("foredraft", "other")
+    }
+
+
+def test_only_the_releases_own_pods_reach_the_internal_ports(render):
+    objects = render(MODEL, "networkPolicy.scrapers[0].ipBlock.cidr=10.1.0.0/16")
+    internal, clients = (objects["NetworkPolicy", name]["spec"] for name in ("internal", "clients"))
+    ours, scrapers = internal["ingress"]
+    assert "ports" not in ours
+    assert [peer["podSelector"]["matchLabels"] for peer in ours["from"]] == [
+        internal["podSelector"]["matchLabels"]
+    ]
+    assert [one["port"] for one in scrapers["ports"]] == [8000]
+    assert clients["podSelector"] == objects["Deployment", "router"]["spec"]["selector"]
+    assert [one["port"] for rule in clients["ingress"] for one in rule["ports"]] == [50051, 8000]
+
+
+@pytest.mark.parametrize(
+    ("settings", "scalers"),
+    [
+        ((), {"Lease", "HorizontalPodAutoscaler"}),
+        (KEDA, {"ScaledObject", "HorizontalPodAutoscaler"}),
+        (("autoscaling.mode=off",), set()),
+        (("autoscaling.mode=false",), set()),
+    ],
+)
+def test_a_replica_count_has_one_owner(render, settings, scalers):
+    objects = render(*EVERYTHING, *settings)
+    assert {kind for kind, _ in objects} & {"Lease", "HorizontalPodAutoscaler", "ScaledObject"} == scalers
+    for name in ("router", "verifier", "prefill", "drafter"):
+        assert ("replicas" in objects["Deployment", name]["spec"]) == (not scalers)
+
+
+def test_every_query_is_scoped_to_the_release(render):
+    objects = render(*EVERYTHING, *KEDA, flags=["--namespace=prod"])
+    (dashboard,) = objects["ConfigMap", "monitoring"]["data"].values()
+    queries = [
+        *(target["expr"] for panel in json.loads(dashboard)["panels"] for target in panel["targets"]),
+        *(rule["expr"] for rule in objects["PrometheusRule", "monitoring"]["spec"]["groups"][0]["rules"]),
+        *(
+            trigger["metadata"]["query"]
+            for pool in ("verifier", "prefill", "drafter")
+            for trigger in objects["ScaledObject", pool]["spec"]["triggers"]
+        ),
+    ]
+    for query in queries:
+        assert query.count('{namespace="prod",service="chat-metrics"') == query.count("foredraft_") > 0
+        assert "$" not in query
+    watched = objects["ServiceMonitor", "monitoring"]["spec"]["selector"]["matchLabels"]
+    assert watched.items() <= objects["Service", "metrics"]["metadata"]["labels"].items()

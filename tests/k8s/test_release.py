@@ -1,0 +1,158 @@
+"""A release's life on a real control plane, with each pod a real process."""
+
+import re
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+import httpx
+import psutil
+import pytest
+from prometheus_client.parser import text_string_to_metric_families
+
+from support.control_plane import CHART
+from support.release import POD_FLAGS, Load, Release, paced
+from support.rig import Rig
+
+PROMPT, RULES = [5, 6, 7], {"temperature": 1, "seed": 11}
+SUFFIXES = {"counter": ["_total"], "histogram": ["_bucket", "_sum", "_count"], "gauge": [""]}
+pytestmark = pytest.mark.timeout(900)
+
+
+def ask(client, tokens=24):
+    return client.generate(PROMPT, max_tokens=tokens, ignore_eos=True, **RULES)
+
+
+def plain(folder, tokens=24):
+    return Rig(folder, k=0).generate(PROMPT, tokens, **RULES).tokens
+
+
+def publish(models, source, commit):
+    """Moves the branch `main` of acme/tiny, in a Hugging Face cache that pods read offline."""
+    repository = models / "hub/models--acme--tiny"
+    shutil.copytree(models / source, repository / "snapshots" / commit)
+    (repository / "refs").mkdir(exist_ok=True)
+    (repository / "refs/main").write_text(commit)
+
+
+def assert_monitored_metrics_exist(release):
+    served = set()
+    for component in ("router", "verifier", "drafter"):
+        text = httpx.get(f"http://{release.pods(component)[0].host}:8000/metrics", trust_env=False).text
+        for family in text_string_to_metric_families(text):
+            served |= {family.name + suffix for suffix in SUFFIXES[family.type]}
+    for file in ("alerts", "panels", "keda"):
+        queried = set(re.findall(r"foredraft_\w+", (CHART / f"monitoring/{file}.yaml").read_text()))
+        assert queried and queried <= served
+
+
+def assert_keeps_to_loopback(kubelet):
+    started = [*kubelet.plane.processes.values(), *(pod.popen for pod in kubelet.selected({}) if pod.ready)]
+    sockets = [one for process in started for one in psutil.Process(process.pid).net_connections()]
+    hosts = {end.ip.removeprefix("::ffff:") for one in sockets for end in (one.laddr, one.raddr) if end}
+    assert hosts and all(host.startswith("127.") for host in hosts)
+
+
+def leftovers(release):
+    plane, found = release.kubelet.plane, []
+    groups = [
+        f"/apis/{one['preferredVersion']['groupVersion']}" for one in plane.http.get("/apis").json()["groups"]
+    ]
+    for group in ("/api/v1", *groups):
+        for kind in plane.http.get(group).json()["resources"]:
+            if kind["namespaced"] and "list" in kind["verbs"] and kind["name"] != "events":
+                listed = plane.http.get(
+                    f"{group}/namespaces/{release.kubelet.namespace}/{kind['name']}"
+                ).json()
+                found += [f"{kind['name']}/{item['metadata']['name']}" for item in listed["items"]]
+    return found
+
+
+def test_install_upgrade_under_load_and_uninstall(release, kubelet, models):
+    publish(models, "first", "a" * 40)
+    notes = release.apply(
+        model={"name": "acme/tiny"},
+        draftModel={"name": "/models/first"},
+        verifier={"env": paced(0.02), "args": [*POD_FLAGS, "--draft-tokens=2"]},
+    )
+    assert "port-forward service/chat-router" in notes
+    release.settle()
+    with release.client() as client:
+        release.wait(lambda: ask(client).speculation.accepted > 8)
+        assert "Phase:          Succeeded" in release.helm("test")
+        assert release.metrics(release.pods("verifier")[0])("redis_up") == 1
+        assert_monitored_metrics_exist(release)
+        assert_keeps_to_loopback(kubelet)
+        listing = httpx.get(f"http://{release.host}:8000/v1/models", trust_env=False)
+        assert (listing.json()["data"][0]["id"], listing.headers["connection"]) == ("acme/tiny", "close")
+
+        publish(models, "second", "b" * 40)
+        old = [release.pods(component)[0] for component in ("router", "verifier", "drafter")]
+        secrets = release.get("secrets/chat-secrets")["data"]
+        with Load(partial(ask, client)) as load:
+            stream = client.stream(PROMPT, max_tokens=60_000, ignore_eos=True, **RULES)
+            received = list(next(stream).token_ids)
+            release.apply(drainSeconds=500)
+            while not (old[1].ended and old[2].ended and '"draining"' in old[0].output):
+                received += next(stream).token_ids
+            # The router has had its SIGTERM, and stays for this stream alone.
+            for _ in range(50):
+                received += next(stream).token_ids
+            assert not old[0].ended
+            stream.close()
+            release.settle()
+            count = len(load.answers)
+            release.wait(lambda: len(load.answers) > count + 2)
+    assert [pod.exit_codes for pod in old] == [[0]] * 3
+    # The new pods kept to the commit, though the branch had moved.
+    assert {tuple(answer.token_ids) for answer in load.answers} == {tuple(plain(models / "first"))}
+    assert received[:500] == plain(models / "first", min(500, len(received)))
+    assert release.get("secrets/chat-secrets")["data"] == secrets
+
+    release.helm("uninstall")
+    release.wait(lambda: all(pod.ended for pod in kubelet.selected({})))
+    release.wait(lambda: leftovers(release) == ["serviceaccounts/default"], 60)
+
+
+@pytest.mark.full
+def test_a_change_of_model_and_its_rollback_need_no_spare_gpu_and_fail_no_request(release, kubelet, models):
+    kubelet.gpus = 2
+    release.apply(
+        verifier={"replicas": 2, "env": paced(0.02)},
+        draftModel={"name": "/models/first"},
+        drafter={"device": "cpu"},
+    )
+    release.settle()
+    with release.client() as client, Load(partial(ask, client, 60)) as load:
+        release.apply(model={"name": "/models/second"}, draftModel={"name": "/models/second"})
+        release.settle()
+        assert ask(client).model == "/models/second"
+        release.helm("rollback")
+        release.settle()
+        assert ask(client).model == "/models/first"
+    assert {(answer.model, *answer.token_ids) for answer in load.answers} == {
+        (f"/models/{name}", *plain(models / name, 60)) for name in ("first", "second")
+    }
+
+
+@pytest.mark.full
+def test_two_releases_do_not_meet_and_one_clients_load_spreads_over_new_routers(release, kubelet, tmp_path):
+    other = Release(kubelet, "other", tmp_path)
+    for one in (release, other):
+        one.apply(verifier={"env": paced(0.02)})
+    for one in (release, other):
+        one.settle()
+        with one.client() as client:
+            hosts = [member.address.partition(":")[0] for member in client.status().members]
+        assert hosts == [one.pods("router")[0].host, one.pods("verifier")[0].host]
+    assert release.get("secrets/chat-secrets")["data"] != other.get("secrets/other-secrets")["data"]
+    other.helm("uninstall")
+
+    with release.client() as client, Load(partial(ask, client, 4)), ThreadPoolExecutor(1) as pool:
+        # It outlasts the connection's age several times.
+        long = pool.submit(ask, client, 300)
+        release.apply(router={"replicas": 3})
+        release.settle()
+        routers = release.pods("router")
+        release.wait(lambda: all(release.metrics(one)("requests_total", outcome="ok") > 5 for one in routers))
+        assert len(routers) == 3 and len(long.result(240).token_ids) == 300
