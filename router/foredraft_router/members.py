@@ -27,14 +27,9 @@ class Members:
         self._tokenizer_hash = tokenizer_hash
         self._peers: dict[tuple[int, str], Peer] = {}
         self._polls: dict[Peer, asyncio.Task[NoReturn]] = {}
-
-    @property
-    def verifiers(self) -> list[Peer]:
-        return [peer for peer in self._peers.values() if peer.role == generation_pb2.ROLE_VERIFIER]
-
-    @property
-    def drafters(self) -> list[Peer]:
-        return [peer for peer in self._peers.values() if peer.role == generation_pb2.ROLE_DRAFTER]
+        # Replaced, never changed, so that a caller may hold one across an await.
+        self.verifiers: list[Peer] = []
+        self.drafters: list[Peer] = []
 
     @property
     def peers(self) -> list[Peer]:
@@ -53,6 +48,14 @@ class Members:
                 reason="NO_VERIFIER",
             )
         return [peer for peer in self.verifiers if not peer.problem and not peer.description.prefill_only]
+
+    def add(self, peer: Peer) -> None:
+        self._peers[peer.role, peer.address] = peer
+        self._sort_by_role()
+
+    def remove(self, peer: Peer) -> None:
+        del self._peers[peer.role, peer.address]
+        self._sort_by_role()
 
     async def refresh(self) -> None:
         # Shielded from a channel that closes meanwhile, which gRPC reports as a cancellation.
@@ -83,7 +86,7 @@ class Members:
                     listed.setdefault((listing.role, listing.address), listing)
         for place, listing in listed.items():
             if place not in self._peers:
-                peer = self._peers[place] = Peer(listing, self._tokenizer_hash, self.switches)
+                self.add(peer := Peer(listing, self._tokenizer_hash, self.switches))
                 self._polls[peer] = asyncio.create_task(self._poll(peer))
         for place, peer in list(self._peers.items()):
             if None not in readings and place not in listed and not peer.answers and not peer.assigned:
@@ -96,6 +99,11 @@ class Members:
             await asyncio.sleep(_POLL_SECONDS_WHILE_DOWN if peer.problem else _POLL_SECONDS)
 
     async def _drop(self, peer: Peer) -> None:
-        del self._peers[peer.role, peer.address]
+        self.remove(peer)
         self._polls.pop(peer).cancel()
         await peer.channel.close()
+
+    def _sort_by_role(self) -> None:
+        self.verifiers, self.drafters = (
+            [peer for peer in self._peers.values() if peer.role == role] for role in _ROLES
+        )

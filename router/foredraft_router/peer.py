@@ -1,6 +1,10 @@
 """One verifier or drafter, as a router knows it."""
 
 import logging
+import time
+from collections.abc import Callable
+from functools import cached_property
+from typing import TYPE_CHECKING
 
 import grpc
 
@@ -8,10 +12,13 @@ from foredraft import rpc
 from foredraft.errors import SetupError
 from foredraft.membership import Listing
 from foredraft.switches import Switches
-from foredraft_kv import BLOCK_SIZE
 from foredraft_proto.internal import member_pb2, member_pb2_grpc, verifier_pb2_grpc
 from foredraft_proto.v1 import generation_pb2
 from foredraft_router.prefix_index import Prefix, PrefixIndex
+
+if TYPE_CHECKING:
+    from foredraft_proto.internal.member_pb2_grpc import MemberServiceAsyncStub
+    from foredraft_proto.internal.verifier_pb2_grpc import VerifierServiceAsyncStub
 
 _log = logging.getLogger(__name__)
 _DESCRIBE_SECONDS = 3.0
@@ -19,21 +26,41 @@ _NOT_ASKED = "it has not answered yet"
 
 
 class Peer:
-    def __init__(self, listing: Listing, tokenizer_hash: str, switches: Switches) -> None:
+    """It connects on first use, so a simulation can feed it descriptions instead."""
+
+    def __init__(
+        self,
+        listing: Listing,
+        tokenizer_hash: str,
+        switches: Switches,
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
         self.role, self.address, self._deployment = listing
-        self.channel = grpc.aio.insecure_channel(self.address, options=rpc.CHANNEL_OPTIONS)
-        self.verifier_stub = verifier_pb2_grpc.VerifierServiceStub(self.channel)
         self.description = member_pb2.DescribeResponse()
         self.problem = _NOT_ASKED
         # Whether its last answer was one of this cluster's, and whether the last question timed out.
         self.answers = self.frozen = False
         # The choices that this router has under way there.
         self.assigned = 0
-        self._assigned_when_described = 0
-        self._prefixes = PrefixIndex()
+        # Copied from the description, whose fields are slow to read for each pod and request.
+        self.cache_fingerprint = ""
+        self._of_other_routers = self._backlog = 0
+        self._clock = clock
+        self._prefixes = PrefixIndex(clock)
         self._tokenizer_hash = tokenizer_hash
         self._switches = switches
-        self._stub = member_pb2_grpc.MemberServiceStub(self.channel)
+
+    @cached_property
+    def channel(self) -> grpc.aio.Channel:
+        return grpc.aio.insecure_channel(self.address, options=rpc.CHANNEL_OPTIONS)
+
+    @cached_property
+    def verifier_stub(self) -> "VerifierServiceAsyncStub":
+        return verifier_pb2_grpc.VerifierServiceStub(self.channel)
+
+    @cached_property
+    def _stub(self) -> "MemberServiceAsyncStub":
+        return member_pb2_grpc.MemberServiceStub(self.channel)
 
     def __str__(self) -> str:
         return f"the {rpc.role_name(self.role)} at {self.address}"
@@ -54,13 +81,19 @@ class Peer:
     @property
     def load(self) -> int:
         """This router's choices there, and those of other routers as last reported."""
-        return self.assigned + max(0, self.description.member.running - self._assigned_when_described)
+        return self.assigned + self._of_other_routers
+
+    @property
+    def backlog(self) -> int:
+        """Tokens that await computation: as last reported, and those sent since, unless all has ended."""
+        return self._backlog if self.assigned or self._of_other_routers else 0
 
     def cached_tokens(self, prefix: Prefix) -> int:
-        return self._prefixes.count(prefix.keys(self.description.cache_fingerprint)) * BLOCK_SIZE
+        return self._prefixes.count(prefix.keys(self.cache_fingerprint)) * prefix.block_size
 
     def expect(self, prefix: Prefix) -> None:
-        self._prefixes.expect(prefix.keys(self.description.cache_fingerprint))
+        self._backlog = self.backlog + prefix.length - self.cached_tokens(prefix)
+        self._prefixes.expect(prefix.keys(self.cache_fingerprint))
 
     async def refresh(self) -> None:
         question = member_pb2.DescribeRequest(
@@ -77,7 +110,7 @@ class Peer:
         except SetupError as error:
             self._forget(str(error))
         else:
-            self._take(description)
+            self.take(description)
 
     def set_problem(self, problem: str) -> None:
         if problem and problem != self.problem:
@@ -93,18 +126,24 @@ class Peer:
         member.ready, member.problem = not self.problem, self.problem
         return member
 
-    def _take(self, description: member_pb2.DescribeResponse) -> None:
+    def take(self, description: member_pb2.DescribeResponse) -> None:
         if description.instance_id != self.description.instance_id:
-            self._prefixes = PrefixIndex()
+            self._prefixes = PrefixIndex(self._clock)
         self._prefixes.take(description.prefixes)
         description.ClearField("prefixes")
         self._switches.merge(description.switches)
-        self.description, self._assigned_when_described = description, self.assigned
+        self._describe_as(description)
         self.answers, self.frozen = True, False
         self.set_problem(description.member.problem)
 
+    def _describe_as(self, description: member_pb2.DescribeResponse) -> None:
+        self.description = description
+        self._backlog, self.cache_fingerprint = description.load.backlog_tokens, description.cache_fingerprint
+        self._of_other_routers = max(0, description.member.running - self.assigned)
+
     def _forget(self, problem: str) -> None:
-        self.description, self._prefixes = member_pb2.DescribeResponse(), PrefixIndex()
+        self._describe_as(member_pb2.DescribeResponse())
+        self._prefixes = PrefixIndex(self._clock)
         self.answers = self.frozen = False
         self.set_problem(problem)
 

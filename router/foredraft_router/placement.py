@@ -4,44 +4,55 @@ import random
 from collections.abc import Sequence
 
 from foredraft.switches import TRANSFER
+from foredraft_proto.v1 import generation_pb2
 from foredraft_router.members import Members
 from foredraft_router.peer import Peer
 from foredraft_router.prefix_index import Prefix
 
 # A request's work besides its prompt, in prompt tokens.
 _ANSWER_TOKENS = 256
+# Prompts are read in turn, so another request slows that by only this much.
+_READING_DRAG = 1 / 16
 # What fetching a token is taken to cost, against computing it.
 _FETCH_SHARE = 0.125
 # Fewer new tokens than one step's worth are not worth a hand-over.
 _MIN_PREFILL_TOKENS = 256
+# Every running request asks for a better drafter many times a second, so each time it sees only a few.
+_DRAFTERS_COMPARED = 8
 
 
 class Placement:
-    def __init__(self, members: Members) -> None:
+    def __init__(self, members: Members, seed: int | None = None) -> None:
         self._members = members
+        self._draw = random.Random(seed).random
 
     def best(self, candidates: Sequence[Peer], prefix: Prefix) -> Peer:
-        """The least work for this request, times the requests that would share the pod."""
-        pool = self._pool(candidates[0])
-        cached = {peer: peer.cached_tokens(prefix) for peer in {*pool, *candidates}}
+        """The quickest to read its backlog and this prompt, and to answer beside its other requests."""
+        if len(candidates) == 1:
+            return candidates[0]
+        cached = {
+            peer: tokens for peer in self._pool(candidates[0]) if (tokens := peer.cached_tokens(prefix))
+        }
+        transfers = self._members.switches.is_on(TRANSFER)
         fetchable: dict[str, int] = {}
         for peer, tokens in cached.items():
-            if peer.description.uses_redis or self._members.switches.is_on(TRANSFER):
-                fingerprint = peer.description.cache_fingerprint
-                fetchable[fingerprint] = max(fetchable.get(fingerprint, 0), tokens)
+            if tokens > fetchable.get(peer.cache_fingerprint, 0) and (
+                transfers or peer.description.uses_redis
+            ):
+                fetchable[peer.cache_fingerprint] = tokens
 
         def cost(peer: Peer) -> tuple[float, float]:
-            fetched = max(0, fetchable.get(peer.description.cache_fingerprint, 0) - cached[peer])
-            work = _ANSWER_TOKENS + prefix.length - cached[peer] - (1 - _FETCH_SHARE) * fetched
+            own = cached.get(peer, 0)
+            fetched = max(0, fetchable.get(peer.cache_fingerprint, 0) - own)
+            reading, load = peer.backlog + prefix.length - own - (1 - _FETCH_SHARE) * fetched, peer.load
             # Ties are drawn, or every router would choose the same pod.
-            return work * (1 + peer.load), random.random()
+            return reading * (1 + _READING_DRAG * load) + _ANSWER_TOKENS * (1 + load), self._draw()
 
         return min(candidates, key=cost)
 
     def kv_source(self, chosen: Peer, prefix: Prefix) -> str:
         """The address of the pod that has the most of the prefix, if that is more than `chosen` has."""
-        fingerprint = chosen.description.cache_fingerprint
-        alike = [peer for peer in self._pool(chosen) if peer.description.cache_fingerprint == fingerprint]
+        alike = [peer for peer in self._pool(chosen) if peer.cache_fingerprint == chosen.cache_fingerprint]
         source = max([chosen, *alike], key=lambda peer: peer.cached_tokens(prefix))
         return "" if source is chosen else source.address
 
@@ -69,7 +80,11 @@ class Placement:
 
         Each router evens out its own share, so that routers never undo each other's moves.
         """
-        ready = (peer for peer in self._members.drafters if not peer.problem)
+        drafters = self._members.drafters
+        if current and not current.problem and len(drafters) > _DRAFTERS_COMPARED:
+            first = int(self._draw() * len(drafters))
+            drafters = [drafters[first - back] for back in range(_DRAFTERS_COMPARED)]
+        ready = (peer for peer in drafters if not peer.problem)
         emptiest = min(ready, key=lambda peer: (peer.assigned, peer.load), default=None)
         if emptiest and current and not current.problem:
             return emptiest if current.assigned > 1.25 * emptiest.assigned + 1 else None
@@ -77,4 +92,6 @@ class Placement:
 
     def _pool(self, example: Peer) -> list[Peer]:
         """The pods of the same role that could send blocks."""
-        return [peer for peer in self._members.peers if peer.role == example.role and peer.answers]
+        members = self._members
+        pool = members.drafters if example.role == generation_pb2.ROLE_DRAFTER else members.verifiers
+        return [peer for peer in pool if peer.answers]

@@ -1,9 +1,9 @@
 """Which blocks one pod is thought to have cached. Only ever a hint."""
 
-import itertools
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
+from foredraft_kv import BLOCK_SIZE
 from foredraft_kv.keys import chain_keys, reusable_length, root_key, short_key
 from foredraft_proto.internal import member_pb2
 
@@ -13,6 +13,8 @@ _EXPECTATION_SECONDS = 5.0
 
 class Prefix:
     """A sequence's blocks, under each fingerprint that is asked for."""
+
+    block_size = BLOCK_SIZE
 
     def __init__(self, tokens: Sequence[int], cache_scope: bytes) -> None:
         self.length = len(tokens)
@@ -30,8 +32,9 @@ class Prefix:
 class PrefixIndex:
     """It follows one process. A new process at the same address gets a new index."""
 
-    def __init__(self) -> None:
+    def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
         self.cursor = 0
+        self._clock = clock
         self._reported: set[int] = set()
         self._expected_until: dict[int, float] = {}
 
@@ -43,13 +46,16 @@ class PrefixIndex:
             self._reported.difference_update(news.removed)
             self._reported.update(news.added)
             self.cursor = news.until
-        now = time.monotonic()
+        now = self._clock()
         self._expected_until = {key: until for key, until in self._expected_until.items() if until > now}
 
     def expect(self, keys: Sequence[int]) -> None:
-        self._expected_until |= dict.fromkeys(keys, time.monotonic() + _EXPECTATION_SECONDS)
+        self._expected_until |= dict.fromkeys(keys, self._clock() + _EXPECTATION_SECONDS)
 
     def count(self, keys: Sequence[int]) -> int:
         """How many of the keys, from the first, the pod has."""
-        known = itertools.takewhile(lambda key: key in self._reported or key in self._expected_until, keys)
-        return sum(1 for _ in known)
+        reported, expected = self._reported, self._expected_until
+        for count, key in enumerate(keys):
+            if key not in reported and key not in expected:
+                return count
+        return len(keys)

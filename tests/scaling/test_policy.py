@@ -103,6 +103,14 @@ def test_a_burst_that_would_miss_the_first_token_target_adds_verifiers():
     assert after_burst(2) > after_burst(30) == 1
 
 
+def test_a_burst_that_the_pool_copes_with_keeps_its_pods_and_adds_none():
+    cluster = Cluster(verifiers=2)
+    for _ in range(5):
+        cluster.run(30)
+        cluster.run(1, backlog=110_000)
+    assert set(cluster.counts) == {(2, 1)}
+
+
 def test_a_token_target_that_an_idle_pod_would_miss_adds_nothing():
     assert Cluster(token_seconds=0.001).run(30) == (1, 1)
 

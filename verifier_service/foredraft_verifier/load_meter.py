@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from foredraft_proto.internal import member_pb2
 
 # A row is cheap if a guess with this chance of acceptance would pay for it.
-CHEAP_ROW_PRICE = 0.5
+_CHEAP_ROW_PRICE = 0.5
 
 
 class LoadMeter:
@@ -38,8 +38,10 @@ class LoadMeter:
         totals.turn_tokens += tokens
         totals.draft_gain_tokens += draft_gain
 
-    def count_drafting(self, requests: int, row_prices: Sequence[float], drafted: int, waited: float) -> None:
-        totals = self.totals
-        totals.draftable_turns += max(drafted, min(requests, bisect.bisect(row_prices, CHEAP_ROW_PRICE)))
-        totals.drafted_turns += drafted
-        totals.draft_wait_seconds += waited
+    def count_drafting(
+        self, requests: int, row_prices: Sequence[float], drafted: int, waited: float, steps: int = 1
+    ) -> None:
+        totals, cheap_rows = self.totals, bisect.bisect(row_prices, _CHEAP_ROW_PRICE)
+        totals.draftable_turns += steps * max(drafted, min(requests, cheap_rows))
+        totals.drafted_turns += steps * drafted
+        totals.draft_wait_seconds += steps * waited

@@ -42,7 +42,7 @@ class Governor:
             )
         at, peak = self._peaks[0]
         if peak > wanted:
-            why += f", and {peak} were called for {now - at:.0f} s ago"
+            why += f", after needing {peak} only {now - at:.0f} s ago"
         return self._within_bounds(min(peak, state.desired), state, why)
 
     def _remember(self, now: float, replicas: int) -> None:

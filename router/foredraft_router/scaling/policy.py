@@ -27,6 +27,8 @@ class Policy:
         hold_seconds = max(settings.scale_down_seconds, settings.loading_seconds)
         self._governors = {pool: Governor(bounds, hold_seconds) for pool, bounds in pools.items() if bounds}
         self._histories = {pool: History(settings.window_seconds) for pool in Pool}
+        # Drafters that are short cost only speed, so they ignore work that ends before a pod could load.
+        self._histories[Pool.DRAFTER] = History(max(settings.window_seconds, settings.loading_seconds))
         self._drafter_need = DrafterNeed(settings)
 
     def decide(self, now: float, pools: Mapping[Pool, PoolState]) -> dict[Pool, Decision]:
@@ -42,7 +44,7 @@ class Policy:
                 if not known[pool] and (state.ready or pool != Pool.DRAFTER):
                     count = governor.hold(now, state, _explain_silence(state))
                 elif pool != Pool.DRAFTER:
-                    count = governor.follow(now, state, verifier_need(history, self._settings))
+                    count = governor.follow(now, state, verifier_need(history, self._settings, state.desired))
                 elif not known[Pool.VERIFIER]:
                     count = governor.hold(now, state, "there is no data from the verifiers")
                 else:

@@ -10,11 +10,11 @@ from foredraft_router.scaling.state import Need
 _LEAST_UTILIZATION = 0.15
 
 
-def verifier_need(history: History, settings: ScalingSettings) -> Need:
+def verifier_need(history: History, settings: ScalingSettings, desired: int) -> Need:
     places, kv = history.mean("places_wanted"), history.mean("kv_wanted")
     return max(
         _for_work(history, settings),
-        _for_bursts(history, settings),
+        _for_bursts(history, settings, desired),
         _for_token_time(history, settings),
         Need(
             places / settings.utilization,
@@ -34,10 +34,11 @@ def _for_work(history: History, settings: ScalingSettings) -> Need:
     )
 
 
-def _for_bursts(history: History, settings: ScalingSettings) -> Need:
+def _for_bursts(history: History, settings: ScalingSettings, desired: int) -> Need:
     """Enough to have finished what arrived in any stretch up to now, within the target after its end.
 
-    New pods come too late for this burst. They are for the next one.
+    New pods come too late for this burst. They are for the next one. So a burst that the pool copes with
+    keeps its pods, and only one that it does not cope with adds any.
     """
     row_seconds, target = history.ratio("work_seconds", "rows"), settings.first_token_seconds
     pods = arrived = seconds = worst_arrived = worst_seconds = 0.0
@@ -47,7 +48,7 @@ def _for_bursts(history: History, settings: ScalingSettings) -> Need:
         if arrived / (seconds + target) > pods:
             pods, worst_arrived, worst_seconds = arrived / (seconds + target), arrived, seconds
     return Need(
-        pods / settings.utilization,
+        pods / settings.utilization if pods > desired else min(desired, pods / settings.utilization),
         f"{worst_arrived:.1f} s of work arrived within {worst_seconds:.0f} s, for a first-token target of "
         f"{target:g} s",
     )
