@@ -12,6 +12,7 @@ from foredraft.errors import ForedraftError
 from foredraft_cli import autoscaler, calls, chat, controls, prepare, roles, serve, status
 from foredraft_cli.bench import command as bench
 from foredraft_cli.doctor import command as doctor
+from foredraft_cli.simulate import command as simulate
 
 app = typer.Typer(
     no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None
@@ -24,6 +25,7 @@ for _command in (
     controls.cancel,
     controls.switch,
     bench.bench,
+    simulate.simulate,
     roles.router,
     roles.drafter,
     roles.verifier,

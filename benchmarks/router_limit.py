@@ -1,0 +1,181 @@
+"""Measures what one router can carry: a real `foredraft router` between instant verifiers and bare clients.
+
+The verifiers run no model. Each stream gets one token a message, the router's worst case.
+Usage: router_limit.py [MODEL] [--seconds 8]. Only the model's tokenizer is read.
+"""
+
+import argparse
+import asyncio
+import re
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import grpc
+import psutil
+
+from foredraft import rpc
+from foredraft.model_files import locate, tokenizer_hash
+from foredraft_cli.display import print_table
+from foredraft_proto.internal import member_pb2, member_pb2_grpc, verifier_pb2, verifier_pb2_grpc
+from foredraft_proto.v1 import generation_pb2, generation_pb2_grpc
+
+VERIFIERS = 4
+CONNECTIONS = 8
+OPENED_PER_SECOND = 250
+START_SECONDS = 120
+# Printable ASCII in byte-level vocabularies, so that every token has text.
+FIRST_TOKEN, TOKENS = 40, 50
+HEADINGS = (
+    "LOAD",
+    "OPEN STREAMS",
+    "STREAMS/s",
+    "TOKENS/s",
+    "ROUTER CPU %",
+    "STREAMS/CPU-s",
+    "TOKENS/CPU-s",
+    "MB",
+)
+
+
+@dataclass(frozen=True)
+class Load:
+    name: str
+    streams: int
+    prompt_tokens: int
+    output_tokens: int
+    # Between a stream's tokens.
+    pause: float = 0.0
+
+
+LOADS = (
+    Load("1,000-token prompts, 1-token answers", 64, 1000, 1),
+    Load("256-token answers", 64, 100, 256),
+    Load("1,000 streams, 2 tokens/s each", 1000, 100, 1000, 0.5),
+)
+
+
+class InstantVerifier(member_pb2_grpc.MemberServiceServicer, verifier_pb2_grpc.VerifierServiceServicer):
+    def __init__(self, tokenizer: str) -> None:
+        self.pause, self.running = 0.0, 0
+        self._tokenizer = tokenizer
+
+    async def Describe(self, request: Any, context: Any) -> member_pb2.DescribeResponse:
+        role = generation_pb2.ROLE_VERIFIER
+        return member_pb2.DescribeResponse(
+            versions=rpc.VERSIONS,
+            member=generation_pb2.Member(role=role, ready=True, fingerprint="instant", running=self.running),
+            instance_id=str(id(self)),
+            tokenizer_hash=self._tokenizer,
+            vocab_size=FIRST_TOKEN + TOKENS,
+            context_length=8192,
+        )
+
+    async def Decode(self, request: verifier_pb2.DecodeRequest, context: Any) -> None:
+        self.running += 1
+        try:
+            await context.write(verifier_pb2.DecodeResponse())
+            for index in range(request.max_tokens):
+                response = verifier_pb2.DecodeResponse(token_ids=[FIRST_TOKEN + index % TOKENS])
+                if index + 1 == request.max_tokens:
+                    response.finish_reason = generation_pb2.FINISH_REASON_LENGTH
+                await context.write(response)
+                if self.pause:
+                    await asyncio.sleep(self.pause)
+        finally:
+            self.running -= 1
+
+
+@asynccontextmanager
+async def router_before(
+    verifiers: list[InstantVerifier], model: str
+) -> AsyncIterator[tuple[str, psutil.Process]]:
+    servers, command = (
+        [],
+        [sys.executable, "-m", "foredraft_cli", "router", model, "--port=0", "--http-port=0"],
+    )
+    for verifier in verifiers:
+        servers.append(
+            server := grpc.aio.server(options=[("grpc.http2.min_ping_interval_without_data_ms", 5000)])
+        )
+        member_pb2_grpc.add_MemberServiceServicer_to_server(verifier, server)
+        verifier_pb2_grpc.add_VerifierServiceServicer_to_server(verifier, server)
+        command.append(f"--verifier=127.0.0.1:{server.add_insecure_port('127.0.0.1:0')}")
+        await server.start()
+    with tempfile.NamedTemporaryFile() as log, subprocess.Popen(command, stdout=log, stderr=log) as router:
+        try:
+            async with asyncio.timeout(START_SECONDS):
+                while not (found := re.search(r"listening on (\S+) ", output := Path(log.name).read_text())):
+                    if router.poll() is not None:
+                        sys.exit(f"the router ended:\n{output}")
+                    await asyncio.sleep(0.1)
+            yield found[1], psutil.Process(router.pid)
+        finally:
+            router.kill()
+            await asyncio.gather(*(server.stop(0) for server in servers))
+
+
+async def measure(load: Load, address: str, router: psutil.Process, seconds: float) -> tuple[str, ...]:
+    """Any failed stream ends the benchmark."""
+    channels = [grpc.aio.insecure_channel(address, options=rpc.CHANNEL_OPTIONS) for _ in range(CONNECTIONS)]
+    streams = tokens = 0
+    answered: set[int] = set()
+
+    async def call_again_and_again(number: int) -> None:
+        nonlocal streams, tokens
+        stub = generation_pb2_grpc.GenerationServiceStub(channels[number % CONNECTIONS])
+        request = generation_pb2.GenerateRequest()
+        request.token_ids.ids.extend(FIRST_TOKEN + (number + at) % TOKENS for at in range(load.prompt_tokens))
+        request.stopping.max_tokens = load.output_tokens
+        await asyncio.sleep(number / OPENED_PER_SECOND)
+        while True:
+            async for event in stub.GenerateStream(
+                request, timeout=START_SECONDS + seconds, wait_for_ready=True
+            ):
+                if count := len(event.chunk.token_ids):
+                    tokens += count
+                    answered.add(number)
+            streams += 1
+
+    def read() -> tuple[float, ...]:
+        return time.monotonic(), sum(router.cpu_times()[:2]), streams, tokens
+
+    async with asyncio.TaskGroup() as group:
+        callers = [group.create_task(call_again_and_again(number)) for number in range(load.streams)]
+        async with asyncio.timeout(START_SECONDS):
+            while len(answered) < load.streams:
+                await asyncio.sleep(0.1)
+        before = read()
+        answered.clear()
+        await asyncio.sleep(seconds)
+        wall, cpu, ended, got = (now - then for now, then in zip(read(), before, strict=True))
+        row = (len(answered), ended / wall, got / wall, 100 * cpu / wall, ended / cpu, got / cpu)
+        megabytes = router.memory_info().rss / 1e6
+        for caller in callers:
+            caller.cancel()
+    await asyncio.gather(*(channel.close() for channel in channels))
+    return load.name, *(f"{value:,.0f}" for value in (*row, megabytes))
+
+
+async def main(model: str, seconds: float) -> None:
+    tokenizer = tokenizer_hash(locate(model, weights=False))
+    verifiers, rows = [InstantVerifier(tokenizer) for _ in range(VERIFIERS)], []
+    async with router_before(verifiers, model) as (address, router):
+        for load in LOADS:
+            for verifier in verifiers:
+                verifier.pause = load.pause
+            rows.append(await measure(load, address, router, seconds))
+    print_table([HEADINGS, *rows])
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--seconds", type=float, default=8, help="for each load")
+    asyncio.run(main(**vars(parser.parse_args())))
