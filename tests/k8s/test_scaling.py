@@ -8,6 +8,7 @@ import pytest
 from support.release import POD_FLAGS, Load, paced
 from support.rig import random_tokens
 
+LEASE = "leases/chat-autoscaler"
 pytestmark = [pytest.mark.full, pytest.mark.timeout(900)]
 
 
@@ -101,4 +102,10 @@ def test_each_pool_grows_with_its_own_load_and_shrinks_afterwards(release, kubel
         assert events(release, "verifier", "ScaledUp") == growths
         assert any(message.startswith("From 0 to 1") for message in events(release, "drafter", "ScaledUp"))
     release.wait(lambda: not release.pods("drafter"))
-    assert "holding still" not in release.pods("autoscaler")[0].output
+
+    (leader,), holder = release.pods("autoscaler"), release.get(LEASE)["spec"]["holderIdentity"]
+    kubelet.plane.call("DELETE", kubelet.namespace, f"pods/{leader.name}")
+    release.wait(
+        lambda: leader.ended and release.get(LEASE)["spec"].get("holderIdentity") not in (None, holder)
+    )
+    assert leader.exit_codes == [0] and "forbidden" not in leader.output

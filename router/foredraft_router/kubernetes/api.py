@@ -105,7 +105,8 @@ class Api:
         response = self._client.call_api(*request, _request_timeout=(_CALL_SECONDS, seconds)).response
         if response.status >= 300:
             text = response.data.decode(errors="replace")
-            raise ApiError(json.loads(text)["message"] if text.startswith("{") else text, response.status)
+            status = json.loads(text) if text.startswith("{") else {}
+            raise ApiError(status.get("message", text), response.status)
         return response
 
 
