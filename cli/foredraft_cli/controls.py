@@ -1,6 +1,7 @@
 """`foredraft cancel` and `foredraft switch`: the controls for an incident."""
 
 import enum
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Annotated
@@ -42,8 +43,8 @@ def cancel(
     address: flags.Address = flags.ADDRESS,
 ) -> None:
     """End a request, whichever router it came through. Run it on a router's machine."""
-    # HTTP puts a word and a dash before the id.
-    request = verifier_pb2.CancelRequest(request_id=request_id.rpartition("-")[2])
+    # HTTP puts a word before the id.
+    request = verifier_pb2.CancelRequest(request_id=re.split("[-_]", request_id)[-1])
     with _admin(address) as admin:
         choices = admin.Cancel(request, timeout=_CALL_SECONDS).choices
     if not choices:

@@ -5,6 +5,7 @@ from contextlib import asynccontextmanager, closing
 from dataclasses import replace
 
 from foredraft import rpc
+from foredraft.grammars import Grammars
 from foredraft.lifecycle import Service
 from foredraft.model_files import check_same_tokenizer, locate
 from foredraft.settings import PodSettings
@@ -60,6 +61,12 @@ async def run_verifier(
             verifier = Verifier(runner, speculator, step_tokens, MAX_RUNNING, metrics)
             verifier.prefill_pace.record(_PROBED_PREFILL_TOKENS, costs.seconds(_PROBED_PREFILL_TOKENS))
             async with serve_verifier(
-                verifier, name, endpoint, settings, max_requests=max_requests, prefill_only=prefill_only
+                verifier,
+                Grammars(folder),
+                name,
+                endpoint,
+                settings,
+                max_requests=max_requests,
+                prefill_only=prefill_only,
             ) as service:
                 yield service

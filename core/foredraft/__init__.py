@@ -23,6 +23,8 @@ from foredraft.results import (
     SpeculationStats,
     Timing,
     TokenLogprobs,
+    ToolCall,
+    ToolCallDelta,
     Usage,
 )
 
@@ -49,6 +51,8 @@ __all__ = [
     "Stream",
     "Timing",
     "TokenLogprobs",
+    "ToolCall",
+    "ToolCallDelta",
     "UnavailableError",
     "Usage",
 ]

@@ -7,14 +7,15 @@ from typing import Any, NoReturn, TypeVar
 
 import grpc
 
+from foredraft.chunks import join_chunks
 from foredraft.errors import DeadlineExceededError, ForedraftError, UnavailableError, from_rpc_error
 from foredraft.results import (
-    Choice,
     Chunk,
     Completion,
     SpeculationStats,
     Timing,
     Usage,
+    read_choice,
     read_chunk,
     read_message,
 )
@@ -54,7 +55,7 @@ class Progress:
         self._router = 0
         self._resume_timeout = resume_timeout
         self._start: generation_pb2.StreamStart | None = None
-        self._chunks: dict[int, list[Chunk]] = {}
+        self._chunks: dict[int, list[generation_pb2.Chunk]] = {}
         self._timeout = timeout
         self._call: Any = None
         self._called_at = self._first_token_at = self._last_token_at = 0.0
@@ -103,9 +104,8 @@ class Progress:
             self._broken_at, self._last_token_at = None, time.monotonic()
             if not self._chunks:
                 self._first_token_at = self._last_token_at
-            chunk = read_chunk(event.chunk)
-            self._chunks.setdefault(chunk.index, []).append(chunk)
-            return chunk
+            self._chunks.setdefault(event.chunk.index, []).append(event.chunk)
+            return read_chunk(event.chunk)
         return None
 
     def pause_before_resuming(self, failure: grpc.RpcError | None) -> float:
@@ -136,16 +136,7 @@ class Progress:
         return [token for chunk in self._chunks[index] for token in chunk.token_ids]
 
     def _complete(self, end: generation_pb2.StreamEnd) -> Completion:
-        choices = [
-            read_message(
-                Choice,
-                chunks[-1],
-                text="".join(chunk.text for chunk in chunks),
-                token_ids=self._token_ids(index),
-                logprobs=[position for chunk in chunks for position in chunk.logprobs],
-            )
-            for index, chunks in sorted(self._chunks.items())
-        ]
+        choices = [read_choice(join_chunks(index, chunks)) for index, chunks in sorted(self._chunks.items())]
         return read_message(
             Completion,
             self._start,

@@ -1,13 +1,17 @@
 """Builds gRPC requests from Python values."""
 
+import json
 from collections.abc import Mapping, Sequence
+from dataclasses import asdict
 from typing import Any, Literal, TypedDict
 
 from foredraft.errors import InvalidRequestError
+from foredraft.results import ToolCall
 from foredraft_proto.v1 import generation_pb2
 
-# Raw text, chat messages with a `role` and a `content`, or token ids.
-Prompt = str | Sequence[Mapping[str, str]] | Sequence[int]
+# Raw text, chat messages, or token ids. A message has a `role` and a `content`, and may have `tool_calls`,
+# a `tool_call_id` or `reasoning`.
+Prompt = str | Sequence[Mapping[str, Any]] | Sequence[int]
 SpeculationMode = Literal["auto", "off", "lookup"]
 
 _SPECULATION = {
@@ -15,6 +19,13 @@ _SPECULATION = {
     "off": generation_pb2.SPECULATION_OFF,
     "lookup": generation_pb2.SPECULATION_LOOKUP,
 }
+_TOOL_MODES = {
+    "auto": generation_pb2.TOOL_MODE_AUTO,
+    "none": generation_pb2.TOOL_MODE_NONE,
+    "required": generation_pb2.TOOL_MODE_REQUIRED,
+}
+_FORMATS = ("json_schema", "json_object", "regex", "choice")
+_CHAT_OPTIONS = ("tools", "tool_choice", "parallel_tool_calls", "thinking", "continue_last")
 
 
 class Options(TypedDict, total=False):
@@ -39,6 +50,33 @@ class Options(TypedDict, total=False):
     logprobs: int | None
     speculation: SpeculationMode | None
     cache_salt: str | None
+    # At most one of these four.
+    json_schema: Mapping[str, Any] | None
+    json_object: bool | None
+    regex: str | None
+    choice: Sequence[str] | None
+    # For chat messages. A tool has a `name`, and may have a `description` and `parameters`.
+    tools: Sequence[Mapping[str, Any]] | None
+    # Or `{"name": ...}`.
+    tool_choice: Literal["auto", "none", "required"] | Mapping[str, str] | None
+    parallel_tool_calls: bool | None
+    thinking: bool | None
+    continue_last: bool | None
+
+
+def _json_text(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value, allow_nan=False, ensure_ascii=False)
+
+
+def _message_fields(message: Any) -> dict[str, Any]:
+    if not isinstance(message, Mapping) or not message.keys() >= {"role", "content"}:
+        raise TypeError("each message must have a role and a content")
+    calls = (asdict(call) if isinstance(call, ToolCall) else call for call in message.get("tool_calls") or ())
+    return {
+        **message,
+        "content": [{"text": "" if message["content"] is None else message["content"]}],
+        "tool_calls": [{**call, "arguments": _json_text(call.get("arguments", {}))} for call in calls],
+    }
 
 
 def _prompt_field(prompt: Any) -> dict[str, Any]:
@@ -48,14 +86,34 @@ def _prompt_field(prompt: Any) -> dict[str, Any]:
         raise TypeError("it must be a string, a list of messages or a list of token ids")
     if not any(isinstance(item, Mapping) for item in prompt):
         return {"token_ids": {"ids": prompt}}
-    if not all(isinstance(item, Mapping) and item.keys() == {"role", "content"} for item in prompt):
-        raise TypeError("each message must have a role and a content, and nothing else")
+    return {"chat": {"messages": [_message_fields(message) for message in prompt]}}
+
+
+def _chat_field(name: str, value: Any) -> dict[str, Any]:
+    if name == "tools":
+        return {name: [{**tool, "parameters": _json_text(tool.get("parameters") or "")} for tool in value]}
+    if name != "tool_choice":
+        return {name: value}
+    if isinstance(value, Mapping) and value.get("name"):
+        return {"tool_name": value["name"]}
+    if not isinstance(value, str) or value not in _TOOL_MODES:
+        raise ValueError(f"it must be one of {', '.join(_TOOL_MODES)}, or name a tool")
+    return {"tool_mode": _TOOL_MODES[value]}
+
+
+def _format_field(name: str, value: Any) -> dict[str, Any]:
+    if name == "choice" and isinstance(value, str):
+        raise TypeError("it must be a list of strings")
     return {
-        "chat": {"messages": [{"role": one["role"], "content": [{"text": one["content"]}]} for one in prompt]}
+        name: _json_text(value) if name == "json_schema" else {"texts": value} if name == "choice" else value
     }
 
 
 def _option_field(name: str, value: Any) -> dict[str, Any]:
+    if name in _CHAT_OPTIONS:
+        return {"chat": _chat_field(name, value)}
+    if name in _FORMATS:
+        return {} if value is False else {"output_format": _format_field(name, value)}
     if name == "stop" and isinstance(value, str):
         value = [value]
     if name == "speculation":
@@ -73,13 +131,19 @@ def build_request(prompt: Prompt, options: Options) -> generation_pb2.GenerateRe
     """Checks only that each value fits its field. The router checks the rest."""
     if unknown := options.keys() - Options.__optional_keys__:
         raise TypeError(f"unknown option {min(unknown)!r}")
+    if len(formats := [name for name in _FORMATS if options.get(name) not in (None, False)]) > 1:
+        raise InvalidRequestError(f"{' and '.join(formats)} exclude each other", field=formats[1])
     request = generation_pb2.GenerateRequest()
     for name, value in (("prompt", prompt), *options.items()):
         if value is None:
             continue
+        if name in _CHAT_OPTIONS and not request.HasField("chat"):
+            if not prompt:
+                continue
+            raise InvalidRequestError(f"{name} needs chat messages for a prompt", field=name)
         try:
             fields = _prompt_field(value) if name == "prompt" else _option_field(name, value)
             request.MergeFrom(generation_pb2.GenerateRequest(**fields))
-        except (TypeError, ValueError, OverflowError) as error:
+        except (TypeError, ValueError, OverflowError, AttributeError) as error:
             raise InvalidRequestError(f"{name} cannot be sent: {error}", field=name) from None
     return request

@@ -1,13 +1,13 @@
 """What the client returns. The fields are those of `foredraft.v1`."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from typing import Any, Literal, TypeVar
 
 from foredraft.rpc import role_name
 from foredraft_proto.v1 import generation_pb2
 
-FinishReason = Literal["stop", "length"]
+FinishReason = Literal["stop", "length", "tool_calls"]
 _Result = TypeVar("_Result")
 
 
@@ -26,6 +26,25 @@ class TokenLogprobs:
 
 
 @dataclass(frozen=True, kw_only=True)
+class ToolCall:
+    """`arguments` is a JSON object as text."""
+
+    id: str
+    name: str
+    arguments: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class ToolCallDelta:
+    """The next piece of the call at `index`. The first piece has the id and the name."""
+
+    index: int
+    id: str
+    name: str
+    arguments: str
+
+
+@dataclass(frozen=True, kw_only=True)
 class Chunk:
     """The next tokens of one choice. The first `accepted` of them were drafts."""
 
@@ -36,6 +55,9 @@ class Chunk:
     logprobs: list[TokenLogprobs]
     accepted: int
     finish_reason: FinishReason | None
+    reasoning: str = ""
+    tool_calls: list[ToolCallDelta] = field(default_factory=list)
+    stop_string: str = ""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,6 +67,9 @@ class Choice:
     token_ids: list[int]
     logprobs: list[TokenLogprobs]
     finish_reason: FinishReason
+    reasoning: str = ""
+    tool_calls: list[ToolCall] = field(default_factory=list)
+    stop_string: str = ""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -73,7 +98,7 @@ class Timing:
 
 @dataclass(frozen=True, kw_only=True)
 class Completion:
-    """A whole answer. `text`, `token_ids` and `finish_reason` are those of the first choice."""
+    """A whole answer. Its properties are those of the first choice."""
 
     request_id: str
     model: str
@@ -95,6 +120,14 @@ class Completion:
     @property
     def finish_reason(self) -> FinishReason:
         return self.choices[0].finish_reason
+
+    @property
+    def reasoning(self) -> str:
+        return self.choices[0].reasoning
+
+    @property
+    def tool_calls(self) -> list[ToolCall]:
+        return self.choices[0].tool_calls
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -136,29 +169,45 @@ class ClusterStatus:
 def finish_reason_name(reason: generation_pb2.FinishReason.ValueType) -> FinishReason | None:
     if not reason:
         return None
+    if reason == generation_pb2.FINISH_REASON_TOOL_CALLS:
+        return "tool_calls"
     return "length" if reason == generation_pb2.FINISH_REASON_LENGTH else "stop"
 
 
 def read_message(kind: type[_Result], message: Any, **converted: Any) -> _Result:
     """Copies a message's fields into the dataclass with the same ones. `converted` replaces some."""
-    for field in fields(kind):  # type: ignore[arg-type]
-        if field.name not in converted:
-            value = getattr(message, field.name)
+    for name in (one.name for one in fields(kind)):  # type: ignore[arg-type]
+        if name not in converted:
+            value = getattr(message, name)
             is_list = isinstance(value, Sequence) and not isinstance(value, str | bytes)
-            converted[field.name] = list(value) if is_list else value
+            converted[name] = list(value) if is_list else value
     return kind(**converted)
 
 
-def read_chunk(chunk: generation_pb2.Chunk) -> Chunk:
+def _read_piece(
+    kind: type[_Result], call_kind: type, piece: generation_pb2.Chunk | generation_pb2.Choice
+) -> _Result:
     logprobs = [
         TokenLogprobs(
             chosen=read_message(Logprob, at.chosen), top=[read_message(Logprob, one) for one in at.top]
         )
-        for at in chunk.logprobs
+        for at in piece.logprobs
     ]
     return read_message(
-        Chunk, chunk, logprobs=logprobs, finish_reason=finish_reason_name(chunk.finish_reason)
+        kind,
+        piece,
+        logprobs=logprobs,
+        tool_calls=[read_message(call_kind, call) for call in piece.tool_calls],
+        finish_reason=finish_reason_name(piece.finish_reason),
     )
+
+
+def read_chunk(chunk: generation_pb2.Chunk) -> Chunk:
+    return _read_piece(Chunk, ToolCallDelta, chunk)
+
+
+def read_choice(choice: generation_pb2.Choice) -> Choice:
+    return _read_piece(Choice, ToolCall, choice)
 
 
 def read_status(status: generation_pb2.GetClusterStatusResponse) -> ClusterStatus:

@@ -15,7 +15,9 @@ from foredraft.errors import ForedraftError, SetupError, to_status
 from foredraft_proto.internal import member_pb2
 from foredraft_proto.v1 import generation_pb2
 
-VERSIONS = member_pb2.Versions(oldest=1, newest=1)
+VERSIONS = member_pb2.Versions(oldest=1, newest=2)
+# For a request with a grammar, which an older verifier would ignore without a word.
+GRAMMAR_VERSIONS = member_pb2.Versions(oldest=2, newest=VERSIONS.newest)
 # What a caller sees when its peer dies or shuts down.
 BROKEN_CONNECTION = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED)
 

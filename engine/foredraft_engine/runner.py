@@ -4,6 +4,7 @@ import hashlib
 import json
 from collections.abc import Sequence
 from dataclasses import asdict
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -79,6 +80,7 @@ class Runner:
             "backend": backend.identity,
             "shard": [shard.rank, shard.size],
             "noise": NOISE_VERSION,
+            "grammars": version("llguidance"),
         }
         self.fingerprint = hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()[:32]
 

@@ -32,6 +32,8 @@ class Draw:
         row: The row of logits to use.
         logprobs: If set, how many alternatives to report beside the choice's log probability.
         guesses: How many guesses at another model's choice to report.
+        allowed: A bit for each token that may be chosen, the lowest first, in whole 32-bit words. Empty
+            allows all.
     """
 
     row: int
@@ -39,6 +41,7 @@ class Draw:
     path: Sequence[int] = ()
     logprobs: int | None = None
     guesses: int = 0
+    allowed: bytes = b""
 
     @property
     def index(self) -> int:

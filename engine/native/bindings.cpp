@@ -82,8 +82,14 @@ NB_MODULE(_native, module) {
 
   nb::class_<Segment>(module, "Segment").def(nb::init<Integers, Integers, Integers, int, int, int>());
   nb::class_<Draw>(module, "Draw")
-      .def(nb::init<int, double, int, double, double, uint64_t, uint32_t, float, float, float, Integers, int,
-                    std::vector<Scored>, int, int>());
+      .def("__init__", [](Draw* self, int row, double temperature, int top_k, double top_p, double min_p,
+                          uint64_t seed, uint32_t index, float repetition, float presence, float frequency,
+                          Integers history, int prompt_length, std::vector<Scored> bias, int logprobs, int guesses,
+                          const nb::bytes& allowed) {
+        new (self) Draw{row, temperature, top_k, top_p, min_p, seed, index, repetition, presence, frequency,
+                        std::move(history), prompt_length, std::move(bias), logprobs, guesses,
+                        std::string(allowed.c_str(), allowed.size())};
+      });
   nb::class_<Choice>(module, "Choice")
       .def_ro("token", &Choice::token)
       .def_ro("logprob", &Choice::logprob)

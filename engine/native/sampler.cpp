@@ -54,7 +54,7 @@ class RowSampler {
   bool known(int token) const { return 0 <= token && token < size_; }
 
   const float* adjust(const float* raw, const Draw& draw) {
-    if (draw.history.empty() && draw.bias.empty()) return raw;
+    if (draw.history.empty() && draw.bias.empty() && draw.allowed.empty()) return raw;
     adjusted_.assign(raw, raw + size_);
     // 0 for an unseen token, otherwise 1 more than its count in the output.
     std::vector<int> marks(draw.history.empty() ? 0 : size_);
@@ -72,7 +72,18 @@ class RowSampler {
     for (const auto& [token, bias] : draw.bias) {
       if (known(token)) adjusted_[token] += bias;
     }
+    if (!draw.allowed.empty()) ban_all_but(draw.allowed);
     return adjusted_.data();
+  }
+
+  void ban_all_but(const std::string& allowed) {
+    for (int first = 0; first < size_; first += 8) {
+      const uint8_t bits = size_t(first / 8) < allowed.size() ? allowed[first / 8] : 0;
+      if (bits == 0xFF) continue;
+      for (int token = first; token < std::min(first + 8, size_); ++token) {
+        if (!(bits >> (token - first) & 1)) adjusted_[token] = -std::numeric_limits<float>::infinity();
+      }
+    }
   }
 
   // The tokens within `span` of the peak, scored relative to it.

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <string>
 #include <utility>
 #include <vector>
 
@@ -25,6 +26,7 @@ struct Draw {
   std::vector<Scored> bias;  // Minus infinity bans a token.
   int logprobs;              // Negative for none.
   int guesses;
+  std::string allowed;  // A bit for each token. Empty allows all.
 };
 
 struct Choice {

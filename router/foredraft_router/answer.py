@@ -4,6 +4,8 @@ import codecs
 
 from foredraft_proto.v1 import generation_pb2
 from foredraft_router.job import Job
+from foredraft_router.replies.formats import END_THINK, PLAIN, THINK, Reasoning
+from foredraft_router.replies.parser import CLOSER, OPENER, Delta, ReplyParser
 from foredraft_router.token_text import TokenText
 
 # A UTF-8 character has at most this many bytes before its last.
@@ -11,19 +13,38 @@ _CONTEXT_TOKENS = 3
 
 
 class Answer:
-    def __init__(self, job: Job, token_text: TokenText) -> None:
+    def __init__(self, job: Job, token_text: TokenText, index: int = 0) -> None:
         self.token_ids: list[int] = []
         self.max_tokens = job.max_tokens
         self.finish_reason = generation_pb2.FINISH_REASON_UNSPECIFIED
+        self.stop_string = ""
+        self.reasoning_tokens = 0
         self._job = job
         self._token_text = token_text
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         # The prompt may end inside a character.
         self._decoder.decode(b"".join(map(token_text.bytes_of, job.prompt[-_CONTEXT_TOKENS:])))
         self._held = ""
+        id_source = f"{job.rules_of(index).seed} {len(job.prompt)} ".encode()
+        self._parser = None if job.style == PLAIN else ReplyParser(job.style, id_source)
+        # Control tokens add no text, but some mean something to the parser.
+        tools = job.style.tools
+        self._markers = {THINK: THINK, END_THINK: END_THINK} if job.style.reasoning != Reasoning.NONE else {}
+        self._markers |= {tools.opener: OPENER, tools.closer: CLOSER} if tools else {}
 
-    def add(self, token: int) -> str:
-        """Takes the next token, and returns the text that is now certain."""
+    def add(self, token: int) -> Delta:
+        """Takes the next token, and returns what is now certain."""
+        text = self._add_text(token)
+        if not self._parser:
+            return Delta(text)
+        delta = self._parser.feed(text, final=bool(self.finish_reason))
+        self.reasoning_tokens += self._parser.is_reasoning
+        ended = self.finish_reason == generation_pb2.FINISH_REASON_STOP and not self.stop_string
+        if self._parser.is_full or (ended and self._parser.calls):
+            self.finish_reason = generation_pb2.FINISH_REASON_TOOL_CALLS
+        return delta
+
+    def _add_text(self, token: int) -> str:
         job = self._job
         self.token_ids.append(token)
         is_end_token = token in job.rules.end_token_ids
@@ -33,22 +54,25 @@ class Answer:
             self.finish_reason = generation_pb2.FINISH_REASON_LENGTH
         added = b"" if is_end_token else self._token_text.bytes_of(token)
         text = self._held + self._decoder.decode(added, final=bool(self.finish_reason))
+        if not added and not is_end_token and (spelling := self._token_text.label(token)):
+            text += self._markers.get(spelling, "")
 
-        if len(self.token_ids) > job.rules.min_tokens and (start := self._find_stop(text)) is not None:
-            self.finish_reason = generation_pb2.FINISH_REASON_STOP
+        if len(self.token_ids) > job.rules.min_tokens and (found := self._find_stop(text)):
+            end, start = found
+            self.finish_reason, self.stop_string = generation_pb2.FINISH_REASON_STOP, text[start:end]
             return text[:start]
         certain = len(text) if self.finish_reason else self._find_unfinished_stop(text)
         self._held = text[certain:]
         return text[:certain]
 
-    def _find_stop(self, text: str) -> int | None:
-        """Returns the start of the stop string that ends first in the new text."""
+    def _find_stop(self, text: str) -> tuple[int, int] | None:
+        """Returns the end and the start of the stop string that ends first in the new text."""
         matches = [
             (start + len(stop), start)
             for stop in self._job.stop
             if (start := text.find(stop, max(0, len(self._held) - len(stop) + 1))) >= 0
         ]
-        return min(matches)[1] if matches else None
+        return min(matches, default=None)
 
     def _find_unfinished_stop(self, text: str) -> int:
         for start in range(len(text)):

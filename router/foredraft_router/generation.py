@@ -4,11 +4,14 @@ import asyncio
 import time
 import uuid
 from collections.abc import AsyncIterator
+from functools import partial
 
+from foredraft.chunks import join_chunks
 from foredraft.errors import ForedraftError, InvalidRequestError, UnavailableError
 from foredraft_proto.internal import verifier_pb2
 from foredraft_proto.v1 import generation_pb2
 from foredraft_router.answer import Answer
+from foredraft_router.chunking import make_chunks
 from foredraft_router.job import Job
 from foredraft_router.journey import Fleet, Journey, Party
 from foredraft_router.peer import Peer
@@ -46,7 +49,7 @@ class Generation:
         self._tasks: list[asyncio.Task[None]] = []
 
     def _replay(self, index: int) -> Answer:
-        answer = Answer(self._job, self._token_text)
+        answer = Answer(self._job, self._token_text, index)
         for token in self._job.received.get(index, ()):
             if answer.finish_reason:
                 raise InvalidRequestError(
@@ -73,6 +76,16 @@ class Generation:
     def is_whole(self) -> bool:
         return all(answer.finish_reason for answer in self._answers)
 
+    @property
+    def usage(self) -> generation_pb2.Usage:
+        """So far. The cached tokens are known from the first chunk on."""
+        return generation_pb2.Usage(
+            prompt_tokens=len(self._job.prompt),
+            cached_tokens=self._cached_tokens if self._tasks else 0,
+            completion_tokens=sum(len(answer.token_ids) for answer in self._answers),
+            reasoning_tokens=sum(answer.reasoning_tokens for answer in self._answers),
+        )
+
     def close(self) -> None:
         for task in self._tasks:
             task.cancel()
@@ -84,27 +97,20 @@ class Generation:
             if chunk := self._early.pop(0) if self._early else await self._receive():
                 unfinished -= bool(chunk.finish_reason)
                 yield _Event(chunk=chunk)
-        usage = generation_pb2.Usage(
-            prompt_tokens=len(self._job.prompt),
-            cached_tokens=self._cached_tokens if self._tasks else 0,
-            completion_tokens=sum(len(answer.token_ids) for answer in self._answers),
-        )
-        yield _Event(end=generation_pb2.StreamEnd(usage=usage, speculation=self._speculation))
+        yield _Event(end=generation_pb2.StreamEnd(usage=self.usage, speculation=self._speculation))
 
     async def whole(self) -> generation_pb2.GenerateResponse:
         start = self.start
         response = generation_pb2.GenerateResponse(
             request_id=start.request_id, model=start.model, seed=start.seed, fingerprint=start.fingerprint
         )
-        texts: list[list[str]] = [[] for _ in self._answers]
-        choices = [response.choices.add(index=index) for index in range(len(self._answers))]
+        chunks: list[list[generation_pb2.Chunk]] = [[] for _ in self._answers]
         async for event in self.events():
             if event.HasField("chunk"):
-                texts[event.chunk.index].append(event.chunk.text)
-                choices[event.chunk.index].token_ids.extend(event.chunk.token_ids)
-                choices[event.chunk.index].logprobs.extend(event.chunk.logprobs)
-        for choice, pieces, answer in zip(choices, texts, self._answers, strict=True):
-            choice.text, choice.finish_reason = "".join(pieces), answer.finish_reason
+                chunks[event.chunk.index].append(event.chunk)
+        for index, answer in enumerate(self._answers):
+            response.choices.append(join_chunks(index, chunks[index]))
+            response.choices[index].finish_reason = answer.finish_reason
         response.usage.CopyFrom(event.end.usage)
         response.speculation.CopyFrom(event.end.speculation)
         return response
@@ -125,38 +131,26 @@ class Generation:
                 prefix,
                 deadline,
                 on_admitted=lambda: self._inbox.put_nowait(None),
-                on_step=lambda step: self._inbox.put_nowait(self._to_chunk(index, step)),
+                on_step=partial(self._take_step, index),
             )
         except Exception as error:  # The reader raises it; otherwise it would wait for ever.
             self._inbox.put_nowait(error)
 
-    def _to_chunk(self, index: int, step: verifier_pb2.DecodeResponse) -> generation_pb2.Chunk:
+    def _take_step(self, index: int, step: verifier_pb2.DecodeResponse) -> None:
         answer = self._answers[index]
-        offset, pieces = len(answer.token_ids), []
+        offset, deltas = len(answer.token_ids), []
         for token in step.token_ids:
-            pieces.append(answer.add(token))
+            deltas.append(answer.add(token))
             if answer.finish_reason:
                 break
-        chunk = generation_pb2.Chunk(
-            index=index,
-            token_offset=offset,
-            token_ids=answer.token_ids[offset:],
-            text="".join(pieces),
-            logprobs=step.logprobs[: len(pieces)],
-            accepted=min(step.accepted, len(pieces)),
-            finish_reason=answer.finish_reason,
-        )
-        for position in chunk.logprobs:
-            for entry in (position.chosen, *position.top):
-                entry.text = self._token_text.label(entry.token_id)
-                entry.utf8 = self._token_text.bytes_of(entry.token_id)
         # After a move the count is of what the next verifier had, which says nothing of the prompt.
         if offset == len(self._job.received.get(index, ())):
             self._cached_tokens = min(self._cached_tokens, step.cached_tokens)
-        self.generated_tokens += len(pieces)
+        self.generated_tokens += len(deltas)
         self.last_token_at = time.monotonic()
         self.first_token_at = self.first_token_at or self.last_token_at
         self._speculation.steps += 1
         self._speculation.drafted += step.drafted
-        self._speculation.accepted += chunk.accepted
-        return chunk
+        self._speculation.accepted += min(step.accepted, len(deltas))
+        for chunk in make_chunks(index, answer, step, deltas, self._token_text):
+            self._inbox.put_nowait(chunk)

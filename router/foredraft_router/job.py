@@ -5,18 +5,23 @@ import secrets
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
+from foredraft import rpc
 from foredraft.errors import InvalidRequestError
 from foredraft.rules import MAX_LOGPROBS, SamplingRules, check_fits, check_range, check_token_ids
 from foredraft_kv.keys import cache_scope
 from foredraft_proto.internal import member_pb2
 from foredraft_proto.v1 import generation_pb2
+from foredraft_router.limits import (
+    MAX_BIASES,
+    MAX_CHOICES,
+    MAX_SALT_CHARACTERS,
+    MAX_STOP_CHARACTERS,
+    MAX_STOP_STRINGS,
+    MAX_STOP_TOKENS,
+    check_count,
+)
+from foredraft_router.replies.formats import PLAIN, ReplyStyle
 
-MAX_CHOICES = 64
-MAX_STOP_STRINGS = 32
-MAX_STOP_CHARACTERS = 256
-MAX_STOP_TOKENS = 1024
-MAX_BIASES = 1024
-MAX_SALT_CHARACTERS = 1024
 # Until requests carry credentials, all callers are one tenant.
 _TENANT = ""
 # Drawn seeds survive JSON parsers that read numbers as doubles.
@@ -37,6 +42,13 @@ class Job:
     cache_scope: bytes
     # When resuming: the tokens that the client holds, by choice.
     received: Mapping[int, Sequence[int]]
+    style: ReplyStyle = PLAIN
+    grammar: str = ""
+
+    @property
+    def versions(self) -> member_pb2.Versions:
+        """The protocol versions in which a verifier would understand all of it."""
+        return rpc.GRAMMAR_VERSIONS if self.grammar else rpc.VERSIONS
 
     def rules_of(self, choice: int) -> SamplingRules:
         """The first choice uses the request's seed, so that `n` does not change it."""
@@ -46,15 +58,10 @@ class Job:
         return replace(self.rules, seed=int.from_bytes(digest[:8], "little"))
 
 
-def _check_count(name: str, count: int, limit: int, unit: str) -> None:
-    if count > limit:
-        raise InvalidRequestError(f"{name} may hold at most {limit} {unit}, got {count}", field=name)
-
-
 def _read_rules(request: generation_pb2.GenerateRequest, model: member_pb2.DescribeResponse) -> SamplingRules:
     stopping = request.stopping
-    _check_count("logit_bias", len(request.sampling.logit_bias), MAX_BIASES, "ids")
-    _check_count("stop_token_ids", len(stopping.stop_token_ids), MAX_STOP_TOKENS, "ids")
+    check_count("logit_bias", len(request.sampling.logit_bias), MAX_BIASES, "ids")
+    check_count("stop_token_ids", len(stopping.stop_token_ids), MAX_STOP_TOKENS, "ids")
     given = {field.name: value for field, value in request.sampling.ListFields()}
     given["logit_bias"] = dict(request.sampling.logit_bias)
     given.setdefault("seed", secrets.randbits(_DRAWN_SEED_BITS))
@@ -84,14 +91,21 @@ def _read_received(
 
 
 def read_job(
-    request: generation_pb2.GenerateRequest, prompt: Sequence[int], model: member_pb2.DescribeResponse
+    request: generation_pb2.GenerateRequest,
+    prompt: Sequence[int],
+    model: member_pb2.DescribeResponse,
+    *,
+    clamp: bool = False,
 ) -> Job:
+    """With `clamp`, a max_tokens beyond the room in the context is lowered instead of refused."""
     stopping = request.stopping
     asked = stopping.max_tokens if stopping.HasField("max_tokens") else None
+    if clamp and asked is not None and len(prompt) + asked > model.context_length:
+        asked = None
     max_tokens = check_fits(len(prompt), asked, model.context_length)
     check_token_ids("token_ids", prompt, model.vocab_size)
     check_range("min_tokens", stopping.min_tokens, 0, max_tokens)
-    _check_count("stop", len(stopping.stop), MAX_STOP_STRINGS, "strings")
+    check_count("stop", len(stopping.stop), MAX_STOP_STRINGS, "strings")
     if not all(0 < len(stop) <= MAX_STOP_CHARACTERS for stop in stopping.stop):
         raise InvalidRequestError(
             f"each stop string needs 1 to {MAX_STOP_CHARACTERS} characters", field="stop"
@@ -101,7 +115,7 @@ def read_job(
     check_range("logprobs", request.logprobs, 0, MAX_LOGPROBS)
     if request.speculation not in generation_pb2.Speculation.values():
         raise InvalidRequestError(f"speculation has no mode {request.speculation}", field="speculation")
-    _check_count("cache_salt", len(request.cache_salt), MAX_SALT_CHARACTERS, "characters")
+    check_count("cache_salt", len(request.cache_salt), MAX_SALT_CHARACTERS, "characters")
     return Job(
         prompt=prompt,
         rules=_read_rules(request, model),

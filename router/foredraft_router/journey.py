@@ -7,7 +7,6 @@ from collections.abc import Callable, Collection
 from contextlib import aclosing
 from dataclasses import dataclass, field
 
-from foredraft import rpc
 from foredraft.errors import (
     DeadlineExceededError,
     FingerprintMismatchError,
@@ -141,7 +140,7 @@ class Journey:
         job, placement = self._job, self._fleet.placement
         self._answer.max_tokens = min(job.max_tokens, verifier.description.context_length - len(job.prompt))
         request = verifier_pb2.DecodeRequest(
-            versions=rpc.VERSIONS,
+            versions=job.versions,
             request_id=self._start.request_id,
             fingerprint=self._start.fingerprint,
             prompt_token_ids=job.prompt,
@@ -151,6 +150,7 @@ class Journey:
             logprobs=job.logprobs,
             speculation=job.speculation,
             cache_scope=job.cache_scope,
+            grammar=job.grammar,
             kv_source=self._held.verifier.address if self._held else placement.kv_source(verifier, prefix),
             handover=self._held.handover if self._held else None,
             moved=self._admitted,
@@ -216,6 +216,7 @@ class Journey:
             if peer not in refused
             and peer.fingerprint == self._start.fingerprint
             and peer.description.context_length >= length
+            and peer.description.versions.newest >= self._job.versions.oldest
             and not peer.description.prefill_only
         ]
         ready = [peer for peer in fitting if not peer.problem]

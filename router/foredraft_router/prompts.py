@@ -14,28 +14,27 @@ from transformers.utils.chat_template_utils import render_jinja_template
 from foredraft.errors import InvalidRequestError
 from foredraft.model_files import read_json, read_tokenizer
 from foredraft_proto.v1 import generation_pb2
+from foredraft_router.conversation import Conversation, check_prompt_size, read_conversation
+from foredraft_router.replies.formats import END_THINK, HERMES, THINK, Reasoning, format_of
 
-MAX_PROMPT_CHARACTERS = 4_000_000
-MAX_MESSAGES = 10_000
-_ROLES = ("system", "user", "assistant")
-
-
-def _read_template(folder: Path, settings: dict[str, Any]) -> str | None:
-    if (file := folder / "chat_template.jinja").exists():
-        return file.read_text(encoding="utf-8")
-    template = settings.get("chat_template")
-    if isinstance(template, list):
-        template = {entry["name"]: entry["template"] for entry in template}.get("default")
-    return template if isinstance(template, str) else None
+_SLICE_CHARACTERS = 16_384
+# Enough for a marker and the line breaks after it, even at a token a byte.
+_MARKER_TOKENS = 16
 
 
-def _check_size(characters: int) -> None:
-    if characters > MAX_PROMPT_CHARACTERS:
-        raise InvalidRequestError(
-            f"the prompt is too long: it has {characters} characters; the limit is {MAX_PROMPT_CHARACTERS}",
-            reason="PROMPT_TOO_LONG",
-            field="prompt",
-        )
+def _read_templates(folder: Path, settings: dict[str, Any]) -> dict[str, str]:
+    """By name: `default`, and for some models `tool_use`."""
+    given = settings.get("chat_template")
+    templates = (
+        {entry["name"]: entry["template"] for entry in given}
+        if isinstance(given, list)
+        else {"default": given}
+    )
+    files = {"default": "chat_template.jinja", "tool_use": "additional_chat_templates/tool_use.jinja"}
+    for name, file in files.items():
+        if (folder / file).exists():
+            templates[name] = (folder / file).read_text(encoding="utf-8")
+    return {name: template for name, template in templates.items() if isinstance(template, str)}
 
 
 def _encode(tokenizer: Tokenizer, text: str, *, add_special_tokens: bool) -> list[int]:
@@ -50,7 +49,11 @@ class PromptEncoder:
         settings: dict[str, Any] = {}
         for file in (folder / "special_tokens_map.json", folder / "tokenizer_config.json"):
             settings |= read_json(file) if file.exists() else {}
-        self._template = _read_template(folder, settings)
+        templates = _read_templates(folder, settings)
+        self._template = templates.get("default")
+        self._tool_template = templates.get("tool_use", self._template)
+        self._native_format = format_of(self._tool_template or "")
+        self.tool_format = self._native_format or HERMES
         self._named_tokens: dict[str, Any] = {
             name: value["content"] if isinstance(value, dict) else value
             for name, value in settings.items()
@@ -64,25 +67,65 @@ class PromptEncoder:
         # Marks places in a prompt in a way that no user's text can imitate.
         self._nonce = secrets.token_hex(16)
 
-    def encode_text(self, text: str) -> list[int]:
-        _check_size(len(text))
+    def encode_text(self, text: str, context_length: int | None = None) -> list[int]:
+        """With a `context_length`, a text far beyond it is refused before all of it is read."""
+        check_prompt_size(len(text))
+        self._check_fits(text, context_length)
         return _encode(self.tokenizer, text, add_special_tokens=True) if text else []
 
-    def encode_chat(self, chat: generation_pb2.Chat) -> list[int]:
-        messages = self._read_messages(chat)
-        # The template supplies the special tokens, so the tokenizer must add none.
-        if not any(self._control_text.search(content) for _, content in messages):
-            return _encode(self.tokenizer, self._render(messages), add_special_tokens=False)
-
+    def encode_chat(self, chat: generation_pb2.Chat, context_length: int | None = None) -> list[int]:
+        conversation = read_conversation(chat, self._native_format)
         # Hide the control tokens that messages quote, rename the template's own, and restore the quotes.
-        hidden = [(role, self._mark(content, "quote")) for role, content in messages]
-        text = re.sub(
-            f"{self._nonce}quote([0-9]+);",
-            lambda found: self._controls[int(found[1])].content,
-            self._mark(self._render(hidden), "control"),
-        )
+        hidden = Conversation(self._hide(conversation.messages), self._hide(conversation.tools))
+        text = self._render(hidden, chat)
+        # The template supplies the special tokens, so the tokenizer must add none.
+        if self._nonce not in text:
+            self._check_fits(text, context_length)
+            return _encode(self.tokenizer, text, add_special_tokens=False)
+
+        def restore(marked: str) -> str:
+            quote = f"{self._nonce}quote([0-9]+);"
+            return re.sub(quote, lambda found: self._controls[int(found[1])].content, marked)
+
+        self._check_fits(restore(text), context_length)
         tokenizer, real_ids = self._renaming_tokenizer
-        return [real_ids.get(token, token) for token in _encode(tokenizer, text, add_special_tokens=False)]
+        ids = _encode(tokenizer, restore(self._mark(text, "control")), add_special_tokens=False)
+        return [real_ids.get(token, token) for token in ids]
+
+    def reasoning_after(self, prompt: Sequence[int]) -> Reasoning:
+        """For a prompt from `encode_chat` that starts a new message."""
+        if THINK not in (self._template or ""):
+            return Reasoning.NONE
+        end = self.tokenizer.decode(prompt[-_MARKER_TOKENS:], skip_special_tokens=False).rstrip()
+        return (
+            Reasoning.BEGUN
+            if end.endswith(THINK)
+            else Reasoning.NONE
+            if end.endswith(END_THINK)
+            else Reasoning.POSSIBLE
+        )
+
+    def _check_fits(self, text: str, context_length: int | None) -> None:
+        if context_length is None or len(text) < 8 * context_length:
+            return
+        tokens = 0
+        for start in range(0, len(text), _SLICE_CHARACTERS):
+            piece = text[start : start + _SLICE_CHARACTERS]
+            # Each cut can add a few tokens.
+            tokens += len(_encode(self.tokenizer, piece, add_special_tokens=False)) - _MARKER_TOKENS
+            if tokens > context_length:
+                raise InvalidRequestError(
+                    f"the prompt is too long: it has more tokens than the context's {context_length}",
+                    reason="PROMPT_TOO_LONG",
+                    field="prompt",
+                )
+
+    def _hide(self, value: Any) -> Any:
+        if isinstance(value, dict):
+            return {self._hide(key): self._hide(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return [self._hide(item) for item in value]
+        return self._mark(value, "quote") if isinstance(value, str) else value
 
     def _mark(self, text: str, kind: str) -> str:
         return self._control_text.sub(
@@ -112,42 +155,30 @@ class PromptEncoder:
         vocabulary = tokenizer.get_vocab()
         return tokenizer, {vocabulary[mark.content]: token_id for token_id, mark in marks.items()}
 
-    @staticmethod
-    def _read_messages(chat: generation_pb2.Chat) -> list[tuple[str, str]]:
-        if len(chat.messages) > MAX_MESSAGES:
-            raise InvalidRequestError(f"a chat may hold at most {MAX_MESSAGES} messages", field="messages")
-        messages = []
-        for message in chat.messages:
-            if message.role not in _ROLES:
-                raise InvalidRequestError(
-                    f"a message's role must be one of {', '.join(_ROLES)}, got {message.role[:40]!r}",
-                    field="messages",
-                )
-            if not all(part.HasField("text") for part in message.content):
-                raise InvalidRequestError("a message holds a part that is not text", field="messages")
-            messages.append((message.role, "".join(part.text for part in message.content)))
-        characters = sum(len(content) for _, content in messages)
-        if not characters:
-            raise InvalidRequestError(
-                "the prompt is empty: no message holds any text", reason="EMPTY_PROMPT", field="prompt"
-            )
-        _check_size(characters)
-        return messages
-
-    def _render(self, messages: Sequence[tuple[str, str]]) -> str:
-        if self._template is None:
+    def _render(self, conversation: Conversation, chat: generation_pb2.Chat) -> str:
+        template = self._tool_template if conversation.tools else self._template
+        if template is None:
             raise InvalidRequestError(
                 "this model has no chat template: send text or token ids",
                 reason="NO_CHAT_TEMPLATE",
                 field="messages",
             )
-        conversation = [{"role": role, "content": content} for role, content in messages]
+        variables: dict[str, Any] = self._named_tokens | (
+            {"enable_thinking": chat.thinking} if chat.HasField("thinking") else {}
+        )
         try:
+            # It runs the template in Jinja's immutable sandbox.
             rendered = render_jinja_template(
-                [conversation], chat_template=self._template, add_generation_prompt=True, **self._named_tokens
+                [conversation.messages],
+                tools=conversation.tools,  # type: ignore[arg-type]
+                chat_template=template,
+                add_generation_prompt=not chat.continue_last,
+                continue_final_message=chat.continue_last,
+                **variables,
             )
         except Exception as error:  # A template is a program, and can raise anything.
             raise InvalidRequestError(
                 f"the chat template refused the messages: {error}", field="messages"
             ) from error
+        check_prompt_size(len(rendered[0][0]))
         return rendered[0][0]

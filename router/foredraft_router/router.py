@@ -6,8 +6,11 @@ import os
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from dataclasses import replace
 
+from foredraft import rpc
 from foredraft.errors import FingerprintMismatchError, ForedraftError, ModelNotFoundError, UnavailableError
+from foredraft.grammars import Grammars
 from foredraft.switches import FEATURES
 from foredraft.telemetry import about, gauge
 from foredraft_proto.v1 import generation_pb2
@@ -17,13 +20,17 @@ from foredraft_router.journey import Fleet
 from foredraft_router.peer import Peer
 from foredraft_router.prefix_index import Prefix
 from foredraft_router.prompts import PromptEncoder
+from foredraft_router.replies.formats import ReplyStyle
+from foredraft_router.replies.planner import ReplyPlanner, requires_calls
 from foredraft_router.token_text import TokenText
 
 _log = logging.getLogger(__name__)
 
 
 class Router:
-    def __init__(self, model: str, encoder: PromptEncoder, fleet: Fleet, request_seconds: float) -> None:
+    def __init__(
+        self, model: str, encoder: PromptEncoder, grammars: Grammars, fleet: Fleet, request_seconds: float
+    ) -> None:
         self.model = model
         self.members = fleet.members
         self.metrics = fleet.metrics
@@ -32,6 +39,7 @@ class Router:
         self.draining = False
         self._fleet = fleet
         self._encoder = encoder
+        self._planner = ReplyPlanner(encoder, grammars)
         self._token_text = TokenText(encoder.tokenizer)
         self._request_seconds = request_seconds
         gauge(self.metrics.registry, "foredraft_open_requests", "Requests under way.", lambda: self.running)
@@ -43,20 +51,28 @@ class Router:
 
     @asynccontextmanager
     async def generate(
-        self, request: generation_pb2.GenerateRequest, seconds: float | None = None
+        self, request: generation_pb2.GenerateRequest, seconds: float | None = None, *, clamp: bool = False
     ) -> AsyncIterator[Generation]:
-        """Checks and admits a request. Leaving the context cancels whatever is left of it."""
+        """Checks and admits a request. Leaving the context cancels whatever is left of it.
+
+        With `clamp`, a max_tokens beyond the room in the context is lowered instead of refused.
+        """
         arrived, generation, outcome = time.monotonic(), None, "cancelled"
         self.running += 1
         try:
             if self.draining:
                 raise UnavailableError("this router is draining", reason="DRAINING")
             if request.HasField("token_ids"):
-                self._check_model(request.model)
+                self.check_model(request.model)
                 prompt = list(request.token_ids.ids)
             else:
-                prompt = await self.tokenize(request)
-            generation, verifier, prefix = self._place(request, prompt)
+                contexts = (peer.description.context_length for peer in self.members.verifiers)
+                prompt = await self.tokenize(request, max(contexts, default=0) or None)
+            style, grammar = self._planner.style(request, prompt), ""
+            if request.HasField("output_format") or requires_calls(request.chat):
+                model = self.members.ready_verifiers()[0].description
+                grammar = await asyncio.to_thread(self._planner.grammar, request, style, model)
+            generation, verifier, prefix = self._place(request, prompt, style, grammar, clamp)
             limit = self._request_seconds if seconds is None else min(seconds, self._request_seconds)
             await generation.admit(verifier, prefix, limit)
             _log.info("request started", extra=about(generation.start.request_id, prompt_tokens=len(prompt)))
@@ -72,7 +88,12 @@ class Router:
             self.metrics.requests.labels(outcome).inc()
 
     def _place(
-        self, request: generation_pb2.GenerateRequest, prompt: list[int]
+        self,
+        request: generation_pb2.GenerateRequest,
+        prompt: list[int],
+        style: ReplyStyle,
+        grammar: str,
+        clamp: bool,
     ) -> tuple[Generation, Peer, Prefix]:
         fingerprint, placement = request.resume.fingerprint, self._fleet.placement
         candidates = [
@@ -80,16 +101,22 @@ class Router:
         ]
         if not candidates:
             raise FingerprintMismatchError(f"no ready verifier has the fingerprint {fingerprint[:64]!r}")
+        if grammar:
+            able = [
+                one for one in candidates if one.description.versions.newest >= rpc.GRAMMAR_VERSIONS.oldest
+            ]
+            candidates = able or candidates
         # The roomiest has the last word on what is too long, and it checks the ids before they are hashed.
         roomiest = max(candidates, key=lambda peer: peer.description.context_length)
-        job = read_job(request, prompt, roomiest.description)
+        job = read_job(request, prompt, roomiest.description, clamp=clamp)
         length = len(prompt) + job.max_tokens
         prefix = Prefix([*prompt, *job.received.get(0, ())], job.cache_scope)
         needed = length if request.stopping.HasField("max_tokens") else prefix.length + 1
         fitting = [peer for peer in candidates if peer.description.context_length >= needed]
         verifier = placement.best(fitting or [roomiest], prefix)
         if verifier is not roomiest:
-            job = read_job(request, prompt, verifier.description)
+            job = read_job(request, prompt, verifier.description, clamp=clamp)
+        job = replace(job, style=style, grammar=grammar)
         reader = placement.prefill_verifier(verifier, prefix, len(prompt) + job.max_tokens)
         generation = Generation(job, self.model, self._token_text, self._fleet, verifier.fingerprint)
         return generation, reader or verifier, prefix
@@ -112,16 +139,18 @@ class Router:
         return outcome
 
     async def tokenize(
-        self, request: generation_pb2.GenerateRequest | generation_pb2.TokenizeRequest
+        self,
+        request: generation_pb2.GenerateRequest | generation_pb2.TokenizeRequest,
+        context_length: int | None = None,
     ) -> list[int]:
-        self._check_model(request.model)
+        self.check_model(request.model)
         # In a thread, so that a long prompt stalls no stream.
         if request.HasField("chat"):
-            return await asyncio.to_thread(self._encoder.encode_chat, request.chat)
-        return await asyncio.to_thread(self._encoder.encode_text, request.text)
+            return await asyncio.to_thread(self._encoder.encode_chat, request.chat, context_length)
+        return await asyncio.to_thread(self._encoder.encode_text, request.text, context_length)
 
     def model_info(self, model: str) -> generation_pb2.GetModelInfoResponse:
-        self._check_model(model)
+        self.check_model(model)
         descriptions = [peer.description for peer in self.members.ready_verifiers()]
         return generation_pb2.GetModelInfoResponse(
             model=self.model,
@@ -148,7 +177,7 @@ class Router:
         off = [feature for feature in FEATURES if not self.members.switches.is_on(feature)]
         return generation_pb2.GetClusterStatusResponse(ready=ready, members=members, switched_off=off)
 
-    def _check_model(self, model: str) -> None:
+    def check_model(self, model: str) -> None:
         if model not in ("", self.model):
             raise ModelNotFoundError(
                 f"unknown model {model[:200]!r}: this cluster serves {self.model!r}", field="model"

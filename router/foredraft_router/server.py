@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, NoReturn
 import uvicorn
 
 from foredraft import rpc
+from foredraft.grammars import Grammars
 from foredraft.lifecycle import Service, until
 from foredraft.membership import Directory, Leases, StaticDirectory
 from foredraft.model_files import tokenizer_hash
@@ -107,8 +108,8 @@ async def serve_router(
     members = Members(directories, tokenizer_hash(folder))
     add_common_metrics(metrics.registry, members.switches)
     fleet = Fleet(members, Placement(members), metrics, failover_seconds, set())
-    router = Router(model, PromptEncoder(folder), fleet, request_seconds)
     server = rpc.Server(grpc_endpoint, [GenerationService.NAME], connection_seconds)
+    router = Router(model, PromptEncoder(folder), Grammars(folder), fleet, request_seconds)
     service = GenerationService(router, server.address)
     generation_pb2_grpc.add_GenerationServiceServicer_to_server(service, server.grpc)
     admin_pb2_grpc.add_AdminServiceServicer_to_server(AdminService(fleet, grpc_endpoint.host), server.grpc)

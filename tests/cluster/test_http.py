@@ -64,18 +64,17 @@ def test_content_parts_logprobs_and_max_completion_tokens(http, client):
     [
         ({"messages": [{"role": "user", "content": "x" * 100_000}]}, 400, "too long"),
         ({"messages": []}, 400, "empty"),
-        ({"messages": [{"role": "user", "content": "\ud800"}]}, 400, "Invalid JSON"),
         ({"temperature": float("nan")}, 400, "temperature"),
         ({"max_tokens": "5"}, 400, "max_tokens"),
         ({"max_tokens": 2**70}, 400, "max_tokens"),
         ({"logit_bias": {"259": 1}}, 400, "logit_bias"),
-        ({"response_format": {"type": "json_object"}}, 400, "response_format: this field is not supported"),
+        ({"audio": {"voice": "x"}}, 400, "audio: this field is not supported"),
         (
             {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]},
             400,
             "messages.0.content.0.type",
         ),
-        ({"tools": [{"type": "function"}], "tool_choice": "auto"}, 400, "tools: this field"),
+        ({"tools": [{"type": "function"}], "tool_choice": "auto"}, 400, "tools.0.function is missing"),
         ({"model": "other"}, 404, "unknown model"),
     ],
 )

@@ -20,7 +20,7 @@ def stream(tokenizer, prompt, tokens, **options):
     job = read_job(build_request(prompt, {"max_tokens": len(tokens)} | options), prompt, MODEL)
     answer, pieces = Answer(job, TokenText(tokenizer)), []
     while not answer.finish_reason:
-        pieces.append(answer.add(tokens[len(pieces)]))
+        pieces.append(answer.add(tokens[len(pieces)]).text)
     return pieces, answer.finish_reason
 
 

@@ -68,6 +68,7 @@ class Servers:
     def verifier(self, rig, redis=None, port=0, max_requests=512, **options):
         serving = serve_verifier(
             rig.verifier,
+            rig.grammars,
             "tiny",
             Endpoint(port=port),
             PodSettings(redis),

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 import torch
 
+from foredraft.grammars import Grammars
 from foredraft.rules import SamplingRules
 from foredraft_drafter.draft_model import DraftModelProposer
 from foredraft_engine.backends.cpu.backend import CpuBackend
@@ -15,6 +16,7 @@ from foredraft_engine.sampling import Transcript
 from foredraft_engine.step_costs import StepCosts
 from foredraft_kv import BLOCK_SIZE
 from foredraft_verifier.controller import FixedController
+from foredraft_verifier.messages import read_constraint
 from foredraft_verifier.metrics import VerifierMetrics
 from foredraft_verifier.request import Request
 from foredraft_verifier.speculator import Speculator
@@ -87,7 +89,7 @@ class Rig:
         self, folder, *, model=None, lookup=None, k=4, controller=None, blocks=256, step_tokens=256, **backend
     ):
         self.runner = RecordingRunner(folder, CpuBackend(**backend), blocks)
-        self.metrics = VerifierMetrics()
+        self.grammars, self.metrics = Grammars(folder), VerifierMetrics()
         vocab_size = self.runner.config.vocab_size
         speculator = Speculator(controller or FixedController(k), vocab_size, lookup, model, self.metrics)
         self.verifier = Verifier(self.runner, speculator, step_tokens, 64, self.metrics)
@@ -110,10 +112,12 @@ class Rig:
         self.verifier.prefill_pace.record = lambda tokens, seconds: None
         return self
 
-    def submit(self, prompt, max_tokens, *, scope=b"", logprobs=None, drafter="", **rules):
+    def submit(self, prompt, max_tokens, *, scope=b"", logprobs=None, drafter="", grammar="", **rules):
         result = Result()
         transcript = Transcript(list(prompt), len(prompt), SamplingRules(**{"temperature": 0} | rules), scope)
         result.request = Request(transcript, max_tokens, result.steps.append, logprobs, drafter=drafter)
+        if grammar:
+            result.request.constraint = read_constraint(grammar, transcript, self.runner, self.grammars)
         self._results[result.request] = result
         self.verifier.add(result.request)
         return result

@@ -33,8 +33,10 @@ class Trial:
         for token, parent in zip(self._draft.tokens, self._draft.parents, strict=True):
             paths.append((*paths[parent + 1], token))
         request = self.request
+        masks = list(map(request.constraint.mask, paths)) if request.constraint else [b""] * len(paths)
         return [
-            Draw(first_row + at, request.transcript, path, request.logprobs) for at, path in enumerate(paths)
+            Draw(first_row + at, request.transcript, path, request.logprobs, allowed=mask)
+            for at, (path, mask) in enumerate(zip(paths, masks, strict=True))
         ]
 
     def accept(self, choices: Sequence[Choice]) -> tuple[list[int], StepOutput | None]:

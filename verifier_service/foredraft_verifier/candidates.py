@@ -6,12 +6,15 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from foredraft_engine.proposer import Draft
+from foredraft_verifier.constraint import Constraint, Path, allows, only_token
 
 
 class Source(enum.Flag):
     NOBODY = 0
     LOOKUP = enum.auto()
     MODEL = enum.auto()
+    # The only token that the grammar allows.
+    GRAMMAR = enum.auto()
 
 
 class Kind(NamedTuple):
@@ -43,6 +46,13 @@ class Candidate:
         return (
             (child, Kind(child.proposed_by, consulted, child.first_guess)) for child in self.children.values()
         )
+
+    def rate_children(self, chance_of: Callable[[Kind, float], float]) -> None:
+        chances = [(child, chance_of(kind, child.confidence)) for child, kind in self.proposals()]
+        # At most one sibling can be right.
+        total = max(1.0, sum(chance for _, chance in chances))
+        for child, chance in chances:
+            child.chance = self.chance * chance / total
 
 
 class CandidateTree:
@@ -82,11 +92,39 @@ class CandidateTree:
     def rate(self, chance_of: Callable[[Kind, float], float]) -> None:
         for parent in (self.root, *self.nodes):
             if parent.children:
-                chances = [(child, chance_of(kind, child.confidence)) for child, kind in parent.proposals()]
-                # At most one sibling can be right.
-                total = max(1.0, sum(chance for _, chance in chances))
-                for child, chance in chances:
-                    child.chance = parent.chance * chance / total
+                parent.rate_children(chance_of)
+
+    def constrain(
+        self, constraint: Constraint, chance_of: Callable[[Kind, float], float], floor: float, limit: int
+    ) -> None:
+        """Drops what a grammar forbids, adds what it forces, and rates the rest.
+
+        Each node costs a mask, so only `limit` nodes with chances above `floor` are kept.
+        """
+        self.nodes = []
+        stack: list[tuple[Candidate, Path]] = [(self.root, ())]
+        while stack:
+            node, path = stack.pop()
+            # An end token needs no row: its parent's row chooses it.
+            ended = node.token in self._end_token_ids
+            mask = b"" if ended or len(self.nodes) >= limit else constraint.mask(path)
+            if node.parent:
+                if not mask:
+                    del node.parent.children[node.token]
+                    continue
+                self.nodes.append(node)
+            if (forced := only_token(mask)) is not None and node.depth < self.max_depth:
+                child = node.children.get(forced) or Candidate(forced, node, node.depth + 1)
+                child.proposed_by, child.first_guess, child.confidence = Source.GRAMMAR, True, 1.0
+                node.children, child.chance = {forced: child}, node.chance
+            else:
+                node.children = {
+                    token: one for token, one in node.children.items() if mask and allows(mask, token)
+                }
+                node.rate_children(chance_of)
+                node.children = {token: one for token, one in node.children.items() if one.chance > floor}
+            likeliest_last = sorted(node.children.values(), key=lambda child: child.chance)
+            stack += [(child, (*path, child.token)) for child in likeliest_last]
 
     def visited_by(self, tokens: Sequence[int]) -> Iterator[tuple[Candidate, int]]:
         """Follows the true tokens. Yields each node that they reach, with the token that came after it."""

@@ -1,19 +1,22 @@
 """Turns a router's messages into requests, and steps' results into messages."""
 
 from collections.abc import Callable
+from functools import partial
 
 from foredraft import rpc
-from foredraft.errors import FingerprintMismatchError, InvalidRequestError
+from foredraft.errors import FingerprintMismatchError, ForedraftError, InvalidRequestError
+from foredraft.grammars import Grammars
 from foredraft.rules import MAX_LOGPROBS, SamplingRules, check_fits, check_range, check_token_ids
 from foredraft_engine.runner import Model
 from foredraft_engine.sampling import Choice, Transcript
 from foredraft_proto.internal import verifier_pb2
 from foredraft_proto.v1 import generation_pb2
+from foredraft_verifier.constraint import Constraint
 from foredraft_verifier.request import Request, StepOutput
 
 
 def read_request(
-    message: verifier_pb2.DecodeRequest, runner: Model, emit: Callable[[StepOutput], object]
+    message: verifier_pb2.DecodeRequest, runner: Model, emit: Callable[[StepOutput | ForedraftError], object]
 ) -> Request:
     """Checks everything again, because one bad id in a step would fail every request in it."""
     rpc.check_versions(message.versions)
@@ -44,6 +47,16 @@ def read_request(
     elif message.output_token_ids:
         request.computed_before = len(tokens) - 1
     return request
+
+
+def read_constraint(grammar: str, transcript: Transcript, runner: Model, grammars: Grammars) -> Constraint:
+    """It can take a while, so call it on a thread of its own."""
+    rules = transcript.rules
+    # Either could leave no token to choose.
+    if rules.min_tokens or rules.end_token_ids != runner.eos_token_ids:
+        raise InvalidRequestError("a grammar needs the model's own end tokens, and no min_tokens")
+    tokenizer = grammars.tokenizer(runner.config.vocab_size, runner.eos_token_ids)
+    return Constraint(partial(grammars.matcher, tokenizer, grammar), transcript)
 
 
 def _logprobs(choice: Choice) -> generation_pb2.TokenLogprobs:

@@ -13,7 +13,12 @@ from foredraft_verifier.request import Interruption
 
 # Deeper positions share one label.
 _LAST_POSITION = 16
-_PROPOSERS = {Source.LOOKUP: "lookup", Source.MODEL: "model", Source.LOOKUP | Source.MODEL: "both"}
+_PROPOSERS = {
+    Source.GRAMMAR: "grammar",
+    Source.LOOKUP: "lookup",
+    Source.MODEL: "model",
+    Source.LOOKUP | Source.MODEL: "both",
+}
 
 
 class VerifierMetrics:

@@ -6,10 +6,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
+from foredraft.errors import ForedraftError
 from foredraft_engine.proposer import Draft, DraftRequest
 from foredraft_engine.sampling import Choice, Transcript
 from foredraft_kv.table import BlockTable
 from foredraft_proto.v1 import generation_pb2
+from foredraft_verifier.constraint import Constraint
 
 Interruption = Literal["failover", "handover", "preemption"]
 
@@ -29,10 +31,11 @@ class StepOutput:
 class Request:
     transcript: Transcript
     max_tokens: int
-    emit: Callable[[StepOutput], object]
+    emit: Callable[[StepOutput | ForedraftError], object]
     logprobs: int | None = None
     speculation: generation_pb2.Speculation.ValueType = generation_pb2.SPECULATION_AUTO
     drafter: str = ""
+    constraint: Constraint | None = None
     drafter_kv_source: str = ""
     # Shared by the choices of one call. Empty for none.
     call_id: str = ""

@@ -13,6 +13,7 @@ from typing import Any
 
 from foredraft import rpc
 from foredraft.errors import ForedraftError, InvalidRequestError, OverloadedError, UnavailableError, aborted
+from foredraft.grammars import Grammars
 from foredraft.lifecycle import Service
 from foredraft.settings import PodSettings
 from foredraft.switches import SPECULATION
@@ -23,7 +24,7 @@ from foredraft_kv import blocks_for
 from foredraft_kv.keys import chain_keys, reusable_length, root_key
 from foredraft_proto.internal import member_pb2, verifier_pb2, verifier_pb2_grpc
 from foredraft_proto.v1 import generation_pb2
-from foredraft_verifier.messages import read_request, to_response
+from foredraft_verifier.messages import read_constraint, read_request, to_response
 from foredraft_verifier.request import Request, StepOutput
 from foredraft_verifier.verifier import Verifier
 
@@ -49,8 +50,11 @@ def _cancellation() -> ForedraftError:
 class _VerifierService(verifier_pb2_grpc.VerifierServiceServicer):
     NAME = verifier_pb2.DESCRIPTOR.services_by_name["VerifierService"].full_name
 
-    def __init__(self, verifier: Verifier, pod: Pod, max_requests: int, prefill_only: bool) -> None:
+    def __init__(
+        self, verifier: Verifier, grammars: Grammars, pod: Pod, max_requests: int, prefill_only: bool
+    ) -> None:
         self._verifier = verifier
+        self._grammars = grammars
         self._pod = pod
         self._post = pod.worker.post
         self._max_requests = max_requests
@@ -115,6 +119,8 @@ class _VerifierService(verifier_pb2_grpc.VerifierServiceServicer):
         call_id = request.call_id or uuid.uuid4().hex
         self._calls[call_id] = call
         try:
+            if request.grammar:
+                await self._constrain(call.request, request.grammar, context)
             await context.write(verifier_pb2.DecodeResponse())
             await self._fetch_prefix(call.request, request.kv_source)
             self._post(partial(self._verifier.add, call.request))
@@ -125,6 +131,14 @@ class _VerifierService(verifier_pb2_grpc.VerifierServiceServicer):
         finally:
             del self._calls[call_id]
             self._post(partial(self._verifier.remove, call.request))
+
+    async def _constrain(self, request: Request, grammar: str, context: Any) -> None:
+        try:
+            request.constraint = await asyncio.to_thread(
+                read_constraint, grammar, request.transcript, self._verifier.runner, self._grammars
+            )
+        except ForedraftError as error:
+            await rpc.abort(context, error)
 
     async def _fetch_prefix(self, request: Request, peer: str) -> None:
         tokens, handover = request.transcript.tokens, request.interruption == "handover"
@@ -181,6 +195,7 @@ class _VerifierService(verifier_pb2_grpc.VerifierServiceServicer):
 @asynccontextmanager
 async def serve_verifier(
     verifier: Verifier,
+    grammars: Grammars,
     model: str,
     endpoint: rpc.Endpoint,
     settings: PodSettings,
@@ -192,7 +207,7 @@ async def serve_verifier(
     registry, scheduler = verifier.metrics.registry, verifier.scheduler
     pod = Pod(verifier, Worker(verifier.step), endpoint, _VerifierService.NAME, settings, registry)
     verifier.speculator.is_on = partial(pod.switches.is_on, SPECULATION)
-    service = _VerifierService(verifier, pod, max_requests, prefill_only)
+    service = _VerifierService(verifier, grammars, pod, max_requests, prefill_only)
     verifier_pb2_grpc.add_VerifierServiceServicer_to_server(service, pod.server.grpc)
     gauge(registry, "foredraft_running", "Choices in the batch.", lambda: len(scheduler.running))
     gauge(registry, "foredraft_queued", "Choices that wait for a place or a prefix.", lambda: service.queued)

@@ -13,6 +13,7 @@ from foredraft_verifier.request import Request, StepOutput
 from foredraft_verifier.scheduler import Scheduler
 
 _log = logging.getLogger(__name__)
+_FREE_SOURCES = Source.LOOKUP | Source.GRAMMAR
 
 
 def _may_use_model(request: Request) -> bool:
@@ -108,7 +109,7 @@ class Speculator:
                 if model_hits:
                     self._controller.observe_model(any(model_hits))
                 if node.depth:
-                    lookup_foresaw &= Source.LOOKUP in node.proposed_by
+                    lookup_foresaw &= bool(node.proposed_by & _FREE_SOURCES)
                     model_tokens += not lookup_foresaw
         tokens = sum(len(outputs[request].choices) for request in self._decoding)
         report = StepReport(
@@ -155,13 +156,21 @@ class Speculator:
             return
         if self._lookup:
             self._consult(self._lookup, Source.LOOKUP, list(self._trees), effort)
+        self._constrain(effort)
         requests = [request for request in self._trees if _may_use_model(request)]
         drafted = 0
         if self._model and requests and self._controller.wants_model(effort):
             started = time.perf_counter()
             drafted = self._consult(self._model, Source.MODEL, requests, effort)
             self._model_seconds = time.perf_counter() - started
+            self._constrain(effort)
         self._metrics.load.count_drafting(len(requests), effort.row_prices, drafted, self._model_seconds or 0)
+
+    def _constrain(self, effort: Effort) -> None:
+        limit = min(len(effort.row_prices), 2 * self._controller.max_nodes)
+        for request, tree in self._trees.items():
+            if request.constraint:
+                tree.constrain(request.constraint, self._controller.chance, effort.row_prices[0], limit)
 
     def _consult(
         self, proposer: Proposer, source: Source, requests: Sequence[Request], effort: Effort

@@ -3,6 +3,7 @@
 import itertools
 import time
 
+from foredraft.errors import ForedraftError
 from foredraft_engine.proposer import Draft
 from foredraft_engine.runner import Model
 from foredraft_kv import BLOCK_SIZE
@@ -55,8 +56,19 @@ class Verifier:
         storage = self.runner.storage
         storage.write_blocks([target], storage.read_blocks([source]))
 
+    def _fail_dead_ends(self) -> None:
+        """Every request is checked here after its last step, before it can be preempted."""
+        for request in self.scheduler.running.copy():
+            try:
+                if request.constraint:
+                    request.constraint.check()
+            except ForedraftError as error:
+                self.remove(request)
+                request.emit(error)
+
     def step(self) -> bool:
         """Returns False if there was nothing to do."""
+        self._fail_dead_ends()
         rows = self.speculator.take_turns(self.scheduler.plan())
         if not rows:
             return False

@@ -216,6 +216,7 @@ class RankStep(_message.Message):
         PATH_FIELD_NUMBER: _builtins.int
         LOGPROBS_FIELD_NUMBER: _builtins.int
         GUESSES_FIELD_NUMBER: _builtins.int
+        ALLOWED_FIELD_NUMBER: _builtins.int
         row: _builtins.int
         """The row of logits."""
         transcript: _builtins.int
@@ -224,6 +225,8 @@ class RankStep(_message.Message):
         """How many alternatives to report."""
         guesses: _builtins.int
         """How many guesses to report."""
+        allowed: _builtins.bytes
+        """A bit for each token that may be chosen. Empty allows all."""
         @_builtins.property
         def path(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
             """The uncommitted tokens after the transcript."""
@@ -236,10 +239,11 @@ class RankStep(_message.Message):
             path: _abc.Iterable[_builtins.int] | None = ...,
             logprobs: _builtins.int | None = ...,
             guesses: _builtins.int = ...,
+            allowed: _builtins.bytes = ...,
         ) -> None: ...
         _HasFieldArgType: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs", "logprobs", b"logprobs"]  # noqa: Y015
         def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs", "guesses", b"guesses", "logprobs", b"logprobs", "path", b"path", "row", b"row", "transcript", b"transcript"]  # noqa: Y015
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs", "allowed", b"allowed", "guesses", b"guesses", "logprobs", b"logprobs", "path", b"path", "row", b"row", "transcript", b"transcript"]  # noqa: Y015
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         _WhichOneofReturnType__logprobs: _TypeAlias = _typing.Literal["logprobs"]  # noqa: Y015
         _WhichOneofArgType__logprobs: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs"]  # noqa: Y015

@@ -3,67 +3,85 @@
 import asyncio
 import json
 import math
-from collections.abc import AsyncIterator
+from collections.abc import Awaitable, Callable
+from typing import TypeVar
 
 from fastapi import FastAPI, Request, Response
-from fastapi.responses import JSONResponse, StreamingResponse
+from fastapi.responses import StreamingResponse
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
 from foredraft.errors import ForedraftError, InvalidRequestError
-from foredraft_router.generation import Generation
-from foredraft_router.http.openai_requests import Body, ChatBody, CompletionBody
-from foredraft_router.http.openai_responses import ChatShape, CompletionShape, Json, error_body, http_status
+from foredraft_proto.v1 import generation_pb2
+from foredraft_router.http.anthropic_requests import CountBody, MessagesBody
+from foredraft_router.http.dialect import Body, Json, http_status
+from foredraft_router.http.openai_requests import ChatBody, CompletionBody
+from foredraft_router.http.responses_requests import ResponsesBody
+from foredraft_router.limits import MAX_BODY_BYTES
 from foredraft_router.router import Router
 
-MAX_BODY_BYTES = 16 << 20
 _BODY_SECONDS = 60
+# A larger body is parsed on a thread, so that streams get turns meanwhile.
+_SMALL_BODY_BYTES = 32 << 10
+_ROUTES: dict[str, type[Body]] = {
+    "/v1/chat/completions": ChatBody,
+    "/v1/completions": CompletionBody,
+    "/v1/responses": ResponsesBody,
+    "/v1/messages": MessagesBody,
+}
+_Body = TypeVar("_Body", bound=Body)
 
 
-async def _read_body(request: Request) -> bytes:
+async def _read_bytes(request: Request) -> bytes:
+    def check(size: int) -> None:
+        if size > MAX_BODY_BYTES:
+            raise InvalidRequestError(f"the body exceeds {MAX_BODY_BYTES} bytes", reason="BODY_TOO_LARGE")
+
+    check(int(request.headers.get("content-length", 0)))
     body = bytearray()
     try:
         async with asyncio.timeout(_BODY_SECONDS):
             async for piece in request.stream():
                 body += piece
-                if len(body) > MAX_BODY_BYTES:
-                    raise InvalidRequestError(
-                        f"the body exceeds {MAX_BODY_BYTES} bytes", reason="BODY_TOO_LARGE"
-                    )
+                check(len(body))
     except (TimeoutError, ClientDisconnect):
         raise InvalidRequestError(f"the body did not arrive within {_BODY_SECONDS} seconds") from None
     return bytes(body)
 
 
-def _error_response(error: ForedraftError) -> Response:
+async def _read(request: Request, kind: type[_Body]) -> tuple[_Body, generation_pb2.GenerateRequest]:
+    raw = await _read_bytes(request)
+
+    def parse() -> tuple[_Body, generation_pb2.GenerateRequest]:
+        body = kind.parse(raw)
+        return body, body.to_request()
+
+    return parse() if len(raw) < _SMALL_BODY_BYTES else await asyncio.to_thread(parse)
+
+
+def _json(content: Json, status: int = 200, headers: dict[str, str] | None = None) -> Response:
+    # Not JSONResponse, which fails on the infinite numbers and half characters that a model can write.
+    return Response(json.dumps(content), status, headers, "application/json")
+
+
+def _refusal(error: ForedraftError, kind: type[Body]) -> Response:
     headers = {} if error.retry_after is None else {"Retry-After": str(math.ceil(error.retry_after))}
-    return JSONResponse(error_body(error), http_status(error), headers)
-
-
-async def _server_sent_events(run: Generation, shape: CompletionShape, usage: bool) -> AsyncIterator[str]:
-    def frame(content: Json) -> str:
-        return f"data: {json.dumps(content)}\n\n"
-
-    try:
-        async for event in run.events():
-            if event.HasField("chunk"):
-                yield frame(shape.chunk(event.chunk))
-            elif event.HasField("end") and usage:
-                yield frame(shape.end(event.end))
-    except ForedraftError as error:
-        yield frame(error_body(error))
-    yield "data: [DONE]\n\n"
+    if error.code.name == "ABORTED":
+        # The SDKs would otherwise send a cancelled or poisonous request again.
+        headers["X-Should-Retry"] = "false"
+    return _json(kind.error_body(error), http_status(error), headers)
 
 
 class _Answering(Response):
     """Generates while it is being sent, so that a disconnect cancels the request at any stage."""
 
-    def __init__(self, router: Router, body: Body, shape: type[CompletionShape]) -> None:
+    def __init__(self, router: Router, body: Body, request: generation_pb2.GenerateRequest) -> None:
         super().__init__()
         self._router = router
         self._body = body
-        self._shape = shape
+        self._request = request
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def disconnect() -> None:
@@ -80,38 +98,66 @@ class _Answering(Response):
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
         body = self._body
         try:
-            async with self._router.generate(body.to_request()) as run:
-                shape = self._shape(run.start)
+            async with self._router.generate(self._request, clamp=body.CLAMPS) as run:
+                shape = body.shape(run.start)
                 if body.stream:
-                    events = _server_sent_events(run, shape, body.stream_options.include_usage)
                     headers = {"Cache-Control": "no-cache"}
-                    await StreamingResponse(events, 200, headers, "text/event-stream").stream_response(send)
+                    await StreamingResponse(
+                        shape.stream(run), 200, headers, "text/event-stream"
+                    ).stream_response(send)
                     return
-                response: Response = JSONResponse(shape.whole(await run.whole()))
+                response = _json(shape.whole(await run.whole()))
         except ForedraftError as error:
-            response = _error_response(error)
+            response = _refusal(error, type(body))
         await response(scope, receive, send)
 
 
 def create_app(router: Router) -> FastAPI:
     app = FastAPI(openapi_url=None)
 
+    def dialect(request: Request) -> type[Body]:
+        anthropic = request.url.path.startswith("/v1/messages") or "anthropic-version" in request.headers
+        return MessagesBody if anthropic else ChatBody
+
     @app.exception_handler(ForedraftError)
-    async def refuse(_: Request, error: ForedraftError) -> Response:
-        return _error_response(error)
+    async def refuse(request: Request, error: ForedraftError) -> Response:
+        return _refusal(error, dialect(request))
 
-    @app.post("/v1/chat/completions")
-    async def chat(request: Request) -> Response:
-        return _Answering(router, ChatBody.parse(await _read_body(request)), ChatShape)
+    @app.exception_handler(HTTPException)
+    async def refuse_route(request: Request, error: HTTPException) -> Response:
+        missing = InvalidRequestError(
+            f"there is no route {request.method} {request.url.path[:200]}", reason="NO_ROUTE"
+        )
+        return _json(dialect(request).error_body(missing), error.status_code, dict(error.headers or {}))
 
-    @app.post("/v1/completions")
-    async def complete(request: Request) -> Response:
-        return _Answering(router, CompletionBody.parse(await _read_body(request)), CompletionShape)
+    def generating(kind: type[Body]) -> Callable[[Request], Awaitable[Response]]:
+        async def answer(request: Request) -> Response:
+            return _Answering(router, *await _read(request, kind))
+
+        return answer
+
+    for path, kind in _ROUTES.items():
+        app.post(path)(generating(kind))
+
+    @app.post("/v1/messages/count_tokens")
+    async def count_tokens(request: Request) -> Response:
+        _, message = await _read(request, CountBody)
+        return _json({"input_tokens": len(await router.tokenize(message))})
+
+    def describe_model() -> Json:
+        """With the fields of both dialects, which share the route."""
+        theirs = {"type": "model", "display_name": router.model, "created_at": "1970-01-01T00:00:00Z"}
+        return {"id": router.model, "object": "model", "created": 0, "owned_by": "foredraft"} | theirs
 
     @app.get("/v1/models")
-    async def models() -> Json:
-        model = {"id": router.model, "object": "model", "created": 0, "owned_by": "foredraft"}
-        return {"object": "list", "data": [model]}
+    async def models() -> Response:
+        page = {"has_more": False, "first_id": router.model, "last_id": router.model}
+        return _json({"object": "list", "data": [describe_model()], **page})
+
+    @app.get("/v1/models/{name:path}")
+    async def model(name: str) -> Response:
+        router.check_model(name)
+        return _json(describe_model())
 
     @app.get("/health")
     async def health() -> Response:

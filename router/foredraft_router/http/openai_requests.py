@@ -1,14 +1,15 @@
-"""OpenAI's request bodies, turned into gRPC requests. A field that is not implemented is refused by name."""
+"""OpenAI's chat and completion bodies. A field that is not implemented is refused by name."""
 
-import re
-from typing import Annotated, Any, ClassVar, Literal, Self, cast
+from typing import Annotated, Any, ClassVar, Literal, cast
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
+from pydantic import ConfigDict, Field, field_validator, model_validator
 
-from foredraft.errors import InvalidRequestError
+from foredraft.errors import ForedraftError, InvalidRequestError
 from foredraft.requests import Options, SpeculationMode, build_request
 from foredraft.rules import MAX_LOGPROBS
 from foredraft_proto.v1 import generation_pb2
+from foredraft_router.http.dialect import Body, Fields, Json, Part, Shape, text_of, unsupported
+from foredraft_router.http.openai_answers import ChatShape, CompletionShape, error_body
 
 # Values that ask for nothing, which some clients always send.
 _IDLE_VALUES: dict[str, list[Any]] = {
@@ -16,52 +17,106 @@ _IDLE_VALUES: dict[str, list[Any]] = {
     "best_of": [1],
     "store": [False],
     "tools": [[]],
-    "tool_calls": [[]],
     "annotations": [[]],
-    "tool_choice": ["none", "auto"],
-    "response_format": [{"type": "text"}],
+    "modalities": [["text"]],
+    "tool_choice": ["auto"],
 }
+# Fields that could not change an answer here, and those that SDKs add to messages that they hand back.
+_IGNORED = {
+    "user",
+    "metadata",
+    "service_tier",
+    "safety_identifier",
+    "prompt_cache_key",
+    "prompt_cache_retention",
+}
+_IGNORED |= {"parsed", "include_obfuscation"}
 _COMPLETION_MAX_TOKENS = 16
-# How pydantic names an alternative of a union in an error's path.
-_ALTERNATIVE = re.compile(r"str|list\[.*\]")
 
 
-class _Strict(BaseModel):
-    model_config = ConfigDict(extra="forbid", strict=True)
+class _Strict(Fields):
+    model_config = ConfigDict(extra="forbid")
 
     @model_validator(mode="before")
     @classmethod
-    def _drop_unset(cls, data: Any) -> Any:
+    def _drop_idle(cls, data: Any) -> Any:
         if not isinstance(data, dict):
             return data
-        return {key: value for key, value in data.items() if value not in (None, *_IDLE_VALUES.get(key, ()))}
+        return {
+            key: value
+            for key, value in data.items()
+            if key not in _IGNORED and value not in _IDLE_VALUES.get(key, ())
+        }
 
 
 class _StreamOptions(_Strict):
     include_usage: bool = False
 
 
-class _TextPart(_Strict):
-    type: Literal["text"]
-    text: str
+class _Function(Fields):
+    name: str
+    description: str = ""
+    parameters: Json = Field(default_factory=dict)
+    arguments: str | Json = ""
+
+
+class _Typed(Fields):
+    """A tool, a call of one, or the choice of one."""
+
+    type: str = "function"
+    id: str = ""
+    function: _Function | None = None
+
+    def as_function(self, place: str) -> _Function:
+        if self.type != "function":
+            raise unsupported(f"{place}.type", self.type)
+        if not self.function:
+            raise InvalidRequestError(f"{place}.function is missing", field=place.partition(".")[0])
+        return self.function
 
 
 class _Message(_Strict):
-    role: Literal["system", "developer", "user", "assistant"]
-    content: str | list[_TextPart] = ""
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: str | list[Part] = ""
+    # Chat templates have no place for it.
+    name: str = ""
+    tool_calls: list[_Typed] = Field(default_factory=list)
+    tool_call_id: str = ""
+    reasoning_content: str = ""
+    reasoning: str = ""
 
-    @property
-    def text(self) -> str:
-        return self.content if isinstance(self.content, str) else "".join(part.text for part in self.content)
+    def to_message(self, place: str) -> Json:
+        functions = [call.as_function(f"{place}.tool_calls.{at}") for at, call in enumerate(self.tool_calls)]
+        return {
+            "role": "system" if self.role == "developer" else self.role,
+            "content": text_of(self.content, f"{place}.content"),
+            "tool_calls": [
+                {"id": call.id, "name": function.name, "arguments": function.arguments}
+                for call, function in zip(self.tool_calls, functions, strict=True)
+            ],
+            "tool_call_id": self.tool_call_id,
+            "reasoning": self.reasoning_content or self.reasoning,
+        }
 
 
-class Body(_Strict):
-    _NOT_OPTIONS: ClassVar[set[str]] = {"stream", "stream_options", "user", "logit_bias", "logprobs"}
+class Schema(Fields):
+    schema_: Json = Field({}, alias="schema")
+
+
+class _ResponseFormat(_Strict):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: Schema | None = None
+
+
+class _TemplateArguments(_Strict):
+    enable_thinking: bool | None = None
+
+
+class _OpenAiBody(Body, _Strict):
+    _NOT_OPTIONS: ClassVar[set[str]] = {"stream", "stream_options", "logit_bias", "response_format"}
 
     model: str = ""
-    stream: bool = False
     stream_options: _StreamOptions = _StreamOptions()
-    user: str = ""
     max_tokens: int | None = None
     min_tokens: int | None = None
     n: int | None = None
@@ -73,44 +128,45 @@ class Body(_Strict):
     repetition_penalty: float | None = None
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
-    logit_bias: dict[Annotated[str, Field(pattern=r"^-?[0-9]{1,10}$")], float] = {}
+    logit_bias: dict[Annotated[str, Field(pattern=r"^-?[0-9]{1,10}$")], float] = Field(default_factory=dict)
     stop: str | list[str] | None = None
     stop_token_ids: list[int] | None = None
     ignore_eos: bool | None = None
     speculation: SpeculationMode | None = None
     cache_salt: str | None = None
+    response_format: _ResponseFormat | None = None
+    regex: str | None = None
+    choice: list[str] | None = None
 
-    @classmethod
-    def parse(cls, raw: bytes) -> Self:
-        try:
-            return cls.model_validate_json(raw)
-        except ValidationError as error:
-            # Of a union's alternatives, the one that got furthest is the one that was meant.
-            first = max(error.errors(include_input=False), key=lambda one: len(one["loc"]))
-            path = (str(part) for part in first["loc"] if not _ALTERNATIVE.fullmatch(str(part)))
-            place = ".".join(path)[:200] or "the body"
-            problem = "this field is not supported" if first["type"] == "extra_forbidden" else first["msg"]
-            field = str(first["loc"][0])[:200] if first["loc"] else None
-            raise InvalidRequestError(f"{place}: {problem}", field=field) from None
-
-    def to_request(self) -> generation_pb2.GenerateRequest:
-        raise NotImplementedError
+    @staticmethod
+    def error_body(error: ForedraftError) -> Json:
+        return error_body(error)
 
     def _options(self) -> Options:
-        names = Body.model_fields.keys() - self._NOT_OPTIONS
+        names = _OpenAiBody.model_fields.keys() - self._NOT_OPTIONS
         options = cast(Options, self.model_dump(include=names, exclude_none=True))
         options["logit_bias"] = {int(token): bias for token, bias in self.logit_bias.items()}
         if self.seed is not None and -(2**63) <= self.seed < 0:
             # OpenAI's seeds are signed.
             options["seed"] = self.seed + 2**64
+        if (form := self.response_format) and form.type == "json_schema":
+            if not form.json_schema:
+                raise InvalidRequestError("response_format.json_schema is missing", field="response_format")
+            options["json_schema"] = form.json_schema.schema_
+        options["json_object"] = bool(form and form.type == "json_object")
         return options
 
 
-class ChatBody(Body):
+class ChatBody(_OpenAiBody):
     messages: list[_Message]
     max_completion_tokens: int | None = Field(None, ge=1)
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=MAX_LOGPROBS)
+    tools: list[_Typed] = Field(default_factory=list)
+    tool_choice: Literal["auto", "none", "required"] | _Typed = "auto"
+    parallel_tool_calls: bool | None = None
+    reasoning_effort: str | None = None
+    chat_template_kwargs: _TemplateArguments = _TemplateArguments()
 
     def to_request(self) -> generation_pb2.GenerateRequest:
         options = self._options()
@@ -120,16 +176,30 @@ class ChatBody(Body):
             options["logprobs"] = self.top_logprobs
         elif self.top_logprobs:
             raise InvalidRequestError("top_logprobs needs logprobs to be true", field="top_logprobs")
-        messages = [
-            {"role": "system" if message.role == "developer" else message.role, "content": message.text}
-            for message in self.messages
-        ]
-        return build_request(messages, options)
+        functions = (tool.as_function(f"tools.{at}") for at, tool in enumerate(self.tools))
+        options["tools"] = [function.model_dump(exclude={"arguments"}) for function in functions]
+        choice = self.tool_choice
+        options["tool_choice"] = (
+            choice if isinstance(choice, str) else {"name": choice.as_function("tool_choice").name}
+        )
+        options["parallel_tool_calls"] = self.parallel_tool_calls
+        effort = self.reasoning_effort
+        options["thinking"] = (
+            self.chat_template_kwargs.enable_thinking if effort is None else effort != "none"
+        )
+        return build_request(
+            [one.to_message(f"messages.{at}") for at, one in enumerate(self.messages)], options
+        )
+
+    def shape(self, start: generation_pb2.StreamStart) -> Shape:
+        return ChatShape(start, self.stream_options.include_usage)
 
 
-class CompletionBody(Body):
-    prompt: str | list[int]
+class CompletionBody(_OpenAiBody):
+    prompt: str | list[int] = Field(union_mode="left_to_right")
     logprobs: int | None = None
+    # Accepted because some clients send it to both routes.
+    tool_choice: Literal["none"] = "none"
 
     @field_validator("prompt", mode="before")
     @classmethod
@@ -145,3 +215,6 @@ class CompletionBody(Body):
         options.setdefault("max_tokens", _COMPLETION_MAX_TOKENS)
         options["logprobs"] = self.logprobs
         return build_request(self.prompt, options)
+
+    def shape(self, start: generation_pb2.StreamStart) -> Shape:
+        return CompletionShape(start, self.stream_options.include_usage)

@@ -47,6 +47,7 @@ def pack_draws(draws: Sequence[Draw]) -> RankStep:
             path=draw.path,
             logprobs=draw.logprobs,
             guesses=draw.guesses,
+            allowed=draw.allowed,
         )
     return step
 
@@ -66,6 +67,7 @@ def unpack_draws(step: RankStep) -> list[Draw]:
             list(one.path),
             one.logprobs if one.HasField("logprobs") else None,
             one.guesses,
+            one.allowed,
         )
         for one in step.draws
     ]

@@ -50,6 +50,7 @@ class Draw:
         bias: Sequence[tuple[int, float]],
         logprobs: int,
         guesses: int,
+        allowed: bytes,
         /,
     ) -> None: ...
 

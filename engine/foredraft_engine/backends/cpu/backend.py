@@ -139,4 +139,5 @@ def _to_native(draw: Draw) -> _native.Draw:
         draw.bias,
         -1 if draw.logprobs is None else draw.logprobs,
         draw.guesses,
+        draw.allowed,
     )

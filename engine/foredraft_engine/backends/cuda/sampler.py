@@ -59,4 +59,5 @@ def to_ask(draw: Draw) -> Ask:
         bias=bias,
         logprobs=draw.logprobs,
         guesses=draw.guesses,
+        allowed=draw.allowed,
     )

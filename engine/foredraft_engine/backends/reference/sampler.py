@@ -64,6 +64,9 @@ def _adjust(raw: torch.Tensor, draw: Draw) -> torch.Tensor:
     for token, bias in draw.bias:
         if token < len(raw):
             logits[token] += bias
+    if draw.allowed:
+        bits = np.unpackbits(np.frombuffer(draw.allowed, np.uint8), count=len(raw), bitorder="little")
+        logits[torch.from_numpy(bits == 0)] = -math.inf
     return logits
 
 

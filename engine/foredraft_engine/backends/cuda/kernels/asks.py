@@ -26,17 +26,19 @@ PATH_LENGTH = tl.constexpr(12)
 # Tokens, then as many float32 biases.
 BIAS_AT = tl.constexpr(13)
 BIAS_LENGTH = tl.constexpr(14)
+# A bit for each token that may be chosen, or 0 if all may.
+ALLOWED_AT = tl.constexpr(15)
 # The rest are float32.
-TEMPERATURE = tl.constexpr(15)
-TOP_P = tl.constexpr(16)
+TEMPERATURE = tl.constexpr(16)
+TOP_P = tl.constexpr(17)
 # How far below the best logit min-p cuts.
-MIN_P_GAP = tl.constexpr(17)
-REPETITION = tl.constexpr(18)
-PRESENCE = tl.constexpr(19)
-FREQUENCY = tl.constexpr(20)
-RECORD = tl.constexpr(21)
+MIN_P_GAP = tl.constexpr(18)
+REPETITION = tl.constexpr(19)
+PRESENCE = tl.constexpr(20)
+FREQUENCY = tl.constexpr(21)
+RECORD = tl.constexpr(22)
 
-_FORMAT = struct.Struct("=iIQ11i6f")
+_FORMAT = struct.Struct("=iIQ12i6f")
 # Its inverse still fits a float32.
 _MIN_TEMPERATURE = 1e-30
 
@@ -61,6 +63,7 @@ class Ask:
     bias: Mapping[int, float] = field(default_factory=dict)
     logprobs: int | None = None
     guesses: int = 0
+    allowed: bytes = b""
 
     @property
     def filtered(self) -> bool:
@@ -85,13 +88,15 @@ def pack(asks: Sequence[Ask], vocab_size: int) -> torch.Tensor:
             history_at[id(ask.history)] = append(ask.history)
         path_at, bias_at = append(ask.path), append(list(ask.bias))
         words.frombytes(array("f", ask.bias.values()).tobytes())
+        allowed_at = len(words) if ask.allowed else 0
+        words.frombytes(ask.allowed and ask.allowed.ljust(-(-vocab_size // 32) * 4, b"\0"))
         temperature = ask.temperature and max(ask.temperature, _MIN_TEMPERATURE)
         _FORMAT.pack_into(
             *(words, place * _FORMAT.size, ask.row, ask.index, ask.seed, ask.guesses),
             *(-1 if ask.logprobs is None else ask.logprobs, ask.filtered),
             ask.top_k if ask.top_k < vocab_size else 0,
             *(history_at[id(ask.history)], len(ask.history), ask.prompt_length, path_at, len(ask.path)),
-            *(bias_at, len(ask.bias), temperature, ask.top_p),
+            *(bias_at, len(ask.bias), allowed_at, temperature, ask.top_p),
             -temperature * math.log(ask.min_p) if ask.min_p > 0 else math.inf,
             *(ask.repetition_penalty, ask.presence_penalty, ask.frequency_penalty),
         )

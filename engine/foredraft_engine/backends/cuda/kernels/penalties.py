@@ -1,4 +1,4 @@
-"""Applies penalties and bias to logits."""
+"""Applies penalties, bias and a grammar's mask to logits."""
 
 import torch
 import triton
@@ -64,6 +64,9 @@ def _adjust(
         score = tl.where(marks > 0, tl.where(score > 0, score / repetition, score * repetition), score)
         penalty = load_float(ask + asks.FREQUENCY) * count.to(tl.float32) + load_float(ask + asks.PRESENCE)
         score = tl.where(count > 0, score - penalty, score) + bias
+    allowed_at = tl.load(ask + asks.ALLOWED_AT)
+    word = tl.load(table + allowed_at + (token >> 5), exists & (allowed_at > 0), -1)
+    score = tl.where(((word >> (token & 31)) & 1) != 0, score, -float("inf"))
     tl.store(scores + place * vocab + token, bounded(score), exists)
 
 

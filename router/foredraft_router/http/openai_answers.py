@@ -1,34 +1,22 @@
-"""Answers and errors in OpenAI's shapes."""
+"""Answers and errors in the shapes of OpenAI's chat and completion routes."""
 
 import time
-from collections.abc import Iterable, Sequence
-from typing import Any
-
-import grpc
+from collections.abc import AsyncIterator, Iterable, Sequence
 
 from foredraft.errors import ForedraftError
 from foredraft.results import finish_reason_name
 from foredraft_proto.v1 import generation_pb2
+from foredraft_router.generation import Generation
+from foredraft_router.http.dialect import Json, Shape, event, http_status
 
-Json = dict[str, Any]
 _Piece = generation_pb2.Chunk | generation_pb2.Choice
-
-_HTTP_STATUS = {
-    grpc.StatusCode.INVALID_ARGUMENT: 400,
-    grpc.StatusCode.NOT_FOUND: 404,
-    grpc.StatusCode.RESOURCE_EXHAUSTED: 429,
-    grpc.StatusCode.ABORTED: 503,
-    grpc.StatusCode.UNAVAILABLE: 503,
-    grpc.StatusCode.DEADLINE_EXCEEDED: 504,
-}
-
-
-def http_status(error: ForedraftError) -> int:
-    return _HTTP_STATUS.get(error.code, 500)
 
 
 def error_body(error: ForedraftError) -> Json:
-    kind = "invalid_request_error" if http_status(error) < 500 else "server_error"
+    status = http_status(error)
+    kind = (
+        "rate_limit_error" if status == 429 else "invalid_request_error" if status < 500 else "server_error"
+    )
     return {
         "error": {"message": str(error), "type": kind, "param": error.field, "code": error.reason.lower()}
     }
@@ -48,17 +36,19 @@ def _totals(end: generation_pb2.StreamEnd | generation_pb2.GenerateResponse) -> 
             "prompt_tokens": usage.prompt_tokens,
             "completion_tokens": usage.completion_tokens,
             "total_tokens": usage.prompt_tokens + usage.completion_tokens,
+            "completion_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
             "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
         },
         "speculation": {name: getattr(speculation, name) for name in ("steps", "drafted", "accepted")},
     }
 
 
-class CompletionShape:
+class CompletionShape(Shape):
     _ID_PREFIX = "cmpl"
     _WHOLE = _STREAMED = "text_completion"
 
-    def __init__(self, start: generation_pb2.StreamStart) -> None:
+    def __init__(self, start: generation_pb2.StreamStart, include_usage: bool) -> None:
+        self._include_usage = include_usage
         self._head = {
             "id": f"{self._ID_PREFIX}-{start.request_id}",
             "created": int(time.time()),
@@ -70,11 +60,16 @@ class CompletionShape:
     def whole(self, response: generation_pb2.GenerateResponse) -> Json:
         return self._envelope(self._WHOLE, response.choices) | _totals(response)
 
-    def chunk(self, chunk: generation_pb2.Chunk) -> Json:
-        return self._envelope(self._STREAMED, [chunk])
-
-    def end(self, end: generation_pb2.StreamEnd) -> Json:
-        return self._envelope(self._STREAMED, []) | _totals(end)
+    async def stream(self, run: Generation) -> AsyncIterator[str]:
+        try:
+            async for one in run.events():
+                if one.HasField("chunk"):
+                    yield event(self._envelope(self._STREAMED, [one.chunk]))
+                elif one.HasField("end") and self._include_usage:
+                    yield event(self._envelope(self._STREAMED, []) | _totals(one.end))
+        except ForedraftError as error:
+            yield event(error_body(error))
+        yield "data: [DONE]\n\n"
 
     def _envelope(self, kind: str, pieces: Iterable[_Piece]) -> Json:
         choices = [
@@ -99,14 +94,33 @@ class CompletionShape:
         }
 
 
+def _call(call: generation_pb2.ToolCall | generation_pb2.ToolCallDelta) -> Json:
+    place = {"index": call.index} if isinstance(call, generation_pb2.ToolCallDelta) else {}
+    if not call.id:
+        return place | {"function": {"arguments": call.arguments}}
+    return place | {
+        "id": call.id,
+        "type": "function",
+        "function": {"name": call.name, "arguments": call.arguments},
+    }
+
+
 class ChatShape(CompletionShape):
     _ID_PREFIX = "chatcmpl"
     _WHOLE, _STREAMED = "chat.completion", "chat.completion.chunk"
 
     def _text(self, piece: _Piece) -> Json:
+        message: Json = {"content": piece.text} | (
+            {"reasoning_content": piece.reasoning} if piece.reasoning else {}
+        )
+        if piece.tool_calls:
+            message |= {
+                "content": piece.text or None,
+                "tool_calls": [_call(call) for call in piece.tool_calls],
+            }
         if isinstance(piece, generation_pb2.Choice):
-            return {"message": {"role": "assistant", "content": piece.text}}
-        return {"delta": ({} if piece.token_offset else {"role": "assistant"}) | {"content": piece.text}}
+            return {"message": {"role": "assistant"} | message}
+        return {"delta": ({} if piece.token_offset else {"role": "assistant"}) | message}
 
     def _logprobs(self, positions: Sequence[generation_pb2.TokenLogprobs]) -> Json:
         def entry(one: generation_pb2.Logprob) -> Json:

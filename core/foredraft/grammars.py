@@ -1,0 +1,54 @@
+"""llguidance, set up in one way for the router that checks a grammar and the verifier that follows it."""
+
+import functools
+import threading
+from collections.abc import Collection
+from pathlib import Path
+
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+
+from foredraft.errors import InvalidRequestError
+from foredraft.model_files import read_tokenizer
+
+# Verbose errors would quote the answer so far.
+_LIMITS = LLParserLimits(verbose_errors=False)
+_MAX_ERROR_CHARACTERS = 400
+
+
+def grammar_error(message: str, field: str | None) -> InvalidRequestError:
+    # The lines after the cause point into our grammar, which the caller never wrote.
+    cause = message.partition("\n   1 |")[0].partition("): ")[2] or message
+    cause = " ".join(line.strip() for line in cause.splitlines() if " | " not in line and line.strip() != "^")
+    return InvalidRequestError(
+        f"{field or 'the output format'} cannot be enforced: {cause[:_MAX_ERROR_CHARACTERS]}",
+        reason="BAD_GRAMMAR",
+        field=field,
+    )
+
+
+class Grammars:
+    """Any thread may use it. The first use takes about a second."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._lock = threading.Lock()
+        self._cached_tokenizer = functools.cache(self._make_tokenizer)
+
+    def tokenizer(self, vocab_size: int, end_token_ids: Collection[int]) -> LLTokenizer:
+        if not end_token_ids:
+            raise InvalidRequestError("this model has no end token, so its output cannot be constrained")
+        with self._lock:
+            return self._cached_tokenizer(vocab_size, tuple(sorted(end_token_ids)))
+
+    @staticmethod
+    def matcher(tokenizer: LLTokenizer, grammar: str, field: str | None = None) -> LLMatcher:
+        matcher = LLMatcher(tokenizer, grammar, log_level=0, limits=_LIMITS)
+        if matcher.is_error():
+            raise grammar_error(matcher.get_error(), field)
+        return matcher
+
+    def _make_tokenizer(self, vocab_size: int, end_token_ids: tuple[int, ...]) -> LLTokenizer:
+        try:
+            return LLTokenizer(read_tokenizer(self._folder).to_str(), vocab_size, list(end_token_ids))
+        except ValueError as error:
+            raise InvalidRequestError(f"this model's output cannot be constrained: {error}") from error

@@ -1,0 +1,123 @@
+"""What every HTTP dialect is made of: a body that becomes a gRPC request, and a shape for the answer."""
+
+import json
+import re
+from abc import ABC, abstractmethod
+from collections.abc import AsyncIterator
+from typing import Any, ClassVar, Self
+
+import grpc
+from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+
+from foredraft.errors import ForedraftError, InvalidRequestError
+from foredraft_proto.v1 import generation_pb2
+from foredraft_router.generation import Generation
+from foredraft_router.limits import MAX_BODY_BYTES, MAX_MESSAGES, MAX_TOOLS, check_count, read_json_text
+
+Json = dict[str, Any]
+
+_HTTP_STATUS = {
+    grpc.StatusCode.INVALID_ARGUMENT: 400,
+    grpc.StatusCode.NOT_FOUND: 404,
+    grpc.StatusCode.RESOURCE_EXHAUSTED: 429,
+    grpc.StatusCode.ABORTED: 503,
+    grpc.StatusCode.UNAVAILABLE: 503,
+    grpc.StatusCode.DEADLINE_EXCEEDED: 504,
+}
+# How pydantic names an alternative of a union in an error's path.
+_ALTERNATIVE = re.compile(r"str|int|bool|_[A-Z]\w*|.*\[.*\]")
+_COUNTED = {"messages": MAX_MESSAGES, "tools": MAX_TOOLS}
+
+
+def http_status(error: ForedraftError) -> int:
+    return _HTTP_STATUS.get(error.code, 500)
+
+
+def event(content: Json, *, named: bool = False) -> str:
+    """One server-sent event."""
+    name = f"event: {content['type']}\n" if named else ""
+    return f"{name}data: {json.dumps(content)}\n\n"
+
+
+def unsupported(place: str, what: str) -> InvalidRequestError:
+    return InvalidRequestError(
+        f"{place}: {what[:100]} is not supported", reason="UNSUPPORTED", field=place.partition(".")[0]
+    )
+
+
+class Fields(BaseModel):
+    """A JSON object in which null means unset, and unknown fields are ignored."""
+
+    model_config = ConfigDict(strict=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_nulls(cls, data: Any) -> Any:
+        return (
+            {key: value for key, value in data.items() if value is not None}
+            if isinstance(data, dict)
+            else data
+        )
+
+
+class Shape(ABC):
+    @abstractmethod
+    def whole(self, response: generation_pb2.GenerateResponse) -> Json: ...
+
+    @abstractmethod
+    def stream(self, run: Generation) -> AsyncIterator[str]:
+        """Ends with an event that the dialect's SDK raises, if the answer fails."""
+
+
+class Body(Fields):
+    # Whether a max_tokens beyond the context is lowered, as clients that send a large constant expect.
+    CLAMPS: ClassVar[bool] = False
+
+    stream: bool = False
+
+    @classmethod
+    def parse(cls, raw: bytes) -> Self:
+        try:
+            text = raw.decode("utf-8-sig")
+        except UnicodeDecodeError as error:
+            raise InvalidRequestError(f"the body is not UTF-8: {error.reason}") from None
+        data = read_json_text("body", text, MAX_BODY_BYTES)
+        for name, limit in _COUNTED.items():
+            if isinstance(data, dict) and isinstance(data.get(name), list):
+                check_count(name, len(data[name]), limit, name)
+        try:
+            return cls.model_validate(data)
+        except ValidationError as error:
+            # Of a union's alternatives, the one that got furthest is the one that was meant.
+            first = max(error.errors(include_input=False), key=lambda one: len(one["loc"]))
+            path = (str(part) for part in first["loc"] if not _ALTERNATIVE.fullmatch(str(part)))
+            place = ".".join(path)[:200] or "the body"
+            problem = "this field is not supported" if first["type"] == "extra_forbidden" else first["msg"]
+            field = str(first["loc"][0])[:200] if first["loc"] else None
+            raise InvalidRequestError(f"{place}: {problem}", field=field) from None
+
+    @staticmethod
+    @abstractmethod
+    def error_body(error: ForedraftError) -> Json: ...
+
+    @abstractmethod
+    def to_request(self) -> generation_pb2.GenerateRequest: ...
+
+    @abstractmethod
+    def shape(self, start: generation_pb2.StreamStart) -> Shape: ...
+
+
+class Part(Fields):
+    type: str = "text"
+    text: str | None = None
+
+
+def text_of(content: str | list[Part], place: str, separator: str = "") -> str:
+    if isinstance(content, str):
+        return content
+    for index, part in enumerate(content):
+        if part.type not in ("text", "input_text", "output_text"):
+            raise unsupported(f"{place}.{index}.type", part.type)
+        if part.text is None:
+            raise InvalidRequestError(f"{place}.{index}.text is missing", field=place.partition(".")[0])
+    return separator.join(part.text or "" for part in content)

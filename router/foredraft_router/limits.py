@@ -1,0 +1,58 @@
+"""The limits on a request. docs/api.md states them."""
+
+import json
+from typing import Any, NoReturn
+
+from foredraft.errors import InvalidRequestError
+
+MAX_BODY_BYTES = 16 << 20
+MAX_NESTING = 64
+# Counted before parsing, strings included, because each value costs far more memory than its text.
+MAX_BRACKETS = 200_000
+MAX_COMMAS = 1_100_000
+MAX_PROMPT_CHARACTERS = 4_000_000
+MAX_MESSAGES = 10_000
+MAX_TOOLS = 512
+MAX_SCHEMA_CHARACTERS = 200_000
+MAX_ALTERNATIVES = 10_000
+MAX_CHOICES = 64
+MAX_STOP_STRINGS = 32
+MAX_STOP_CHARACTERS = 256
+MAX_STOP_TOKENS = 1024
+MAX_BIASES = 1024
+MAX_SALT_CHARACTERS = 1024
+
+
+def check_count(name: str, count: int, limit: int, unit: str) -> None:
+    if count > limit:
+        raise InvalidRequestError(f"{name} may hold at most {limit} {unit}, got {count}", field=name)
+
+
+def read_json_text(name: str, text: str, max_characters: int) -> Any:
+    """Parses JSON within the limits. A lone surrogate, as from a string cut short, becomes U+FFFD."""
+
+    def too_deep() -> NoReturn:
+        raise InvalidRequestError(f"{name} may nest at most {MAX_NESTING} levels deep", field=name) from None
+
+    check_count(name, len(text), max_characters, "characters")
+    check_count(name, text.count("{") + text.count("["), MAX_BRACKETS, "opening brackets")
+    check_count(name, text.count(","), MAX_COMMAS, "commas")
+    try:
+        value = json.loads(text)
+    except RecursionError:
+        too_deep()
+    except ValueError as error:
+        raise InvalidRequestError(f"{name} is not JSON: {error}", field=name) from None
+    level = [value]
+    for _ in range(MAX_NESTING):
+        inner = (
+            one.values() if isinstance(one, dict) else one for one in level if isinstance(one, dict | list)
+        )
+        if not (level := [item for items in inner for item in items if type(item) in (dict, list)]):
+            break
+    else:
+        too_deep()
+    if "\\ud" in text or "\\uD" in text:
+        units = json.dumps(value, ensure_ascii=False).encode("utf-16", "surrogatepass")
+        value = json.loads(units.decode("utf-16", "replace"))
+    return value

@@ -1,0 +1,127 @@
+"""Schemas, regular expressions and choices, through a router."""
+
+import json
+import random
+import re
+from concurrent.futures import ThreadPoolExecutor
+
+import jsonschema
+import pytest
+
+from foredraft import InvalidRequestError
+from foredraft.requests import build_request
+from foredraft_drafter.lookup import LookupProposer
+from foredraft_proto.v1 import generation_pb2
+from support.processes import wait_until
+from support.rig import Rig, draft_model, random_tokens
+
+
+def random_schema(generator, depth=0):
+    def inner():
+        return random_schema(generator, depth + 1)
+
+    simple = [
+        {"type": "string", "maxLength": generator.randrange(1, 9)},
+        {"type": "string", "pattern": "^[A-Z]{2}-[0-9]{1,3}$"},
+        {"type": "integer", "minimum": -50, "maximum": generator.randrange(1000)},
+        {"enum": ["red", "green \u00e9", None, 7]},
+        {"type": ["boolean", "null"]},
+        {"const": 'a "quoted"\nline'},
+    ]
+    kind = generator.random()
+    if depth and (depth > 2 or kind < 0.6):
+        return generator.choice(simple)
+    if depth and kind < 0.7:
+        return {"anyOf": [inner(), inner()]}
+    if depth and kind < 0.85:
+        return {"type": "array", "items": inner(), "minItems": 1, "maxItems": 3}
+    names = generator.sample(["name", "name_long", "id", "tags", "über"], generator.randrange(1, 5))
+    properties = {name: inner() for name in names}
+    return {"type": "object", "properties": properties, "required": names[:2], "additionalProperties": False}
+
+
+def test_two_hundred_schemas_validate_and_do_not_change_with_speculation_or_a_failover(
+    servers, target, draft
+):
+    generator = random.Random(7)
+    cases = [
+        {
+            "prompt": random_tokens(generator.randrange(3, 30), seed),
+            "json_schema": random_schema(generator),
+            "seed": seed,
+            "temperature": generator.choice([0, 1, 2]),
+            "frequency_penalty": generator.choice([0, 0.4]),
+            "stop": generator.choice([[], ['": never']]),
+            "max_tokens": 400,
+        }
+        for seed in range(200)
+    ]
+    rigs = [
+        Rig(target, model=draft_model(draft, 2000), lookup=LookupProposer(), k=6, blocks=2000)
+        for _ in range(2)
+    ]
+    addresses = [servers.verifier(rig) for rig in rigs]
+    client = servers.router(target, addresses)
+    with ThreadPoolExecutor(200) as pool:
+        plain = list(pool.map(lambda case: client.generate(**case, speculation="off"), cases))
+        fast = list(pool.map(lambda case: client.generate(**case), cases))
+        rigs[0].slowed(0.3)
+        disturbed = pool.map(lambda case: client.generate(**case), cases)
+        wait_until(
+            lambda: sum(one.transcript.output_length >= 10 for one in rigs[0].scheduler.running.copy()) > 10
+        )
+        servers.stop(addresses[0])
+        assert (
+            [one.choices for one in disturbed]
+            == [one.choices for one in fast]
+            == [one.choices for one in plain]
+        )
+    finished = [(one, case) for one, case in zip(plain, cases, strict=True) if one.finish_reason == "stop"]
+    assert len(finished) > 190
+    for answer, case in finished:
+        jsonschema.validate(json.loads(answer.text), case["json_schema"])
+    assert servers.metrics(servers.address)("moves_total", cause="failover") > 10
+    assert sum(one.speculation.accepted for one in fast) > 0.5 * sum(len(one.token_ids) for one in fast)
+    assert servers.metrics(addresses[1])("accepted_tokens_total", proposer="grammar") > 1000
+
+
+def test_regular_expressions_choices_and_any_object(client):
+    texts = ["yes", "yes, but", 'a "/\\ é\n\x7f']
+    assert {
+        one.text for one in client.generate("a", choice=texts, n=40, seed=1, temperature=9).choices
+    } == set(texts)
+    pattern = r"\d{2}/[a-c]+\n(x|y)"
+    assert all(re.fullmatch(pattern, one.text) for one in client.generate("a", regex=pattern, n=5).choices)
+    closing = dict.fromkeys(client.tokenize('"}'), 8)
+    answers = client.generate("a", json_object=True, n=9, seed=1, max_tokens=300, logit_bias=closing).choices
+    assert all(isinstance(json.loads(one.text), dict) for one in answers)
+
+
+@pytest.mark.parametrize(
+    ("options", "field", "cause"),
+    [
+        ({"json_schema": {"type": "text"}}, "json_schema", "Invalid type: text"),
+        ({"json_schema": {"not": {"type": "string"}}}, "json_schema", "not"),
+        ({"json_schema": {"$ref": "file:///absent"}}, "json_schema", "does not fetch"),
+        ({"json_schema": "{"}, "json_schema", "is not JSON"),
+        ({"json_schema": "[" * 70 + "]" * 70}, "json_schema", "64 levels"),
+        ({"json_schema": {"description": "x" * 200_000}}, "json_schema", "at most 200000"),
+        ({"regex": "(a"}, "regex", "unclosed group"),
+        ({"choice": []}, "choice", "one text or more"),
+        ({"regex": "a", "ignore_eos": True}, "ignore_eos", "cannot be used"),
+        ({"regex": "a", "min_tokens": 2}, "min_tokens", "cannot be used"),
+        ({"regex": "a", "choice": ["a"]}, "choice", "exclude each other"),
+        ({"tools": [{"name": "f"}]}, "tools", "needs chat messages"),
+    ],
+)
+def test_a_format_that_cannot_be_enforced_is_refused_by_name(client, options, field, cause):
+    with pytest.raises(InvalidRequestError, match=cause) as refusal:
+        client.generate("abc", **options)
+    assert refusal.value.field == field
+
+
+def test_resuming_with_tokens_that_the_format_forbids_is_refused(client):
+    request = build_request("abc", {"regex": "[a-z]{9}", "seed": 1})
+    request.resume.choices.append(generation_pb2.ReceivedChoice(token_ids=client.tokenize("a7")))
+    with pytest.raises(InvalidRequestError, match="forbids"):
+        client._ask("Generate", request)

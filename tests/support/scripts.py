@@ -1,0 +1,78 @@
+"""Models that say what a test wants, in the chat templates of three families."""
+
+from dataclasses import replace
+
+from tokenizers import AddedToken, Tokenizer
+
+from foredraft_drafter.lookup import LookupProposer
+from support.rig import Rig
+from support.tiny_models import EOS, save_model
+
+_TURNS = """{% for m in messages %}<|start|>{{ m.role }}{{ m.tool_call_id or '' }}
+{{ m.content }}{% for c in m.tool_calls or [] %}CALL{% endfor %}<|end|>{% endfor %}"""
+_TOOLS = "{% for t in tools or [] %}{{ t | tojson }}{% endfor %}"
+_FIELDS = """{"name": "{{ c.function.name }}", "KEY": {{ dict(c.function.arguments.items()) | tojson }}}"""
+_OPENING = "{% if add_generation_prompt %}<|start|>assistant\n{% endif %}"
+_THINKING = "{% if enable_thinking is defined and not enable_thinking %}<think>\n\n</think>\n\n{% endif %}"
+_NINE = "{% if c.id | length != 9 %}{{ raise_exception('ids have nine characters') }}{% endif %}"
+
+# The template, the added tokens, and whether those are control tokens.
+FAMILIES = {
+    "hermes": (
+        _TOOLS + _TURNS.replace("CALL", f"<tool_call>{_FIELDS}</tool_call>") + _OPENING + _THINKING,
+        ["<tool_call>", "</tool_call>", "<think>", "</think>"],
+        False,
+    ),
+    "llama3": (
+        "<|start_header_id|>"
+        + _TOOLS
+        + _TURNS.replace("CALL", _FIELDS.replace("KEY", "parameters"))
+        + _OPENING,
+        ["<|python_tag|>", "<|start_header_id|>"],
+        True,
+    ),
+    "mistral": (
+        _TOOLS + _TURNS.replace("CALL", f"[TOOL_CALLS][{_FIELDS}]{_NINE}") + _OPENING,
+        ["[TOOL_CALLS]"],
+        True,
+    ),
+}
+
+
+def save_family(folder, family):
+    """A tiny random model. `plain` has a template that knows nothing of tools."""
+    save_model(folder, vocab_size=272, max_position_embeddings=8000)
+    if family != "plain":
+        template, added, special = FAMILIES[family]
+        (folder / "chat_template.jinja").write_text(template.replace("KEY", "arguments"))
+        tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+        tokenizer.add_tokens([AddedToken(text, special=special, normalized=False) for text in added])
+        tokenizer.save(str(folder / "tokenizer.json"))
+    return folder
+
+
+class Actor(Rig):
+    """Says its `line` while it has one. The prompts that it gets are in `prompts`."""
+
+    def __init__(self, folder):
+        super().__init__(folder, lookup=LookupProposer(), k=6, blocks=1000)
+        self.tokenizer, self.line, self.prompts = (
+            Tokenizer.from_file(str(folder / "tokenizer.json")),
+            None,
+            [],
+        )
+        execute, add = self.runner.execute, self.verifier.add
+
+        def recite(segments, draws):
+            choices = execute(segments, draws)
+            if self.line is None:
+                return choices
+            tokens = [*self.tokenizer.encode(self.line).ids, *[EOS] * 100]
+            return [replace(one, token=tokens[draw.index]) for one, draw in zip(choices, draws, strict=True)]
+
+        def note(request):
+            prompt = request.transcript.tokens[: request.transcript.prompt_length]
+            self.prompts.append(self.tokenizer.decode(prompt, skip_special_tokens=False))
+            add(request)
+
+        self.runner.execute, self.verifier.add = recite, note

@@ -1,0 +1,93 @@
+"""Grammars under speculation, in a verifier that is stepped by hand."""
+
+import json
+import random
+
+import pytest
+import torch
+
+from foredraft import InvalidRequestError
+from foredraft.model_files import read_tokenizer
+from foredraft.rules import SamplingRules
+from foredraft_engine.backends.cpu.backend import CpuBackend
+from foredraft_engine.backends.reference.backend import ReferenceBackend
+from foredraft_engine.proposer import Draft
+from foredraft_engine.sampling import Draw, Transcript
+from foredraft_router.replies.formats import Reasoning, ReplyStyle
+from foredraft_router.replies.grammar import write_grammar
+from support.rig import Double, Rig, hostile_drafter, perfect_drafter
+from support.tiny_models import EOS
+
+RULES = {"temperature": 1, "seed": 5, "end_token_ids": frozenset([EOS])}
+OBJECT = r'"{\"key\": \"" /[a-z]{12}/ "\", \"n\": " /[0-9]{3}/ "}"'
+
+
+def text_of(folder, result):
+    return read_tokenizer(folder).decode(result.tokens)
+
+
+def test_a_mask_bans_the_same_tokens_on_both_back_ends_and_leaves_logprobs_alone():
+    generator, logits = random.Random(0), torch.randn(1, 259, generator=torch.manual_seed(0)) * 3
+    for seed in range(200):
+        allowed = generator.sample(range(259), generator.choice([1, 3, 200]))
+        mask = sum(1 << token for token in allowed).to_bytes(36, "little")
+        rules = SamplingRules(
+            seed=seed, top_k=seed % 3, top_p=generator.choice([0.5, 1]), logit_bias={7: 100}
+        )
+        draw = Draw(0, Transcript([5], 1, rules, b""), logprobs=1, allowed=mask)
+        (ours,), (oracle,) = (
+            backend.sample(logits, [draw]) for backend in (CpuBackend(), ReferenceBackend())
+        )
+        assert ours.token == oracle.token and ours.token in allowed
+        assert ours.top_logprobs[0][0] == logits.argmax()
+
+
+def test_forced_tokens_are_drafts_that_need_no_drafter(target):
+    plain = Rig(target, k=0).generate([5], 99, grammar=f"start: {OBJECT}", **RULES)
+    rig = Rig(target, k=16)
+    fast = rig.generate([5], 99, grammar=f"start: {OBJECT}", **RULES)
+    assert json.loads(text_of(target, plain)).keys() == {"key", "n"}
+    assert fast.tokens == plain.tokens and torch.equal(fast.kv, plain.kv)
+    assert fast.accepted == fast.drafted == len('"key": "", "n": }') + 1
+
+
+@pytest.mark.parametrize("drafter", [perfect_drafter, hostile_drafter])
+def test_one_draft_can_hold_the_end_of_reasoning_and_the_opening_brace(target, drafter):
+    grammar = write_grammar(ReplyStyle(Reasoning.BEGUN), OBJECT, [], lambda spelling: None)
+    ids = read_tokenizer(target).encode("ab</think>").ids
+
+    def answer(**rig):
+        built = Rig(target, **rig)
+        result = built.submit([5], 99, grammar=grammar, logit_bias={ids[-1]: 100}, **RULES)
+        # As if the reasoning had been written so far, and read.
+        result.request.transcript.tokens += ids[:-1]
+        built.finish()
+        return result
+
+    plain = answer(k=0)
+    fast = answer(k=8, model=drafter([5, *ids[:-1], *plain.tokens]))
+    assert text_of(target, plain).startswith('>\n\n{"key": "')
+    assert fast.tokens == plain.tokens and torch.equal(fast.kv, plain.kv)
+    assert fast.accepted > 15
+
+
+def test_an_illegal_third_token_is_an_ordinary_rejection(target):
+    grammar, illegal = "start: /[a-z]{40}/", read_tokenizer(target).encode("7").ids[0]
+    plain = Rig(target, k=0).generate([5], 99, grammar=grammar, **RULES)
+
+    def draft(request):
+        future = plain.tokens[request.transcript.output_length :]
+        return Draft.chain([*future[:2], illegal, *future[3:5]], [1] * 5) if len(future) > 5 else Draft()
+
+    fast = Rig(target, k=5, model=Double(draft)).generate([5], 99, grammar=grammar, **RULES)
+    assert fast.tokens == plain.tokens
+    assert {(step.drafted, step.accepted) for step in fast.steps[1:10]} == {(2, 2)}
+
+
+def test_a_grammar_that_leads_nowhere_ends_its_own_request_only(target):
+    rig = Rig(target)
+    lost = rig.submit([5], 99, grammar='start: "ab" loop\nloop: loop "c"', **RULES)
+    other = rig.submit([6], 30)
+    rig.finish()
+    assert isinstance(lost.steps[-1], InvalidRequestError)
+    assert other.tokens == Rig(target, k=0).generate([6], 30).tokens
