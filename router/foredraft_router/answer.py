@@ -22,8 +22,9 @@ class Answer:
         self._job = job
         self._token_text = token_text
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
-        # The prompt may end inside a character.
-        self._decoder.decode(b"".join(map(token_text.bytes_of, job.prompt[-_CONTEXT_TOKENS:])))
+        # The prompt may end inside a character, but a grammar starts afresh.
+        if not job.grammar:
+            self._decoder.decode(b"".join(map(token_text.bytes_of, job.prompt[-_CONTEXT_TOKENS:])))
         self._held = ""
         id_source = f"{job.rules_of(index).seed} {len(job.prompt)} ".encode()
         self._parser = None if job.style == PLAIN else ReplyParser(job.style, id_source)

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import socket
 from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import asynccontextmanager, contextmanager
 from dataclasses import replace
@@ -58,6 +59,8 @@ async def _serve_http(router: Router, endpoint: rpc.Endpoint, keep_alive: bool) 
     )
     server = _HttpServer(config)
     with endpoint.bind() as listener:
+        # asyncio leaves this off for a socket that it did not make, and small writes would wait 40 ms.
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         serving = asyncio.create_task(server.serve([listener]))
         try:
             yield f"http://{replace(endpoint, port=listener.getsockname()[1])}"

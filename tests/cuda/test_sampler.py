@@ -14,9 +14,9 @@ from foredraft_engine.backends.reference.backend import ReferenceBackend
 from foredraft_engine.sampling import Draw, Transcript
 
 
-def draw(row=0, history=(), output=(), path=(), logprobs=None, guesses=0, **rules):
+def draw(row=0, history=(), output=(), path=(), logprobs=None, guesses=0, allowed=b"", **rules):
     transcript = Transcript([*history, *output], len(history), SamplingRules(**rules), b"")
-    return Draw(row, transcript, path, logprobs, guesses)
+    return Draw(row, transcript, path, logprobs, guesses, allowed)
 
 
 def test_the_noise_is_the_cpus(device):
@@ -41,6 +41,7 @@ def test_sampling_agrees_with_the_reference_under_every_setting(device, count):
             generator.choices(likely, k=generator.randrange(3)),
             logprobs=generator.choice([None, 0, 4]),
             guesses=generator.choice([0, 6]),
+            allowed=generator.choice([b"", b"", generator.randbytes(28), (5 << 30).to_bytes(28, "little")]),
             seed=generator.getrandbits(64),
             temperature=generator.choice([0, 0.01, 0.7, 1, 50]),
             top_k=generator.choice([0, 1, 5, 1000]),

@@ -48,7 +48,7 @@ def test_forced_tokens_are_drafts_that_need_no_drafter(target):
     fast = rig.generate([5], 99, grammar=f"start: {OBJECT}", **RULES)
     assert json.loads(text_of(target, plain)).keys() == {"key", "n"}
     assert fast.tokens == plain.tokens and torch.equal(fast.kv, plain.kv)
-    assert fast.accepted == fast.drafted == len('"key": "", "n": }') + 1
+    assert fast.accepted == fast.drafted == len('{"key": "", "n": }')
 
 
 @pytest.mark.parametrize("drafter", [perfect_drafter, hostile_drafter])
