@@ -65,7 +65,7 @@ def _adjust(
         penalty = load_float(ask + asks.FREQUENCY) * count.to(tl.float32) + load_float(ask + asks.PRESENCE)
         score = tl.where(count > 0, score - penalty, score) + bias
     allowed_at = tl.load(ask + asks.ALLOWED_AT)
-    word = tl.load(table + allowed_at + (token >> 5), exists & (allowed_at > 0), -1)
+    word = tl.load(table + allowed_at + (token >> 5), tl.where(exists, allowed_at, 0) > 0, -1)
     score = tl.where(((word >> (token & 31)) & 1) != 0, score, -float("inf"))
     tl.store(scores + place * vocab + token, bounded(score), exists)
 
