@@ -2,6 +2,9 @@ PYTHON ?= python3
 MODEL ?= HuggingFaceTB/SmolLM2-1.7B-Instruct
 DRAFT ?= HuggingFaceTB/SmolLM2-135M-Instruct
 BIN := .venv/bin
+# Many tests mostly wait for other processes, so files run side by side.
+JOBS ?= 3
+PYTEST := $(BIN)/pytest -n $(JOBS) --dist loadfile
 
 .PHONY: install run test test-full lint
 
@@ -19,11 +22,11 @@ run: install
 
 test: install
 	@scripts/find-programs
-	$(BIN)/pytest $(ARGS)
+	$(PYTEST) $(ARGS)
 
 test-full: install
 	@scripts/find-programs
-	$(BIN)/pytest -m 'full or not full' $(ARGS)
+	$(PYTEST) -m 'full or not full' $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .
