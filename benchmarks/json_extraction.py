@@ -24,13 +24,13 @@ def several(item: object) -> dict[str, object]:
 
 TASKS = [
     (
-        "Marta Lindqvist, 41, is a structural engineer at Nordbro Consulting in Gothenburg. Write to her at "
-        "marta.lindqvist@example.com.",
+        "Marta Lindqvist, 41, is a structural engineer at Nordbro Consulting in Gothenburg. Write to her "
+        "at marta.lindqvist@example.com.",
         record(full_name=TEXT, age=NUMBER, job_title=TEXT, employer=TEXT, city=TEXT, email=TEXT),
     ),
     (
-        "Order 58213 for Tobias Okafor: three oak shelves at 45 euros each, one desk lamp at 29 euros and two "
-        "cable trays at 12 euros. Deliver to 14 Harbour Road, Cork.",
+        "Order 58213 for Tobias Okafor: three oak shelves at 45 euros each, one desk lamp at 29 euros and "
+        "two cable trays at 12 euros. Deliver to 14 Harbour Road, Cork.",
         record(
             order_number=NUMBER,
             customer=TEXT,
@@ -39,23 +39,23 @@ TASKS = [
         ),
     ),
     (
-        "The design review moves to Thursday at 14:30 in the north conference room. Priya leads it; Jonas and "
-        "Wei should come too, to settle the checkout flow.",
+        "The design review moves to Thursday at 14:30 in the north conference room. Priya leads it; Jonas "
+        "and Wei should come too, to settle the checkout flow.",
         record(title=TEXT, day=TEXT, time=TEXT, location=TEXT, attendees=several(TEXT), topic=TEXT),
     ),
     (
-        "Since version 3.2 the export button does nothing in Firefox on Linux. Customers cannot download their "
-        "invoices, so this is urgent. Chrome is fine.",
+        "Since version 3.2 the export button does nothing in Firefox on Linux. Customers cannot download "
+        "their invoices, so this is urgent. Chrome is fine.",
         record(summary=TEXT, version=TEXT, browser=TEXT, severity={"enum": ["low", "high"]}, impact=TEXT),
     ),
     (
-        "I bought the TrailPro 40 backpack last spring. The straps are comfortable and it stays dry in heavy "
-        "rain, but the zips jam and it is rather heavy. Four stars.",
+        "I bought the TrailPro 40 backpack last spring. The straps are comfortable and it stays dry in "
+        "heavy rain, but the zips jam and it is rather heavy. Four stars.",
         record(product=TEXT, stars=NUMBER, strengths=several(TEXT), weaknesses=several(TEXT)),
     ),
     (
-        "Flight LX 318 leaves Zurich at 08:05 from gate A62 and lands at London Heathrow at 08:55. The passenger, "
-        "Elena Rossi, has seat 14C.",
+        "Flight LX 318 leaves Zurich at 08:05 from gate A62 and lands at London Heathrow at 08:55. The "
+        "passenger, Elena Rossi, has seat 14C.",
         record(
             flight=TEXT,
             departure=record(airport=TEXT, time=TEXT),
