@@ -38,13 +38,13 @@ from foredraft_kv import blocks_for
 TOLERANCE = 0.2
 KV_TOKENS = 16384
 START_SECONDS = 120
-PROMPT_TOKENS, OUTPUT_TOKENS = (32, 640), (16, 96)
+PROMPT_TOKENS, OUTPUT_TOKENS = (16, 320), (8, 48)
 # The share of the time that prompts take, which makes requests overlap without a queue that only grows.
 READING_SHARE = 0.25
 # Requests in the step, rows of each, and tokens before those.
 SHAPES = (
-    *((requests, 1, start) for requests in (1, 2, 4) for start in (64, 768)),
-    *((1, rows, start) for rows in (64, STEP_TOKENS) for start in (0, 512)),
+    *((requests, 1, start) for requests in (1, 2, 4) for start in (32, 384)),
+    *((1, rows, start) for rows, start in ((32, 0), (64, 256), (128, 0), (STEP_TOKENS, 0))),
 )
 ROUNDS = 5
 

@@ -1,6 +1,7 @@
 """The simulated cluster, on small made-up traces."""
 
 import random
+from types import SimpleNamespace
 
 import pytest
 
@@ -13,6 +14,7 @@ from foredraft_cli.simulate.trace import Arrival, multiply
 from foredraft_proto.internal import member_pb2
 from foredraft_router.placement import Placement
 from foredraft_router.scaling import Bounds, Pool, PoolState, ScalingSettings
+from support.rig import Rig, random_tokens
 
 COSTS = read_costs(BUILT_IN)
 SETTINGS = ScalingSettings(verifiers=Bounds(1, 1000), drafters=Bounds(0, 1000), scale_down_seconds=120)
@@ -45,6 +47,35 @@ def test_times_are_those_of_the_steps_worked_out_by_hand():
     assert first.ended_at == pytest.approx(0.28 + 20 * 0.011 + 0.05)
 
 
+def test_it_schedules_as_a_real_verifier_does(target):
+    """A real verifier, on a clock that each of its steps advances by the modelled cost."""
+    step = StepCost(fixed=0.01, row=0.001, output=0.0005, read=0.0, pair=0.0)
+    draw = random.Random(0)
+    trace = [Arrival(one.at, draw.randint(10, 300), draw.randint(2, 30)) for one in steady(0, 8, 4)]
+    rig, clock = Rig(target, k=0, blocks=1024, step_tokens=64), SimpleNamespace(now=0.0)
+    execute = rig.runner.execute
+
+    def timed(segments, draws):
+        clock.now += (
+            step.fixed + step.row * sum(len(one.tokens) for one in segments) + step.output * len(draws)
+        )
+        return execute(segments, draws)
+
+    rig.runner.execute, times, coming = timed, [[] for _ in trace], list(enumerate(trace))
+    while coming or len(rig.scheduler):
+        if not rig.verifier.step():
+            clock.now = coming[0][1].at
+        while coming and coming[0][1].at <= clock.now:
+            index, arrival = coming.pop(0)
+            request = rig.submit(random_tokens(arrival.prompt_tokens, index), arrival.output_tokens).request
+            request.emit = lambda output, own=times[index]: own.append(clock.now)
+
+    simulated = replay(trace, Setup(1, 0), with_verifier(step_tokens=64, step_seconds=step)).record.requests
+    assert max(one.first_token_seconds for one in simulated) > 0.5
+    assert [one.first_token_at for one in simulated] == pytest.approx([own[0] for own in times])
+    assert [one.ended_at for one in simulated] == pytest.approx([own[-1] for own in times])
+
+
 def test_a_full_kv_cache_makes_requests_wait():
     trace = [Arrival(0, 500, 200)] * 2
     first, second = replay(trace, Setup(1, 0), with_verifier(kv_tokens=1000)).record.requests
@@ -65,7 +96,7 @@ def test_the_autoscaler_follows_a_rise_and_a_fall_and_pays_for_loading_pods():
     comparison = Comparison(trace, with_verifier(loading_seconds=30.0), SETTINGS)
     scaled, fixed = comparison.autoscaled(1), replay(trace, Setup(1, 1))
     verifiers = {census.at: census.verifiers for census in scaled.record.censuses}
-    assert verifiers[50] == verifiers[690] == 1 and verifiers[80] > 1 and verifiers[280] >= 4
+    assert verifiers[51] == verifiers[690] == 1 and verifiers[81] > 1 and verifiers[282] >= 4
     delays = {
         request.arrival.at: delay
         for request, delay in zip(scaled.record.requests, scaled.delays, strict=True)
@@ -73,13 +104,13 @@ def test_the_autoscaler_follows_a_rise_and_a_fall_and_pays_for_loading_pods():
     assert max(delay for at, delay in delays.items() if at < 90) > 5
     assert max(delay for at, delay in delays.items() if 150 < at < 300) < 5
     assert scaled.within_target > 3 * fixed.within_target
-    assert scaled.verifier_gpu_hours == pytest.approx(sum(list(verifiers.values())[:-1]) * 2 * 4 / 3600)
+    assert scaled.verifier_gpu_hours == pytest.approx(sum(list(verifiers.values())[:-1]) * 3 * 4 / 3600)
 
 
 def test_drafters_sleep_through_a_lull_and_wake_after_it():
     outcome = Comparison(steady(0, 20, 1) + steady(300, 400, 1), COSTS, SETTINGS).autoscaled(1)
     drafters = {census.at: census.drafters for census in outcome.record.censuses}
-    assert (drafters[10], drafters[290], drafters[320]) == (1, 0, 1)
+    assert (drafters[9], drafters[291], drafters[321]) == (1, 0, 1)
 
 
 def test_the_peak_fleet_is_the_smallest_that_copes_with_the_busiest_minute():

@@ -17,9 +17,9 @@ from foredraft_router.members import Members
 from foredraft_router.placement import Placement
 from foredraft_router.scaling import Decision, Pool, PoolState
 
-# As often as a router asks its pods.
+# As often as a router asks its pods, and as the autoscaler does.
 _REPORT_SECONDS = 0.5
-DECISION_SECONDS = 2.0
+_DECISION_SECONDS = 3.0
 
 Scaler = Callable[[float, Mapping[Pool, PoolState]], Mapping[Pool, Decision]]
 
@@ -76,7 +76,7 @@ class Cluster:
         for tick in itertools.count():
             self._timeline.advance(now := tick * _REPORT_SECONDS)
             self._poll()
-            if now % DECISION_SECONDS == 0:
+            if now % _DECISION_SECONDS == 0:
                 self._scale()
                 self._record.censuses.append(Census(now, len(self._verifiers), len(self._drafters)))
                 if now >= trace[-1].at and not self._under_way:

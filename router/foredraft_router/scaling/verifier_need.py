@@ -38,17 +38,19 @@ def _for_bursts(history: History, settings: ScalingSettings, desired: int) -> Ne
     """Enough to have finished what arrived in any stretch up to now, within the target after its end.
 
     New pods come too late for this burst. They are for the next one. So a burst that the pool copes with
-    keeps its pods, and only one that it does not cope with adds any.
+    keeps its pods, and only one that it surely does not cope with adds any.
     """
     row_seconds, target = history.ratio("work_seconds", "rows"), settings.first_token_seconds
-    pods = arrived = seconds = worst_arrived = worst_seconds = 0.0
+    pods = surely = arrived = seconds = worst_arrived = worst_seconds = 0.0
     for sample, before in itertools.pairwise(reversed(history.samples)):
         arrived += sample.added.work_seconds + (sample.backlog_tokens - before.backlog_tokens) * row_seconds
         seconds += sample.seconds
-        if arrived / (seconds + target) > pods:
-            pods, worst_arrived, worst_seconds = arrived / (seconds + target), arrived, seconds
+        surely = max(surely, arrived / (seconds + target))
+        # A burst begins anywhere within its first sample, and would look milder the rarer samples are.
+        if (needed := arrived / (seconds - sample.seconds / 2 + target)) > pods:
+            pods, worst_arrived, worst_seconds = needed, arrived, seconds
     return Need(
-        pods / settings.utilization if pods > desired else min(desired, pods / settings.utilization),
+        pods / settings.utilization if surely > desired else min(desired, pods / settings.utilization),
         f"{worst_arrived:.1f} s of work arrived within {worst_seconds:.0f} s, for a first-token target of "
         f"{target:g} s",
     )
