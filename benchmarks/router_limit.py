@@ -57,7 +57,7 @@ class Load:
 LOADS = (
     Load("1,000-token prompts, 1-token answers", 64, 1000, 1),
     Load("256-token answers", 64, 100, 256),
-    Load("1,000 streams, 2 tokens/s each", 1000, 100, 1000, 0.5),
+    Load("1,000 streams, a token every 2 s", 1000, 100, 1000, 2.0),
 )
 
 
