@@ -83,7 +83,10 @@ KvCacheTokens = Annotated[
     int | None,
     typer.Option(min=16, help="The KV cache's size. Default: what fits in 4 GiB or a quarter of the memory."),
 ]
-StepTokens = Annotated[int, typer.Option(min=1, max=8192, help="The most tokens in one verifier step.")]
+StepTokens = Annotated[
+    int | None,
+    typer.Option(min=1, max=8192, help="The most tokens in one verifier step. Default: 256; 2048 on a GPU."),
+]
 DraftTokens = Annotated[
     int | None,
     typer.Option(min=0, max=64, help="Always verify this many draft tokens. Default: chosen at every step."),

@@ -58,7 +58,7 @@ class Launcher:
             {REDIS_VARIABLE: self._redis_url} if self._redis_url else await self._start_redis(folder)
         )
         for child in (*self._workers, self._router):
-            child.environment = environment
+            child.environment |= environment
         # Drafters first: each process times its own steps as it starts, and needs the cores for that.
         for role in ("drafter", "verifier"):
             group = [child for child in self._workers if child.role == role]

@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 from foredraft.errors import SetupError
-from foredraft_cli.flags import BackendName, Weights, draft_backend
+from foredraft_cli.flags import STEP_TOKENS, BackendName, Weights, draft_backend
 from foredraft_engine.backends.choice import BackendChoice
 from foredraft_engine.backends.factory import DEFAULT_KV_BYTES, MAX_RUNNING, count_blocks, create_backend
 from foredraft_engine.checkpoint import Progress
@@ -20,10 +20,12 @@ from foredraft_kv import BLOCK_SIZE
 from foredraft_verifier.ranks.model import start_ranks
 from foredraft_verifier.ranks.plan import Plan
 
-__all__ = ["MAX_RUNNING", "Compute", "choose_backend", "load_runner", "load_target", "plan_ranks"]
+__all__ = ["Compute", "choose_backend", "choose_batch", "load_runner", "load_target", "plan_ranks"]
 
 _log = logging.getLogger(__name__)
 _PROGRESS_LINES = 4
+_GPU_MAX_RUNNING = 256
+_GPU_STEP_TOKENS = 2048
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,7 @@ class Compute:
     exact: bool = True
     tp: int = 1
     ray: str | None = None
+    insecure: bool = False
 
 
 def _progress_logger() -> Progress:
@@ -71,6 +74,19 @@ def choose_backend(compute: Compute) -> BackendChoice:
     )
 
 
+def choose_batch(on_gpu: bool, step_tokens: int | None) -> tuple[int, int]:
+    """Returns the most tokens in a verifier's step, and the most choices that it runs at once."""
+    default, places = (_GPU_STEP_TOKENS, _GPU_MAX_RUNNING) if on_gpu else (STEP_TOKENS, MAX_RUNNING)
+    tokens = step_tokens or default
+    if tokens <= places:
+        _log.warning(
+            "--step-tokens %d lets %d choices run at once, with no row to spare for prompts or drafts; this "
+            "device takes %d, and its default is %d",
+            *(tokens, tokens, places, default),
+        )
+    return tokens, min(places, tokens)
+
+
 def plan_ranks(folder: Path, compute: Compute) -> Plan:
     choice = choose_backend(compute)
     if ":" in choice.device:
@@ -86,9 +102,18 @@ def plan_ranks(folder: Path, compute: Compute) -> Plan:
             f"--tp {compute.tp} needs a GPU for each rank, and torch {torch.__version__} sees {gpus}: lower "
             "--tp, or pass --ray or --device cpu"
         )
-    return Plan(
-        str(folder.resolve()), compute.tp, choice, compute.threads, compute.kv_cache_tokens, compute.ray
+    plan = Plan(
+        str(folder.resolve()),
+        compute.tp,
+        choice,
+        compute.threads,
+        compute.kv_cache_tokens,
+        compute.ray,
+        compute.insecure,
     )
+    if compute.ray:
+        plan.check_nodes([compute.ray.rpartition(":")[0]])
+    return plan
 
 
 def _log_cache(model: Model) -> None:

@@ -148,7 +148,7 @@ def verifier(
         bool, typer.Option("--prefill-only", help="Read long prompts, and pass them to other verifiers.")
     ] = False,
     max_requests: flags.MaxRequests = flags.MAX_REQUESTS,
-    step_tokens: flags.StepTokens = flags.STEP_TOKENS,
+    step_tokens: flags.StepTokens = None,
     draft_tokens: flags.DraftTokens = None,
     draft_weights: flags.DraftWeights = Weights.int8,
     threads: flags.Threads = None,

@@ -10,7 +10,8 @@ from foredraft import rpc
 from foredraft.errors import SetupError
 from foredraft.model_files import check_same_tokenizer, locate
 from foredraft_cli import flags
-from foredraft_cli.flags import LogStyle, Weights
+from foredraft_cli.flags import BackendName, LogStyle, Weights
+from foredraft_cli.gpus import Demand, assign_gpus, visible_gpus
 from foredraft_cli.launcher import Launcher
 from foredraft_cli.redis_settings import redis_settings
 from foredraft_cli.supervisor import RoleChild
@@ -35,6 +36,10 @@ def _fetch(
         check_same_tokenizer(folder, draft_folder)
         draft = str(locate(draft, weights=True, revision=draft_revision))
     return str(locate(model, weights=True, revision=revision)), draft
+
+
+def _local_device(device: str, backend: BackendName | None) -> str:
+    return device if backend in (None, BackendName.cuda) else "cpu"
 
 
 def serve(
@@ -70,7 +75,7 @@ def serve(
     http_port: flags.HttpPort = flags.HTTP_PORT,
     insecure: flags.Insecure = False,
     request_timeout: flags.RequestTimeout = flags.REQUEST_TIMEOUT,
-    step_tokens: flags.StepTokens = flags.STEP_TOKENS,
+    step_tokens: flags.StepTokens = None,
     draft_tokens: flags.DraftTokens = None,
     draft_weights: flags.DraftWeights = Weights.int8,
     threads: flags.Threads = None,
@@ -95,6 +100,19 @@ def serve(
         raise SetupError("--placement colocated needs --draft")
     with rpc.Endpoint(host, port, insecure).bind():
         rpc.Endpoint(host, http_port, insecure).check()
+    draft_backend = flags.draft_backend(backend, draft_device)
+    demand = Demand(
+        verifiers=verifiers + prefill_verifiers,
+        tp=tp,
+        # An existing Ray cluster hands out its own GPUs.
+        device="cpu" if ray else _local_device(device, backend),
+        drafters=(1 if drafters is None else drafters) if remote else 0,
+        draft_device=_local_device(draft_device or device, draft_backend) if draft else "cpu",
+        colocated=not remote,
+        sized_caches=kv_cache_tokens is not None,
+    )
+    uses_gpus = {demand.device, demand.draft_device} != {"cpu"}
+    verifier_seats, drafter_seats = assign_gpus(visible_gpus() if uses_gpus else [], demand)
     folder, draft_folder = _fetch(model, revision, draft, draft_revision, tp)
 
     every_role = {
@@ -123,18 +141,25 @@ def serve(
         "max-requests": max_requests,
         "tp": tp,
         "ray": ray,
+        "insecure": insecure and ray is not None,
     }
-    workers = [RoleChild("verifier", folder, verifier_flags) for _ in range(verifiers)]
+    workers = []
+    for seat in verifier_seats[:verifiers]:
+        renumbered = {"draft-device": seat.draft_device} if seat.draft_device else {}
+        workers.append(RoleChild("verifier", folder, verifier_flags | renumbered, seat.environment))
     prefill_flags = verifier_flags | {"prefill-only": True, "draft": None, "draft-device": None}
-    workers += [RoleChild("verifier", folder, prefill_flags) for _ in range(prefill_verifiers)]
+    workers += [
+        RoleChild("verifier", folder, prefill_flags, seat.environment) for seat in verifier_seats[verifiers:]
+    ]
     if remote and draft_folder:
-        count = 1 if drafters is None else drafters
         drafter_flags = shared | {
             "served-name": draft,
             "device": draft_device or device,
-            "backend": flags.draft_backend(backend, draft_device),
+            "backend": draft_backend,
         }
-        workers += [RoleChild("drafter", draft_folder, drafter_flags) for _ in range(count)]
+        workers += [
+            RoleChild("drafter", draft_folder, drafter_flags, seat.environment) for seat in drafter_seats
+        ]
     router_flags = every_role | {
         "served-name": served_name or model,
         "host": host,

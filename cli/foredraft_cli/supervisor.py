@@ -96,10 +96,13 @@ class Child(ABC):
 
 
 class RoleChild(Child):
-    def __init__(self, role: str, model: str, flags: Mapping[str, object]) -> None:
+    def __init__(
+        self, role: str, model: str, flags: Mapping[str, object], environment: Mapping[str, str] | None = None
+    ) -> None:
         """A flag's value may be True, None or False (left out), or a list (repeated)."""
         super().__init__(role)
         self.flags = {**flags, "supervised": True}
+        self.environment.update(environment or {})
         self._model = model
 
     def _arguments(self) -> list[str]:

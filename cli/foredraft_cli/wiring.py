@@ -2,6 +2,7 @@
 
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, closing
+from copy import deepcopy
 from dataclasses import replace
 
 from foredraft import rpc
@@ -10,12 +11,13 @@ from foredraft.lifecycle import Service
 from foredraft.model_files import check_same_tokenizer, locate
 from foredraft.settings import PodSettings
 from foredraft_cli.flags import Weights
-from foredraft_cli.loading import MAX_RUNNING, Compute, load_runner, load_target
+from foredraft_cli.loading import Compute, choose_batch, load_runner, load_target
 from foredraft_drafter.draft_model import DraftModelProposer
 from foredraft_drafter.lookup import LookupProposer
 from foredraft_engine.proposer import Proposer
 from foredraft_engine.step_costs import StepCosts
 from foredraft_verifier.controller import AdaptiveController, Controller, FixedController
+from foredraft_verifier.halves import Halves
 from foredraft_verifier.metrics import VerifierMetrics
 from foredraft_verifier.remote_proposer import RemoteProposer
 from foredraft_verifier.server import serve_verifier
@@ -37,7 +39,7 @@ async def run_verifier(
     compute: Compute,
     settings: PodSettings,
     *,
-    step_tokens: int,
+    step_tokens: int | None,
     draft_tokens: int | None,
     colocated_draft: str | None,
     draft_weights: Weights,
@@ -50,7 +52,7 @@ async def run_verifier(
     if colocated_draft:
         check_same_tokenizer(folder, locate(colocated_draft, weights=False))
         colocated = load_draft_model(colocated_draft, replace(compute, weights=draft_weights))
-    with load_target(folder, compute) as runner:
+    with load_target(folder, replace(compute, insecure=endpoint.insecure)) as runner:
         costs, metrics = StepCosts.measure(runner), VerifierMetrics()
         controller: Controller = (
             AdaptiveController(costs) if draft_tokens is None else FixedController(draft_tokens)
@@ -58,7 +60,10 @@ async def run_verifier(
         with closing(RemoteProposer(runner.tokenizer_hash, metrics.late_drafts.inc)) as remote:
             drafter: Proposer = colocated or remote
             speculator = Speculator(controller, runner.config.vocab_size, LookupProposer(), drafter, metrics)
-            verifier = Verifier(runner, speculator, step_tokens, MAX_RUNNING, metrics)
+            step_tokens, max_running = choose_batch(runner.on_gpu, step_tokens)
+            # On a CPU, planning would take its cores from the step that it is meant to hide behind.
+            halves = Halves(deepcopy(costs)) if runner.on_gpu else None
+            verifier = Verifier(runner, speculator, step_tokens, max_running, metrics, halves)
             verifier.prefill_pace.record(_PROBED_PREFILL_TOKENS, costs.seconds(_PROBED_PREFILL_TOKENS))
             async with serve_verifier(
                 verifier,

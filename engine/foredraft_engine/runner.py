@@ -11,7 +11,7 @@ from typing import Any, Protocol
 import torch
 
 from foredraft.model_files import read_eos_token_ids, tokenizer_hash
-from foredraft_engine.backends.interface import Backend, Ranks
+from foredraft_engine.backends.interface import Backend, Collect, QueueingBackend, Ranks
 from foredraft_engine.checkpoint import Checkpoint, Progress
 from foredraft_engine.config import ModelConfig
 from foredraft_engine.machine import return_freed_memory
@@ -31,11 +31,15 @@ class Model(Protocol):
     tokenizer_hash: str
     eos_token_ids: frozenset[int]
     fingerprint: str
+    on_gpu: bool
 
     @property
     def storage(self) -> BlockStorage: ...
 
     def execute(self, segments: Sequence[Segment], draws: Sequence[Draw]) -> list[Choice]: ...
+
+    def start(self, segments: Sequence[Segment], draws: Sequence[Draw]) -> Collect:
+        """Like `execute`, but on a GPU it returns before the step ends. Calls take effect in their order."""
 
     def keep_nodes(self, blocks: Sequence[int], start: int, nodes: Sequence[int]) -> None: ...
 
@@ -71,6 +75,7 @@ class Runner:
         model = Decoder(self.config, shard, checkpoint, backend)
         self._backend = backend
         self.executable = backend.compile(model.forward, self.config.narrowed(shard), blocks, ranks)
+        self.on_gpu = self.executable.device.type == "cuda"
         return_freed_memory()
         identity = {
             "weights": checkpoint.digest,
@@ -107,3 +112,9 @@ class Runner:
 
     def execute(self, segments: Sequence[Segment], draws: Sequence[Draw]) -> list[Choice]:
         return self._backend.sample(self.forward(segments), draws)
+
+    def start(self, segments: Sequence[Segment], draws: Sequence[Draw]) -> Collect:
+        if isinstance(self._backend, QueueingBackend):
+            return self._backend.start_sampling(self.forward(segments), draws)
+        choices = self.execute(segments, draws)
+        return lambda: choices

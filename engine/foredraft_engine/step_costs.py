@@ -13,6 +13,8 @@ from foredraft_kv import blocks_for
 _SAMPLES_KEPT = 7
 _EXACT_ROWS = 32
 _PROBED_ROWS = (1, 2, 4, 8, 16, 32, 64)
+# A GPU's rows are still cheap beyond those, and rows that were never timed are taken to be dear.
+_PROBED_GPU_ROWS = (*_PROBED_ROWS, 128, 256, 512)
 
 
 class StepCosts:
@@ -31,9 +33,9 @@ class StepCosts:
     @classmethod
     def measure(cls, runner: Model) -> Self:
         """Times a few steps. It overwrites the first blocks, so the KV cache must be unused."""
-        times = {}
+        times, probed = {}, _PROBED_GPU_ROWS if runner.on_gpu else _PROBED_ROWS
         # The largest runs twice: its first run pays for touching fresh memory.
-        for rows in (_PROBED_ROWS[-1], *_PROBED_ROWS):
+        for rows in (probed[-1], *probed):
             rows = min(rows, runner.context_length)
             started = time.perf_counter()
             runner.execute([Segment([0] * rows, list(range(blocks_for(rows))), 0, 0, rows)], [])

@@ -47,9 +47,18 @@ def test_a_machine_without_a_gpu_is_checked_as_it_would_serve():
     found = statuses(done)
     assert done.returncode == 0, done.stdout
     assert json.loads(done.stdout)["ok"]
-    assert list(found) == ["device", "kernels", "model", "speed", "collectives", "shared-memory", "redis"]
+    assert list(found) == [
+        "device",
+        "kernels",
+        "model",
+        "speed",
+        "collectives",
+        "shared-memory",
+        "redis",
+        "peer",
+    ]
     assert found["model"] == found["collectives"] == "ok"
-    assert found["kernels"] == found["redis"] == "skipped"
+    assert found["kernels"] == found["redis"] == found["peer"] == "skipped"
     assert found["speed"] in ("ok", "warning")
 
 

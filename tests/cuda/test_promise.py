@@ -8,8 +8,9 @@ import torch
 from foredraft_drafter.draft_model import DraftModelProposer
 from foredraft_engine.backends.cuda.backend import CudaBackend
 from foredraft_engine.runner import Runner
+from foredraft_verifier.halves import Halves
 from support import rig as rigs
-from support.rig import SteadyCosts, draft_model, hostile_drafter, random_tokens
+from support.rig import SteadyCosts, draft_model, hostile_drafter, perfect_drafter, random_tokens
 from support.tiny_models import save_model
 
 SAMPLED = {"temperature": 0.8, "seed": 2**63 + 5, "top_p": 0.9, "repetition_penalty": 1.2}
@@ -18,6 +19,12 @@ SAMPLED = {"temperature": 0.8, "seed": 2**63 + 5, "top_p": 0.9, "repetition_pena
 class OnHost(rigs.RecordingRunner):
     def forward(self, segments):
         return super().forward(segments).cpu()
+
+    def start(self, segments, draws):
+        # Running a step twice stores the same keys twice.
+        self.recorded_forward(segments, draws)
+        with mock.patch.object(self, "execute", side_effect=AssertionError("it waited for the step")):
+            return super().start(segments, draws)
 
 
 def cuda_rig(folder, device, **settings):
@@ -83,3 +90,20 @@ def test_a_draft_model_on_either_back_end_is_accepted_and_changes_no_bit(device,
     result = rig.generate(prompt, 9, **rules)
     assert result.accepted >= 4
     assert_identical(rig, result, plain_rig, plain)
+
+
+def test_halves_that_are_queued_behind_each_other_change_no_bit(device, tmp_path):
+    folder = save_model(tmp_path, num_hidden_layers=1)
+    requests = [(random_tokens(4), {}), (random_tokens(3, 1), SAMPLED)]
+    plain_rig = cuda_rig(folder, device, k=0)
+    plain = [plain_rig.generate(prompt, 5, **rules) for prompt, rules in requests]
+
+    drafter = perfect_drafter(*(one.request.transcript.tokens for one in plain))
+    rig = cuda_rig(folder, device, model=drafter, k=1, halves=Halves(SteadyCosts({1: 1e-9})))
+    with mock.patch.object(rig.runner, "start", wraps=rig.runner.start) as start:
+        halved = [rig.submit(prompt, 5, **rules) for prompt, rules in requests]
+        rig.finish()
+    assert start.call_count >= 4
+    for result, expected in zip(halved, plain, strict=True):
+        assert result.accepted == 2
+        assert_identical(rig, result, plain_rig, expected)

@@ -6,7 +6,7 @@ import torch
 
 from foredraft.errors import SetupError
 from foredraft_cli.flags import BackendName, Weights
-from foredraft_cli.loading import Compute, choose_backend, load_runner, load_target, plan_ranks
+from foredraft_cli.loading import Compute, choose_backend, choose_batch, load_runner, load_target, plan_ranks
 from foredraft_engine.backends import factory
 from foredraft_engine.backends.choice import BackendChoice
 from foredraft_engine.config import ModelConfig
@@ -62,6 +62,24 @@ def test_an_existing_cluster_is_not_judged_by_this_machines_gpus(pretend_gpus, t
     pretend_gpus(0)
     for device in ("auto", "cuda", "cpu"):
         assert plan_ranks(target, compute(tp=2, ray="127.0.0.1:1", device=device)).backend.device == device
+
+
+def test_ranks_beyond_loopback_need_insecure(target):
+    # Planning contacts nobody.
+    with pytest.raises(SetupError, match=r"Ray cluster at 192\.0\.2\.1: .* Pass --insecure"):
+        plan_ranks(target, compute(tp=2, ray="192.0.2.1:6379"))
+    plan_ranks(target, compute(tp=2, ray="192.0.2.1:6379", insecure=True)).check_nodes(["192.0.2.2"])
+    local = plan_ranks(target, compute(tp=2, ray="localhost:1"))
+    local.check_nodes(["127.0.0.2", "::1"])
+    with pytest.raises(SetupError, match=r"at 192\.0\.2\.2:"):
+        local.check_nodes(["127.0.0.1", "192.0.2.2"])
+
+
+def test_a_gpu_runs_256_choices_unless_a_small_step_caps_them_aloud(caplog):
+    assert [choose_batch(on_gpu, None) for on_gpu in (False, True)] == [(256, 64), (2048, 256)]
+    assert not caplog.text
+    assert choose_batch(True, 100) == (100, 100)
+    assert "--step-tokens 100 lets 100 choices run at once" in caplog.text
 
 
 def test_a_draft_model_keeps_to_its_own_device_and_one_process(target):

@@ -1,5 +1,7 @@
 """Blocks over a Gloo link from another process, which fails in every way."""
 
+import json
+import re
 import signal
 import subprocess
 import sys
@@ -7,14 +9,20 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from pathlib import Path
+from unittest import mock
 
 import grpc
 import psutil
 import pytest
 import torch
+from typer.testing import CliRunner
 
 from foredraft import ForedraftError
-from foredraft_kv.transfer.link import DEADLINE_SECONDS, choose_transport
+from foredraft.errors import SetupError
+from foredraft_cli.doctor import peer
+from foredraft_cli.main import app
+from foredraft_kv.transfer import link
+from foredraft_kv.transfer.link import DEADLINE_SECONDS, PIECE_BYTES, choose_transport
 from foredraft_kv.transfer.receiver import Receiver
 from foredraft_proto.internal import transfer_pb2, transfer_pb2_grpc
 from support.blocks import LARGE_BLOCK_BYTES, contents, keys_for
@@ -63,6 +71,39 @@ def test_large_prefixes_come_in_pieces_over_links_that_know_nothing_of_each_othe
 def test_nccl_is_chosen_between_two_different_gpus_only():
     pairs = [("a", "b"), ("a", "a"), ("a", ""), ("", "b"), ("", "")]
     assert [choose_transport(*pair) for pair in pairs] == ["nccl", "gloo", "gloo", "gloo", "gloo"]
+
+
+def test_a_probe_gets_filler_of_any_layout_and_none_of_the_cache(sender):
+    with closing(Receiver(sender.address, 64, "127.0.0.1", torch.device("cpu"), probe=True)) as receiver:
+        assert torch.equal(receiver.pull([KEYS[0], b"absent"]), torch.zeros(2, 64, dtype=torch.uint8))
+    huge = Receiver(sender.address, PIECE_BYTES + 1, "127.0.0.1", torch.device("cpu"), probe=True)
+    with closing(huge), pytest.raises(ForedraftError, match="a probe's blocks may have 1 to"):
+        huge.pull(KEYS[:1])
+
+
+def test_doctor_reports_a_peers_transport_and_bandwidth(sender):
+    address = sender.address.replace("127.0.0.1", "localhost")
+    with mock.patch.object(peer, "Receiver", wraps=Receiver) as made:
+        done = CliRunner().invoke(app, ["doctor", "--only=peer", f"--peer={address}", "--json"])
+    (check,) = json.loads(done.stdout)["checks"]
+    assert (done.exit_code, check["status"]) == (0, "ok"), check
+    assert float(re.match(r"gloo carries ([\d.]+) GB/s", check["detail"])[1]) > 0
+    assert made.call_args.args[2] == "127.0.0.1"
+    assert "is not HOST:PORT" in CliRunner().invoke(app, ["doctor", "--peer=nowhere"]).output
+
+
+def test_doctor_listens_beyond_loopback_only_if_told_to(sender, monkeypatch):
+    monkeypatch.setattr(peer, "facing_host", lambda address: "192.0.2.1")
+    with pytest.raises(SetupError, match="Pass --insecure"):
+        peer.check_peer(sender.address, torch.device("cpu"), insecure=False)
+
+
+def test_a_silent_peer_never_gets_nccls_wait_onto_the_steps_stream(monkeypatch):
+    monkeypatch.setattr(link, "DEADLINE_SECONDS", 0.01)
+    end, work = mock.Mock(transport="nccl"), mock.Mock(is_completed=lambda: False)
+    with pytest.raises(RuntimeError, match="did not take part"):
+        link.Link.finish(end, work)
+    assert not work.wait.called
 
 
 def test_another_layout_is_refused(sender):

@@ -5,12 +5,15 @@ import socket
 import threading
 import time
 from pathlib import Path
+from unittest import mock
 
 import psutil
 import pytest
 
 from foredraft.errors import SetupError, UnavailableError
+from foredraft_engine.backends.choice import BackendChoice
 from foredraft_engine.step import Segment
+from foredraft_verifier.ranks.plan import Plan
 from support.logits import error, load, our_logits
 from support.processes import Cluster, Role, is_alive, run_json, wait_until
 from support.ranks import on_ranks, ray_processes
@@ -133,6 +136,18 @@ def test_a_cluster_without_room_says_what_it_has(target, monkeypatch):
         cause = "no room for 2 ranks .* one CPU and one GPU, and the cluster has 2 CPUs and 0 GPUs free"
         with pytest.raises(SetupError, match=cause), on_ranks(target, device="cuda", ray=cluster.address):
             pass
+
+
+def test_a_node_beyond_loopback_is_refused_before_any_rank_listens(monkeypatch):
+    from foredraft_verifier.ranks import team
+
+    ranks = team.Team(Plan("", 1, BackendChoice("cpu"), ray_address="127.0.0.1:1"), print)
+    actor = mock.Mock(**{"address.remote.return_value": "192.0.2.1"})
+    ranks._actors, ranks._place, ranks._finish = [actor], lambda: None, list
+    monkeypatch.setattr(team, "node_address", lambda: "127.0.0.1")
+    with pytest.raises(SetupError, match=r"at 192\.0\.2\.1: .* Pass --insecure"):
+        ranks.start("")
+    assert not actor.start.remote.called
 
 
 def test_a_cluster_that_is_not_there_is_named(target):

@@ -70,6 +70,13 @@ def test_every_sampling_option_reaches_the_rank_that_samples(model):
     assert model.execute(step, draws) == CpuBackend().sample(model.forward(step), draws)
 
 
+def test_steps_that_are_started_together_answer_in_their_order(model):
+    steps = [[Segment(TOKENS[:9], BLOCKS, 0, 0, 1)], [Segment(TOKENS[9:20], BLOCKS, 9, 9, 1)]]
+    draws = [Draw(0, Transcript(TOKENS, 62, SamplingRules(seed=1), b""), logprobs=3)]
+    first, second = [model.start(step, draws) for step in steps]
+    assert [second(), first()][::-1] == [model.execute(step, draws) for step in steps]
+
+
 def generate(model, prompts, drafter=None):
     metrics = VerifierMetrics()
     verifier = Verifier(model, Speculator(FixedController(8), 259, None, drafter, metrics), 256, 64, metrics)

@@ -49,12 +49,15 @@ class RecordingRunner(Runner):
         # The bits of the logits that followed each sequence of tokens, once for each time computed.
         self.logits = {}
 
-    def execute(self, segments, draws):
+    def recorded_forward(self, segments, draws):
         logits = self.forward(segments)
         for draw in draws:
             key = (*draw.transcript.tokens, *draw.path)
             self.logits.setdefault(key, set()).add(logits[draw.row].numpy().tobytes())
-        return self._backend.sample(logits, draws)
+        return logits
+
+    def execute(self, segments, draws):
+        return self._backend.sample(self.recorded_forward(segments, draws), draws)
 
     def stored(self, blocks, count):
         slots = (blocks[at // BLOCK_SIZE] * BLOCK_SIZE + at % BLOCK_SIZE for at in range(count))
@@ -86,13 +89,23 @@ class Result:
 
 class Rig:
     def __init__(
-        self, folder, *, model=None, lookup=None, k=4, controller=None, blocks=256, step_tokens=256, **backend
+        self,
+        folder,
+        *,
+        model=None,
+        lookup=None,
+        k=4,
+        controller=None,
+        blocks=256,
+        step_tokens=256,
+        halves=None,
+        **backend,
     ):
         self.runner = RecordingRunner(folder, CpuBackend(**backend), blocks)
         self.grammars, self.metrics = Grammars(folder), VerifierMetrics()
         vocab_size = self.runner.config.vocab_size
         speculator = Speculator(controller or FixedController(k), vocab_size, lookup, model, self.metrics)
-        self.verifier = Verifier(self.runner, speculator, step_tokens, 64, self.metrics)
+        self.verifier = Verifier(self.runner, speculator, step_tokens, 64, self.metrics, halves)
         self.scheduler = self.verifier.scheduler
         self._results = {}
         remove = self.scheduler.remove

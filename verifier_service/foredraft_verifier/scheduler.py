@@ -2,9 +2,9 @@
 
 import time
 from collections import Counter, deque
-from collections.abc import Callable
+from collections.abc import Callable, Container
 
-from foredraft_kv import BLOCK_SIZE
+from foredraft_kv import BLOCK_SIZE, blocks_for
 from foredraft_kv.keys import root_key
 from foredraft_kv.pool import BlockPool
 from foredraft_kv.table import BlockTable
@@ -67,8 +67,16 @@ class Scheduler:
         # One that still waits for its turn has the blocks that it came with.
         return request.computed or request.computed_before
 
-    def plan(self) -> dict[Request, int]:
-        """Returns how many pending tokens of each running request to compute. Their slots are reserved."""
+    def would_preempt(self) -> bool:
+        """Whether the next plan must take blocks from a running request."""
+        lacking = (blocks_for(len(one.transcript.tokens)) - len(one.table.blocks) for one in self.running)
+        return sum(max(0, count) for count in lacking) > self.pool.available
+
+    def plan(self, busy: Container[Request] = ()) -> dict[Request, int]:
+        """Returns how many pending tokens of each running request to compute. Their slots are reserved.
+
+        The `busy` ones get none. There may be such only if the plan would not preempt.
+        """
         for request in self.running:
             while request in self.running and not request.table.reserve(len(request.transcript.tokens)):
                 self._preempt_youngest()
@@ -77,9 +85,10 @@ class Scheduler:
             demand += self.running[-1].pending
 
         # Every request gets one row, so that a long prefill stops nobody's decoding.
-        spare = self.step_tokens - len(self.running)
+        ready = [request for request in self.running if request not in busy]
+        spare = self.step_tokens - len(ready)
         rows = {}
-        for request in self.running:
+        for request in ready:
             rows[request] = 1 + min(request.pending - 1, spare)
             spare -= rows[request] - 1
         return rows

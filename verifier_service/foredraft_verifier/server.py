@@ -177,8 +177,8 @@ class _VerifierService(verifier_pb2_grpc.VerifierServiceServicer):
 
     def _hand_over(self, call: _Call) -> None:
         # One whose prefix is still being fetched is not there yet. The router asks again.
-        if call.request in self._verifier.scheduler:
-            call.send(verifier_pb2.Handover(computed=self._verifier.hand_over(call.request)))
+        if (computed := self._verifier.hand_over(call.request)) is not None:
+            call.send(verifier_pb2.Handover(computed=computed))
 
     async def Cancel(self, request: verifier_pb2.CancelRequest, context: Any) -> verifier_pb2.CancelResponse:
         if not request.request_id:

@@ -2,7 +2,9 @@
 
 import logging
 import time
+from collections import deque
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 
 from foredraft_engine.proposer import Draft, Effort, Proposer, count_worth_verifying
 from foredraft_proto.v1.generation_pb2 import SPECULATION_LOOKUP, SPECULATION_OFF
@@ -20,6 +22,16 @@ def _may_use_model(request: Request) -> bool:
     return request.speculation not in (SPECULATION_OFF, SPECULATION_LOOKUP)
 
 
+@dataclass
+class _Step:
+    base_rows: int
+    decoding: list[Request]
+    half: bool
+    trees: dict[Request, CandidateTree] = field(default_factory=dict)
+    verified: dict[Request, list[Candidate]] = field(default_factory=dict)
+    model_seconds: float | None = None
+
+
 class Speculator:
     def __init__(
         self,
@@ -35,13 +47,10 @@ class Speculator:
         self._vocab_size = vocab_size
         self._lookup = lookup
         self._model = model
-        # The step under way.
-        self._trees: dict[Request, CandidateTree] = {}
-        self._verified: dict[Request, list[Candidate]] = {}
-        self._decoding: list[Request] = []
         self._resting: list[Request] = []
-        self._base_rows = 0
-        self._model_seconds: float | None = None
+        # The step being drafted for, and all that have yet to be learnt from, the oldest first.
+        self._step = _Step(0, [], half=False)
+        self._open: deque[_Step] = deque()
 
     def release(self, request: Request) -> None:
         for proposer in (self._lookup, self._model):
@@ -66,37 +75,44 @@ class Speculator:
         self._resting = queue[count:]
         return dict.fromkeys(queue[:count], 1)
 
-    def draft(self, rows: Mapping[Request, int], scheduler: Scheduler) -> dict[Request, Draft]:
+    def draft(
+        self, rows: Mapping[Request, int], scheduler: Scheduler, *, half: bool = False
+    ) -> dict[Request, Draft]:
         """Returns the drafts to verify beside the planned `rows`, with their slots reserved."""
-        self._base_rows, self._model_seconds = sum(rows.values()), None
-        self._decoding = [request for request in rows if request.pending == 1]
+        if half:
+            self._resting = []
+        decoding = [request for request in rows if request.pending == 1]
+        self._step = step = _Step(sum(rows.values()), decoding, half or bool(self._resting))
+        self._open.append(step)
         if not self.is_on():
             return {}
-        self._trees = {
+        step.trees = {
             request: CandidateTree(
                 min(self._controller.max_depth, request.room - 1),
                 self._vocab_size,
                 request.transcript.rules.end_token_ids,
             )
-            for request in self._decoding
+            for request in step.decoding
             if request.speculation != SPECULATION_OFF and request.room > 1
         }
         drafts = {}
-        if self._trees:
+        if step.trees:
             effort = self._controller.effort(
-                self._base_rows, len(rows), scheduler.step_tokens - self._base_rows
+                step.base_rows, len(rows), scheduler.step_tokens - step.base_rows
             )
             self._gather(effort)
             for request, nodes in self._select(effort).items():
-                self._verified[request] = nodes[: scheduler.reserve_draft(request, len(nodes))]
-                drafts[request] = to_draft(self._verified[request])
+                step.verified[request] = nodes[: scheduler.reserve_draft(request, len(nodes))]
+                drafts[request] = to_draft(step.verified[request])
         self._announce(rows, scheduler)
         return drafts
 
     def learn(self, outputs: Mapping[Request, StepOutput], rows: int, seconds: float) -> None:
-        self._count_drafts(outputs)
+        """Takes the outcomes of steps in the order in which they were drafted for."""
+        step = self._open.popleft()
+        self._count_drafts(step, outputs)
         model_tokens = 0
-        for request, tree in self._trees.items():
+        for request, tree in step.trees.items():
             output = outputs[request]
             lookup_foresaw = True
             # Nodes that got no row are judged too, so a proposer that was written off can recover.
@@ -111,28 +127,27 @@ class Speculator:
                 if node.depth:
                     lookup_foresaw &= bool(node.proposed_by & _FREE_SOURCES)
                     model_tokens += not lookup_foresaw
-        tokens = sum(len(outputs[request].choices) for request in self._decoding)
+        tokens = sum(len(outputs[request].choices) for request in step.decoding)
         report = StepReport(
-            self._base_rows,
+            step.base_rows,
             rows,
             seconds,
-            len(self._decoding),
+            len(step.decoding),
             tokens,
-            self._model_seconds,
+            step.model_seconds,
             model_tokens,
-            bool(self._resting),
+            step.half,
         )
         _log.debug("at %.4f %s", time.perf_counter(), report)
         self._controller.observe_step(report)
         self._metrics.load.count_turns(report.decoding, seconds, tokens, model_tokens)
-        self._trees, self._verified, self._decoding = {}, {}, []
 
-    def _count_drafts(self, outputs: Mapping[Request, StepOutput]) -> None:
-        if self._model_seconds is not None:
-            self._metrics.draft_wait_seconds.observe(self._model_seconds)
-        for request, nodes in self._verified.items():
+    def _count_drafts(self, step: _Step, outputs: Mapping[Request, StepOutput]) -> None:
+        if step.model_seconds is not None:
+            self._metrics.draft_wait_seconds.observe(step.model_seconds)
+        for request, nodes in step.verified.items():
             tokens = [choice.token for choice in outputs[request].choices]
-            right = {node.children.get(token) for node, token in self._trees[request].visited_by(tokens)}
+            right = {node.children.get(token) for node, token in step.trees[request].visited_by(tokens)}
             for node in nodes:
                 self._metrics.count_draft(node.proposed_by, node.depth, node in right)
 
@@ -155,20 +170,22 @@ class Speculator:
         if not effort.row_prices:
             return
         if self._lookup:
-            self._consult(self._lookup, Source.LOOKUP, list(self._trees), effort)
+            self._consult(self._lookup, Source.LOOKUP, list(self._step.trees), effort)
         self._constrain(effort)
-        requests = [request for request in self._trees if _may_use_model(request)]
+        requests = [request for request in self._step.trees if _may_use_model(request)]
         drafted = 0
         if self._model and requests and self._controller.wants_model(effort):
             started = time.perf_counter()
             drafted = self._consult(self._model, Source.MODEL, requests, effort)
-            self._model_seconds = time.perf_counter() - started
+            self._step.model_seconds = time.perf_counter() - started
             self._constrain(effort)
-        self._metrics.load.count_drafting(len(requests), effort.row_prices, drafted, self._model_seconds or 0)
+        self._metrics.load.count_drafting(
+            len(requests), effort.row_prices, drafted, self._step.model_seconds or 0
+        )
 
     def _constrain(self, effort: Effort) -> None:
         limit = min(len(effort.row_prices), 2 * self._controller.max_nodes)
-        for request, tree in self._trees.items():
+        for request, tree in self._step.trees.items():
             if request.constraint:
                 tree.constrain(request.constraint, self._controller.chance, effort.row_prices[0], limit)
 
@@ -178,13 +195,13 @@ class Speculator:
         """Returns how many of the requests got a draft."""
         questions, drafted = [], 0
         for request in requests:
-            tree = self._trees[request]
+            tree = self._step.trees[request]
             hint = to_draft([node for node in tree.nodes if node.chance > effort.row_prices[0]])
             questions.append(request.to_draft_request(tree.max_depth, hint))
         for request, draft in zip(requests, proposer.propose(questions, effort), strict=True):
             if draft:
-                self._trees[request].merge(draft, source)
-                self._trees[request].rate(self._controller.chance)
+                self._step.trees[request].merge(draft, source)
+                self._step.trees[request].rate(self._controller.chance)
                 drafted += 1
         return drafted
 
@@ -192,7 +209,7 @@ class Speculator:
         # The sorts are stable and no child is likelier than its parent, so any prefix is a tree.
         ranked = [
             (request, node)
-            for request, tree in self._trees.items()
+            for request, tree in self._step.trees.items()
             for node in sorted(tree.nodes, key=lambda node: -node.chance)[: self._controller.max_nodes]
         ]
         ranked.sort(key=lambda pair: -pair[1].chance)

@@ -2,22 +2,50 @@
 
 import itertools
 import time
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 from foredraft.errors import ForedraftError
+from foredraft_engine.backends.interface import Collect
 from foredraft_engine.proposer import Draft
 from foredraft_engine.runner import Model
+from foredraft_engine.sampling import Choice, Draw
+from foredraft_engine.step import Segment
 from foredraft_kv import BLOCK_SIZE
 from foredraft_kv.costs import PrefillPace
 from foredraft_kv.pool import BlockPool
 from foredraft_verifier.acceptance import Trial
+from foredraft_verifier.halves import Halves
 from foredraft_verifier.metrics import VerifierMetrics
 from foredraft_verifier.request import Request
 from foredraft_verifier.scheduler import Scheduler
 from foredraft_verifier.speculator import Speculator
 
 
+@dataclass(frozen=True, slots=True)
+class _Batch:
+    rows: dict[Request, int]
+    # Each with the place of its first choice.
+    trials: list[tuple[Trial, int]]
+    row_count: int
+    half: bool
+    # When its planning began, and when the model got it.
+    began: float
+    started: float
+
+
+@dataclass(frozen=True, slots=True)
+class _Flight:
+    batch: _Batch
+    collect: Collect
+
+
 class Verifier:
-    """One thread makes every call."""
+    """One thread makes every call.
+
+    With `halves`, a step may still be on the device between calls. Its requests keep their blocks until it is
+    committed, so whatever would take them commits it first, and copies into the cache find them held.
+    """
 
     def __init__(
         self,
@@ -26,6 +54,7 @@ class Verifier:
         step_tokens: int,
         max_running: int,
         metrics: VerifierMetrics,
+        halves: Halves | None = None,
     ) -> None:
         self.runner = runner
         self.max_running = max_running
@@ -36,17 +65,30 @@ class Verifier:
         )
         self.speculator = speculator
         self.metrics = metrics
+        self._halves = halves
+        self._flight: _Flight | None = None
+        self._last_ended = 0.0
 
     def add(self, request: Request) -> None:
         self.scheduler.add(request)
 
     def remove(self, request: Request) -> None:
         """Cancels or retires a request. Doing so twice is fine."""
+        if self._is_in_flight(request):
+            self._land()
         self.scheduler.remove(request)
         self.speculator.release(request)
 
-    def hand_over(self, request: Request) -> int:
-        """Stops a request and leaves its blocks for a peer. Returns how many tokens they cover."""
+    def hand_over(self, request: Request) -> int | None:
+        """Stops a request and leaves its blocks for a peer.
+
+        Returns how many tokens they cover, or None if the request is not here, or no longer.
+        """
+        if self._is_in_flight(request):
+            self._land()
+        return self._give_up(request) if request in self.scheduler else None
+
+    def _give_up(self, request: Request) -> int:
         computed = self.scheduler.publish_all(request)
         self.remove(request)
         self.metrics.handovers.labels("out").inc()
@@ -60,35 +102,71 @@ class Verifier:
         """Every request is checked here after its last step, before it can be preempted."""
         for request in self.scheduler.running.copy():
             try:
-                if request.constraint:
+                if request.constraint and not self._is_in_flight(request):
                     request.constraint.check()
             except ForedraftError as error:
                 self.remove(request)
                 request.emit(error)
 
     def step(self) -> bool:
-        """Returns False if there was nothing to do."""
+        """Returns False if there was nothing to do. It may leave half of the batch in flight."""
+        running = self.scheduler.running
+        if self._halves and self._halves.pay(len(running)) and not self.scheduler.would_preempt():
+            return self._step_half(self._halves)
+        self._land()
         self._fail_dead_ends()
+        began = time.perf_counter()
         rows = self.speculator.take_turns(self.scheduler.plan())
         if not rows:
             return False
-        drafts = self.speculator.draft(rows, self.scheduler)
-        trials = [Trial(request, count, drafts.get(request, Draft())) for request, count in rows.items()]
-        firsts = list(itertools.accumulate((trial.outputs for trial in trials), initial=0))
-        segments = [trial.segment() for trial in trials]
-        draws = [draw for trial, first in zip(trials, firsts, strict=False) for draw in trial.draws(first)]
+        batch, segments, draws = self._prepare(rows, began, half=False)
+        self._commit(batch, self.runner.execute(segments, draws))
+        return True
 
-        started = time.perf_counter()
-        choices = self.runner.execute(segments, draws)
-        seconds = time.perf_counter() - started
+    def _step_half(self, halves: Halves) -> bool:
+        """Starts one half behind the one in flight, and then commits that."""
+        self._fail_dead_ends()
+        began, earlier = time.perf_counter(), self._flight
+        planned = self.scheduler.plan(earlier.batch.rows if earlier else ())
+        self._flight = None
+        if rows := halves.pick(planned, len(self.scheduler.running)):
+            batch, segments, draws = self._prepare(rows, began, half=True)
+            self._flight = _Flight(batch, self.runner.start(segments, draws))
+        if earlier:
+            self._commit(earlier.batch, earlier.collect())
+        return bool(rows or earlier)
+
+    def _is_in_flight(self, request: Request) -> bool:
+        return self._flight is not None and request in self._flight.batch.rows
+
+    def _land(self) -> None:
+        flight, self._flight = self._flight, None
+        if flight:
+            self._commit(flight.batch, flight.collect())
+
+    def _prepare(
+        self, rows: dict[Request, int], began: float, *, half: bool
+    ) -> tuple[_Batch, list[Segment], list[Draw]]:
+        drafts = self.speculator.draft(rows, self.scheduler, half=half)
+        trials = [Trial(request, count, drafts.get(request, Draft())) for request, count in rows.items()]
+        firsts = itertools.accumulate((trial.outputs for trial in trials), initial=0)
+        placed = list(zip(trials, firsts, strict=False))
+        segments = [trial.segment() for trial in trials]
+        draws = [draw for trial, first in placed for draw in trial.draws(first)]
         row_count = sum(len(segment.tokens) for segment in segments)
+        return _Batch(rows, placed, row_count, half, began, time.perf_counter()), segments, draws
+
+    def _commit(self, batch: _Batch, choices: Sequence[Choice]) -> None:
+        rows, row_count, ended = batch.rows, batch.row_count, time.perf_counter()
+        # A half's time on the device begins when the one before it ends.
+        seconds, self._last_ended = ended - max(batch.started, self._last_ended), ended
         self.metrics.step_seconds.observe(seconds)
         self.metrics.load.count_step(seconds, sum(rows.values()), row_count, self.scheduler.step_tokens)
         if max(rows.values()) >= BLOCK_SIZE:
             self.prefill_pace.record(row_count, seconds)
 
         outputs = {}
-        for trial, first in zip(trials, firsts, strict=False):
+        for trial, first in batch.trials:
             request = trial.request
             kept, output = trial.accept(choices[first : first + trial.outputs])
             self.runner.keep_nodes(request.table.blocks, request.computed, kept)
@@ -102,5 +180,7 @@ class Verifier:
             self.metrics.generated_tokens.inc(len(output.choices))
             request.emit(output)
             if request.on_prefilled and not output.finish_reason:
-                request.on_prefilled(self.hand_over(request))
-        return True
+                request.on_prefilled(self._give_up(request))
+        if self._halves:
+            host_seconds = batch.started - batch.began + time.perf_counter() - ended
+            self._halves.observe(len(rows), row_count, seconds, host_seconds, half=batch.half)

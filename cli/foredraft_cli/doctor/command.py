@@ -14,11 +14,20 @@ from foredraft_cli.doctor.findings import Check, Examiner, Status
 _NAME_WIDTH = 22
 
 
+def _check_peer(address: str | None) -> str | None:
+    return None if address is None else flags.check_address(address)
+
+
 def doctor(
     gpu: Annotated[
         int | None, typer.Option(min=0, help="The GPU to check. Default: the first, if any.")
     ] = None,
     redis: flags.Redis = None,
+    peer: Annotated[
+        str | None,
+        typer.Option(metavar="HOST:PORT", callback=_check_peer, help="A verifier or drafter to pull from."),
+    ] = None,
+    insecure: flags.Insecure = False,
     only: Annotated[
         list[str] | None, typer.Option(metavar="CHECK", help="Run only this. Repeatable.")
     ] = None,
@@ -30,6 +39,7 @@ def doctor(
     """Checks this machine's device, kernels, speed and links. Exits with 1 if any check fails."""
     # Imported late, so that the other commands start without torch.
     from foredraft_cli.doctor import collectives, compute, host
+    from foredraft_cli.doctor.peer import check_peer
 
     machine = compute.Machine(gpu)
     checks: dict[str, Check] = {
@@ -41,6 +51,7 @@ def doctor(
         "collectives": partial(collectives.check_collectives, 0.9 * timeout),
         "shared-memory": host.check_shared_memory,
         "redis": partial(host.check_redis, redis),
+        "peer": partial(check_peer, peer, machine.device, insecure),
     }
     if unknown := set(only or ()) - checks.keys():
         raise typer.BadParameter(

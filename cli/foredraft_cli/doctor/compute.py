@@ -35,17 +35,17 @@ _SLOW_SHARE = 0.6
 class Machine:
     def __init__(self, gpu: int | None) -> None:
         has_gpu = gpu is not None or torch.cuda.is_available()
-        self._device = torch.device("cuda", gpu or 0) if has_gpu else _CPU
+        self.device = torch.device("cuda", gpu or 0) if has_gpu else _CPU
         self._simulated = not has_gpu and os.environ.get("TRITON_INTERPRET") == "1"
         self._uses_triton = has_gpu or self._simulated
 
     def check_device(self) -> Verdict:
         identity = self._backend().identity
-        if self._device.type == "cuda":
-            free, total = torch.cuda.mem_get_info(self._device)
-            name, count = torch.cuda.get_device_name(self._device), torch.cuda.device_count()
+        if self.device.type == "cuda":
+            free, total = torch.cuda.mem_get_info(self.device)
+            name, count = torch.cuda.get_device_name(self.device), torch.cuda.device_count()
             return Status.ok, (
-                f"{name} ({self._device} of {count}), "
+                f"{name} ({self.device} of {count}), "
                 f"{free / 1e9:.1f} of {total / 1e9:.1f} GB free, CUDA {torch.version.cuda}; {identity}"
             )
         found = f"no GPU; {count_cores()} cores, {memory_bytes() / 1e9:.1f} GB; {identity}"
@@ -67,8 +67,8 @@ class Machine:
         from foredraft_engine.backends.cuda.device import open_device
 
         def run(name: str) -> Verdict:
-            with open_device(self._device).queue():
-                return Status.ok, KERNEL_CHECKS[name](Inputs(self._device))
+            with open_device(self.device).queue():
+                return Status.ok, KERNEL_CHECKS[name](Inputs(self.device))
 
         return {name: partial(run, name) for name in KERNEL_CHECKS}
 
@@ -92,19 +92,19 @@ class Machine:
     def check_speed(self) -> Verdict:
         if self._simulated:
             return Status.skipped, "the interpreter's speed means nothing"
-        if self._device.type == "cuda":
+        if self.device.type == "cuda":
             backend, context = self._backend(), 1024
             torch.cuda.empty_cache()
-            whole, free = ModelConfig.parse(QWEN3_8B), torch.cuda.mem_get_info(self._device)[0]
+            whole, free = ModelConfig.parse(QWEN3_8B), torch.cuda.mem_get_info(self.device)[0]
             layers = max(1, min(whole.layers, whole.layers * free // (3 * whole.weight_bytes())))
             config = ModelConfig.parse({**QWEN3_8B, "num_hidden_layers": layers})
-            speed = memory_speed(self._device)
+            speed = memory_speed(self.device)
         else:
             config = ModelConfig.parse({**QWEN3_8B, "num_hidden_layers": 1, "vocab_size": 4096})
             torch.set_num_threads(count_cores())
             speed, context = memory_speed(_CPU), 16
             backend = self._backend()
-        model = RandomModel(config, backend, context, self._device)
+        model = RandomModel(config, backend, context, self.device)
         one, many = (median_seconds(partial(model.step, rows), 15) for rows in (1, 16))
         share = model.step_bytes / one / speed
         return Status.ok if share >= _SLOW_SHARE else Status.warning, (
@@ -119,4 +119,4 @@ class Machine:
             return CpuBackend(threads=count_cores())
         from foredraft_engine.backends.cuda.backend import CudaBackend
 
-        return CudaBackend(self._device)
+        return CudaBackend(self.device)

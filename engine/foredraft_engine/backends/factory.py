@@ -14,7 +14,7 @@ from foredraft_engine.config import ModelConfig
 from foredraft_engine.machine import memory_bytes
 from foredraft_kv import BLOCK_SIZE, blocks_for
 
-# The most requests that a verifier runs at once, so the most contexts that a cache need hold.
+# The most requests that a verifier on a CPU runs at once, so the most contexts that a cache need hold.
 MAX_RUNNING = 64
 DEFAULT_KV_BYTES = 4 << 30
 

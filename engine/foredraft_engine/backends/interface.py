@@ -7,7 +7,7 @@ logits are float32. Other rows may be as narrow as bfloat16.
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol, TypeVar, runtime_checkable
 
 import torch
 
@@ -19,6 +19,8 @@ from foredraft_kv.storage import BlockStorage
 Matrix = TypeVar("Matrix")
 Operand = TypeVar("Operand", contravariant=True)
 Rows = TypeVar("Rows")
+# Waits for a step that was started, and returns its choices.
+Collect = Callable[[], list[Choice]]
 
 
 class Ranks(Protocol):
@@ -115,3 +117,10 @@ class Backend(Protocol[Matrix]):
         """With `ranks`, `config` is narrowed to this rank's shard, and every rank runs the same steps."""
 
     def sample(self, logits: torch.Tensor, draws: Sequence[Draw]) -> list[Choice]: ...
+
+
+@runtime_checkable
+class QueueingBackend(Protocol):
+    """A back end whose `Executable.run` only queues its work, and which can queue the sampling too."""
+
+    def start_sampling(self, logits: torch.Tensor, draws: Sequence[Draw]) -> Collect: ...

@@ -2,6 +2,7 @@
 
 import os
 import threading
+import time
 from collections.abc import Mapping
 from concurrent.futures import Future
 from datetime import timedelta
@@ -16,6 +17,7 @@ NCCL, GLOO = "nccl", "gloo"
 DEADLINE_SECONDS = 5.0
 PIECE_BYTES = 32 << 20
 _DEADLINE = timedelta(seconds=DEADLINE_SECONDS)
+_POLL_SECONDS = 1e-4
 
 
 def gpu_name(device: torch.device) -> str:
@@ -60,13 +62,20 @@ class Link:
 
     def send(self, data: torch.Tensor, transfer_id: int) -> None:
         data = data.to(self.device)
-        self._group.result(0).send([data], self._peer, transfer_id).wait(_DEADLINE)
+        self.finish(self._group.result(0).send([data], self._peer, transfer_id))
 
     def receive(self, staging: torch.Tensor, transfer_id: int) -> Any:
         """Starts receiving, and returns the work to `finish`."""
         return self._group.result(0).recv([staging], self._peer, transfer_id)
 
     def finish(self, work: Any) -> None:
+        if self.transport == NCCL:
+            # NCCL's wait makes the steps' stream wait too, so a frozen peer would stop the model.
+            deadline = time.monotonic() + DEADLINE_SECONDS
+            while not work.is_completed():
+                if time.monotonic() > deadline:
+                    raise RuntimeError(f"the peer did not take part within {DEADLINE_SECONDS:g} s")
+                time.sleep(_POLL_SECONDS)
         work.wait(_DEADLINE)
 
     def close(self) -> None:
@@ -79,7 +88,7 @@ class Link:
 
     def _connect(self, group: Future[Any], rank: int, host: str) -> None:
         try:
-            group.set_result(self._nccl(rank) if self.transport == NCCL else self._gloo(rank, host))
+            group.set_result(self._nccl(rank, host) if self.transport == NCCL else self._gloo(rank, host))
         except Exception as error:  # Torch raises several kinds.
             group.set_exception(RuntimeError(f"the {self.transport} link did not come up: {error}"))
 
@@ -90,9 +99,12 @@ class Link:
         options._timeout, options._threads = _DEADLINE, 1
         return gloo(self._store, rank, 2, options)
 
-    def _nccl(self, rank: int) -> Any:
+    def _nccl(self, rank: int, host: str) -> Any:
         # By default a timeout ends the whole process, where only this link should end.
         os.environ.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "0")
+        if host in ("localhost", "::1") or host.startswith("127."):
+            # Left to itself, NCCL listens on any interface but loopback.
+            os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
         nccl: Any = distributed.ProcessGroupNCCL
         options = nccl.Options()
         options._timeout = _DEADLINE
@@ -100,5 +112,10 @@ class Link:
             group = nccl(self._store, rank, 2, options)
             # NCCL meets its peer at the first transfer, which must happen while entries are being swapped.
             hello = [torch.zeros(1, dtype=torch.uint8, device=self.device)]
-            (group.send if rank == SENDER else group.recv)(hello, self._peer, 0).wait(_DEADLINE)
+            try:
+                self.finish((group.send if rank == SENDER else group.recv)(hello, self._peer, 0))
+            except RuntimeError:
+                # Its kernel would spin on the GPU for good.
+                threading.Thread(target=group.abort, name="kv link abort", daemon=True).start()
+                raise
         return group

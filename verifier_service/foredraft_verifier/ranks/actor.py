@@ -24,6 +24,9 @@ class RankActor:
     def locate(self) -> tuple[str, int]:
         return socket.gethostname(), os.getpid()
 
+    def address(self) -> str:
+        return node_address()
+
     def can_write(self, folder: str) -> bool:
         return os.access(folder, os.W_OK)
 

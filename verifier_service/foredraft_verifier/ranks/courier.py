@@ -8,6 +8,7 @@ import queue
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future, wait
+from functools import partial
 from typing import Any, TypeVar
 
 from foredraft.errors import UnavailableError
@@ -29,8 +30,15 @@ class Courier:
 
     def call(self, exchange: Callable[[], _Result]) -> _Result:
         """Any thread may call it. Raises UnavailableError once the ranks have a problem."""
+        return self.start(exchange)()
+
+    def start(self, exchange: Callable[[], _Result]) -> Callable[[], _Result]:
+        """Like `call`, but the wait is left to the call that it returns."""
         outcome: Future[_Result] = Future()
         self._errands.put((exchange, outcome))
+        return partial(self._await, outcome)
+
+    def _await(self, outcome: Future[_Result]) -> _Result:
         while not self._launch.problem():
             if wait([outcome], _POLL_SECONDS).done:
                 return outcome.result()

@@ -1,5 +1,6 @@
 """torch.distributed groups that need no global world, and listen only where they are told to."""
 
+import os
 import socket
 from datetime import timedelta
 from typing import Any
@@ -7,6 +8,8 @@ from typing import Any
 import torch
 from torch import distributed
 from torch._C._distributed_c10d import FileStore, PrefixStore, Store, TCPStore
+
+from foredraft_verifier.ranks.plan import is_loopback
 
 # The longest that a step, or any one exchange in it, may take. Death and freezing are noticed far sooner.
 STEP_TIMEOUT = timedelta(minutes=10)
@@ -47,6 +50,9 @@ def join_group(store: Store, name: str, member: int, size: int, host: str, devic
     store = PrefixStore(name, store)
     kind: Any
     if device.type == "cuda":
+        if is_loopback(host):
+            # Left to itself, NCCL listens on any interface but loopback.
+            os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
         kind = distributed.ProcessGroupNCCL
         options = kind.Options()
     else:

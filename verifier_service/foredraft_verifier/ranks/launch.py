@@ -1,6 +1,5 @@
 """Starts Ray's driver, and listens to what it says about the ranks."""
 
-import ipaddress
 import json
 import os
 import select
@@ -16,7 +15,7 @@ from typing import Any
 from foredraft.errors import SetupError
 from foredraft_engine.checkpoint import Progress
 from foredraft_verifier.ranks import private_ray
-from foredraft_verifier.ranks.plan import BEAT_SECONDS, Plan, RankInfo, Ready
+from foredraft_verifier.ranks.plan import BEAT_SECONDS, Plan, RankInfo, Ready, is_loopback
 
 # How long the driver may stay silent. It says nothing while Ray starts.
 _STARTING_SILENCE_SECONDS = 180
@@ -24,16 +23,9 @@ _SERVING_SILENCE_SECONDS = 15
 _END_SECONDS = 8
 
 
-def _is_loopback(address: str) -> bool:
-    host = address.rpartition(":")[0].strip("[]")
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"
-
-
 def _joining_environment(address: str) -> dict[str, str]:
-    return private_ray.NO_REPORTS | (private_ray.KEEP_LOOPBACK if _is_loopback(address) else {}) | os.environ
+    local = is_loopback(address.rpartition(":")[0])
+    return private_ray.NO_REPORTS | (private_ray.KEEP_LOOPBACK if local else {}) | os.environ
 
 
 class Launch:

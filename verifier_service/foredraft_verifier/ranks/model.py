@@ -10,6 +10,7 @@ from pathlib import Path
 import torch
 
 from foredraft.model_files import tokenizer_hash
+from foredraft_engine.backends.interface import Collect
 from foredraft_engine.checkpoint import Progress
 from foredraft_engine.config import ModelConfig
 from foredraft_engine.runner import read_end_tokens
@@ -39,6 +40,7 @@ class ParallelModel:
         self.eos_token_ids = read_end_tokens(folder, self.config)
         ready = launch.wait_until_ready()
         self.ranks = ready.ranks
+        self.on_gpu = all(rank.on_gpu for rank in self.ranks)
         self.blocks = ready.blocks
         self.context_length = min(self.config.context_length, self.blocks * BLOCK_SIZE)
         shards = " ".join(rank.fingerprint for rank in self.ranks)
@@ -59,13 +61,17 @@ class ParallelModel:
         return self._launch.problem()
 
     def execute(self, segments: Sequence[Segment], draws: Sequence[Draw]) -> list[Choice]:
+        return self.start(segments, draws)()
+
+    def start(self, segments: Sequence[Segment], draws: Sequence[Draw]) -> Collect:
         command, sampling = RankCommand(step=wire.pack_segments(segments)), wire.pack_draws(draws)
 
         def exchange() -> bytes:
             self._send(command, sampling)
             return self._link.receive(0)
 
-        return wire.unpack_choices(self._courier.call(exchange))
+        answer = self._courier.start(exchange)
+        return lambda: wire.unpack_choices(answer())
 
     def forward(self, segments: Sequence[Segment]) -> torch.Tensor:
         """Returns logits for the segments' outputs, in order."""

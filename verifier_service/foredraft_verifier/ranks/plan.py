@@ -1,13 +1,23 @@
 """What a verifier asks of Ray's driver, and what it gets."""
 
+import ipaddress
 import json
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass
 from typing import Self
 
+from foredraft.errors import SetupError
 from foredraft_engine.backends.choice import BackendChoice
 
 # How often the driver asks the ranks whether they live, and then tells the verifier.
 BEAT_SECONDS = 0.5
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host.strip("[]")).is_loopback
+    except ValueError:
+        return host == "localhost"
 
 
 @dataclass(frozen=True)
@@ -19,6 +29,7 @@ class Plan:
         backend: Its `threads` are ignored. The device `auto` takes GPUs if the Ray cluster has any.
         threads: For all ranks together. By default the ranks on a machine share its cores.
         ray_address: Of an existing cluster's head. Without it the driver starts a private Ray.
+        insecure: Whether that cluster's nodes may lie beyond loopback.
     """
 
     folder: str
@@ -27,6 +38,16 @@ class Plan:
     threads: int | None = None
     kv_cache_tokens: int | None = None
     ray_address: str | None = None
+    insecure: bool = False
+
+    def check_nodes(self, hosts: Iterable[str]) -> None:
+        """The ranks and the verifier listen on their nodes' addresses, without authentication."""
+        exposed = sorted({host for host in hosts if not is_loopback(host)})
+        if exposed and not self.insecure:
+            raise SetupError(
+                f"refusing to run ranks on a Ray cluster at {', '.join(exposed)}: they listen there without "
+                "authentication, so anyone could call them. Pass --insecure if the network is trusted"
+            )
 
     def to_json(self) -> str:
         return json.dumps(asdict(self))
@@ -48,6 +69,7 @@ class RankInfo:
     threads: int
     fingerprint: str
     block_bytes: int
+    on_gpu: bool
 
 
 @dataclass(frozen=True)

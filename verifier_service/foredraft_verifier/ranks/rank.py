@@ -65,6 +65,7 @@ class Rank:
             self._choice.threads,
             self._runner.fingerprint,
             self._runner.storage.block_bytes,
+            self._runner.on_gpu,
         )
 
     def serve(self) -> NoReturn:

@@ -55,6 +55,8 @@ class Team:
         self._place()
         actors = self._actors
         self._places = self._finish([actor.locate.remote() for actor in actors])
+        # A head on loopback says nothing about its nodes' addresses.
+        self._plan.check_nodes([node_address(), *self._finish([actor.address.remote() for actor in actors])])
         self._finish([actor.start.remote(self._plan, index) for index, actor in enumerate(actors)])
         store = self._open_store(private_folder)
         machines = [machine for machine, _ in self._places]

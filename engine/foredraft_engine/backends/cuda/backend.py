@@ -12,8 +12,8 @@ from foredraft_engine.backends.cuda.executable import CudaExecutable
 from foredraft_engine.backends.cuda.kernels import KERNEL_VERSION
 from foredraft_engine.backends.cuda.kernels.asks import Ask
 from foredraft_engine.backends.cuda.kernels.matmul import Matrix, library_matmul, matmul
-from foredraft_engine.backends.cuda.sampler import Collect, start_sampling, to_ask
-from foredraft_engine.backends.interface import Forward, Ranks
+from foredraft_engine.backends.cuda.sampler import start_sampling, to_ask
+from foredraft_engine.backends.interface import Collect, Forward, Ranks
 from foredraft_engine.config import ModelConfig
 from foredraft_engine.sampling import Choice, Draw
 

@@ -1,18 +1,17 @@
 """Samples in two calls: one queues the work, and one waits for its single copy to the host."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import torch
 
 from foredraft_engine.backends.cuda.device import Device
 from foredraft_engine.backends.cuda.kernels.asks import Ask, pack
 from foredraft_engine.backends.cuda.kernels.sampling import choose, read_answer, result_width
+from foredraft_engine.backends.interface import Collect
 from foredraft_engine.sampling import Choice, Draw
 
 # Bounds the scratch space, which is several times the logits.
 DRAWS_AT_ONCE = 128
-
-Collect = Callable[[], list[Choice]]
 
 
 def start_sampling(device: Device, logits: torch.Tensor, asks: Sequence[Ask]) -> Collect:

@@ -66,6 +66,9 @@ def _exact_scores(raw: torch.Tensor, ask: Ask, device: torch.device) -> torch.Te
             scores[token] -= ask.frequency_penalty * count + ask.presence_penalty
     for token, bias in ask.bias.items():
         scores[token] += bias
+    if ask.allowed:
+        banned = [not ask.allowed[token >> 3] >> (token & 7) & 1 for token in range(len(raw))]
+        scores[torch.tensor(banned)] = -math.inf
     if ask.temperature == 0:
         return scores
     order = scores.argsort(descending=True, stable=True)[: ask.top_k or None]
@@ -101,6 +104,8 @@ def _cases(inputs: Inputs) -> tuple[torch.Tensor, list[Ask]]:
                 ask.history, ask.prompt_length, ask.path = generator.choices(likely, k=6), 3, likely[:1]
                 ask.repetition_penalty, ask.presence_penalty, ask.frequency_penalty = 1.25, 0.5, 0.25
                 ask.bias = {likely[1]: -math.inf, 7: 20.0}
+            if at % 3 == row:
+                ask.allowed = generator.randbytes(-(-logits.shape[1] // 32) * 4)
             asks.append(ask)
     return logits, asks
 

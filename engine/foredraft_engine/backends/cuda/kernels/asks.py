@@ -63,7 +63,7 @@ class Ask:
     bias: Mapping[int, float] = field(default_factory=dict)
     logprobs: int | None = None
     guesses: int = 0
-    allowed: bytes = b""
+    allowed: bytes = field(default=b"", repr=False)
 
     @property
     def filtered(self) -> bool:
