@@ -3,15 +3,18 @@
 import asyncio
 import logging
 import time
+from types import SimpleNamespace
 
 import pytest
 from kubernetes.config import incluster_config
 
 from foredraft.errors import SetupError
+from foredraft_router.kubernetes import autoscaler
 from foredraft_router.kubernetes.api import Api, ApiError
 from foredraft_router.kubernetes.directory import PodDirectory
 from foredraft_router.kubernetes.leader import Candidate
 from foredraft_router.kubernetes.pods import PodWatch
+from foredraft_router.scaling import Bounds, Decision, Pool, ScalingSettings
 from support.control_plane import CHART, bare_environment
 from support.processes import run, wait_until
 
@@ -122,6 +125,71 @@ def test_one_candidate_leads_until_it_resigns_or_falls_silent(api):
     second.resign()
     assert not second.leads and "holderIdentity" not in api.get("leases/lead")["spec"]
     wait_until(first.campaign)
+
+
+@pytest.fixture
+def scaler(api, plane, monkeypatch):
+    """Three verifiers are wanted, and one exists. The policy is a double that asks for `wanted`."""
+    plane.helm(api.namespace, "install", "chat", CHART, "--set=model.name=acme/large")
+    wait_until(lambda: api.get("deployments/chat-verifier")["status"].get("replicas"))
+    api.create("resourcequotas", {"metadata": {"name": "full"}, "spec": {"hard": {"pods": "0"}}})
+    api.patch("resourcequotas/full/status", {"status": {"hard": {"pods": "0"}, "used": {"pods": "0"}}})
+    trial = {"metadata": {"name": "trial"}, "spec": {"containers": [{"name": "main", "image": "none"}]}}
+    url = f"/api/v1/namespaces/{api.namespace}/pods?dryRun=All"
+    wait_until(lambda: "exceeded quota" in plane.http.post(url, json=trial).text)
+    api.patch("deployments/chat-verifier/scale", {"spec": {"replicas": 3}})
+    rig = SimpleNamespace(now=0.0, wanted=3, seen=[])
+
+    class Policy:
+        def __init__(self, settings):
+            pass
+
+        def decide(self, now, pools):
+            rig.seen.append((self, pools[Pool.VERIFIER]))
+            return {Pool.VERIFIER: Decision(rig.wanted, "Because.", {pod.name: 1 for pod in watch.pods})}
+
+    monkeypatch.setattr(autoscaler, "Policy", Policy)
+    monkeypatch.setattr(autoscaler, "time", SimpleNamespace(monotonic=lambda: rig.now))
+    with PodWatch(api, SELECTOR) as watch:
+        real = autoscaler.Autoscaler(api, watch, "chat", "test", ScalingSettings(verifiers=Bounds(1, 4)))
+        rig.round = lambda: asyncio.run(real._round())
+        yield rig
+
+
+def refuse(monkeypatch, api, method, resource):
+    allowed = getattr(api, method)
+
+    def call(path, *arguments, **named):
+        if path.startswith(resource):
+            raise ApiError("not now", 403)
+        return allowed(path, *arguments, **named)
+
+    monkeypatch.setattr(api, method, call)
+
+
+def test_pods_that_a_quota_refuses_count_as_pending(scaler):
+    scaler.round()
+    ((_, state),) = scaler.seen
+    assert (state.desired, state.pending) == (3, 3)
+
+
+def test_a_pool_shrinks_though_its_pods_may_not_be_patched(scaler, api, monkeypatch, caplog):
+    refuse(monkeypatch, api, "patch", "pods")
+    scaler.wanted = 1
+    scaler.round()
+    assert api.get("deployments/chat-verifier/scale")["spec"]["replicas"] == 1
+    assert "out of turn" in caplog.text
+
+
+def test_the_policy_remembers_across_a_failed_call_but_not_across_a_long_gap(scaler, api):
+    scaler.round()
+    with pytest.MonkeyPatch.context() as briefly, pytest.raises(ApiError):
+        refuse(briefly, api, "get", "leases")
+        scaler.round()
+    for scaler.now in (6, 60):
+        scaler.round()
+    first, second, third = (policy for policy, _ in scaler.seen)
+    assert first is second is not third
 
 
 def test_each_account_may_do_only_its_own_work(plane, namespace, monkeypatch, tmp_path):

@@ -15,6 +15,8 @@ Json = dict[str, Any]
 CONFLICT, GONE, NOT_FOUND = 409, 410, 404
 _CALL_SECONDS = 5
 _WATCH_SECONDS = 60
+# A call may read the account's token again, hence ConfigException.
+_FAILURES = (urllib3.exceptions.HTTPError, client.ApiException, config.ConfigException, OSError, ValueError)
 _GROUPS = {"deployments": "apis/apps/v1", "leases": "apis/coordination.k8s.io/v1"}
 
 
@@ -45,7 +47,7 @@ def _configuration() -> client.Configuration:
 def _explained() -> Iterator[None]:
     try:
         yield
-    except (urllib3.exceptions.HTTPError, client.ApiException, OSError, ValueError) as error:
+    except _FAILURES as error:
         raise ApiError(str(error)) from error
 
 

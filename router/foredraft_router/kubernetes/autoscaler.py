@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 import time
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager
@@ -30,7 +31,8 @@ def _pool_state(
         desired=desired,
         ready=sum(pod.ready for pod in pods),
         loading=sum(pod.scheduled and not pod.ready for pod in pods),
-        pending=sum(not pod.scheduled for pod in pods),
+        # A pod that a quota refuses never exists, and has no node either.
+        pending=max(desired, len(pods)) - sum(pod.scheduled for pod in pods),
         pods={pod.name: answers[pod.name] for pod in pods if pod.name in answers},
     )
 
@@ -49,7 +51,7 @@ class Autoscaler:
         self._watch = watch
         self._settings = settings
         self._survey = Survey()
-        self._policy: Policy | None = None
+        self._policy, self._decided_at = Policy(settings), -math.inf
 
     async def run(self) -> NoReturn:
         pause = min(_LONGEST_PAUSE_SECONDS, self._settings.window_seconds / _ROUNDS_IN_A_WINDOW)
@@ -72,8 +74,6 @@ class Autoscaler:
         return await asyncio.to_thread(self._candidate.campaign)
 
     async def _round(self) -> None:
-        # What was seen before a gap says nothing of the gap, so the policy then starts afresh.
-        policy, self._policy = self._policy or Policy(self._settings), None
         if not await self._leads() or not self._watch.is_current:
             return
         staying = [pod for pod in self._watch.pods if not pod.terminating]
@@ -83,8 +83,11 @@ class Autoscaler:
         states = {
             pool: _pool_state(await scale.read(), pods[pool], answers) for pool, scale in self._scales.items()
         }
-        self._policy = policy
-        for pool, decision in policy.decide(now, states).items():
+        # Starting afresh puts off all shrinking, so it takes a gap in which another could have led.
+        if now - self._decided_at > _LEASE_SECONDS:
+            self._policy = Policy(self._settings)
+        self._decided_at = now
+        for pool, decision in self._policy.decide(now, states).items():
             if decision.replicas < states[pool].desired:
                 await self._scales[pool].mark_costs(pods[pool], decision)
             if self._candidate.leads or await self._leads():

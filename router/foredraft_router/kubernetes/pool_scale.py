@@ -58,8 +58,9 @@ class PoolScale:
         try:
             self._api.patch(f"pods/{pod}", {"metadata": {"annotations": {DELETION_COST: cost}}})
         except ApiError as error:
+            # An admission rule may refuse this for good, and a busy pod that goes still hands its work over.
             if error.status != NOT_FOUND:
-                raise
+                _log.warning("%s may be removed out of turn: %s", pod, error)
 
     def _record(self, reason: str, message: str) -> None:
         now = datetime.now(UTC).isoformat(timespec="seconds")
