@@ -24,8 +24,10 @@ RUN pip install -c constraints.txt .
 FROM base AS cpu
 
 FROM base AS cuda
-# Triton compiles its launchers at run time.
-RUN apt-get update && apt-get install -y --no-install-recommends gcc libc6-dev && rm -rf /var/lib/apt/lists/*
+# Triton compiles its launchers at run time. Without the verbs libraries NCCL ignores RDMA devices.
+RUN apt-get update \
+ && apt-get install -y --no-install-recommends gcc libc6-dev libibverbs1 ibverbs-providers \
+ && rm -rf /var/lib/apt/lists/*
 ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility LD_LIBRARY_PATH=/usr/local/nvidia/lib64
 
 FROM ${DEVICE}

@@ -19,7 +19,6 @@ verifier:
     - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
   resources:
     requests: {cpu: 16, memory: 192Gi}
-    limits: {rdma/hca: 1}
 drafter:
   maxReplicas: 32
   nodeSelector:

@@ -222,6 +222,16 @@ def test_a_replica_count_has_one_owner(render, settings, scalers):
         assert ("replicas" in objects["Deployment", name]["spec"]) == (not scalers)
 
 
+@pytest.mark.parametrize("scrapers", [[], [{"podSelector": {}}]])
+def test_the_notes_say_when_prometheus_is_shut_out(helm, scrapers):
+    done = helm(
+        *("install", "chat", CHART, "--dry-run=client", "--set", ",".join(EVERYTHING)),
+        f"--set-json=networkPolicy.scrapers={json.dumps(scrapers)}",
+    )
+    assert done.returncode == 0, done.stderr
+    assert ("networkPolicy.scrapers" in done.stdout.partition("NOTES:")[2]) == (not scrapers)
+
+
 def test_every_query_is_scoped_to_the_release(render):
     objects = render(*EVERYTHING, *KEDA, flags=["--namespace=prod"])
     (dashboard,) = objects["ConfigMap", "monitoring"]["data"].values()
