@@ -15,6 +15,7 @@ from foredraft_cli.loading import Compute, choose_batch, load_runner, load_targe
 from foredraft_drafter.draft_model import DraftModelProposer
 from foredraft_drafter.lookup import LookupProposer
 from foredraft_engine.proposer import Proposer
+from foredraft_engine.runner import Model
 from foredraft_engine.step_costs import StepCosts
 from foredraft_verifier.controller import AdaptiveController, Controller, FixedController
 from foredraft_verifier.halves import Halves
@@ -25,10 +26,18 @@ from foredraft_verifier.speculator import Speculator
 from foredraft_verifier.verifier import Verifier
 
 _PROBED_PREFILL_TOKENS = 64
+# The KV cache leaves a GPU working space for no more: a row of logits can take 0.6 MB, thrice over on ranks.
+_GPU_MAX_OUTPUTS = 1024
 
 
 def load_draft_model(model: str, compute: Compute) -> DraftModelProposer:
     return DraftModelProposer(load_runner(locate(model, weights=True), compute))
+
+
+def can_overlap(model: Model, colocated: Model | None) -> bool:
+    """Whether planning can go on during a step. It must need neither the step's cores nor its GPU's queue."""
+    shares_gpu = colocated and colocated.on_gpu and colocated.storage.device == model.storage.device
+    return model.on_gpu and not shares_gpu
 
 
 @asynccontextmanager
@@ -59,10 +68,16 @@ async def run_verifier(
         )
         with closing(RemoteProposer(runner.tokenizer_hash, metrics.late_drafts.inc)) as remote:
             drafter: Proposer = colocated or remote
-            speculator = Speculator(controller, runner.config.vocab_size, LookupProposer(), drafter, metrics)
+            max_outputs = _GPU_MAX_OUTPUTS if runner.on_gpu else None
+            speculator = Speculator(
+                controller, runner.config.vocab_size, LookupProposer(), drafter, metrics, max_outputs
+            )
             step_tokens, max_running = choose_batch(runner.on_gpu, step_tokens)
-            # On a CPU, planning would take its cores from the step that it is meant to hide behind.
-            halves = Halves(deepcopy(costs)) if runner.on_gpu else None
+            halves = (
+                Halves(deepcopy(costs))
+                if can_overlap(runner, colocated.runner if colocated else None)
+                else None
+            )
             verifier = Verifier(runner, speculator, step_tokens, max_running, metrics, halves)
             verifier.prefill_pace.record(_PROBED_PREFILL_TOKENS, costs.seconds(_PROBED_PREFILL_TOKENS))
             async with serve_verifier(

@@ -99,12 +99,15 @@ class Rig:
         blocks=256,
         step_tokens=256,
         halves=None,
+        max_outputs=None,
         **backend,
     ):
         self.runner = RecordingRunner(folder, CpuBackend(**backend), blocks)
         self.grammars, self.metrics = Grammars(folder), VerifierMetrics()
         vocab_size = self.runner.config.vocab_size
-        speculator = Speculator(controller or FixedController(k), vocab_size, lookup, model, self.metrics)
+        speculator = Speculator(
+            controller or FixedController(k), vocab_size, lookup, model, self.metrics, max_outputs
+        )
         self.verifier = Verifier(self.runner, speculator, step_tokens, 64, self.metrics, halves)
         self.scheduler = self.verifier.scheduler
         self._results = {}

@@ -1,10 +1,12 @@
 """Half of the batch in flight, on a stand-in for a GPU that runs a step only when it is waited for."""
 
 import random
+from unittest import mock
 
 import pytest
 import torch
 
+from foredraft_cli.wiring import can_overlap
 from foredraft_kv.local_blocks import LocalBlocks
 from foredraft_verifier.halves import Halves
 from support.rig import Rig, SteadyCosts, hostile_drafter, random_tokens
@@ -107,3 +109,11 @@ def test_halves_pay_when_the_host_takes_longer_than_a_second_pass(requests, host
     for _ in range(48):
         halves.observe(requests, requests, 0.01, requests * host_seconds_each, half=True)
     assert not halves.pay(requests)
+
+
+def test_only_a_gpu_that_the_draft_model_leaves_alone_runs_halves():
+    cpu, first, second = (
+        mock.Mock(on_gpu=name != "cpu", **{"storage.device": name}) for name in ("cpu", "cuda:0", "cuda:1")
+    )
+    assert all(can_overlap(first, draft) for draft in (None, cpu, second))
+    assert not can_overlap(first, first) and not can_overlap(cpu, None)

@@ -1,7 +1,8 @@
 import pytest
 import torch
 
-from support.rig import Rig, draft_model, random_tokens
+from foredraft_engine.proposer import Draft
+from support.rig import Double, Rig, draft_model, random_tokens
 
 
 @pytest.mark.parametrize(("length", "cached"), [(15, 0), (16, 0), (17, 16), (32, 16)])
@@ -82,3 +83,11 @@ def test_cancelling_frees_the_blocks_of_both_models(target, steps):
     rig.verifier.remove(result.request)
     assert not rig.verifier.step()
     assert rig.scheduler.pool.used == drafter.pool.used == 0
+
+
+def test_drafts_stop_at_the_limit_on_rows_of_logits(target):
+    drafter = Double(lambda request: Draft.chain([5] * request.max_depth, [0.9] * request.max_depth))
+    rig = Rig(target, model=drafter, k=8, max_outputs=10)
+    results = [rig.submit(random_tokens(5, seed), 20) for seed in range(3)]
+    assert rig.verifier.step() and rig.verifier.step()
+    assert sum(1 + result.steps[1].drafted for result in results) == 10

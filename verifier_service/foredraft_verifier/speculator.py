@@ -40,7 +40,10 @@ class Speculator:
         lookup: Proposer | None,
         model: Proposer | None,
         metrics: VerifierMetrics,
+        max_outputs: int | None = None,
     ) -> None:
+        """Drafts never bring a step above `max_outputs` rows of logits."""
+        self._max_outputs = max_outputs
         self.is_on: Callable[[], bool] = lambda: True
         self._metrics = metrics
         self._controller = controller
@@ -97,9 +100,10 @@ class Speculator:
         }
         drafts = {}
         if step.trees:
-            effort = self._controller.effort(
-                step.base_rows, len(rows), scheduler.step_tokens - step.base_rows
-            )
+            spare = scheduler.step_tokens - step.base_rows
+            if self._max_outputs:
+                spare = min(spare, self._max_outputs - len(rows))
+            effort = self._controller.effort(step.base_rows, len(rows), spare)
             self._gather(effort)
             for request, nodes in self._select(effort).items():
                 step.verified[request] = nodes[: scheduler.reserve_draft(request, len(nodes))]
