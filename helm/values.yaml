@@ -32,6 +32,10 @@ image:
 
 # A Secret with the keys `cluster-secret` and, for the bundled Redis, `redis-password`. Default: made at install.
 existingSecret: ""
+# A Secret whose key `api-keys.toml` lists the tenants. With it, pods need a token from each other too.
+apiKeysSecret: ""
+# A Secret of type kubernetes.io/tls, for the routers' two ports.
+tlsSecret: ""
 # The longest that a pod waits for its streams before it ends.
 drainSeconds: 600
 # For every container that runs Foredraft.

@@ -10,6 +10,7 @@ import grpc
 import typer
 
 from foredraft import ForedraftError
+from foredraft.credentials import Metadata, client_credentials
 from foredraft.progress import explain
 from foredraft.rpc import CHANNEL_OPTIONS
 from foredraft_cli import flags
@@ -30,10 +31,16 @@ class State(enum.StrEnum):
 
 
 @contextmanager
-def _admin(address: str) -> Iterator[admin_pb2_grpc.AdminServiceStub]:
+def _admin(address: str) -> Iterator[tuple[admin_pb2_grpc.AdminServiceStub, Metadata]]:
+    metadata, tls = client_credentials(None, None)
+    channel = (
+        grpc.secure_channel(address, tls, CHANNEL_OPTIONS)
+        if tls
+        else grpc.insecure_channel(address, CHANNEL_OPTIONS)
+    )
     try:
-        with grpc.insecure_channel(address, options=CHANNEL_OPTIONS) as channel:
-            yield admin_pb2_grpc.AdminServiceStub(channel)
+        with channel:
+            yield admin_pb2_grpc.AdminServiceStub(channel), metadata
     except grpc.RpcError as failure:
         raise explain(failure, address) from None
 
@@ -45,8 +52,8 @@ def cancel(
     """End a request, whichever router it came through. Run it on a router's machine."""
     # HTTP puts a word before the id.
     request = verifier_pb2.CancelRequest(request_id=re.split("[-_]", request_id)[-1])
-    with _admin(address) as admin:
-        choices = admin.Cancel(request, timeout=_CALL_SECONDS).choices
+    with _admin(address) as (admin, metadata):
+        choices = admin.Cancel(request, timeout=_CALL_SECONDS, metadata=metadata).choices
     if not choices:
         raise ForedraftError(f"no verifier that answered is running the request {request_id}")
     print(f"cancelled {choices} {'choice' if choices == 1 else 'choices'}")
@@ -55,8 +62,8 @@ def cancel(
 def switch(feature: Feature, state: State, address: flags.Address = flags.ADDRESS) -> None:
     """Switch a feature off or on in the whole cluster. Run it on a router's machine."""
     request = admin_pb2.SetSwitchRequest(feature=feature, on=state == State.on)
-    with _admin(address) as admin:
-        unreached = admin.SetSwitch(request, timeout=_CALL_SECONDS).unreached
+    with _admin(address) as (admin, metadata):
+        unreached = admin.SetSwitch(request, timeout=_CALL_SECONDS, metadata=metadata).unreached
     print(f"{feature} is {state}")
     for process in unreached:
         print(f"{process} did not confirm it, and will be told when it answers")

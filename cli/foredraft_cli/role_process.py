@@ -7,7 +7,7 @@ import sys
 import threading
 from contextlib import AbstractAsyncContextManager
 
-from foredraft import rpc
+from foredraft import rpc, tracing
 from foredraft.errors import ForedraftError
 from foredraft.lifecycle import Service, Signals
 from foredraft_cli.flags import LogStyle
@@ -29,6 +29,7 @@ def begin(role: str, style: LogStyle, supervised: bool, *endpoints: rpc.Endpoint
     level = logging.DEBUG if os.environ.get("FOREDRAFT_DEBUG") else logging.INFO
     for name in ("foredraft", *(f"foredraft_{package}" for package in _PACKAGES)):
         logging.getLogger(name).setLevel(level)
+    tracing.configure(role)
     if supervised:
         threading.Thread(target=_exit_with_supervisor, daemon=True).start()
     for endpoint in endpoints:

@@ -9,6 +9,7 @@ from foredraft.errors import (
     InvalidRequestError,
     ModelNotFoundError,
     OverloadedError,
+    UnauthenticatedError,
     UnavailableError,
 )
 from foredraft.requests import Options, Prompt
@@ -53,6 +54,7 @@ __all__ = [
     "TokenLogprobs",
     "ToolCall",
     "ToolCallDelta",
+    "UnauthenticatedError",
     "UnavailableError",
     "Usage",
 ]

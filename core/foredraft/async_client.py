@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncGenerator, Mapping, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, Unpack
 
 import grpc
@@ -74,10 +75,15 @@ class AsyncClient(ClientBase):
         *,
         timeout: float = 3600,
         resume_timeout: float = 60,
+        api_key: str | None = None,
+        tls: bool | str | Path | None = None,
     ) -> None:
-        super().__init__(address, timeout, resume_timeout)
+        super().__init__(address, timeout, resume_timeout, api_key, tls)
         self._channels = [
-            grpc.aio.insecure_channel(one, options=CHANNEL_OPTIONS) for one in self._routers.addresses
+            grpc.aio.secure_channel(one, self._tls, CHANNEL_OPTIONS)
+            if self._tls
+            else grpc.aio.insecure_channel(one, CHANNEL_OPTIONS)
+            for one in self._routers.addresses
         ]
         self._stubs = [generation_pb2_grpc.GenerationServiceStub(channel) for channel in self._channels]
 
@@ -111,5 +117,7 @@ class AsyncClient(ClientBase):
     async def _ask(self, method: str, request: object) -> Any:
         for router, attempt in self._quick_attempts():
             with attempt as timeout:
-                return await getattr(self._stubs[router], method)(request, timeout=timeout)
+                return await getattr(self._stubs[router], method)(
+                    request, timeout=timeout, metadata=self._metadata
+                )
         raise AssertionError("the last attempt returns or raises")

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Generator, Mapping, Sequence
+from pathlib import Path
 from typing import Any, Self, Unpack
 
 import grpc
@@ -67,6 +68,8 @@ class Client(ClientBase):
         address: The router's gRPC port, as host:port. Or a list: a call that one fails goes to the next.
         timeout: The seconds that one call may take in all.
         resume_timeout: For how many seconds to try resuming a broken stream. 0 never resumes.
+        api_key: Default: FOREDRAFT_API_KEY.
+        tls: True trusts the usual authorities, and a path those in that file. Default: FOREDRAFT_TLS.
     """
 
     def __init__(
@@ -75,10 +78,15 @@ class Client(ClientBase):
         *,
         timeout: float = 3600,
         resume_timeout: float = 60,
+        api_key: str | None = None,
+        tls: bool | str | Path | None = None,
     ) -> None:
-        super().__init__(address, timeout, resume_timeout)
+        super().__init__(address, timeout, resume_timeout, api_key, tls)
         self._channels = [
-            grpc.insecure_channel(one, options=CHANNEL_OPTIONS) for one in self._routers.addresses
+            grpc.secure_channel(one, self._tls, CHANNEL_OPTIONS)
+            if self._tls
+            else grpc.insecure_channel(one, CHANNEL_OPTIONS)
+            for one in self._routers.addresses
         ]
         self._stubs = [generation_pb2_grpc.GenerationServiceStub(channel) for channel in self._channels]
 
@@ -114,5 +122,5 @@ class Client(ClientBase):
     def _ask(self, method: str, request: object) -> Any:
         for router, attempt in self._quick_attempts():
             with attempt as timeout:
-                return getattr(self._stubs[router], method)(request, timeout=timeout)
+                return getattr(self._stubs[router], method)(request, timeout=timeout, metadata=self._metadata)
         raise AssertionError("the last attempt returns or raises")

@@ -4,9 +4,11 @@ import threading
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from pathlib import Path
 
 import grpc
 
+from foredraft.credentials import client_credentials
 from foredraft.errors import InvalidRequestError
 from foredraft.progress import Progress, explain
 from foredraft.requests import Options, Prompt, build_request
@@ -28,10 +30,18 @@ def tokenize_request(prompt: str | Sequence[Mapping[str, str]]) -> generation_pb
 
 
 class ClientBase:
-    def __init__(self, address: str | Sequence[str], timeout: float, resume_timeout: float) -> None:
+    def __init__(
+        self,
+        address: str | Sequence[str],
+        timeout: float,
+        resume_timeout: float,
+        api_key: str | None,
+        tls: bool | str | Path | None,
+    ) -> None:
         if not (0 < timeout <= 1e9 and resume_timeout >= 0):
             raise ValueError("timeout must be positive and finite, and resume_timeout not negative")
         self._routers = Routers(address)
+        self._metadata, self._tls = client_credentials(api_key, tls)
         self._timeout = timeout
         self._resume_timeout = resume_timeout
         self._streams: weakref.WeakSet[Progress] = weakref.WeakSet()
@@ -39,7 +49,7 @@ class ClientBase:
 
     def _begin(self, prompt: Prompt, options: Options) -> Progress:
         progress = Progress(
-            build_request(prompt, options), self._routers, self._timeout, self._resume_timeout
+            build_request(prompt, options), self._routers, self._metadata, self._timeout, self._resume_timeout
         )
         with self._lock:
             self._streams.add(progress)

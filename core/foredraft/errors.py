@@ -47,6 +47,13 @@ class InvalidRequestError(ForedraftError):
     _default_reason = "INVALID_FIELD"
 
 
+class UnauthenticatedError(ForedraftError):
+    """The call has no API key, or a wrong one."""
+
+    code = grpc.StatusCode.UNAUTHENTICATED
+    _default_reason = "BAD_KEY"
+
+
 class ModelNotFoundError(ForedraftError):
     """The cluster does not serve the model named."""
 

@@ -8,6 +8,7 @@ from typing import Any, NoReturn, TypeVar
 import grpc
 
 from foredraft.chunks import join_chunks
+from foredraft.credentials import Metadata
 from foredraft.errors import DeadlineExceededError, ForedraftError, UnavailableError, from_rpc_error
 from foredraft.results import (
     Chunk,
@@ -46,13 +47,19 @@ def closed_early() -> NoReturn:
 
 class Progress:
     def __init__(
-        self, request: generation_pb2.GenerateRequest, routers: Routers, timeout: float, resume_timeout: float
+        self,
+        request: generation_pb2.GenerateRequest,
+        routers: Routers,
+        metadata: Metadata,
+        timeout: float,
+        resume_timeout: float,
     ) -> None:
         self.completion: Completion | None = None
         self.closed = False
         self._request = request
         self._routers = routers
         self._router = 0
+        self._metadata = metadata
         self._resume_timeout = resume_timeout
         self._start: generation_pb2.StreamStart | None = None
         self._chunks: dict[int, list[generation_pb2.Chunk]] = {}
@@ -71,7 +78,9 @@ class Progress:
             closed_early()
         self._called_at = self._called_at or time.monotonic()
         self._router = self._routers.current
-        self._call = call = methods[self._router](self._next_request(), timeout=self._seconds_left)
+        self._call = call = methods[self._router](
+            self._next_request(), timeout=self._seconds_left, metadata=self._metadata
+        )
         if self.closed:
             self._call.cancel()
         return call

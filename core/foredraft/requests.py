@@ -13,7 +13,9 @@ from foredraft_proto.v1 import generation_pb2
 # a `tool_call_id` or `reasoning`.
 Prompt = str | Sequence[Mapping[str, Any]] | Sequence[int]
 SpeculationMode = Literal["auto", "off", "lookup"]
+PriorityName = Literal["interactive", "batch"]
 
+_PRIORITIES = {"interactive": generation_pb2.PRIORITY_INTERACTIVE, "batch": generation_pb2.PRIORITY_BATCH}
 _SPECULATION = {
     "auto": generation_pb2.SPECULATION_AUTO,
     "off": generation_pb2.SPECULATION_OFF,
@@ -24,6 +26,7 @@ _TOOL_MODES = {
     "none": generation_pb2.TOOL_MODE_NONE,
     "required": generation_pb2.TOOL_MODE_REQUIRED,
 }
+_ENUMS: dict[str, Mapping[str, int]] = {"speculation": _SPECULATION, "priority": _PRIORITIES}
 _FORMATS = ("json_schema", "json_object", "regex", "choice")
 _CHAT_OPTIONS = ("tools", "tool_choice", "parallel_tool_calls", "thinking", "continue_last")
 
@@ -50,6 +53,7 @@ class Options(TypedDict, total=False):
     logprobs: int | None
     speculation: SpeculationMode | None
     cache_salt: str | None
+    priority: PriorityName | None
     # At most one of these four.
     json_schema: Mapping[str, Any] | None
     json_object: bool | None
@@ -116,10 +120,10 @@ def _option_field(name: str, value: Any) -> dict[str, Any]:
         return {} if value is False else {"output_format": _format_field(name, value)}
     if name == "stop" and isinstance(value, str):
         value = [value]
-    if name == "speculation":
-        if value not in _SPECULATION:
-            raise ValueError(f"it must be one of {', '.join(_SPECULATION)}")
-        value = _SPECULATION[value]
+    if names := _ENUMS.get(name):
+        if value not in names:
+            raise ValueError(f"it must be one of {', '.join(names)}")
+        value = names[value]
     if name in generation_pb2.Sampling.DESCRIPTOR.fields_by_name:
         return {"sampling": {name: value}}
     if name in generation_pb2.Stopping.DESCRIPTOR.fields_by_name:

@@ -2,15 +2,18 @@
 
 import ipaddress
 import socket
+import ssl
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, NoReturn
 
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
+from foredraft.credentials import Check, Gatekeeper
 from foredraft.errors import ForedraftError, SetupError, to_status
 from foredraft_proto.internal import member_pb2
 from foredraft_proto.v1 import generation_pb2
@@ -75,12 +78,27 @@ async def abort(context: "grpc.aio.ServicerContext[Any, Any]", error: ForedraftE
 
 
 @dataclass(frozen=True)
+class Certificate:
+    """PEM files."""
+
+    chain: Path
+    key: Path
+
+    def check(self) -> None:
+        try:
+            ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(self.chain, self.key, password="")
+        except OSError as error:
+            raise SetupError(f"cannot use {self.chain} with {self.key} for TLS: {error}") from error
+
+
+@dataclass(frozen=True)
 class Endpoint:
-    """Where a server listens. Port 0 takes any free port."""
+    """Where a server listens. Port 0 takes any free port. `insecure` allows hosts beyond loopback."""
 
     host: str = "127.0.0.1"
     port: int = 0
     insecure: bool = False
+    tls: Certificate | None = None
 
     def __str__(self) -> str:
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
@@ -92,7 +110,7 @@ class Endpoint:
             if not self.insecure and not ipaddress.ip_address(address[0]).is_loopback:
                 raise SetupError(
                     f"refusing to listen on {self.host}: beyond loopback anyone could call this server. "
-                    "Pass --insecure if the network is trusted"
+                    "Give it credentials, or pass --insecure if the network is trusted"
                 )
             return socket.create_server(address[:2], family=family)
         except OSError as error:
@@ -119,11 +137,19 @@ class Endpoint:
 class Server:
     """An asyncio gRPC server with standard health and reflection. Add services to `grpc`."""
 
-    def __init__(self, endpoint: Endpoint, service_names: Sequence[str], connection_seconds: int = 0) -> None:
+    def __init__(
+        self,
+        endpoint: Endpoint,
+        service_names: Sequence[str],
+        connection_seconds: int = 0,
+        check: Check | None = None,
+    ) -> None:
         """After `connection_seconds`, if set, a client is asked to reconnect. Its calls under way go on."""
         endpoint.check()
         ageing = [("grpc.max_connection_age_ms", 1000 * connection_seconds)] if connection_seconds else []
-        self.grpc = grpc.aio.server(options=[*_SERVER_OPTIONS, *ageing])
+        self.grpc = grpc.aio.server(
+            options=[*_SERVER_OPTIONS, *ageing], interceptors=[Gatekeeper(check)] if check else None
+        )
         self._health = health.aio.HealthServicer()
         self._service_names = service_names
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self.grpc)
@@ -131,7 +157,11 @@ class Server:
             [*service_names, health.SERVICE_NAME, reflection.SERVICE_NAME], self.grpc
         )
         try:
-            port = self.grpc.add_insecure_port(str(endpoint))
+            if tls := endpoint.tls:
+                credentials = grpc.ssl_server_credentials([(tls.key.read_bytes(), tls.chain.read_bytes())])
+                port = self.grpc.add_secure_port(str(endpoint), credentials)
+            else:
+                port = self.grpc.add_insecure_port(str(endpoint))
         except RuntimeError as error:
             raise SetupError(f"cannot listen on {endpoint}: the port is taken") from error
         self.port = port

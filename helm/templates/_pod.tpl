@@ -9,6 +9,10 @@ container and spec (further fields), account (it calls the Kubernetes API) and i
 {{- $mounts := .mounts | default list }}
 {{- if not .image }}
 {{- $env = concat (include "foredraft.commonEnv" $ | fromYamlArray) $env $.Values.env }}
+{{- if and $.Values.apiKeysSecret (not (has .component (list "prepare" "test"))) }}
+{{- $source := dict "secretKeyRef" (dict "name" (include "foredraft.secret" $) "key" "cluster-secret") }}
+{{- $env = append $env (dict "name" "FOREDRAFT_POD_TOKEN" "valueFrom" $source) }}
+{{- end }}
 {{- $volumes = append $volumes (dict "name" "tmp" "emptyDir" dict) }}
 {{- $mounts = append $mounts (dict "name" "tmp" "mountPath" "/tmp") }}
 {{- end -}}

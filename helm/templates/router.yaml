@@ -1,3 +1,33 @@
+{{- define "foredraft.routerSecurity" -}}
+{{- $secrets := dict "api-keys" .Values.apiKeysSecret "tls" .Values.tlsSecret }}
+args:
+  {{- if .Values.apiKeysSecret }}
+  - --api-keys=/secrets/api-keys/api-keys.toml
+  {{- end }}
+  {{- if .Values.tlsSecret }}
+  - --tls-cert=/secrets/tls/tls.crt
+  - --tls-key=/secrets/tls/tls.key
+  {{- end }}
+volumes:
+  {{- range $name, $secret := $secrets }}{{ if $secret }}
+  - {name: {{ $name }}, secret: {secretName: {{ quote $secret }}}}
+  {{- end }}{{ end }}
+mounts:
+  {{- range $name, $secret := $secrets }}{{ if $secret }}
+  - {name: {{ $name }}, mountPath: /secrets/{{ $name }}, readOnly: true}
+  {{- end }}{{ end }}
+{{- end }}
+
+{{- $serving := include "foredraft.serving" (list . 50051 (include "foredraft.routerLinger" .)) | fromYaml }}
+{{- if .Values.tlsSecret }}
+{{- /* The kubelet's gRPC probes speak no TLS. */}}
+{{- range $name, $path := dict "startupProbe" "/metrics" "readinessProbe" "/health" "livenessProbe" "/metrics" }}
+{{- $probe := unset (get $serving.container $name) "grpc" }}
+{{- $_ := set $probe "httpGet" (dict "path" $path "port" 8000 "scheme" "HTTPS") }}
+{{- end }}
+{{- end }}
+{{- $security := dict }}
+{{- if or .Values.apiKeysSecret .Values.tlsSecret }}{{ $security = include "foredraft.routerSecurity" . | fromYaml }}{{ end }}
 {{- $router := .Values.router }}
 {{- $id := list . "router" }}
 {{- $scaled := ne (include "foredraft.mode" .) "off" }}
@@ -27,7 +57,8 @@ spec:
       (dict "root" . "component" "router" "values" $router "account" true "args" (list "foredraft" "router"))
       (include "foredraft.modelFiles" . | fromYaml)
       (include "foredraft.servedModel" . | fromYaml)
-      (include "foredraft.serving" (list . 50051 (include "foredraft.routerLinger" .)) | fromYaml)
+      $serving
+      $security
       (dict "args" $flags)) | nindent 4 }}
 {{- range $name := list "router" "router-headless" }}
 ---
@@ -46,8 +77,8 @@ spec:
   {{- end }}
   selector: {{- include "foredraft.selector" $id | nindent 4 }}
   ports:
-    - {name: grpc, port: 50051, targetPort: grpc, protocol: TCP, appProtocol: kubernetes.io/h2c}
-    - {name: http, port: 8000, targetPort: http, protocol: TCP, appProtocol: http}
+    - {name: grpc, port: 50051, targetPort: grpc, protocol: TCP, appProtocol: {{ $.Values.tlsSecret | empty | ternary "kubernetes.io/h2c" "https" }}}
+    - {name: http, port: 8000, targetPort: http, protocol: TCP, appProtocol: {{ $.Values.tlsSecret | empty | ternary "http" "https" }}}
 {{- end }}
 ---
 {{ include "foredraft.account" (append $id `- {apiGroups: [""], resources: [pods], verbs: [list, watch]}`) }}

@@ -9,10 +9,13 @@ from typing import Any
 from urllib.parse import unquote
 
 from foredraft import rpc
+from foredraft.credentials import pod_metadata
 from foredraft.errors import ForedraftError, InvalidRequestError, SetupError
 from foredraft.telemetry import about
 from foredraft_proto.internal import admin_pb2, admin_pb2_grpc, verifier_pb2
+from foredraft_router.caller import Caller
 from foredraft_router.journey import Fleet
+from foredraft_router.tenants import Tenants
 
 _log = logging.getLogger(__name__)
 _CALL_SECONDS = 3.0
@@ -31,8 +34,9 @@ def is_local_caller(peer: str, own_addresses: Collection[str]) -> bool:
 class AdminService(admin_pb2_grpc.AdminServiceServicer):
     NAME = admin_pb2.DESCRIPTOR.services_by_name["AdminService"].full_name
 
-    def __init__(self, fleet: Fleet, own_host: str) -> None:
+    def __init__(self, fleet: Fleet, tenants: Tenants, own_host: str) -> None:
         self._fleet = fleet
+        self._tenants = tenants
         # A call from this machine to an address of its own comes from that address.
         self._own_addresses = {str(found[4][0]) for found in socket.getaddrinfo(own_host, None)}
 
@@ -41,7 +45,8 @@ class AdminService(admin_pb2_grpc.AdminServiceServicer):
         if not 0 < len(request.request_id) <= _MAX_ID_CHARACTERS:
             await rpc.abort(context, InvalidRequestError("that is not a request id", field="request_id"))
         calls = (
-            one.verifier_stub.Cancel(request, timeout=_CALL_SECONDS) for one in self._fleet.members.verifiers
+            one.verifier_stub.Cancel(request, timeout=_CALL_SECONDS, metadata=pod_metadata())
+            for one in self._fleet.members.verifiers
         )
         answers = await asyncio.gather(*calls, return_exceptions=True)
         choices = sum(answer.choices for answer in answers if not isinstance(answer, BaseException))
@@ -66,3 +71,7 @@ class AdminService(admin_pb2_grpc.AdminServiceServicer):
         if not is_local_caller(context.peer(), self._own_addresses):
             refusal = SetupError("run this command on the router's own machine", reason="NOT_LOCAL")
             await rpc.abort(context, refusal)
+        if not Caller.of(context.invocation_metadata(), self._tenants).tenant.admin:
+            await rpc.abort(
+                context, SetupError("this needs the key of a tenant with admin = true", reason="NOT_ADMIN")
+            )

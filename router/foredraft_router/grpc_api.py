@@ -7,6 +7,7 @@ from typing import Any
 from foredraft import rpc
 from foredraft.errors import ForedraftError
 from foredraft_proto.v1 import generation_pb2, generation_pb2_grpc
+from foredraft_router.caller import Caller
 from foredraft_router.router import Router
 
 
@@ -30,7 +31,7 @@ class GenerationService(generation_pb2_grpc.GenerationServiceServicer):
     ) -> generation_pb2.GenerateResponse:
         async with (
             _errors_as_status(context),
-            self._router.generate(request, context.time_remaining()) as run,
+            self._router.generate(request, self._caller(context), context.time_remaining()) as run,
         ):
             return await run.whole()
 
@@ -40,7 +41,7 @@ class GenerationService(generation_pb2_grpc.GenerationServiceServicer):
     ) -> None:
         async with (
             _errors_as_status(context),
-            self._router.generate(request, context.time_remaining()) as run,
+            self._router.generate(request, self._caller(context), context.time_remaining()) as run,
         ):
             async for event in run.events():
                 await context.write(event)
@@ -61,3 +62,6 @@ class GenerationService(generation_pb2_grpc.GenerationServiceServicer):
         self, request: generation_pb2.GetClusterStatusRequest, context: Any
     ) -> generation_pb2.GetClusterStatusResponse:
         return await self._router.status(self._address)
+
+    def _caller(self, context: Any) -> Caller:
+        return Caller.of(context.invocation_metadata(), self._router.tenants)

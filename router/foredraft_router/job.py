@@ -21,9 +21,8 @@ from foredraft_router.limits import (
     check_count,
 )
 from foredraft_router.replies.formats import PLAIN, ReplyStyle
+from foredraft_router.tenants import ANYONE, Tenant
 
-# Until requests carry credentials, all callers are one tenant.
-_TENANT = ""
 # Drawn seeds survive JSON parsers that read numbers as doubles.
 _DRAWN_SEED_BITS = 53
 
@@ -42,6 +41,8 @@ class Job:
     cache_scope: bytes
     # When resuming: the tokens that the client holds, by choice.
     received: Mapping[int, Sequence[int]]
+    batch: bool
+    traceparent: str = ""
     style: ReplyStyle = PLAIN
     grammar: str = ""
 
@@ -95,6 +96,7 @@ def read_job(
     prompt: Sequence[int],
     model: member_pb2.DescribeResponse,
     *,
+    tenant: Tenant = ANYONE,
     clamp: bool = False,
 ) -> Job:
     """With `clamp`, a max_tokens beyond the room in the context is lowered instead of refused."""
@@ -115,16 +117,19 @@ def read_job(
     check_range("logprobs", request.logprobs, 0, MAX_LOGPROBS)
     if request.speculation not in generation_pb2.Speculation.values():
         raise InvalidRequestError(f"speculation has no mode {request.speculation}", field="speculation")
+    if request.priority not in generation_pb2.Priority.values():
+        raise InvalidRequestError(f"priority has no level {request.priority}", field="priority")
     check_count("cache_salt", len(request.cache_salt), MAX_SALT_CHARACTERS, "characters")
     return Job(
         prompt=prompt,
         rules=_read_rules(request, model),
         max_tokens=max_tokens,
+        batch=tenant.batch or request.priority == generation_pb2.PRIORITY_BATCH,
         open_ended=asked is None,
         stop=list(stopping.stop),
         choices=choices,
         logprobs=request.logprobs if request.HasField("logprobs") else None,
         speculation=request.speculation,
-        cache_scope=cache_scope(_TENANT, request.cache_salt),
+        cache_scope=cache_scope(tenant.name, request.cache_salt),
         received=_read_received(request, choices, model.vocab_size),
     )

@@ -151,6 +151,8 @@ class Journey:
             speculation=job.speculation,
             cache_scope=job.cache_scope,
             grammar=job.grammar,
+            batch=job.batch,
+            traceparent=job.traceparent,
             kv_source=self._held.verifier.address if self._held else placement.kv_source(verifier, prefix),
             handover=self._held.handover if self._held else None,
             moved=self._admitted,

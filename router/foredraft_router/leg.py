@@ -8,6 +8,7 @@ from contextlib import suppress
 import grpc
 
 from foredraft import rpc
+from foredraft.credentials import pod_metadata
 from foredraft.errors import UnavailableError, from_rpc_error
 from foredraft_proto.internal import verifier_pb2
 from foredraft_router.peer import Peer
@@ -29,7 +30,7 @@ class Leg:
         self.handover: verifier_pb2.Handover | None = None
         # The drafter that the verifier is known to have been given.
         self.drafter_address = request.drafter_address
-        self._call = verifier.verifier_stub.Decode(request, timeout=seconds)
+        self._call = verifier.verifier_stub.Decode(request, timeout=seconds, metadata=pod_metadata())
         self._steering: asyncio.Task[None] | None = None
         self._closed = False
         verifier.assigned += 1
@@ -76,5 +77,5 @@ class Leg:
             call_id=self._call_id, drafter_address=drafter_address, hand_over=hand_over
         )
         with suppress(grpc.RpcError):
-            await self.verifier.verifier_stub.Steer(request, timeout=_STEER_SECONDS)
+            await self.verifier.verifier_stub.Steer(request, timeout=_STEER_SECONDS, metadata=pod_metadata())
             self.drafter_address = drafter_address

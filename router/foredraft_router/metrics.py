@@ -12,6 +12,9 @@ class RouterMetrics:
         self.moves = Counter(
             "foredraft_moves", "Choices that went on at another pod.", ["cause"], registry=registry
         )
+        self.tokens = Counter(
+            "foredraft_tenant_tokens", "Tokens used.", ["tenant", "kind"], registry=registry
+        )
         self.members = Gauge("foredraft_members", "Known pods.", ["role", "state"], registry=registry)
         self.first_token_seconds = self._histogram("first_token_seconds", "The time to the first token.")
         self.token_seconds = self._histogram("token_seconds", "A request's mean time for each later token.")

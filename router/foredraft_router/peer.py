@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 import grpc
 
 from foredraft import rpc
+from foredraft.credentials import pod_metadata
 from foredraft.errors import SetupError
 from foredraft.membership import Listing
 from foredraft.switches import Switches
@@ -102,7 +103,9 @@ class Peer:
             prefix_cursor=self._prefixes.cursor,
         )
         try:
-            description = await self._stub.Describe(question, timeout=_DESCRIBE_SECONDS)
+            description = await self._stub.Describe(
+                question, timeout=_DESCRIBE_SECONDS, metadata=pod_metadata()
+            )
             self._check(description)
         except grpc.RpcError as error:
             self._forget(f"it does not answer ({error.code().name})")

@@ -4,24 +4,34 @@ import asyncio
 import logging
 import os
 import time
-from collections.abc import AsyncIterator
+from collections import Counter
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from dataclasses import replace
 
 from foredraft import rpc
-from foredraft.errors import FingerprintMismatchError, ForedraftError, ModelNotFoundError, UnavailableError
+from foredraft.errors import (
+    FingerprintMismatchError,
+    ForedraftError,
+    ModelNotFoundError,
+    OverloadedError,
+    UnavailableError,
+)
 from foredraft.grammars import Grammars
 from foredraft.switches import FEATURES
 from foredraft.telemetry import about, gauge
+from foredraft.tracing import Span
 from foredraft_proto.v1 import generation_pb2
+from foredraft_router.caller import Caller
 from foredraft_router.generation import Generation
-from foredraft_router.job import read_job
+from foredraft_router.job import Job, read_job
 from foredraft_router.journey import Fleet
 from foredraft_router.peer import Peer
 from foredraft_router.prefix_index import Prefix
 from foredraft_router.prompts import PromptEncoder
 from foredraft_router.replies.formats import ReplyStyle
 from foredraft_router.replies.planner import ReplyPlanner, requires_calls
+from foredraft_router.tenants import Tenant, Tenants
 from foredraft_router.token_text import TokenText
 
 _log = logging.getLogger(__name__)
@@ -29,14 +39,24 @@ _log = logging.getLogger(__name__)
 
 class Router:
     def __init__(
-        self, model: str, encoder: PromptEncoder, grammars: Grammars, fleet: Fleet, request_seconds: float
+        self,
+        model: str,
+        encoder: PromptEncoder,
+        grammars: Grammars,
+        fleet: Fleet,
+        tenants: Tenants,
+        request_seconds: float,
     ) -> None:
         self.model = model
         self.members = fleet.members
         self.metrics = fleet.metrics
         self.url = ""
         self.running = 0
+        self.tenants = tenants
         self.draining = False
+        # Whether it has a verifier, but should not be given traffic yet.
+        self.standing_by = False
+        self._running_by_tenant: Counter[str] = Counter()
         self._fleet = fleet
         self._encoder = encoder
         self._planner = ReplyPlanner(encoder, grammars)
@@ -51,49 +71,77 @@ class Router:
 
     @asynccontextmanager
     async def generate(
-        self, request: generation_pb2.GenerateRequest, seconds: float | None = None, *, clamp: bool = False
+        self,
+        request: generation_pb2.GenerateRequest,
+        caller: Caller,
+        seconds: float | None = None,
+        *,
+        clamp: bool = False,
     ) -> AsyncIterator[Generation]:
         """Checks and admits a request. Leaving the context cancels whatever is left of it.
 
         With `clamp`, a max_tokens beyond the room in the context is lowered instead of refused.
         """
-        arrived, generation, outcome = time.monotonic(), None, "cancelled"
+        arrived, generation, outcome, tenant = time.monotonic(), None, "cancelled", caller.tenant
+        span = Span("generate", caller.traceparent)
         self.running += 1
+        self._running_by_tenant[tenant.name] += 1
         try:
-            if self.draining:
-                raise UnavailableError("this router is draining", reason="DRAINING")
-            if request.HasField("token_ids"):
-                self.check_model(request.model)
-                prompt = list(request.token_ids.ids)
-            else:
-                contexts = (peer.description.context_length for peer in self.members.verifiers)
-                prompt = await self.tokenize(request, max(contexts, default=0) or None)
-            style, grammar = self._planner.style(request, prompt), ""
-            if request.HasField("output_format") or requires_calls(request.chat):
-                model = self.members.ready_verifiers()[0].description
-                grammar = await asyncio.to_thread(self._planner.grammar, request, style, model)
-            generation, verifier, prefix = self._place(request, prompt, style, grammar, clamp)
+            self._check_room(tenant)
+            prompt, style, grammar = await self._prepare(request)
+
+            def job_for(peer: Peer) -> Job:
+                job = read_job(request, prompt, peer.description, tenant=tenant, clamp=clamp)
+                return replace(job, style=style, grammar=grammar, traceparent=span.traceparent)
+
+            generation, verifier, prefix = self._place(request, job_for, bool(grammar))
             limit = self._request_seconds if seconds is None else min(seconds, self._request_seconds)
             await generation.admit(verifier, prefix, limit)
-            _log.info("request started", extra=about(generation.start.request_id, prompt_tokens=len(prompt)))
+            self.metrics.tokens.labels(tenant.name, "prompt").inc(len(prompt))
+            facts = about(generation.start.request_id, tenant=tenant.name, prompt_tokens=len(prompt))
+            _log.info("request started", extra=facts)
             yield generation
         except ForedraftError as error:
             outcome = error.reason.lower()
             raise
         finally:
             self.running -= 1
+            self._running_by_tenant[tenant.name] -= 1
             if generation:
                 generation.close()
-                outcome = self._record_end(generation, arrived, outcome)
+                outcome = self._record_end(generation, tenant, arrived, outcome)
             self.metrics.requests.labels(outcome).inc()
+            span.end(
+                outcome=outcome,
+                tenant=tenant.name,
+                request_id=generation.start.request_id if generation else "",
+            )
+
+    def _check_room(self, tenant: Tenant) -> None:
+        if self.draining:
+            raise UnavailableError("this router is draining", reason="DRAINING")
+        if tenant.max_requests and self._running_by_tenant[tenant.name] > tenant.max_requests:
+            raise OverloadedError(
+                f"the tenant {tenant.name} already has its limit of {tenant.max_requests} requests under way",
+                reason="TENANT_LIMIT",
+            )
+
+    async def _prepare(self, request: generation_pb2.GenerateRequest) -> tuple[list[int], ReplyStyle, str]:
+        """Returns the prompt, the style of its answers, and their grammar."""
+        if request.HasField("token_ids"):
+            self.check_model(request.model)
+            prompt = list(request.token_ids.ids)
+        else:
+            contexts = (peer.description.context_length for peer in self.members.verifiers)
+            prompt = await self.tokenize(request, max(contexts, default=0) or None)
+        style, grammar = self._planner.style(request, prompt), ""
+        if request.HasField("output_format") or requires_calls(request.chat):
+            model = self.members.ready_verifiers()[0].description
+            grammar = await asyncio.to_thread(self._planner.grammar, request, style, model)
+        return prompt, style, grammar
 
     def _place(
-        self,
-        request: generation_pb2.GenerateRequest,
-        prompt: list[int],
-        style: ReplyStyle,
-        grammar: str,
-        clamp: bool,
+        self, request: generation_pb2.GenerateRequest, job_for: Callable[[Peer], Job], grammar: bool
     ) -> tuple[Generation, Peer, Prefix]:
         fingerprint, placement = request.resume.fingerprint, self._fleet.placement
         candidates = [
@@ -108,22 +156,24 @@ class Router:
             candidates = able or candidates
         # The roomiest has the last word on what is too long, and it checks the ids before they are hashed.
         roomiest = max(candidates, key=lambda peer: peer.description.context_length)
-        job = read_job(request, prompt, roomiest.description, clamp=clamp)
+        job = job_for(roomiest)
+        prompt = job.prompt
         length = len(prompt) + job.max_tokens
         prefix = Prefix([*prompt, *job.received.get(0, ())], job.cache_scope)
         needed = length if request.stopping.HasField("max_tokens") else prefix.length + 1
         fitting = [peer for peer in candidates if peer.description.context_length >= needed]
         verifier = placement.best(fitting or [roomiest], prefix)
         if verifier is not roomiest:
-            job = read_job(request, prompt, verifier.description, clamp=clamp)
-        job = replace(job, style=style, grammar=grammar)
+            job = job_for(verifier)
         reader = placement.prefill_verifier(verifier, prefix, len(prompt) + job.max_tokens)
         generation = Generation(job, self.model, self._token_text, self._fleet, verifier.fingerprint)
         return generation, reader or verifier, prefix
 
-    def _record_end(self, generation: Generation, arrived: float, outcome: str) -> str:
+    def _record_end(self, generation: Generation, tenant: Tenant, arrived: float, outcome: str) -> str:
         seconds, tokens = time.monotonic() - arrived, generation.generated_tokens
         if tokens:
+            self.metrics.tokens.labels(tenant.name, "completion").inc(tokens)
+            self.metrics.tokens.labels(tenant.name, "cached").inc(generation.usage.cached_tokens)
             self.metrics.first_token_seconds.observe(generation.first_token_at - arrived)
         if tokens > 1:
             self.metrics.token_seconds.observe(

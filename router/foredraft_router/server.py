@@ -30,6 +30,7 @@ from foredraft_router.metrics import RouterMetrics
 from foredraft_router.placement import Placement
 from foredraft_router.prompts import PromptEncoder
 from foredraft_router.router import Router
+from foredraft_router.tenants import Tenants
 
 if TYPE_CHECKING:
     from foredraft_router.kubernetes.directory import PodDirectory
@@ -53,6 +54,8 @@ async def _serve_http(router: Router, endpoint: rpc.Endpoint, keep_alive: bool) 
         log_config=None,
         access_log=False,
         lifespan="off",
+        ssl_certfile=endpoint.tls.chain if endpoint.tls else None,
+        ssl_keyfile=endpoint.tls.key if endpoint.tls else None,
         timeout_graceful_shutdown=1,
         # HTTP/1.1 can announce a connection's end only before an answer, when its length is not known.
         headers=[] if keep_alive else [("connection", "close")],
@@ -63,7 +66,8 @@ async def _serve_http(router: Router, endpoint: rpc.Endpoint, keep_alive: bool) 
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         serving = asyncio.create_task(server.serve([listener]))
         try:
-            yield f"http://{replace(endpoint, port=listener.getsockname()[1])}"
+            scheme = "https" if endpoint.tls else "http"
+            yield f"{scheme}://{replace(endpoint, port=listener.getsockname()[1])}"
         finally:
             server.should_exit = True
             await serving
@@ -73,10 +77,10 @@ async def _supervise(
     router: Router, fleet: Fleet, server: rpc.Server, pods: "PodDirectory | None"
 ) -> NoReturn:
     # A new router that reports ready ends an old one, so it waits until its model can bear the load.
-    has_its_turn = False
     while True:
-        has_its_turn = has_its_turn or not pods or pods.has_half_the_verifiers()
-        await server.set_serving(has_its_turn and not router.problem)
+        if pods and router.standing_by:
+            router.standing_by = not pods.has_half_the_verifiers()
+        await server.set_serving(not router.standing_by and not router.problem)
         for journey in list(fleet.journeys):
             journey.review()
         for role, peers in (("verifier", fleet.members.verifiers), ("drafter", fleet.members.drafters)):
@@ -100,9 +104,10 @@ async def serve_router(
     failover_seconds: float,
     pods: "PodDirectory | None" = None,
     connection_seconds: int = 0,
+    api_keys: Path | None = None,
 ) -> AsyncIterator[Service]:
     """Serves until the context is left."""
-    metrics = RouterMetrics()
+    metrics, tenants = RouterMetrics(), Tenants(api_keys)
     directories: list[Directory] = [StaticDirectory(verifiers, drafters)]
     if pods:
         directories.append(pods)
@@ -111,11 +116,16 @@ async def serve_router(
     members = Members(directories, tokenizer_hash(folder))
     add_common_metrics(metrics.registry, members.switches)
     fleet = Fleet(members, Placement(members), metrics, failover_seconds, set())
-    server = rpc.Server(grpc_endpoint, [GenerationService.NAME], connection_seconds)
-    router = Router(model, PromptEncoder(folder), Grammars(folder), fleet, request_seconds)
+    server = rpc.Server(
+        grpc_endpoint, [GenerationService.NAME], connection_seconds, tenants.identify if api_keys else None
+    )
+    router = Router(model, PromptEncoder(folder), Grammars(folder), fleet, tenants, request_seconds)
+    router.standing_by = pods is not None
     service = GenerationService(router, server.address)
     generation_pb2_grpc.add_GenerationServiceServicer_to_server(service, server.grpc)
-    admin_pb2_grpc.add_AdminServiceServicer_to_server(AdminService(fleet, grpc_endpoint.host), server.grpc)
+    admin_pb2_grpc.add_AdminServiceServicer_to_server(
+        AdminService(fleet, tenants, grpc_endpoint.host), server.grpc
+    )
 
     async def drain() -> None:
         _log.info("draining")

@@ -63,12 +63,15 @@ class SessionStart(_message.Message):
     RULES_FIELD_NUMBER: _builtins.int
     PROMPT_LENGTH_FIELD_NUMBER: _builtins.int
     KV_SOURCE_FIELD_NUMBER: _builtins.int
+    TRACEPARENT_FIELD_NUMBER: _builtins.int
     cache_scope: _builtins.bytes
     """Bounds every kind of reuse between sessions."""
     prompt_length: _builtins.int
     """How many of the session's tokens are the prompt."""
     kv_source: _builtins.str
     """A drafter that may have more of the prefix, as host:port."""
+    traceparent: _builtins.str
+    """The W3C trace context of the verifier's span, if it has one."""
     @_builtins.property
     def rules(self) -> _member_pb2.SamplingRules:
         """How the verifier chooses tokens."""
@@ -80,10 +83,11 @@ class SessionStart(_message.Message):
         rules: _member_pb2.SamplingRules | None = ...,
         prompt_length: _builtins.int = ...,
         kv_source: _builtins.str = ...,
+        traceparent: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["rules", b"rules"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_scope", b"cache_scope", "kv_source", b"kv_source", "prompt_length", b"prompt_length", "rules", b"rules"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_scope", b"cache_scope", "kv_source", b"kv_source", "prompt_length", b"prompt_length", "rules", b"rules", "traceparent", b"traceparent"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -44,6 +44,8 @@ class DecodeRequest(_message.Message):
     MOVED_FIELD_NUMBER: _builtins.int
     PREFILL_ONLY_FIELD_NUMBER: _builtins.int
     GRAMMAR_FIELD_NUMBER: _builtins.int
+    BATCH_FIELD_NUMBER: _builtins.int
+    TRACEPARENT_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     """Shared by the choices of one public call."""
     fingerprint: _builtins.str
@@ -70,6 +72,10 @@ class DecodeRequest(_message.Message):
     """Asks for a hand-over as soon as the prompt has been read."""
     grammar: _builtins.str
     """A Lark grammar, in llguidance's dialect, that the output must follow. From protocol version 2."""
+    batch: _builtins.bool
+    """Whether it gives way to other requests."""
+    traceparent: _builtins.str
+    """The W3C trace context of the router's span, if it has one."""
     @_builtins.property
     def versions(self) -> _member_pb2.Versions:
         """The protocol versions that the router speaks."""
@@ -111,10 +117,12 @@ class DecodeRequest(_message.Message):
         moved: _builtins.bool = ...,
         prefill_only: _builtins.bool = ...,
         grammar: _builtins.str = ...,
+        batch: _builtins.bool = ...,
+        traceparent: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs", "handover", b"handover", "logprobs", b"logprobs", "rules", b"rules", "versions", b"versions"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs", "cache_scope", b"cache_scope", "call_id", b"call_id", "drafter_address", b"drafter_address", "drafter_kv_source", b"drafter_kv_source", "fingerprint", b"fingerprint", "grammar", b"grammar", "handover", b"handover", "kv_source", b"kv_source", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "moved", b"moved", "output_token_ids", b"output_token_ids", "prefill_only", b"prefill_only", "prompt_token_ids", b"prompt_token_ids", "request_id", b"request_id", "rules", b"rules", "speculation", b"speculation", "versions", b"versions"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs", "batch", b"batch", "cache_scope", b"cache_scope", "call_id", b"call_id", "drafter_address", b"drafter_address", "drafter_kv_source", b"drafter_kv_source", "fingerprint", b"fingerprint", "grammar", b"grammar", "handover", b"handover", "kv_source", b"kv_source", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "moved", b"moved", "output_token_ids", b"output_token_ids", "prefill_only", b"prefill_only", "prompt_token_ids", b"prompt_token_ids", "request_id", b"request_id", "rules", b"rules", "speculation", b"speculation", "traceparent", b"traceparent", "versions", b"versions"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__logprobs: _TypeAlias = _typing.Literal["logprobs"]  # noqa: Y015
     _WhichOneofArgType__logprobs: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs"]  # noqa: Y015

@@ -4,7 +4,8 @@ isort:skip_file
 Foredraft's public API.
 
 A failed call carries google.rpc.ErrorInfo (domain "foredraft") in its status details, and
-google.rpc.RetryInfo when trying again can help.
+google.rpc.RetryInfo when trying again can help. A router with API keys wants the metadata
+"authorization: Bearer KEY" on every call.
 """
 
 from collections import abc as _abc
@@ -78,6 +79,30 @@ SPECULATION_OFF: Speculation.ValueType  # 2
 SPECULATION_LOOKUP: Speculation.ValueType  # 3
 """Only drafts copied from earlier text."""
 Global___Speculation: _TypeAlias = Speculation  # noqa: Y015
+
+class _Priority:
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
+
+class _PriorityEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Priority.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
+    PRIORITY_UNSPECIFIED: _Priority.ValueType  # 0
+    """The same as PRIORITY_INTERACTIVE."""
+    PRIORITY_INTERACTIVE: _Priority.ValueType  # 1
+    """Someone waits for the answer."""
+    PRIORITY_BATCH: _Priority.ValueType  # 2
+    """It waits for, and is set aside for, interactive requests."""
+
+class Priority(_Priority, metaclass=_PriorityEnumTypeWrapper):
+    """Who gives way when a verifier is short of places or memory. It never changes the text."""
+
+PRIORITY_UNSPECIFIED: Priority.ValueType  # 0
+"""The same as PRIORITY_INTERACTIVE."""
+PRIORITY_INTERACTIVE: Priority.ValueType  # 1
+"""Someone waits for the answer."""
+PRIORITY_BATCH: Priority.ValueType  # 2
+"""It waits for, and is set aside for, interactive requests."""
+Global___Priority: _TypeAlias = Priority  # noqa: Y015
 
 class _FinishReason:
     ValueType = _typing.NewType("ValueType", _builtins.int)
@@ -640,6 +665,7 @@ class GenerateRequest(_message.Message):
     CACHE_SALT_FIELD_NUMBER: _builtins.int
     RESUME_FIELD_NUMBER: _builtins.int
     OUTPUT_FORMAT_FIELD_NUMBER: _builtins.int
+    PRIORITY_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     """The served model's name. Empty means the one model that the cluster serves."""
     text: _builtins.str
@@ -652,6 +678,8 @@ class GenerateRequest(_message.Message):
     """Where draft tokens come from."""
     cache_salt: _builtins.str
     """Requests share cached prefixes only when their salts are equal."""
+    priority: Global___Priority.ValueType
+    """Who gives way under load."""
     @_builtins.property
     def chat(self) -> Global___Chat:
         """A conversation to answer."""
@@ -691,10 +719,11 @@ class GenerateRequest(_message.Message):
         cache_salt: _builtins.str = ...,
         resume: Global___Resume | None = ...,
         output_format: Global___OutputFormat | None = ...,
+        priority: Global___Priority.ValueType = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs", "_n", b"_n", "chat", b"chat", "logprobs", b"logprobs", "n", b"n", "output_format", b"output_format", "prompt", b"prompt", "resume", b"resume", "sampling", b"sampling", "stopping", b"stopping", "text", b"text", "token_ids", b"token_ids"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs", "_n", b"_n", "cache_salt", b"cache_salt", "chat", b"chat", "logprobs", b"logprobs", "model", b"model", "n", b"n", "output_format", b"output_format", "prompt", b"prompt", "resume", b"resume", "sampling", b"sampling", "speculation", b"speculation", "stopping", b"stopping", "text", b"text", "token_ids", b"token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs", "_n", b"_n", "cache_salt", b"cache_salt", "chat", b"chat", "logprobs", b"logprobs", "model", b"model", "n", b"n", "output_format", b"output_format", "priority", b"priority", "prompt", b"prompt", "resume", b"resume", "sampling", b"sampling", "speculation", b"speculation", "stopping", b"stopping", "text", b"text", "token_ids", b"token_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__logprobs: _TypeAlias = _typing.Literal["logprobs"]  # noqa: Y015
     _WhichOneofArgType__logprobs: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs"]  # noqa: Y015

@@ -4,7 +4,8 @@ isort:skip_file
 Foredraft's public API.
 
 A failed call carries google.rpc.ErrorInfo (domain "foredraft") in its status details, and
-google.rpc.RetryInfo when trying again can help.
+google.rpc.RetryInfo when trying again can help. A router with API keys wants the metadata
+"authorization: Bearer KEY" on every call.
 """
 
 from collections import abc as _abc

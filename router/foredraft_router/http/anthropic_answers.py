@@ -12,6 +12,7 @@ from foredraft_router.limits import MAX_BODY_BYTES, read_json_text
 
 _ERROR_TYPES = {
     400: "invalid_request_error",
+    401: "authentication_error",
     404: "not_found_error",
     429: "rate_limit_error",
     504: "timeout_error",

@@ -7,7 +7,7 @@ from typing import ClassVar, Literal
 from pydantic import Field
 
 from foredraft.errors import ForedraftError, InvalidRequestError
-from foredraft.requests import Options, SpeculationMode, build_request
+from foredraft.requests import Options, PriorityName, SpeculationMode, build_request
 from foredraft_proto.v1 import generation_pb2
 from foredraft_router.http.anthropic_answers import MessageShape, error_body
 from foredraft_router.http.dialect import Body, Fields, Json, Part, Shape, text_of, unsupported
@@ -141,6 +141,7 @@ class MessagesBody(CountBody):
     seed: int | None = None
     speculation: SpeculationMode | None = None
     cache_salt: str | None = None
+    priority: PriorityName | None = None
 
     def _options(self) -> Options:
         form = self.output_config.format or self.output_format
@@ -154,4 +155,5 @@ class MessagesBody(CountBody):
             seed=self.seed,
             speculation=self.speculation,
             cache_salt=self.cache_salt,
+            priority=self.priority,
         )

@@ -6,7 +6,7 @@ import math
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
-from fastapi import FastAPI, Request, Response
+from fastapi import Depends, FastAPI, Request, Response
 from fastapi.responses import StreamingResponse
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
@@ -15,6 +15,7 @@ from starlette.types import Receive, Scope, Send
 
 from foredraft.errors import ForedraftError, InvalidRequestError
 from foredraft_proto.v1 import generation_pb2
+from foredraft_router.caller import Caller
 from foredraft_router.http.anthropic_requests import CountBody, MessagesBody
 from foredraft_router.http.dialect import Body, Json, http_status
 from foredraft_router.http.openai_requests import ChatBody, CompletionBody
@@ -31,6 +32,7 @@ _ROUTES: dict[str, type[Body]] = {
     "/v1/responses": ResponsesBody,
     "/v1/messages": MessagesBody,
 }
+_OPEN_ROUTES = ("/health", "/metrics")
 _Body = TypeVar("_Body", bound=Body)
 
 
@@ -77,9 +79,12 @@ def _refusal(error: ForedraftError, kind: type[Body]) -> Response:
 class _Answering(Response):
     """Generates while it is being sent, so that a disconnect cancels the request at any stage."""
 
-    def __init__(self, router: Router, body: Body, request: generation_pb2.GenerateRequest) -> None:
+    def __init__(
+        self, router: Router, caller: Caller, body: Body, request: generation_pb2.GenerateRequest
+    ) -> None:
         super().__init__()
         self._router = router
+        self._caller = caller
         self._body = body
         self._request = request
 
@@ -98,7 +103,7 @@ class _Answering(Response):
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
         body = self._body
         try:
-            async with self._router.generate(self._request, clamp=body.CLAMPS) as run:
+            async with self._router.generate(self._request, self._caller, clamp=body.CLAMPS) as run:
                 shape = body.shape(run.start)
                 if body.stream:
                     headers = {"Cache-Control": "no-cache"}
@@ -113,7 +118,12 @@ class _Answering(Response):
 
 
 def create_app(router: Router) -> FastAPI:
-    app = FastAPI(openapi_url=None)
+    async def identify(request: Request) -> None:
+        # Before any route reads a body.
+        if request.scope["path"] not in _OPEN_ROUTES:
+            request.state.caller = Caller.of(request.headers.items(), router.tenants)
+
+    app = FastAPI(openapi_url=None, dependencies=[Depends(identify)])
 
     def dialect(request: Request) -> type[Body]:
         anthropic = request.url.path.startswith("/v1/messages") or "anthropic-version" in request.headers
@@ -132,7 +142,7 @@ def create_app(router: Router) -> FastAPI:
 
     def generating(kind: type[Body]) -> Callable[[Request], Awaitable[Response]]:
         async def answer(request: Request) -> Response:
-            return _Answering(router, *await _read(request, kind))
+            return _Answering(router, request.state.caller, *await _read(request, kind))
 
         return answer
 
@@ -161,7 +171,7 @@ def create_app(router: Router) -> FastAPI:
 
     @app.get("/health")
     async def health() -> Response:
-        return Response(status_code=503 if router.problem else 200)
+        return Response(status_code=503 if router.problem or router.standing_by else 200)
 
     @app.get("/metrics")
     async def metrics() -> Response:

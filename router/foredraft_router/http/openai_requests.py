@@ -5,7 +5,7 @@ from typing import Annotated, Any, ClassVar, Literal, cast
 from pydantic import ConfigDict, Field, field_validator, model_validator
 
 from foredraft.errors import ForedraftError, InvalidRequestError
-from foredraft.requests import Options, SpeculationMode, build_request
+from foredraft.requests import Options, PriorityName, SpeculationMode, build_request
 from foredraft.rules import MAX_LOGPROBS
 from foredraft_proto.v1 import generation_pb2
 from foredraft_router.http.dialect import Body, Fields, Json, Part, Shape, text_of, unsupported
@@ -134,6 +134,7 @@ class _OpenAiBody(Body, _Strict):
     ignore_eos: bool | None = None
     speculation: SpeculationMode | None = None
     cache_salt: str | None = None
+    priority: PriorityName | None = None
     response_format: _ResponseFormat | None = None
     regex: str | None = None
     choice: list[str] | None = None

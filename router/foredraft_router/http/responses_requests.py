@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Literal
 from pydantic import Field
 
 from foredraft.errors import ForedraftError, InvalidRequestError
-from foredraft.requests import Options, SpeculationMode, build_request
+from foredraft.requests import Options, PriorityName, SpeculationMode, build_request
 from foredraft_proto.v1 import generation_pb2
 from foredraft_router.http.dialect import Body, Fields, Json, Part, Shape, text_of, unsupported
 from foredraft_router.http.openai_answers import error_body
@@ -81,6 +81,7 @@ class ResponsesBody(Body):
     seed: int | None = None
     speculation: SpeculationMode | None = None
     cache_salt: str | None = None
+    priority: PriorityName | None = None
     # These need a server that stores or computes more than this one does.
     previous_response_id: Any = None
     conversation: Any = None
@@ -123,6 +124,7 @@ class ResponsesBody(Body):
             seed=self.seed,
             speculation=self.speculation,
             cache_salt=self.cache_salt,
+            priority=self.priority,
         )
         return build_request(self._messages(), options)
 

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import grpc
 
 from foredraft import rpc
+from foredraft.credentials import pod_metadata
 from foredraft_proto.internal import member_pb2, member_pb2_grpc
 from foredraft_router.kubernetes.pods import Pod
 
@@ -34,7 +35,9 @@ class Survey:
             self._channels[pod.address] = grpc.aio.insecure_channel(pod.address, options=rpc.CHANNEL_OPTIONS)
         stub = member_pb2_grpc.MemberServiceStub(self._channels[pod.address])
         try:
-            answer = await stub.Describe(member_pb2.DescribeRequest(), timeout=_DESCRIBE_SECONDS)
+            answer = await stub.Describe(
+                member_pb2.DescribeRequest(), timeout=_DESCRIBE_SECONDS, metadata=pod_metadata()
+            )
         except grpc.RpcError:
             return None
         # The address may have passed to another release's pod.
