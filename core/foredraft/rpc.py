@@ -54,6 +54,9 @@ _SERVER_OPTIONS = (
     *_KEEPALIVE_OPTIONS,
     ("grpc.http2.min_ping_interval_without_data_ms", 5000),
     ("grpc.keepalive_permit_without_calls", 1),
+    # By default, a burst of over 1,000 calls that Python has yet to see is cut with CANCELLED, unexplained.
+    ("grpc.server.max_pending_requests", 20_000),
+    ("grpc.server.max_pending_requests_hard_limit", 30_000),
     # With the default, two servers share a port without any error.
     ("grpc.so_reuseport", 0),
 )
