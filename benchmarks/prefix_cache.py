@@ -69,9 +69,10 @@ def measure(stack: ExitStack, options: argparse.Namespace) -> dict[str, Measured
     start(stack, "redis-server", "--port", "0", "--unixsocket", f"{folder}/socket", "--save", "")
     Path(folder, "secret").write_text(secrets.token_hex(32))
     redis = (f"--redis=unix://{folder}/socket", f"--secret-file={folder}/secret")
+    fixed = [f"--draft-tokens={options.draft_tokens}"] if options.draft_tokens else []
     drafter = f"--drafter={role(stack, 'drafter', draft, *redis)}"
     room = f"--kv-cache-tokens={options.tokens + SPARE_TOKENS}"
-    verifier = f"--verifier={role(stack, 'verifier', target, room, *redis)}"
+    verifier = f"--verifier={role(stack, 'verifier', target, room, *redis, *fixed)}"
     router = role(stack, "router", target, verifier, drafter)
     document = options.text.read_text()
     with Client(router) as client:
@@ -84,13 +85,13 @@ def measure(stack: ExitStack, options: argparse.Namespace) -> dict[str, Measured
     results = {"cold": ask(router, question, salt="cold")}
     ask(router, f"{document}\n\n{FIRST}")
     with ExitStack() as fresh:
-        other = f"--verifier={role(fresh, 'verifier', target)}"
+        other = f"--verifier={role(fresh, 'verifier', target, *fixed)}"
         both = role(fresh, "router", target, verifier, other, drafter)
         results["fresh verifier, from a peer"] = ask(both, question, max_tokens=2 * SPARE_TOKENS)
     with ExitStack() as fresh:
         pods = [
-            f"--{name}={role(fresh, name, model, *redis)}"
-            for name, model in (("drafter", draft), ("verifier", target))
+            f"--drafter={role(fresh, 'drafter', draft, *redis)}",
+            f"--verifier={role(fresh, 'verifier', target, *redis, *fixed)}",
         ]
         results["fresh verifier and drafter, from Redis"] = ask(
             role(fresh, "router", target, *pods), question
@@ -107,6 +108,7 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, default=4000)
     parser.add_argument("--target", default="HuggingFaceTB/SmolLM2-1.7B-Instruct")
     parser.add_argument("--draft", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--draft-tokens", help="A fixed draft length, so that timing cannot move acceptance.")
     with ExitStack() as stack:
         results = measure(stack, parser.parse_args())
     cold = results["cold"]

@@ -159,6 +159,9 @@ FailoverTimeout = Annotated[
 StallTimeout = Annotated[
     int, typer.Option(min=1, max=10**9, metavar="SECONDS", help="A process ends if one step takes longer.")
 ]
+ApiKeys = Annotated[Path | None, typer.Option(help="A TOML file of tenants and their API keys.")]
+TlsCert = Annotated[Path | None, typer.Option(help="The certificate chain for both public ports, as PEM.")]
+TlsKey = Annotated[Path | None, typer.Option(help="Its private key, as PEM.")]
 LogFormat = Annotated[LogStyle, typer.Option(help="`auto` is text on a terminal, and JSON lines elsewhere.")]
 Supervised = Annotated[bool, typer.Option("--supervised", hidden=True)]
 

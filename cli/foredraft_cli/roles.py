@@ -5,11 +5,11 @@ from typing import Annotated
 
 import typer
 
-from foredraft import rpc
 from foredraft.errors import SetupError
 from foredraft.model_files import locate
 from foredraft.settings import PodSettings
 from foredraft_cli import flags
+from foredraft_cli.endpoints import pod_endpoints, router_endpoints
 from foredraft_cli.flags import LogStyle, Weights
 from foredraft_cli.redis_settings import redis_settings
 from foredraft_cli.role_process import begin, run
@@ -35,6 +35,9 @@ def router(
     port: flags.Port = flags.PORT,
     http_port: flags.HttpPort = flags.HTTP_PORT,
     insecure: flags.Insecure = False,
+    api_keys: flags.ApiKeys = None,
+    tls_cert: flags.TlsCert = None,
+    tls_key: flags.TlsKey = None,
     request_timeout: flags.RequestTimeout = flags.REQUEST_TIMEOUT,
     failover_timeout: flags.FailoverTimeout = flags.FAILOVER_TIMEOUT,
     redis: flags.Redis = None,
@@ -56,7 +59,9 @@ def router(
     supervised: flags.Supervised = False,
 ) -> None:
     """Run a router alone. It needs the model's tokenizer, not its weights."""
-    grpc_endpoint, http_endpoint = rpc.Endpoint(host, port, insecure), rpc.Endpoint(host, http_port, insecure)
+    grpc_endpoint, http_endpoint = router_endpoints(
+        host, (port, http_port), insecure, api_keys, tls_cert, tls_key
+    )
     if pods is not None and not (pods and deployment):
         raise SetupError("--pods needs a label selector, and --deployment NAME")
     if not verifier and deployment is None:
@@ -84,6 +89,7 @@ def router(
             request_seconds=request_timeout,
             failover_seconds=failover_timeout,
             pods=directory,
+            api_keys=api_keys,
             connection_seconds=max_connection_age,
         )
         run(serving, drain_timeout)
@@ -117,8 +123,8 @@ def drafter(
     supervised: flags.Supervised = False,
 ) -> None:
     """Run a drafter alone. MODEL is the draft model."""
-    endpoint = rpc.Endpoint(host, port, insecure)
-    begin("drafter", log_format, supervised, endpoint, rpc.Endpoint(host, http_port, insecure))
+    endpoint, metrics_endpoint = pod_endpoints(host, (port, http_port), insecure)
+    begin("drafter", log_format, supervised, endpoint, metrics_endpoint)
     shared = redis_settings(redis, secret_file, deployment)
     settings = PodSettings(shared, advertise or "", http_port, stall_timeout)
     from foredraft_cli.loading import Compute
@@ -170,8 +176,8 @@ def verifier(
     """Run a verifier alone."""
     if not draft and (draft_revision or draft_device):
         raise SetupError("--draft-revision and --draft-device need --draft")
-    endpoint = rpc.Endpoint(host, port, insecure)
-    begin("verifier", log_format, supervised, endpoint, rpc.Endpoint(host, http_port, insecure))
+    endpoint, metrics_endpoint = pod_endpoints(host, (port, http_port), insecure)
+    begin("verifier", log_format, supervised, endpoint, metrics_endpoint)
     shared = redis_settings(redis, secret_file, deployment)
     settings = PodSettings(shared, advertise or "", http_port, stall_timeout)
     from foredraft_cli.loading import Compute

@@ -2,14 +2,17 @@
 
 import asyncio
 import enum
+import os
+import secrets
 from typing import Annotated
 
 import typer
 
-from foredraft import rpc
+from foredraft.credentials import POD_TOKEN_VARIABLE
 from foredraft.errors import SetupError
 from foredraft.model_files import check_same_tokenizer, locate
 from foredraft_cli import flags
+from foredraft_cli.endpoints import router_endpoints
 from foredraft_cli.flags import BackendName, LogStyle, Weights
 from foredraft_cli.gpus import Demand, assign_gpus, visible_gpus
 from foredraft_cli.launcher import Launcher
@@ -74,6 +77,9 @@ def serve(
     port: flags.Port = flags.PORT,
     http_port: flags.HttpPort = flags.HTTP_PORT,
     insecure: flags.Insecure = False,
+    api_keys: flags.ApiKeys = None,
+    tls_cert: flags.TlsCert = None,
+    tls_key: flags.TlsKey = None,
     request_timeout: flags.RequestTimeout = flags.REQUEST_TIMEOUT,
     step_tokens: flags.StepTokens = None,
     draft_tokens: flags.DraftTokens = None,
@@ -98,8 +104,17 @@ def serve(
         raise SetupError("--drafters needs --draft, with --placement remote")
     if placement == Placement.colocated and not draft:
         raise SetupError("--placement colocated needs --draft")
-    with rpc.Endpoint(host, port, insecure).bind():
-        rpc.Endpoint(host, http_port, insecure).check()
+    if demo and (api_keys or tls_cert):
+        raise SetupError("--demo has no key or certificate to call with: leave it out")
+    endpoints = router_endpoints(host, (port, http_port), insecure, api_keys, tls_cert, tls_key)
+    with endpoints[0].bind():
+        endpoints[1].check()
+    if api_keys:
+        from foredraft_router.tenants import Tenants
+
+        # Read now, so that nobody waits for the models only to learn of a slip in it.
+        Tenants(api_keys)
+        os.environ.setdefault(POD_TOKEN_VARIABLE, secrets.token_hex(32))
     draft_backend = flags.draft_backend(backend, draft_device)
     demand = Demand(
         verifiers=verifiers + prefill_verifiers,
@@ -166,6 +181,9 @@ def serve(
         "port": port,
         "http-port": http_port,
         "insecure": insecure,
+        "api-keys": api_keys,
+        "tls-cert": tls_cert,
+        "tls-key": tls_key,
         "request-timeout": request_timeout,
         "failover-timeout": failover_timeout,
     }

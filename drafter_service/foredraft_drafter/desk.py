@@ -118,6 +118,7 @@ class Desk:
         for session_id in session_ids:
             if session := stream.sessions.pop(session_id, None):
                 self._proposer.release(session[0])
+                stream.spans.pop(session_id).end(tokens=session[1].output_length)
 
     def _answer(self) -> None:
         waiting, self._waiting = self._waiting, {}

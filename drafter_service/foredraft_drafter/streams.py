@@ -5,6 +5,7 @@ import math
 
 from foredraft.errors import InvalidRequestError
 from foredraft.rules import SamplingRules
+from foredraft.tracing import Span
 from foredraft_drafter.draft_model import Batch
 from foredraft_engine.proposer import MAX_DRAFT_NODES, Draft, DraftRequest, Effort
 from foredraft_engine.sampling import Transcript
@@ -21,6 +22,7 @@ class VerifierStream:
         self.ahead_until = 0.0
         # Session ids are the verifier's. Request ids are unique across verifiers.
         self.sessions: dict[int, tuple[int, Transcript]] = {}
+        self.spans: dict[int, Span] = {}
 
     def apply(self, update: drafter_pb2.SessionUpdate) -> DraftRequest:
         if update.session_id not in self.sessions:
@@ -31,6 +33,7 @@ class VerifierStream:
                 [], start.prompt_length, SamplingRules.from_proto(start.rules), start.cache_scope
             )
             self.sessions[update.session_id] = next(_request_ids), transcript
+            self.spans[update.session_id] = Span("draft", start.traceparent)
         hint = Draft.from_proto(update.hint)
         if not hint.is_well_formed() or min(update.new_token_ids, default=0) < 0:
             raise InvalidRequestError(

@@ -12,6 +12,7 @@ from typing import NoReturn, Protocol
 from prometheus_client import CollectorRegistry
 
 from foredraft import rpc, telemetry
+from foredraft.credentials import pod_check
 from foredraft.lifecycle import Service, until
 from foredraft.membership import RENEWAL_SECONDS, Leases
 from foredraft.redis_link import RedisLink
@@ -72,7 +73,9 @@ class Pod:
         registry: CollectorRegistry,
     ) -> None:
         self.worker = worker
-        self.server = rpc.Server(endpoint, [service_name, MemberService.NAME, TransferService.NAME])
+        self.server = rpc.Server(
+            endpoint, [service_name, MemberService.NAME, TransferService.NAME], check=pod_check()
+        )
         self.switches = Switches()
         self.draining = False
         self.failure = ""

@@ -70,6 +70,7 @@ class DraftRequest:
     drafter: str = ""
     hint: Draft = field(default_factory=Draft)
     kv_source: str = ""
+    traceparent: str = ""
 
 
 @dataclass(frozen=True, slots=True)

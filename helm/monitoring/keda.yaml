@@ -20,6 +20,6 @@ prefill:
     query: sum(avg_over_time(foredraft_backlog_tokens{$series,container="prefill"}[1m]))
     perPod: "4096"
 drafter:
-  - name: busy
-    query: sum(rate(foredraft_draft_seconds_sum{$series}[1m]))
-    perPod: "0.6"
+  - name: work
+    query: sum(rate(foredraft_work_seconds_total{$series,container="drafter"}[1m]))
+    perPod: "0.7"

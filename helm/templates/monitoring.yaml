@@ -21,7 +21,14 @@ spec:
   selector:
     matchLabels: {{- include "foredraft.selector" $id | nindent 6 }}
   endpoints:
-    - {port: http, interval: 15s}
+    - port: http
+      interval: 15s
+      {{- if .Values.tlsSecret }}
+      # Only routers speak TLS, and they are scraped by address, which their certificate does not name.
+      tlsConfig: {insecureSkipVerify: true}
+      relabelings:
+        - {sourceLabels: [__meta_kubernetes_pod_container_name], regex: router, targetLabel: __scheme__, replacement: https}
+      {{- end }}
 {{- end }}
 {{- if .Values.monitoring.alerts }}
 ---

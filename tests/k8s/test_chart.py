@@ -9,7 +9,7 @@ import yaml
 
 from support.control_plane import CHART, bare_environment
 from support.health import is_serving
-from support.processes import Role
+from support.processes import Role, wait_until
 
 MODEL = "model.name=acme/large"
 EVERYTHING = (
@@ -60,6 +60,21 @@ def flags_of(container):
     return dict(one.split("=", 1) for one in container["args"] if "=" in one)
 
 
+def define(plane, custom):
+    """Stands in for an operator's definition, without its schema."""
+    (group, version), plural = custom["apiVersion"].split("/"), f"{custom['kind'].lower()}s"
+    schema = {"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": True}}
+    spec = {
+        "group": group,
+        "scope": "Namespaced",
+        "names": {"kind": custom["kind"], "plural": plural},
+        "versions": [{"name": version, "served": True, "storage": True, "schema": schema}],
+    }
+    definition = {"metadata": {"name": f"{plural}.{group}"}, "spec": spec}
+    plane.http.post("/apis/apiextensions.k8s.io/v1/customresourcedefinitions", json=definition)
+    wait_until(lambda: plane.http.get(f"/apis/{group}/{version}/{plural}").is_success)
+
+
 @pytest.mark.parametrize("example", sorted(CHART.glob("examples/*.yaml")), ids=lambda path: path.stem)
 def test_an_example_passes_lint_and_a_dry_run_at_the_restricted_level(
     helm, render, plane, namespace, example
@@ -71,7 +86,9 @@ def test_an_example_passes_lint_and_a_dry_run_at_the_restricted_level(
     pods = [{"apiVersion": "v1", "kind": "Pod"} | pod for pod in pods_of(objects)]
     for pod in pods:
         pod["metadata"]["name"] = "trial"
-    for one in [*(one for one in objects.values() if one["kind"] not in CUSTOM_KINDS), *pods]:
+    for one in [*objects.values(), *pods]:
+        if one["kind"] in CUSTOM_KINDS:
+            define(plane, one)
         group = f"{'apis' if '/' in one['apiVersion'] else 'api'}/{one['apiVersion']}"
         resource = f"{one['kind'].lower()}s".replace("cys", "cies")
         query = {"fieldValidation": "Strict"} | ({} if one["kind"] == "ServiceAccount" else {"dryRun": "All"})
@@ -173,6 +190,29 @@ def test_service_links_are_off_and_would_do_no_harm(render, target):
     links = dict.fromkeys(names, "tcp://127.0.0.1:1")
     with Role("verifier", target, "--port=0", "--threads=1", "--device=cpu", env=links) as verifier:
         assert is_serving(verifier.address)
+
+
+def test_keys_and_tls_reach_the_routers_and_the_pod_token_every_pod_that_calls_one(render):
+    def variables(container):
+        return {one["name"] for one in container["env"]}
+
+    models, roles = ("model.name=m", "draftModel.name=d"), ("router", "verifier", "drafter", "autoscaler")
+    plain, guarded = render(*models), render(*models, "apiKeysSecret=keys", "tlsSecret=certificate")
+    for objects in (plain, guarded):
+        found = {"FOREDRAFT_POD_TOKEN" in variables(container_of(objects, role)) for role in roles}
+        assert found == {objects is guarded}
+    router = container_of(guarded, "router")
+    volumes = pod_of(guarded["Deployment", "router"])["spec"]["volumes"]
+    secrets = {one["name"]: one["secret"]["secretName"] for one in volumes if "secret" in one}
+    folders = {one["mountPath"]: secrets.get(one["name"]) for one in router["volumeMounts"]}
+    files = [flags_of(router)[flag] for flag in ("--api-keys", "--tls-cert", "--tls-key")]
+    assert [folders[file.rpartition("/")[0]] for file in files] == ["keys", "certificate", "certificate"]
+    for probe in ("startupProbe", "readinessProbe", "livenessProbe"):
+        assert "grpc" not in router[probe] and router[probe]["httpGet"]["scheme"] == "HTTPS"
+    assert variables(guarded["Pod", "test"]["spec"]["containers"][0]) >= {
+        "FOREDRAFT_API_KEY",
+        "FOREDRAFT_TLS",
+    }
 
 
 def test_every_selector_names_the_release(render):

@@ -128,10 +128,14 @@ class Rig:
         self.verifier.prefill_pace.record = lambda tokens, seconds: None
         return self
 
-    def submit(self, prompt, max_tokens, *, scope=b"", logprobs=None, drafter="", grammar="", **rules):
+    def submit(
+        self, prompt, max_tokens, *, scope=b"", logprobs=None, drafter="", grammar="", batch=False, **rules
+    ):
         result = Result()
         transcript = Transcript(list(prompt), len(prompt), SamplingRules(**{"temperature": 0} | rules), scope)
-        result.request = Request(transcript, max_tokens, result.steps.append, logprobs, drafter=drafter)
+        result.request = Request(
+            transcript, max_tokens, result.steps.append, logprobs, drafter=drafter, batch=batch
+        )
         if grammar:
             result.request.constraint = read_constraint(grammar, transcript, self.runner, self.grammars)
         self._results[result.request] = result

@@ -41,6 +41,7 @@ def read_request(
         drafter=message.drafter_address,
         drafter_kv_source=message.drafter_kv_source,
         call_id=message.request_id,
+        batch=message.batch,
     )
     if message.HasField("handover"):
         request.computed_before, request.interruption = message.handover.computed, "handover"

@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 import grpc
 
 from foredraft import rpc
+from foredraft.credentials import pod_metadata
 from foredraft_engine.member import usable_cores
 from foredraft_engine.proposer import Draft, DraftRequest, Effort
 from foredraft_proto.internal import drafter_pb2, drafter_pb2_grpc
@@ -36,7 +37,7 @@ class _Link:
         self._channel = grpc.insecure_channel(address, options=rpc.CHANNEL_OPTIONS)
         self._outbox.put(drafter_pb2.DraftRequest(greeting=greeting))
         self._responses = drafter_pb2_grpc.DrafterServiceStub(self._channel).Draft(
-            iter(self._outbox.get, None)
+            iter(self._outbox.get, None), metadata=pod_metadata()
         )
         threading.Thread(target=self._listen, name=f"drafter {address}", daemon=True).start()
 
@@ -78,6 +79,7 @@ class _Link:
         )
         if not sent:
             update.start.cache_scope = transcript.cache_scope
+            update.start.traceparent = request.traceparent
             update.start.kv_source = request.kv_source
             update.start.prompt_length = transcript.prompt_length
             update.start.rules.CopyFrom(transcript.rules.to_proto())

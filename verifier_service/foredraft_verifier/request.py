@@ -36,6 +36,9 @@ class Request:
     speculation: generation_pb2.Speculation.ValueType = generation_pb2.SPECULATION_AUTO
     drafter: str = ""
     constraint: Constraint | None = None
+    # Whether it gives way to other requests.
+    batch: bool = False
+    traceparent: str = ""
     drafter_kv_source: str = ""
     # Shared by the choices of one call. Empty for none.
     call_id: str = ""
@@ -62,7 +65,9 @@ class Request:
         return self.max_tokens - self.transcript.output_length
 
     def to_draft_request(self, max_depth: int, hint: Draft) -> DraftRequest:
-        return DraftRequest(self.id, self.transcript, max_depth, self.drafter, hint, self.drafter_kv_source)
+        return DraftRequest(
+            self.id, self.transcript, max_depth, self.drafter, hint, self.drafter_kv_source, self.traceparent
+        )
 
     def finish_reason(self) -> generation_pb2.FinishReason.ValueType:
         """Whether the latest token ends the request, and why."""

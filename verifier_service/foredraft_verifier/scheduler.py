@@ -13,7 +13,7 @@ from foredraft_verifier.request import Request
 
 
 class Scheduler:
-    """First come, first served. When blocks run out, the youngest request gives up its own."""
+    """Interactive before batch, then first come, first served. When blocks run out, the last gives way."""
 
     def __init__(
         self,
@@ -80,9 +80,12 @@ class Scheduler:
         for request in self.running:
             while request in self.running and not request.table.reserve(len(request.transcript.tokens)):
                 self._preempt_youngest()
-        demand = sum(request.pending for request in self.running)
-        while demand < self.step_tokens and self._admit_next():
-            demand += self.running[-1].pending
+        while (newcomer := self._next_in_line()) and self._has_budget_for(newcomer):
+            if not self._admit(newcomer):
+                last = self.running[-1] if self.running else newcomer
+                if newcomer.batch or not last.batch or last in busy:
+                    break
+                self._preempt_youngest()
 
         # Every request gets one row, so that a long prefill stops nobody's decoding.
         ready = [request for request in self.running if request not in busy]
@@ -120,13 +123,19 @@ class Scheduler:
         self.preemptions += 1
         self._metrics.preemptions.inc()
 
-    def _admit_next(self) -> bool:
-        if not self._waiting or len(self.running) >= self._max_running:
-            return False
+    def _next_in_line(self) -> Request | None:
+        if not self._waiting:
+            return None
         # One call's choices take half of the places at most, so that they cannot shut others out.
         places = Counter(request.call_id for request in self.running if request.call_id)
-        request = next((one for one in self._waiting if 2 * places[one.call_id] < self._max_running), None)
-        if request is None:
+        allowed = (one for one in self._waiting if 2 * places[one.call_id] < self._max_running)
+        return min(allowed, key=lambda one: one.batch, default=None)
+
+    def _has_budget_for(self, request: Request) -> bool:
+        return sum(one.pending for one in self.running if one.batch <= request.batch) < self.step_tokens
+
+    def _admit(self, request: Request) -> bool:
+        if len(self.running) >= self._max_running:
             return False
         tokens = request.transcript.tokens
         cached = request.table.adopt_prefix(tokens)
@@ -148,4 +157,5 @@ class Scheduler:
             request.cached_tokens = min(cached, request.transcript.prompt_length)
         self._waiting.remove(request)
         self.running.append(request)
+        self.running.sort(key=lambda one: one.batch)
         return True

@@ -18,6 +18,7 @@ from foredraft.lifecycle import Service
 from foredraft.settings import PodSettings
 from foredraft.switches import SPECULATION
 from foredraft.telemetry import about, gauge
+from foredraft.tracing import Span
 from foredraft.worker import Worker, sender
 from foredraft_engine.pod import Pod
 from foredraft_kv import blocks_for
@@ -98,8 +99,8 @@ class _VerifierService(verifier_pb2_grpc.VerifierServiceServicer):
             raise UnavailableError(f"the verifier has failed: {self._pod.failure}", reason="VERIFIER_FAILED")
         if self._pod.draining and not message.moved:
             raise UnavailableError("the verifier is draining", reason="DRAINING")
-        # An answer under way comes before a new one, within a bound of its own.
-        if len(self._calls) >= self._max_requests * (2 if message.moved else 1):
+        # An answer under way comes before a new one, and batch work leaves room for the rest.
+        if len(self._calls) >= self._max_requests * (2 if message.moved else 0.5 if message.batch else 1):
             raise OverloadedError(f"the verifier already holds its limit of {self._max_requests} requests")
 
     # It writes instead of yielding: a generator that is cancelled during a write is never closed.
@@ -118,6 +119,8 @@ class _VerifierService(verifier_pb2_grpc.VerifierServiceServicer):
 
         call_id = request.call_id or uuid.uuid4().hex
         self._calls[call_id] = call
+        span = Span("decode", request.traceparent)
+        call.request.traceparent = span.traceparent
         try:
             if request.grammar:
                 await self._constrain(call.request, request.grammar, context)
@@ -129,6 +132,9 @@ class _VerifierService(verifier_pb2_grpc.VerifierServiceServicer):
                 await context.write(verifier_pb2.DecodeResponse(taken_over=True))
             await self._relay(events, request.HasField("logprobs"), context)
         finally:
+            span.end(
+                tokens=call.request.transcript.output_length, cached_tokens=call.request.cached_tokens or 0
+            )
             del self._calls[call_id]
             self._post(partial(self._verifier.remove, call.request))
 

@@ -8,6 +8,7 @@ import grpc
 import torch
 
 from foredraft import rpc
+from foredraft.credentials import pod_metadata
 from foredraft.errors import ForedraftError, UnavailableError, from_rpc_error
 from foredraft_kv.transfer.link import DEADLINE_SECONDS, GLOO, NCCL, RECEIVER, Link, gpu_name
 from foredraft_proto.internal import transfer_pb2, transfer_pb2_grpc
@@ -73,14 +74,14 @@ class Receiver:
             gpu=gpu_name(self._device),
             probe=self._probe,
         )
-        agreed = self._stub.OpenLink(request, timeout=DEADLINE_SECONDS)
+        agreed = self._stub.OpenLink(request, timeout=DEADLINE_SECONDS, metadata=pod_metadata())
         if agreed.transport not in (GLOO, NCCL if request.gpu else GLOO):
             raise ValueError(f"this process cannot use {agreed.transport[:20]!r}")
         link = Link(agreed.transport, RECEIVER, self._host, self._device)
         self._link, self._link_id = link, agreed.link_id
         while True:
             meeting = transfer_pb2.MeetRequest(link_id=agreed.link_id, entries=link.entries())
-            theirs = self._stub.Meet(meeting, timeout=deadline - time.monotonic())
+            theirs = self._stub.Meet(meeting, timeout=deadline - time.monotonic(), metadata=pod_metadata())
             link.learn(theirs.entries)
             if link.is_up() and theirs.up:
                 return link
@@ -88,7 +89,9 @@ class Receiver:
 
     def _receive(self, link: Link, keys: Sequence[bytes]) -> torch.Tensor:
         call = self._stub.Pull(
-            transfer_pb2.PullRequest(link_id=self._link_id, keys=keys), timeout=DEADLINE_SECONDS
+            transfer_pb2.PullRequest(link_id=self._link_id, keys=keys),
+            timeout=DEADLINE_SECONDS,
+            metadata=pod_metadata(),
         )
         try:
             agreed = next(call)
