@@ -113,7 +113,7 @@ class Endpoint:
             if not self.insecure and not ipaddress.ip_address(address[0]).is_loopback:
                 raise SetupError(
                     f"refusing to listen on {self.host}: beyond loopback anyone could call this server. "
-                    "Give it credentials, or pass --insecure if the network is trusted"
+                    "Pass --insecure if the network is trusted, or set up credentials"
                 )
             return socket.create_server(address[:2], family=family)
         except OSError as error:

@@ -58,6 +58,10 @@ class Answer:
         if not added and not is_end_token and (spelling := self._token_text.label(token)):
             text += self._markers.get(spelling, "")
 
+        if self._parser and self._parser.awaits_text:
+            # Stop strings are meant for the answer, not for the reasoning.
+            self._held = ""
+            return text
         if len(self.token_ids) > job.rules.min_tokens and (found := self._find_stop(text)):
             end, start = found
             self.finish_reason, self.stop_string = generation_pb2.FINISH_REASON_STOP, text[start:end]

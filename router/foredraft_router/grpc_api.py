@@ -50,7 +50,9 @@ class GenerationService(generation_pb2_grpc.GenerationServiceServicer):
         self, request: generation_pb2.TokenizeRequest, context: Any
     ) -> generation_pb2.TokenizeResponse:
         async with _errors_as_status(context):
-            return generation_pb2.TokenizeResponse(token_ids=await self._router.tokenize(request))
+            return generation_pb2.TokenizeResponse(
+                token_ids=await self._router.tokenize(request, self._caller(context))
+            )
 
     async def GetModelInfo(
         self, request: generation_pb2.GetModelInfoRequest, context: Any

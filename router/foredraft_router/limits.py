@@ -14,6 +14,10 @@ MAX_PROMPT_CHARACTERS = 4_000_000
 MAX_MESSAGES = 10_000
 MAX_TOOLS = 512
 MAX_SCHEMA_CHARACTERS = 200_000
+# Of a schema that is enforced, and of a regular expression in or outside one.
+MAX_SCHEMA_OBJECTS = 4000
+MAX_REGEX_CHARACTERS = 4000
+MAX_MEMBERS = 20_000
 MAX_ALTERNATIVES = 10_000
 MAX_CHOICES = 64
 MAX_STOP_STRINGS = 32
@@ -45,6 +49,8 @@ def read_json_text(name: str, text: str, max_characters: int) -> Any:
         raise InvalidRequestError(f"{name} is not JSON: {error}", field=name) from None
     level = [value]
     for _ in range(MAX_NESTING):
+        widest = max((len(one) for one in level if isinstance(one, dict)), default=0)
+        check_count(name, widest, MAX_MEMBERS, "members in one object")
         inner = (
             one.values() if isinstance(one, dict) else one for one in level if isinstance(one, dict | list)
         )

@@ -88,7 +88,7 @@ class Router:
         self._running_by_tenant[tenant.name] += 1
         try:
             self._check_room(tenant)
-            prompt, style, grammar = await self._prepare(request)
+            prompt, style, grammar = await self._prepare(request, tenant)
 
             def job_for(peer: Peer) -> Job:
                 job = read_job(request, prompt, peer.description, tenant=tenant, clamp=clamp)
@@ -126,18 +126,20 @@ class Router:
                 reason="TENANT_LIMIT",
             )
 
-    async def _prepare(self, request: generation_pb2.GenerateRequest) -> tuple[list[int], ReplyStyle, str]:
+    async def _prepare(
+        self, request: generation_pb2.GenerateRequest, tenant: Tenant
+    ) -> tuple[list[int], ReplyStyle, str]:
         """Returns the prompt, the style of its answers, and their grammar."""
         if request.HasField("token_ids"):
             self.check_model(request.model)
             prompt = list(request.token_ids.ids)
         else:
             contexts = (peer.description.context_length for peer in self.members.verifiers)
-            prompt = await self.tokenize(request, max(contexts, default=0) or None)
+            prompt = await self._tokenize(request, max(contexts, default=0) or None)
         style, grammar = self._planner.style(request, prompt), ""
         if request.HasField("output_format") or requires_calls(request.chat):
             model = self.members.ready_verifiers()[0].description
-            grammar = await asyncio.to_thread(self._planner.grammar, request, style, model)
+            grammar = await self._planner.grammar(request, style, model, tenant.name.encode())
         return prompt, style, grammar
 
     def _place(
@@ -189,6 +191,16 @@ class Router:
         return outcome
 
     async def tokenize(
+        self, request: generation_pb2.GenerateRequest | generation_pb2.TokenizeRequest, caller: Caller
+    ) -> list[int]:
+        self._running_by_tenant[caller.tenant.name] += 1
+        try:
+            self._check_room(caller.tenant)
+            return await self._tokenize(request)
+        finally:
+            self._running_by_tenant[caller.tenant.name] -= 1
+
+    async def _tokenize(
         self,
         request: generation_pb2.GenerateRequest | generation_pb2.TokenizeRequest,
         context_length: int | None = None,

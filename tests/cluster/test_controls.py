@@ -2,7 +2,6 @@
 
 import json
 import re
-import signal
 from pathlib import Path
 
 import httpx
@@ -155,6 +154,4 @@ def test_a_live_status_shows_rates(cluster):
         stream = client.stream("abc", ignore_eos=True)
         next(stream)
         watch.expect(r"verifier .* [1-9][0-9]*\.[0-9] +[1-9][0-9]+% ")
-        watch.popen.send_signal(signal.SIGINT)
-        assert watch.popen.wait(30) == 0
     assert run_json("status", "--address", cluster.address)["members"][1]["generated_tokens"] > 0

@@ -114,6 +114,19 @@ def test_claude_codes_second_turn_hits_the_cache_and_keeps_its_system_entries_in
     assert third["input_tokens"] < 80
 
 
+def test_a_stop_string_ends_the_answer_and_not_the_reasoning(stage):
+    line = "<think>\nOne\n\nTwo\n</think>\n\nThree\n\nFour"
+    message = post(stage, CHAT, {"messages": [USER], "stop": "\n\n"}, line).json()["choices"][0]["message"]
+    assert (message["reasoning_content"], message["content"]) == ("One\n\nTwo", "Three")
+
+
+def test_a_constraint_applies_after_reasoning_that_ends_with_its_control_token(stage):
+    stage.line, think, end = None, *stage.tokenizer.encode("<think></think>").ids
+    answer = stage.client.generate([USER], regex="\nabc", logit_bias={think: 100, end: 4}, seed=1, n=5)
+    assert {choice.text for choice in answer.choices} == {"\nabc"}
+    assert any(choice.reasoning for choice in answer.choices)
+
+
 def test_an_assistants_last_message_is_continued(stage):
     body = {"messages": [USER, {"role": "assistant", "content": "Well, {"}], "max_tokens": 9}
     assert post(stage, MESSAGES, body).json()["content"] == [{"type": "text", "text": "ok"}]
@@ -296,6 +309,8 @@ def test_no_mutation_of_a_request_gives_a_500(stage, route):
         ({"messages": [USER], "metadata": [0] * 3_000_000}, "commas"),
         ({"messages": [USER], "metadata": json.loads("[" * 64 + "]" * 64)}, "64 levels"),
         ({"messages": [USER | {"content": "word " * 790_000}]}, "more tokens than the context"),
+        ({"messages": [USER], "stop": [1] * 1_000_000}, "stop.0: Input should be a valid string"),
+        ({"messages": [USER], "logit_bias": dict.fromkeys(range(30_000))}, "members in one object"),
         ({"messages": [USER], "n": 65}, "n must be between 1 and 64"),
         ({"messages": [USER], "stop": ["x"] * 33}, "at most 32 strings"),
     ],

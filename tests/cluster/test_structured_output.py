@@ -91,7 +91,9 @@ def test_regular_expressions_choices_and_any_object(client):
         one.text for one in client.generate("a", choice=texts, n=40, seed=1, temperature=9).choices
     } == set(texts)
     pattern = r"\d{2}/[a-c]+\n(x|y)"
-    assert all(re.fullmatch(pattern, one.text) for one in client.generate("a", regex=pattern, n=5).choices)
+    assert all(
+        re.fullmatch(pattern, one.text) for one in client.generate("a", regex=pattern, n=20, seed=1).choices
+    )
     closing = dict.fromkeys(client.tokenize('"}'), 8)
     answers = client.generate("a", json_object=True, n=9, seed=1, max_tokens=300, logit_bias=closing).choices
     assert all(isinstance(json.loads(one.text), dict) for one in answers)
@@ -106,6 +108,9 @@ def test_regular_expressions_choices_and_any_object(client):
         ({"json_schema": "{"}, "json_schema", "is not JSON"),
         ({"json_schema": "[" * 70 + "]" * 70}, "json_schema", "64 levels"),
         ({"json_schema": {"description": "x" * 200_000}}, "json_schema", "at most 200000"),
+        ({"json_schema": {"anyOf": [{}] * 4000}}, "json_schema", "at most 4000 objects"),
+        ({"json_schema": {"pattern": "a?" * 2001}}, "json_schema", "characters of patterns"),
+        ({"regex": "a?" * 2001}, "regex", "at most 4000 characters"),
         ({"regex": "(a"}, "regex", "unclosed group"),
         ({"choice": []}, "choice", "one text or more"),
         ({"regex": "a", "ignore_eos": True}, "ignore_eos", "cannot be used"),
@@ -118,6 +123,11 @@ def test_a_format_that_cannot_be_enforced_is_refused_by_name(client, options, fi
     with pytest.raises(InvalidRequestError, match=cause) as refusal:
         client.generate("abc", **options)
     assert refusal.value.field == field
+
+
+def test_the_longest_chain_of_references_overflows_no_stack(client):
+    chain = {str(at): {"$ref": f"#/$defs/{at + 1}"} for at in range(3990)} | {"3990": {"const": 7}}
+    assert client.generate("abc", json_schema={"$defs": chain, "$ref": "#/$defs/0"}).text == "7"
 
 
 def test_resuming_with_tokens_that_the_format_forbids_is_refused(client):

@@ -7,7 +7,8 @@ import pytest
 import torch
 
 from foredraft import InvalidRequestError
-from foredraft.model_files import read_tokenizer
+from foredraft.grammars import Grammars
+from foredraft.model_files import locate, read_tokenizer
 from foredraft.rules import SamplingRules
 from foredraft_engine.backends.cpu.backend import CpuBackend
 from foredraft_engine.backends.reference.backend import ReferenceBackend
@@ -15,6 +16,8 @@ from foredraft_engine.proposer import Draft
 from foredraft_engine.sampling import Draw, Transcript
 from foredraft_router.replies.formats import Reasoning, ReplyStyle
 from foredraft_router.replies.grammar import write_grammar
+from foredraft_verifier.constraint import Constraint, allows
+from support.processes import SMALL
 from support.rig import Double, Rig, hostile_drafter, perfect_drafter
 from support.tiny_models import EOS
 
@@ -82,6 +85,30 @@ def test_an_illegal_third_token_is_an_ordinary_rejection(target):
     fast = Rig(target, k=5, model=Double(draft)).generate([5], 99, grammar=grammar, **RULES)
     assert fast.tokens == plain.tokens
     assert {(step.drafted, step.accepted) for step in fast.steps[1:10]} == {(2, 2)}
+
+
+def test_a_mask_does_not_depend_on_the_drafts_that_were_masked_before():
+    """It takes tokens of several bytes, which open an array or an object and a string at once."""
+    folder, generator = locate(SMALL, weights=False), random.Random(0)
+    grammars, encode = Grammars(folder), read_tokenizer(folder).encode
+    tokenizer, grammar = grammars.tokenizer(49152, [2]), 'start: %json {"type": "object"}'
+    pieces = [
+        encode(text).ids[0] for text in ('{"', "a", '":', ' ["', ' {"', '",', '"]', '"}', ' "', "1", "}")
+    ]
+
+    def fresh(tokens):
+        return Constraint(
+            grammars.matcher(tokenizer, grammar, b""), Transcript([5, *tokens], 1, SamplingRules(), b"")
+        )
+
+    for _ in range(40):
+        constraint = fresh([])
+        output = constraint._transcript.tokens
+        while len(output) < 12 and (legal := [one for one in pieces if allows(constraint.mask(()), one)]):
+            for token in generator.sample(legal, len(legal)):
+                assert constraint.mask((token,)) == fresh([*output[1:], token]).mask(())
+            output.append(generator.choice(legal))
+            assert constraint.mask(()) == fresh(output[1:]).mask(())
 
 
 def test_a_grammar_that_leads_nowhere_ends_its_own_request_only(target):

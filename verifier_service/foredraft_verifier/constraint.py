@@ -1,7 +1,5 @@
 """A request's place in its grammar, and the tokens allowed after any draft of what follows."""
 
-from collections.abc import Callable, Sequence
-
 from llguidance import LLMatcher
 
 from foredraft.errors import InvalidRequestError
@@ -25,53 +23,42 @@ def only_token(mask: bytes) -> int | None:
 
 
 class Constraint:
-    """It follows the transcript, so only committed tokens advance it. Drafts are rolled back."""
+    """It follows the transcript, so only committed tokens advance it.
 
-    def __init__(self, make_matcher: Callable[[], LLMatcher], transcript: Transcript) -> None:
-        self._make_matcher = make_matcher
-        self._transcript = transcript
-        self._masks: dict[Path, bytes] = {}
-        self._restart()
-        if self._matcher.is_error():
+    Each path gets a copy of its parent's matcher. Rolling one matcher back would be cheaper, but llguidance
+    can then answer with the mask of the branch that it left.
+    """
+
+    def __init__(self, matcher: LLMatcher, transcript: Transcript) -> None:
+        matcher.consume_tokens(transcript.tokens[transcript.prompt_length :])
+        if matcher.is_error():
             raise InvalidRequestError("resume holds tokens that the output format forbids", field="resume")
+        self._transcript = transcript
+        self._committed = len(transcript.tokens)
+        self._places: dict[Path, tuple[LLMatcher, bytes]] = {(): _masked(matcher)}
         self.check()
 
     def check(self) -> None:
         """Raises if there is no next token, because the grammar is too costly or leads nowhere."""
-        if not self._mask(()):
-            raise grammar_error(self._matcher.get_error() or "it allows no token here", None)
+        if not self.mask(()):
+            raise grammar_error(self._places[()][0].get_error() or "it allows no token here", None)
 
     def mask(self, path: Path) -> bytes:
         """The tokens allowed after a path of allowed tokens. Empty if that cannot be worked out."""
-        mask = self._mask(path)
-        if self._matcher.is_error():
-            # An error is final, and one in a mere draft must not end the request.
-            self._restart()
-        return mask
-
-    def _restart(self) -> None:
-        transcript = self._transcript
-        self._matcher = self._make_matcher()
-        self._matcher.consume_tokens(transcript.tokens[transcript.prompt_length :])
-        # The matcher has consumed this many of the transcript's tokens, and then these.
-        self._committed, self._ahead = len(transcript.tokens), list[int]()
-
-    def _mask(self, path: Path) -> bytes:
         tokens = self._transcript.tokens
         if len(tokens) > self._committed:
-            self._move_to(tokens[self._committed :])
-            self._committed, self._ahead, self._masks = len(tokens), [], {}
-        if path not in self._masks:
-            self._move_to(path)
-            mask = self._matcher.compute_bitmask()
-            self._masks[path] = b"" if self._matcher.is_error() or not mask.strip(b"\0") else mask
-        return self._masks[path]
+            self._places = {(): self._place(tuple(tokens[self._committed :]))}
+            self._committed = len(tokens)
+        return self._place(path)[1]
 
-    def _move_to(self, path: Sequence[int]) -> None:
-        pairs = enumerate(zip(self._ahead, path, strict=False))
-        shared = next((at for at, (one, other) in pairs if one != other), min(len(self._ahead), len(path)))
-        if shared < len(self._ahead):
-            self._matcher.rollback(len(self._ahead) - shared)
-        if shared < len(path):
-            self._matcher.consume_tokens(list(path[shared:]))
-        self._ahead = list(path)
+    def _place(self, path: Path) -> tuple[LLMatcher, bytes]:
+        if path not in self._places:
+            matcher = self._place(path[:-1])[0].deep_copy()
+            matcher.consume_token(path[-1])
+            self._places[path] = _masked(matcher)
+        return self._places[path]
+
+
+def _masked(matcher: LLMatcher) -> tuple[LLMatcher, bytes]:
+    mask = matcher.compute_bitmask()
+    return matcher, b"" if matcher.is_error() or not mask.strip(b"\0") else mask

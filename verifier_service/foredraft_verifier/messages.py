@@ -1,7 +1,6 @@
 """Turns a router's messages into requests, and steps' results into messages."""
 
 from collections.abc import Callable
-from functools import partial
 
 from foredraft import rpc
 from foredraft.errors import FingerprintMismatchError, ForedraftError, InvalidRequestError
@@ -51,13 +50,13 @@ def read_request(
 
 
 def read_constraint(grammar: str, transcript: Transcript, runner: Model, grammars: Grammars) -> Constraint:
-    """It can take a while, so call it on a thread of its own."""
+    """It can take a while, so call it through `grammars.run`."""
     rules = transcript.rules
     # Either could leave no token to choose.
     if rules.min_tokens or rules.end_token_ids != runner.eos_token_ids:
         raise InvalidRequestError("a grammar needs the model's own end tokens, and no min_tokens")
     tokenizer = grammars.tokenizer(runner.config.vocab_size, runner.eos_token_ids)
-    return Constraint(partial(grammars.matcher, tokenizer, grammar), transcript)
+    return Constraint(grammars.matcher(tokenizer, grammar, transcript.cache_scope), transcript)
 
 
 def _logprobs(choice: Choice) -> generation_pb2.TokenLogprobs:

@@ -10,7 +10,7 @@ from foredraft.errors import ForedraftError, InvalidRequestError
 from foredraft.requests import Options, PriorityName, SpeculationMode, build_request
 from foredraft_proto.v1 import generation_pb2
 from foredraft_router.http.anthropic_answers import MessageShape, error_body
-from foredraft_router.http.dialect import Body, Fields, Json, Part, Shape, text_of, unsupported
+from foredraft_router.http.dialect import Body, Fields, Items, Json, Part, Shape, text_of, unsupported
 from foredraft_router.http.openai_requests import Schema
 
 _log = logging.getLogger(__name__)
@@ -25,13 +25,13 @@ class _Block(Part):
     name: str = ""
     input: Json = Field(default_factory=dict)
     tool_use_id: str = ""
-    content: str | list[Part] = ""
+    content: str | Items[Part] = ""
     is_error: bool = False
 
 
 class _Message(Fields):
     role: Literal["user", "assistant", "system"]
-    content: str | list[_Block]
+    content: str | Items[_Block]
 
     def to_messages(self, place: str) -> Iterator[Json]:
         blocks = [_Block(text=self.content)] if isinstance(self.content, str) else self.content
@@ -82,9 +82,9 @@ class _OutputConfig(Fields):
 
 class CountBody(Body):
     model: str = ""
-    messages: list[_Message]
-    system: str | list[_Block] = ""
-    tools: list[_Tool] = Field(default_factory=list)
+    messages: Items[_Message]
+    system: str | Items[_Block] = ""
+    tools: Items[_Tool] = Field(default_factory=list)
     tool_choice: _ToolChoice = _ToolChoice()
     thinking: _Thinking = _Thinking()
 
@@ -98,7 +98,9 @@ class CountBody(Body):
             messages += message.to_messages(f"messages.{index}")
         options = self._options()
         last = messages[-1] if messages else {}
-        options["continue_last"] = last.get("role") == "assistant" and not last["tool_calls"]
+        if last.get("role") == "assistant" and not last["tool_calls"]:
+            options["continue_last"] = bool(last["content"].strip())
+            messages = messages if options["continue_last"] else messages[:-1]
         return build_request(messages, options)
 
     def shape(self, start: generation_pb2.StreamStart) -> Shape:
@@ -135,7 +137,7 @@ class MessagesBody(CountBody):
     temperature: float | None = None
     top_k: int | None = None
     top_p: float | None = None
-    stop_sequences: list[str] | None = None
+    stop_sequences: Items[str] | None = None
     output_config: _OutputConfig = _OutputConfig()
     output_format: Schema | None = None
     seed: int | None = None

@@ -152,7 +152,7 @@ def create_app(router: Router) -> FastAPI:
     @app.post("/v1/messages/count_tokens")
     async def count_tokens(request: Request) -> Response:
         _, message = await _read(request, CountBody)
-        return _json({"input_tokens": len(await router.tokenize(message))})
+        return _json({"input_tokens": len(await router.tokenize(message, request.state.caller))})
 
     def describe_model() -> Json:
         """With the fields of both dialects, which share the route."""

@@ -4,10 +4,10 @@ import json
 import re
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator
-from typing import Any, ClassVar, Self
+from typing import Annotated, Any, ClassVar, Self, TypeVar
 
 import grpc
-from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from foredraft.errors import ForedraftError, InvalidRequestError
 from foredraft_proto.v1 import generation_pb2
@@ -15,6 +15,9 @@ from foredraft_router.generation import Generation
 from foredraft_router.limits import MAX_BODY_BYTES, MAX_MESSAGES, MAX_TOOLS, check_count, read_json_text
 
 Json = dict[str, Any]
+_Item = TypeVar("_Item")
+# A list whose check ends at the first bad item. An error for each of a million would take seconds.
+Items = Annotated[list[_Item], Field(fail_fast=True)]
 
 _HTTP_STATUS = {
     grpc.StatusCode.INVALID_ARGUMENT: 400,
@@ -27,7 +30,7 @@ _HTTP_STATUS = {
 }
 # How pydantic names an alternative of a union in an error's path.
 _ALTERNATIVE = re.compile(r"str|int|bool|_[A-Z]\w*|.*\[.*\]")
-_COUNTED = {"messages": MAX_MESSAGES, "tools": MAX_TOOLS}
+_COUNTED = {"messages": MAX_MESSAGES, "input": MAX_MESSAGES, "tools": MAX_TOOLS}
 
 
 def http_status(error: ForedraftError) -> int:
@@ -85,7 +88,7 @@ class Body(Fields):
         data = read_json_text("body", text, MAX_BODY_BYTES)
         for name, limit in _COUNTED.items():
             if isinstance(data, dict) and isinstance(data.get(name), list):
-                check_count(name, len(data[name]), limit, name)
+                check_count(name, len(data[name]), limit, "tools" if name == "tools" else "messages")
         try:
             return cls.model_validate(data)
         except ValidationError as error:

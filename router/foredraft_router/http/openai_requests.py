@@ -8,7 +8,7 @@ from foredraft.errors import ForedraftError, InvalidRequestError
 from foredraft.requests import Options, PriorityName, SpeculationMode, build_request
 from foredraft.rules import MAX_LOGPROBS
 from foredraft_proto.v1 import generation_pb2
-from foredraft_router.http.dialect import Body, Fields, Json, Part, Shape, text_of, unsupported
+from foredraft_router.http.dialect import Body, Fields, Items, Json, Part, Shape, text_of, unsupported
 from foredraft_router.http.openai_answers import ChatShape, CompletionShape, error_body
 
 # Values that ask for nothing, which some clients always send.
@@ -77,10 +77,10 @@ class _Typed(Fields):
 
 class _Message(_Strict):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | list[Part] = ""
+    content: str | Items[Part] = ""
     # Chat templates have no place for it.
     name: str = ""
-    tool_calls: list[_Typed] = Field(default_factory=list)
+    tool_calls: Items[_Typed] = Field(default_factory=list)
     tool_call_id: str = ""
     reasoning_content: str = ""
     reasoning: str = ""
@@ -129,15 +129,15 @@ class _OpenAiBody(Body, _Strict):
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
     logit_bias: dict[Annotated[str, Field(pattern=r"^-?[0-9]{1,10}$")], float] = Field(default_factory=dict)
-    stop: str | list[str] | None = None
-    stop_token_ids: list[int] | None = None
+    stop: str | Items[str] | None = None
+    stop_token_ids: Items[int] | None = None
     ignore_eos: bool | None = None
     speculation: SpeculationMode | None = None
     cache_salt: str | None = None
     priority: PriorityName | None = None
     response_format: _ResponseFormat | None = None
     regex: str | None = None
-    choice: list[str] | None = None
+    choice: Items[str] | None = None
 
     @staticmethod
     def error_body(error: ForedraftError) -> Json:
@@ -159,11 +159,11 @@ class _OpenAiBody(Body, _Strict):
 
 
 class ChatBody(_OpenAiBody):
-    messages: list[_Message]
+    messages: Items[_Message]
     max_completion_tokens: int | None = Field(None, ge=1)
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=MAX_LOGPROBS)
-    tools: list[_Typed] = Field(default_factory=list)
+    tools: Items[_Typed] = Field(default_factory=list)
     tool_choice: Literal["auto", "none", "required"] | _Typed = "auto"
     parallel_tool_calls: bool | None = None
     reasoning_effort: str | None = None
@@ -197,7 +197,7 @@ class ChatBody(_OpenAiBody):
 
 
 class CompletionBody(_OpenAiBody):
-    prompt: str | list[int] = Field(union_mode="left_to_right")
+    prompt: str | Items[int] = Field(union_mode="left_to_right")
     logprobs: int | None = None
     # Accepted because some clients send it to both routes.
     tool_choice: Literal["none"] = "none"

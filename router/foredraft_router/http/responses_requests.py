@@ -10,7 +10,7 @@ from pydantic import Field
 from foredraft.errors import ForedraftError, InvalidRequestError
 from foredraft.requests import Options, PriorityName, SpeculationMode, build_request
 from foredraft_proto.v1 import generation_pb2
-from foredraft_router.http.dialect import Body, Fields, Json, Part, Shape, text_of, unsupported
+from foredraft_router.http.dialect import Body, Fields, Items, Json, Part, Shape, text_of, unsupported
 from foredraft_router.http.openai_answers import error_body
 from foredraft_router.http.openai_requests import Schema
 from foredraft_router.http.responses_answers import ClientTool, ResponseShape
@@ -32,13 +32,13 @@ def _flat_name(namespace: str, name: str) -> str:
 class _Item(Fields):
     type: str = "message"
     role: Literal["system", "developer", "user", "assistant"] = "user"
-    content: str | list[Part] = ""
+    content: str | Items[Part] = ""
     call_id: str = ""
     namespace: str = ""
     name: str = ""
     arguments: str | Json = ""
     input: str = ""
-    output: str | list[Part] = ""
+    output: str | Items[Part] = ""
 
 
 class _Tool(Fields):
@@ -49,7 +49,7 @@ class _Tool(Fields):
     name: str = ""
     description: str = ""
     parameters: Json = Field(default_factory=dict)
-    tools: "list[_Tool]" = Field(default_factory=list)
+    tools: "Items[_Tool]" = Field(default_factory=list)
 
 
 class _Format(Schema):
@@ -68,9 +68,9 @@ class ResponsesBody(Body):
     CLAMPS: ClassVar[bool] = True
 
     model: str = ""
-    input: str | list[_Item]
+    input: str | Items[_Item]
     instructions: str = ""
-    tools: list[_Tool] = Field(default_factory=list)
+    tools: Items[_Tool] = Field(default_factory=list)
     tool_choice: Literal["auto", "none", "required"] | _Tool = "auto"
     parallel_tool_calls: bool = True
     text: _Text = _Text()
@@ -162,7 +162,7 @@ class ResponsesBody(Body):
         def assistant() -> Json:
             """One turn's reasoning, text and calls come as separate items."""
             if not messages or messages[-1]["role"] != "assistant":
-                messages.append({"role": "assistant", "content": "", "tool_calls": []})
+                messages.append({"role": "assistant", "content": [], "tool_calls": []})
             return messages[-1]
 
         for index, item in enumerate(
@@ -170,7 +170,7 @@ class ResponsesBody(Body):
         ):
             place = f"input.{index}"
             if item.type == "message" and item.role == "assistant":
-                assistant()["content"] += text_of(item.content, f"{place}.content")
+                assistant()["content"].append(text_of(item.content, f"{place}.content"))
             elif item.type == "message":
                 role = "user" if item.role == "user" else "system"
                 messages.append({"role": role, "content": text_of(item.content, f"{place}.content", "\n\n")})
@@ -192,4 +192,6 @@ class ResponsesBody(Body):
                 raise unsupported(f"{place}.type", item.type)
         if not messages:
             raise InvalidRequestError("input is empty", reason="EMPTY_PROMPT", field="input")
-        return messages
+        return [
+            one | {"content": "".join(one["content"])} if "tool_calls" in one else one for one in messages
+        ]

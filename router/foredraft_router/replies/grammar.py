@@ -1,14 +1,21 @@
 """Writes the grammar that an answer must follow, in llguidance's dialect of Lark."""
 
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from llguidance import regex_to_lark
 
 from foredraft.errors import InvalidRequestError
 from foredraft_proto.v1 import generation_pb2
-from foredraft_router.limits import MAX_ALTERNATIVES, MAX_SCHEMA_CHARACTERS, check_count, read_json_text
+from foredraft_router.limits import (
+    MAX_ALTERNATIVES,
+    MAX_REGEX_CHARACTERS,
+    MAX_SCHEMA_CHARACTERS,
+    MAX_SCHEMA_OBJECTS,
+    check_count,
+    read_json_text,
+)
 from foredraft_router.replies.formats import END_THINK, THINK, Reasoning, ReplyStyle, ToolFormat
 
 # Fixed white space leaves a model no room to stall in, and makes more tokens free drafts.
@@ -24,9 +31,20 @@ def _literal(text: str) -> str:
     return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f")
 
 
+def _objects(value: Any) -> Iterator[dict[str, Any]]:
+    if isinstance(value, dict):
+        yield value
+    for item in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():
+        yield from _objects(item)
+
+
 def _json(schema: Any, field: str, *, lenient: bool = False) -> str:
     if not isinstance(schema, dict):
         raise InvalidRequestError(f"{field} needs a JSON schema that is an object", field=field)
+    objects = list(_objects(schema))
+    check_count(field, len(objects), MAX_SCHEMA_OBJECTS, "objects")
+    patterns = sum(len(one["pattern"]) for one in objects if isinstance(one.get("pattern"), str))
+    check_count(field, patterns, MAX_REGEX_CHARACTERS, "characters of patterns")
     return "%json " + json.dumps(schema | {"x-guidance": _SPACING | {"lenient": lenient}})
 
 
@@ -38,8 +56,8 @@ def format_rule(output: generation_pb2.OutputFormat) -> tuple[str, str] | None:
         case "json_object" if output.json_object:
             return field, _json({"type": "object"}, field)
         case "regex":
-            check_count(field, len(output.regex), MAX_SCHEMA_CHARACTERS, "characters")
-            return field, f"/{regex_to_lark(output.regex)}/" if output.regex else '""'
+            check_count(field, len(output.regex), MAX_REGEX_CHARACTERS, "characters")
+            return field, f"/{regex_to_lark(output.regex, 'd')}/" if output.regex else '""'
         case "choice":
             texts = output.choice.texts
             check_count(field, len(texts), MAX_ALTERNATIVES, "texts")
@@ -71,7 +89,9 @@ def write_grammar(
         if control(END_THINK) is None:
             rules.append(f"thought[lazy]: /{_ANY_TEXT}{regex_to_lark(END_THINK)}/")
         else:
-            rules.append(f"thought: /{_ANY_TEXT}/ {marker(END_THINK)}")
+            # Spelled in ordinary tokens, the marker would end the reasoning for the parser alone.
+            rules.append(f"THOUGHT: /{_ANY_TEXT}/ & ~/{_ANY_TEXT}{regex_to_lark(END_THINK)}{_ANY_TEXT}/")
+            rules.append(f"thought: THOUGHT {marker(END_THINK)}")
         opening = r'thought "\n\n"'
         opening = opening if style.reasoning == Reasoning.BEGUN else f"({marker(THINK)} {opening})?"
     return "\n".join([f"start: {opening} ({' | '.join(bodies)})", *rules])

@@ -52,6 +52,10 @@ class ReplyParser:
     def is_reasoning(self) -> bool:
         return self._state == self._in_reasoning
 
+    @property
+    def awaits_text(self) -> bool:
+        return self._state in (self._in_reasoning, self._after_reasoning)
+
     def feed(self, text: str, *, final: bool = False) -> Delta:
         self._replay(text)
         if final:
@@ -76,7 +80,7 @@ class ReplyParser:
             self._delta.reasoning += self._space + self._held if self._held else ""
         elif self._state == self._in_call:
             self._say("" if self._announced else self._space + self._held + self._scanner.raw)
-        elif self._state != self._between_calls or not self.calls:
+        elif self._state != self._after_reasoning and (self._state != self._between_calls or not self.calls):
             self._say(self._space + self._held)
 
     def _say(self, text: str) -> None:
@@ -109,8 +113,13 @@ class ReplyParser:
             self._has_reasoning = True
 
     def _after_reasoning(self, character: str) -> None:
+        """Drops the blank line that follows it."""
         if character != "\n":
             self._go(self._at_start, again=character)
+        elif self._held:
+            self._go(self._at_start)
+        else:
+            self._held = character
 
     def _at_start(self, character: str) -> None:
         tools = self._style.tools

@@ -37,10 +37,23 @@ class ReplyPlanner:
             constrained_text=request.HasField("output_format"),
         )
 
-    def grammar(
-        self, request: generation_pb2.GenerateRequest, style: ReplyStyle, model: member_pb2.DescribeResponse
+    async def grammar(
+        self,
+        request: generation_pb2.GenerateRequest,
+        style: ReplyStyle,
+        model: member_pb2.DescribeResponse,
+        scope: bytes,
     ) -> str:
-        """Empty for none. It can take a while, so call it on a thread of its own."""
+        """Empty for none."""
+        return await self._grammars.run(lambda: self._write(request, style, model, scope))
+
+    def _write(
+        self,
+        request: generation_pb2.GenerateRequest,
+        style: ReplyStyle,
+        model: member_pb2.DescribeResponse,
+        scope: bytes,
+    ) -> str:
         chat, stopping = request.chat, request.stopping
         field, text_rule = format_rule(request.output_format) or ("tools", None)
         if requires_calls(chat):
@@ -60,5 +73,5 @@ class ReplyPlanner:
 
         tools = [tool for tool in offered_tools(chat) if chat.tool_name in ("", tool.name)]
         grammar = write_grammar(style, text_rule, tools, control)
-        self._grammars.matcher(tokenizer, grammar, field)
+        self._grammars.matcher(tokenizer, grammar, scope, field)
         return grammar
