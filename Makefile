@@ -3,8 +3,8 @@ MODEL ?= HuggingFaceTB/SmolLM2-1.7B-Instruct
 DRAFT ?= HuggingFaceTB/SmolLM2-135M-Instruct
 BIN := .venv/bin
 # Many tests mostly wait for other processes, so files run side by side.
-JOBS ?= 3
-PYTEST := $(BIN)/pytest -n $(JOBS) --dist loadfile
+JOBS ?= 4
+PYTEST := $(BIN)/pytest -n $(JOBS) --dist loadfile --no-loadscope-reorder
 
 .PHONY: install run test test-full lint
 
