@@ -35,6 +35,7 @@ def assert_serves(venv, target, draft):
         assert done.returncode == 0, done.stderr
 
 
+@pytest.mark.full
 @pytest.mark.timeout(900)
 def test_a_wheel_built_from_the_source_archive_serves(target, draft, tmp_path):
     call(sys.executable, "-m", "build", ROOT, "--outdir", tmp_path)
