@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from dataclasses import replace
+from functools import partial
 
 from foredraft import rpc
 from foredraft.errors import (
@@ -59,6 +60,7 @@ class Router:
         self._running_by_tenant: Counter[str] = Counter()
         self._fleet = fleet
         self._encoder = encoder
+        self._grammars = grammars
         self._planner = ReplyPlanner(encoder, grammars)
         self._token_text = TokenText(encoder.tokenizer)
         self._request_seconds = request_seconds
@@ -139,7 +141,9 @@ class Router:
         style, grammar = self._planner.style(request, prompt), ""
         if request.HasField("output_format") or requires_calls(request.chat):
             model = self.members.ready_verifiers()[0].description
-            grammar = await self._planner.grammar(request, style, model, tenant.name.encode())
+            grammar = await self._grammars.run(
+                partial(self._planner.grammar, request, style, model, tenant.name.encode())
+            )
         return prompt, style, grammar
 
     def _place(

@@ -37,23 +37,14 @@ class ReplyPlanner:
             constrained_text=request.HasField("output_format"),
         )
 
-    async def grammar(
+    def grammar(
         self,
         request: generation_pb2.GenerateRequest,
         style: ReplyStyle,
         model: member_pb2.DescribeResponse,
         scope: bytes,
     ) -> str:
-        """Empty for none."""
-        return await self._grammars.run(lambda: self._write(request, style, model, scope))
-
-    def _write(
-        self,
-        request: generation_pb2.GenerateRequest,
-        style: ReplyStyle,
-        model: member_pb2.DescribeResponse,
-        scope: bytes,
-    ) -> str:
+        """Empty for none. It can take a while, so call it through `Grammars.run`."""
         chat, stopping = request.chat, request.stopping
         field, text_rule = format_rule(request.output_format) or ("tools", None)
         if requires_calls(chat):
