@@ -124,7 +124,8 @@ class Scheduler:
         self._metrics.preemptions.inc()
 
     def _next_in_line(self) -> Request | None:
-        if not self._waiting:
+        # A batch that is full of interactive requests has no place to give.
+        if not self._waiting or (len(self.running) >= self._max_running and not self.running[-1].batch):
             return None
         # One call's choices take half of the places at most, so that they cannot shut others out.
         places = Counter(request.call_id for request in self.running if request.call_id)
