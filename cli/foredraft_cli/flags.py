@@ -7,6 +7,9 @@ from typing import Annotated
 
 import typer
 
+from foredraft.errors import SetupError
+from foredraft_engine import kv_budget
+
 HOST = "127.0.0.1"
 PORT = 50051
 HTTP_PORT = 8000
@@ -61,6 +64,12 @@ def _check_optional_address(address: str | None) -> str | None:
     return None if address is None else check_address(address)
 
 
+def read_budget(tokens: int | None, statistics: Path | None) -> kv_budget.KvBudget | None:
+    if statistics and not tokens:
+        raise SetupError("--kv-statistics needs --kv-budget")
+    return kv_budget.KvBudget(tokens, str(statistics) if statistics else None) if tokens else None
+
+
 def draft_backend(backend: BackendName | None, draft_device: str | None) -> BackendName | None:
     """A draft model on a device of its own takes that device's back end."""
     return None if draft_device and backend != BackendName.reference else backend
@@ -92,6 +101,26 @@ DraftTokens = Annotated[
     typer.Option(min=0, max=64, help="Always verify this many draft tokens. Default: chosen at every step."),
 ]
 DraftWeights = Annotated[Weights, typer.Option(help="How the draft model's weights are held.")]
+ServedWeights = Annotated[
+    Weights,
+    typer.Option(help="`int8` quantises the served model's weights at load time. It changes the text."),
+]
+KvCacheDtype = Annotated[
+    Weights, typer.Option(help="How a verifier holds keys and values. `int8` changes the text.")
+]
+KvBudget = Annotated[
+    int | None,
+    typer.Option(min=1, help="The tokens of a request whose keys and values are kept. It changes the text."),
+]
+KvStatistics = Annotated[
+    Path | None,
+    typer.Option(
+        exists=True,
+        dir_okay=False,
+        resolve_path=True,
+        help="From `foredraft calibrate`, to choose those tokens. Default: the first and the latest.",
+    ),
+]
 Backend = Annotated[
     BackendName | None,
     typer.Option(help="`reference` is plain torch: slow, and not exact. Default: the device's own."),

@@ -14,6 +14,8 @@ from foredraft_engine.backends.choice import BackendChoice
 from foredraft_engine.backends.factory import DEFAULT_KV_BYTES, MAX_RUNNING, count_blocks, create_backend
 from foredraft_engine.checkpoint import Progress
 from foredraft_engine.config import ModelConfig
+from foredraft_engine.feature_spec import FeatureSpec
+from foredraft_engine.kv_budget import KvBudget
 from foredraft_engine.machine import count_cores
 from foredraft_engine.runner import Model, Runner
 from foredraft_kv import BLOCK_SIZE
@@ -44,6 +46,10 @@ class Compute:
     tp: int = 1
     ray: str | None = None
     insecure: bool = False
+    # These three are for the served model alone.
+    kv_dtype: Weights = Weights.bfloat16
+    budget: KvBudget | None = None
+    features: FeatureSpec | None = None
 
 
 def _progress_logger() -> Progress:
@@ -68,9 +74,9 @@ def choose_backend(compute: Compute) -> BackendChoice:
     if device != "cpu" and backend not in (None, BackendName.cuda):
         raise SetupError(f"--backend {backend} runs on the CPU, not on --device {device}")
     name = backend or (BackendName.cpu if device == "cpu" else BackendName.cuda)
-    int8 = name == BackendName.cpu and compute.weights == Weights.int8
+    int8, kv_int8 = compute.weights == Weights.int8, compute.kv_dtype == Weights.int8
     return BackendChoice(
-        name.value, device, compute.threads or count_cores(), compute.kernels, int8, compute.exact
+        name.value, device, compute.threads or count_cores(), compute.kernels, int8, compute.exact, kv_int8
     )
 
 
@@ -110,6 +116,8 @@ def plan_ranks(folder: Path, compute: Compute) -> Plan:
         compute.kv_cache_tokens,
         compute.ray,
         compute.insecure,
+        compute.features,
+        compute.budget,
     )
     if compute.ray:
         plan.check_nodes([compute.ray.rpartition(":")[0]])
@@ -124,21 +132,31 @@ def _log_cache(model: Model) -> None:
 def _load_here(folder: Path, compute: Compute, *, draft: bool = False) -> Runner:
     choice, config = choose_backend(compute), ModelConfig.read(folder)
     backend = create_backend(choice)
-    blocks = count_blocks(config, choice, compute.kv_cache_tokens)
+    blocks = count_blocks(config, choice, compute.kv_cache_tokens, features=compute.features)
     if draft and choice.on_gpu and not compute.kv_cache_tokens:
         # A draft model loads first, and must leave a shared GPU's memory to the served model.
         blocks = min(blocks, DEFAULT_KV_BYTES // (BLOCK_SIZE * config.kv_bytes_per_token))
-    runner = Runner(folder, backend, blocks, _progress_logger())
+    runner = Runner(
+        folder, backend, blocks, _progress_logger(), features=compute.features, budget=compute.budget
+    )
     _log.info("loaded on %s, %d threads", backend.identity, choice.threads)
     _log_cache(runner)
     return runner
 
 
-def load_runner(folder: Path, compute: Compute) -> Runner:
-    """Loads a draft model, whole and into this process, whatever the served model's ranks."""
+def for_drafter(compute: Compute) -> Compute:
+    """Leaves out what concerns only the served model."""
     backend = draft_backend(compute.backend, compute.draft_device)
     device = compute.draft_device or compute.device
-    return _load_here(folder, replace(compute, backend=backend, device=device), draft=True)
+    own = replace(
+        compute, backend=backend, device=device, kv_dtype=Weights.bfloat16, budget=None, features=None
+    )
+    return own if choose_backend(own).name == BackendName.cpu else replace(own, weights=Weights.bfloat16)
+
+
+def load_runner(folder: Path, compute: Compute) -> Runner:
+    """Loads a draft model, whole and into this process, whatever the served model's ranks."""
+    return _load_here(folder, for_drafter(compute), draft=True)
 
 
 @contextmanager

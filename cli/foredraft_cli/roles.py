@@ -156,6 +156,10 @@ def verifier(
     max_requests: flags.MaxRequests = flags.MAX_REQUESTS,
     step_tokens: flags.StepTokens = None,
     draft_tokens: flags.DraftTokens = None,
+    weights: flags.ServedWeights = Weights.bfloat16,
+    kv_cache_dtype: flags.KvCacheDtype = Weights.bfloat16,
+    kv_budget: flags.KvBudget = None,
+    kv_statistics: flags.KvStatistics = None,
     draft_weights: flags.DraftWeights = Weights.int8,
     threads: flags.Threads = None,
     kv_cache_tokens: flags.KvCacheTokens = None,
@@ -188,11 +192,14 @@ def verifier(
         kernels,
         threads,
         kv_cache_tokens,
+        weights,
         device=device,
         draft_device=draft_device,
         exact=not no_exact,
         tp=tp,
         ray=ray,
+        kv_dtype=kv_cache_dtype,
+        budget=flags.read_budget(kv_budget, kv_statistics),
     )
     run(
         run_verifier(

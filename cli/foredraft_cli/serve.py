@@ -83,6 +83,10 @@ def serve(
     request_timeout: flags.RequestTimeout = flags.REQUEST_TIMEOUT,
     step_tokens: flags.StepTokens = None,
     draft_tokens: flags.DraftTokens = None,
+    weights: flags.ServedWeights = Weights.bfloat16,
+    kv_cache_dtype: flags.KvCacheDtype = Weights.bfloat16,
+    kv_budget: flags.KvBudget = None,
+    kv_statistics: flags.KvStatistics = None,
     draft_weights: flags.DraftWeights = Weights.int8,
     threads: flags.Threads = None,
     kv_cache_tokens: flags.KvCacheTokens = None,
@@ -99,6 +103,7 @@ def serve(
     if not draft and (draft_revision or draft_device):
         raise SetupError("--draft-revision and --draft-device need --draft")
     redis_settings(redis, secret_file, deployment)
+    flags.read_budget(kv_budget, kv_statistics)
     remote = draft is not None and placement == Placement.remote
     if drafters and not remote:
         raise SetupError("--drafters needs --draft, with --placement remote")
@@ -151,6 +156,10 @@ def serve(
         "served-name": served_name or model,
         "step-tokens": step_tokens,
         "draft-tokens": draft_tokens,
+        "weights": weights,
+        "kv-cache-dtype": kv_cache_dtype,
+        "kv-budget": kv_budget,
+        "kv-statistics": kv_statistics,
         "draft": None if remote else draft_folder,
         "draft-device": None if remote else draft_device,
         "max-requests": max_requests,

@@ -42,18 +42,26 @@ class Checkpoint:
         self._total_bytes = sum(path.stat().st_size for path in paths)
         self._hash = hashlib.sha256()
 
+    def __contains__(self, name: str) -> bool:
+        return name in self._paths
+
     def read(
-        self, name: str, *shape: int, rows: range | None = None, columns: range | None = None
+        self,
+        name: str,
+        *shape: int,
+        rows: range | None = None,
+        columns: range | None = None,
+        dtypes: tuple[str, ...] = _DTYPES,
     ) -> torch.Tensor:
         if name not in self._paths:
             raise SetupError(f"the weights in {self._folder} lack {name}")
         # Opened afresh each time: a mapping that lived on would keep every page read in this process.
         with safe_open(self._paths[name], "pt") as file:
             stored = file.get_slice(name)
-            if tuple(stored.get_shape()) != shape or stored.get_dtype() not in _DTYPES:
+            if tuple(stored.get_shape()) != shape or stored.get_dtype() not in dtypes:
                 raise SetupError(
                     f"{name} in {self._folder} is {stored.get_dtype()} of shape {tuple(stored.get_shape())}, "
-                    f"and config.json calls for {' or '.join(_DTYPES)} of shape {shape}"
+                    f"and config.json calls for {' or '.join(dtypes)} of shape {shape}"
                 )
             # This maps the file, so only the part that is used gets read.
             whole: torch.Tensor = file.get_tensor(name)

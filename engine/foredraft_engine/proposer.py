@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Protocol, Self
 
+import torch
+
 from foredraft_engine.sampling import Transcript
 from foredraft_proto.internal import drafter_pb2
 
@@ -52,6 +54,17 @@ class Draft:
         return cls(list(message.token_ids), list(message.parents), list(message.confidences))
 
 
+class Features(Protocol):
+    """The target's features of a request's tokens, for the duration of the call that they come with."""
+
+    @property
+    def count(self) -> int:
+        """How many of the first tokens have one. While a request decodes, all but the last do."""
+
+    def read(self, start: int, stop: int) -> torch.Tensor:
+        """Returns bfloat16 `[token, width]`, on any device. A proposer reads each token once, in order."""
+
+
 @dataclass(frozen=True, slots=True)
 class DraftRequest:
     """Asks for a draft of what follows a transcript.
@@ -62,6 +75,7 @@ class DraftRequest:
         drafter: The address of the drafter that the router chose, if any.
         hint: A chain that another proposer expects, with calibrated confidences.
         kv_source: The address of a drafter that may have more of the prefix, if any.
+        features: Set if the verifier keeps features for its drafter.
     """
 
     id: int
@@ -71,6 +85,7 @@ class DraftRequest:
     hint: Draft = field(default_factory=Draft)
     kv_source: str = ""
     traceparent: str = ""
+    features: Features | None = None
 
 
 @dataclass(frozen=True, slots=True)

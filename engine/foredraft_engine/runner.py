@@ -14,10 +14,13 @@ from foredraft.model_files import read_eos_token_ids, tokenizer_hash
 from foredraft_engine.backends.interface import Backend, Collect, QueueingBackend, Ranks
 from foredraft_engine.checkpoint import Checkpoint, Progress
 from foredraft_engine.config import ModelConfig
+from foredraft_engine.feature_spec import FeatureSpec
+from foredraft_engine.feature_store import FeatureStore, Fusion
+from foredraft_engine.kv_budget import KvBudget
 from foredraft_engine.machine import return_freed_memory
 from foredraft_engine.models.decoder import Decoder
 from foredraft_engine.sampling import NOISE_VERSION, Choice, Draw
-from foredraft_engine.step import Segment
+from foredraft_engine.step import Segment, slots_of
 from foredraft_kv import BLOCK_SIZE
 from foredraft_kv.storage import BlockStorage
 
@@ -32,6 +35,8 @@ class Model(Protocol):
     eos_token_ids: frozenset[int]
     fingerprint: str
     on_gpu: bool
+    features: FeatureSpec | None
+    budget: KvBudget | None
 
     @property
     def storage(self) -> BlockStorage: ...
@@ -42,6 +47,9 @@ class Model(Protocol):
         """Like `execute`, but on a GPU it returns before the step ends. Calls take effect in their order."""
 
     def keep_nodes(self, blocks: Sequence[int], start: int, nodes: Sequence[int]) -> None: ...
+
+    def read_features(self, blocks: Sequence[int], start: int, stop: int) -> torch.Tensor:
+        """With `features`, returns those of a sequence's slots: a new bfloat16 `[slot, width]`."""
 
     def problem(self) -> str:
         """Why it will never run a step again, or empty. Any thread may call it, and it does not block."""
@@ -64,6 +72,9 @@ class Runner:
         blocks: int,
         progress: Progress | None = None,
         ranks: Ranks | None = None,
+        *,
+        features: FeatureSpec | None = None,
+        budget: KvBudget | None = None,
     ) -> None:
         self.config = ModelConfig.read(folder)
         self.blocks = blocks
@@ -72,11 +83,12 @@ class Runner:
         self.eos_token_ids = read_end_tokens(folder, self.config)
         checkpoint = Checkpoint(folder, progress)
         shard = self.config.shard(ranks.rank, ranks.size) if ranks else self.config.shard()
-        model = Decoder(self.config, shard, checkpoint, backend)
+        model = Decoder(self.config, shard, checkpoint, backend, features.layers if features else ())
+        self.features = features
+        self.budget = budget
         self._backend = backend
         self.executable = backend.compile(model.forward, self.config.narrowed(shard), blocks, ranks)
         self.on_gpu = self.executable.device.type == "cuda"
-        return_freed_memory()
         identity = {
             "weights": checkpoint.digest,
             "config": asdict(self.config),
@@ -87,28 +99,43 @@ class Runner:
             "noise": NOISE_VERSION,
             "grammars": version("llguidance"),
         }
+        self._store = None
+        if features:
+            fusion = Fusion(features, self.config.hidden_size, backend)
+            self._store = FeatureStore(self.executable, fusion, features.width, blocks)
+            # They change no text, but they are part of every block.
+            identity["features"] = fusion.identity
+        return_freed_memory()
         self.fingerprint = hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()[:32]
 
     @property
     def storage(self) -> BlockStorage:
-        return self.executable
+        return self._store or self.executable
 
     def problem(self) -> str:
         return ""
 
     def forward(self, segments: Sequence[Segment]) -> torch.Tensor:
         """Returns logits for the segments' outputs, in order, valid until the next call."""
-        return self.executable.run(segments)
+        logits = self.executable.run(segments)
+        if self._store:
+            self._store.record(segments)
+        return logits
+
+    def read_features(self, blocks: Sequence[int], start: int, stop: int) -> torch.Tensor:
+        assert self._store, "this model keeps no features"
+        return self._store.read(blocks, start, stop)
 
     def keep_nodes(self, blocks: Sequence[int], start: int, nodes: Sequence[int]) -> None:
         """Closes up some nodes of a stored tree, given in rising order, so that they follow `start`."""
-
-        def slot(at: int) -> int:
-            return blocks[at // BLOCK_SIZE] * BLOCK_SIZE + at % BLOCK_SIZE
-
+        if not nodes or nodes[-1] == len(nodes) - 1:
+            return
+        slots = slots_of(blocks, start, start + nodes[-1] + 1)
         for place, node in enumerate(nodes):
             if place != node:
-                self.executable.copy_slot(slot(start + node), slot(start + place))
+                self.executable.copy_slot(slots[node], slots[place])
+        if self._store:
+            self._store.move([slots[node] for node in nodes], slots[: len(nodes)])
 
     def execute(self, segments: Sequence[Segment], draws: Sequence[Draw]) -> list[Choice]:
         return self._backend.sample(self.forward(segments), draws)

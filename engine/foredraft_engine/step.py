@@ -3,6 +3,13 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from foredraft_kv import BLOCK_SIZE
+
+
+def slots_of(blocks: Sequence[int], start: int, stop: int) -> list[int]:
+    """Where a sequence's slots from `start` to `stop` lie in the whole cache."""
+    return [blocks[at // BLOCK_SIZE] * BLOCK_SIZE + at % BLOCK_SIZE for at in range(start, stop)]
+
 
 @dataclass(frozen=True, slots=True)
 class Segment:
@@ -24,3 +31,7 @@ class Segment:
     position: int
     outputs: int
     parents: Sequence[int] = ()
+
+    def row_slots(self) -> list[int]:
+        stop = self.start + len(self.parents or self.tokens)
+        return slots_of(self.blocks, stop - len(self.tokens), stop)

@@ -6,7 +6,15 @@ import torch
 
 from foredraft.errors import SetupError
 from foredraft_cli.flags import BackendName, Weights
-from foredraft_cli.loading import Compute, choose_backend, choose_batch, load_runner, load_target, plan_ranks
+from foredraft_cli.loading import (
+    Compute,
+    choose_backend,
+    choose_batch,
+    for_drafter,
+    load_runner,
+    load_target,
+    plan_ranks,
+)
 from foredraft_engine.backends import factory
 from foredraft_engine.backends.choice import BackendChoice
 from foredraft_engine.config import ModelConfig
@@ -39,7 +47,7 @@ def pretend_gpus(monkeypatch):
 )
 def test_back_end_and_device_follow_each_other(pretend_gpus, gpus, backend, device, chosen):
     pretend_gpus(gpus)
-    choice = choose_backend(compute(backend, device=device, weights=Weights.int8))
+    choice = choose_backend(for_drafter(compute(backend, device=device, weights=Weights.int8)))
     assert (choice.name, choice.device, choice.int8) == chosen
 
 

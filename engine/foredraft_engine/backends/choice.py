@@ -5,7 +5,10 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class BackendChoice:
-    """`name` is `cpu`, `cuda` or `reference`, and `device` is torch's name for one."""
+    """`name` is `cpu`, `cuda` or `reference`, and `device` is torch's name for one.
+
+    With `int8`, weights that arrive as floats are quantised. With `kv_int8`, keys and values are.
+    """
 
     name: str
     device: str = "cpu"
@@ -13,6 +16,7 @@ class BackendChoice:
     kernels: str | None = None
     int8: bool = False
     exact: bool = True
+    kv_int8: bool = False
 
     @property
     def on_gpu(self) -> bool:

@@ -11,6 +11,7 @@ from foredraft_engine.backends.cpu.backend import CpuBackend
 from foredraft_engine.backends.interface import Backend
 from foredraft_engine.backends.reference.backend import ReferenceBackend
 from foredraft_engine.config import ModelConfig
+from foredraft_engine.feature_spec import FeatureSpec
 from foredraft_engine.machine import memory_bytes
 from foredraft_kv import BLOCK_SIZE, blocks_for
 
@@ -42,7 +43,13 @@ def create_backend(choice: BackendChoice) -> Backend[Any]:
 
 
 def count_blocks(
-    config: ModelConfig, choice: BackendChoice, tokens: int | None, *, ranks: int = 1, ranks_here: int = 1
+    config: ModelConfig,
+    choice: BackendChoice,
+    tokens: int | None,
+    *,
+    ranks: int = 1,
+    ranks_here: int = 1,
+    features: FeatureSpec | None = None,
 ) -> int:
     """Call it after `create_backend`, before loading. `ranks_here` of the `ranks` share this machine."""
     if choice.on_gpu:
@@ -53,6 +60,7 @@ def count_blocks(
     widening = 2 if choice.name == "reference" else 0.5 if choice.int8 else 1
     weights = int(config.weight_bytes(ranks) * widening) * ranks_here
     token_bytes = config.narrowed(config.shard(0, ranks)).kv_bytes_per_token * ranks_here
+    token_bytes += features.bytes_per_token if features else 0
     if weights + BLOCK_SIZE * token_bytes > memory:
         raise SetupError(
             f"the model does not fit: its weights need {weights / 1e9:.1f} GB on this machine, and there are "

@@ -1,8 +1,10 @@
 """What a back end provides. `Matrix` and `Rows` are its own types, opaque to models.
 
 Weights arrive on the CPU: matrices in the checkpoint's dtype (bfloat16, float16 or float32), for the back end
-to convert, and norms in float32. The KV cache is bfloat16. The residual, the ranks' partial results and the
+to convert, or already `Quantised`; and norms in float32. The residual, the ranks' partial results and the
 logits are float32. Other rows may be as narrow as bfloat16.
+
+The KV cache is bfloat16, or int8 with scales that never span tokens or heads.
 """
 
 from collections.abc import Callable, Sequence
@@ -12,6 +14,7 @@ from typing import Any, Protocol, TypeVar, runtime_checkable
 import torch
 
 from foredraft_engine.config import ModelConfig
+from foredraft_engine.quantised import Weight
 from foredraft_engine.sampling import Choice, Draw
 from foredraft_engine.step import Segment
 from foredraft_kv.storage import BlockStorage
@@ -79,6 +82,9 @@ class Operations(Protocol[Operand, Rows]):
         It may overwrite `qkv`.
         """
 
+    def tap(self, rows: Rows) -> None:
+        """Keeps a copy of the rows as they are now, for `Executable.taps`. It precedes `select_outputs`."""
+
     def select_outputs(self, rows: Rows) -> Rows:
         """Keeps the rows whose logits are wanted."""
 
@@ -95,7 +101,22 @@ class Executable(BlockStorage, Protocol):
     def run(self, segments: Sequence[Segment]) -> torch.Tensor:
         """Returns float32 logits, one row for each output, valid until the next run."""
 
+    def taps(self) -> list[torch.Tensor]:
+        """Returns float32 `[row, width]` on `device` for each tap of the last run, valid until the next."""
+
     def copy_slot(self, source: int, target: int) -> None: ...
+
+    def read_keys(self, layer: int, blocks: Sequence[int], count: int) -> torch.Tensor:
+        """Returns a sequence's first keys as attention reads them: float32 `[kv head, count, head_dim]`."""
+
+    def gather_slots(
+        self, layer: int, source: Sequence[int], kept: torch.Tensor, target: Sequence[int]
+    ) -> None:
+        """Copies slot `kept[head, i]` of the `source` blocks to slot `i` of the `target` blocks, bit for bit.
+
+        `kept` is int64 `[kv head, count]` on `device`, rising in each row. The two lists may have blocks in
+        common, at the same places.
+        """
 
     def read_slot(self, slot: int) -> torch.Tensor:
         """Returns bfloat16 `[layer, kv head, key or value, head_dim]`."""
@@ -106,10 +127,16 @@ class Backend(Protocol[Matrix]):
     def identity(self) -> str:
         """Everything about this back end that can change a bit of its results."""
 
-    def matrix(self, weight: torch.Tensor, bias: torch.Tensor | None = None) -> Matrix:
+    @property
+    def device(self) -> torch.device: ...
+
+    def matrix(self, weight: Weight, bias: torch.Tensor | None = None) -> Matrix:
         """Takes `[outputs, inputs]` and `[outputs]`."""
 
-    def gated_matrix(self, gate: torch.Tensor, up: torch.Tensor) -> Matrix: ...
+    def gated_matrix(self, gate: Weight, up: Weight) -> Matrix: ...
+
+    def multiply(self, rows: torch.Tensor, matrix: Matrix) -> torch.Tensor:
+        """`linear` outside any step: float32 `[row, inputs]` on the device in, a new such tensor out."""
 
     def compile(
         self, forward: Forward[Matrix], config: ModelConfig, blocks: int, ranks: Ranks | None = None

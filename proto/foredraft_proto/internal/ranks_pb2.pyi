@@ -29,6 +29,7 @@ class RankCommand(_message.Message):
     STEP_FIELD_NUMBER: _builtins.int
     READ_BLOCKS_FIELD_NUMBER: _builtins.int
     WRITE_BLOCKS_FIELD_NUMBER: _builtins.int
+    READ_FEATURES_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def keep_nodes(self) -> _containers.RepeatedCompositeFieldContainer[Global___KeepNodes]:
         """Carried out first, in order."""
@@ -45,6 +46,10 @@ class RankCommand(_message.Message):
     def write_blocks(self) -> Global___BlockList:
         """Followed by the rank's shard of these blocks."""
 
+    @_builtins.property
+    def read_features(self) -> Global___SlotRange:
+        """Rank 0, which alone keeps features, answers with those of these slots."""
+
     def __init__(
         self,
         *,
@@ -52,16 +57,49 @@ class RankCommand(_message.Message):
         step: Global___RankStep | None = ...,
         read_blocks: Global___BlockList | None = ...,
         write_blocks: Global___BlockList | None = ...,
+        read_features: Global___SlotRange | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["action", b"action", "read_blocks", b"read_blocks", "step", b"step", "write_blocks", b"write_blocks"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["action", b"action", "read_blocks", b"read_blocks", "read_features", b"read_features", "step", b"step", "write_blocks", b"write_blocks"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["action", b"action", "keep_nodes", b"keep_nodes", "read_blocks", b"read_blocks", "step", b"step", "write_blocks", b"write_blocks"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["action", b"action", "keep_nodes", b"keep_nodes", "read_blocks", b"read_blocks", "read_features", b"read_features", "step", b"step", "write_blocks", b"write_blocks"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_action: _TypeAlias = _typing.Literal["step", "read_blocks", "write_blocks"]  # noqa: Y015
+    _WhichOneofReturnType_action: _TypeAlias = _typing.Literal["step", "read_blocks", "write_blocks", "read_features"]  # noqa: Y015
     _WhichOneofArgType_action: _TypeAlias = _typing.Literal["action", b"action"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_action) -> _WhichOneofReturnType_action | None: ...
 
 Global___RankCommand: _TypeAlias = RankCommand  # noqa: Y015
+
+@_typing.final
+class SlotRange(_message.Message):
+    """Some consecutive slots of a sequence."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    BLOCKS_FIELD_NUMBER: _builtins.int
+    START_FIELD_NUMBER: _builtins.int
+    STOP_FIELD_NUMBER: _builtins.int
+    start: _builtins.int
+    """The first, counted in those blocks."""
+    stop: _builtins.int
+    """The one after the last."""
+    @_builtins.property
+    def blocks(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """The blocks that hold them."""
+
+    def __init__(
+        self,
+        *,
+        blocks: _abc.Iterable[_builtins.int] | None = ...,
+        start: _builtins.int = ...,
+        stop: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["blocks", b"blocks", "start", b"start", "stop", b"stop"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___SlotRange: _TypeAlias = SlotRange  # noqa: Y015
 
 @_typing.final
 class KeepNodes(_message.Message):

@@ -16,9 +16,9 @@ from foredraft_engine.config import ModelConfig
 from foredraft_engine.runner import read_end_tokens
 from foredraft_engine.sampling import Choice, Draw
 from foredraft_engine.step import Segment
-from foredraft_kv import BLOCK_SIZE
+from foredraft_kv import BLOCK_SIZE, blocks_for
 from foredraft_kv.storage import BlockStorage
-from foredraft_proto.internal.ranks_pb2 import BlockList, KeepNodes, RankCommand, RankStep
+from foredraft_proto.internal.ranks_pb2 import BlockList, KeepNodes, RankCommand, RankStep, SlotRange
 from foredraft_verifier.ranks import wire
 from foredraft_verifier.ranks.courier import Courier
 from foredraft_verifier.ranks.launch import Launch
@@ -34,7 +34,9 @@ class ParallelModel:
 
     device = torch.device("cpu")
 
-    def __init__(self, folder: Path, launch: Launch, courier: Courier) -> None:
+    def __init__(self, plan: Plan, launch: Launch, courier: Courier) -> None:
+        folder = Path(plan.folder)
+        self.features, self.budget = plan.features, plan.budget
         self.config = ModelConfig.read(folder)
         self.tokenizer_hash = tokenizer_hash(folder)
         self.eos_token_ids = read_end_tokens(folder, self.config)
@@ -93,6 +95,21 @@ class ParallelModel:
                 KeepNodes(blocks=blocks[first : last + 1], start=start % BLOCK_SIZE, nodes=nodes)
             )
 
+    def read_features(self, blocks: Sequence[int], start: int, stop: int) -> torch.Tensor:
+        assert self.features, "this model keeps no features"
+        skipped = start // BLOCK_SIZE
+        offset = skipped * BLOCK_SIZE
+        slots = SlotRange(blocks=blocks[skipped : blocks_for(stop)], start=start - offset, stop=stop - offset)
+        features = torch.empty(stop - start, self.features.width, dtype=torch.bfloat16)
+
+        def exchange() -> None:
+            self._send(RankCommand(read_features=slots))
+            self._link.receive_tensors({0: features.view(torch.uint8)})
+
+        if start < stop:
+            self._courier.call(exchange)
+        return features
+
     def read_blocks(self, blocks: Sequence[int]) -> torch.Tensor:
         data = torch.empty(len(blocks), self.block_bytes, dtype=torch.uint8)
         for piece in self._pieces(blocks):
@@ -136,11 +153,10 @@ class ParallelModel:
 @contextmanager
 def start_ranks(plan: Plan, progress: Progress | None = None) -> Iterator[ParallelModel]:
     """Runs a model on ranks for as long as the context lasts."""
-    folder = Path(plan.folder)
-    ModelConfig.read(folder).check_ranks(plan.size)
+    ModelConfig.read(Path(plan.folder)).check_ranks(plan.size)
     with ExitStack() as stack:
         launch = stack.enter_context(closing(Launch(plan, progress)))
         courier = stack.enter_context(closing(Courier(launch)))
         # First of all, so that the courier is not left waiting for a rank.
         stack.callback(launch.fail, "the ranks were shut down")
-        yield ParallelModel(folder, launch, courier)
+        yield ParallelModel(plan, launch, courier)

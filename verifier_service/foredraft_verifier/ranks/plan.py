@@ -8,6 +8,8 @@ from typing import Self
 
 from foredraft.errors import SetupError
 from foredraft_engine.backends.choice import BackendChoice
+from foredraft_engine.feature_spec import FeatureSpec
+from foredraft_engine.kv_budget import KvBudget
 
 # How often the driver asks the ranks whether they live, and then tells the verifier.
 BEAT_SECONDS = 0.5
@@ -30,6 +32,7 @@ class Plan:
         threads: For all ranks together. By default the ranks on a machine share its cores.
         ray_address: Of an existing cluster's head. Without it the driver starts a private Ray.
         insecure: Whether that cluster's nodes may lie beyond loopback.
+        features: What rank 0 keeps for a drafter.
     """
 
     folder: str
@@ -39,6 +42,8 @@ class Plan:
     kv_cache_tokens: int | None = None
     ray_address: str | None = None
     insecure: bool = False
+    features: FeatureSpec | None = None
+    budget: KvBudget | None = None
 
     def check_nodes(self, hosts: Iterable[str]) -> None:
         """The ranks and the verifier listen on their nodes' addresses, without authentication."""
@@ -55,6 +60,10 @@ class Plan:
     @classmethod
     def from_json(cls, text: str) -> Self:
         fields = json.loads(text)
+        if features := fields["features"]:
+            fields["features"] = FeatureSpec(**features | {"layers": tuple(features["layers"])})
+        if budget := fields["budget"]:
+            fields["budget"] = KvBudget(**budget)
         return cls(**fields | {"backend": BackendChoice(**fields["backend"])})
 
 

@@ -49,14 +49,29 @@ class Rank:
             self._collectives.sum(torch.zeros(1, count, device=device)).cpu()
         config = ModelConfig.read(Path(plan.folder))
         return factory.count_blocks(
-            config, self._choice, plan.kv_cache_tokens, ranks=plan.size, ranks_here=ranks_here
+            config,
+            self._choice,
+            plan.kv_cache_tokens,
+            ranks=plan.size,
+            ranks_here=ranks_here,
+            features=plan.features,
         )
 
     def load(self, blocks: int) -> RankInfo:
         def report(done: int, total: int) -> None:
             self.progress = (done, total)
 
-        self._runner = Runner(Path(self._plan.folder), self._backend, blocks, report, self._collectives)
+        plan = self._plan
+        features = plan.features if self._index == 0 else None
+        self._runner = Runner(
+            Path(plan.folder),
+            self._backend,
+            blocks,
+            report,
+            self._collectives,
+            features=features,
+            budget=plan.budget,
+        )
         return RankInfo(
             self._host,
             self._node_id,
@@ -85,6 +100,10 @@ class Rank:
                     data = torch.empty(len(blocks), storage.block_bytes, dtype=torch.uint8)
                     link.receive_tensors({self._verifier: data})
                     storage.write_blocks(blocks, data)
+                case "read_features" if self._index == 0:
+                    slots = command.read_features
+                    features = self._runner.read_features(slots.blocks, slots.start, slots.stop)
+                    link.send_tensors({self._verifier: features.view(torch.uint8)})
 
     def _step(self, link: Link, step: RankStep) -> None:
         segments = wire.unpack_segments(step)

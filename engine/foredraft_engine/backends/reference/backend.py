@@ -10,7 +10,7 @@ from foredraft_engine.backends.interface import Forward, HeadNorms, Ranks
 from foredraft_engine.backends.reference.sampler import choose
 from foredraft_engine.config import ModelConfig
 from foredraft_engine.sampling import Choice, Draw
-from foredraft_engine.step import Segment
+from foredraft_engine.step import Segment, slots_of
 from foredraft_kv import BLOCK_SIZE
 
 
@@ -21,12 +21,16 @@ class _Matrix(NamedTuple):
 
 class ReferenceBackend:
     identity = f"reference torch {torch.__version__}"
+    device = torch.device("cpu")
 
     def matrix(self, weight: torch.Tensor, bias: torch.Tensor | None = None) -> _Matrix:
         return _Matrix(weight.to(torch.float32, copy=True), None if bias is None else bias.float().clone())
 
     def gated_matrix(self, gate: torch.Tensor, up: torch.Tensor) -> _Matrix:
         return self.matrix(torch.cat([gate, up]))
+
+    def multiply(self, rows: torch.Tensor, matrix: _Matrix) -> torch.Tensor:
+        return functional.linear(rows, matrix.weight, matrix.bias)
 
     def compile(
         self, forward: Forward[_Matrix], config: ModelConfig, blocks: int, ranks: Ranks | None = None
@@ -51,8 +55,23 @@ class ReferenceExecutable:
         self.device = self._cache.device
 
     def run(self, segments: Sequence[Segment]) -> torch.Tensor:
-        logits: torch.Tensor = self._forward(_Step(segments, self._config, self._cache, self._ranks))
+        step = _Step(segments, self._config, self._cache, self._ranks)
+        self._taps = step.taps
+        logits: torch.Tensor = self._forward(step)
         return logits
+
+    def taps(self) -> list[torch.Tensor]:
+        return self._taps
+
+    def read_keys(self, layer: int, blocks: Sequence[int], count: int) -> torch.Tensor:
+        return self._cache[slots_of(blocks, 0, count), layer, :, 0].float().transpose(0, 1)
+
+    def gather_slots(
+        self, layer: int, source: Sequence[int], kept: torch.Tensor, target: Sequence[int]
+    ) -> None:
+        sources = torch.tensor(source)[kept // BLOCK_SIZE] * BLOCK_SIZE + kept % BLOCK_SIZE
+        moved = self._cache[sources.T, layer, torch.arange(len(kept))]
+        self._cache[slots_of(target, 0, kept.shape[1]), layer] = moved
 
     def read_blocks(self, blocks: Sequence[int]) -> torch.Tensor:
         return self._blocks[list(blocks)]
@@ -94,6 +113,7 @@ class _Step:
         self, segments: Sequence[Segment], config: ModelConfig, cache: torch.Tensor, ranks: Ranks | None
     ) -> None:
         self._ranks = ranks
+        self.taps: list[torch.Tensor] = []
         self._segments = segments
         self._layouts = [_Layout(segment) for segment in segments]
         self._config = config
@@ -153,6 +173,9 @@ class _Step:
         first, second = heads.chunk(2, dim=-1)
         cos, sin = angles.cos() * rope.scale, angles.sin() * rope.scale
         return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1)
+
+    def tap(self, rows: torch.Tensor) -> None:
+        self.taps.append(rows)
 
     def select_outputs(self, rows: torch.Tensor) -> torch.Tensor:
         parts = zip(self._by_segment(rows), self._segments, strict=True)

@@ -1,0 +1,81 @@
+"""Keeps each token's feature beside its keys and values, so that it is cached and moved with them."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.nn import functional
+
+from foredraft_engine.backends.interface import Backend, Executable
+from foredraft_engine.checkpoint import Checkpoint
+from foredraft_engine.feature_spec import FeatureSpec
+from foredraft_engine.step import Segment, slots_of
+from foredraft_kv import BLOCK_SIZE
+
+
+class Fusion:
+    """Turns the taps of a step's rows into their features."""
+
+    def __init__(self, spec: FeatureSpec, tap_width: int, backend: Backend[Any]) -> None:
+        self._spec = spec
+        self._backend = backend
+        self._matrix = self._gain = None
+        self.identity = f"{spec.layers} {spec.norm} {spec.epsilon}"
+        if spec.folder is None:
+            return
+        checkpoint, taps = Checkpoint(Path(spec.folder)), len(spec.layers)
+        self._matrix = backend.matrix(checkpoint.read("fc.weight", spec.width, taps * tap_width))
+        if spec.norm == "joint":
+            self._gain = checkpoint.read("input_norm.weight", taps * tap_width).to(
+                backend.device, torch.float32
+            )
+        elif spec.norm == "each":
+            gains = [checkpoint.read(f"fc_norm.{tap}.weight", tap_width) for tap in range(taps)]
+            self._gain = torch.stack(gains).to(backend.device, torch.float32)
+        self.identity += f" {checkpoint.digest}"
+
+    def __call__(self, taps: Sequence[torch.Tensor]) -> torch.Tensor:
+        """The taps come once each, in the order of their layers."""
+        by_layer = dict(zip(sorted(set(self._spec.layers)), taps, strict=True))
+        rows = torch.cat([by_layer[layer] for layer in self._spec.layers], dim=1)
+        if self._gain is not None:
+            parts = rows.unflatten(1, self._gain.shape)
+            normed = functional.rms_norm(parts, self._gain.shape[-1:], eps=self._spec.epsilon)
+            rows = (normed * self._gain).flatten(1)
+        return rows if self._matrix is None else self._backend.multiply(rows, self._matrix)
+
+
+class FeatureStore:
+    """A `BlockStorage` whose blocks are the executable's, each followed by its tokens' features."""
+
+    def __init__(self, executable: Executable, fusion: Fusion, width: int, blocks: int) -> None:
+        self._executable = executable
+        self._fusion = fusion
+        self.device = executable.device
+        self._slots = torch.empty(blocks * BLOCK_SIZE, width, dtype=torch.bfloat16, device=self.device)
+        self._blocks = self._slots.view(blocks, -1).view(torch.uint8)
+        self.block_bytes = executable.block_bytes + self._blocks.shape[1]
+
+    def _index(self, places: Sequence[int]) -> torch.Tensor:
+        index = torch.tensor(places, dtype=torch.long, pin_memory=self.device.type == "cuda")
+        return index.to(self.device, non_blocking=True)
+
+    def record(self, segments: Sequence[Segment]) -> None:
+        """Stores the features of the step that the executable has just run."""
+        slots = self._index([slot for segment in segments for slot in segment.row_slots()])
+        self._slots[slots] = self._fusion(self._executable.taps()).to(torch.bfloat16)
+
+    def move(self, sources: Sequence[int], targets: Sequence[int]) -> None:
+        self._slots[self._index(targets)] = self._slots[self._index(sources)]
+
+    def read(self, blocks: Sequence[int], start: int, stop: int) -> torch.Tensor:
+        return self._slots[self._index(slots_of(blocks, start, stop))]
+
+    def read_blocks(self, blocks: Sequence[int]) -> torch.Tensor:
+        return torch.cat([self._executable.read_blocks(blocks), self._blocks[self._index(blocks)]], dim=1)
+
+    def write_blocks(self, blocks: Sequence[int], data: torch.Tensor) -> None:
+        split = self._executable.block_bytes
+        self._executable.write_blocks(blocks, data[:, :split].contiguous())
+        self._blocks[self._index(blocks)] = data[:, split:].to(self.device)
