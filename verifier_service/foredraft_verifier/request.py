@@ -6,6 +6,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
+import torch
+
 from foredraft.errors import ForedraftError
 from foredraft_engine.proposer import Draft, DraftRequest
 from foredraft_engine.sampling import Choice, Transcript
@@ -14,6 +16,7 @@ from foredraft_proto.v1 import generation_pb2
 from foredraft_verifier.constraint import Constraint
 
 Interruption = Literal["failover", "handover", "preemption"]
+ReadFeatures = Callable[[Sequence[int], int, int], torch.Tensor]
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,6 +28,19 @@ class StepOutput:
     accepted: int
     cached_tokens: int
     finish_reason: generation_pb2.FinishReason.ValueType
+
+
+@dataclass(frozen=True, slots=True)
+class _StoredFeatures:
+    """Preemption takes the blocks, so `count` may be lower than in an earlier call."""
+
+    count: int
+    blocks: Sequence[int]
+    read_slots: ReadFeatures
+
+    def read(self, start: int, stop: int) -> torch.Tensor:
+        assert 0 <= start <= stop <= self.count, "those tokens have no features yet"
+        return self.read_slots(self.blocks, start, stop)
 
 
 @dataclass(eq=False)
@@ -48,6 +64,8 @@ class Request:
     computed_before: int = 0
     interruption: Interruption = "failover"
     id: int = field(default_factory=itertools.count(1).__next__)
+    # The verifier's, if its model keeps features.
+    read_features: ReadFeatures | None = None
 
     # The scheduler's: the blocks, and the tokens whose keys and values they hold.
     table: BlockTable = field(init=False)
@@ -65,8 +83,16 @@ class Request:
         return self.max_tokens - self.transcript.output_length
 
     def to_draft_request(self, max_depth: int, hint: Draft) -> DraftRequest:
+        read = self.read_features
         return DraftRequest(
-            self.id, self.transcript, max_depth, self.drafter, hint, self.drafter_kv_source, self.traceparent
+            self.id,
+            self.transcript,
+            max_depth,
+            self.drafter,
+            hint,
+            self.drafter_kv_source,
+            self.traceparent,
+            _StoredFeatures(self.computed, self.table.blocks, read) if read else None,
         )
 
     def finish_reason(self) -> generation_pb2.FinishReason.ValueType:

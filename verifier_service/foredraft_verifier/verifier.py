@@ -70,6 +70,8 @@ class Verifier:
         self._last_ended = 0.0
 
     def add(self, request: Request) -> None:
+        if self.runner.features:
+            request.read_features = self.runner.read_features
         self.scheduler.add(request)
 
     def remove(self, request: Request) -> None:
