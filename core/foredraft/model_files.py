@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,10 +11,14 @@ from tokenizers import Tokenizer, pre_tokenizers
 from foredraft.errors import SetupError
 
 _TEXT_FILES = ["*.json", "*.jinja"]
+TORCH_WEIGHTS = "pytorch_model.bin"
 
 
-def locate(model: str, *, weights: bool, revision: str | None = None) -> Path:
-    """Returns the folder of a model given by folder or Hugging Face name, downloading if needed."""
+def locate(model: str, *, weights: bool, revision: str | None = None, tensors: Sequence[str] = ()) -> Path:
+    """Returns the folder of a model given by folder or Hugging Face name, downloading if needed.
+
+    With `tensors`, the only weights fetched are the shards in which a name starts with one of those.
+    """
     folder = Path(model).expanduser()
     if folder.is_dir():
         if revision:
@@ -22,10 +27,41 @@ def locate(model: str, *, weights: bool, revision: str | None = None) -> Path:
     if folder.exists() or model.startswith(("/", ".", "~")):
         raise SetupError(f"unknown model {model!r}: there is no such folder", reason="MODEL_NOT_FOUND")
 
+    if not weights:
+        return _download(model, revision, _TEXT_FILES)
+    folder = _download(model, revision, _TEXT_FILES if tensors else [*_TEXT_FILES, "model*.safetensors"])
+    # A snapshot's folder is named after its commit, so the rest comes from the same one.
+    if tensors:
+        shards = read_weight_map(folder)
+        wanted = {file for name, file in shards.items() if name.startswith(tuple(tensors))}
+        _download(model, folder.name, [*_TEXT_FILES, *(sorted(wanted) if shards else ["model.safetensors"])])
+    if needs_torch_weights(folder):
+        _download(model, folder.name, [TORCH_WEIGHTS])
+    return folder
+
+
+def read_weight_map(folder: Path) -> dict[str, str]:
+    """Returns the file of each tensor of a sharded checkpoint, and nothing for one that is not sharded."""
+    index = folder / "model.safetensors.index.json"
+    files = read_json(index).get("weight_map", {}) if index.exists() else {}
+    if not isinstance(files, dict) or not all(isinstance(file, str) for file in files.values()):
+        raise SetupError(f"cannot read {index}: its weight_map must name a file for each tensor")
+    return files
+
+
+def needs_torch_weights(folder: Path) -> bool:
+    """Whether this is an EAGLE-3 drafter without safetensors. No other model is read from torch's format."""
+    if any(folder.glob("model*.safetensors*")) or not (folder / "config.json").exists():
+        return False
+    raw = read_json(folder / "config.json")
+    names = f"{raw.get('architectures')} {raw.get('speculators_model_type')}"
+    return "draft_vocab_size" in raw or "eagle3" in names.lower()
+
+
+def _download(model: str, revision: str | None, patterns: list[str]) -> Path:
     # Imported late, because a folder needs none of it.
     from huggingface_hub import snapshot_download
 
-    patterns = [*_TEXT_FILES, "model*.safetensors"] if weights else _TEXT_FILES
     try:
         return Path(
             snapshot_download(model, revision=revision, allow_patterns=patterns, ignore_patterns=["*/*"])

@@ -1,4 +1,4 @@
-"""Reads tensors from safetensors files, one at a time."""
+"""Reads tensors from a checkpoint's files, one at a time."""
 
 import hashlib
 from collections.abc import Callable
@@ -9,12 +9,21 @@ import torch
 from safetensors import SafetensorError, safe_open
 
 from foredraft.errors import SetupError
-from foredraft.model_files import read_json
+from foredraft.model_files import TORCH_WEIGHTS, needs_torch_weights, read_weight_map
 
 # Called with the bytes of the tensors visited so far, and the bytes in all.
 Progress = Callable[[int, int], None]
 
-_DTYPES = ("BF16", "F16", "F32")
+FLOATS = ("BF16", "F16", "F32")
+# What safetensors calls the types that are read from torch's own files.
+_DTYPE_NAMES = {
+    torch.bfloat16: "BF16",
+    torch.float16: "F16",
+    torch.float32: "F32",
+    torch.int32: "I32",
+    torch.int64: "I64",
+    torch.bool: "BOOL",
+}
 
 
 class Tensors(Protocol):
@@ -24,19 +33,44 @@ class Tensors(Protocol):
         """Returns a tensor that is stored with this shape, or those of the rows and columns that it has."""
 
 
+def _list_safetensors(path: Path) -> list[str]:
+    try:
+        with safe_open(path, "pt") as file:
+            return list(file.keys())
+    except (OSError, SafetensorError) as error:
+        raise SetupError(f"cannot read the weights in {path}: {error}") from error
+
+
+def _load_torch_file(path: Path) -> dict[str, torch.Tensor]:
+    """`weights_only` builds tensors and plain containers, and refuses a file that calls anything else."""
+    try:
+        content = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
+    except Exception as error:  # Torch raises the unpickler's, the archive's and built-in errors.
+        raise SetupError(
+            f"cannot read the weights in {path} as a torch archive of plain tensors ({type(error).__name__})"
+        ) from error
+    if not isinstance(content, dict):
+        raise SetupError(f"cannot read the weights in {path}: it holds no tensors by name")
+    return {name: one.detach() for name, one in content.items() if isinstance(one, torch.Tensor)}
+
+
 class Checkpoint:
+    """A shard that was not downloaded is missed only when one of its tensors is read."""
+
     def __init__(self, folder: Path, progress: Progress | None = None) -> None:
-        index = folder / "model.safetensors.index.json"
-        names = read_json(index).get("weight_map", {}).values() if index.exists() else ["model.safetensors"]
-        paths = [folder / name for name in sorted(set(names))]
         self._folder = folder
-        self._paths: dict[str, Path] = {}
-        for path in paths:
-            try:
-                with safe_open(path, "pt") as file:
-                    self._paths |= dict.fromkeys(file.keys(), path)
-            except (OSError, SafetensorError) as error:
-                raise SetupError(f"cannot read the weights in {path}: {error}") from error
+        self._mapped: dict[str, torch.Tensor] = {}
+        if needs_torch_weights(folder):
+            paths = [folder / TORCH_WEIGHTS]
+            self._mapped = _load_torch_file(paths[0])
+            self._paths = dict.fromkeys(self._mapped, paths[0])
+        else:
+            self._paths = {name: folder / file for name, file in read_weight_map(folder).items()}
+            shards = sorted(set(self._paths.values()))
+            paths = [path for path in shards if path.exists()] if shards else [folder / "model.safetensors"]
+            self._paths = {name: path for name, path in self._paths.items() if path not in paths}
+            for path in paths:
+                self._paths |= dict.fromkeys(_list_safetensors(path), path)
         self._progress = progress
         self._bytes_read = 0
         self._total_bytes = sum(path.stat().st_size for path in paths)
@@ -45,34 +79,52 @@ class Checkpoint:
     def __contains__(self, name: str) -> bool:
         return name in self._paths
 
+    def describe(self, name: str) -> tuple[str, tuple[int, ...]]:
+        """Returns a tensor's type, as safetensors names it, and its shape."""
+        if name not in self._paths:
+            raise SetupError(f"the weights in {self._folder} lack {name}")
+        if name in self._mapped:
+            tensor = self._mapped[name]
+            return _DTYPE_NAMES.get(tensor.dtype, str(tensor.dtype)), tuple(tensor.shape)
+        if not (path := self._paths[name]).exists():
+            raise SetupError(f"the weights in {self._folder} lack the file {path.name}, which holds {name}")
+        with safe_open(path, "pt") as file:
+            stored = file.get_slice(name)
+            return stored.get_dtype(), tuple(stored.get_shape())
+
     def read(
         self,
         name: str,
         *shape: int,
         rows: range | None = None,
         columns: range | None = None,
-        dtypes: tuple[str, ...] = _DTYPES,
+        dtypes: tuple[str, ...] = FLOATS,
     ) -> torch.Tensor:
-        if name not in self._paths:
-            raise SetupError(f"the weights in {self._folder} lack {name}")
-        # Opened afresh each time: a mapping that lived on would keep every page read in this process.
-        with safe_open(self._paths[name], "pt") as file:
-            stored = file.get_slice(name)
-            if tuple(stored.get_shape()) != shape or stored.get_dtype() not in dtypes:
-                raise SetupError(
-                    f"{name} in {self._folder} is {stored.get_dtype()} of shape {tuple(stored.get_shape())}, "
-                    f"and config.json calls for {' or '.join(dtypes)} of shape {shape}"
-                )
-            # This maps the file, so only the part that is used gets read.
-            whole: torch.Tensor = file.get_tensor(name)
+        stored_dtype, stored_shape = self.describe(name)
+        if stored_shape != shape or stored_dtype not in dtypes:
+            raise SetupError(
+                f"{name} in {self._folder} is {stored_dtype} of shape {stored_shape}, "
+                f"and config.json calls for {' or '.join(dtypes)} of shape {shape}"
+            )
+        whole = self._map(name)
         tensor = whole if rows is None else whole[rows.start : rows.stop]
-        tensor = tensor if columns is None else tensor[:, columns.start : columns.stop].contiguous()
+        tensor = (tensor if columns is None else tensor[:, columns.start : columns.stop]).contiguous()
         self._hash.update(f"{name} {tensor.dtype} {shape}".encode())
-        self._hash.update(tensor.view(torch.uint8).numpy().data)
+        if tensor.numel():
+            self._hash.update(tensor.flatten().view(torch.uint8).numpy().data)
         self._bytes_read += whole.nbytes
         if self._progress:
-            self._progress(self._bytes_read, self._total_bytes)
+            self._progress(min(self._bytes_read, self._total_bytes), self._total_bytes)
         return tensor
+
+    def _map(self, name: str) -> torch.Tensor:
+        """Only the part that is used gets read."""
+        if name in self._mapped:
+            return self._mapped[name]
+        # Opened afresh each time: a mapping that lived on would keep every page read in this process.
+        with safe_open(self._paths[name], "pt") as file:
+            whole: torch.Tensor = file.get_tensor(name)
+        return whole
 
     @property
     def digest(self) -> str:

@@ -1,12 +1,17 @@
 import json
 import shutil
+from fnmatch import fnmatch
+from fractions import Fraction
 
+import huggingface_hub
 import pytest
+import torch
 from transformers import AutoModelForCausalLM
 
 from foredraft.errors import SetupError
-from foredraft.model_files import check_same_tokenizer
+from foredraft.model_files import check_same_tokenizer, locate
 from foredraft_engine.backends.cpu.backend import CpuBackend
+from foredraft_engine.checkpoint import Checkpoint
 from foredraft_engine.runner import Runner
 from support.tiny_models import save_model
 
@@ -77,3 +82,60 @@ def test_tokenizers_are_compared_by_their_ids_not_by_table_size(target, tmp_path
     check_same_tokenizer(target, save_model(tmp_path / "padded", vocab_size=320))
     with pytest.raises(SetupError, match=r"token '\(' has id 11 in the draft model and 10 in the served"):
         check_same_tokenizer(target, save_model(tmp_path / "swapped", swap=(10, 11)))
+
+
+@pytest.fixture
+def publish(tmp_path, monkeypatch):
+    """Makes a folder the one model on a stand-in for Hugging Face, and returns where downloads go."""
+
+    def publish(source):
+        snapshot = tmp_path / "commit"
+        snapshot.mkdir()
+
+        def download(model, *, allow_patterns, **_):
+            for path in source.iterdir():
+                if any(fnmatch(path.name, pattern) for pattern in allow_patterns):
+                    shutil.copy(path, snapshot)
+            return snapshot
+
+        monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
+        return snapshot
+
+    return publish
+
+
+def test_only_the_shards_of_named_tensors_are_fetched_and_needed(target, folder, publish):
+    (folder / "model.safetensors").unlink()
+    model = AutoModelForCausalLM.from_pretrained(target)
+    model.save_pretrained(folder, max_shard_size="50KB")
+    snapshot = publish(folder)
+    assert locate("lab/model", weights=True, tensors=["model.embed_tokens.", "lm_head."]) == snapshot
+    assert len(list(snapshot.glob("*.safetensors"))) == 2 < len(list(folder.glob("*.safetensors")))
+    assert torch.equal(Checkpoint(snapshot).read("lm_head.weight", 259, 64), model.lm_head.weight)
+    with pytest.raises(SetupError, match=r"lack the file model-0000.*, which holds model\.layers\.0"):
+        load(snapshot)
+
+
+def save_torch_file(folder, content, **config):
+    folder.mkdir()
+    (folder / "config.json").write_text(json.dumps(config))
+    torch.save(content, folder / "pytorch_model.bin")
+    return folder
+
+
+def test_an_eagle_drafter_is_fetched_and_read_in_torchs_format_without_a_tokenizer(tmp_path, publish):
+    content = {"fc.weight": torch.randn(6, 4).half().T, "d2t": torch.arange(5)}
+    publish(save_torch_file(tmp_path / "eagle", content, draft_vocab_size=5))
+    checkpoint = Checkpoint(locate("lab/eagle", weights=True))
+    assert torch.equal(checkpoint.read("fc.weight", 4, 6, rows=range(1, 3)), content["fc.weight"][1:3])
+    assert torch.equal(checkpoint.read("d2t", 5, dtypes=("I64",)), content["d2t"])
+
+
+def test_torchs_format_is_taken_for_no_other_model_and_with_nothing_but_tensors(tmp_path, publish):
+    plain = save_torch_file(tmp_path / "plain", {"lm_head.weight": torch.ones(2, 2)}, model_type="llama")
+    publish(plain)
+    assert not (locate("lab/plain", weights=True) / "pytorch_model.bin").exists()
+    with pytest.raises(SetupError, match=r"model\.safetensors"):
+        Checkpoint(plain)
+    with pytest.raises(SetupError, match="plain tensors"):
+        Checkpoint(save_torch_file(tmp_path / "eagle", {"d2t": Fraction(1, 2)}, draft_vocab_size=5))
