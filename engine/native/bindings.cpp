@@ -18,6 +18,9 @@ namespace {
 using Weights = nb::ndarray<const uint16_t, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
 using Logits = nb::ndarray<const float, nb::ndim<2>, nb::device::cpu>;
 using Pages = nb::ndarray<uint8_t, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
+using Rows = nb::ndarray<float, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
+using Keys = nb::ndarray<float, nb::ndim<3>, nb::c_contig, nb::device::cpu>;
+using Kept = nb::ndarray<const int64_t, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
 using Unlocked = nb::call_guard<nb::gil_scoped_release>;
 using Integers = std::vector<int32_t>;
 
@@ -28,6 +31,26 @@ void copy_pages(KvCache& cache, const Integers& pages, const Pages& data) {
   }
   nb::gil_scoped_release unlocked;
   for (size_t at = 0; at < pages.size(); ++at) (cache.*copy)(pages[at], data.data() + at * cache.page_bytes());
+}
+
+void read_keys(const KvCache& cache, int layer, const Integers& pages, const Keys& out) {
+  if (int(out.shape(0)) != cache.heads || int(out.shape(2)) != cache.head_dim) {
+    throw std::invalid_argument("keys are [head, count, head_dim]");
+  }
+  cache.read_keys(layer, pages, int(out.shape(1)), out.data());
+}
+
+void gather_slots(KvCache& cache, int layer, const Integers& source, const Kept& kept, const Integers& target) {
+  if (int(kept.shape(0)) != cache.heads) throw std::invalid_argument("each head needs a row of slots to keep");
+  cache.gather_slots(layer, source, kept.data(), int(kept.shape(1)), target);
+}
+
+void multiply(Multiplier& multiplier, const Rows& in, const Matrix& matrix, const Rows& out) {
+  if (int(in.shape(1)) != matrix.inputs) throw std::invalid_argument("operand widths differ");
+  if (out.shape(0) != in.shape(0) || int(out.shape(1)) != matrix.panels * kPanel) {
+    throw std::invalid_argument("the result needs whole panels for each row");
+  }
+  multiplier.multiply_alone(in.data(), int(in.shape(0)), matrix, out.data());
 }
 
 auto to_array(const Program::Register& found) {
@@ -110,12 +133,18 @@ NB_MODULE(_native, module) {
       .def_ro("outputs", &Matrix::outputs)
       .def_ro("inputs", &Matrix::inputs);
 
+  nb::class_<Multiplier>(module, "Multiplier")
+      .def(nb::init<Device&>(), nb::keep_alive<1, 2>())
+      .def("multiply", multiply, Unlocked());
+
   nb::class_<KvCache>(module, "KvCache")
       .def(nb::init<int, int, int, int>())
       .def_prop_ro("page_bytes", &KvCache::page_bytes)
       .def("read_pages", &copy_pages<&KvCache::read_page>)
       .def("write_pages", &copy_pages<&KvCache::write_page>)
       .def("copy_slot", &KvCache::copy_slot)
+      .def("read_keys", read_keys, Unlocked())
+      .def("gather_slots", gather_slots, Unlocked())
       .def("read_slot", [](const KvCache& cache, int slot) {
         std::vector<uint16_t> values(size_t(cache.layers) * cache.heads * 2 * cache.head_dim);
         cache.read_slot(slot, values.data());
@@ -132,6 +161,7 @@ NB_MODULE(_native, module) {
       .def("matmul", &Program::matmul)
       .def("attention", &Program::attention, "qkv"_a, "layer"_a, "heads"_a, "out"_a, "window"_a = 0,
            "norms"_a = HeadNorms())
+      .def("copy", &Program::copy)
       .def("select_outputs", &Program::select_outputs)
       .def("pause", &Program::pause)
       .def("run", run_program, nb::rv_policy::reference_internal)

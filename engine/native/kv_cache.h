@@ -2,8 +2,10 @@
 #pragma once
 
 #include <algorithm>
+#include <bit>
 #include <cstring>
 #include <stdexcept>
+#include <vector>
 
 #include "buffer.h"
 #include "kernels/kernels.h"
@@ -32,11 +34,30 @@ class KvCache {
   // Slots count through the whole cache: page * kPageTokens + offset.
   void copy_slot(int from, int to) {
     check_slot(from), check_slot(to);
-    for_each_head([&](int layer, int head) {
-      const Slot source = slot(layer, head, from), target = slot(layer, head, to);
-      for (int pair = 0; pair < head_dim / 2; ++pair) target.key[pair * kPageTokens] = source.key[pair * kPageTokens];
-      std::copy_n(source.value, value_words_, target.value);
-    });
+    for_each_head([&](int layer, int head) { copy(slot(layer, head, from), slot(layer, head, to)); });
+  }
+
+  // Writes [head][count][head_dim].
+  void read_keys(int layer, const std::vector<int32_t>& table, int count, float* out) const {
+    for (int head = 0; head < heads; ++head) {
+      for (int index = 0; index < count; ++index) {
+        const Slot source = slot(layer, head, find_slot(layer, table, index));
+        for (int at = 0; at < head_dim; ++at) {
+          *out++ = std::bit_cast<float>(source.key[at / 2 * kPageTokens] >> (at % 2 * 16) << 16);
+        }
+      }
+    }
+  }
+
+  // `kept` is [head][count]. It rises, so no slot is overwritten before it is read.
+  void gather_slots(int layer, const std::vector<int32_t>& source, const int64_t* kept, int count,
+                    const std::vector<int32_t>& target) {
+    for (int head = 0; head < heads; ++head) {
+      for (int index = 0; index < count; ++index) {
+        const int from = find_slot(layer, source, *kept++), to = find_slot(layer, target, index);
+        if (from != to) copy(slot(layer, head, from), slot(layer, head, to));
+      }
+    }
   }
 
   // Writes [layer][head][key, value][head_dim].
@@ -71,6 +92,19 @@ class KvCache {
     const HeadCache cache = head(layer, index, nullptr);
     uint32_t* page = cache.base + at / kPageTokens * cache.page_words;
     return {page + at % kPageTokens, page + head_dim / 2 * kPageTokens + at % kPageTokens * value_words_};
+  }
+
+  void copy(const Slot& source, const Slot& target) {
+    for (int pair = 0; pair < head_dim / 2; ++pair) target.key[pair * kPageTokens] = source.key[pair * kPageTokens];
+    std::copy_n(source.value, value_words_, target.value);
+  }
+
+  int find_slot(int layer, const std::vector<int32_t>& table, int64_t index) const {
+    if (layer < 0 || layer >= layers) throw std::out_of_range("no such layer");
+    if (index < 0 || size_t(index / kPageTokens) >= table.size()) throw std::out_of_range("a slot has no block");
+    const int at = table[index / kPageTokens] * kPageTokens + int(index % kPageTokens);
+    check_slot(at);
+    return at;
   }
 
   void check_slot(int at) const {

@@ -8,19 +8,14 @@ namespace {
 // Below this, handing rows to another thread costs more than it saves.
 constexpr int kRowsPerTask = 8;
 
-// Splits a matrix's panels evenly over a whole number of tasks for each thread.
-struct PanelSplit {
-  PanelSplit(const Matrix& matrix, int threads)
-      : panels(matrix.panels), tasks(std::min(panels, round_up(count_tiles(panels, kTaskPanels), threads))) {}
-  int first_panel(int task) const { return share_start(panels, tasks, task); }
-
-  int panels, tasks;
-};
-
 }  // namespace
 
 Program::Program(Device& device, KvCache& cache, std::vector<float> rope_frequencies, double rope_scale)
-    : device_(device), cache_(cache), rope_frequencies_(std::move(rope_frequencies)), rope_scale_(rope_scale) {
+    : device_(device),
+      cache_(cache),
+      multiplier_(device),
+      rope_frequencies_(std::move(rope_frequencies)),
+      rope_scale_(rope_scale) {
   if (int(rope_frequencies_.size()) * 2 != cache.head_dim) throw std::invalid_argument("wrong number of frequencies");
 }
 
@@ -79,7 +74,8 @@ void Program::matmul(int in, std::shared_ptr<Matrix> matrix, Epilogue epilogue, 
   matrices_.push_back(matrix);
   operations_.push_back([=, this](const Step&) {
     const Matrix& next = *matrices_[(index + 1) % matrices_.size()];
-    run_matmul(registers_[in], *matrix, next, epilogue, target(out, registers_[in].rows));
+    const Register &from = registers_[in], &to = target(out, from.rows);
+    multiplier_.multiply(from.row(0), from.rows, *matrix, next, epilogue, to.row(0), to.stride);
   });
 }
 
@@ -94,6 +90,14 @@ void Program::attention(int qkv, int layer, int heads, int out, int window, Head
   }
   operations_.push_back([=, this](const Step& step) {
     run_attention(step, registers_[qkv], layer, heads, window, norms, target(out, int(step.rows.size())));
+  });
+}
+
+void Program::copy(int in, int out) {
+  check_width(out, registers_.at(in).width);
+  operations_.push_back([=, this](const Step&) {
+    const Register &from = registers_[in], &to = target(out, from.rows);
+    std::copy(from.row(0), from.row(from.rows), to.row(0));
   });
 }
 
@@ -138,47 +142,6 @@ void Program::run_piece() {
     operation(*step_);
   }
   step_.reset();
-}
-
-void Program::run_matmul(const Register& in, const Matrix& matrix, const Matrix& next, Epilogue epilogue,
-                         Register& out) {
-  const Kernels& kernels = device_.kernels;
-  const int rows = in.rows, threads = device_.pool.size();
-  if (rows == 0) return;
-
-  packed_.reserve(size_t(rows) * matrix.depth);
-  const int tiles = count_tiles(rows, kernels.tile_rows);
-  device_.pool.run(tiles, [&](int tile, int) {
-    const int row = share_start(rows, tiles, tile), end = share_start(rows, tiles, tile + 1);
-    kernels.pack(matrix.format, in.row(row), end - row, matrix.depth, packed_.data() + size_t(row) * matrix.depth);
-  });
-
-  const size_t sums_each = size_t(rows) * kTaskPanels * kPanel;
-  scratch_.reserve(threads * sums_each);
-  const PanelSplit split(matrix, threads), next_split(next, threads);
-  device_.pool.run(split.tasks, [&](int task, int thread) {
-    const int first = split.first_panel(task), end = split.first_panel(task + 1);
-    const bool share_continues = share_start(split.tasks, threads, thread) <= task &&
-                                 task + 1 < share_start(split.tasks, threads, thread + 1);
-    const int next_first = next_split.first_panel(share_start(next_split.tasks, threads, thread));
-    kernels.matmul({
-        .format = matrix.format,
-        .epilogue = epilogue,
-        .weights = matrix.panel(first),
-        .scales = matrix.scales(first),
-        .bias = matrix.bias(first),
-        .panels = end - first,
-        .depth = matrix.depth,
-        .packed = packed_.data(),
-        .rows = rows,
-        .out = out.row(0) + first * (epilogue == Epilogue::swiglu ? kPanel / 2 : kPanel),
-        .out_stride = out.stride,
-        .sums = scratch_.data() + thread * sums_each,
-        .next = share_continues ? matrix.panel(end) : next.panel(next_first),
-        .next_panel_words = share_continues ? matrix.panel_words : next.panel_words,
-        .many_streams = device_.many_streams,
-    });
-  });
 }
 
 void Program::normalize_head(float* head, const std::vector<float>& weight, float epsilon) const {

@@ -8,7 +8,7 @@
 
 #include "dispatch.h"
 #include "kv_cache.h"
-#include "matrix.h"
+#include "multiplier.h"
 #include "step.h"
 
 namespace foredraft {
@@ -33,6 +33,7 @@ class Program {
   // Rotates the queries and keys in `qkv`, stores keys and values, and attends to the last `window`
   // of them, or to all if that is 0.
   void attention(int qkv, int layer, int heads, int out, int window = 0, HeadNorms norms = {});
+  void copy(int in, int out);
   // Keeps only the rows whose logits are wanted.
   void select_outputs(int in, int out);
   void pause();
@@ -52,7 +53,6 @@ class Program {
  private:
   Register& target(int index, int rows);
   void check_width(int index, int width) const;
-  void run_matmul(const Register& in, const Matrix& matrix, const Matrix& next, Epilogue epilogue, Register& out);
   void run_attention(const Step& step, Register& qkv, int layer, int heads, int window, const HeadNorms& norms,
                      Register& out);
   void normalize_head(float* head, const std::vector<float>& weight, float epsilon) const;
@@ -62,6 +62,7 @@ class Program {
 
   Device& device_;
   KvCache& cache_;
+  Multiplier multiplier_;
   const std::vector<float> rope_frequencies_;
   const double rope_scale_;
   int vocab_size_ = 0;
@@ -70,7 +71,7 @@ class Program {
   size_t next_operation_ = 0;
   std::vector<std::shared_ptr<Matrix>> matrices_;  // In the order of their use.
   std::vector<Register> registers_;
-  Buffer<float> packed_, scratch_, turns_;
+  Buffer<float> scratch_, turns_;
 };
 
 }  // namespace foredraft

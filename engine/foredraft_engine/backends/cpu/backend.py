@@ -3,6 +3,7 @@
 import platform
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 
 from foredraft.errors import SetupError
@@ -10,6 +11,7 @@ from foredraft_engine.backends.cpu import _native
 from foredraft_engine.backends.cpu.recorder import Recorder
 from foredraft_engine.backends.interface import Forward, Ranks
 from foredraft_engine.config import ModelConfig
+from foredraft_engine.quantised import Quantised, Weight
 from foredraft_engine.sampling import Choice, Draw
 from foredraft_engine.step import Segment
 
@@ -23,36 +25,48 @@ def kernel_paths() -> list[str]:
 
 
 class CpuBackend:
+    device = torch.device("cpu")
+
     def __init__(
         self,
         path: str | None = None,
         threads: int = 1,
         *,
         int8: bool = False,
+        kv_int8: bool = False,
         many_streams: bool | None = None,
     ) -> None:
         paths = kernel_paths()
         path = path or paths[0]
         if path not in paths:
             raise SetupError(f"this CPU cannot run the kernels {path!r}; it can run {', '.join(paths)}")
+        if kv_int8:
+            raise SetupError("the cpu back end has no 8-bit KV cache")
         if many_streams is None:
             many_streams = _native.prefers_many_streams()
         self._device = _native.Device(path, threads, many_streams)
+        self._multiplier = _native.Multiplier(self._device)
         self._format = _native.Format.int8 if int8 else _native.Format.bfloat16
         self.identity = f"cpu {platform.machine()} {path} v{_KERNEL_VERSION} {self._format.name}"
 
-    def matrix(self, weight: torch.Tensor, bias: torch.Tensor | None = None) -> _native.Matrix:
-        bits = weight.to(torch.bfloat16).contiguous().view(torch.uint16).numpy()
+    def matrix(self, weight: Weight, bias: torch.Tensor | None = None) -> _native.Matrix:
+        bits = _floats(weight).to(torch.bfloat16).contiguous().view(torch.uint16).numpy()
         return _native.Matrix(self._device, bits, self._format, [] if bias is None else bias.tolist())
 
-    def gated_matrix(self, gate: torch.Tensor, up: torch.Tensor) -> _native.Matrix:
+    def gated_matrix(self, gate: Weight, up: Weight) -> _native.Matrix:
         # Each panel gets some gate columns and the matching up columns.
-        padding = (0, 0, 0, -len(gate) % _native.PANEL)
+        padding = (0, 0, 0, -gate.shape[0] % _native.PANEL)
         halves = [
             torch.nn.functional.pad(half, padding).view(-1, _native.PANEL // 2, half.shape[1])
-            for half in (gate, up)
+            for half in (_floats(gate), _floats(up))
         ]
         return self.matrix(torch.cat(halves, dim=1).flatten(0, 1))
+
+    def multiply(self, rows: torch.Tensor, matrix: _native.Matrix) -> torch.Tensor:
+        outputs = matrix.outputs
+        padded = np.empty((rows.shape[0], outputs + -outputs % _native.PANEL), dtype=np.float32)
+        self._multiplier.multiply(rows.contiguous().numpy(), matrix, padded)
+        return torch.from_numpy(np.ascontiguousarray(padded[:, :outputs]))
 
     def compile(
         self, forward: Forward[_native.Matrix], config: ModelConfig, blocks: int, ranks: Ranks | None = None
@@ -83,6 +97,7 @@ class CpuExecutable:
         recorder = Recorder(self._program, config, ranks)
         self._logits = forward(recorder).index
         self._pauses = recorder.pauses
+        self._taps = recorder.taps
 
     def run(self, segments: Sequence[Segment]) -> torch.Tensor:
         native = [
@@ -102,6 +117,9 @@ class CpuExecutable:
             logits = self._program.resume(self._logits)
         return self._ranks.join(torch.from_numpy(logits))[:, : self._vocab_size]
 
+    def taps(self) -> list[torch.Tensor]:
+        return [self._view(register) for register in self._taps]
+
     def _view(self, register: int) -> torch.Tensor:
         return torch.from_numpy(self._program.view(register))
 
@@ -116,9 +134,24 @@ class CpuExecutable:
     def copy_slot(self, source: int, target: int) -> None:
         self._cache.copy_slot(source, target)
 
+    def read_keys(self, layer: int, blocks: Sequence[int], count: int) -> torch.Tensor:
+        _, heads, _, head_dim = self._slot_shape
+        keys = torch.empty(heads, count, head_dim, dtype=torch.float32)
+        self._cache.read_keys(layer, blocks, keys.numpy())
+        return keys
+
+    def gather_slots(
+        self, layer: int, source: Sequence[int], kept: torch.Tensor, target: Sequence[int]
+    ) -> None:
+        self._cache.gather_slots(layer, source, kept.contiguous().numpy(), target)
+
     def read_slot(self, slot: int) -> torch.Tensor:
         stored = bytearray(self._cache.read_slot(slot))
         return torch.frombuffer(stored, dtype=torch.bfloat16).view(self._slot_shape)
+
+
+def _floats(weight: Weight) -> torch.Tensor:
+    return weight.dequantise() if isinstance(weight, Quantised) else weight
 
 
 def _to_native(draw: Draw) -> _native.Draw:

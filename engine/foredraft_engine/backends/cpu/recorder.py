@@ -28,6 +28,7 @@ class Pause:
 class Recorder:
     def __init__(self, program: _native.Program, config: ModelConfig, ranks: Ranks | None) -> None:
         self.pauses: list[Pause] = []
+        self.taps: list[int] = []
         self._ranks = ranks
         self._program = program
         self._config = config
@@ -84,6 +85,10 @@ class Recorder:
         window = self._config.window(layer) or 0
         self._program.attention(qkv.index, layer, self._config.heads, out.index, window, native)
         return out
+
+    def tap(self, rows: Register) -> None:
+        self.taps.append(self._program.add_register(rows.width))
+        self._program.copy(rows.index, self.taps[-1])
 
     def select_outputs(self, rows: Register) -> Register:
         out = self._register(rows.width)
