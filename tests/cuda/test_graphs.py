@@ -4,7 +4,6 @@ from unittest import mock
 
 import pytest
 import torch
-from torch.overrides import TorchFunctionMode
 
 from foredraft.rules import SamplingRules
 from foredraft_engine.backends.cuda import executable as executables
@@ -14,6 +13,7 @@ from foredraft_engine.backends.cuda.executable import ROW_BUCKETS, bucket
 from foredraft_engine.runner import Runner
 from foredraft_engine.sampling import Draw, Transcript
 from foredraft_engine.step import Segment
+from support.interpreter import freeze
 from support.rig import random_tokens
 from support.tiny_models import save_model
 
@@ -25,27 +25,6 @@ STEPS = [
     [Segment([3, 4, 5, 6, 7], [3], 8, 8, 2)],
 ]
 SLOTS = {*range(80, 96), *range(32, 36), *range(48, 61), 0, 1}
-
-
-def freeze(device, work):
-    """Like a graph's, the replay runs none of the back end's Python, and no allocation."""
-    from triton.runtime.interpreter import InterpretedFunction
-
-    calls, launch = [], InterpretedFunction.run
-
-    class RecordCopies(TorchFunctionMode):
-        def __torch_function__(self, function, types, arguments=(), keywords=None):
-            if function is torch.Tensor.copy_:
-                return calls.append((function, arguments, {}))
-            assert function not in (torch.Tensor.item, torch.Tensor.tolist, torch.Tensor.__bool__)
-            return function(*arguments, **keywords or {})
-
-    def record(*arguments, **keywords):
-        calls.append((launch, arguments, keywords))
-
-    with mock.patch.object(InterpretedFunction, "run", record), RecordCopies():
-        work()
-    return lambda: [function(*arguments, **keywords) for function, arguments, keywords in calls]
 
 
 def run_steps(runner):

@@ -5,6 +5,7 @@ import functools
 import os
 import runpy
 import traceback
+from unittest import mock
 
 _load = functools.cache(runpy.run_path)
 
@@ -28,6 +29,29 @@ def speed_up():
     for function in (tl.sum, dot):
         interpreter._patch_lang(function.fn)
     interpreter._patch_lang = lambda function: interpreter._LangPatchScope()
+
+
+def freeze(device, work):
+    """Like a graph's, the replay runs none of the back end's Python, and no allocation."""
+    import torch
+    from torch.overrides import TorchFunctionMode
+    from triton.runtime.interpreter import InterpretedFunction
+
+    calls, launch = [], InterpretedFunction.run
+
+    class RecordCopies(TorchFunctionMode):
+        def __torch_function__(self, function, types, arguments=(), keywords=None):
+            if function is torch.Tensor.copy_:
+                return calls.append((function, arguments, {}))
+            assert function not in (torch.Tensor.item, torch.Tensor.tolist, torch.Tensor.__bool__)
+            return function(*arguments, **keywords or {})
+
+    def record(*arguments, **keywords):
+        calls.append((launch, arguments, keywords))
+
+    with mock.patch.object(InterpretedFunction, "run", record), RecordCopies():
+        work()
+    return lambda: [function(*arguments, **keywords) for function, arguments, keywords in calls]
 
 
 def run_test(path, name, arguments):

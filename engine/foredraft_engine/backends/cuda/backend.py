@@ -1,4 +1,4 @@
-"""The `cuda` back end: bfloat16 weights, float32 sums, a bfloat16 KV cache."""
+"""The `cuda` back end: bfloat16 or quantised weights, float32 sums, a bfloat16 or int8 KV cache."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -12,37 +12,64 @@ from foredraft_engine.backends.cuda.executable import CudaExecutable
 from foredraft_engine.backends.cuda.kernels import KERNEL_VERSION
 from foredraft_engine.backends.cuda.kernels.asks import Ask
 from foredraft_engine.backends.cuda.kernels.matmul import Matrix, library_matmul, matmul
+from foredraft_engine.backends.cuda.kernels.rowwise import add_parts
 from foredraft_engine.backends.cuda.sampler import start_sampling, to_ask
+from foredraft_engine.backends.cuda.weights import Placer
 from foredraft_engine.backends.interface import Collect, Forward, Ranks
 from foredraft_engine.config import ModelConfig
+from foredraft_engine.quantised import Weight
 from foredraft_engine.sampling import Choice, Draw
 
 
 class CudaBackend:
-    """Without `exact`, cuBLAS does the matrix products, and a row's bits depend on the size of its step."""
+    """Without `exact`, cuBLAS does the matrix products, and a row's bits depend on the size of its step.
 
-    def __init__(self, device: torch.device, *, exact: bool = True) -> None:
+    With `int8`, weights that arrive as floats are quantised. With `kv_int8`, keys and values are.
+    """
+
+    def __init__(
+        self, device: torch.device, *, exact: bool = True, int8: bool = False, kv_int8: bool = False
+    ) -> None:
         self._device = open_device(device)
+        self.device = self._device.where
+        self._placer = Placer(self.device, int8)
+        self._kv_int8 = kv_int8
         self._product = matmul if exact else library_matmul
         products = "exact" if exact else f"inexact torch {torch.__version__}"
         self.identity = (
             f"cuda {self._device.architecture} v{KERNEL_VERSION} triton {triton.__version__} {products}"
+            f"{' int8' * int8}{' kv-int8' * kv_int8}"
         )
 
-    def matrix(self, weight: torch.Tensor, bias: torch.Tensor | None = None) -> Matrix:
+    def matrix(self, weight: Weight, bias: torch.Tensor | None = None) -> Matrix:
         with self._allocating("the weights"):
-            bias = None if bias is None else self._place(bias, torch.float32)
-            return Matrix(self._place(weight, torch.bfloat16), bias)
+            return self._placer.matrix(weight, bias)
 
-    def gated_matrix(self, gate: torch.Tensor, up: torch.Tensor) -> Matrix:
+    def gated_matrix(self, gate: Weight, up: Weight) -> Matrix:
         with self._allocating("the weights"):
-            return Matrix.interleave(self._place(gate, torch.bfloat16), self._place(up, torch.bfloat16))
+            return self._placer.gated_matrix(gate, up)
+
+    def multiply(self, rows: torch.Tensor, matrix: Matrix) -> torch.Tensor:
+        """Only queues the product."""
+        outputs, inputs = matrix.shape
+        if rows.shape[1:] != (inputs,) or rows.device != self.device:
+            raise ValueError(
+                f"the matrix takes rows of {inputs} on {self.device}, "
+                f"got shape {tuple(rows.shape)} on {rows.device}"
+            )
+        with self._device.queue():
+            if not len(rows):
+                return rows.new_empty(0, outputs // 2 if matrix.gated else outputs)
+            narrow = rows.to(torch.bfloat16, copy=True, memory_format=torch.contiguous_format)
+            return add_parts(self._product(narrow, matrix))
 
     def compile(
         self, forward: Forward[Matrix], config: ModelConfig, blocks: int, ranks: Ranks | None = None
     ) -> CudaExecutable:
         with self._allocating("the KV cache and the graphs"):
-            executable = CudaExecutable(self._device, forward, config, blocks, self._product, ranks)
+            executable = CudaExecutable(
+                self._device, forward, config, blocks, self._product, ranks, kv_int8=self._kv_int8
+            )
             if self._device.compiles:
                 self._warm_up(executable, config.vocab_size)
         return executable
@@ -53,9 +80,6 @@ class CudaBackend:
     def start_sampling(self, logits: torch.Tensor, draws: Sequence[Draw]) -> Collect:
         """Returns at once, with a call that waits for the choices. More steps may be queued before it."""
         return start_sampling(self._device, logits, [to_ask(draw) for draw in draws])
-
-    def _place(self, tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-        return tensor.to(self._device.where, dtype, copy=True, memory_format=torch.contiguous_format)
 
     def _warm_up(self, executable: CudaExecutable, vocab_size: int) -> None:
         """Compiles the kernels that no graph holds, so that no request waits for the compiler."""

@@ -11,6 +11,7 @@ from foredraft_engine.backends.cuda.cache import KvCache
 from foredraft_engine.backends.cuda.device import Device
 from foredraft_engine.backends.cuda.kernels.attention import group_rows, part_shape
 from foredraft_engine.backends.cuda.kernels.matmul import Matrix
+from foredraft_engine.backends.cuda.kernels.rowwise import add_parts
 from foredraft_engine.backends.cuda.operations import Context, Launcher, Product
 from foredraft_engine.backends.cuda.plan import Limits, make_plan
 from foredraft_engine.backends.interface import Forward, Ranks
@@ -43,11 +44,15 @@ class CudaExecutable(KvCache):
         blocks: int,
         product: Product,
         ranks: Ranks | None,
+        *,
+        kv_int8: bool,
     ) -> None:
-        super().__init__(device, config, blocks)
+        super().__init__(device, config, blocks, int8=kv_int8)
         self._forward = forward
         frequencies = device.upload(torch.tensor(config.rope.frequencies, dtype=torch.float32))
-        self._context = Context(config, self.layers, frequencies, product, ranks, device.multiprocessors)
+        self._context = Context(
+            config, self.layers, self.scales, frequencies, product, ranks, device.multiprocessors
+        )
 
         part = part_shape(config.heads, config.head_dim)
         parts = ATTENTION_PARTS_BYTES // (4 * math.prod(part))
@@ -62,6 +67,8 @@ class CudaExecutable(KvCache):
         self._plan = torch.empty(_PLAN_WORDS, dtype=torch.int32, device=self.device)
         self._parts = torch.empty(parts, *part, dtype=torch.float32, device=self.device)
         self._logits = self._parts.new_empty(ROW_BUCKETS[-1], config.vocab_size)
+        self._static_taps: list[torch.Tensor] = []
+        self._taps: list[torch.Tensor] = []
 
         # All are captured now, while no other thread uses the model, with a plan of nothing but padding.
         # The largest go first, so that the others fit in the memory that they leave.
@@ -83,23 +90,35 @@ class CudaExecutable(KvCache):
             if shape and parts_fit and len(plan.words) <= len(self._plan):
                 self._load_plan(plan.words)
                 self._graphs[shape]()
-                logits = self._logits
+                logits, taps = self._logits, self._static_taps
             else:
                 # A step this large hides the cost of its launches.
                 parts = (
                     self._parts if parts_fit else self._parts.new_empty(plan.parts, *self._parts.shape[1:])
                 )
-                logits = self._launch(
-                    self._queue.upload(plan.words), parts, rows, max(outputs, 1)
-                ).contiguous()
+                logits, taps = self._launch(self._queue.upload(plan.words), parts, rows, max(outputs, 1))
+                logits = logits.contiguous()
+        self._taps = [tap.narrow(0, 0, rows) for tap in taps]
         return logits.narrow(0, 0, outputs)
+
+    def taps(self) -> list[torch.Tensor]:
+        return self._taps
 
     def _load_plan(self, words: torch.Tensor) -> None:
         self._plan.narrow(0, 0, len(words)).copy_(self._queue.stage(words), non_blocking=True)
 
-    def _launch(self, plan: torch.Tensor, parts: torch.Tensor, rows: int, outputs: int) -> torch.Tensor:
-        logits: torch.Tensor = self._forward(Launcher(self._context, plan, parts, rows, outputs)).parts
-        return logits.squeeze(0)
+    def _launch(
+        self, plan: torch.Tensor, parts: torch.Tensor, rows: int, outputs: int
+    ) -> tuple[torch.Tensor, list[torch.Tensor]]:
+        launcher = Launcher(self._context, plan, parts, rows, outputs)
+        logits: torch.Tensor = self._forward(launcher).parts
+        return logits.squeeze(0), [add_parts(tap.parts, tap.residual) for tap in launcher.tapped]
 
     def _launch_static(self, rows: int, outputs: int) -> None:
-        self._logits.narrow(0, 0, outputs).copy_(self._launch(self._plan, self._parts, rows, outputs))
+        """Copies the results out of the graphs' working memory, which the next replay of any overwrites."""
+        logits, taps = self._launch(self._plan, self._parts, rows, outputs)
+        if not self._static_taps:
+            # In the plain run before the first capture, so they lie outside that memory.
+            self._static_taps += [tap.new_empty(ROW_BUCKETS[-1], tap.shape[1]) for tap in taps]
+        for static, result in zip([self._logits, *self._static_taps], [logits, *taps], strict=True):
+            static.narrow(0, 0, len(result)).copy_(result)

@@ -8,6 +8,7 @@ import torch
 from foredraft_engine.backends.cuda.kernels import layout
 from foredraft_engine.backends.cuda.kernels.attention import attend
 from foredraft_engine.backends.cuda.kernels.matmul import Matrix
+from foredraft_engine.backends.cuda.kernels.packing import take_tokens
 from foredraft_engine.backends.cuda.kernels.rope import rotate_and_store
 from foredraft_engine.backends.cuda.kernels.rowwise import add_norm, add_parts, take_rows
 from foredraft_engine.backends.interface import HeadNorms, Ranks
@@ -38,6 +39,7 @@ class Context:
 
     config: ModelConfig
     cache: torch.Tensor
+    cache_scales: torch.Tensor | None
     frequencies: torch.Tensor
     product: Product
     ranks: Ranks | None
@@ -60,11 +62,15 @@ class Launcher:
     attention_parts: torch.Tensor
     rows: int
     outputs: int
+    tapped: list[Rows] = field(default_factory=list)
 
     def embed(self, table: Matrix) -> Rows:
         ranks = self.context.ranks
         first = ranks.rank * len(table.weight) if ranks else 0
-        found = take_rows(table.weight, self.plan, layout.TOKEN, self.rows, first)
+        if table.packing:
+            found = take_tokens(table.weight, table.packing, self.plan, self.rows, first)
+        else:
+            found = take_rows(table.weight, self.plan, layout.TOKEN, self.rows, first)
         return Rows((ranks.sum(found.float()) if ranks else found).unsqueeze(0))
 
     def rms_norm(self, rows: Rows, weight: torch.Tensor, epsilon: float) -> Rows:
@@ -87,16 +93,29 @@ class Launcher:
     def attention(self, qkv: Rows, layer: int, norms: HeadNorms | None = None) -> Rows:
         context = self.context
         config, cache = context.config, context.cache.select(0, layer)
+        scales = None if context.cache_scales is None else context.cache_scales.select(0, layer)
         weights = (
             (context.resident(norms.query), context.resident(norms.key), norms.epsilon) if norms else None
         )
         queries = rotate_and_store(
-            qkv.parts, self.plan, cache, context.frequencies, config.rope.scale, weights
+            qkv.parts, self.plan, cache, context.frequencies, config.rope.scale, weights, scales
         )
         # Programs without a unit still take a moment, so small steps get fewer.
         programs = context.multiprocessors * (2 if self.rows <= 16 else 8)
-        attended = attend(queries, cache, self.plan, self.attention_parts, config.window(layer), programs)
+        attended = attend(
+            queries,
+            cache,
+            self.plan,
+            self.attention_parts,
+            config.window(layer),
+            programs,
+            cache_scales=scales,
+        )
         return Rows(attended.unsqueeze(0))
+
+    def tap(self, rows: Rows) -> None:
+        # No kernel overwrites its input, and the norm that follows will add up the parts in any case.
+        self.tapped.append(rows)
 
     def select_outputs(self, rows: Rows) -> Rows:
         whole = rows.as_type(rows.parts.dtype if rows.residual is None else torch.float32)

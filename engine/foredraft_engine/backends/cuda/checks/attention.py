@@ -7,6 +7,7 @@ import torch
 
 from foredraft_engine.backends.cuda.checks.compare import (
     BFLOAT16_ERROR,
+    FLOAT32_ERROR,
     Inputs,
     require_close,
     require_same_bits,
@@ -80,7 +81,9 @@ def _rows(segment: Segment) -> Iterator[_Row]:
 class _Attention:
     """Random queries, and a cache in which every slot that no row may see holds NaN."""
 
-    def __init__(self, inputs: Inputs, batch: _Batch, shape: tuple[int, int, int, int | None]) -> None:
+    def __init__(
+        self, inputs: Inputs, batch: _Batch, shape: tuple[int, int, int, int | None], *, int8: bool
+    ) -> None:
         heads, kv_heads, dim, self.window = shape
         self.name = f"attention of {heads} heads over {kv_heads} of {dim}, with a window of {self.window},"
         self.limits = replace(batch.limits, group_rows=group_rows(heads, kv_heads))
@@ -88,50 +91,63 @@ class _Attention:
         self.cache = self.queries.new_full((batch.blocks * BLOCK_SIZE, kv_heads, 2, dim), torch.nan)
         seen = sorted({slot for row in batch.rows for slot in row.slots})
         self.cache[seen] = inputs.normal(len(seen), kv_heads, 2, dim, dtype=torch.bfloat16)
+        self.scales = None
+        if int8:
+            self.name = f"int8 {self.name}"
+            self.scales = self.cache.float().abs().amax(3) / 127
+            self.cache = (self.cache / self.scales[..., None]).nan_to_num().round().to(torch.int8)
 
     def run(
-        self, segments: Sequence[Segment], queries: torch.Tensor, cache: torch.Tensor, limits: Limits
+        self,
+        segments: Sequence[Segment],
+        queries: torch.Tensor,
+        limits: Limits,
+        slots: list[int] | slice = slice(None),
     ) -> torch.Tensor:
+        """Runs on a cache that has just those slots, in that order."""
+        cache, scales = self.cache[slots], None if self.scales is None else self.scales[slots]
         plan = make_plan(segments, len(queries), limits)
         parts = torch.full((plan.parts, *part_shape(*queries.shape[1:])), torch.nan, device=cache.device)
-        return attend(queries, cache, plan.words.to(cache.device), parts, self.window, 5, torch.float32)
+        return attend(
+            queries, cache, plan.words.to(cache.device), parts, self.window, 5, torch.float32, scales
+        )
 
     def exact(self, at: int, row: _Row) -> torch.Tensor:
-        query = self.queries[at].double()
-        stored = self.cache[row.slots[-(self.window or 0) :]].double()
+        query, slots = self.queries[at].double(), row.slots[-(self.window or 0) :]
+        stored = self.cache[slots].double() * (1 if self.scales is None else self.scales[slots][..., None])
         keys, values = stored.repeat_interleave(len(query) // stored.shape[1], dim=1).unbind(2)
         weights = (torch.einsum("hd,khd->hk", query, keys) / query.shape[1] ** 0.5).softmax(1)
         return torch.einsum("hk,khd->hd", weights, values).flatten()
 
 
-def check_attention(inputs: Inputs) -> str:
+def check_attention(inputs: Inputs, *, int8: bool = False) -> str:
     batch, errors = _Batch(inputs), []
     for shape in _SHAPES + _FULL_SHAPES * inputs.full_size:
-        case = _Attention(inputs, batch, shape)
-        ours = case.run(batch.segments, case.queries, case.cache, case.limits)
+        case = _Attention(inputs, batch, shape, int8=int8)
+        ours = case.run(batch.segments, case.queries, case.limits)
         exact = [case.exact(at, row) for at, row in enumerate(batch.rows)]
         exact += [torch.zeros_like(exact[0])] * _PADDING
         errors.append(require_close(case.name, ours, torch.stack(exact), BFLOAT16_ERROR))
     return f"{len(errors)} shapes, off by {max(errors):.1e} at most"
 
 
-def check_attention_invariance(inputs: Inputs) -> str:
+def check_attention_invariance(inputs: Inputs, *, int8: bool = False) -> str:
     batch, compared = _Batch(inputs), 0
     for shape in _SHAPES + _FULL_SHAPES * inputs.full_size:
-        case = _Attention(inputs, batch, shape)
-        spread = case.run(batch.segments, case.queries, case.cache, case.limits)
-        folded = case.run(batch.segments, case.queries, case.cache, replace(case.limits, spare_parts=0))
+        case = _Attention(inputs, batch, shape, int8=int8)
+        spread = case.run(batch.segments, case.queries, case.limits)
+        folded = case.run(batch.segments, case.queries, replace(case.limits, spare_parts=0))
         require_same_bits(f"{case.name} with splits on one program and on many", spread, folded)
         for at in range(len(batch.rows) - 1, 0, -1 if inputs.full_size else -2):
             slots = batch.rows[at].slots
             step = Segment([0], range(blocks_for(len(slots))), len(slots) - 1, 0, 1)
-            alone = case.run([step], case.queries[at : at + 1].clone(), case.cache[slots], case.limits)
+            alone = case.run([step], case.queries[at : at + 1].clone(), case.limits, slots)
             require_same_bits(f"{case.name} for row {at} in a batch and decoded alone", alone[0], spread[at])
             compared += 1
     return f"{compared} rows of prefills and trees have the bits of plain decoding"
 
 
-def check_rope(inputs: Inputs) -> str:
+def check_rope(inputs: Inputs, *, int8: bool = False) -> str:
     batch, errors = _Batch(inputs), []
     count, slots = len(batch.rows), [row.slots[-1] for row in batch.rows]
     positions = torch.tensor([row.position for row in batch.rows], device=inputs.device)
@@ -140,8 +156,13 @@ def check_rope(inputs: Inputs) -> str:
         norms = (inputs.normal(dim), inputs.normal(dim), 0.1) if at % 2 == 0 else None
         # Fast enough to reach the angles of a long context.
         frequencies = 200 * 0.7 ** torch.arange(dim // 2, device=inputs.device)
-        cache = qkv.new_zeros(batch.blocks * BLOCK_SIZE, kv_heads, 2, dim, dtype=torch.bfloat16)
-        queries = rotate_and_store(qkv, batch.plan(inputs.device), cache, frequencies, 1.25, norms)
+        cache = qkv.new_zeros(
+            batch.blocks * BLOCK_SIZE, kv_heads, 2, dim, dtype=torch.int8 if int8 else torch.bfloat16
+        )
+        scales = qkv.new_zeros(cache.shape[:3]) if int8 else None
+        # The first row's last value is all zeros, which no scale can stretch.
+        qkv[:, 0, -dim:] = 0
+        queries = rotate_and_store(qkv, batch.plan(inputs.device), cache, frequencies, 1.25, norms, scales)
 
         whole = qkv.double().sum(0)[:count].view(count, -1, dim)
         *turned, values = torch.split(whole, [heads, kv_heads, kv_heads], 1)
@@ -154,8 +175,21 @@ def check_rope(inputs: Inputs) -> str:
         exact = torch.zeros_like(cache, dtype=torch.float64)
         exact[slots] = torch.stack([turned[1], values], 2)
         errors.append(require_close(f"a query of {dim}", queries[:count], turned[0], BFLOAT16_ERROR))
-        errors.append(require_close(f"a stored key or value of {dim}", cache, exact, BFLOAT16_ERROR))
+        if scales is None:
+            errors.append(require_close(f"a stored key or value of {dim}", cache, exact, BFLOAT16_ERROR))
+        else:
+            errors.append(_require_nearest_steps(cache, scales, exact))
     return f"{len(errors) // 2} shapes, off by {max(errors):.1e} at most"
+
+
+def _require_nearest_steps(cache: torch.Tensor, scales: torch.Tensor, exact: torch.Tensor) -> float:
+    what, steps = f"a stored key or value of {cache.shape[3]}", exact.abs().amax(3, keepdim=True) / 127
+    error = require_close(f"the scale of {what}", scales[..., None], steps, FLOAT32_ERROR)
+    counts = (exact / steps).nan_to_num()
+    # Close to a tie, float32 may round either way.
+    nearest = torch.where((cache - counts).abs() < 0.51, cache, counts.round())
+    require_close(what, cache, nearest, 0)
+    return error
 
 
 def check_copies(inputs: Inputs) -> str:

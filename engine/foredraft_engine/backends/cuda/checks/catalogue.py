@@ -1,8 +1,9 @@
 """Every kernel check, by name."""
 
 from collections.abc import Callable
+from functools import partial
 
-from foredraft_engine.backends.cuda.checks import attention, layers, sampling
+from foredraft_engine.backends.cuda.checks import attention, layers, quantised, sampling
 from foredraft_engine.backends.cuda.checks.compare import Inputs
 
 KERNEL_CHECKS: dict[str, Callable[[Inputs], str]] = {
@@ -16,4 +17,10 @@ KERNEL_CHECKS: dict[str, Callable[[Inputs], str]] = {
     "matmul-invariance": layers.check_product_invariance,
     "attention-invariance": attention.check_attention_invariance,
     "sampling-invariance": sampling.check_sampling_invariance,
+    "quantised-matmul": quantised.check_products,
+    "quantised-embedding": quantised.check_embedding,
+    "quantised-invariance": quantised.check_product_invariance,
+    "kv-int8-rope": partial(attention.check_rope, int8=True),
+    "kv-int8-attention": partial(attention.check_attention, int8=True),
+    "kv-int8-invariance": partial(attention.check_attention_invariance, int8=True),
 }

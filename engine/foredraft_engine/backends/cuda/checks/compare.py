@@ -19,6 +19,10 @@ class Inputs:
     def normal(self, *shape: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
         return torch.randn(shape, generator=self._generator).to(self.device, dtype)
 
+    def random_bytes(self, *shape: int) -> torch.Tensor:
+        """They stay on the host."""
+        return torch.randint(256, shape, dtype=torch.uint8, generator=self._generator)
+
     def shuffled(self, count: int) -> list[int]:
         return torch.randperm(count, generator=self._generator).tolist()
 

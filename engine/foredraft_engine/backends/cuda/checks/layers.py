@@ -1,5 +1,7 @@
 """Checks the matrix product, the norm and SwiGLU."""
 
+from collections.abc import Iterable
+
 import torch
 
 from foredraft_engine.backends.cuda.checks.compare import (
@@ -35,28 +37,38 @@ def _exact_product(rows: torch.Tensor, matrix: Matrix) -> torch.Tensor:
 
 
 def _describe(matrix: Matrix) -> str:
-    return f"the product with a {'gated ' * matrix.gated}matrix of shape {tuple(matrix.weight.shape)}"
+    kind = matrix.packing.kind if matrix.packing else "bfloat16"
+    return f"the product with {'gated ' * matrix.gated}{kind} weights of shape {matrix.shape}"
 
 
 def check_products(inputs: Inputs) -> str:
+    return compare_products(inputs, ((matrix, matrix) for matrix in _matrices(inputs)))
+
+
+def check_product_invariance(inputs: Inputs) -> str:
+    return compare_sizes(inputs, _matrices(inputs))
+
+
+def compare_products(inputs: Inputs, pairs: Iterable[tuple[Matrix, Matrix]]) -> str:
+    """The kernel multiplies by the first of a pair, and torch by the second."""
     errors = []
-    for matrix in _matrices(inputs):
+    for matrix, floats in pairs:
         for count in (1, 19, 261):
-            rows = inputs.normal(count, matrix.weight.shape[1], dtype=torch.bfloat16)
-            what, exact = f"{_describe(matrix)} at {count} rows", _exact_product(rows, matrix)
+            rows = inputs.normal(count, matrix.shape[1], dtype=torch.bfloat16)
+            what, exact = f"{_describe(matrix)} at {count} rows", _exact_product(rows, floats)
             tolerance = BFLOAT16_ERROR if matrix.gated else FLOAT32_ERROR
             errors.append(require_close(what, matmul(rows, matrix).double().sum(0), exact, tolerance))
-            if count < 20:
+            if count < 20 and not matrix.packing:
                 require_close(
                     f"{what}, by cuBLAS,", library_matmul(rows, matrix)[0], exact, 2 * BFLOAT16_ERROR
                 )
     return f"{len(errors)} cases, off by {max(errors):.1e} at most"
 
 
-def check_product_invariance(inputs: Inputs) -> str:
+def compare_sizes(inputs: Inputs, matrices: Iterable[Matrix]) -> str:
     counts = (1, 16, 17, 65, 257) + (2, 64, 128, 256, 1000) * inputs.full_size
-    for matrix in _matrices(inputs):
-        rows = inputs.normal(max(counts) + 3, matrix.weight.shape[1], dtype=torch.bfloat16)
+    for matrix in matrices:
+        rows = inputs.normal(max(counts) + 3, matrix.shape[1], dtype=torch.bfloat16)
 
         def last_rows(count: int, rows: torch.Tensor = rows, matrix: Matrix = matrix) -> torch.Tensor:
             # With the kernel that adds the parts in a step, but over few enough rows for the interpreter.

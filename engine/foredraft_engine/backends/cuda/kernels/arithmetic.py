@@ -35,6 +35,12 @@ def to_bfloat16(values: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def widen(steps: tl.tensor) -> tl.tensor:
+    """Turns int8 into bfloat16, which holds it exactly."""
+    return to_bfloat16(steps.to(tl.float32)) if _INTERPRETED else steps.to(tl.bfloat16)
+
+
+@triton.jit
 def load_float(word: tl.tensor) -> tl.tensor:
     """Reads a float32 from an array of int32."""
     return tl.load(word).to(tl.float32, bitcast=True)

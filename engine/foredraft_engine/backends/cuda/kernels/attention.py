@@ -3,6 +3,8 @@
 A row's keys are numbered as plain decoding would number them, and cut into tiles and splits at fixed numbers.
 Each split is summed from nothing, and the splits are merged from left to right, by whichever program. Keys
 that a row does not see weigh exactly zero. So a row's result depends on its own keys alone.
+
+An int8 cache goes to the tensor cores unscaled: a key's scale multiplies its score, and a value's its weight.
 """
 
 import math
@@ -12,7 +14,7 @@ import triton
 import triton.language as tl
 
 from foredraft_engine.backends.cuda.kernels import layout
-from foredraft_engine.backends.cuda.kernels.arithmetic import STRICT, dot, to_bfloat16
+from foredraft_engine.backends.cuda.kernels.arithmetic import STRICT, dot, to_bfloat16, widen
 from foredraft_engine.backends.cuda.kernels.layout import HEADER, RECORD, SPLIT
 from foredraft_kv import BLOCK_SIZE
 
@@ -57,6 +59,7 @@ def _merge(
 def _attend(
     queries: tl.tensor,
     cache: tl.tensor,
+    cache_scales: tl.tensor,
     plan: tl.tensor,
     parts: tl.tensor,
     window: tl.tensor,
@@ -98,13 +101,21 @@ def _attend(
             stored = cache + (slot[:, None] * KV_HEADS + kv_head) * (2 * DIM) + column
             exists = (key < end)[:, None] & (column < DIM)
             keys, values = tl.load(stored, exists, 0), tl.load(stored + DIM, exists, 0)
+            if cache_scales is not None:
+                keys, values = widen(keys), widen(values)
+                steps = cache_scales + (slot * KV_HEADS + kv_head) * 2
+                key_steps, value_steps = tl.load(steps, key < end, 0), tl.load(steps + 1, key < end, 0)
 
             scores = dot(query, tl.trans(keys), tl.full((LANES, TILE), 0, tl.float32)) * scale
+            if cache_scales is not None:
+                scores *= key_steps[None, :]
             age = index[:, None] - key[None, :]
             scores = tl.where((age >= 0) & (age < window), scores, -float("inf"))
             higher = tl.maximum(peak, tl.max(scores, 1))
             fade, weights = tl.exp2(peak - higher), tl.exp2(scores - higher[:, None])
             peak, weight = higher, weight * fade + tl.sum(weights, 1)
+            if cache_scales is not None:
+                weights *= value_steps[None, :]
             total = dot(to_bfloat16(weights), values, total * fade[:, None])
             following = first + TILE
             if (following % SPLIT == 0) | (following >= end):
@@ -157,6 +168,7 @@ def attend(
     window: int | None,
     programs: int,
     dtype: torch.dtype = torch.bfloat16,
+    cache_scales: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """Returns `[row, head * dim]`. `parts` is float32 scratch space for the plan's parts.
 
@@ -165,7 +177,8 @@ def attend(
     (rows, heads, dim), kv_heads = queries.shape, cache.shape[1]
     group, block = heads // kv_heads, max(16, triton.next_power_of_2(dim))
     _attend[kv_heads, triton.cdiv(programs, kv_heads)](
-        *(queries, cache, plan, parts, min(window or _NO_WINDOW, _NO_WINDOW), math.log2(math.e) / dim**0.5),
+        *(queries, cache, cache_scales, plan, parts),
+        *(min(window or _NO_WINDOW, _NO_WINDOW), math.log2(math.e) / dim**0.5),
         *(kv_heads, group, dim, _lanes(group), 64 if block <= 128 else 32, block),
         num_warps=4 if block <= 128 else 8,
         # The block table takes half, so five load keys two tiles ahead. Wide heads lack the room on sm_89.

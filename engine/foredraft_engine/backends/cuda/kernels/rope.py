@@ -9,6 +9,8 @@ from foredraft_engine.backends.cuda.kernels.layout import HEADER, POSITION, RECO
 from foredraft_engine.backends.cuda.kernels.rowwise import load_sum
 
 _HEADS_EACH = 8
+# A head of zeros has a step of zero.
+_SMALLEST_STEP = tl.constexpr(1e-30)
 
 
 @triton.jit(do_not_specialize=["parts"])
@@ -20,6 +22,7 @@ def _rotate_and_store(
     key_norm: tl.tensor,
     queries: tl.tensor,
     cache: tl.tensor,
+    cache_scales: tl.tensor,
     parts: tl.tensor,
     scale: tl.tensor,
     epsilon: tl.tensor,
@@ -48,8 +51,10 @@ def _rotate_and_store(
     record = plan + HEADER + row * RECORD
     angle = tl.load(record + POSITION).to(tl.float32) * tl.load(frequencies + pair, pair_exists, 0)
     cos, sin = tl.cos(angle) * scale, tl.sin(angle) * scale
-    new_low = to_bfloat16(tl.where(is_value, raw_low, low * cos - high * sin))
-    new_high = to_bfloat16(tl.where(is_value, raw_high, high * cos + low * sin))
+    wide_low = tl.where(is_value, raw_low, low * cos - high * sin)
+    new_low = to_bfloat16(wide_low)
+    wide_high = tl.where(is_value, raw_high, high * cos + low * sin)
+    new_high = to_bfloat16(wide_high)
 
     target = queries + (row * HEADS + head) * DIM + pair
     tl.store(target, new_low, exists & is_query)
@@ -58,8 +63,18 @@ def _rotate_and_store(
     place = tl.where(is_value, 2 * (head - HEADS - KV_HEADS) + 1, 2 * (head - HEADS))
     target = cache + (slot * KV_HEADS * 2 + place) * DIM + pair
     stored = exists & (tl.where(is_query, -1, slot) >= 0)
+    if cache_scales is not None:
+        step = tl.max(tl.maximum(tl.abs(wide_low), tl.abs(wide_high)), 1)[:, None] / 127
+        new_low, new_high = _count_steps(wide_low, step), _count_steps(wide_high, step)
+        has_scale = (head < HEADS + 2 * KV_HEADS) & (tl.where(is_query, -1, slot) >= 0)
+        tl.store(cache_scales + slot * KV_HEADS * 2 + place, step, has_scale)
     tl.store(target, new_low, stored)
     tl.store(target + DIM // 2, new_high, stored)
+
+
+@triton.jit
+def _count_steps(values: tl.tensor, step: tl.tensor) -> tl.tensor:
+    return tl.floor(values / tl.maximum(step, _SMALLEST_STEP) + 0.5).to(tl.int8)
 
 
 @triton.jit
@@ -74,18 +89,20 @@ def rotate_and_store(
     frequencies: torch.Tensor,
     scale: float,
     norms: tuple[torch.Tensor, torch.Tensor, float] | None,
+    cache_scales: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """Takes parts, and one layer's cache `[slot, kv head, 2, dim]`. Returns queries `[row, head, dim]`.
 
-    `norms` has the weights for query heads, those for key heads, and epsilon.
+    `norms` has the weights for query heads, those for key heads, and epsilon. An int8 cache comes with its
+    float32 scales, `[slot, kv head, 2]`.
     """
     parts, rows, width = qkv.shape
     _, kv_heads, _, dim = cache.shape
     heads = width // dim - 2 * kv_heads
-    queries = cache.new_empty(rows, heads, dim)
+    queries = cache.new_empty(rows, heads, dim, dtype=torch.bfloat16)
     query_norm, key_norm, epsilon = norms or (None, None, 0.0)
     _rotate_and_store[rows, triton.cdiv(width // dim, _HEADS_EACH)](
-        *(qkv, plan, frequencies, query_norm, key_norm, queries, cache, parts, scale, epsilon),
+        *(qkv, plan, frequencies, query_norm, key_norm, queries, cache, cache_scales, parts, scale, epsilon),
         *(heads, kv_heads, dim, _HEADS_EACH, triton.next_power_of_2(dim // 2)),
         **STRICT,
     )

@@ -1,0 +1,81 @@
+"""Quantised weights and the 8-bit KV cache, in whole models. The kernels have checks of their own."""
+
+import itertools
+from dataclasses import replace
+
+import pytest
+import torch
+
+from foredraft_engine.backends.cuda.backend import CudaBackend
+from foredraft_engine.backends.cuda.checks.compare import Inputs
+from foredraft_engine.backends.cuda.checks.quantised import random_weight
+from foredraft_engine.backends.reference.backend import ReferenceBackend
+from foredraft_engine.quantised import quantise_int8
+from foredraft_engine.runner import Runner
+from foredraft_engine.step import Segment
+from support.logits import error
+from support.rig import random_tokens
+from support.tiny_models import save_model
+
+PREFILL = [Segment(random_tokens(16), [1], 0, 0, 16)]
+
+
+def rounded(weight):
+    return quantise_int8(weight).dequantise()
+
+
+class RoundedReference(ReferenceBackend):
+    def matrix(self, weight, bias=None):
+        return super().matrix(rounded(weight), bias)
+
+
+def test_each_setting_has_its_own_identity(device):
+    flags = itertools.product([False, True], repeat=3)
+    identities = {CudaBackend(device, exact=a, int8=b, kv_int8=c).identity for a, b, c in flags}
+    assert len(identities) == 8
+    assert CudaBackend(device).identity.endswith(" exact")
+
+
+@pytest.mark.parametrize("exact", [True, False])
+def test_int8_weights_with_a_tied_table_match_the_reference_on_the_same_steps(device, tmp_path, exact):
+    folder = save_model(tmp_path, family="qwen2", tie_word_embeddings=True, num_hidden_layers=1)
+    logits = Runner(folder, CudaBackend(device, exact=exact, int8=True), 2).forward(PREFILL).cpu()
+    same, unrounded = (
+        Runner(folder, one(), 2).forward(PREFILL) for one in (RoundedReference, ReferenceBackend)
+    )
+    assert error(logits, same) < 0.01 < error(logits, unrounded)
+
+
+@pytest.mark.parametrize(("kind", "group", "bits"), [("int8", 512, 8), ("fp8", 128, 8), ("int4", 128, 4)])
+def test_weights_stay_narrow_on_the_device_even_under_int8(device, kind, group, bits):
+    weight = random_weight(Inputs(device), kind, 16, 512, group)
+    matrix = CudaBackend(device, int8=True).gated_matrix(weight, weight)
+    assert matrix.packing.kind == kind
+    assert matrix.weight.nbytes + matrix.packing.scales.nbytes == 2 * 16 * (
+        512 * bits // 8 + 4 * 512 // group
+    )
+
+
+@pytest.mark.parametrize("up_as", ["floats", "fp8", "int4"])
+def test_gate_and_up_may_differ_in_format(device, up_as):
+    backend, inputs = CudaBackend(device), Inputs(device)
+    gate, rows = random_weight(inputs, "int4", 8, 128, 32), inputs.normal(3, 128)
+    up = random_weight(inputs, "fp8" if up_as == "fp8" else "int4", 8, 128, 64)
+    matrix = backend.gated_matrix(gate, up.dequantise() if up_as == "floats" else up)
+    gates, ups = (rows.cpu() @ one.dequantise().T for one in (gate, up))
+    assert error(backend.multiply(rows, matrix).cpu(), torch.nn.functional.silu(gates) * ups) < 0.01
+
+
+def test_a_group_that_the_kernel_cannot_follow_is_refused(device):
+    weight = replace(random_weight(Inputs(device), "int4", 8, 96, 32), group=40)
+    with pytest.raises(ValueError, match="cannot have groups of 40"):
+        CudaBackend(device).matrix(weight)
+
+
+def test_an_int8_cache_holds_more_and_stays_close(device, tmp_path):
+    folder = save_model(tmp_path, family="qwen3", head_dim=64, num_hidden_layers=1)
+    narrow, wide = (Runner(folder, CudaBackend(device, kv_int8=kv_int8), 2) for kv_int8 in (True, False))
+    assert 0 < error(narrow.forward(PREFILL).cpu(), wide.forward(PREFILL).cpu()) < 0.02
+    assert 0 < error(narrow.executable.read_slot(20).float(), wide.executable.read_slot(20).float()) < 0.01
+    assert narrow.storage.read_blocks([1]).shape == (1, narrow.storage.block_bytes)
+    assert 1.8 * narrow.storage.block_bytes <= wide.storage.block_bytes
