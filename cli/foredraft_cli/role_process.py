@@ -11,6 +11,7 @@ from foredraft import rpc, tracing
 from foredraft.errors import ForedraftError
 from foredraft.lifecycle import Service, Signals
 from foredraft_cli.flags import LogStyle
+from foredraft_engine.machine import share_one_heap
 
 _END_SECONDS = 4
 _PACKAGES = ("cli", "router", "verifier", "drafter", "engine", "kv")
@@ -30,6 +31,8 @@ def begin(role: str, style: LogStyle, supervised: bool, *endpoints: rpc.Endpoint
     for name in ("foredraft", *(f"foredraft_{package}" for package in _PACKAGES)):
         logging.getLogger(name).setLevel(level)
     tracing.configure(role)
+    if role == "router":
+        share_one_heap()
     if supervised:
         threading.Thread(target=_exit_with_supervisor, daemon=True).start()
     for endpoint in endpoints:

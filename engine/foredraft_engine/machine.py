@@ -5,6 +5,8 @@ import math
 import os
 from pathlib import Path
 
+_M_ARENA_MAX = -8
+
 
 def _cgroup_numbers(name: str) -> list[int]:
     """Empty if there is no such limit."""
@@ -25,6 +27,12 @@ def return_freed_memory() -> None:
     """glibc keeps much of what loading has freed, in the gaps between small allocations."""
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)
+
+
+def share_one_heap() -> None:
+    """By default glibc has a heap for each thread, and each keeps the largest buffers that it has freed."""
+    if set_option := getattr(ctypes.CDLL(None), "mallopt", None):
+        set_option(_M_ARENA_MAX, 1)
 
 
 def memory_bytes() -> int:

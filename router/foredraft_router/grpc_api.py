@@ -13,10 +13,15 @@ from foredraft_router.router import Router
 
 @asynccontextmanager
 async def _errors_as_status(context: Any) -> AsyncIterator[None]:
+    """Swallows the error. Whatever the call then returns, its client gets the status."""
     try:
         yield
     except ForedraftError as error:
-        await rpc.abort(context, error)
+        # Not `abort`: gRPC keeps its exception in a cycle, and with it a request of up to 32 MiB.
+        code, details, metadata = rpc.to_status(error)
+        context.set_code(code)
+        context.set_details(details)
+        context.set_trailing_metadata(metadata)
 
 
 class GenerationService(generation_pb2_grpc.GenerationServiceServicer):
@@ -34,6 +39,7 @@ class GenerationService(generation_pb2_grpc.GenerationServiceServicer):
             self._router.generate(request, self._caller(context), context.time_remaining()) as run,
         ):
             return await run.whole()
+        return generation_pb2.GenerateResponse()
 
     # It writes instead of yielding: a generator that is cancelled during a write is never closed.
     async def GenerateStream(  # type: ignore[override]
@@ -53,12 +59,14 @@ class GenerationService(generation_pb2_grpc.GenerationServiceServicer):
             return generation_pb2.TokenizeResponse(
                 token_ids=await self._router.tokenize(request, self._caller(context))
             )
+        return generation_pb2.TokenizeResponse()
 
     async def GetModelInfo(
         self, request: generation_pb2.GetModelInfoRequest, context: Any
     ) -> generation_pb2.GetModelInfoResponse:
         async with _errors_as_status(context):
             return self._router.model_info(request.model)
+        return generation_pb2.GetModelInfoResponse()
 
     async def GetClusterStatus(
         self, request: generation_pb2.GetClusterStatusRequest, context: Any

@@ -1,7 +1,10 @@
 """The limits on a request. docs/api.md states them."""
 
 import json
+import re
 from typing import Any, NoReturn
+
+import numpy as np
 
 from foredraft.errors import InvalidRequestError
 
@@ -26,21 +29,41 @@ MAX_STOP_TOKENS = 1024
 MAX_BIASES = 1024
 MAX_SALT_CHARACTERS = 1024
 
+_SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
+
 
 def check_count(name: str, count: int, limit: int, unit: str) -> None:
     if count > limit:
         raise InvalidRequestError(f"{name} may hold at most {limit} {unit}, got {count}", field=name)
 
 
+class JsonMeter:
+    """Counts a text's values as its pieces arrive, so that too many are refused before the rest is held."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self._brackets = self._commas = 0
+
+    def add(self, piece: bytes) -> None:
+        codes = np.frombuffer(piece, np.uint8)
+        self._brackets += int(np.count_nonzero((codes == ord("{")) | (codes == ord("["))))
+        self._commas += int(np.count_nonzero(codes == ord(",")))
+        check_count(self._name, self._brackets, MAX_BRACKETS, "opening brackets")
+        check_count(self._name, self._commas, MAX_COMMAS, "commas")
+
+
 def read_json_text(name: str, text: str, max_characters: int) -> Any:
+    check_count(name, len(text), max_characters, "characters")
+    JsonMeter(name).add(text.encode(errors="replace"))
+    return parse_metered_json(name, text)
+
+
+def parse_metered_json(name: str, text: str) -> Any:
     """Parses JSON within the limits. A lone surrogate, as from a string cut short, becomes U+FFFD."""
 
     def too_deep() -> NoReturn:
         raise InvalidRequestError(f"{name} may nest at most {MAX_NESTING} levels deep", field=name) from None
 
-    check_count(name, len(text), max_characters, "characters")
-    check_count(name, text.count("{") + text.count("["), MAX_BRACKETS, "opening brackets")
-    check_count(name, text.count(","), MAX_COMMAS, "commas")
     try:
         value = json.loads(text)
     except RecursionError:
@@ -58,7 +81,7 @@ def read_json_text(name: str, text: str, max_characters: int) -> Any:
             break
     else:
         too_deep()
-    if "\\ud" in text or "\\uD" in text:
+    if _SURROGATE.search(text):
         units = json.dumps(value, ensure_ascii=False).encode("utf-16", "surrogatepass")
         value = json.loads(units.decode("utf-16", "replace"))
     return value

@@ -19,6 +19,7 @@ from foredraft.errors import (
     UnavailableError,
 )
 from foredraft.grammars import Grammars
+from foredraft.rules import check_fits
 from foredraft.switches import FEATURES
 from foredraft.telemetry import about, gauge
 from foredraft.tracing import Span
@@ -134,6 +135,9 @@ class Router:
         """Returns the prompt, the style of its answers, and their grammar."""
         if request.HasField("token_ids"):
             self.check_model(request.model)
+            # Before the ids become Python's integers, which take ten times the room.
+            ready = self.members.ready_verifiers()
+            check_fits(len(request.token_ids.ids), None, max(one.description.context_length for one in ready))
             prompt = list(request.token_ids.ids)
         else:
             contexts = (peer.description.context_length for peer in self.members.verifiers)

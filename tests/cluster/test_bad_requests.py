@@ -1,3 +1,4 @@
+import gc
 import math
 
 import grpc
@@ -11,9 +12,11 @@ from foredraft import (
     OverloadedError,
     UnavailableError,
 )
+from foredraft.requests import build_request
 from foredraft.rpc import VERSIONS, Endpoint
 from foredraft.rules import SamplingRules
 from foredraft_proto.internal import member_pb2, verifier_pb2, verifier_pb2_grpc
+from foredraft_proto.v1.generation_pb2 import GenerateRequest
 from support.processes import wait_until
 from support.rig import Rig
 
@@ -126,3 +129,20 @@ def test_an_absent_router_or_verifier_is_named(servers, target):
     with pytest.raises(UnavailableError, match=f"no verifier is ready .{nobody}"):
         client.generate("abc")
     assert not client.status().ready
+
+
+def test_a_refused_request_is_freed_without_the_garbage_collector(servers, target):
+    def held():
+        return [one for one in gc.get_objects() if type(one) is GenerateRequest and one.cache_salt == "held"]
+
+    servers.router(target, [servers.verifier(Rig(target))])
+    with grpc.insecure_channel(servers.address) as channel:
+        gc.disable()
+        try:
+            for prompt in ("word " * 900_000, [5] * 100_000):
+                request = build_request(prompt, {"cache_salt": "held"}).SerializeToString()
+                with pytest.raises(grpc.RpcError, match="too long"):
+                    channel.unary_unary("/foredraft.v1.GenerationService/Generate")(request, timeout=60)
+            wait_until(lambda: not held(), 5)
+        finally:
+            gc.enable()

@@ -7,10 +7,20 @@ from typing import ClassVar, Literal
 from pydantic import Field
 
 from foredraft.errors import ForedraftError, InvalidRequestError
-from foredraft.requests import Options, PriorityName, SpeculationMode, build_request
+from foredraft.requests import Options, PriorityName, SpeculationMode
 from foredraft_proto.v1 import generation_pb2
 from foredraft_router.http.anthropic_answers import MessageShape, error_body
-from foredraft_router.http.dialect import Body, Fields, Items, Json, Part, Shape, text_of, unsupported
+from foredraft_router.http.dialect import (
+    Body,
+    Fields,
+    Items,
+    Json,
+    Part,
+    Shape,
+    checked_request,
+    text_of,
+    unsupported,
+)
 from foredraft_router.http.openai_requests import Schema
 
 _log = logging.getLogger(__name__)
@@ -101,7 +111,7 @@ class CountBody(Body):
         if last.get("role") == "assistant" and not last["tool_calls"]:
             options["continue_last"] = bool(last["content"].strip())
             messages = messages if options["continue_last"] else messages[:-1]
-        return build_request(messages, options)
+        return checked_request(messages, options)
 
     def shape(self, start: generation_pb2.StreamStart) -> Shape:
         return MessageShape(start)

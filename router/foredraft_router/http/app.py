@@ -20,7 +20,7 @@ from foredraft_router.http.anthropic_requests import CountBody, MessagesBody
 from foredraft_router.http.dialect import Body, Json, http_status
 from foredraft_router.http.openai_requests import ChatBody, CompletionBody
 from foredraft_router.http.responses_requests import ResponsesBody
-from foredraft_router.limits import MAX_BODY_BYTES
+from foredraft_router.limits import MAX_BODY_BYTES, JsonMeter
 from foredraft_router.router import Router
 
 _BODY_SECONDS = 60
@@ -36,21 +36,22 @@ _OPEN_ROUTES = ("/health", "/metrics")
 _Body = TypeVar("_Body", bound=Body)
 
 
-async def _read_bytes(request: Request) -> bytes:
+async def _read_bytes(request: Request) -> bytearray:
     def check(size: int) -> None:
         if size > MAX_BODY_BYTES:
             raise InvalidRequestError(f"the body exceeds {MAX_BODY_BYTES} bytes", reason="BODY_TOO_LARGE")
 
     check(int(request.headers.get("content-length", 0)))
-    body = bytearray()
+    body, meter = bytearray(), JsonMeter("body")
     try:
         async with asyncio.timeout(_BODY_SECONDS):
             async for piece in request.stream():
+                meter.add(piece)
                 body += piece
                 check(len(body))
     except (TimeoutError, ClientDisconnect):
         raise InvalidRequestError(f"the body did not arrive within {_BODY_SECONDS} seconds") from None
-    return bytes(body)
+    return body
 
 
 async def _read(request: Request, kind: type[_Body]) -> tuple[_Body, generation_pb2.GenerateRequest]:

@@ -10,9 +10,11 @@ import grpc
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from foredraft.errors import ForedraftError, InvalidRequestError
+from foredraft.requests import Options, build_request
 from foredraft_proto.v1 import generation_pb2
+from foredraft_router.conversation import check_prompt_size
 from foredraft_router.generation import Generation
-from foredraft_router.limits import MAX_BODY_BYTES, MAX_MESSAGES, MAX_TOOLS, check_count, read_json_text
+from foredraft_router.limits import MAX_MESSAGES, MAX_TOOLS, check_count, parse_metered_json
 
 Json = dict[str, Any]
 _Item = TypeVar("_Item")
@@ -49,6 +51,15 @@ def unsupported(place: str, what: str) -> InvalidRequestError:
     )
 
 
+def checked_request(prompt: str | list[int] | list[Json], options: Options) -> generation_pb2.GenerateRequest:
+    """Refuses a huge prompt before it is copied into a message and out again."""
+    if isinstance(prompt, str):
+        check_prompt_size(len(prompt))
+    else:
+        check_prompt_size(sum(len(one.get("content", "")) for one in prompt if isinstance(one, dict)))
+    return build_request(prompt, options)
+
+
 class Fields(BaseModel):
     """A JSON object in which null means unset, and unknown fields are ignored."""
 
@@ -80,12 +91,13 @@ class Body(Fields):
     stream: bool = False
 
     @classmethod
-    def parse(cls, raw: bytes) -> Self:
+    def parse(cls, raw: bytearray) -> Self:
+        """Takes a body that has passed a `JsonMeter`."""
         try:
             text = raw.decode("utf-8-sig")
         except UnicodeDecodeError as error:
             raise InvalidRequestError(f"the body is not UTF-8: {error.reason}") from None
-        data = read_json_text("body", text, MAX_BODY_BYTES)
+        data = parse_metered_json("body", text)
         for name, limit in _COUNTED.items():
             if isinstance(data, dict) and isinstance(data.get(name), list):
                 check_count(name, len(data[name]), limit, "tools" if name == "tools" else "messages")

@@ -5,10 +5,20 @@ from typing import Annotated, Any, ClassVar, Literal, cast
 from pydantic import ConfigDict, Field, field_validator, model_validator
 
 from foredraft.errors import ForedraftError, InvalidRequestError
-from foredraft.requests import Options, PriorityName, SpeculationMode, build_request
+from foredraft.requests import Options, PriorityName, SpeculationMode
 from foredraft.rules import MAX_LOGPROBS
 from foredraft_proto.v1 import generation_pb2
-from foredraft_router.http.dialect import Body, Fields, Items, Json, Part, Shape, text_of, unsupported
+from foredraft_router.http.dialect import (
+    Body,
+    Fields,
+    Items,
+    Json,
+    Part,
+    Shape,
+    checked_request,
+    text_of,
+    unsupported,
+)
 from foredraft_router.http.openai_answers import ChatShape, CompletionShape, error_body
 
 # Values that ask for nothing, which some clients always send.
@@ -188,7 +198,7 @@ class ChatBody(_OpenAiBody):
         options["thinking"] = (
             self.chat_template_kwargs.enable_thinking if effort is None else effort != "none"
         )
-        return build_request(
+        return checked_request(
             [one.to_message(f"messages.{at}") for at, one in enumerate(self.messages)], options
         )
 
@@ -215,7 +225,7 @@ class CompletionBody(_OpenAiBody):
         options = self._options()
         options.setdefault("max_tokens", _COMPLETION_MAX_TOKENS)
         options["logprobs"] = self.logprobs
-        return build_request(self.prompt, options)
+        return checked_request(self.prompt, options)
 
     def shape(self, start: generation_pb2.StreamStart) -> Shape:
         return CompletionShape(start, self.stream_options.include_usage)

@@ -8,9 +8,19 @@ from typing import Any, ClassVar, Literal
 from pydantic import Field
 
 from foredraft.errors import ForedraftError, InvalidRequestError
-from foredraft.requests import Options, PriorityName, SpeculationMode, build_request
+from foredraft.requests import Options, PriorityName, SpeculationMode
 from foredraft_proto.v1 import generation_pb2
-from foredraft_router.http.dialect import Body, Fields, Items, Json, Part, Shape, text_of, unsupported
+from foredraft_router.http.dialect import (
+    Body,
+    Fields,
+    Items,
+    Json,
+    Part,
+    Shape,
+    checked_request,
+    text_of,
+    unsupported,
+)
 from foredraft_router.http.openai_answers import error_body
 from foredraft_router.http.openai_requests import Schema
 from foredraft_router.http.responses_answers import ClientTool, ResponseShape
@@ -126,7 +136,7 @@ class ResponsesBody(Body):
             cache_salt=self.cache_salt,
             priority=self.priority,
         )
-        return build_request(self._messages(), options)
+        return checked_request(self._messages(), options)
 
     def shape(self, start: generation_pb2.StreamStart) -> Shape:
         tools = {
