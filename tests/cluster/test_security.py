@@ -3,7 +3,6 @@
 import asyncio
 import os
 import ssl
-import subprocess
 
 import grpc
 import httpx
@@ -16,6 +15,7 @@ from foredraft_cli.endpoints import pod_endpoints, router_endpoints
 from foredraft_proto.internal import admin_pb2, drafter_pb2, member_pb2, transfer_pb2, verifier_pb2
 from foredraft_proto.v1 import generation_pb2
 from foredraft_router.tenants import Tenants
+from support.certificates import self_signed
 from support.health import is_serving
 from support.metrics import scrape
 from support.processes import Cluster, run, wait_until
@@ -40,12 +40,8 @@ METHODS = [
 @pytest.fixture(scope="module")
 def guarded(endless, program, tmp_path_factory):
     folder = tmp_path_factory.mktemp("secrets")
-    keys, chain, key = (folder / name for name in ("keys.toml", "tls.crt", "tls.key"))
+    keys, (chain, key) = folder / "keys.toml", self_signed(program("openssl"), folder, "127.0.0.1")
     keys.write_text(FILE)
-    request = "req -x509 -newkey rsa:2048 -nodes -days 1 -subj /CN=test -addext subjectAltName=IP:127.0.0.1"
-    subprocess.run(
-        [program("openssl"), *request.split(), "-out", chain, "-keyout", key], check=True, timeout=60
-    )
     flags = (
         "--api-keys",
         keys,

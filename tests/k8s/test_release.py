@@ -5,11 +5,15 @@ import shutil
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
+import grpc
 import httpx
 import psutil
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from foredraft import Client, UnauthenticatedError
+from foredraft_proto.internal import member_pb2, member_pb2_grpc
+from support.certificates import self_signed
 from support.control_plane import CHART
 from support.release import POD_FLAGS, Load, Release, paced
 from support.rig import Rig
@@ -156,3 +160,37 @@ def test_two_releases_do_not_meet_and_one_clients_load_spreads_over_new_routers(
         routers = release.pods("router")
         release.wait(lambda: all(release.metrics(one)("requests_total", outcome="ok") > 5 for one in routers))
         assert len(routers) == 3 and len(long.result(240).token_ids) == 300
+
+
+@pytest.mark.full
+def test_keys_and_a_certificate_from_secrets_guard_a_release(release, kubelet, program, tmp_path):
+    release.apply(
+        apiKeysSecret="keys",
+        tlsSecret="tls",
+        draftModel={"name": "/models/first"},
+        verifier={"args": [*POD_FLAGS, "--draft-tokens=2"]},
+    )
+    service = f"chat-router.{kubelet.namespace}.svc"
+    release.wait(lambda: service in kubelet.service_hosts)
+    chain, key = self_signed(program("openssl"), tmp_path, release.host)
+    api_key = "the-key-of-ada-0123456789"
+    secrets = {
+        "keys": {"api-keys.toml": f'version = 1\ntenants.ada.keys = ["{api_key}"]', "test-key": api_key},
+        "tls": {"tls.crt": chain.read_text(), "ca.crt": chain.read_text(), "tls.key": key.read_text()},
+    }
+    for name, data in secrets.items():
+        kubelet.plane.call(
+            "POST", kubelet.namespace, "secrets", {"metadata": {"name": name}, "stringData": data}
+        )
+    release.settle()
+    address = f"{release.host}:50051"
+    with Client(address, api_key=api_key, tls=chain, timeout=240) as client:
+        release.wait(lambda: ask(client).speculation.accepted > 8)
+    with Client(address, tls=chain) as stranger, pytest.raises(UnauthenticatedError):
+        ask(stranger)
+    (verifier,) = release.pods("verifier")
+    with grpc.insecure_channel(f"{verifier.host}:{verifier.port('grpc')}") as channel:
+        with pytest.raises(grpc.RpcError) as refusal:
+            member_pb2_grpc.MemberServiceStub(channel).Describe(member_pb2.DescribeRequest(), timeout=30)
+        assert refusal.value.code() == grpc.StatusCode.UNAUTHENTICATED
+    assert "Phase:          Succeeded" in release.helm("test")

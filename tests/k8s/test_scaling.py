@@ -30,7 +30,7 @@ def backlog(release):
 
 
 def install(release):
-    """A verifier computes 320 tokens a second, and waits longer for a draft than it takes for a step."""
+    """A verifier computes 320 tokens a second. One drafter takes longer for six drafts than it for a step."""
     release.apply(
         draftModel={"name": "/models/first"},
         verifier={
@@ -38,7 +38,7 @@ def install(release):
             "env": paced(0.1),
             "args": [*POD_FLAGS, "--step-tokens=32", "--draft-tokens=4"],
         },
-        drafter={"maxReplicas": 2, "device": "cpu", "env": paced(0.03)},
+        drafter={"maxReplicas": 2, "device": "cpu", "env": paced(0.008, each_request=True)},
         autoscaling={
             "mode": "builtin",
             "tokenSeconds": 5,
@@ -54,7 +54,9 @@ def read_prompts_while_verifiers_grow(release, client):
     with ThreadPoolExecutor(256) as pool:
 
         def arrive():
-            return pool.submit(client.generate, random_tokens(128, next(seeds)), max_tokens=1)
+            return pool.submit(
+                client.generate, random_tokens(128, next(seeds)), max_tokens=4, ignore_eos=True
+            )
 
         # 400 tokens a second, however slowly they are answered.
         with Load(arrive, threads=1, pause=0.32) as load:
@@ -67,7 +69,9 @@ def read_prompts_while_verifiers_grow(release, client):
             release.wait(lambda: len(ready(release, "verifier")) == 2)
             peak = backlog(release)
             release.wait(lambda: backlog(release) < peak / 2)
-        assert all(len(answer.result(240).token_ids) == 1 for answer in load.answers)
+            # The requests decode, but full verifiers have no room for drafts.
+            assert not events(release, "drafter", "ScaledUp")
+        assert all(len(answer.result(240).token_ids) == 4 for answer in load.answers)
 
 
 def keep_busy(release, client, verifier):
@@ -82,12 +86,24 @@ def keep_busy(release, client, verifier):
     return release.wait(attempt)
 
 
+def wait_for_each_draft(release, verifier):
+    """The seconds that the verifier waits for the drafters, for each of its next 100 drafts."""
+
+    def totals():
+        read = release.metrics(verifier)
+        return read("drafted_turns_total"), read("draft_wait_seconds_sum")
+
+    drafts, seconds = totals()
+    release.wait(lambda: totals()[0] >= drafts + 100)
+    later_drafts, later_seconds = totals()
+    return (later_seconds - seconds) / (later_drafts - drafts)
+
+
 def test_each_pool_grows_with_its_own_load_and_shrinks_afterwards(release, kubelet):
     kubelet.gpus = 1
     install(release)
     with release.client() as client:
         read_prompts_while_verifiers_grow(release, client)
-        assert not events(release, "drafter", "ScaledUp")
         # Left to itself, Kubernetes would remove the newer pod.
         _, newer = ready(release, "verifier")
         with keep_busy(release, client, newer):
@@ -96,8 +112,11 @@ def test_each_pool_grows_with_its_own_load_and_shrinks_afterwards(release, kubel
         growths = events(release, "verifier", "ScaledUp")
         assert any(message.startswith("From 1 to ") and "which needs" in message for message in growths)
 
-        with Load(lambda: client.generate([5, 6], max_tokens=60, ignore_eos=True, temperature=1), 4) as load:
+        with Load(lambda: client.generate([5, 6], max_tokens=60, ignore_eos=True, temperature=1), 6) as load:
+            release.wait(lambda: ready(release, "drafter"))
+            with_one = wait_for_each_draft(release, newer)
             release.wait(lambda: len(ready(release, "drafter")) == 2)
+            release.wait(lambda: wait_for_each_draft(release, newer) < 0.8 * with_one)
         assert any(answer.speculation.accepted for answer in load.answers)
         assert events(release, "verifier", "ScaledUp") == growths
         assert any(message.startswith("From 0 to 1") for message in events(release, "drafter", "ScaledUp"))

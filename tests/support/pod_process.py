@@ -39,7 +39,11 @@ class _Probe:
             self._failures = 0 if passed else self._failures + 1
 
     def _passes(self, seconds):
-        with suppress(grpc.RpcError, OSError):
+        with suppress(grpc.RpcError, OSError, httpx.HTTPError):
+            if get := self._spec.get("httpGet"):
+                url = f"{get['scheme'].lower()}://{self._host}:{get['port']}{get['path']}"
+                # The kubelet checks no certificate either.
+                return httpx.get(url, verify=False, trust_env=False, timeout=seconds).is_success
             if check := self._spec.get("grpc"):
                 return is_serving(f"{self._host}:{check['port']}", check.get("service", ""), seconds)
             socket.create_connection((self._host, self._spec["tcpSocket"]["port"]), seconds).close()
@@ -147,7 +151,10 @@ class PodProcess:
         def localize(text):
             text = re.sub(r"\$\((\w+)\)", lambda found: environment.get(found[1], found[0]), text)
             text = re.sub(r"[-\w]+\.[-\w]+\.svc", lambda found: self._kubelet.service_hosts[found[0]], text)
-            text = re.sub(r"^/\w+", lambda found: mounts.get(found[0], found[0]), text)
+            for path, folder in mounts.items():
+                text, mounted = re.subn(rf"(?<![^=]){path}(?![^/])", folder, text)
+                if mounted:
+                    break
             return text.replace("0.0.0.0", self.host)
 
         for variable in self._container.get("env", ()):
@@ -169,6 +176,10 @@ class PodProcess:
             else:
                 folders[volume["name"]] = self._folder / volume["name"]
                 folders[volume["name"]].mkdir(exist_ok=True)
+            if secret := volume.get("secret"):
+                data = self._call("GET", f"secrets/{secret['secretName']}")["data"]
+                for item in secret.get("items") or [{"key": key, "path": key} for key in data]:
+                    (folders[volume["name"]] / item["path"]).write_bytes(base64.b64decode(data[item["key"]]))
         return {
             one["mountPath"]: str(folders[one["name"]]) for one in self._container.get("volumeMounts", ())
         }

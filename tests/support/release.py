@@ -19,7 +19,7 @@ if seconds := float(os.environ.get("STEP_SECONDS", 0)):
     from foredraft_engine.runner import Runner
     execute = Runner.execute
     def paced(*arguments):
-        due = time.monotonic() + seconds
+        due = time.monotonic() + seconds * (len(arguments[1]) if "EACH_REQUEST" in os.environ else 1)
         result = execute(*arguments)
         time.sleep(max(0, due - time.monotonic()))
         return result
@@ -40,8 +40,9 @@ _VALUES = {
 }
 
 
-def paced(seconds):
-    return [{"name": "STEP_SECONDS", "value": str(seconds)}]
+def paced(seconds, *, each_request=False):
+    each = [{"name": "EACH_REQUEST", "value": "1"}] if each_request else []
+    return [{"name": "STEP_SECONDS", "value": str(seconds)}, *each]
 
 
 def _merged(base, changes):
