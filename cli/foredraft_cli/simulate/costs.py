@@ -39,6 +39,8 @@ class PodCost(_Strict):
     gpus: _Count
     kv_tokens: _Count
     step_tokens: _Count
+    # The most requests that a verifier runs at once.
+    places: _Count = 64
     loading_seconds: _Seconds
     step_seconds: StepCost
 

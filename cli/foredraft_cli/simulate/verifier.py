@@ -17,7 +17,6 @@ from foredraft_proto.internal import member_pb2
 from foredraft_proto.v1 import generation_pb2
 from foredraft_verifier.load_meter import LoadMeter
 
-MAX_RUNNING = 64
 # Bounds how stale a report can be, and how long a change at a drafter goes unnoticed.
 _STRIDE_SECONDS = 0.25
 _ROUNDING = 1e-6
@@ -50,7 +49,7 @@ class Verifier(Pod):
     ) -> None:
         super().__init__(name, costs.verifier, timeline, switches)
         self._costs, self._colocated, self._on_end = costs, colocated, on_end
-        self._places = min(MAX_RUNNING, self.cost.step_tokens)
+        self._places = min(self.cost.places, self.cost.step_tokens)
         self._meter = LoadMeter()
         self._waiting: deque[Request] = deque()
         self._running: list[Request] = []
