@@ -1,6 +1,6 @@
 """Reads a checkpoint's config.json, and refuses what the engine does not implement. It needs no torch."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
@@ -11,6 +11,17 @@ from foredraft_engine.models import FAMILIES
 from foredraft_engine.models.family import Attention, Family
 from foredraft_engine.options import Options
 from foredraft_engine.rope import Rope
+from foredraft_engine.weight_scheme import (
+    ATTENTION_OUT,
+    DOWN,
+    EMBEDDING,
+    GATE_UP,
+    HEAD,
+    QKV,
+    SMALLEST_GROUP,
+    WeightScheme,
+    read_weight_scheme,
+)
 
 # Options that would change the mathematics of any family, with the one value that is implemented.
 _ONLY_VALUES: dict[str, Any] = {
@@ -18,12 +29,12 @@ _ONLY_VALUES: dict[str, Any] = {
     "mlp_bias": False,
     "rope_interleaved": False,
     "is_causal": True,
-    "quantization_config": None,
     "dual_chunk_attention_config": None,
     "per_layer_config": None,
 }
 _MAX_HEAD_DIM = 256
 _BFLOAT16_BYTES = 2
+_SCALE_BYTES = 4
 ARCHITECTURES = tuple(FAMILIES)
 
 
@@ -62,12 +73,12 @@ class ModelConfig:
     attention: Attention
 
     @classmethod
-    def read(cls, folder: Path) -> Self:
+    def read(cls, folder: Path) -> "ModelConfig":
         path = folder / "config.json"
         return cls.parse(read_json(path), str(path))
 
     @classmethod
-    def parse(cls, raw: Mapping[str, Any], source: str = "config.json") -> Self:
+    def parse(cls, raw: Mapping[str, Any], source: str = "config.json") -> "ModelConfig":
         family = _find_family(raw, source)
         options = Options({**family.defaults, **raw}, source)
         for option, value in _ONLY_VALUES.items():
@@ -79,7 +90,7 @@ class ModelConfig:
             raise SetupError(f"num_key_value_heads in {source} must divide num_attention_heads")
         if head_dim % 2 or head_dim > _MAX_HEAD_DIM:
             raise SetupError(f"head_dim in {source} must be even and at most {_MAX_HEAD_DIM}")
-        return cls(
+        config = ModelConfig(
             architecture=family.architecture,
             vocab_size=options.integer("vocab_size"),
             hidden_size=hidden_size,
@@ -93,6 +104,12 @@ class ModelConfig:
             rope=Rope.read(options, head_dim),
             attention=family.read_attention(options),
         )
+        scheme = read_weight_scheme(options)
+        return _QuantisedConfig(**vars(config), scheme=scheme) if scheme else config
+
+    @property
+    def quantisation(self) -> WeightScheme | None:
+        return None
 
     @property
     def context_length(self) -> int:
@@ -102,12 +119,36 @@ class ModelConfig:
     def kv_bytes_per_token(self) -> int:
         return self.layers * self.kv_heads * self.head_dim * 2 * _BFLOAT16_BYTES
 
-    def weight_bytes(self, ranks: int = 1) -> int:
-        """Of the matrices that one rank holds, in bfloat16. Call it on the whole model's config."""
-        shard = self.shard(ranks - 1, ranks)
-        layer = 2 * (len(shard.heads) + len(shard.kv_heads)) * self.head_dim + 3 * len(shard.inner)
-        tables = len(shard.tokens) * (1 if self.tied_embeddings else 2)
-        return (self.layers * layer + tables) * self.hidden_size * _BFLOAT16_BYTES
+    @property
+    def int8_kv_bytes_per_token(self) -> int:
+        """Each head's key and value has its own scale."""
+        return self.layers * self.kv_heads * (self.head_dim + _SCALE_BYTES) * 2
+
+    def _matrices(self, ranks: int) -> Iterator[tuple[str, int, int]]:
+        """For each matrix of the last rank: a module in it, its outputs and its inputs."""
+        shard, hidden = self.shard(ranks - 1, ranks), self.hidden_size
+        queries, keys = len(shard.heads) * self.head_dim, len(shard.kv_heads) * self.head_dim
+        for table in (EMBEDDING,) if self.tied_embeddings else (EMBEDDING, HEAD):
+            yield table, len(shard.tokens), hidden
+        for layer in range(self.layers):
+            yield f"model.layers.{layer}.{QKV[0]}", queries + 2 * keys, hidden
+            yield f"model.layers.{layer}.{ATTENTION_OUT[0]}", hidden, queries
+            yield f"model.layers.{layer}.{GATE_UP[0]}", 2 * len(shard.inner), hidden
+            yield f"model.layers.{layer}.{DOWN[0]}", hidden, len(shard.inner)
+
+    def weight_count(self, ranks: int = 1) -> int:
+        """Of the matrices that one rank holds. Call it on the whole model's config."""
+        return sum(outputs * inputs for _, outputs, inputs in self._matrices(ranks))
+
+    def weight_bytes(self, ranks: int = 1, *, int8: bool = False) -> int:
+        """Likewise. What is not published quantised is held in bfloat16, or in `int8`."""
+        scheme, total = self.quantisation, 0
+        for module, outputs, inputs in self._matrices(ranks):
+            if scheme and module not in scheme.floats:
+                total += scheme.matrix_bytes(outputs, inputs)
+            else:
+                total += outputs * (inputs + _SCALE_BYTES if int8 else inputs * _BFLOAT16_BYTES)
+        return total
 
     def window(self, layer: int) -> int | None:
         """How many keys a row sees at most in this layer, its own included."""
@@ -124,25 +165,51 @@ class ModelConfig:
                 f"--tp {size} cannot shard this model's {self.heads} attention heads and {self.kv_heads} KV "
                 f"heads; the sizes that can are {', '.join(map(str, sizes))}"
             )
+        if not self._keeps_groups(size):
+            raise SetupError(
+                f"--tp {size} cannot shard this model's quantised weights: it cuts their groups at inputs "
+                f"that are no multiple of {SMALLEST_GROUP}; the sizes that can are "
+                f"{', '.join(map(str, filter(self._keeps_groups, sizes)))}"
+            )
+
+    def _keeps_groups(self, size: int) -> bool:
+        """The two matrices that end a layer's halves are sharded by their inputs."""
+        widths = (self.heads * self.head_dim, self.intermediate_size)
+        scheme, shares = (
+            self.quantisation,
+            (_share(width, rank, size) for width in widths for rank in range(size)),
+        )
+        return scheme is None or all(map(scheme.group_within, shares))
 
     def shard(self, rank: int = 0, size: int = 1) -> Shard:
         self.check_ranks(size)
-
-        def share(total: int) -> range:
-            first = total * rank // size
-            return range(first, max(first + 1, total * (rank + 1) // size))
-
-        rows = -(-self.vocab_size // size)
-        tokens = range(rank * rows, (rank + 1) * rows)
-        return Shard(
-            rank, size, share(self.heads), share(self.kv_heads), share(self.intermediate_size), tokens
+        heads, kv_heads, inner = (
+            _share(total, rank, size) for total in (self.heads, self.kv_heads, self.intermediate_size)
         )
+        rows = -(-self.vocab_size // size)
+        return Shard(rank, size, heads, kv_heads, inner, range(rank * rows, (rank + 1) * rows))
 
     def narrowed(self, shard: Shard) -> Self:
         """What one rank's back end is given: its own heads and MLP width, and the whole vocabulary."""
         return replace(
             self, heads=len(shard.heads), kv_heads=len(shard.kv_heads), intermediate_size=len(shard.inner)
         )
+
+
+@dataclass(frozen=True)
+class _QuantisedConfig(ModelConfig):
+    """A class of its own, because fingerprints hash a config's fields, and other models' must not change."""
+
+    scheme: WeightScheme
+
+    @property
+    def quantisation(self) -> WeightScheme:
+        return self.scheme
+
+
+def _share(total: int, rank: int, size: int) -> range:
+    first = total * rank // size
+    return range(first, max(first + 1, total * (rank + 1) // size))
 
 
 def _find_family(raw: Mapping[str, Any], source: str) -> Family:

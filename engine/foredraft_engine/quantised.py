@@ -1,12 +1,14 @@
 """Quantised weights, as every back end takes them, whichever format they were published in."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
 import torch
 
-# Every group of inputs that shares a scale is a multiple of this, unless it is the whole row.
-SMALLEST_GROUP = 32
+from foredraft_engine.weight_scheme import SMALLEST_GROUP
+
+__all__ = ["SMALLEST_GROUP", "Quantised", "Weight", "join_rows", "pad_rows", "quantise_int8"]
 
 
 @dataclass(frozen=True, eq=False)
@@ -16,7 +18,8 @@ class Quantised:
     Attributes:
         values: `[outputs, inputs]`: int8, float8_e4m3fn, or for `int4` uint8 from 0 to 15.
         scales: float32 `[outputs, groups]`. The last group may be short.
-        group: The inputs that share a scale. For `int8` it is all of them.
+        group: The inputs that share a scale. It is all of them, always so for `int8`, or a multiple of
+            `SMALLEST_GROUP`.
         zeros: uint8, shaped as the scales. Only `int4` has them, and it always does.
     """
 
@@ -46,3 +49,27 @@ def quantise_int8(weight: torch.Tensor) -> Quantised:
     scales = wide.abs().amax(dim=1, keepdim=True) / 127
     values = (wide / scales.clamp(min=torch.finfo().tiny)).round().to(torch.int8)
     return Quantised("int8", values, scales, weight.shape[1])
+
+
+def join_rows(parts: Sequence[Weight]) -> Weight:
+    """Stacks matrices that are stored alike."""
+    quantised = [part for part in parts if isinstance(part, Quantised)]
+    if not quantised:
+        return torch.cat([part for part in parts if isinstance(part, torch.Tensor)])
+    (kind, group), *others = {(part.kind, part.group) for part in quantised}
+    assert len(quantised) == len(parts) and not others, "the parts are not stored alike"
+    zeros = [part.zeros for part in quantised if part.zeros is not None]
+    values, scales = [part.values for part in quantised], [part.scales for part in quantised]
+    return Quantised(kind, torch.cat(values), torch.cat(scales), group, torch.cat(zeros) if zeros else None)
+
+
+def pad_rows(weight: Weight, count: int) -> Weight:
+    """Appends rows of zeros."""
+
+    def padded(tensor: torch.Tensor) -> torch.Tensor:
+        return torch.cat([tensor, tensor.new_zeros(count, tensor.shape[1])])
+
+    if not isinstance(weight, Quantised):
+        return padded(weight)
+    zeros = None if weight.zeros is None else padded(weight.zeros)
+    return Quantised(weight.kind, padded(weight.values), padded(weight.scales), weight.group, zeros)

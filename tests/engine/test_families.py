@@ -132,7 +132,7 @@ def test_windows_that_a_config_leaves_unsaid_are_transformers(options, windows):
     [
         ({"architectures": ["Qwen3MoeForCausalLM"]}, "architecture Qwen3MoeForCausalLM"),
         ({"hidden_act": "gelu"}, "hidden_act is 'gelu'"),
-        ({"quantization_config": {"quant_method": "awq"}}, "quantization_config"),
+        ({"quantization_config": {"quant_method": "gptq"}}, "quantization_config.*gptq"),
         ({"dual_chunk_attention_config": {"chunk_size": 9}}, "dual_chunk_attention_config"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"rope_scaling": {"rope_type": "longrope"}}, "rope_type is 'longrope'"),

@@ -30,7 +30,7 @@ def _check_cuda(choice: BackendChoice) -> None:
 def create_backend(choice: BackendChoice) -> Backend[Any]:
     if choice.name == "reference":
         torch.set_num_threads(choice.threads)
-        return ReferenceBackend()
+        return ReferenceBackend(int8=choice.int8, kv_int8=choice.kv_int8)
     # Idle torch threads would spin against the kernels' own.
     torch.set_num_threads(1)
     if choice.name == "cuda":
@@ -38,8 +38,10 @@ def create_backend(choice: BackendChoice) -> Backend[Any]:
         # Imported late, because Triton is slow to import and may be absent.
         from foredraft_engine.backends.cuda.backend import CudaBackend
 
-        return CudaBackend(torch.device(choice.device), exact=choice.exact)
-    return CpuBackend(choice.kernels, choice.threads, int8=choice.int8)
+        return CudaBackend(
+            torch.device(choice.device), exact=choice.exact, int8=choice.int8, kv_int8=choice.kv_int8
+        )
+    return CpuBackend(choice.kernels, choice.threads, int8=choice.int8, kv_int8=choice.kv_int8)
 
 
 def count_blocks(
@@ -55,11 +57,21 @@ def count_blocks(
     if choice.on_gpu:
         from foredraft_engine.backends.cuda import memory as gpu_memory
 
-        return gpu_memory.count_blocks(config, torch.device(choice.device), tokens, ranks)
+        return gpu_memory.count_blocks(
+            config,
+            torch.device(choice.device),
+            tokens,
+            ranks,
+            int8=choice.int8,
+            kv_int8=choice.kv_int8,
+            features=features,
+        )
     memory = memory_bytes()
-    widening = 2 if choice.name == "reference" else 0.5 if choice.int8 else 1
-    weights = int(config.weight_bytes(ranks) * widening) * ranks_here
-    token_bytes = config.narrowed(config.shard(0, ranks)).kv_bytes_per_token * ranks_here
+    weights = config.weight_bytes(ranks, int8=choice.int8) * ranks_here
+    if choice.name == "reference":
+        weights = config.weight_count(ranks) * torch.float32.itemsize * ranks_here
+    ours = config.narrowed(config.shard(0, ranks))
+    token_bytes = (ours.int8_kv_bytes_per_token if choice.kv_int8 else ours.kv_bytes_per_token) * ranks_here
     token_bytes += features.bytes_per_token if features else 0
     if weights + BLOCK_SIZE * token_bytes > memory:
         raise SetupError(

@@ -1,4 +1,4 @@
-"""The model families. They share `decoder`, the only module here that needs torch."""
+"""The model families. They share `decoder`. Only it, `loader` and `unpacker` need torch."""
 
 from foredraft_engine.models.llama import LLAMA
 from foredraft_engine.models.mistral import MISTRAL

@@ -5,9 +5,12 @@ from typing import Generic
 
 import torch
 
+from foredraft.errors import SetupError
 from foredraft_engine.backends.interface import Backend, HeadNorms, Matrix
-from foredraft_engine.checkpoint import Tensors
+from foredraft_engine.checkpoint import Checkpoint, Tensors
 from foredraft_engine.config import ModelConfig, Shard
+from foredraft_engine.models.unpacker import Unpacker
+from foredraft_engine.quantised import Weight, join_rows, pad_rows
 
 
 @dataclass(frozen=True)
@@ -25,23 +28,36 @@ class Loader(Generic[Matrix]):
     def __init__(self, config: ModelConfig, shard: Shard, tensors: Tensors, backend: Backend[Matrix]) -> None:
         self._config = config
         self._shard = shard
+        self._tensors = tensors
         self._read = tensors.read
         self._backend = backend
 
     def norm(self, name: str, width: int) -> torch.Tensor:
         return self._read(f"{name}.weight", width).to(torch.float32, copy=True)
 
+    def weight(
+        self, name: str, outputs: int, inputs: int, rows: range | None = None, columns: range | None = None
+    ) -> Weight:
+        """Returns those of the rows and columns that a module's matrix has, quantised if it is stored so."""
+        scheme = self._config.quantisation
+        if scheme is None or name in scheme.floats:
+            return self._read(f"{name}.weight", outputs, inputs, rows=rows, columns=columns)
+        if not isinstance(self._tensors, Checkpoint):
+            raise SetupError("a model with a quantization_config can be read only from its checkpoint")
+        rows = range(outputs) if rows is None else range(rows.start, min(rows.stop, outputs))
+        return Unpacker(self._tensors, scheme, name, (outputs, inputs), rows, columns or range(inputs)).read()
+
     def table(self, name: str) -> Matrix:
         config, tokens = self._config, self._shard.tokens
-        part = self._read(f"{name}.weight", config.vocab_size, config.hidden_size, rows=tokens)
-        if missing := len(tokens) - len(part):
-            part = torch.nn.functional.pad(part, (0, 0, 0, missing))
+        part = self.weight(name, config.vocab_size, config.hidden_size, rows=tokens)
+        if missing := len(tokens) - part.shape[0]:
+            part = pad_rows(part, missing)
         return self._backend.matrix(part)
 
     def layer(self, name: str) -> Layer[Matrix]:
         hidden, inner, ours = self._config.hidden_size, self._config.intermediate_size, self._shard.inner
         gate_up = (
-            self._read(f"{name}.mlp.{part}_proj.weight", inner, hidden, rows=ours) for part in ("gate", "up")
+            self.weight(f"{name}.mlp.{part}_proj", inner, hidden, rows=ours) for part in ("gate", "up")
         )
         return Layer(
             attention_norm=self.norm(f"{name}.input_layernorm", hidden),
@@ -50,9 +66,7 @@ class Loader(Generic[Matrix]):
             attention_out=self._attention_out(f"{name}.self_attn.o_proj"),
             mlp_norm=self.norm(f"{name}.post_attention_layernorm", hidden),
             gate_up=self._backend.gated_matrix(*gate_up),
-            down=self._backend.matrix(
-                self._read(f"{name}.mlp.down_proj.weight", hidden, inner, columns=ours)
-            ),
+            down=self._backend.matrix(self.weight(f"{name}.mlp.down_proj", hidden, inner, columns=ours)),
         )
 
     def _dimensions(self, heads: range) -> range:
@@ -60,24 +74,16 @@ class Loader(Generic[Matrix]):
 
     def _qkv(self, name: str) -> Matrix:
         config, shard = self._config, self._shard
-        keys = (config.kv_heads, shard.kv_heads)
-        parts = {"q": (config.heads, shard.heads), "k": keys, "v": keys}
-
-        def joined(kind: str, *inputs: int) -> torch.Tensor:
-            return torch.cat(
-                [
-                    self._read(
-                        f"{name}.{part}_proj.{kind}",
-                        heads * config.head_dim,
-                        *inputs,
-                        rows=self._dimensions(ours),
-                    )
-                    for part, (heads, ours) in parts.items()
-                ]
-            )
-
-        weight = joined("weight", config.hidden_size)
-        return self._backend.matrix(weight, joined("bias") if config.attention.qkv_bias else None)
+        queries = (config.heads * config.head_dim, self._dimensions(shard.heads))
+        keys = (config.kv_heads * config.head_dim, self._dimensions(shard.kv_heads))
+        parts = {f"{name}.q_proj": queries, f"{name}.k_proj": keys, f"{name}.v_proj": keys}.items()
+        weight = join_rows(
+            [self.weight(part, size, config.hidden_size, ours) for part, (size, ours) in parts]
+        )
+        if not config.attention.qkv_bias:
+            return self._backend.matrix(weight)
+        biases = [self._read(f"{part}.bias", size, rows=ours) for part, (size, ours) in parts]
+        return self._backend.matrix(weight, torch.cat(biases))
 
     def _head_norms(self, name: str) -> HeadNorms | None:
         config = self._config
@@ -88,9 +94,7 @@ class Loader(Generic[Matrix]):
 
     def _attention_out(self, name: str) -> Matrix:
         config, ours = self._config, self._dimensions(self._shard.heads)
-        weight = self._read(
-            f"{name}.weight", config.hidden_size, config.heads * config.head_dim, columns=ours
-        )
+        weight = self.weight(name, config.hidden_size, config.heads * config.head_dim, columns=ours)
         # The ranks' products are summed, so only one of them may add the bias.
         biased = config.attention.output_bias and self._shard.rank == 0
         return self._backend.matrix(

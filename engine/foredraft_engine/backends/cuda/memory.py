@@ -9,6 +9,7 @@ from foredraft_engine.backends.cuda.device import open_device
 from foredraft_engine.backends.cuda.executable import ATTENTION_PARTS_BYTES, ROW_BUCKETS
 from foredraft_engine.backends.cuda.sampler import DRAWS_AT_ONCE
 from foredraft_engine.config import ModelConfig
+from foredraft_engine.feature_spec import FeatureSpec
 from foredraft_kv import BLOCK_SIZE, blocks_for
 
 _LARGEST_STEP = 8192
@@ -37,11 +38,30 @@ def working_bytes(config: ModelConfig, ranks: int = 1) -> int:
     return _LARGEST_STEP * row + vocabulary + ATTENTION_PARTS_BYTES + _OVERHEAD_BYTES
 
 
-def count_blocks(config: ModelConfig, device: torch.device, tokens: int | None, ranks: int = 1) -> int:
+def _fusion_bytes(config: ModelConfig, features: FeatureSpec) -> int:
+    """The fusing matrix in bfloat16, and a step's taps in float32: apart, side by side and normed."""
+    taps = len(features.layers) * config.hidden_size
+    return taps * features.bytes_per_token + _LARGEST_STEP * 4 * (3 * taps + features.width)
+
+
+def count_blocks(
+    config: ModelConfig,
+    device: torch.device,
+    tokens: int | None,
+    ranks: int = 1,
+    *,
+    int8: bool = False,
+    kv_int8: bool = False,
+    features: FeatureSpec | None = None,
+) -> int:
     """Call it before the weights load, with the whole model's config. No `tokens` means what fits."""
     free = free_bytes(open_device(device).where)
-    weights, working = config.weight_bytes(ranks), working_bytes(config, ranks)
-    token_bytes = config.narrowed(config.shard(ranks - 1, ranks)).kv_bytes_per_token
+    weights, working = config.weight_bytes(ranks, int8=int8), working_bytes(config, ranks)
+    ours = config.narrowed(config.shard(ranks - 1, ranks))
+    token_bytes = ours.int8_kv_bytes_per_token if kv_int8 else ours.kv_bytes_per_token
+    if features:
+        working += _fusion_bytes(config, features)
+        token_bytes += features.bytes_per_token
     fitting = (free - weights - working) // (token_bytes * BLOCK_SIZE)
     needed = blocks_for(tokens or min(_FEWEST_TOKENS, config.context_length))
     if needed > fitting:

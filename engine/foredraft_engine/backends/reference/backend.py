@@ -7,8 +7,10 @@ import torch
 from torch.nn import functional
 
 from foredraft_engine.backends.interface import Forward, HeadNorms, Ranks
+from foredraft_engine.backends.reference.cache import Cache
 from foredraft_engine.backends.reference.sampler import choose
 from foredraft_engine.config import ModelConfig
+from foredraft_engine.quantised import Quantised, Weight, join_rows, quantise_int8
 from foredraft_engine.sampling import Choice, Draw
 from foredraft_engine.step import Segment, slots_of
 from foredraft_kv import BLOCK_SIZE
@@ -20,14 +22,23 @@ class _Matrix(NamedTuple):
 
 
 class ReferenceBackend:
-    identity = f"reference torch {torch.__version__}"
+    """It computes with the float32 values that quantised weights and keys stand for."""
+
     device = torch.device("cpu")
 
-    def matrix(self, weight: torch.Tensor, bias: torch.Tensor | None = None) -> _Matrix:
-        return _Matrix(weight.to(torch.float32, copy=True), None if bias is None else bias.float().clone())
+    def __init__(self, *, int8: bool = False, kv_int8: bool = False) -> None:
+        self._int8 = int8
+        self._kv_int8 = kv_int8
+        self.identity = f"reference torch {torch.__version__}" + " int8" * int8 + " kv-int8" * kv_int8
 
-    def gated_matrix(self, gate: torch.Tensor, up: torch.Tensor) -> _Matrix:
-        return self.matrix(torch.cat([gate, up]))
+    def matrix(self, weight: Weight, bias: torch.Tensor | None = None) -> _Matrix:
+        if self._int8 and not isinstance(weight, Quantised):
+            weight = quantise_int8(weight)
+        wide = weight.dequantise() if isinstance(weight, Quantised) else weight.to(torch.float32, copy=True)
+        return _Matrix(wide, None if bias is None else bias.float().clone())
+
+    def gated_matrix(self, gate: Weight, up: Weight) -> _Matrix:
+        return self.matrix(join_rows([gate, up]))
 
     def multiply(self, rows: torch.Tensor, matrix: _Matrix) -> torch.Tensor:
         return functional.linear(rows, matrix.weight, matrix.bias)
@@ -35,7 +46,7 @@ class ReferenceBackend:
     def compile(
         self, forward: Forward[_Matrix], config: ModelConfig, blocks: int, ranks: Ranks | None = None
     ) -> "ReferenceExecutable":
-        return ReferenceExecutable(forward, config, blocks, ranks)
+        return ReferenceExecutable(forward, config, Cache(config, blocks, self._kv_int8), ranks)
 
     def sample(self, logits: torch.Tensor, draws: Sequence[Draw]) -> list[Choice]:
         return [choose(logits[draw.row], draw) for draw in draws]
@@ -43,16 +54,16 @@ class ReferenceBackend:
 
 class ReferenceExecutable:
     def __init__(
-        self, forward: Forward[_Matrix], config: ModelConfig, blocks: int, ranks: Ranks | None = None
+        self, forward: Forward[_Matrix], config: ModelConfig, cache: Cache, ranks: Ranks | None = None
     ) -> None:
         self._forward = forward
         self._ranks = ranks
         self._config = config
-        shape = (blocks * BLOCK_SIZE, config.layers, config.kv_heads, 2, config.head_dim)
-        self._cache = torch.empty(shape, dtype=torch.bfloat16)
-        self._blocks = self._cache.view(blocks, -1).view(torch.uint8)
+        self._cache = cache
+        self._slots = cache.slots
+        self._blocks = cache.slots.view(len(cache.slots) // BLOCK_SIZE, -1)
         self.block_bytes = self._blocks.shape[1]
-        self.device = self._cache.device
+        self.device = cache.slots.device
 
     def run(self, segments: Sequence[Segment]) -> torch.Tensor:
         step = _Step(segments, self._config, self._cache, self._ranks)
@@ -64,14 +75,14 @@ class ReferenceExecutable:
         return self._taps
 
     def read_keys(self, layer: int, blocks: Sequence[int], count: int) -> torch.Tensor:
-        return self._cache[slots_of(blocks, 0, count), layer, :, 0].float().transpose(0, 1)
+        return self._cache.decode(self._slots[slots_of(blocks, 0, count), layer, :, 0]).transpose(0, 1)
 
     def gather_slots(
         self, layer: int, source: Sequence[int], kept: torch.Tensor, target: Sequence[int]
     ) -> None:
         sources = torch.tensor(source)[kept // BLOCK_SIZE] * BLOCK_SIZE + kept % BLOCK_SIZE
-        moved = self._cache[sources.T, layer, torch.arange(len(kept))]
-        self._cache[slots_of(target, 0, kept.shape[1]), layer] = moved
+        moved = self._slots[sources.T, layer, torch.arange(len(kept))]
+        self._slots[slots_of(target, 0, kept.shape[1]), layer] = moved
 
     def read_blocks(self, blocks: Sequence[int]) -> torch.Tensor:
         return self._blocks[list(blocks)]
@@ -80,10 +91,10 @@ class ReferenceExecutable:
         self._blocks[list(blocks)] = data
 
     def copy_slot(self, source: int, target: int) -> None:
-        self._cache[target] = self._cache[source]
+        self._slots[target] = self._slots[source]
 
     def read_slot(self, slot: int) -> torch.Tensor:
-        return self._cache[slot].clone()
+        return self._cache.decode(self._slots[slot]).bfloat16()
 
 
 class _Layout:
@@ -110,7 +121,7 @@ class _Layout:
 
 class _Step:
     def __init__(
-        self, segments: Sequence[Segment], config: ModelConfig, cache: torch.Tensor, ranks: Ranks | None
+        self, segments: Sequence[Segment], config: ModelConfig, cache: Cache, ranks: Ranks | None
     ) -> None:
         self._ranks = ranks
         self.taps: list[torch.Tensor] = []
@@ -155,8 +166,8 @@ class _Step:
                 queries = self.rms_norm(queries, norms.query, norms.epsilon)
                 keys = self.rms_norm(keys, norms.key, norms.epsilon)
             new = torch.stack([self._rotate(keys, layout), values], dim=2)
-            self._cache[layout.slots[-len(rows) :], layer] = new.to(torch.bfloat16)
-            stored = self._cache[layout.slots, layer].float().transpose(0, 1)
+            self._cache.slots[layout.slots[-len(rows) :], layer] = self._cache.encode(new)
+            stored = self._cache.decode(self._cache.slots[layout.slots, layer]).transpose(0, 1)
             attended = functional.scaled_dot_product_attention(
                 self._rotate(queries, layout).transpose(0, 1),
                 stored[:, :, 0],

@@ -1,0 +1,116 @@
+"""Reads part of a matrix that was published quantised."""
+
+import math
+
+import torch
+
+from foredraft_engine.checkpoint import FLOATS, Checkpoint
+from foredraft_engine.quantised import Quantised
+from foredraft_engine.weight_scheme import WeightScheme
+
+_NIBBLES = 8
+# Where in a word, from the lowest nibble, each of eight neighbouring values lies.
+_IN_ORDER = (0, 1, 2, 3, 4, 5, 6, 7)
+_AWQ_ORDER = (0, 4, 1, 5, 2, 6, 3, 7)
+# compressed-tensors adds this to its signed values and zero points.
+_SIGN_OFFSET = 8
+
+
+def _covering(span: range, size: int) -> range:
+    """Which runs of `size` hold some of the span."""
+    return range(span.start // size, math.ceil(span.stop / size))
+
+
+def _owners(span: range, size: int) -> torch.Tensor:
+    """For each of the span, which of the covering runs of `size` holds it."""
+    return torch.tensor(span) // size - span.start // size
+
+
+def _unpack(words: torch.Tensor, wanted: range, order: tuple[int, ...] = _IN_ORDER) -> torch.Tensor:
+    """Takes the int32 columns that cover `wanted`, and returns those columns of uint8."""
+    pairs = words.clone(memory_format=torch.contiguous_format).view(torch.uint8)
+    nibbles = torch.stack([pairs & 15, pairs >> 4], dim=-1).view(len(words), -1, _NIBBLES)
+    if order != _IN_ORDER:
+        nibbles = nibbles[:, :, list(order)]
+    return nibbles.flatten(1).narrow(1, wanted.start % _NIBBLES, len(wanted))
+
+
+class Unpacker:
+    """One module's `[outputs, inputs]` matrix, of which these rows and columns are wanted."""
+
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        scheme: WeightScheme,
+        module: str,
+        shape: tuple[int, int],
+        rows: range,
+        columns: range,
+    ) -> None:
+        self._checkpoint = checkpoint
+        self._scheme = scheme
+        self._module = module
+        self._outputs, self._inputs = shape
+        self._rows = rows
+        self._columns = columns
+        self._stored_group = scheme.group or self._inputs
+        self._group_count = math.ceil(self._inputs / self._stored_group)
+        self._groups = _covering(columns, self._stored_group)
+
+    def read(self) -> Quantised:
+        readers = {"fp8": self._fp8, "awq": self._awq, "pack-quantized": self._pack_quantized}
+        values, scales, zeros = readers[self._scheme.layout]()
+        group = self._scheme.group_within(self._columns)
+        assert group, "ModelConfig.check_ranks refuses such a shard"
+        owners = _owners(self._columns[::group], self._stored_group)
+        return Quantised(
+            "fp8" if zeros is None else "int4",
+            values.contiguous(),
+            scales.float()[:, owners].contiguous(),
+            group,
+            None if zeros is None else zeros[:, owners].contiguous(),
+        )
+
+    def _part(
+        self, name: str, shape: tuple[int, int], rows: range, columns: range, *dtypes: str
+    ) -> torch.Tensor:
+        return self._checkpoint.read(
+            f"{self._module}.{name}", *shape, rows=rows, columns=columns, dtypes=dtypes or FLOATS
+        )
+
+    def _fp8(self) -> tuple[torch.Tensor, torch.Tensor, None]:
+        values = self._part("weight", (self._outputs, self._inputs), self._rows, self._columns, "F8_E4M3")
+        # Despite the name, the stored values are multiplied by this one too.
+        name = "weight_scale_inv"
+        if f"{self._module}.{name}" not in self._checkpoint:
+            name = "weight_scale"
+        _, shape = self._checkpoint.describe(f"{self._module}.{name}")
+        if self._scheme.group is None and shape in ((), (1,), (1, 1), (self._outputs,)):
+            scales = self._checkpoint.read(f"{self._module}.{name}", *shape).reshape(-1, 1)
+            return values, scales.expand(self._outputs, 1)[self._rows.start : self._rows.stop], None
+        height = self._scheme.block_rows
+        blocks = (math.ceil(self._outputs / height), self._group_count)
+        scales = self._part(name, blocks, _covering(self._rows, height), self._groups)
+        return values, scales[_owners(self._rows, height)], None
+
+    def _awq(self) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+        """Everything is stored transposed, and a word holds eight outputs."""
+        width, words = math.ceil(self._outputs / _NIBBLES), _covering(self._rows, _NIBBLES)
+        values = self._part("qweight", (self._inputs, width), self._columns, words, "I32")
+        zeros = self._part("qzeros", (self._group_count, width), self._groups, words, "I32")
+        scales = self._part("scales", (self._group_count, self._outputs), self._groups, self._rows)
+        return _unpack(values, self._rows, _AWQ_ORDER).T, scales.T, _unpack(zeros, self._rows, _AWQ_ORDER).T
+
+    def _pack_quantized(self) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+        """A word of the weights holds eight inputs, and a word of the zero points eight outputs."""
+        shape, words = (self._outputs, math.ceil(self._inputs / _NIBBLES)), _covering(self._columns, _NIBBLES)
+        values = _unpack(self._part("weight_packed", shape, self._rows, words, "I32"), self._columns)
+        scales = self._part("weight_scale", (self._outputs, self._group_count), self._rows, self._groups)
+        if self._scheme.symmetric:
+            return values, scales, torch.full(scales.shape, _SIGN_OFFSET, dtype=torch.uint8)
+        shape, words = (
+            (math.ceil(self._outputs / _NIBBLES), self._group_count),
+            _covering(self._rows, _NIBBLES),
+        )
+        zeros = self._part("weight_zero_point", shape, words, self._groups, "I32")
+        return values, scales, _unpack(zeros.T, self._rows).T
