@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from foredraft.errors import ForedraftError
-from foredraft_cli import autoscaler, calls, chat, controls, prepare, roles, serve, status
+from foredraft_cli import autoscaler, calls, chat, controls, prepare, roles, serve, status, train_drafter
 from foredraft_cli.bench import command as bench
 from foredraft_cli.doctor import command as doctor
 from foredraft_cli.simulate import command as simulate
@@ -31,6 +31,7 @@ for _command in (
     roles.verifier,
     autoscaler.autoscaler,
     doctor.doctor,
+    train_drafter.train_drafter,
 ):
     app.command()(_command)
 app.command(hidden=True)(prepare.prepare)

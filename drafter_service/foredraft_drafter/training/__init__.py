@@ -1,0 +1,1 @@
+"""Trains a DFlash drafter on a target's own answers."""

@@ -1,0 +1,88 @@
+"""The first phase: an answer to every prompt, on disk."""
+
+import hashlib
+import json
+import logging
+import random
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from foredraft.errors import SetupError
+from foredraft_drafter.training.answering import Answer, load_engine, write_answers
+from foredraft_drafter.training.corpus import Corpus
+from foredraft_drafter.training.target import digest_files, engine_taps
+from foredraft_drafter.training.team import Team
+from foredraft_engine.backends.choice import BackendChoice
+from foredraft_engine.config import ModelConfig
+
+_log = logging.getLogger(__name__)
+_MOST_HELD_OUT = 48
+# Beyond this, the engine computes an answer's taps again whenever it is trained on.
+_STORED_TAP_BYTES = 16 << 30
+_FILE_ANSWERS = 256
+_FILE_SECONDS = 30
+
+
+@dataclass(frozen=True)
+class Syllabus:
+    """The prompts in a fixed random order, the first `held_out` of which are never trained on."""
+
+    prompts: Sequence[Sequence[int]]
+    held_out: int
+    max_tokens: int
+    made_for: dict[str, Any]
+
+
+def plan_syllabus(
+    target: Path, prompts: Sequence[Sequence[int]], max_tokens: int, limit: int | None
+) -> Syllabus:
+    """`limit` changes neither the order nor what is held out, so a later run may raise it."""
+    # A prompt that came twice could be both trained on and held out.
+    distinct = sorted({tuple(prompt) for prompt in prompts})
+    if len(distinct) < 2:
+        raise SetupError("training needs at least two different prompts, because one is held out")
+    random.Random(0).shuffle(distinct)
+    held_out = min(_MOST_HELD_OUT, max(1, len(distinct) // 8))
+    made_for = {
+        "the target": digest_files(target),
+        "the prompts": hashlib.sha256(json.dumps(distinct).encode()).hexdigest()[:16],
+        "--max-tokens": max_tokens,
+        "the taps": engine_taps(ModelConfig.read(target)),
+    }
+    return Syllabus(distinct[: held_out + limit] if limit else distinct, held_out, max_tokens, made_for)
+
+
+def collect_answers(
+    target: Path, choice: BackendChoice, syllabus: Syllabus, corpus: Corpus, team: Team
+) -> None:
+    missing = [index for index in range(len(syllabus.prompts)) if index not in corpus.entries]
+    if team.leads and len(missing) < len(syllabus.prompts):
+        _log.info("%d of %d answers are stored", len(syllabus.prompts) - len(missing), len(syllabus.prompts))
+    # Nobody adds an answer before all have seen which are missing.
+    team.meet()
+    if ours := {index: syllabus.prompts[index] for index in team.share(missing)}:
+        config = ModelConfig.read(target)
+        taps = engine_taps(config)
+        most_tokens = sum(len(prompt) + syllabus.max_tokens for prompt in syllabus.prompts)
+        with_taps = most_tokens * len(taps) * config.hidden_size * 2 <= _STORED_TAP_BYTES
+        length = min(max(map(len, ours.values())) + syllabus.max_tokens, config.context_length)
+        runner = load_engine(target, choice, taps, length, len(ours))
+        unsaved: list[Answer] = []
+        began = saved = time.monotonic()
+        tokens, cpu_began = 0, time.process_time()
+        for done, answer in enumerate(write_answers(runner, ours, syllabus.max_tokens), start=1):
+            unsaved.append(answer if with_taps else answer.without_taps())
+            tokens += len(answer.tokens) - answer.prompt_length
+            now = time.monotonic()
+            if done == len(ours) or len(unsaved) == _FILE_ANSWERS or now - saved > _FILE_SECONDS:
+                corpus.add(unsaved, with_taps=with_taps)
+                unsaved, saved = [], now
+                _log.info(
+                    "answered %d of %d prompts: %d tokens in %.0f s (%.0f s of CPU)",
+                    *(done, len(ours), tokens, now - began, time.process_time() - cpu_began),
+                )
+    team.meet()
+    corpus.refresh()

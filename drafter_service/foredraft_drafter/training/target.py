@@ -1,0 +1,67 @@
+"""What training reads from the target's files."""
+
+import hashlib
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+import torch
+from torch.nn import functional
+
+from foredraft_engine.checkpoint import Checkpoint
+from foredraft_engine.config import ModelConfig
+
+_TAPS = 5
+
+
+def choose_taps(config: ModelConfig) -> tuple[int, ...]:
+    """The layers whose outputs the drafter reads: spread from the first to the last but one.
+
+    Not the last, because transformers hands other runtimes its output with the final norm applied.
+    """
+    last = max(config.layers - 2, 0)
+    return tuple(sorted({round(tap * last / (_TAPS - 1)) for tap in range(_TAPS)}))
+
+
+def engine_taps(config: ModelConfig) -> tuple[int, ...]:
+    """Those taps as a `FeatureSpec` counts them, and then the stream that gives the target's own logits."""
+    return (*(layer + 1 for layer in choose_taps(config)), config.layers)
+
+
+def digest_files(folder: Path) -> str:
+    """Unlike a fingerprint, it is the same on every back end."""
+    total = hashlib.sha256()
+    for path in [folder / "config.json", *sorted(folder.glob("model*.safetensors"))]:
+        with path.open("rb") as file:
+            total.update(hashlib.file_digest(file, "sha256").digest())
+    return total.hexdigest()[:16]
+
+
+@dataclass(frozen=True)
+class Tables:
+    """The target's weights that a drafter shares, as the engine holds them: the tables in bfloat16."""
+
+    embedding: torch.Tensor
+    head: torch.Tensor
+    final_norm: torch.Tensor
+    epsilon: float
+
+    @classmethod
+    def read(cls, folder: Path, config: ModelConfig, device: torch.device) -> Self:
+        checkpoint = Checkpoint(folder)
+
+        def table(name: str) -> torch.Tensor:
+            stored = checkpoint.read(f"{name}.weight", config.vocab_size, config.hidden_size)
+            return stored.to(device, torch.bfloat16)
+
+        embedding = table("model.embed_tokens")
+        norm = checkpoint.read("model.norm.weight", config.hidden_size).to(device, torch.float32)
+        return cls(
+            embedding, embedding if config.tied_embeddings else table("lm_head"), norm, config.norm_epsilon
+        )
+
+    def head_input(self, stream: torch.Tensor) -> torch.Tensor:
+        return functional.rms_norm(stream.float(), stream.shape[-1:], self.final_norm, self.epsilon)
+
+    def embedding_sha256(self) -> str:
+        return hashlib.sha256(self.embedding.cpu().contiguous().view(torch.uint8).numpy().data).hexdigest()

@@ -1,0 +1,143 @@
+"""A drafter in training: its steps, its acceptance on held-out answers, and its stored state."""
+
+import random
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict, dataclass, field
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import safe_open
+from torch import Tensor
+
+from foredraft.errors import SetupError
+from foredraft_drafter.training.beginning import choose_vocabulary, initialise
+from foredraft_drafter.training.corpus import Entry
+from foredraft_drafter.training.lesson import Lesson, Vocabulary
+from foredraft_drafter.training.network import Network
+from foredraft_drafter.training.recipe import Recipe
+from foredraft_drafter.training.records import write_record
+from foredraft_drafter.training.soap import Soap
+from foredraft_drafter.training.target import Tables
+from foredraft_drafter.training.team import Team
+
+# A matrix's learning rate, in units of its weights' first size.
+_MATRIX_RATE = 0.06
+_VECTOR_RATE = 0.01
+_WARM_UP_STEPS = 15
+# The share of the run over which the rate falls to zero.
+_COOLING = 0.6
+# Blocks start at half their size, since the first guesses count the most, and are whole by this share.
+_GROWTH = 0.8
+_SAMPLE_TOKENS_A_CHANNEL = 24
+
+
+@dataclass
+class History:
+    """`curve` holds the step, the seconds and the held-out tokens a step of each measurement."""
+
+    step: int = 0
+    seconds: float = 0.0
+    cpu_seconds: float = 0.0
+    curve: list[tuple[int, float, float]] = field(default_factory=list)
+
+
+@lru_cache(maxsize=2)
+def _shuffled(count: int, epoch: int) -> list[int]:
+    return random.Random(epoch).sample(range(count), count)
+
+
+class Trainer:
+    """What a step draws depends only on its number, so neither resuming nor the team's size changes it."""
+
+    def __init__(
+        self,
+        recipe: Recipe,
+        tables: Tables,
+        team: Team,
+        taught: Sequence[Entry],
+        held_out: Sequence[Entry],
+        read_taps: Callable[[Entry], Tensor],
+    ) -> None:
+        self._recipe = recipe
+        self._tables = tables
+        self._team = team
+        self._taught = taught
+        self._held_out = held_out
+        self._read_taps = read_taps
+        self.answers_a_step = -(-recipe.answers // team.size) * team.size
+        self.history = History()
+        self.vocabulary = Vocabulary(torch.empty(0), 0)
+        with team.device:
+            self.network = Network(recipe.shape)
+        self._optimiser = Soap(dict(self.network.named_parameters()), team)
+
+    def _taps(self, entry: Entry) -> Tensor:
+        return self._read_taps(entry).to(self._team.device).unflatten(1, (-1, self._recipe.shape.hidden_size))
+
+    def _lesson(self, entry: Entry) -> Lesson:
+        tokens = entry.tokens.to(self._team.device)
+        return Lesson(tokens, entry.prompt_length, self._taps(entry), self._tables, self.vocabulary)
+
+    def begin(self) -> None:
+        self.vocabulary = choose_vocabulary(self._taught, self._tables)
+        tokens, taps, room = [], [], _SAMPLE_TOKENS_A_CHANNEL * self._recipe.shape.hidden_size
+        for entry in self._taught:
+            taps.append(self._taps(entry)[:room, :-1])
+            tokens.append(entry.tokens[: len(taps[-1])].to(self._team.device))
+            if (room := room - len(taps[-1])) == 0:
+                break
+        torch.manual_seed(0)
+        initialise(self.network, torch.cat(tokens), torch.cat(taps), self._tables, self.vocabulary.shortlist)
+        for tensor in self.network.state_dict().values():
+            self._team.copy_from(0, tensor)
+
+    def step(self, progress: float) -> float:
+        """Takes how much of the run is done, from 0 to 1. Returns the loss of a block."""
+        shape, step = self._recipe.shape, self.history.step
+        width = max(2, round(shape.block_size * min(1.0, 0.5 + 0.5 * progress / _GROWTH)))
+        self.network.zero_grad()
+        loss, blocks = torch.zeros((), device=self._team.device), 0
+        for draw in self._team.share(range(step * self.answers_a_step, (step + 1) * self.answers_a_step)):
+            epoch, place = divmod(draw, len(self._taught))
+            lesson = self._lesson(self._taught[_shuffled(len(self._taught), epoch)[place]])
+            count = len(lesson.anchors)
+            chosen = random.Random(draw).sample(range(count), min(count, max(1, self._recipe.rows // width)))
+            part = lesson.loss(self.network, lesson.anchors[chosen], width)
+            torch.autograd.backward(part * width / (self._recipe.rows * self.answers_a_step))
+            loss, blocks = loss + part.detach(), blocks + len(chosen)
+        self._team.add_up(weight.grad for weight in self.network.parameters() if weight.grad is not None)
+        if not torch.nn.utils.clip_grad_norm_(self.network.parameters(), 1.0).isfinite():
+            raise SetupError(f"training diverged at step {step}: a gradient is not finite")
+        rate = min((step + 1) / _WARM_UP_STEPS, 1.0, (1 - progress) / _COOLING)
+        self._optimiser.step(step, rate * _MATRIX_RATE * shape.hidden_size**-0.5, rate * _VECTOR_RATE)
+        self.history.step += 1
+        total, all_blocks = self._team.total(float(loss), blocks)
+        return total / all_blocks
+
+    def measure(self) -> float:
+        """The tokens a step on the held-out answers, with chains that are verified whole."""
+        tokens = steps = 0
+        at_once = max(1, self._recipe.rows // self._recipe.shape.block_size)
+        for entry in self._team.share(self._held_out):
+            lesson = self._lesson(entry)
+            tokens, steps = tokens + len(lesson.anchors), steps + lesson.count_steps(self.network, at_once)
+        all_tokens, all_steps = self._team.total(tokens, steps)
+        return all_tokens / all_steps
+
+    def _tensors(self) -> dict[str, Tensor]:
+        return dict(self.network.state_dict()) | self._optimiser.state
+
+    def save(self, path: Path, made_for: Mapping[str, Any]) -> None:
+        notes = {"history": asdict(self.history), "mask_token": self.vocabulary.mask_token}
+        write_record(path, self._tensors() | {"shortlist": self.vocabulary.shortlist}, made_for, notes)
+
+    def resume(self, path: Path, notes: Mapping[str, Any]) -> None:
+        with safe_open(path, "pt") as file:
+            self.vocabulary = Vocabulary(
+                file.get_tensor("shortlist").to(self._team.device), notes["mask_token"]
+            )
+            for name, tensor in self._tensors().items():
+                tensor.copy_(file.get_tensor(name))
+        self.history = History(**notes["history"])
