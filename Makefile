@@ -11,10 +11,12 @@ PYTEST := $(BIN)/pytest -n $(JOBS) --dist loadfile --no-loadscope-reorder
 install: .venv/installed
 
 # torch goes first, so that no other package's range picks another build of it.
+# dflash is an oracle for the tests. It pins other versions of our packages, so it comes without them.
 .venv/installed: pyproject.toml constraints.txt $(shell find engine/native -type f)
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(BIN)/pip install --disable-pip-version-check -q torch==2.13.0 -c constraints.txt
 	$(BIN)/pip install --disable-pip-version-check -q -e '.[dev]' -c constraints.txt
+	$(BIN)/pip install --disable-pip-version-check -q --no-deps dflash -c constraints.txt
 	touch $@
 
 run: install

@@ -7,8 +7,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from foredraft_drafter.guess_tree import Node
+from foredraft_drafter.pricing import GUESSES, MIN_CHANCE, chance_needed, count_worth_a_step
 from foredraft_drafter.session import Session
-from foredraft_engine.proposer import MAX_DRAFT_NODES, Draft, DraftRequest, Effort, count_worth_verifying
+from foredraft_engine.proposer import MAX_DRAFT_NODES, Draft, DraftRequest, Effort
 from foredraft_engine.runner import Runner
 from foredraft_engine.sampling import Draw
 from foredraft_engine.step_costs import StepCosts
@@ -16,8 +17,6 @@ from foredraft_kv import BLOCK_SIZE
 from foredraft_kv.costs import PrefillPace
 from foredraft_kv.pool import BlockPool
 
-_GUESSES = 6
-_MIN_CHANCE = 0.005
 # Bounds a step, because a verifier that asks for a draft has to wait for the step under way.
 _STEP_ROWS = 64
 
@@ -124,7 +123,7 @@ class DraftModelProposer:
                     # Room for the draft being verified, its extra token, and the draft after that.
                     depth = 2 * request.max_depth + 1
                     nodes = itertools.islice(
-                        session.tree.walk(batch.effort, depth, _MIN_CHANCE), 2 * MAX_DRAFT_NODES
+                        session.tree.walk(batch.effort, depth, MIN_CHANCE), 2 * MAX_DRAFT_NODES
                     )
                     candidates += [
                         _Candidate(session, n, n.chance) for n in nodes if self._can_expand(session, n, depth)
@@ -157,17 +156,13 @@ class DraftModelProposer:
 
     def _walk(self, batch: Batch) -> list[list[Node]]:
         walks = (
-            self._sessions[one.id].tree.walk(batch.effort, one.max_depth, _MIN_CHANCE)
+            self._sessions[one.id].tree.walk(batch.effort, one.max_depth, MIN_CHANCE)
             for one in batch.requests
         )
         return [list(itertools.islice(walk, MAX_DRAFT_NODES)) for walk in walks]
 
     def _candidates(self, batch: Batch, walks: list[list[Node]]) -> list[_Candidate]:
-        prices = batch.effort.row_prices
-        chances = sorted((node.chance for walk in walks for node in walk[1:]), reverse=True)
-        verified = count_worth_verifying(chances, prices)
-        # A new node has to pay for a row of its own, or push out the weakest.
-        bar = min([1.0, *prices[verified : verified + 1], *chances[:verified][-1:]])
+        bar = chance_needed(walks, batch.effort)
         candidates = []
         for request, walk in zip(batch.requests, walks, strict=True):
             session = self._sessions[request.id]
@@ -178,19 +173,14 @@ class DraftModelProposer:
                     break
                 if node.parent in reachable and self._can_expand(session, node, request.max_depth):
                     reachable.add(node)
-                    already_known = max((child.hinted for child in node.children.values()), default=0.0)
-                    candidates.append(_Candidate(session, node, gain * (1 - already_known)))
+                    candidates.append(_Candidate(session, node, gain * (1 - node.already_known)))
         return candidates
 
     def _worth_a_step(self, candidates: list[_Candidate], tokens_per_second: float) -> list[_Candidate]:
         # The sort is stable, so parents stay ahead of their children.
         candidates.sort(key=lambda candidate: -candidate.node.chance)
-        gains = itertools.accumulate(candidate.gain for candidate in candidates)
-        profits = [
-            gain - tokens_per_second * self._costs.seconds(rows) for rows, gain in enumerate(gains, start=1)
-        ]
-        best = max(profits, default=0)
-        return candidates[: profits.index(best) + 1] if best > 0 else []
+        gains = [candidate.gain for candidate in candidates]
+        return candidates[: count_worth_a_step(gains, tokens_per_second, self._costs)]
 
     def _reserve(self, session: Session, slots: int, busy: set[Session]) -> bool:
         idle = (other for other in self._sessions.values() if other not in busy and other is not session)
@@ -221,7 +211,7 @@ class DraftModelProposer:
             return False
 
         draws = [
-            Draw(row, session.transcript, node.path(), guesses=_GUESSES)
+            Draw(row, session.transcript, node.path(), guesses=GUESSES)
             for row, (session, node) in enumerate(expanded)
         ]
         started = time.perf_counter()

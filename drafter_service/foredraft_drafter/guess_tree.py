@@ -26,6 +26,11 @@ class Node:
     chance: float = 1.0
     depth: int = 0
 
+    @property
+    def already_known(self) -> float:
+        """The chance that the hint has the next token, so that expanding this node adds nothing."""
+        return max((child.hinted for child in self.children.values()), default=0.0)
+
     def path(self) -> list[int]:
         tokens, node = [], self
         while node.parent:

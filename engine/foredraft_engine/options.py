@@ -32,6 +32,26 @@ class Options:
             self._reject(name, "true or false")
         return value
 
+    def text(self, name: str) -> str:
+        value = self.values.get(name)
+        if not isinstance(value, str):
+            self._reject(name, "a string")
+        return value
+
+    def integers(self, name: str) -> list[int]:
+        """An absent list is empty."""
+        value = self.values.get(name, [])
+        if not isinstance(value, list) or any(type(one) is not int for one in value):
+            self._reject(name, "a list of integers")
+        return value
+
+    def section(self, name: str) -> "Options":
+        """An absent object is empty."""
+        value = self.values.get(name, {})
+        if not isinstance(value, dict):
+            self._reject(name, "an object")
+        return Options(value, self.source)
+
     def only(self, name: str, *implemented: Any) -> Any:
         """Returns the option's value, which must be one of these. The first is the default."""
         value = self.values.get(name, implemented[0])

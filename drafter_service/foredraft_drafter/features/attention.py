@@ -1,0 +1,167 @@
+"""Attention over paged keys and values, for the rows of many requests at once."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch.nn import functional
+
+from foredraft_drafter.features.context import Integers
+from foredraft_engine.drafter_config import DrafterConfig, Sight
+from foredraft_kv import BLOCK_SIZE
+
+# Requests attend together, padded to the longest, until this many keys are gathered at once.
+_GATHERED_KEYS = {"cpu": 8192, "cuda": 131072}
+
+
+@dataclass(frozen=True, slots=True)
+class Span:
+    """One request's rows in a pass. They are the last of its keys.
+
+    Attributes:
+        slots: Of each key.
+        positions: Of each key. None lies beyond its key's index.
+        lineage: For a tree, which of the last keys each row follows or is.
+    """
+
+    rows: int
+    slots: Integers
+    positions: Integers
+    lineage: NDArray[np.bool_] | None = None
+
+    @classmethod
+    def chain(cls, slots: Integers, start: int, rows: int) -> "Span":
+        return cls(rows, slots[: start + rows], np.arange(start + rows))
+
+    def seen(self, sight: Sight) -> tuple[Integers, NDArray[np.bool_] | None]:
+        """The slots that some row may see and, unless each sees them all, which each does."""
+        if sight.window is None and self.lineage is None and (self.rows == 1 or not sight.causal):
+            return self.slots, None
+        own = self.positions[-self.rows :]
+        behind = own[:, None] - self.positions
+        visible = behind >= 0 if sight.causal else np.ones(behind.shape, np.bool_)
+        if self.lineage is not None:
+            visible[:, -self.lineage.shape[1] :] &= self.lineage
+        if sight.window is None:
+            return self.slots, visible
+        first = max(0, int(own.min()) - sight.window + 1)
+        return self.slots[first:], (visible & (np.abs(behind) < sight.window))[:, first:]
+
+
+class PagedCache:
+    """`entries` is `[layer, slot, key heads and then value heads, head_dim]`."""
+
+    def __init__(self, config: DrafterConfig, blocks: int, device: torch.device) -> None:
+        self.config = config
+        self.device = device
+        shape = (len(config.sights), blocks * BLOCK_SIZE, 2 * config.kv_heads, config.head_dim)
+        self.entries = torch.empty(shape, dtype=self.dtype(device), device=device)
+        self.layers = self.entries.unbind()
+        # The signs fold RoPE's rotation into its sines.
+        frequencies = torch.tensor(config.rope.frequencies, device=device)
+        self.frequencies = torch.cat([-frequencies, frequencies])
+
+    @staticmethod
+    def dtype(device: torch.device) -> torch.dtype:
+        # Torch's attention is slow in bfloat16 on most CPUs.
+        return torch.float32 if device.type == "cpu" else torch.bfloat16
+
+    def upload(self, array: NDArray[Any]) -> torch.Tensor:
+        return torch.from_numpy(array).to(self.device, non_blocking=True)
+
+
+@dataclass(frozen=True, slots=True)
+class _Group:
+    """Requests that attend together. `real` picks their rows out of the padded ones, if any were padded."""
+
+    requests: int
+    rows: slice
+    slots: torch.Tensor
+    mask: torch.Tensor | None
+    real: torch.Tensor | None
+    padded_rows: int
+
+
+class Pass:
+    """The spans' rows, one span after another."""
+
+    def __init__(self, spans: Sequence[Span], cache: PagedCache) -> None:
+        self._spans = spans
+        self._cache = cache
+        self._groups: dict[Sight, list[_Group]] = {}
+        self._slots = cache.upload(np.concatenate([span.slots[-span.rows :] for span in spans]))
+        positions = np.concatenate([span.positions[-span.rows :] for span in spans], dtype=np.float32)
+        angles = cache.upload(positions[:, None, None]) * cache.frequencies
+        self._cos, self._sin = angles.cos(), angles.sin()
+        if (scale := cache.config.rope.scale) != 1:
+            self._cos, self._sin = self._cos * scale, self._sin * scale
+
+    def rotate(self, heads: torch.Tensor, out: torch.Tensor) -> None:
+        """Applies RoPE to `[..., row, head, head_dim]`."""
+        torch.addcmul(heads * self._cos, heads.roll(heads.shape[-1] // 2, -1), self._sin, out=out)
+
+    def store(self, layer: int | None, entries: torch.Tensor) -> None:
+        """Takes the rows' entries of one layer, or of all."""
+        stored = self._cache.entries if layer is None else self._cache.layers[layer]
+        stored.index_copy_(-3, self._slots, entries.to(stored.dtype))
+
+    def attend(self, layer: int, queries: torch.Tensor) -> torch.Tensor:
+        """Takes `[row, head, head_dim]`, once the rows are stored, and returns `[row, head * head_dim]`."""
+        sight = self._cache.config.sights[layer]
+        if sight not in self._groups:
+            self._groups[sight] = list(self._plan(sight))
+        parts = [self._attend(self._cache.layers[layer], queries, group) for group in self._groups[sight]]
+        return parts[0] if len(parts) == 1 else torch.cat(parts)
+
+    def _attend(self, stored: torch.Tensor, queries: torch.Tensor, group: _Group) -> torch.Tensor:
+        config = self._cache.config
+        queries = queries[group.rows].to(stored.dtype)
+        if group.real is not None:
+            padded = queries.new_zeros(group.requests * group.padded_rows, *queries.shape[1:])
+            queries = padded.index_copy_(0, group.real, queries)
+        gathered = stored.index_select(0, group.slots).view(group.requests, -1, *stored.shape[1:])
+        keys, values = gathered.transpose(1, 2).chunk(2, dim=1)
+        # The heads that share keys go in as more rows of one head, so that no key is repeated.
+        by_head = (group.requests, group.padded_rows, config.kv_heads, -1, config.head_dim)
+        folded = queries.view(by_head).transpose(1, 2).flatten(2, 3)
+        attended = functional.scaled_dot_product_attention(folded, keys, values, group.mask)
+        rows = attended.unflatten(2, (group.padded_rows, -1)).transpose(1, 2)
+        rows = rows.reshape(len(queries), -1).float()
+        return rows if group.real is None else rows[group.real]
+
+    def _plan(self, sight: Sight) -> Iterator[_Group]:
+        seen = [span.seen(sight) for span in self._spans]
+        limit = _GATHERED_KEYS[self._cache.device.type]
+        first = first_row = 0
+        while first < len(seen):
+            stop, longest = first + 1, len(seen[first][0])
+            while stop < len(seen) and (stop + 1 - first) * max(longest, len(seen[stop][0])) <= limit:
+                stop, longest = stop + 1, max(longest, len(seen[stop][0]))
+            group = self._group([span.rows for span in self._spans[first:stop]], seen[first:stop], first_row)
+            yield group
+            first, first_row = stop, group.rows.stop
+
+    def _group(
+        self, counts: list[int], seen: list[tuple[Integers, NDArray[np.bool_] | None]], first_row: int
+    ) -> _Group:
+        upload, config = self._cache.upload, self._cache.config
+        rows, most = slice(first_row, first_row + sum(counts)), max(counts)
+        if len(seen) == 1 and seen[0][1] is None:
+            return _Group(1, rows, upload(seen[0][0]), None, None, most)
+        slots = np.empty((len(seen), max(len(own) for own, _ in seen)), np.int64)
+        alike = all(visible is None for _, visible in seen)
+        mask = np.zeros((len(seen), 1, 1 if alike else most, slots.shape[1]), np.bool_)
+        for at, (own, visible) in enumerate(seen):
+            # Padding repeats a key of the same request: even masked, a stale NaN would spread.
+            slots[at, : len(own)], slots[at, len(own) :] = own, own[0]
+            mask[at, 0, :, : len(own)] = True
+            if visible is not None:
+                mask[at, 0, : len(visible), : len(own)] = visible
+        folded = upload(mask) if alike else upload(mask).repeat_interleave(config.heads // config.kv_heads, 2)
+        real = None
+        if min(counts) < most:
+            real = upload(np.flatnonzero(np.arange(most) < np.array(counts)[:, None]))
+        return _Group(len(seen), rows, upload(slots.ravel()), folded, real, most)

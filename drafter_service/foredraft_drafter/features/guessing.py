@@ -1,0 +1,73 @@
+"""Turns a drafter's logits into guesses at the verifier's choices, under its rules and with its noise."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from foredraft_drafter.features.vocabulary import Scores
+from foredraft_engine.backends.interface import Backend
+from foredraft_engine.sampling import Draw, Transcript
+
+# Tokens with a confidence in each, best first.
+Guesses = Sequence[tuple[int, float]]
+
+# The sampler draws noise for each token that it is given, and one beyond so many is seldom a good guess.
+_CONTENDERS = 256
+
+
+def is_plain(transcript: Transcript) -> bool:
+    """Whether the highest logit is simply the next token."""
+    rules = transcript.rules
+    adjusted = rules.has_penalties or rules.logit_bias or transcript.output_length < rules.min_tokens
+    return not (rules.temperature or adjusted)
+
+
+def pair_up(tokens: Sequence[int], confidences: Sequence[float]) -> Guesses:
+    # Written so that NaN is left out.
+    return [guess for guess in zip(tokens, confidences, strict=True) if guess[1] > 0]
+
+
+class Guesser:
+    def __init__(self, backend: Backend[Any], vocab_size: int) -> None:
+        self._backend = backend
+        # Noise goes by token id, so the sampler needs rows as wide as the vocabulary. They rest at -inf.
+        self._wide = torch.empty(0, vocab_size, device=backend.device)
+
+    def guess(
+        self, scores: Scores, transcripts: Sequence[Transcript], paths: Sequence[list[int]], count: int
+    ) -> list[Guesses]:
+        """Guesses for each row. A group's first row follows its transcript and path, and the rest go on."""
+        if all(map(is_plain, transcripts)):
+            chances, columns = scores.logits.softmax(dim=2).topk(min(count, scores.logits.shape[2]))
+            tokens = scores.tokens_at(columns).flatten(0, 1).tolist()
+            return list(map(pair_up, tokens, chances.flatten(0, 1).tolist()))
+        draws = self._draws(scores, transcripts, paths, count)
+        if scores.tokens is None:
+            choices = self._backend.sample(scores.logits.flatten(0, 1).contiguous(), draws)
+        else:
+            lifted = any(bias > 0 for one in transcripts for bias in one.rules.logit_bias.values())
+            contenders = scores.best(scores.logits.shape[2] if lifted else max(count, _CONTENDERS))
+            logits, columns = (part.flatten(0, 1) for part in contenders)
+            if len(self._wide) < len(draws):
+                self._wide = self._wide.new_full((len(draws), self._wide.shape[1]), -torch.inf)
+            wide = self._wide[: len(draws)]
+            # The maximum, because padding names a token that may be there too.
+            choices = self._backend.sample(wide.scatter_reduce_(1, columns, logits, "amax"), draws)
+            wide.scatter_(1, columns, -torch.inf)
+        return [[guess for guess in choice.guesses if guess[1] > 0] for choice in choices]
+
+    @staticmethod
+    def _draws(
+        scores: Scores, transcripts: Sequence[Transcript], paths: Sequence[list[int]], count: int
+    ) -> list[Draw]:
+        groups, rows = scores.logits.shape[:2]
+        # Only penalties read a path's tokens. They are given the likeliest, since none is chosen yet.
+        likeliest = [[0] * rows] * groups
+        if rows > 1 and any(transcript.rules.has_penalties for transcript in transcripts):
+            likeliest = scores.best(1)[1].flatten(1).tolist()
+        return [
+            Draw(group * rows + row, transcripts[group], paths[group] + likeliest[group][:row], guesses=count)
+            for group in range(groups)
+            for row in range(rows)
+        ]

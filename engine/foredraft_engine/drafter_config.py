@@ -1,0 +1,287 @@
+"""Reads the config.json of a DFlash or EAGLE-3 drafter, in any of their formats. It needs no torch."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal, NoReturn
+
+from foredraft.errors import SetupError
+from foredraft.model_files import read_json
+from foredraft_engine.config import ModelConfig
+from foredraft_engine.options import Options
+from foredraft_engine.rope import Rope
+
+Kind = Literal["dflash", "eagle3"]
+TapNorm = Literal["none", "joint", "each"]
+
+# Of the `foredraft` object, which the drafters that we train carry.
+RECORD_VERSION = 1
+
+_SPECULATORS: dict[str, Kind] = {"dflash": "dflash", "dflash2": "dflash", "eagle3": "eagle3"}
+_EAGLE_NAMES = ("LlamaForCausalLMEagle3", "Eagle3LlamaForCausalLM", "Eagle3Speculator", "Eagle3DraftModel")
+_DFLASH_NAMES = ("DFlashDraftModel", "DFlash2DraftModel", "DFlashSpeculator", "DFlash2Speculator")
+# Options that would change the mathematics, with the one value that is implemented.
+_ONLY_VALUES: dict[str, Any] = {
+    "hidden_act": "silu",
+    "mlp_bias": False,
+    "quantization_config": None,
+    "rope_interleaved": False,
+    "is_neox_style": True,
+    "use_aux_hidden_state": True,
+    "parallel_drafting": False,
+    "use_swa": False,
+    "swa_window_size": None,
+    "attention_sink_bias": False,
+    "attention_value_scale": 1,
+    "projector_type": None,
+}
+_DFLASH2_OPTIONS = ("conv_kernel_size", "conv_group_size", "selector_rank", "selector_top_k")
+_DFLASH_OPTIONS = {
+    *_ONLY_VALUES,
+    *_DFLASH2_OPTIONS,
+    *("block_size", "mask_token_id", "target_layer_ids", "num_target_layers", "causal", "sample_from_anchor"),
+    *("input_embedding_scale", "output_multiplier", "final_logit_softcapping"),
+}
+_LARGEST_BLOCK = 256
+
+
+@dataclass(frozen=True)
+class Sight:
+    """Which keys a layer's rows see: none as far off as `window`, and if `causal` no later ones."""
+
+    window: int | None
+    causal: bool
+
+
+@dataclass(frozen=True)
+class DFlash2Config:
+    kernel_size: int
+    group_size: int
+    selector_rank: int
+    selector_top_k: int
+
+
+@dataclass(frozen=True)
+class DFlashConfig:
+    """With `from_anchor`, a row predicts the next position, and otherwise its own."""
+
+    block_size: int
+    mask_token: int
+    from_anchor: bool
+    embedding_scale: float
+    logit_scale: float
+    logit_cap: float | None
+    second: DFlash2Config | None
+
+
+@dataclass(frozen=True)
+class EagleConfig:
+    norm_before_residual: bool
+    norm_output: bool
+
+
+@dataclass(frozen=True)
+class TrainingRecord:
+    target: str
+    embedding_sha256: str
+    shortlist: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class DrafterConfig:
+    """`taps` and `tap_norm` are a `FeatureSpec`'s `layers` and `norm`. There is a sight for each layer."""
+
+    method: DFlashConfig | EagleConfig
+    taps: tuple[int, ...]
+    tap_norm: TapNorm
+    vocab_size: int
+    draft_vocab_size: int
+    hidden_size: int
+    intermediate_size: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    head_norms: bool
+    attention_bias: bool
+    norm_epsilon: float
+    rope: Rope
+    sights: tuple[Sight, ...]
+    record: TrainingRecord | None
+
+
+def recognise(raw: Mapping[str, Any], source: str) -> Kind | None:
+    """None stands for an ordinary model."""
+    if speculator := raw.get("speculators_model_type"):
+        if str(speculator) not in _SPECULATORS:
+            _unsupported(f"speculators_model_type {speculator!r} in {source}", ", ".join(_SPECULATORS))
+        return _SPECULATORS[speculator]
+    names = raw.get("architectures") or []
+    name = str(names[0] if names and isinstance(names, list) else names or "")
+    if "DFlash" in name or "dflash_config" in raw:
+        if name and name not in _DFLASH_NAMES:
+            _unsupported(f"architecture {name} in {source}", ", ".join(_DFLASH_NAMES[:2]))
+        return "dflash"
+    if name in _EAGLE_NAMES or raw.keys() & {"draft_vocab_size", "eagle_config", "target_hidden_size"}:
+        return "eagle3"
+    return None
+
+
+def read_drafter_config(folder: Path, target: ModelConfig) -> DrafterConfig | None:
+    """Refuses a drafter that cannot serve `target`. An ordinary model gives None."""
+    source = str(folder / "config.json")
+    raw = read_json(folder / "config.json")
+    kind = recognise(raw, source)
+    if kind is None:
+        return None
+    top = Options(raw, source)
+    options = Options(
+        top.values | top.section("transformer_layer_config").values | top.section("dflash_config").values,
+        source,
+    )
+    for option, value in _ONLY_VALUES.items():
+        options.only(option, value)
+    _check_target(options, target)
+    hidden_size, heads = options.integer("hidden_size"), options.integer("num_attention_heads")
+    kv_heads = options.integer("num_key_value_heads", heads)
+    head_dim = options.integer("head_dim", hidden_size // heads)
+    if heads % kv_heads or head_dim % 2:
+        raise SetupError(
+            f"in {source}, num_key_value_heads must divide num_attention_heads, and head_dim must be even"
+        )
+    draft_vocab_size = options.integer("draft_vocab_size", target.vocab_size)
+    if draft_vocab_size > target.vocab_size:
+        _mismatch(options, f"draft_vocab_size is {draft_vocab_size}, of {target.vocab_size} tokens")
+    is_dflash = kind == "dflash"
+    return DrafterConfig(
+        method=_dflash(options, target, draft_vocab_size) if is_dflash else _eagle(options),
+        taps=_dflash_taps(options, target) if is_dflash else _eagle_taps(options, target),
+        tap_norm=_tap_norm(options),
+        vocab_size=target.vocab_size,
+        draft_vocab_size=draft_vocab_size,
+        hidden_size=hidden_size,
+        intermediate_size=options.integer("intermediate_size"),
+        heads=heads,
+        kv_heads=kv_heads,
+        head_dim=head_dim,
+        head_norms=is_dflash or options.only("model_type", "llama", "qwen3") == "qwen3",
+        attention_bias=options.flag("attention_bias"),
+        norm_epsilon=options.number("rms_norm_eps", 1e-6),
+        rope=Rope.read(
+            Options({"max_position_embeddings": target.context_length} | options.values, source), head_dim
+        ),
+        sights=_sights(options, always_causal=not is_dflash),
+        record=_record(top.section("foredraft"), target) if "foredraft" in top.values else None,
+    )
+
+
+def _unsupported(what: str, supported: str) -> NoReturn:
+    raise SetupError(f"unsupported {what}; supported: {supported}", reason="UNSUPPORTED_ARCHITECTURE")
+
+
+def _mismatch(options: Options, what: str) -> NoReturn:
+    raise SetupError(
+        f"the drafter in {options.source} was made for another target: {what}", reason="DRAFTER_MISMATCH"
+    )
+
+
+def _check_target(options: Options, target: ModelConfig) -> None:
+    width = "target_hidden_size" if "target_hidden_size" in options.values else "hidden_size"
+    needed = {width: target.hidden_size, "vocab_size": target.vocab_size, "num_target_layers": target.layers}
+    for name, value in needed.items():
+        if (given := options.integer(name, value)) != value:
+            _mismatch(options, f"{name} is {given}, and this target needs {value}")
+
+
+def _dflash(options: Options, target: ModelConfig, draft_vocab_size: int) -> DFlashConfig:
+    if unknown := options.section("dflash_config").values.keys() - _DFLASH_OPTIONS:
+        options.refuse(f"dflash_config.{min(unknown)} is not implemented")
+    mask_token = options.integer("mask_token_id", least=0)
+    if mask_token >= target.vocab_size:
+        _mismatch(options, f"mask_token_id is {mask_token}, and this target has {target.vocab_size} tokens")
+    block_size = options.integer("block_size", 16, least=2)
+    if block_size > _LARGEST_BLOCK:
+        options.refuse(f"block_size is {block_size}, and at most {_LARGEST_BLOCK} is implemented")
+    second = None
+    if options.values.keys() & _DFLASH2_OPTIONS or "DFlash2" in str(options.values.get("architectures")):
+        second = DFlash2Config(*map(options.integer, _DFLASH2_OPTIONS))
+        if options.integer("hidden_size") % second.group_size:
+            raise SetupError(f"conv_group_size in {options.source} must divide hidden_size")
+        if second.selector_top_k > draft_vocab_size:
+            raise SetupError(f"selector_top_k in {options.source} must be at most {draft_vocab_size}")
+    cap = "final_logit_softcapping"
+    return DFlashConfig(
+        block_size,
+        mask_token,
+        options.flag("sample_from_anchor"),
+        options.number("input_embedding_scale", 1.0),
+        options.number("output_multiplier", 1.0),
+        options.number(cap) if options.values.get(cap) else None,
+        second,
+    )
+
+
+def _eagle(options: Options) -> EagleConfig:
+    options.section("eagle_config").only("use_aux_hidden_state", True)
+    return EagleConfig(options.flag("norm_before_residual"), options.flag("norm_output"))
+
+
+def _tap_norm(options: Options) -> TapNorm:
+    joint, each = options.flag("norm_before_fc"), options.flag("fc_norm")
+    if joint and each:
+        options.refuse("norm_before_fc and fc_norm exclude each other")
+    return "joint" if joint else "each" if each else "none"
+
+
+def _taps(options: Options, name: str, ids: list[int], shift: int, target: ModelConfig) -> tuple[int, ...]:
+    """`shift` is 1 where an id names the layer that the stream leaves."""
+    if not all(0 <= one <= target.layers - shift for one in ids):
+        _mismatch(options, f"{name} is {ids}, and this target has {target.layers} layers")
+    return tuple(one + shift for one in ids)
+
+
+def _dflash_taps(options: Options, target: ModelConfig) -> tuple[int, ...]:
+    for name, shift in (("aux_hidden_state_layer_ids", 0), ("target_layer_ids", 1)):
+        if ids := options.integers(name):
+            return _taps(options, name, ids, shift, target)
+    count = options.integer("num_hidden_layers")
+    spread = [round(1 + index * (target.layers - 4) / (count - 1)) for index in range(count) if count > 1]
+    return _taps(options, "the default of target_layer_ids", spread or [target.layers // 2], 1, target)
+
+
+def _eagle_taps(options: Options, target: ModelConfig) -> tuple[int, ...]:
+    name = "eagle_aux_hidden_state_layer_ids"
+    for place, shift in ((options, 0), (options.section("eagle_config"), 1)):
+        if ids := place.integers(name):
+            return _taps(options, name, ids, shift, target)
+    return _taps(options, f"the default of {name}", [2, target.layers // 2, target.layers - 3], 0, target)
+
+
+def _sights(options: Options, *, always_causal: bool) -> tuple[Sight, ...]:
+    count = options.integer("num_hidden_layers")
+    full, sliding = "full_attention", "sliding_attention"
+    first_sliding = count
+    if options.flag("use_sliding_window"):
+        first_sliding = options.integer("max_window_layers", count, least=0)
+    kinds = options.values.get("layer_types") or [
+        full if at < first_sliding else sliding for at in range(count)
+    ]
+    if not isinstance(kinds, list) or len(kinds) != count or any(one not in (full, sliding) for one in kinds):
+        options.refuse(f"layer_types is {kinds!r}, and each of {count} layers must be {full} or {sliding}")
+    window = None
+    if sliding in kinds and options.flag("use_sliding_window", True):
+        window = options.integer("sliding_window")
+
+    def is_causal(kind: str) -> bool:
+        usual = kind == sliding and not options.flag("sliding_window_non_causal")
+        return always_causal or options.flag("is_causal", options.flag("causal", usual))
+
+    return tuple(Sight(window if kind == sliding else None, is_causal(kind)) for kind in kinds)
+
+
+def _record(record: Options, target: ModelConfig) -> TrainingRecord:
+    if (version := record.values.get("version")) != RECORD_VERSION:
+        record.refuse(f"foredraft.version is {version!r}, and only {RECORD_VERSION} is implemented")
+    shortlist = tuple(dict.fromkeys(record.integers("shortlist")))
+    if not all(0 <= token < target.vocab_size for token in shortlist):
+        _mismatch(record, f"foredraft.shortlist holds ids outside this target's {target.vocab_size} tokens")
+    return TrainingRecord(record.text("target"), record.text("target_embedding_sha256"), shortlist)
