@@ -9,7 +9,18 @@ from typing import Annotated
 import typer
 
 from foredraft.errors import ForedraftError
-from foredraft_cli import autoscaler, calls, chat, controls, prepare, roles, serve, status, train_drafter
+from foredraft_cli import (
+    autoscaler,
+    calibrate,
+    calls,
+    chat,
+    controls,
+    prepare,
+    roles,
+    serve,
+    status,
+    train_drafter,
+)
 from foredraft_cli.bench import command as bench
 from foredraft_cli.doctor import command as doctor
 from foredraft_cli.simulate import command as simulate
@@ -26,6 +37,7 @@ for _command in (
     controls.switch,
     bench.bench,
     simulate.simulate,
+    calibrate.calibrate,
     roles.router,
     roles.drafter,
     roles.verifier,

@@ -2,6 +2,14 @@
 
 from dataclasses import dataclass
 
+from foredraft.errors import SetupError
+from foredraft_engine.config import ModelConfig
+from foredraft_kv import BLOCK_SIZE
+
+# The tokens between two compactions, and so the tokens that each one evicts.
+INTERVAL = 128
+_FEWEST_TOKENS = 2 * BLOCK_SIZE
+
 
 @dataclass(frozen=True)
 class KvBudget:
@@ -9,3 +17,30 @@ class KvBudget:
 
     tokens: int
     statistics: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.tokens < _FEWEST_TOKENS or self.tokens % BLOCK_SIZE:
+            raise SetupError(
+                f"--kv-budget must be a multiple of {BLOCK_SIZE} and at least {_FEWEST_TOKENS}, "
+                f"not {self.tokens}"
+            )
+
+    @property
+    def limit(self) -> int:
+        """A request that fills this many slots is cut back to `tokens` before it computes more."""
+        return self.tokens + INTERVAL
+
+    def check(self, config: ModelConfig, *, features: bool) -> None:
+        if features:
+            raise SetupError(
+                "--kv-budget cannot be combined with a DFlash or EAGLE-3 drafter: it reads the features of "
+                "every token, and those are evicted with their blocks"
+            )
+        if any(window and window < config.context_length for window in config.attention.windows):
+            raise SetupError("--kv-budget does not support models with sliding-window attention")
+
+
+def longest_context(config: ModelConfig, blocks: int, budget: KvBudget | None) -> int:
+    """The most tokens that a request may have, given a pool of `blocks`."""
+    slots = blocks * BLOCK_SIZE
+    return config.context_length if budget and budget.limit <= slots else min(config.context_length, slots)

@@ -14,14 +14,14 @@ from foredraft.model_files import read_eos_token_ids, tokenizer_hash
 from foredraft_engine.backends.interface import Backend, Collect, QueueingBackend, Ranks
 from foredraft_engine.checkpoint import Checkpoint, Progress
 from foredraft_engine.config import ModelConfig
+from foredraft_engine.eviction.compactor import Compactor
 from foredraft_engine.feature_spec import FeatureSpec
 from foredraft_engine.feature_store import FeatureStore, Fusion
-from foredraft_engine.kv_budget import KvBudget
+from foredraft_engine.kv_budget import KvBudget, longest_context
 from foredraft_engine.machine import return_freed_memory
 from foredraft_engine.models.decoder import Decoder
 from foredraft_engine.sampling import NOISE_VERSION, Choice, Draw
 from foredraft_engine.step import Segment, slots_of
-from foredraft_kv import BLOCK_SIZE
 from foredraft_kv.storage import BlockStorage
 
 
@@ -51,6 +51,12 @@ class Model(Protocol):
     def read_features(self, blocks: Sequence[int], start: int, stop: int) -> torch.Tensor:
         """With `features`, returns those of a sequence's slots: a new bfloat16 `[slot, width]`."""
 
+    def compact(self, blocks: Sequence[int], position: int) -> None:
+        """With a `budget`, moves the best of a sequence's `limit` slots into its first `tokens` slots.
+
+        `position` counts the tokens computed so far, evicted ones included.
+        """
+
     def problem(self) -> str:
         """Why it will never run a step again, or empty. Any thread may call it, and it does not block."""
 
@@ -78,11 +84,15 @@ class Runner:
     ) -> None:
         self.config = ModelConfig.read(folder)
         self.blocks = blocks
-        self.context_length = min(self.config.context_length, blocks * BLOCK_SIZE)
+        self.context_length = longest_context(self.config, blocks, budget)
         self.tokenizer_hash = tokenizer_hash(folder)
         self.eos_token_ids = read_end_tokens(folder, self.config)
         checkpoint = Checkpoint(folder, progress)
         shard = self.config.shard(ranks.rank, ranks.size) if ranks else self.config.shard()
+        self._compactor = None
+        if budget:
+            budget.check(self.config, features=features is not None)
+            self._compactor = Compactor(budget, folder, self.config, shard)
         model = Decoder(self.config, shard, checkpoint, backend, features.layers if features else ())
         self.features = features
         self.budget = budget
@@ -105,6 +115,8 @@ class Runner:
             self._store = FeatureStore(self.executable, fusion, features.width, blocks)
             # They change no text, but they are part of every block.
             identity["features"] = fusion.identity
+        if self._compactor:
+            identity["budget"] = self._compactor.identity
         return_freed_memory()
         self.fingerprint = hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()[:32]
 
@@ -136,6 +148,10 @@ class Runner:
                 self.executable.copy_slot(slots[node], slots[place])
         if self._store:
             self._store.move([slots[node] for node in nodes], slots[: len(nodes)])
+
+    def compact(self, blocks: Sequence[int], position: int) -> None:
+        assert self._compactor, "this model has no budget"
+        self._compactor.compact(self.executable, blocks, position)
 
     def execute(self, segments: Sequence[Segment], draws: Sequence[Draw]) -> list[Choice]:
         return self._backend.sample(self.forward(segments), draws)

@@ -8,7 +8,7 @@ from typing import Self
 
 from foredraft_engine.runner import Model
 from foredraft_engine.step import Segment
-from foredraft_kv import blocks_for
+from foredraft_kv import BLOCK_SIZE, blocks_for
 
 _SAMPLES_KEPT = 7
 _EXACT_ROWS = 32
@@ -36,7 +36,7 @@ class StepCosts:
         times, probed = {}, _PROBED_GPU_ROWS if runner.on_gpu else _PROBED_ROWS
         # The largest runs twice: its first run pays for touching fresh memory.
         for rows in (probed[-1], *probed):
-            rows = min(rows, runner.context_length)
+            rows = min(rows, runner.context_length, runner.blocks * BLOCK_SIZE)
             started = time.perf_counter()
             runner.execute([Segment([0] * rows, list(range(blocks_for(rows))), 0, 0, rows)], [])
             times[rows] = time.perf_counter() - started

@@ -46,6 +46,13 @@ class BlockPool:
         found = self.find(key)
         return found is not None and not self._holders[found.block]
 
+    def is_shared(self, block: int) -> bool:
+        return self._holders[block] > 1
+
+    def is_private(self, block: int) -> bool:
+        """Whether its holder may write to it."""
+        return self._holders[block] == 1 and block not in self._key_by_block
+
     def allocate(self) -> int:
         """Returns a private block, evicting a cached one if it must. One must be available."""
         if self._empty:

@@ -32,6 +32,11 @@ class BlockTable:
         """The slots that this table would have with every available block."""
         return (len(self.blocks) + self._pool.available) * BLOCK_SIZE
 
+    @property
+    def shared(self) -> int:
+        """How many of its blocks another table holds too."""
+        return sum(map(self._pool.is_shared, self.blocks))
+
     def adopt_prefix(self, tokens: Sequence[int]) -> int:
         """Fills an empty table with cached blocks, and returns how many tokens they cover.
 
@@ -64,6 +69,24 @@ class BlockTable:
         if slots > self.reachable_slots:
             return False
         self.blocks += [self._pool.allocate() for _ in range(blocks_for(slots) - len(self.blocks))]
+        return True
+
+    def make_private(self, slots: int, copy: Callable[[int, int], None]) -> bool:
+        """Makes the first `slots` slots writable, or changes nothing and returns False.
+
+        Published blocks are exchanged for copies one at a time, so the table never holds more than before,
+        and they stay in the prefix cache while there is room. Nothing may be published afterwards.
+        """
+        count = blocks_for(slots)
+        if sum(map(self._pool.is_shared, self.blocks[:count])) > self._pool.available:
+            return False
+        for index in reversed(range(count)):
+            if not self._pool.is_private(block := self.blocks[index]):
+                self._pool.release(block)
+                # In a full pool this withdraws the block itself, and the contents are in place already.
+                self.blocks[index] = self._pool.allocate()
+                if self.blocks[index] != block:
+                    copy(block, self.blocks[index])
         return True
 
     def publish(self, tokens: Sequence[int], computed: int) -> None:

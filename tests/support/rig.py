@@ -44,8 +44,8 @@ def draft_model(folder, blocks=256, costs=None, **backend):
 
 
 class RecordingRunner(Runner):
-    def __init__(self, *arguments):
-        super().__init__(*arguments)
+    def __init__(self, *arguments, **options):
+        super().__init__(*arguments, **options)
         # The bits of the logits that followed each sequence of tokens, once for each time computed.
         self.logits = {}
 
@@ -100,9 +100,10 @@ class Rig:
         step_tokens=256,
         halves=None,
         max_outputs=None,
+        budget=None,
         **backend,
     ):
-        self.runner = RecordingRunner(folder, CpuBackend(**backend), blocks)
+        self.runner = RecordingRunner(folder, CpuBackend(**backend), blocks, budget=budget)
         self.grammars, self.metrics = Grammars(folder), VerifierMetrics()
         vocab_size = self.runner.config.vocab_size
         speculator = Speculator(
@@ -115,7 +116,7 @@ class Rig:
 
         def keep_kv_and_remove(request):
             if request in self._results and request.finish_reason() and request.table.blocks:
-                count = len(request.transcript.tokens) - 1
+                count = len(request.transcript.tokens) - 1 - request.evicted
                 self._results[request].kv = self.runner.stored(request.table.blocks, count)
             remove(request)
 

@@ -22,7 +22,7 @@ class Trial:
         return Segment(
             tokens=request.transcript.tokens[start : start + rows] + self._draft.tokens,
             blocks=request.table.blocks,
-            start=start,
+            start=request.stored,
             position=start,
             outputs=self.outputs,
             parents=[*range(-1, rows - 1), *(rows + parent for parent in self._draft.parents)],

@@ -30,6 +30,7 @@ class VerifierMetrics:
         self.generated_tokens = self._counter("generated_tokens", "Tokens generated.")
         self.recomputed_tokens = self._counter("recomputed_tokens", "Tokens computed again.", "cause")
         self.preemptions = self._counter("preemptions", "Requests that gave up their blocks.")
+        self.compactions = self._counter("compactions", "Times that a request was cut back to the KV budget.")
         self.handovers = self._counter("handovers", "Choices handed over or taken over.", "direction")
         self.late_drafts = self._counter("late_drafts", "Batches of drafts that missed their deadline.")
         self.step_seconds = self._histogram("step_seconds", "The model's time for a step.")

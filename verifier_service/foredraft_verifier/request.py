@@ -70,6 +70,8 @@ class Request:
     # The scheduler's: the blocks, and the tokens whose keys and values they hold.
     table: BlockTable = field(init=False)
     computed: int = 0
+    # Of those, how many a KV budget has evicted.
+    evicted: int = 0
     cached_tokens: int | None = None
     queued_at: float = field(default_factory=time.monotonic)
 
@@ -77,6 +79,11 @@ class Request:
     def pending(self) -> int:
         """Committed tokens that await computation: one while decoding, more in prefill."""
         return len(self.transcript.tokens) - self.computed
+
+    @property
+    def stored(self) -> int:
+        """The slots that hold committed tokens."""
+        return self.computed - self.evicted
 
     @property
     def room(self) -> int:

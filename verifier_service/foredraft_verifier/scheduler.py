@@ -1,10 +1,12 @@
 """Decides which tokens each step computes. It sees integers only."""
 
+import sys
 import time
 from collections import Counter, deque
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Sequence
 
-from foredraft_kv import BLOCK_SIZE, blocks_for
+from foredraft_engine.kv_budget import INTERVAL, KvBudget
+from foredraft_kv import blocks_for
 from foredraft_kv.keys import root_key
 from foredraft_kv.pool import BlockPool
 from foredraft_kv.table import BlockTable
@@ -13,7 +15,11 @@ from foredraft_verifier.request import Request
 
 
 class Scheduler:
-    """Interactive before batch, then first come, first served. When blocks run out, the last gives way."""
+    """Interactive before batch, then first come, first served. When blocks run out, the last gives way.
+
+    Under a KV budget no step takes a request past `slot_limit`, and one that has reached it is compacted
+    before its next step. So compactions fall at the same token counts however the tokens were computed.
+    """
 
     def __init__(
         self,
@@ -23,9 +29,13 @@ class Scheduler:
         max_running: int,
         metrics: VerifierMetrics,
         copy_block: Callable[[int, int], None],
+        budget: KvBudget | None,
+        compact: Callable[[Sequence[int], int], None],
     ) -> None:
         self._metrics = metrics
         self._copy_block = copy_block
+        self._compact_slots = compact
+        self.slot_limit = budget.limit if budget else sys.maxsize
         self.pool = pool
         self.step_tokens = step_tokens
         self.preemptions = 0
@@ -49,6 +59,10 @@ class Scheduler:
         """The tokens that await computation. Any thread may ask."""
         return sum(request.pending for request in (*self.running.copy(), *self._waiting.copy()))
 
+    def slots_wanted(self, request: Request) -> int:
+        """For its committed tokens, up to the next compaction. Any thread may ask."""
+        return min(len(request.transcript.tokens) - request.evicted, self.slot_limit)
+
     def add(self, request: Request) -> None:
         """The request, at its longest, must fit the pool."""
         request.table = BlockTable(self.pool, root_key(self._fingerprint, request.transcript.cache_scope))
@@ -62,15 +76,20 @@ class Scheduler:
                 request.table.shrink(0)
 
     def publish_all(self, request: Request) -> int:
-        """Shares even the last block of a request that will be removed. Returns the tokens covered."""
-        request.table.publish_tail(request.transcript.tokens, request.computed)
+        """Shares even the last block of a request that will be removed. Returns the tokens computed."""
+        if request.computed < self.slot_limit:
+            request.table.publish_tail(request.transcript.tokens, request.computed)
         # One that still waits for its turn has the blocks that it came with.
         return request.computed or request.computed_before
 
     def would_preempt(self) -> bool:
         """Whether the next plan must take blocks from a running request."""
-        lacking = (blocks_for(len(one.transcript.tokens)) - len(one.table.blocks) for one in self.running)
-        return sum(max(0, count) for count in lacking) > self.pool.available
+        return sum(map(self._blocks_lacking, self.running)) > self.pool.available
+
+    def _blocks_lacking(self, request: Request) -> int:
+        if request.stored == self.slot_limit:
+            return request.table.shared
+        return max(0, blocks_for(self.slots_wanted(request)) - len(request.table.blocks))
 
     def plan(self, busy: Container[Request] = ()) -> dict[Request, int]:
         """Returns how many pending tokens of each running request to compute. Their slots are reserved.
@@ -78,7 +97,7 @@ class Scheduler:
         The `busy` ones get none. There may be such only if the plan would not preempt.
         """
         for request in self.running:
-            while request in self.running and not request.table.reserve(len(request.transcript.tokens)):
+            while request in self.running and not self._make_room(request):
                 self._preempt_youngest()
         while (newcomer := self._next_in_line()) and self._has_budget_for(newcomer):
             if not self._admit(newcomer):
@@ -92,14 +111,14 @@ class Scheduler:
         spare = self.step_tokens - len(ready)
         rows = {}
         for request in ready:
-            rows[request] = 1 + min(request.pending - 1, spare)
+            rows[request] = 1 + min(self._rows_wanted(request) - 1, spare)
             spare -= rows[request] - 1
         return rows
 
     def reserve_draft(self, request: Request, rows: int) -> int:
         """Reserves slots for up to `rows` draft tokens, and returns how many. Drafts never preempt."""
-        length = len(request.transcript.tokens)
-        rows = min(rows, request.table.reachable_slots - length)
+        length = self.slots_wanted(request)
+        rows = min(rows, min(request.table.reachable_slots, self.slot_limit) - length)
         request.table.reserve(length + rows)
         return rows
 
@@ -107,18 +126,40 @@ class Scheduler:
         """Records that `computed` more committed tokens are stored, and frees what rejected drafts held."""
         prompt_left = request.transcript.prompt_length - request.computed
         request.computed += computed
-        request.table.publish(request.transcript.tokens, request.computed)
+        if not request.evicted:
+            # The last token before the first compaction is always computed, so nobody could use its block.
+            request.table.publish(request.transcript.tokens, min(request.computed, self.slot_limit - 1))
         # An answer's blocks are offered when it ends, so that copying them never competes with it.
         if prompt_left > 0:
             self._metrics.prefill_tokens.inc(min(computed, prompt_left))
             request.table.offer()
-        request.table.shrink(len(request.transcript.tokens))
+        request.table.shrink(self.slots_wanted(request))
+
+    def _rows_wanted(self, request: Request) -> int:
+        return self.slots_wanted(request) - request.stored
+
+    def _make_room(self, request: Request) -> bool:
+        if request.stored == self.slot_limit and not self._compact(request):
+            return False
+        return request.table.reserve(self.slots_wanted(request))
+
+    def _compact(self, request: Request) -> bool:
+        """It needs a free block for each that it shares with another request, so alone it never fails."""
+        table, kept = request.table, self.slot_limit - INTERVAL
+        table.offer()
+        if not table.make_private(kept, self._copy_block):
+            return False
+        self._compact_slots(table.blocks, request.computed)
+        table.shrink(kept)
+        request.evicted += INTERVAL
+        self._metrics.compactions.inc()
+        return True
 
     def _preempt_youngest(self) -> None:
         request = self.running.pop()
         request.table.shrink(0)
         request.computed_before = max(request.computed_before, request.computed)
-        request.computed, request.interruption = 0, "preemption"
+        request.computed, request.evicted, request.interruption = 0, 0, "preemption"
         self._waiting.appendleft(request)
         self.preemptions += 1
         self._metrics.preemptions.inc()
@@ -133,22 +174,36 @@ class Scheduler:
         return min(allowed, key=lambda one: one.batch, default=None)
 
     def _has_budget_for(self, request: Request) -> bool:
-        return sum(one.pending for one in self.running if one.batch <= request.batch) < self.step_tokens
+        rows = sum(self._rows_wanted(one) for one in self.running if one.batch <= request.batch)
+        return rows < self.step_tokens
+
+    def _blocks_ahead(self, request: Request) -> int:
+        """The blocks that a request will take by the time that it is full and shares none."""
+        shared = 0 if request.evicted else request.table.shared
+        return blocks_for(self.slot_limit) - len(request.table.blocks) + shared
+
+    def _has_blocks_for(self, request: Request) -> bool:
+        def outgrows(one: Request) -> bool:
+            return len(one.transcript.tokens) > self.slot_limit
+
+        # Spare blocks for each running request keep the newcomer from being preempted at once.
+        spare = sum(self._blocks_ahead(one) if outgrows(one) else 1 for one in self.running)
+        own = self._blocks_ahead(request) if outgrows(request) else self._blocks_lacking(request)
+        return own + spare <= self.pool.available
 
     def _admit(self, request: Request) -> bool:
         if len(self.running) >= self._max_running:
             return False
         tokens = request.transcript.tokens
-        cached = request.table.adopt_prefix(tokens)
-        # A spare block for each running request keeps the newcomer from being evicted at once.
-        if request.table.reachable_slots - len(self.running) * BLOCK_SIZE < len(tokens):
+        cached = request.table.adopt_prefix(tokens[: self.slot_limit])
+        if not self._has_blocks_for(request):
             request.table.shrink(0)
             return False
         if request.interruption == "handover" and request.table.adopt_tail(
             tokens, request.computed_before, self._copy_block
         ):
             cached = request.computed_before
-        request.table.reserve(len(tokens))
+        request.table.reserve(self.slots_wanted(request))
         request.computed = cached
         self._metrics.recomputed_tokens.labels(request.interruption).inc(
             max(0, request.computed_before - cached)

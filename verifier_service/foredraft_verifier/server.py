@@ -77,7 +77,8 @@ class _VerifierService(verifier_pb2_grpc.VerifierServiceServicer):
     @property
     def kv_blocks_wanted(self) -> int:
         requests = (call.request for call in self._calls.copy().values())
-        unplaced = sum(blocks_for(request.pending) for request in requests if request.cached_tokens is None)
+        slots_wanted = self._verifier.scheduler.slots_wanted
+        unplaced = sum(blocks_for(slots_wanted(one)) for one in requests if one.cached_tokens is None)
         return self._verifier.pool.used + unplaced
 
     def add_state(self, description: member_pb2.DescribeResponse) -> None:
@@ -149,8 +150,10 @@ class _VerifierService(verifier_pb2_grpc.VerifierServiceServicer):
     async def _fetch_prefix(self, request: Request, peer: str) -> None:
         tokens, handover = request.transcript.tokens, request.interruption == "handover"
         length = request.computed_before if handover else 0
+        if length >= (limit := self._verifier.scheduler.slot_limit):
+            length = 0
         root = root_key(self._verifier.runner.fingerprint, request.transcript.cache_scope)
-        keys = chain_keys(root, tokens[: length or reusable_length(len(tokens))])
+        keys = chain_keys(root, tokens[: length or reusable_length(min(len(tokens), limit))])
         if fetch := self._pod.exchange.fetch(keys, peer, handover=handover):
             self._fetching += 1
             try:

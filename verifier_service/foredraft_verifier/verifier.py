@@ -61,7 +61,14 @@ class Verifier:
         self.pool = BlockPool(runner.blocks)
         self.prefill_pace = PrefillPace()
         self.scheduler = Scheduler(
-            self.pool, runner.fingerprint, step_tokens, max_running, metrics, self._copy_block
+            self.pool,
+            runner.fingerprint,
+            step_tokens,
+            max_running,
+            metrics,
+            self._copy_block,
+            runner.budget,
+            runner.compact,
         )
         self.speculator = speculator
         self.metrics = metrics
@@ -171,7 +178,7 @@ class Verifier:
         for trial, first in batch.trials:
             request = trial.request
             kept, output = trial.accept(choices[first : first + trial.outputs])
-            self.runner.keep_nodes(request.table.blocks, request.computed, kept)
+            self.runner.keep_nodes(request.table.blocks, request.stored, kept)
             self.scheduler.commit(request, len(kept))
             if output:
                 outputs[request] = output

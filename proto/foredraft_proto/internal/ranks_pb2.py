@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from foredraft_proto.internal import member_pb2 as foredraft__proto_dot_internal_dot_member__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n$foredraft_proto/internal/ranks.proto\x12\x12\x66oredraft.internal\x1a%foredraft_proto/internal/member.proto\"\x9d\x02\n\x0bRankCommand\x12\x31\n\nkeep_nodes\x18\x01 \x03(\x0b\x32\x1d.foredraft.internal.KeepNodes\x12,\n\x04step\x18\x02 \x01(\x0b\x32\x1c.foredraft.internal.RankStepH\x00\x12\x34\n\x0bread_blocks\x18\x03 \x01(\x0b\x32\x1d.foredraft.internal.BlockListH\x00\x12\x35\n\x0cwrite_blocks\x18\x04 \x01(\x0b\x32\x1d.foredraft.internal.BlockListH\x00\x12\x36\n\rread_features\x18\x05 \x01(\x0b\x32\x1d.foredraft.internal.SlotRangeH\x00\x42\x08\n\x06\x61\x63tion\"8\n\tSlotRange\x12\x0e\n\x06\x62locks\x18\x01 \x03(\x05\x12\r\n\x05start\x18\x02 \x01(\x05\x12\x0c\n\x04stop\x18\x03 \x01(\x05\"9\n\tKeepNodes\x12\x0e\n\x06\x62locks\x18\x01 \x03(\x05\x12\r\n\x05start\x18\x02 \x01(\x05\x12\r\n\x05nodes\x18\x03 \x03(\x05\"\x1b\n\tBlockList\x12\x0e\n\x06\x62locks\x18\x01 \x03(\x05\"\x9b\x04\n\x08RankStep\x12\x36\n\x08segments\x18\x01 \x03(\x0b\x32$.foredraft.internal.RankStep.Segment\x12<\n\x0btranscripts\x18\x02 \x03(\x0b\x32\'.foredraft.internal.RankStep.Transcript\x12\x30\n\x05\x64raws\x18\x03 \x03(\x0b\x32!.foredraft.internal.RankStep.Draw\x12\x15\n\rreturn_logits\x18\x04 \x01(\x08\x1al\n\x07Segment\x12\x0e\n\x06tokens\x18\x01 \x03(\x05\x12\x0e\n\x06\x62locks\x18\x02 \x03(\x05\x12\r\n\x05start\x18\x03 \x01(\x05\x12\x10\n\x08position\x18\x04 \x01(\x05\x12\x0f\n\x07outputs\x18\x05 \x01(\x05\x12\x0f\n\x07parents\x18\x06 \x03(\x05\x1a\x65\n\nTranscript\x12\x30\n\x05rules\x18\x01 \x01(\x0b\x32!.foredraft.internal.SamplingRules\x12\x15\n\routput_length\x18\x02 \x01(\x05\x12\x0e\n\x06tokens\x18\x03 \x03(\x05\x1a{\n\x04\x44raw\x12\x0b\n\x03row\x18\x01 \x01(\x05\x12\x12\n\ntranscript\x18\x02 \x01(\x05\x12\x0c\n\x04path\x18\x03 \x03(\x05\x12\x15\n\x08logprobs\x18\x04 \x01(\x05H\x00\x88\x01\x01\x12\x0f\n\x07guesses\x18\x05 \x01(\x05\x12\x0f\n\x07\x61llowed\x18\x06 \x01(\x0c\x42\x0b\n\t_logprobs\"\x90\x02\n\x0bRankChoices\x12\x37\n\x07\x63hoices\x18\x01 \x03(\x0b\x32&.foredraft.internal.RankChoices.Choice\x1a&\n\x06Scored\x12\r\n\x05token\x18\x01 \x01(\x05\x12\r\n\x05score\x18\x02 \x01(\x01\x1a\x9f\x01\n\x06\x43hoice\x12\r\n\x05token\x18\x01 \x01(\x05\x12\x0f\n\x07logprob\x18\x02 \x01(\x01\x12<\n\x0ctop_logprobs\x18\x03 \x03(\x0b\x32&.foredraft.internal.RankChoices.Scored\x12\x37\n\x07guesses\x18\x04 \x03(\x0b\x32&.foredraft.internal.RankChoices.Scoredb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n$foredraft_proto/internal/ranks.proto\x12\x12\x66oredraft.internal\x1a%foredraft_proto/internal/member.proto\"\xd0\x02\n\x0bRankCommand\x12\x31\n\nkeep_nodes\x18\x01 \x03(\x0b\x32\x1d.foredraft.internal.KeepNodes\x12,\n\x04step\x18\x02 \x01(\x0b\x32\x1c.foredraft.internal.RankStepH\x00\x12\x34\n\x0bread_blocks\x18\x03 \x01(\x0b\x32\x1d.foredraft.internal.BlockListH\x00\x12\x35\n\x0cwrite_blocks\x18\x04 \x01(\x0b\x32\x1d.foredraft.internal.BlockListH\x00\x12\x36\n\rread_features\x18\x05 \x01(\x0b\x32\x1d.foredraft.internal.SlotRangeH\x00\x12\x31\n\x07\x63ompact\x18\x06 \x01(\x0b\x32\x1e.foredraft.internal.CompactionH\x00\x42\x08\n\x06\x61\x63tion\".\n\nCompaction\x12\x0e\n\x06\x62locks\x18\x01 \x03(\x05\x12\x10\n\x08position\x18\x02 \x01(\x05\"8\n\tSlotRange\x12\x0e\n\x06\x62locks\x18\x01 \x03(\x05\x12\r\n\x05start\x18\x02 \x01(\x05\x12\x0c\n\x04stop\x18\x03 \x01(\x05\"9\n\tKeepNodes\x12\x0e\n\x06\x62locks\x18\x01 \x03(\x05\x12\r\n\x05start\x18\x02 \x01(\x05\x12\r\n\x05nodes\x18\x03 \x03(\x05\"\x1b\n\tBlockList\x12\x0e\n\x06\x62locks\x18\x01 \x03(\x05\"\x9b\x04\n\x08RankStep\x12\x36\n\x08segments\x18\x01 \x03(\x0b\x32$.foredraft.internal.RankStep.Segment\x12<\n\x0btranscripts\x18\x02 \x03(\x0b\x32\'.foredraft.internal.RankStep.Transcript\x12\x30\n\x05\x64raws\x18\x03 \x03(\x0b\x32!.foredraft.internal.RankStep.Draw\x12\x15\n\rreturn_logits\x18\x04 \x01(\x08\x1al\n\x07Segment\x12\x0e\n\x06tokens\x18\x01 \x03(\x05\x12\x0e\n\x06\x62locks\x18\x02 \x03(\x05\x12\r\n\x05start\x18\x03 \x01(\x05\x12\x10\n\x08position\x18\x04 \x01(\x05\x12\x0f\n\x07outputs\x18\x05 \x01(\x05\x12\x0f\n\x07parents\x18\x06 \x03(\x05\x1a\x65\n\nTranscript\x12\x30\n\x05rules\x18\x01 \x01(\x0b\x32!.foredraft.internal.SamplingRules\x12\x15\n\routput_length\x18\x02 \x01(\x05\x12\x0e\n\x06tokens\x18\x03 \x03(\x05\x1a{\n\x04\x44raw\x12\x0b\n\x03row\x18\x01 \x01(\x05\x12\x12\n\ntranscript\x18\x02 \x01(\x05\x12\x0c\n\x04path\x18\x03 \x03(\x05\x12\x15\n\x08logprobs\x18\x04 \x01(\x05H\x00\x88\x01\x01\x12\x0f\n\x07guesses\x18\x05 \x01(\x05\x12\x0f\n\x07\x61llowed\x18\x06 \x01(\x0c\x42\x0b\n\t_logprobs\"\x90\x02\n\x0bRankChoices\x12\x37\n\x07\x63hoices\x18\x01 \x03(\x0b\x32&.foredraft.internal.RankChoices.Choice\x1a&\n\x06Scored\x12\r\n\x05token\x18\x01 \x01(\x05\x12\r\n\x05score\x18\x02 \x01(\x01\x1a\x9f\x01\n\x06\x43hoice\x12\r\n\x05token\x18\x01 \x01(\x05\x12\x0f\n\x07logprob\x18\x02 \x01(\x01\x12<\n\x0ctop_logprobs\x18\x03 \x03(\x0b\x32&.foredraft.internal.RankChoices.Scored\x12\x37\n\x07guesses\x18\x04 \x03(\x0b\x32&.foredraft.internal.RankChoices.Scoredb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -33,25 +33,27 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'foredraft_proto.internal.ra
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_RANKCOMMAND']._serialized_start=100
-  _globals['_RANKCOMMAND']._serialized_end=385
-  _globals['_SLOTRANGE']._serialized_start=387
-  _globals['_SLOTRANGE']._serialized_end=443
-  _globals['_KEEPNODES']._serialized_start=445
-  _globals['_KEEPNODES']._serialized_end=502
-  _globals['_BLOCKLIST']._serialized_start=504
-  _globals['_BLOCKLIST']._serialized_end=531
-  _globals['_RANKSTEP']._serialized_start=534
-  _globals['_RANKSTEP']._serialized_end=1073
-  _globals['_RANKSTEP_SEGMENT']._serialized_start=737
-  _globals['_RANKSTEP_SEGMENT']._serialized_end=845
-  _globals['_RANKSTEP_TRANSCRIPT']._serialized_start=847
-  _globals['_RANKSTEP_TRANSCRIPT']._serialized_end=948
-  _globals['_RANKSTEP_DRAW']._serialized_start=950
-  _globals['_RANKSTEP_DRAW']._serialized_end=1073
-  _globals['_RANKCHOICES']._serialized_start=1076
-  _globals['_RANKCHOICES']._serialized_end=1348
-  _globals['_RANKCHOICES_SCORED']._serialized_start=1148
-  _globals['_RANKCHOICES_SCORED']._serialized_end=1186
-  _globals['_RANKCHOICES_CHOICE']._serialized_start=1189
-  _globals['_RANKCHOICES_CHOICE']._serialized_end=1348
+  _globals['_RANKCOMMAND']._serialized_end=436
+  _globals['_COMPACTION']._serialized_start=438
+  _globals['_COMPACTION']._serialized_end=484
+  _globals['_SLOTRANGE']._serialized_start=486
+  _globals['_SLOTRANGE']._serialized_end=542
+  _globals['_KEEPNODES']._serialized_start=544
+  _globals['_KEEPNODES']._serialized_end=601
+  _globals['_BLOCKLIST']._serialized_start=603
+  _globals['_BLOCKLIST']._serialized_end=630
+  _globals['_RANKSTEP']._serialized_start=633
+  _globals['_RANKSTEP']._serialized_end=1172
+  _globals['_RANKSTEP_SEGMENT']._serialized_start=836
+  _globals['_RANKSTEP_SEGMENT']._serialized_end=944
+  _globals['_RANKSTEP_TRANSCRIPT']._serialized_start=946
+  _globals['_RANKSTEP_TRANSCRIPT']._serialized_end=1047
+  _globals['_RANKSTEP_DRAW']._serialized_start=1049
+  _globals['_RANKSTEP_DRAW']._serialized_end=1172
+  _globals['_RANKCHOICES']._serialized_start=1175
+  _globals['_RANKCHOICES']._serialized_end=1447
+  _globals['_RANKCHOICES_SCORED']._serialized_start=1247
+  _globals['_RANKCHOICES_SCORED']._serialized_end=1285
+  _globals['_RANKCHOICES_CHOICE']._serialized_start=1288
+  _globals['_RANKCHOICES_CHOICE']._serialized_end=1447
 # @@protoc_insertion_point(module_scope)

@@ -30,6 +30,7 @@ class RankCommand(_message.Message):
     READ_BLOCKS_FIELD_NUMBER: _builtins.int
     WRITE_BLOCKS_FIELD_NUMBER: _builtins.int
     READ_FEATURES_FIELD_NUMBER: _builtins.int
+    COMPACT_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def keep_nodes(self) -> _containers.RepeatedCompositeFieldContainer[Global___KeepNodes]:
         """Carried out first, in order."""
@@ -50,6 +51,10 @@ class RankCommand(_message.Message):
     def read_features(self) -> Global___SlotRange:
         """Rank 0, which alone keeps features, answers with those of these slots."""
 
+    @_builtins.property
+    def compact(self) -> Global___Compaction:
+        """Every rank cuts its own heads back to the KV budget, and none answers."""
+
     def __init__(
         self,
         *,
@@ -58,16 +63,45 @@ class RankCommand(_message.Message):
         read_blocks: Global___BlockList | None = ...,
         write_blocks: Global___BlockList | None = ...,
         read_features: Global___SlotRange | None = ...,
+        compact: Global___Compaction | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["action", b"action", "read_blocks", b"read_blocks", "read_features", b"read_features", "step", b"step", "write_blocks", b"write_blocks"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["action", b"action", "compact", b"compact", "read_blocks", b"read_blocks", "read_features", b"read_features", "step", b"step", "write_blocks", b"write_blocks"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["action", b"action", "keep_nodes", b"keep_nodes", "read_blocks", b"read_blocks", "read_features", b"read_features", "step", b"step", "write_blocks", b"write_blocks"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["action", b"action", "compact", b"compact", "keep_nodes", b"keep_nodes", "read_blocks", b"read_blocks", "read_features", b"read_features", "step", b"step", "write_blocks", b"write_blocks"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_action: _TypeAlias = _typing.Literal["step", "read_blocks", "write_blocks", "read_features"]  # noqa: Y015
+    _WhichOneofReturnType_action: _TypeAlias = _typing.Literal["step", "read_blocks", "write_blocks", "read_features", "compact"]  # noqa: Y015
     _WhichOneofArgType_action: _TypeAlias = _typing.Literal["action", b"action"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_action) -> _WhichOneofReturnType_action | None: ...
 
 Global___RankCommand: _TypeAlias = RankCommand  # noqa: Y015
+
+@_typing.final
+class Compaction(_message.Message):
+    """A sequence that has filled the slots that the KV budget allows."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    BLOCKS_FIELD_NUMBER: _builtins.int
+    POSITION_FIELD_NUMBER: _builtins.int
+    position: _builtins.int
+    """The tokens computed so far, evicted ones included."""
+    @_builtins.property
+    def blocks(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """Its blocks."""
+
+    def __init__(
+        self,
+        *,
+        blocks: _abc.Iterable[_builtins.int] | None = ...,
+        position: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["blocks", b"blocks", "position", b"position"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Compaction: _TypeAlias = Compaction  # noqa: Y015
 
 @_typing.final
 class SlotRange(_message.Message):

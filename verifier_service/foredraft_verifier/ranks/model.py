@@ -13,12 +13,20 @@ from foredraft.model_files import tokenizer_hash
 from foredraft_engine.backends.interface import Collect
 from foredraft_engine.checkpoint import Progress
 from foredraft_engine.config import ModelConfig
+from foredraft_engine.kv_budget import longest_context
 from foredraft_engine.runner import read_end_tokens
 from foredraft_engine.sampling import Choice, Draw
 from foredraft_engine.step import Segment
 from foredraft_kv import BLOCK_SIZE, blocks_for
 from foredraft_kv.storage import BlockStorage
-from foredraft_proto.internal.ranks_pb2 import BlockList, KeepNodes, RankCommand, RankStep, SlotRange
+from foredraft_proto.internal.ranks_pb2 import (
+    BlockList,
+    Compaction,
+    KeepNodes,
+    RankCommand,
+    RankStep,
+    SlotRange,
+)
 from foredraft_verifier.ranks import wire
 from foredraft_verifier.ranks.courier import Courier
 from foredraft_verifier.ranks.launch import Launch
@@ -44,7 +52,7 @@ class ParallelModel:
         self.ranks = ready.ranks
         self.on_gpu = all(rank.on_gpu for rank in self.ranks)
         self.blocks = ready.blocks
-        self.context_length = min(self.config.context_length, self.blocks * BLOCK_SIZE)
+        self.context_length = longest_context(self.config, self.blocks, self.budget)
         shards = " ".join(rank.fingerprint for rank in self.ranks)
         self.fingerprint = hashlib.sha256(shards.encode()).hexdigest()[:32]
         self._shard_bytes = [rank.block_bytes for rank in self.ranks]
@@ -94,6 +102,10 @@ class ParallelModel:
             self._unsent.append(
                 KeepNodes(blocks=blocks[first : last + 1], start=start % BLOCK_SIZE, nodes=nodes)
             )
+
+    def compact(self, blocks: Sequence[int], position: int) -> None:
+        command = RankCommand(compact=Compaction(blocks=blocks, position=position))
+        self._courier.call(partial(self._send, command))
 
     def read_features(self, blocks: Sequence[int], start: int, stop: int) -> torch.Tensor:
         assert self.features, "this model keeps no features"
@@ -153,7 +165,10 @@ class ParallelModel:
 @contextmanager
 def start_ranks(plan: Plan, progress: Progress | None = None) -> Iterator[ParallelModel]:
     """Runs a model on ranks for as long as the context lasts."""
-    ModelConfig.read(Path(plan.folder)).check_ranks(plan.size)
+    config = ModelConfig.read(Path(plan.folder))
+    config.check_ranks(plan.size)
+    if plan.budget:
+        plan.budget.check(config, features=plan.features is not None)
     with ExitStack() as stack:
         launch = stack.enter_context(closing(Launch(plan, progress)))
         courier = stack.enter_context(closing(Courier(launch)))

@@ -100,6 +100,8 @@ class Rank:
                     data = torch.empty(len(blocks), storage.block_bytes, dtype=torch.uint8)
                     link.receive_tensors({self._verifier: data})
                     storage.write_blocks(blocks, data)
+                case "compact":
+                    self._runner.compact(list(command.compact.blocks), command.compact.position)
                 case "read_features" if self._index == 0:
                     slots = command.read_features
                     features = self._runner.read_features(slots.blocks, slots.start, slots.stop)

@@ -1,0 +1,70 @@
+"""Runs a model over a text, and averages its queries as they enter RoPE."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, cast
+
+import torch
+from torch.nn import functional
+
+from foredraft_engine.backends.interface import Backend, HeadNorms, Operations
+from foredraft_engine.checkpoint import Checkpoint, Progress
+from foredraft_engine.config import ModelConfig
+from foredraft_engine.eviction.statistics import QueryStatistics, identify_weights
+from foredraft_engine.models.decoder import Decoder
+from foredraft_engine.step import Segment
+from foredraft_kv import blocks_for
+
+# The text is read in passages, so that the time grows only in step with its length.
+_PASSAGE_TOKENS = 2048
+_STEP_TOKENS = 256
+
+
+class _Tapping:
+    """A back end's operations, which also tap the input of every attention and note its norms."""
+
+    def __init__(self, ops: Operations[Any, Any], norms: dict[int, HeadNorms | None]) -> None:
+        self._ops = ops
+        self._norms = norms
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._ops, name)
+
+    def attention(self, qkv: Any, layer: int, norms: HeadNorms | None = None) -> Any:
+        self._ops.tap(qkv)
+        self._norms[layer] = norms
+        return self._ops.attention(qkv, layer, norms)
+
+
+def _sum_queries(qkv: torch.Tensor, norms: HeadNorms | None, config: ModelConfig) -> torch.Tensor:
+    """Returns `[real or imaginary part or magnitude, head, band]`."""
+    queries = qkv[:, : config.heads * config.head_dim].unflatten(1, (config.heads, -1))
+    if norms:
+        queries = functional.rms_norm(queries, [config.head_dim], norms.query.to(qkv.device), norms.epsilon)
+    real, imag = queries.chunk(2, dim=-1)
+    return torch.stack([real, imag, real.hypot(imag)]).sum(1).cpu()
+
+
+def calibrate(
+    folder: Path, backend: Backend[Any], tokens: Sequence[int], progress: Progress | None = None
+) -> QueryStatistics:
+    """`progress` is told the tokens read so far, and the tokens in all."""
+    config = ModelConfig.read(folder)
+    model = Decoder(config, config.shard(), Checkpoint(folder), backend)
+    length = min(_PASSAGE_TOKENS, config.context_length)
+    blocks = list(range(blocks_for(length)))
+    norms: dict[int, HeadNorms | None] = {}
+    executable = backend.compile(
+        lambda ops: model.forward(cast("Operations[Any, Any]", _Tapping(ops, norms))), config, len(blocks)
+    )
+    sums = torch.zeros(config.layers, 3, config.heads, config.head_dim // 2, dtype=torch.float64)
+    for first in range(0, len(tokens), length):
+        passage = tokens[first : first + length]
+        for start in range(0, len(passage), _STEP_TOKENS):
+            executable.run([Segment(passage[start : start + _STEP_TOKENS], blocks, start, start, 0)])
+            for layer, qkv in enumerate(executable.taps()):
+                sums[layer] += _sum_queries(qkv, norms[layer], config)
+        if progress:
+            progress(first + len(passage), len(tokens))
+    real, imag, magnitude = (sums / len(tokens)).float().unbind(1)
+    return QueryStatistics(real, imag, magnitude, identify_weights(folder), len(tokens))

@@ -1,0 +1,39 @@
+"""Under a KV budget, answers that are longer than the pool move between verifiers unchanged."""
+
+import pytest
+
+from support.budgets import calibrated_budget
+from support.rig import Rig, random_tokens
+
+RULES = {"temperature": 1, "seed": 3}
+
+
+@pytest.fixture(scope="module")
+def rig(target, tmp_path_factory):
+    budget = calibrated_budget(target, tmp_path_factory.mktemp("statistics") / "target.safetensors")
+    return lambda blocks=12: Rig(target, k=0, blocks=blocks, budget=budget)
+
+
+@pytest.mark.parametrize("cause", ["failover", "handover"])
+def test_an_answer_moves_after_two_compactions(servers, target, rig, cause):
+    prompt, rigs = random_tokens(300), [rig().slowed(), rig().slowed()]
+    addresses = [servers.verifier(one) for one in rigs]
+    stream = servers.router(target, addresses).stream(prompt, max_tokens=130, ignore_eos=True, **RULES)
+    next(stream)
+    busy = addresses[bool(rigs[1].scheduler.running)]
+    if cause == "handover":
+        servers.drain(busy).result(60)
+    servers.stop(busy)
+    assert stream.result().token_ids == rig().generate(prompt, 130, **RULES).tokens
+    addresses.remove(busy)
+    metrics = servers.metrics(addresses[0])
+    assert metrics("compactions_total") == 3
+    assert metrics("recomputed_tokens_total", cause=cause) >= 300 - 144
+
+
+def test_only_the_blocks_before_the_first_compaction_come_from_a_prefill_verifier(servers, target, rig):
+    reader, decoder = servers.verifier(rig(40), prefill_only=True), servers.verifier(rig())
+    client, prompt = servers.router(target, [reader, decoder]), random_tokens(333)
+    answer = client.generate(prompt, max_tokens=9, ignore_eos=True, **RULES)
+    assert answer.token_ids == rig().generate(prompt, 9, **RULES).tokens
+    assert servers.metrics(decoder)("recomputed_tokens_total") == 333 - 144
