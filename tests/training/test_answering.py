@@ -1,0 +1,59 @@
+"""The engine's answers and taps, against transformers."""
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+from foredraft_drafter.training import answering
+from foredraft_drafter.training.answering import load_engine, recompute_taps, write_answers
+from foredraft_drafter.training.target import Tables, choose_taps, engine_taps
+from foredraft_engine.backends.choice import BackendChoice
+from foredraft_engine.config import ModelConfig
+from support.logits import error
+from support.tiny_models import save_model
+
+SHARED = list(range(10, 45))
+PROMPTS = {7: [*SHARED, 50], 3: [9], 4: [*SHARED, 60, 61], 9: SHARED[:32], 1: list(range(100, 170))}
+
+
+@pytest.fixture
+def engine(learnable, monkeypatch):
+    # Prompts are cut into pieces, and wait for blocks.
+    monkeypatch.setitem(answering._STEP_TOKENS, False, 24)
+    return load_engine(learnable, BackendChoice("cpu"), engine_taps(ModelConfig.read(learnable)), 80, 2)
+
+
+def test_answers_and_taps_are_the_targets_own(learnable, engine):
+    config = ModelConfig.read(learnable)
+    tables = Tables.read(learnable, config, torch.device("cpu"))
+    oracle = AutoModelForCausalLM.from_pretrained(learnable, dtype=torch.float32)
+    answers = {answer.index: answer for answer in write_answers(engine, PROMPTS, 10)}
+    assert answers.keys() == PROMPTS.keys()
+    for index, answer in answers.items():
+        assert answer.tokens[:-10].tolist() == PROMPTS[index]
+        with torch.no_grad():
+            theirs = oracle(answer.tokens[None, :-1], output_hidden_states=True)
+        assert theirs.logits[0, -10:].argmax(dim=1).tolist() == answer.tokens[-10:].tolist()
+        *taps, last = answer.taps.float().split(config.hidden_size, dim=1)
+        for tap, layer in zip(taps, choose_taps(config), strict=True):
+            assert error(tap, theirs.hidden_states[layer + 1][0]) < 0.01
+        assert error(tables.head_input(last) @ tables.head.float().T, theirs.logits[0]) < 0.01
+        assert torch.equal(recompute_taps(engine, answer.tokens[:-1].tolist()), answer.taps)
+
+
+def test_a_shared_prefix_is_computed_once(engine, monkeypatch):
+    rows, forward = [], engine.forward
+    monkeypatch.setattr(engine, "forward", lambda step: rows.extend(step) or forward(step))
+    list(write_answers(engine, {index: [*SHARED, index] for index in range(6)}, 1))
+    assert sum(len(segment.tokens) for segment in rows) <= 2 * 36 + 4 * 4
+
+
+def test_an_answer_ends_at_an_end_token_or_with_the_context(tmp_path):
+    folder = save_model(tmp_path, max_position_embeddings=40)
+    runner = load_engine(folder, BackendChoice("cpu"), [1], 40, 1)
+    runner.eos_token_ids = frozenset()
+    (whole,) = write_answers(runner, {0: SHARED}, 100)
+    assert len(whole.tokens) == 40
+    runner.eos_token_ids = frozenset([int(whole.tokens[len(SHARED)])])
+    (ended,) = write_answers(runner, {0: SHARED}, 100)
+    assert torch.equal(ended.tokens, whole.tokens[: len(SHARED) + 1])
