@@ -15,14 +15,29 @@ using namespace foredraft;
 
 namespace {
 
-using Weights = nb::ndarray<const uint16_t, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
+template <typename Item>
+using Table = nb::ndarray<const Item, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
 using Logits = nb::ndarray<const float, nb::ndim<2>, nb::device::cpu>;
 using Pages = nb::ndarray<uint8_t, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
 using Rows = nb::ndarray<float, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
 using Keys = nb::ndarray<float, nb::ndim<3>, nb::c_contig, nb::device::cpu>;
-using Kept = nb::ndarray<const int64_t, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
 using Unlocked = nb::call_guard<nb::gil_scoped_release>;
 using Integers = std::vector<int32_t>;
+
+void pack_matrix(Matrix* self, Device& device, const Table<uint8_t>& bytes, Format format, std::vector<float> bias,
+                 const Table<float>& scales, const Table<uint8_t>& zeros, int group) {
+  const int outputs = int(bytes.shape(0)), inputs = int(bytes.shape(1)) / (format == Format::bfloat16 ? 2 : 1);
+  const auto checked = [&](const auto& table) {
+    if (table.is_valid() &&
+        (group < 1 || int(table.shape(0)) != outputs || int(table.shape(1)) != count_tiles(inputs, group))) {
+      throw std::invalid_argument("scales and zero points need a value for each group of each output");
+    }
+    return table.is_valid() ? table.data() : nullptr;
+  };
+  const Weights weights{format, outputs, inputs, bytes.data(), checked(scales), checked(zeros), group};
+  nb::gil_scoped_release unlocked;
+  new (self) Matrix(device, weights, std::move(bias));
+}
 
 template <auto copy>
 void copy_pages(KvCache& cache, const Integers& pages, const Pages& data) {
@@ -40,7 +55,8 @@ void read_keys(const KvCache& cache, int layer, const Integers& pages, const Key
   cache.read_keys(layer, pages, int(out.shape(1)), out.data());
 }
 
-void gather_slots(KvCache& cache, int layer, const Integers& source, const Kept& kept, const Integers& target) {
+void gather_slots(KvCache& cache, int layer, const Integers& source, const Table<int64_t>& kept,
+                  const Integers& target) {
   if (int(kept.shape(0)) != cache.heads) throw std::invalid_argument("each head needs a row of slots to keep");
   cache.gather_slots(layer, source, kept.data(), int(kept.shape(1)), target);
 }
@@ -97,7 +113,11 @@ NB_MODULE(_native, module) {
     return names;
   });
 
-  nb::enum_<Format>(module, "Format").value("bfloat16", Format::bfloat16).value("int8", Format::int8);
+  nb::enum_<Format>(module, "Format")
+      .value("bfloat16", Format::bfloat16)
+      .value("int8", Format::int8)
+      .value("fp8", Format::fp8)
+      .value("int4", Format::int4);
   nb::enum_<Epilogue>(module, "Epilogue")
       .value("store", Epilogue::store)
       .value("add", Epilogue::add)
@@ -124,12 +144,8 @@ NB_MODULE(_native, module) {
       .def("sample", sample_rows, Unlocked());
 
   nb::class_<Matrix>(module, "Matrix")
-      .def("__init__",
-           [](Matrix* self, Device& device, const Weights& weights, Format format, std::vector<float> bias) {
-             nb::gil_scoped_release unlocked;
-             new (self) Matrix(device, weights.data(), int(weights.shape(0)), int(weights.shape(1)), format, bias);
-           },
-           "device"_a, "weights"_a, "format"_a, "bias"_a = std::vector<float>())
+      .def("__init__", pack_matrix, "device"_a, "values"_a, "format"_a, "bias"_a = std::vector<float>(),
+           "scales"_a = nb::none(), "zeros"_a = nb::none(), "group"_a = 0)
       .def_ro("outputs", &Matrix::outputs)
       .def_ro("inputs", &Matrix::inputs);
 
@@ -138,7 +154,7 @@ NB_MODULE(_native, module) {
       .def("multiply", multiply, Unlocked());
 
   nb::class_<KvCache>(module, "KvCache")
-      .def(nb::init<int, int, int, int>())
+      .def(nb::init<int, int, int, int, bool>())
       .def_prop_ro("page_bytes", &KvCache::page_bytes)
       .def("read_pages", &copy_pages<&KvCache::read_page>)
       .def("write_pages", &copy_pages<&KvCache::write_page>)
@@ -146,9 +162,9 @@ NB_MODULE(_native, module) {
       .def("read_keys", read_keys, Unlocked())
       .def("gather_slots", gather_slots, Unlocked())
       .def("read_slot", [](const KvCache& cache, int slot) {
-        std::vector<uint16_t> values(size_t(cache.layers) * cache.heads * 2 * cache.head_dim);
+        std::vector<float> values(size_t(cache.layers) * cache.heads * 2 * cache.head_dim);
         cache.read_slot(slot, values.data());
-        return nb::bytes(values.data(), values.size() * sizeof(uint16_t));
+        return nb::bytes(values.data(), values.size() * sizeof(float));
       });
 
   nb::class_<HeadNorms>(module, "HeadNorms").def(nb::init<std::vector<float>, std::vector<float>, float>());

@@ -3,30 +3,48 @@
 #include <algorithm>
 #include <bit>
 #include <cmath>
+#include <numeric>
 #include <stdexcept>
+#include <type_traits>
 
 namespace foredraft {
 namespace {
 
-// Kernels without byte products read an int8 weight from the top byte of a word.
-constexpr float kTopByte = 1 << 24;
+float widen_fp8(uint8_t bits) {
+  const int exponent = bits >> 3 & 15, fraction = bits & 7;
+  const float size = exponent ? std::ldexp(float(8 + fraction), exponent - 10) : std::ldexp(float(fraction), -9);
+  return bits & 0x80 ? -size : size;
+}
 
-float widen(uint32_t bfloat16) { return std::bit_cast<float>(bfloat16 << 16); }
+int checked_group(const Weights& weights) {
+  const int depth = round_up(weights.inputs, kPanel);
+  if (depth == 0) throw std::invalid_argument("a matrix needs inputs");
+  if (weights.format == Format::bfloat16) return depth;
+  if (!weights.scales) throw std::invalid_argument("quantised weights need scales");
+  if (weights.format == Format::int4 && !weights.zeros) throw std::invalid_argument("int4 weights need zero points");
+  if (weights.group >= weights.inputs) return depth;
+  if (weights.format == Format::int8) throw std::invalid_argument("int8 weights have one scale for each output");
+  if (weights.group < 1 || weights.group % kPanel) throw std::invalid_argument("a group must be a multiple of 32");
+  return weights.group;
+}
 
 }  // namespace
 
-Matrix::Matrix(Device& device, const uint16_t* weights, int outputs, int inputs, Format format,
-               std::vector<float> bias)
-    : format(format),
-      outputs(outputs),
-      inputs(inputs),
+Matrix::Matrix(Device& device, const Weights& weights, std::vector<float> bias)
+    : format(weights.format),
+      outputs(weights.outputs),
+      inputs(weights.inputs),
       depth(round_up(inputs, kPanel)),
       panels(count_tiles(outputs, kPanel)),
+      group(checked_group(weights)),
+      groups(format == Format::bfloat16 ? 0 : count_tiles(inputs, group)),
+      span(groups == 0 ? kPanel : groups == 1 ? kMaxSpan : std::gcd(group, kMaxSpan)),
       panel_words(size_t(depth) / inputs_per_word(format) * kPanel),
-      byte_products_(device.kernels.byte_products),
+      bytes_in_order_(format == Format::int8 && device.kernels.byte_products),
       words_(panels * panel_words),
-      scales_(format == Format::int8 ? panels * kPanel : 0),
-      bias_(std::move(bias)) {
+      scales_(size_t(panels) * groups * kPanel),
+      bias_(std::move(bias)),
+      zeros_(format == Format::int4 ? size_t(panels) * zero_words(groups) * kPanel : 0) {
   if (!bias_.empty()) {
     if (int(bias_.size()) != outputs) throw std::invalid_argument("the bias must have a value for each output");
     bias_.resize(panels * kPanel);
@@ -34,43 +52,57 @@ Matrix::Matrix(Device& device, const uint16_t* weights, int outputs, int inputs,
   ThreadPool::Shift shift(device.pool);
   device.pool.run(panels, [&](int panel, int) {
     for (int output = panel * kPanel; output < std::min(outputs, (panel + 1) * kPanel); ++output) {
-      pack_output(output, weights + size_t(output) * inputs);
+      switch (format) {
+        case Format::bfloat16: pack_output<Format::bfloat16>(output, weights); break;
+        case Format::int8: pack_output<Format::int8>(output, weights); break;
+        case Format::fp8: pack_output<Format::fp8>(output, weights); break;
+        case Format::int4: pack_output<Format::int4>(output, weights); break;
+      }
     }
   });
 }
 
-void Matrix::pack_output(int output, const uint16_t* weights) {
-  uint32_t* words = words_.data() + output / kPanel * panel_words + output % kPanel;
-  const auto weight = [&](int input) -> uint32_t { return input < inputs ? weights[input] : 0; };
-  if (format == Format::bfloat16) {
-    for (int input = 0; input < inputs; input += 2, words += kPanel) *words = weight(input) | weight(input + 1) << 16;
-    return;
-  }
-  uint32_t peak = 0;
-  for (int input = 0; input < inputs; ++input) peak = std::max(peak, weight(input) & 0x7fff);
-  if (peak == 0) return;
-  const float steps_per_unit = 127 / widen(peak);
-  scales_[output] = 1 / steps_per_unit / (byte_products_ ? 1 : kTopByte);
-  for (int first = 0; first < inputs; first += 4, words += kPanel) {
+int Matrix::shift(int input) const { return bytes_in_order_ ? input * 8 : paired_shift(format, input); }
+
+// Padded inputs are zero, so it does not matter that an int4 weight of 0 is not.
+template <Format kFormat>
+void Matrix::pack_output(int output, const Weights& weights) {
+  using Value = std::conditional_t<kFormat == Format::bfloat16, uint16_t, uint8_t>;
+  constexpr int kInputs = inputs_per_word(kFormat);
+  constexpr uint32_t kMask = (1u << 32 / kInputs) - 1;
+  const size_t panel = output / kPanel, column = output % kPanel;
+  const int count = inputs;
+  const Value* values = static_cast<const Value*>(weights.values) + size_t(output) * count;
+  int shifts[kInputs];
+  for (int at = 0; at < kInputs; ++at) shifts[at] = shift(at);
+  uint32_t* words = words_.data() + panel * panel_words + column;
+  for (int first = 0; first < count; first += kInputs, words += kPanel) {
     uint32_t word = 0;
-    for (int input = first; input < first + 4; ++input) {
-      // Those kernels read the earlier bytes as this one's fraction, so round with that fraction in place.
-      word >>= 8;
-      const float steps = widen(weight(input)) * steps_per_unit - (byte_products_ ? 0 : float(word) / kTopByte);
-      word |= uint32_t(int(steps + 128.5f) - 128) << 24;
-    }
+    for (int at = 0; at < kInputs && first + at < count; ++at) word |= (values[first + at] & kMask) << shifts[at];
     *words = word;
+  }
+  for (int at = 0; at < groups; ++at) {
+    const size_t given = size_t(output) * groups + at;
+    scales_[(panel * groups + at) * kPanel + column] = weights.scales[given];
+    if (kFormat != Format::int4) continue;
+    zeros_[(panel * zero_words(groups) + at / 8) * kPanel + column] |= (weights.zeros[given] & kMask) << at % 8 * 4;
   }
 }
 
 void Matrix::read_output(int output, float* out) const {
-  const uint32_t* words = panel(output / kPanel) + output % kPanel;
-  for (int input = 0; input < inputs; ++input) {
-    if (format == Format::bfloat16) {
-      out[input] = widen(words[input / 2 * kPanel] >> (input % 2 * 16));
-    } else {
-      const int32_t top = int32_t(words[input / 4 * kPanel] << (24 - input % 4 * 8));
-      out[input] = float(byte_products_ ? top >> 24 : top) * scales_[output];
+  const int index = output / kPanel, column = output % kPanel, per_word = inputs_per_word(format);
+  const uint32_t* words = panel(index) + column;
+  for (int first = 0; first < inputs; first += per_word, words += kPanel) {
+    const int at = first / group;
+    for (int input = 0; input < std::min(per_word, inputs - first); ++input, ++out) {
+      const uint32_t bits = *words >> shift(input);
+      switch (format) {
+        case Format::bfloat16: *out = std::bit_cast<float>(bits << 16); continue;
+        case Format::int8: *out = int8_t(bits); break;
+        case Format::fp8: *out = widen_fp8(uint8_t(bits)); break;
+        case Format::int4: *out = int(bits & 15) - int(zeros(index)[at / 8 * kPanel + column] >> at % 8 * 4 & 15); break;
+      }
+      *out *= scales(index)[at * kPanel + column];
     }
   }
 }

@@ -27,7 +27,7 @@ void Multiplier::multiply(const float* in, int rows, const Matrix& matrix, const
   device_.pool.run(tiles, [&](int tile, int) {
     const int row = share_start(rows, tiles, tile), end = share_start(rows, tiles, tile + 1);
     const size_t at = size_t(row) * matrix.depth;
-    kernels.pack(matrix.format, in + at, end - row, matrix.depth, packed_.data() + at);
+    kernels.pack(matrix.format, in + at, end - row, matrix.depth, matrix.span, packed_.data() + at);
   });
 
   const size_t sums_each = size_t(rows) * kTaskPanels * kPanel;
@@ -43,7 +43,11 @@ void Multiplier::multiply(const float* in, int rows, const Matrix& matrix, const
         .epilogue = epilogue,
         .weights = matrix.panel(first),
         .scales = matrix.scales(first),
+        .zeros = matrix.zeros(first),
         .bias = matrix.bias(first),
+        .group = matrix.group,
+        .groups = matrix.groups,
+        .span = matrix.span,
         .panels = end - first,
         .depth = matrix.depth,
         .packed = packed_.data(),

@@ -1,6 +1,8 @@
 #include "program.h"
 
+#include <algorithm>
 #include <cmath>
+#include <stdexcept>
 
 namespace foredraft {
 namespace {
@@ -167,10 +169,12 @@ void Program::run_attention(const Step& step, Register& qkv, int layer, int head
       for (int head = kv_head * group; head < (kv_head + 1) * group; ++head) {
         normalize_head(qkv.row(row) + head * head_dim, norms.query, norms.epsilon);
         kernels.rotate(qkv.row(row) + head * head_dim, turn, head_dim);
+        cache_.change_basis(qkv.row(row) + head * head_dim);
       }
       float* key = qkv.row(row) + (heads + kv_head) * head_dim;
       normalize_head(key, norms.key, norms.epsilon);
       kernels.rotate(key, turn, head_dim);
+      cache_.change_basis(key);
       kernels.store_kv(cache, step.rows[row].slot, key, key + kv_heads * head_dim);
     }
   });

@@ -1,5 +1,5 @@
-// Runs one attention layer and one gated product on the portable kernels, without Python, so that an
-// emulator can. Prints the result for the chunk size given. test_arm.py runs the same program.
+// Runs one attention layer and a product in each format on the portable kernels, without Python, so that an
+// emulator can. Its arguments are the chunk size, and 1 for an int8 cache. test_arm.py runs the same program.
 #include <cstdio>
 #include <cstdlib>
 
@@ -7,15 +7,25 @@
 
 using namespace foredraft;
 
+template <typename Item>
+std::vector<Item> read(size_t count) {
+  std::vector<Item> items(count);
+  if (count && fread(items.data(), sizeof(Item), count, stdin) != count) exit(1);
+  return items;
+}
+
 int main(int, char** arguments) {
   constexpr int kWidth = 64, kTokens = 40;
   Device device("portable", 2, false);
   const auto matrix = [&](int outputs, Format format) {
-    std::vector<uint16_t> weights(outputs * kWidth);
-    if (fread(weights.data(), sizeof(uint16_t), weights.size(), stdin) != weights.size()) exit(1);
-    return std::make_shared<Matrix>(device, weights.data(), outputs, kWidth, format);
+    const int group = format == Format::int8 ? kWidth : 32, groups = format == Format::bfloat16 ? 0 : kWidth / group;
+    const auto values = read<uint8_t>(outputs * kWidth * (groups ? 1 : 2));
+    const auto scales = read<float>(outputs * groups);
+    const auto zeros = read<uint8_t>(format == Format::int4 ? outputs * groups : 0);
+    return std::make_shared<Matrix>(
+        device, Weights{format, outputs, kWidth, values.data(), scales.data(), zeros.data(), group});
   };
-  KvCache cache(1, 3, 1, 32);
+  KvCache cache(1, 3, 1, 32, atoi(arguments[2]));
   Program program(device, cache, std::vector<float>(16, 0.25f));
   const int hidden = program.add_register(kWidth), normed = program.add_register(kWidth);
   const int qkv = program.add_register(2 * kWidth), out = program.add_register(kWidth);
@@ -23,7 +33,9 @@ int main(int, char** arguments) {
   program.rms_norm(hidden, std::vector<float>(kWidth, 1.f), 1e-5f, normed);
   program.matmul(normed, matrix(2 * kWidth, Format::bfloat16), Epilogue::store, qkv);
   program.attention(qkv, 0, 2, hidden);
-  program.matmul(hidden, matrix(2 * kWidth, Format::int8), Epilogue::swiglu, out);
+  program.matmul(hidden, matrix(2 * kWidth, Format::int8), Epilogue::swiglu, normed);
+  program.matmul(normed, matrix(kWidth, Format::fp8), Epilogue::store, out);
+  program.matmul(normed, matrix(kWidth, Format::int4), Epilogue::add, out);
 
   for (int first = 0, chunk = atoi(arguments[1]); first < kTokens; first += chunk) {
     std::vector<int32_t> tokens;

@@ -7,22 +7,30 @@ import numpy as np
 import torch
 
 from foredraft_engine.backends.cpu import _native
+from foredraft_engine.backends.cpu.matrices import pack
+from support.random_weights import random_weight
 
 NATIVE = Path(__file__).parents[2] / "engine" / "native"
 
 
-def run_here(table, projection, gated):
-    device, cache = _native.Device("portable", 1, False), _native.KvCache(1, 3, 1, 32)
+def run_here(weights, kv_int8):
+    device, cache = _native.Device("portable", 1, False), _native.KvCache(1, 3, 1, 32, kv_int8)
+    table, projection, gated, fp8, int4 = (pack(device, weight, None) for weight in weights)
     program = _native.Program(device, cache, [0.25] * 16)
     hidden, normed, qkv, out = map(program.add_register, (64, 64, 128, 64))
-    program.embed(_native.Matrix(device, table, _native.Format.bfloat16), hidden)
+    program.embed(table, hidden)
     program.rms_norm(hidden, [1.0] * 64, 1e-5, normed)
-    program.matmul(
-        normed, _native.Matrix(device, projection, _native.Format.bfloat16), _native.Epilogue.store, qkv
-    )
+    program.matmul(normed, projection, _native.Epilogue.store, qkv)
     program.attention(qkv, 0, 2, hidden)
-    program.matmul(hidden, _native.Matrix(device, gated, _native.Format.int8), _native.Epilogue.swiglu, out)
+    program.matmul(hidden, gated, _native.Epilogue.swiglu, normed)
+    program.matmul(normed, fp8, _native.Epilogue.store, out)
+    program.matmul(normed, int4, _native.Epilogue.add, out)
     return program.run([_native.Segment(list(range(40)), [], [0, 1, 2], 0, 0, 0)], out).copy()
+
+
+def to_bytes(weight):
+    parts = [weight] if isinstance(weight, torch.Tensor) else [weight.values, weight.scales, weight.zeros]
+    return b"".join(part.view(torch.uint8).numpy().tobytes() for part in parts if part is not None)
 
 
 def test_arm_kernels_agree_with_this_machines_and_are_row_invariant(program, tmp_path):
@@ -33,12 +41,18 @@ def test_arm_kernels_agree_with_this_machines_and_are_row_invariant(program, tmp
     subprocess.run([compiler, *flags, "-I", NATIVE, source, *sources, "-o", driver], check=True, timeout=240)
 
     torch.manual_seed(0)
-    weights = [(0.2 * torch.randn(rows, 64)).bfloat16().view(torch.uint16).numpy() for rows in (40, 128, 128)]
-    given = b"".join(one.tobytes() for one in weights)
-    outputs = {
-        subprocess.check_output([emulator, driver, str(chunk)], input=given, timeout=60)
-        for chunk in (1, 15, 40)
-    }
-    assert len(outputs) == 1
-    theirs, ours = np.frombuffer(outputs.pop(), np.float32).reshape(40, 64), run_here(*weights)
-    assert np.linalg.norm(theirs - ours) < 0.002 * np.linalg.norm(ours)
+    weights = [(0.2 * torch.randn(rows, 64)).bfloat16() for rows in (40, 128)]
+    weights += [
+        random_weight("int8", 128, 64, 64),
+        *(random_weight(kind, 64, 64, 32) for kind in ("fp8", "int4")),
+    ]
+    given = b"".join(map(to_bytes, weights))
+    for kv_int8 in (0, 1):
+        outputs = {
+            subprocess.check_output([emulator, driver, str(chunk), str(kv_int8)], input=given, timeout=60)
+            for chunk in (1, 15, 40)
+        }
+        assert len(outputs) == 1
+        theirs = np.frombuffer(outputs.pop(), np.float32).reshape(40, 64)
+        ours = run_here(weights, bool(kv_int8))
+        assert np.linalg.norm(theirs - ours) < 0.002 * np.linalg.norm(ours)

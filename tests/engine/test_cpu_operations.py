@@ -51,9 +51,36 @@ def test_taps_and_keys_match_the_reference(tmp_path):
     assert error(ours.read_keys(1, PAGES, 37), theirs.read_keys(1, PAGES, 37)) < 0.001
 
 
+@pytest.mark.parametrize("head_dim", [18, 64, 80])
+@pytest.mark.parametrize("path", kernel_paths())
+def test_an_8_bit_cache_stays_close_and_gives_keys_in_the_models_basis(tmp_path, path, head_dim):
+    backends = CpuBackend(path, kv_int8=True), ReferenceBackend()
+    ours, theirs = (attention_layer(backend, tmp_path, head_dim=head_dim) for backend in backends)
+    assert error(ours.taps()[1], theirs.taps()[1]) < 0.015
+    assert error(ours.read_keys(1, PAGES, 37), theirs.read_keys(1, PAGES, 37)) < 0.01
+    assert error(ours.read_slot(21).float(), theirs.read_slot(21).float()) < 0.01
+    assert ours.block_bytes * (1.8 if head_dim == 64 else 1) < theirs.block_bytes
+
+
+def test_8_bit_pages_and_slots_move_with_their_scales(tmp_path):
+    model = attention_layer(CpuBackend(kv_int8=True), tmp_path)
+    tree = model.run([Segment([7, 8, 9], PAGES, 40, 40, 1, [-1, -1, 1])]).clone()
+    model.write_blocks([7, 0, 5], model.read_blocks(PAGES))
+    model.copy_slot(5 * 16 + 9, 5 * 16 + 8)
+    assert torch.equal(model.run([Segment([9], [7, 0, 5], 41, 41, 1)]), tree)
+
+
+def test_each_setting_has_its_own_identity():
+    identities = [
+        CpuBackend(int8=int8, kv_int8=kv).identity for int8 in (False, True) for kv in (False, True)
+    ]
+    assert len(set(identities)) == 4
+
+
+@pytest.mark.parametrize("kv_int8", [False, True])
 @pytest.mark.parametrize("target", [PAGES, [0, 1]])
-def test_each_head_gathers_its_own_slots_of_one_layer(tmp_path, target):
-    model = attention_layer(CpuBackend(), tmp_path)
+def test_each_head_gathers_its_own_slots_of_one_layer(tmp_path, target, kv_int8):
+    model = attention_layer(CpuBackend(kv_int8=kv_int8), tmp_path)
 
     def slots(pages, count):
         return torch.stack([model.read_slot(pages[at // 16] * 16 + at % 16) for at in range(count)])

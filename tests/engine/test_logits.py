@@ -70,7 +70,9 @@ def test_a_row_is_the_same_in_any_tile_on_any_thread_in_either_reading_order(tmp
     blocks = list(range(19))
 
     def logits(chunk, threads, many_streams):
-        runner = Runner(folder, CpuBackend(path, threads, int8=int8, many_streams=many_streams), 19)
+        runner = Runner(
+            folder, CpuBackend(path, threads, int8=int8, kv_int8=int8, many_streams=many_streams), 19
+        )
         pieces = [(at, tokens[at : at + chunk]) for at in range(0, len(tokens), chunk)]
         return torch.cat(
             [runner.forward([Segment(one, blocks, at, at, len(one))]).clone() for at, one in pieces]

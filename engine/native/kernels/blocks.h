@@ -8,6 +8,12 @@
 namespace foredraft {
 namespace {
 
+// A tile keeps kTileRows * kTileVectors sums in registers.
+constexpr int kTileVectors = 2;
+constexpr int kTileRows = kRegisters == 32 ? 14 : 5;
+constexpr int kTileColumns = kTileVectors * kLanes;
+constexpr int kSlices = kPanel / kTileColumns;
+
 // Words of one column in a block, which stays in the first-level cache while every tile uses it.
 constexpr int kBlockWords = 160;
 constexpr int kLine = 64;
@@ -34,17 +40,17 @@ struct Visit {
   const uint32_t* next_block;
   float* sums;
   int first_input, inputs;
-  int tile, row, rows;
+  int panel, tile, row, rows;
 };
 
 class Blocks {
  public:
   // A tile passes over a block `slices` times.
-  Blocks(const MatmulTask& task, int tile_rows, int slices)
+  Blocks(const MatmulTask& task, int slices)
       : task_(task),
         per_word_(inputs_per_word(task.format)),
-        block_inputs_(round_up(count_tiles(task.depth, count_tiles(task.depth / per_word_, kBlockWords)), kPanel)),
-        tiles_(count_tiles(task.rows, tile_rows)),
+        block_inputs_(round_up(count_tiles(task.depth, count_tiles(task.depth / per_word_, kBlockWords)), task.span)),
+        tiles_(count_tiles(task.rows, kTileRows)),
         slices_(slices),
         in_order_(!task.many_streams && size_t(task.rows) * task.depth <= kCachedActivations) {}
 
@@ -62,7 +68,7 @@ class Blocks {
             const uint32_t* block = task_.weights + panel * panel_words + words(first);
             const uint32_t* next = more ? block + words(inputs) : task_.next + (panel - group) * task_.next_panel_words;
             float* sums = task_.sums + (size_t(panel) * task_.rows + row) * kPanel;
-            work(Visit{block, next, sums, first, inputs, tile, row, end - row});
+            work(Visit{block, next, sums, first, inputs, panel, tile, row, end - row});
           }
         }
       }

@@ -21,7 +21,7 @@ extern const Kernels KERNEL_PATH{
     .rms_norm = rms_norm,
     .rotate = rotate,
     .store_kv = store_kv,
-    .attend = attend<>,
+    .attend = attend,
     .maximum = maximum,
     .sum_exp = sum_exp,
     .find_at_least = find_at_least,

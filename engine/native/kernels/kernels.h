@@ -10,18 +10,20 @@
 namespace foredraft {
 
 // Weights lie in panels of kPanel output columns, as [panel][word][column]. A 32-bit word holds one
-// column's weights for consecutive inputs: two in bfloat16, four in int8.
+// column's weights for consecutive inputs: two in bfloat16, four in int8 or fp8, eight in int4.
 constexpr int kPanel = 32;
 // Activations are packed as [chunk][row][kChunk inputs].
 constexpr int kChunk = 16;
 // The most panels in one task. They share the activations that sit in the first-level cache.
 constexpr int kTaskPanels = 4;
+// The most inputs whose products with quantised weights are summed before they are scaled.
+constexpr int kMaxSpan = 128;
 // Tokens in a page of the KV cache.
 constexpr int kPageTokens = 16;
 constexpr int kMaxQueries = 6;
 constexpr int kMaxHeadDim = 256;
 
-enum class Format { bfloat16, int8 };
+enum class Format { bfloat16, int8, fp8, int4 };
 
 // What happens to a finished sum.
 enum class Epilogue {
@@ -34,8 +36,13 @@ struct MatmulTask {
   Format format;
   Epilogue epilogue;
   const uint32_t* weights;  // The first panel.
-  const float* scales;      // For int8: one for each column, from the first panel on.
-  const float* bias;        // Likewise, or null.
+  // These start at the first panel too.
+  const float* scales;    // [panel][group][column].
+  const uint32_t* zeros;  // For int4: [panel][zero_words][column], with eight groups in a word.
+  const float* bias;      // One for each column, or null.
+  int group;              // The inputs that share a scale.
+  int groups;             // None for bfloat16.
+  int span;               // The inputs that are summed together. No span crosses groups or blocks.
   int panels;
   int depth;  // Inputs, padded to a multiple of kPanel.
   const float* packed;
@@ -50,14 +57,18 @@ struct MatmulTask {
   bool many_streams;
 };
 
-// One KV head of one sequence. In a page, keys lie as [dimension pair][token] and then values as
-// [token][word], where word w holds dimensions w and w + value_words.
+// One KV head of one sequence. A page holds keys, then values.
+// In bfloat16, keys lie as [dimension pair][token], and values as [token][word], where word w holds
+// dimensions w and w + value_width / 2.
+// In int8, keys lie as [dimension][token], and values as [token][dimension]. Float scales follow, as
+// [key, value][token].
 struct HeadCache {
-  uint32_t* base;  // This head's part of page 0.
-  size_t page_words;
+  char* base;  // This head's part of page 0.
+  size_t page_bytes;
   const int32_t* pages;
   int head_dim;
-  int value_words;
+  int value_width;  // head_dim, padded to a multiple of kPanel.
+  bool int8;
 };
 
 // A query reads slots [0, leading), then the `scattered` ones. Its own slot is the last of them all.
@@ -75,10 +86,10 @@ struct Kernels {
   const char* name;
   int tile_rows;
   int tile_queries;
-  // Whether int8 weights are multiplied as bytes. Otherwise they are widened to floats.
+  // Whether int8 weights are multiplied as bytes. They then lie in order, not by paired_shift.
   bool byte_products;
   // Packs one tile of `rows` rows.
-  void (*pack)(Format, const float* in, int rows, int depth, float* packed);
+  void (*pack)(Format, const float* in, int rows, int depth, int span, float* packed);
   void (*matmul)(const MatmulTask&);
   void (*rms_norm)(const float* in, const float* weight, int width, int stride, float epsilon, float* out);
   // `turn` holds head_dim / 2 cosines, then as many sines.
@@ -99,6 +110,15 @@ struct Kernels {
 static inline int count_tiles(int rows, int tile_rows) { return (rows + tile_rows - 1) / tile_rows; }
 static inline int share_start(int total, int shares, int share) { return int(int64_t(total) * share / shares); }
 static inline int round_up(int value, int multiple) { return (value + multiple - 1) / multiple * multiple; }
-static inline int inputs_per_word(Format format) { return format == Format::int8 ? 4 : 2; }
+static inline int zero_words(int groups) { return count_tiles(groups, 8); }
+
+static constexpr int inputs_per_word(Format format) {
+  return format == Format::bfloat16 ? 2 : format == Format::int4 ? 8 : 4;
+}
+
+// Where a word keeps the weight of its `input`: even inputs in the low half, odd ones in the high half.
+static constexpr int paired_shift(Format format, int input) {
+  return input % 2 * 16 + input / 2 * (32 / inputs_per_word(format));
+}
 
 }  // namespace foredraft

@@ -3,7 +3,7 @@
 
 #include <cstdint>
 
-#if defined(__AVX2__)
+#if defined(__x86_64__)
 #include <immintrin.h>
 #elif defined(__aarch64__)
 #include <arm_neon.h>
@@ -30,6 +30,8 @@ using Words = uint32_t __attribute__((vector_size(kLanes * 4)));
 using Ints = int32_t __attribute__((vector_size(kLanes * 4)));
 
 constexpr float kInfinity = __builtin_inff();
+// Adding 1.5 * 2^23 rounds to an integer, which lands in the low bits.
+constexpr float kRounder = 12582912.f;
 
 INLINE int smaller(int a, int b) { return a < b ? a : b; }
 INLINE int larger(int a, int b) { return a > b ? a : b; }
@@ -45,6 +47,9 @@ template <typename Vector>
 INLINE void store(void* to, Vector vector) {
   __builtin_memcpy(to, &vector, sizeof vector);
 }
+
+// Stops the compiler from hoisting later loads, which would spill a tile's sums.
+INLINE void keep_order() { asm volatile("" ::: "memory"); }
 
 // Subtracting zero changes no value, so this compiles to a broadcast.
 INLINE Floats splat(float value) { return value - Floats{}; }
@@ -74,6 +79,31 @@ INLINE bool any(Ints mask) {
 INLINE Floats low_half(Words pairs) { return Floats(pairs << 16); }
 INLINE Floats high_half(Words pairs) { return Floats(pairs & 0xffff0000u); }
 
+// Reads kLanes signed bytes.
+INLINE Floats widen_bytes(const char* from) {
+#if defined(__AVX512F__)
+  const Ints wide = Ints(_mm512_cvtepi8_epi32(load<__m128i>(from)));
+#elif defined(__AVX2__)
+  const Ints wide = Ints(_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(load<int64_t>(from))));
+#else
+  const Ints wide = Ints((load<uint32_t>(from) + Words{}) * Words{1 << 24, 1 << 16, 1 << 8, 1}) >> 24;
+#endif
+  return __builtin_convertvector(wide, Floats);
+}
+
+// The largest magnitude. It reads whole vectors.
+INLINE float peak_of(const float* values, int count) {
+  // Magnitudes are ordered as their bits are.
+  Ints peaks{};
+  for (int at = 0; at < count; at += kLanes) {
+    const Ints sizes = load<Ints>(values + at) & 0x7fffffff;
+    peaks = sizes > peaks ? sizes : peaks;
+  }
+  int peak = 0;
+  UNROLL for (int lane = 0; lane < kLanes; ++lane) peak = larger(peak, peaks[lane]);
+  return __builtin_bit_cast(float, peak);
+}
+
 // Rounds to nearest, ties to even.
 INLINE uint32_t to_bfloat16(float value) {
   const uint32_t bits = __builtin_bit_cast(uint32_t, value);
@@ -95,8 +125,7 @@ INLINE float sum_lanes(Floats vector) {
 INLINE Floats exponential(Floats x) {
   const Ints vanishes = x < -87.f;
   x = vanishes ? splat(-87.f) : x > 88.f ? splat(88.f) : x;
-  // Adding 1.5 * 2^23 rounds to an integer, which lands in the low bits.
-  const Floats rounder = splat(12582912.f);
+  const Floats rounder = splat(kRounder);
   const Floats shifted = multiply_add(x, splat(1.44269504f), rounder);
   const Floats n = shifted - rounder;
   // ln 2 in two parts, the first short enough for its product to be exact.

@@ -1,4 +1,4 @@
-"""The `cpu` back end: bfloat16 or int8 weights, float32 sums, a bfloat16 KV cache."""
+"""The `cpu` back end: bfloat16 or quantised weights, float32 sums, a bfloat16 or int8 KV cache."""
 
 import platform
 from collections.abc import Sequence
@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from foredraft.errors import SetupError
-from foredraft_engine.backends.cpu import _native
+from foredraft_engine.backends.cpu import _native, matrices
 from foredraft_engine.backends.cpu.recorder import Recorder
 from foredraft_engine.backends.interface import Forward, Ranks
 from foredraft_engine.config import ModelConfig
@@ -40,27 +40,21 @@ class CpuBackend:
         path = path or paths[0]
         if path not in paths:
             raise SetupError(f"this CPU cannot run the kernels {path!r}; it can run {', '.join(paths)}")
-        if kv_int8:
-            raise SetupError("the cpu back end has no 8-bit KV cache")
         if many_streams is None:
             many_streams = _native.prefers_many_streams()
         self._device = _native.Device(path, threads, many_streams)
         self._multiplier = _native.Multiplier(self._device)
-        self._format = _native.Format.int8 if int8 else _native.Format.bfloat16
-        self.identity = f"cpu {platform.machine()} {path} v{_KERNEL_VERSION} {self._format.name}"
+        self._int8, self._kv_int8 = int8, kv_int8
+        formats = ("int8-weights" if int8 else "bfloat16") + (" int8-kv" if kv_int8 else "")
+        self.identity = f"cpu {platform.machine()} {path} v{_KERNEL_VERSION} {formats}"
 
     def matrix(self, weight: Weight, bias: torch.Tensor | None = None) -> _native.Matrix:
-        bits = _floats(weight).to(torch.bfloat16).contiguous().view(torch.uint16).numpy()
-        return _native.Matrix(self._device, bits, self._format, [] if bias is None else bias.tolist())
+        if self._int8 and not isinstance(weight, Quantised):
+            weight = matrices.quantise(weight)
+        return matrices.pack(self._device, weight, bias)
 
     def gated_matrix(self, gate: Weight, up: Weight) -> _native.Matrix:
-        # Each panel gets some gate columns and the matching up columns.
-        padding = (0, 0, 0, -gate.shape[0] % _native.PANEL)
-        halves = [
-            torch.nn.functional.pad(half, padding).view(-1, _native.PANEL // 2, half.shape[1])
-            for half in (_floats(gate), _floats(up))
-        ]
-        return self.matrix(torch.cat(halves, dim=1).flatten(0, 1))
+        return self.matrix(matrices.interleave(gate, up))
 
     def multiply(self, rows: torch.Tensor, matrix: _native.Matrix) -> torch.Tensor:
         outputs = matrix.outputs
@@ -71,7 +65,7 @@ class CpuBackend:
     def compile(
         self, forward: Forward[_native.Matrix], config: ModelConfig, blocks: int, ranks: Ranks | None = None
     ) -> "CpuExecutable":
-        return CpuExecutable(self._device, forward, config, blocks, ranks)
+        return CpuExecutable(self._device, forward, config, blocks, ranks, self._kv_int8)
 
     def sample(self, logits: torch.Tensor, draws: Sequence[Draw]) -> list[Choice]:
         choices = self._device.sample(logits.numpy(), [_to_native(draw) for draw in draws])
@@ -86,11 +80,12 @@ class CpuExecutable:
         config: ModelConfig,
         blocks: int,
         ranks: Ranks | None,
+        kv_int8: bool,
     ) -> None:
         self._ranks = ranks
         self._vocab_size = config.vocab_size
         self._slot_shape = (config.layers, config.kv_heads, 2, config.head_dim)
-        self._cache = _native.KvCache(config.layers, blocks, config.kv_heads, config.head_dim)
+        self._cache = _native.KvCache(config.layers, blocks, config.kv_heads, config.head_dim, kv_int8)
         self.block_bytes = self._cache.page_bytes
         self.device = torch.device("cpu")
         self._program = _native.Program(device, self._cache, config.rope.frequencies, config.rope.scale)
@@ -147,11 +142,7 @@ class CpuExecutable:
 
     def read_slot(self, slot: int) -> torch.Tensor:
         stored = bytearray(self._cache.read_slot(slot))
-        return torch.frombuffer(stored, dtype=torch.bfloat16).view(self._slot_shape)
-
-
-def _floats(weight: Weight) -> torch.Tensor:
-    return weight.dequantise() if isinstance(weight, Quantised) else weight
+        return torch.frombuffer(stored, dtype=torch.float32).view(self._slot_shape).bfloat16()
 
 
 def _to_native(draw: Draw) -> _native.Draw:

@@ -25,7 +25,7 @@ struct Group {
 };
 static_assert(kPanel % kGroupInputs == 0 && sizeof(Group) <= kGroupInputs * sizeof(float));
 
-void quantize_rows(const float* in, int rows, int depth, float* packed) {
+void round_to_byte_groups(const float* in, int rows, int depth, float* packed) {
   Group* group = reinterpret_cast<Group*>(packed);
   for (int first = 0; first < depth; first += kGroupInputs) {
     for (int row = 0; row < rows; ++row, ++group) {
@@ -71,11 +71,15 @@ void multiply_groups(const Visit& at, const Group* group, Prefetcher ahead) {
   }
 }
 
-void multiply_integer_panels(const MatmulTask& task, int tile_rows) {
-  const Blocks blocks(task, tile_rows, 1);
+void multiply_byte_panels(const MatmulTask& task) {
+  const Blocks blocks(task, 1);
   blocks.for_each([&](const Visit& at) {
     const Group* tile = reinterpret_cast<const Group*>(task.packed + size_t(at.row) * task.depth);
     multiply_groups(at, tile + at.first_input / kGroupInputs * at.rows, blocks.prefetcher(at, 0));
+    if (at.first_input + at.inputs < task.depth) return;
+    for (int index = 0; index < at.rows * kPanel; index += kLanes) {
+      store(at.sums + index, load(at.sums + index) * load(task.scales + at.panel * kPanel + index % kPanel));
+    }
   });
 }
 #endif

@@ -1,0 +1,58 @@
+"""Hands weights of any format to the kernels."""
+
+import torch
+
+from foredraft_engine.backends.cpu import _native
+from foredraft_engine.quantised import Quantised, Weight, quantise_int8
+
+# Quantising this many outputs at a time keeps the float32 copies in the CPU's cache.
+_OUTPUTS_AT_ONCE = 64
+
+
+def quantise(weight: torch.Tensor) -> Quantised:
+    values = torch.empty(weight.shape, dtype=torch.int8)
+    scales = torch.empty(len(weight), 1, dtype=torch.float32)
+    for first in range(0, len(weight), _OUTPUTS_AT_ONCE):
+        outputs = slice(first, first + _OUTPUTS_AT_ONCE)
+        part = quantise_int8(weight[outputs])
+        values[outputs], scales[outputs] = part.values, part.scales
+    return Quantised("int8", values, scales, weight.shape[1])
+
+
+def pack(device: _native.Device, weight: Weight, bias: torch.Tensor | None) -> _native.Matrix:
+    biases = [] if bias is None else bias.tolist()
+    if not isinstance(weight, Quantised):
+        values = weight.to(torch.bfloat16).contiguous().view(torch.uint8)
+        return _native.Matrix(device, values.numpy(), _native.Format.bfloat16, biases)
+    return _native.Matrix(
+        device,
+        weight.values.contiguous().view(torch.uint8).numpy(),
+        _native.Format[weight.kind],
+        biases,
+        weight.scales.contiguous().numpy(),
+        None if weight.zeros is None else weight.zeros.contiguous().numpy(),
+        weight.group,
+    )
+
+
+def interleave(gate: Weight, up: Weight) -> Weight:
+    """Gives each panel some gate columns and the matching up columns. Unlike formats become floats."""
+    if (
+        isinstance(gate, Quantised)
+        and isinstance(up, Quantised)
+        and (gate.kind, gate.group) == (up.kind, up.group)
+    ):
+        values = _interleave(gate.values.view(torch.uint8), up.values.view(torch.uint8))
+        zeros = None if gate.zeros is None or up.zeros is None else _interleave(gate.zeros, up.zeros)
+        scales = _interleave(gate.scales, up.scales)
+        return Quantised(gate.kind, values.view(gate.values.dtype), scales, gate.group, zeros)
+    return _interleave(*(half.dequantise() if isinstance(half, Quantised) else half for half in (gate, up)))
+
+
+def _interleave(*halves: torch.Tensor) -> torch.Tensor:
+    outputs, width = halves[0].shape
+    padding = (0, 0, 0, -outputs % _native.PANEL)
+    panels = [
+        torch.nn.functional.pad(half, padding).reshape(-1, _native.PANEL // 2, width) for half in halves
+    ]
+    return torch.cat(panels, dim=1).flatten(0, 1)
