@@ -100,6 +100,9 @@ DraftTokens = Annotated[
     int | None,
     typer.Option(min=0, max=64, help="Always verify this many draft tokens. Default: chosen at every step."),
 ]
+NoLookup = Annotated[
+    bool, typer.Option("--no-lookup", help="Draft nothing by lookup, so as to measure a drafter alone.")
+]
 DraftWeights = Annotated[Weights, typer.Option(help="How the draft model's weights are held.")]
 ServedWeights = Annotated[
     Weights,

@@ -7,6 +7,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
+from foredraft_drafter.features.loading import load_feature_proposer
+from foredraft_drafter.features.proposer import FeatureProposer
 
 from foredraft.errors import SetupError
 from foredraft_cli.flags import STEP_TOKENS, BackendName, Weights, draft_backend
@@ -22,7 +24,15 @@ from foredraft_kv import BLOCK_SIZE
 from foredraft_verifier.ranks.model import start_ranks
 from foredraft_verifier.ranks.plan import Plan
 
-__all__ = ["Compute", "choose_backend", "choose_batch", "load_runner", "load_target", "plan_ranks"]
+__all__ = [
+    "Compute",
+    "choose_backend",
+    "choose_batch",
+    "load_feature_drafter",
+    "load_runner",
+    "load_target",
+    "plan_ranks",
+]
 
 _log = logging.getLogger(__name__)
 _PROGRESS_LINES = 4
@@ -157,6 +167,16 @@ def for_drafter(compute: Compute) -> Compute:
 def load_runner(folder: Path, compute: Compute) -> Runner:
     """Loads a draft model, whole and into this process, whatever the served model's ranks."""
     return _load_here(folder, for_drafter(compute), draft=True)
+
+
+def load_feature_drafter(folder: Path, target_folder: Path, compute: Compute) -> FeatureProposer:
+    """Loads a DFlash or EAGLE-3 drafter, as `load_runner` does an ordinary one."""
+    choice = choose_backend(for_drafter(compute))
+    backend = create_backend(choice)
+    proposer = load_feature_proposer(folder, target_folder, backend, compute.kv_cache_tokens)
+    _log.info("loaded the drafter on %s, %d threads", backend.identity, choice.threads)
+    _log.info("its cache holds %d tokens", proposer.pool.size * BLOCK_SIZE)
+    return proposer
 
 
 @contextmanager

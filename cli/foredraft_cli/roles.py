@@ -10,6 +10,7 @@ from foredraft.model_files import locate
 from foredraft.settings import PodSettings
 from foredraft_cli import flags
 from foredraft_cli.endpoints import pod_endpoints, router_endpoints
+from foredraft_cli.fetching import Named, fetch_for_drafter, fetch_for_verifier
 from foredraft_cli.flags import LogStyle, Weights
 from foredraft_cli.redis_settings import redis_settings
 from foredraft_cli.role_process import begin, run
@@ -98,6 +99,10 @@ def router(
 def drafter(
     model: flags.Model,
     revision: flags.Revision = None,
+    target: Annotated[
+        str | None, typer.Option(metavar="MODEL", help="The served model. DFlash and EAGLE-3 need it.")
+    ] = None,
+    target_revision: Annotated[str | None, typer.Option(help="Its branch, tag or commit.")] = None,
     served_name: Annotated[str | None, typer.Option(hidden=True)] = None,
     host: flags.Host = flags.HOST,
     port: flags.Port = 50071,
@@ -123,17 +128,18 @@ def drafter(
     supervised: flags.Supervised = False,
 ) -> None:
     """Run a drafter alone. MODEL is the draft model."""
+    if target_revision and not target:
+        raise SetupError("--target-revision needs --target")
     endpoint, metrics_endpoint = pod_endpoints(host, (port, http_port), insecure)
     begin("drafter", log_format, supervised, endpoint, metrics_endpoint)
     shared = redis_settings(redis, secret_file, deployment)
     settings = PodSettings(shared, advertise or "", http_port, stall_timeout)
+    files = fetch_for_drafter(Named(model, revision), Named(target, target_revision) if target else None)
     from foredraft_cli.loading import Compute
-    from foredraft_cli.wiring import load_draft_model
-    from foredraft_drafter.server import serve_drafter
+    from foredraft_cli.wiring import run_drafter
 
     compute = Compute(backend, kernels, threads, kv_cache_tokens, draft_weights, device, exact=not no_exact)
-    proposer = load_draft_model(str(locate(model, weights=True, revision=revision)), compute)
-    run(serve_drafter(proposer, served_name or model, endpoint, settings, overlap=overlap), drain_timeout)
+    run(run_drafter(files, served_name or model, endpoint, compute, settings, overlap=overlap), drain_timeout)
 
 
 def verifier(
@@ -143,6 +149,13 @@ def verifier(
     ] = None,
     revision: flags.Revision = None,
     draft_revision: flags.DraftRevision = None,
+    features_for: Annotated[
+        str | None,
+        typer.Option(
+            metavar="MODEL", help="The remote drafters' model. For DFlash or EAGLE-3, keep what it reads."
+        ),
+    ] = None,
+    features_revision: Annotated[str | None, typer.Option(help="Its branch, tag or commit.")] = None,
     tp: flags.TensorParallel = 1,
     ray: flags.Ray = None,
     draft_device: flags.DraftDevice = None,
@@ -156,6 +169,7 @@ def verifier(
     max_requests: flags.MaxRequests = flags.MAX_REQUESTS,
     step_tokens: flags.StepTokens = None,
     draft_tokens: flags.DraftTokens = None,
+    no_lookup: flags.NoLookup = False,
     weights: flags.ServedWeights = Weights.bfloat16,
     kv_cache_dtype: flags.KvCacheDtype = Weights.bfloat16,
     kv_budget: flags.KvBudget = None,
@@ -180,10 +194,21 @@ def verifier(
     """Run a verifier alone."""
     if not draft and (draft_revision or draft_device):
         raise SetupError("--draft-revision and --draft-device need --draft")
+    if features_revision and not features_for:
+        raise SetupError("--features-revision needs --features-for")
+    budget = flags.read_budget(kv_budget, kv_statistics)
     endpoint, metrics_endpoint = pod_endpoints(host, (port, http_port), insecure)
     begin("verifier", log_format, supervised, endpoint, metrics_endpoint)
     shared = redis_settings(redis, secret_file, deployment)
     settings = PodSettings(shared, advertise or "", http_port, stall_timeout)
+    # A verifier with a draft model of its own asks no remote one.
+    drafter, drafter_revision = (draft, draft_revision) if draft else (features_for, features_revision)
+    files = fetch_for_verifier(
+        Named(model, revision),
+        Named(drafter, drafter_revision) if drafter else None,
+        tp,
+        runs_draft=bool(draft),
+    )
     from foredraft_cli.loading import Compute
     from foredraft_cli.wiring import run_verifier
 
@@ -199,18 +224,19 @@ def verifier(
         tp=tp,
         ray=ray,
         kv_dtype=kv_cache_dtype,
-        budget=flags.read_budget(kv_budget, kv_statistics),
+        budget=budget,
+        features=files.features,
     )
     run(
         run_verifier(
-            str(locate(model, weights=True, revision=revision)),
+            files,
             served_name or model,
             endpoint,
             compute,
             settings,
             step_tokens=step_tokens,
             draft_tokens=draft_tokens,
-            colocated_draft=draft and str(locate(draft, weights=True, revision=draft_revision)),
+            lookup=not no_lookup,
             draft_weights=draft_weights,
             max_requests=max_requests,
             prefill_only=prefill_only,

@@ -10,35 +10,20 @@ import typer
 
 from foredraft.credentials import POD_TOKEN_VARIABLE
 from foredraft.errors import SetupError
-from foredraft.model_files import check_same_tokenizer, locate
 from foredraft_cli import flags
 from foredraft_cli.endpoints import router_endpoints
+from foredraft_cli.fetching import Named, fetch_for_verifier
 from foredraft_cli.flags import BackendName, LogStyle, Weights
 from foredraft_cli.gpus import Demand, assign_gpus, visible_gpus
 from foredraft_cli.launcher import Launcher
 from foredraft_cli.redis_settings import redis_settings
 from foredraft_cli.supervisor import RoleChild
-from foredraft_engine.config import ModelConfig
 from foredraft_engine.machine import count_cores
 
 
 class Placement(enum.StrEnum):
     remote = "remote"
     colocated = "colocated"
-
-
-def _fetch(
-    model: str, revision: str | None, draft: str | None, draft_revision: str | None, tp: int
-) -> tuple[str, str | None]:
-    """Checks the models by their small files first, so that nobody downloads weights in vain."""
-    folder = locate(model, weights=False, revision=revision)
-    ModelConfig.read(folder).check_ranks(tp)
-    if draft:
-        draft_folder = locate(draft, weights=False, revision=draft_revision)
-        ModelConfig.read(draft_folder)
-        check_same_tokenizer(folder, draft_folder)
-        draft = str(locate(draft, weights=True, revision=draft_revision))
-    return str(locate(model, weights=True, revision=revision)), draft
 
 
 def _local_device(device: str, backend: BackendName | None) -> str:
@@ -48,7 +33,10 @@ def _local_device(device: str, backend: BackendName | None) -> str:
 def serve(
     model: flags.Model,
     draft: Annotated[
-        str | None, typer.Option(metavar="MODEL", help="The draft model. Without one, only lookup drafts.")
+        str | None,
+        typer.Option(
+            metavar="MODEL", help="A small model, DFlash or EAGLE-3. Without one, only lookup drafts."
+        ),
     ] = None,
     placement: Annotated[
         Placement, typer.Option(help="Run the draft model in its own processes, or inside each verifier.")
@@ -83,6 +71,7 @@ def serve(
     request_timeout: flags.RequestTimeout = flags.REQUEST_TIMEOUT,
     step_tokens: flags.StepTokens = None,
     draft_tokens: flags.DraftTokens = None,
+    no_lookup: flags.NoLookup = False,
     weights: flags.ServedWeights = Weights.bfloat16,
     kv_cache_dtype: flags.KvCacheDtype = Weights.bfloat16,
     kv_budget: flags.KvBudget = None,
@@ -133,7 +122,10 @@ def serve(
     )
     uses_gpus = {demand.device, demand.draft_device} != {"cpu"}
     verifier_seats, drafter_seats = assign_gpus(visible_gpus() if uses_gpus else [], demand)
-    folder, draft_folder = _fetch(model, revision, draft, draft_revision, tp)
+    files = fetch_for_verifier(
+        Named(model, revision), Named(draft, draft_revision) if draft else None, tp, runs_draft=True
+    )
+    folder, draft_folder = str(files.target), str(files.draft) if files.draft else None
 
     every_role = {
         "secret-file": secret_file if redis else None,
@@ -156,6 +148,8 @@ def serve(
         "served-name": served_name or model,
         "step-tokens": step_tokens,
         "draft-tokens": draft_tokens,
+        "no-lookup": no_lookup,
+        "features-for": draft_folder if files.features else None,
         "weights": weights,
         "kv-cache-dtype": kv_cache_dtype,
         "kv-budget": kv_budget,
@@ -178,6 +172,7 @@ def serve(
     if remote and draft_folder:
         drafter_flags = shared | {
             "served-name": draft,
+            "target": folder,
             "device": draft_device or device,
             "backend": draft_backend,
         }

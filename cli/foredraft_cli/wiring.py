@@ -1,23 +1,30 @@
 """Puts drafters and verifiers together. Importing it imports torch."""
 
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, closing
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, closing
 from copy import deepcopy
 from dataclasses import replace
+
+from foredraft_drafter.features.proposer import FeatureProposer
 
 from foredraft import rpc
 from foredraft.grammars import Grammars
 from foredraft.lifecycle import Service
-from foredraft.model_files import check_same_tokenizer, locate
 from foredraft.settings import PodSettings
+from foredraft_cli.fetching import DrafterFiles, VerifierFiles
 from foredraft_cli.flags import Weights
-from foredraft_cli.loading import Compute, choose_batch, load_runner, load_target
+from foredraft_cli.loading import Compute, choose_batch, load_feature_drafter, load_runner, load_target
 from foredraft_drafter.draft_model import DraftModelProposer
+from foredraft_drafter.feature_drafter import FeatureDrafter
 from foredraft_drafter.lookup import LookupProposer
+from foredraft_drafter.server import Drafter, serve_drafter
+from foredraft_engine.feature_wire import read_terms
 from foredraft_engine.proposer import Proposer
 from foredraft_engine.runner import Model
 from foredraft_engine.step_costs import StepCosts
+from foredraft_kv.transfer.parcels import Parcels
 from foredraft_verifier.controller import AdaptiveController, Controller, FixedController
+from foredraft_verifier.feature_feed import FeatureOffer
 from foredraft_verifier.halves import Halves
 from foredraft_verifier.metrics import VerifierMetrics
 from foredraft_verifier.remote_proposer import RemoteProposer
@@ -30,19 +37,39 @@ _PROBED_PREFILL_TOKENS = 64
 _GPU_MAX_OUTPUTS = 1024
 
 
-def load_draft_model(model: str, compute: Compute) -> DraftModelProposer:
-    return DraftModelProposer(load_runner(locate(model, weights=True), compute))
+def run_drafter(
+    files: DrafterFiles,
+    name: str,
+    endpoint: rpc.Endpoint,
+    compute: Compute,
+    settings: PodSettings,
+    *,
+    overlap: bool,
+) -> AbstractAsyncContextManager[Service]:
+    drafter: Drafter
+    if files.target:
+        drafter = FeatureDrafter(load_feature_drafter(files.draft, files.target, compute), files.target)
+    else:
+        drafter = DraftModelProposer(load_runner(files.draft, compute))
+    return serve_drafter(drafter, name, endpoint, settings, overlap=overlap)
+
+
+def _load_colocated(files: VerifierFiles, compute: Compute) -> DraftModelProposer | FeatureProposer | None:
+    if files.draft and files.features:
+        return load_feature_drafter(files.draft, files.target, compute)
+    return DraftModelProposer(load_runner(files.draft, compute)) if files.draft else None
 
 
 def can_overlap(model: Model, colocated: Model | None) -> bool:
     """Whether planning can go on during a step. It must need neither the step's cores nor its GPU's queue."""
     shares_gpu = colocated and colocated.on_gpu and colocated.storage.device == model.storage.device
-    return model.on_gpu and not shares_gpu
+    # Reading a request's features waits in that queue.
+    return model.on_gpu and not shares_gpu and not model.features
 
 
 @asynccontextmanager
 async def run_verifier(
-    model: str,
+    files: VerifierFiles,
     name: str,
     endpoint: rpc.Endpoint,
     compute: Compute,
@@ -50,34 +77,32 @@ async def run_verifier(
     *,
     step_tokens: int | None,
     draft_tokens: int | None,
-    colocated_draft: str | None,
+    lookup: bool,
     draft_weights: Weights,
     max_requests: int,
     prefill_only: bool,
 ) -> AsyncIterator[Service]:
     """Serves until the context is left."""
-    folder = locate(model, weights=True)
-    colocated = None
-    if colocated_draft:
-        check_same_tokenizer(folder, locate(colocated_draft, weights=False))
-        colocated = load_draft_model(colocated_draft, replace(compute, weights=draft_weights))
+    folder, parcels = files.target, Parcels()
+    colocated = _load_colocated(files, replace(compute, weights=draft_weights))
+    offer = None
+    if files.features and not colocated:
+        offer = FeatureOffer(read_terms(files.features, folder), parcels)
     with load_target(folder, replace(compute, insecure=endpoint.insecure)) as runner:
         costs, metrics = StepCosts.measure(runner), VerifierMetrics()
         controller: Controller = (
             AdaptiveController(costs) if draft_tokens is None else FixedController(draft_tokens)
         )
-        with closing(RemoteProposer(runner.tokenizer_hash, metrics.late_drafts.inc)) as remote:
+        with closing(RemoteProposer(runner.tokenizer_hash, metrics.late_drafts.inc, offer)) as remote:
             drafter: Proposer = colocated or remote
             max_outputs = _GPU_MAX_OUTPUTS if runner.on_gpu else None
+            finder = LookupProposer() if lookup else None
             speculator = Speculator(
-                controller, runner.config.vocab_size, LookupProposer(), drafter, metrics, max_outputs
+                controller, runner.config.vocab_size, finder, drafter, metrics, max_outputs
             )
             step_tokens, max_running = choose_batch(runner.on_gpu, step_tokens)
-            halves = (
-                Halves(deepcopy(costs))
-                if can_overlap(runner, colocated.runner if colocated else None)
-                else None
-            )
+            neighbour = colocated.runner if isinstance(colocated, DraftModelProposer) else None
+            halves = Halves(deepcopy(costs)) if can_overlap(runner, neighbour) else None
             verifier = Verifier(runner, speculator, step_tokens, max_running, metrics, halves)
             verifier.prefill_pace.record(_PROBED_PREFILL_TOKENS, costs.seconds(_PROBED_PREFILL_TOKENS))
             async with serve_verifier(
@@ -88,5 +113,6 @@ async def run_verifier(
                 settings,
                 max_requests=max_requests,
                 prefill_only=prefill_only,
+                parcels=parcels,
             ) as service:
                 yield service

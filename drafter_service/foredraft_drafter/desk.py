@@ -1,19 +1,17 @@
 """Where a drafter's verifiers queue."""
 
 import time
-from collections.abc import Callable
-from functools import partial
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
 
 from prometheus_client import CollectorRegistry, Counter, Histogram
 
 from foredraft.errors import ForedraftError
 from foredraft.telemetry import SECONDS_BUCKETS, gauge
-from foredraft_drafter.draft_model import Batch, DraftModelProposer
+from foredraft_drafter.draft_model import Batch
 from foredraft_drafter.streams import VerifierStream, read_effort
 from foredraft_engine.load_metrics import LoadMetrics
-from foredraft_engine.proposer import DraftRequest
-from foredraft_kv.fetcher import Fetch
-from foredraft_kv.keys import chain_keys, reusable_length, root_key
+from foredraft_engine.proposer import Draft, DraftRequest
 from foredraft_proto.internal import drafter_pb2, member_pb2
 
 # The share of a verifier's step spent working ahead. Later steps find little, take memory bandwidth from
@@ -22,25 +20,12 @@ _AHEAD_SHARE = 0.7
 # An answer for this many requests counts wholly as work. One for fewer has room for more, in the same time.
 _FULL_ANSWER = 64
 
-Reply = Callable[[drafter_pb2.DraftResponse | ForedraftError], object]
 
-
-class Desk:
+class Desk(ABC):
     """Gathers the verifiers' messages and answers them together. Only the worker thread calls it."""
 
-    def __init__(
-        self,
-        proposer: DraftModelProposer,
-        fetch: Callable[[list[bytes], str], Fetch | None],
-        post: Callable[[Callable[[], None]], None],
-        registry: CollectorRegistry,
-    ) -> None:
-        self._fetch = fetch
-        self._post = post
-        # When to stop waiting for each request's prefix.
-        self._fetch_deadlines: dict[int, float] = {}
-        self._proposer = proposer
-        self._waiting: dict[VerifierStream, tuple[int, Batch, Reply]] = {}
+    def __init__(self, registry: CollectorRegistry) -> None:
+        self._waiting: dict[VerifierStream, tuple[int, Batch]] = {}
         self.streams: set[VerifierStream] = set()
         self.totals = member_pb2.LoadTotals()
         registry.register(LoadMetrics(self.totals, LoadMetrics.OF_DRAFTER))
@@ -54,32 +39,53 @@ class Desk:
         gauge(registry, "foredraft_sessions", "Choices being drafted for.", self.count_sessions)
         gauge(registry, "foredraft_verifiers_served", "Verifiers' open streams.", lambda: len(self.streams))
 
+    def welcome(self, stream: VerifierStream, greeting: drafter_pb2.Greeting) -> drafter_pb2.DraftResponse:
+        """Answers a greeting, or raises `SetupError`. The event loop calls it, before any other call."""
+        return drafter_pb2.DraftResponse(works_ahead=stream.overlap)
+
+    @abstractmethod
+    def _read(self, stream: VerifierStream, message: drafter_pb2.DraftRequest) -> list[DraftRequest]:
+        """Applies a message's updates, and returns the requests that the proposer is to get now."""
+
+    @abstractmethod
+    def _read_ahead(self, stream: VerifierStream, requests: Sequence[DraftRequest]) -> None: ...
+
+    @abstractmethod
+    def _propose(self, batches: Sequence[Batch]) -> list[list[Draft]]: ...
+
+    @abstractmethod
+    def _use_free_time(self) -> bool:
+        """Returns False if there is nothing to do."""
+
+    @abstractmethod
+    def _forget(self, request_id: int) -> None: ...
+
+    def _reply(self, stream: VerifierStream, response: drafter_pb2.DraftResponse) -> None:
+        stream.reply(response)
+
     def count_sessions(self) -> int:
         """Any thread may ask."""
         return sum(len(stream.sessions) for stream in self.streams.copy())
 
-    def receive(self, stream: VerifierStream, message: drafter_pb2.DraftRequest, reply: Reply) -> None:
+    def receive(self, stream: VerifierStream, message: drafter_pb2.DraftRequest) -> None:
         if stream in self._waiting:
             # The verifier gave up on its batch. Answer it before its sessions change.
             self._answer()
         self.streams.add(stream)
         self._release(stream, list(message.released))
         try:
-            requests = [stream.apply(update) for update in message.updates]
-            for update, request in zip(message.updates, requests, strict=True):
-                if update.HasField("start"):
-                    self._fetch_prefix(request)
+            requests = self._read(stream, message)
             if message.batch_id:
-                self._waiting[stream] = message.batch_id, Batch(requests, read_effort(message.effort)), reply
+                self._waiting[stream] = message.batch_id, Batch(requests, read_effort(message.effort))
             elif requests:
                 started = time.monotonic()
-                self._proposer.read_ahead(requests)
+                self._read_ahead(stream, requests)
                 if not any(request.max_depth for request in requests):
                     self.totals.work_seconds += time.monotonic() - started
                 if stream.ahead and (next_up := [one for one in requests if one.max_depth > 0]):
                     stream.ahead = Batch(next_up, stream.ahead.effort)
         except ForedraftError as error:
-            reply(error)
+            stream.reply(error)
 
     def close(self, stream: VerifierStream) -> None:
         self._waiting.pop(stream, None)
@@ -87,48 +93,30 @@ class Desk:
         self._release(stream, list(stream.sessions))
 
     def step(self) -> bool:
-        now = time.monotonic()
-        for request_id in [one for one, deadline in self._fetch_deadlines.items() if deadline < now]:
-            self._resume(request_id)
         if self._waiting:
             self._answer()
             return True
-        if self._proposer.catch_up():
-            self.totals.work_seconds += time.monotonic() - now
-            return True
-        # Working ahead fills time that is free, so it is no load.
-        ahead = [stream.ahead for stream in self.streams if stream.ahead and now < stream.ahead_until]
-        return self._proposer.work_ahead(ahead)
-
-    def _fetch_prefix(self, request: DraftRequest) -> None:
-        tokens, runner = request.transcript.tokens, self._proposer.runner
-        if len(tokens) > runner.context_length:
-            return
-        root = root_key(runner.fingerprint, request.transcript.cache_scope)
-        if fetch := self._fetch(chain_keys(root, tokens[: reusable_length(len(tokens))]), request.kv_source):
-            self._proposer.await_prefix(request)
-            self._fetch_deadlines[request.id] = fetch.deadline
-            fetch.done.add_done_callback(lambda _: self._post(partial(self._resume, request.id)))
-
-    def _resume(self, request_id: int) -> None:
-        if self._fetch_deadlines.pop(request_id, None):
-            self._proposer.resume(request_id)
+        return self._use_free_time()
 
     def _release(self, stream: VerifierStream, session_ids: list[int]) -> None:
         for session_id in session_ids:
             if session := stream.sessions.pop(session_id, None):
-                self._proposer.release(session[0])
+                self._forget(session[0])
                 stream.spans.pop(session_id).end(tokens=session[1].output_length)
+
+    def _count_work(self, seconds: float, drafts: int) -> None:
+        self.totals.work_seconds += seconds * min(1, drafts / _FULL_ANSWER)
 
     def _answer(self) -> None:
         waiting, self._waiting = self._waiting, {}
         started = time.monotonic()
-        answers = self._proposer.propose_batches([batch for _, batch, _ in waiting.values()])
+        answers = self._propose([batch for _, batch in waiting.values()])
         seconds = time.monotonic() - started
         self._seconds.observe(seconds)
-        self.totals.work_seconds += seconds * min(1, sum(map(len, answers)) / _FULL_ANSWER)
+        self._count_work(seconds, sum(map(len, answers)))
         self._proposed.inc(sum(len(draft) for drafts in answers for draft in drafts))
-        for (stream, (batch_id, batch, reply)), drafts in zip(waiting.items(), answers, strict=True):
-            reply(drafter_pb2.DraftResponse(batch_id=batch_id, trees=[draft.to_proto() for draft in drafts]))
+        for (stream, (batch_id, batch)), drafts in zip(waiting.items(), answers, strict=True):
+            trees = [draft.to_proto() for draft in drafts]
+            self._reply(stream, drafter_pb2.DraftResponse(batch_id=batch_id, trees=trees))
             stream.ahead = batch if stream.overlap else None
             stream.ahead_until = time.monotonic() + _AHEAD_SHARE * batch.effort.seconds

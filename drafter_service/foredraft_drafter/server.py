@@ -16,7 +16,10 @@ from foredraft.settings import PodSettings
 from foredraft.worker import Worker, sender
 from foredraft_drafter.desk import Desk
 from foredraft_drafter.draft_model import DraftModelProposer
-from foredraft_drafter.streams import VerifierStream
+from foredraft_drafter.feature_desk import FeatureDesk
+from foredraft_drafter.feature_drafter import FeatureDrafter
+from foredraft_drafter.model_desk import ModelDesk
+from foredraft_drafter.streams import Reply, VerifierStream
 from foredraft_engine.member import usable_cores
 from foredraft_engine.pod import Pod
 from foredraft_proto.internal import drafter_pb2, drafter_pb2_grpc, member_pb2
@@ -25,19 +28,25 @@ from foredraft_proto.v1 import generation_pb2
 _log = logging.getLogger(__name__)
 _GREETING_SECONDS = 10
 
+Drafter = DraftModelProposer | FeatureDrafter
+
 
 class _DrafterService(drafter_pb2_grpc.DrafterServiceServicer):
     NAME = drafter_pb2.DESCRIPTOR.services_by_name["DrafterService"].full_name
 
     def __init__(
-        self, proposer: DraftModelProposer, endpoint: rpc.Endpoint, settings: PodSettings, overlap: bool
+        self, drafter: Drafter, endpoint: rpc.Endpoint, settings: PodSettings, overlap: bool
     ) -> None:
-        self._tokenizer_hash = proposer.runner.tokenizer_hash
+        self._tokenizer_hash = drafter.runner.tokenizer_hash
         self._overlap = overlap
         self.worker = Worker(lambda: self._desk.step())
         registry = CollectorRegistry()
-        self.pod = Pod(proposer, self.worker, endpoint, self.NAME, settings, registry)
-        self._desk: Desk = Desk(proposer, self.pod.exchange.fetch, self.worker.post, registry)
+        self.pod = Pod(drafter, self.worker, endpoint, self.NAME, settings, registry)
+        self._desk: Desk = (
+            FeatureDesk(drafter.proposer, drafter.terms, self.pod.link_host, self.worker.post, registry)
+            if isinstance(drafter, FeatureDrafter)
+            else ModelDesk(drafter, self.pod.exchange.fetch, self.worker.post, registry)
+        )
 
     @property
     def is_idle(self) -> bool:
@@ -47,40 +56,40 @@ class _DrafterService(drafter_pb2_grpc.DrafterServiceServicer):
         description.member.running = self._desk.count_sessions()
         description.load.totals.CopyFrom(self._desk.totals)
 
-    def _greet(self, greeting: drafter_pb2.Greeting) -> VerifierStream:
+    def _greet(self, greeting: drafter_pb2.Greeting, reply: Reply) -> VerifierStream:
         rpc.check_versions(greeting.versions)
         if greeting.tokenizer_hash != self._tokenizer_hash:
             raise SetupError(
                 "the drafter's tokenizer differs from the verifier's", reason="TOKENIZER_MISMATCH"
             )
         # On shared cores, working ahead would only slow the verifier down.
-        return VerifierStream(self._overlap and usable_cores().isdisjoint(greeting.cores))
+        return VerifierStream(self._overlap and usable_cores().isdisjoint(greeting.cores), reply)
 
     async def Draft(
         self, request_iterator: AsyncIterator[drafter_pb2.DraftRequest], context: Any
     ) -> AsyncIterator[drafter_pb2.DraftResponse]:
+        replies: asyncio.Queue[drafter_pb2.DraftResponse | ForedraftError | None] = asyncio.Queue()
         try:
             async with asyncio.timeout(_GREETING_SECONDS):
-                stream = self._greet((await anext(request_iterator)).greeting)
+                greeting = (await anext(request_iterator)).greeting
+            stream = self._greet(greeting, sender(replies))
+            welcome = self._desk.welcome(stream, greeting)
         except (TimeoutError, StopAsyncIteration):
             await rpc.abort(context, SetupError("the stream did not open with a greeting"))
         except ForedraftError as error:
             _log.warning("refused a verifier: %s", error)
             await rpc.abort(context, error)
 
-        replies: asyncio.Queue[drafter_pb2.DraftResponse | ForedraftError | None] = asyncio.Queue()
-        reply = sender(replies)
-
         async def listen() -> None:
             try:
                 async for message in request_iterator:
-                    self.worker.post(partial(self._desk.receive, stream, message, reply))
+                    self.worker.post(partial(self._desk.receive, stream, message))
             finally:
                 replies.put_nowait(None)
 
         listener = asyncio.create_task(listen())
         try:
-            yield drafter_pb2.DraftResponse(works_ahead=stream.overlap)
+            yield welcome
             while (item := await replies.get()) is not None:
                 if isinstance(item, ForedraftError):
                     await rpc.abort(context, item)
@@ -92,7 +101,7 @@ class _DrafterService(drafter_pb2_grpc.DrafterServiceServicer):
 
 @asynccontextmanager
 async def serve_drafter(
-    proposer: DraftModelProposer,
+    drafter: Drafter,
     model: str,
     endpoint: rpc.Endpoint,
     settings: PodSettings,
@@ -100,7 +109,7 @@ async def serve_drafter(
     overlap: bool = True,
 ) -> AsyncIterator[Service]:
     """Serves until the context is left."""
-    service = _DrafterService(proposer, endpoint, settings, overlap)
+    service = _DrafterService(drafter, endpoint, settings, overlap)
     drafter_pb2_grpc.add_DrafterServiceServicer_to_server(service, service.pod.server.grpc)
     async with service.pod.running(generation_pb2.ROLE_DRAFTER, model, service) as running:
         yield running

@@ -2,8 +2,9 @@
 
 import itertools
 import math
+from collections.abc import Callable
 
-from foredraft.errors import InvalidRequestError
+from foredraft.errors import ForedraftError, InvalidRequestError
 from foredraft.rules import SamplingRules
 from foredraft.tracing import Span
 from foredraft_drafter.draft_model import Batch
@@ -13,9 +14,12 @@ from foredraft_proto.internal import drafter_pb2
 
 _request_ids = itertools.count()
 
+Reply = Callable[[drafter_pb2.DraftResponse | ForedraftError], object]
+
 
 class VerifierStream:
-    def __init__(self, overlap: bool) -> None:
+    def __init__(self, overlap: bool, reply: Reply) -> None:
+        self.reply = reply
         # Whether to work ahead while this verifier computes, on what, and until when.
         self.overlap = overlap
         self.ahead: Batch | None = None
@@ -23,6 +27,10 @@ class VerifierStream:
         # Session ids are the verifier's. Request ids are unique across verifiers.
         self.sessions: dict[int, tuple[int, Transcript]] = {}
         self.spans: dict[int, Span] = {}
+
+    def request_id(self, session_id: int) -> int | None:
+        session = self.sessions.get(session_id)
+        return session[0] if session else None
 
     def apply(self, update: drafter_pb2.SessionUpdate) -> DraftRequest:
         if update.session_id not in self.sessions:

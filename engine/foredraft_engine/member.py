@@ -5,12 +5,13 @@ import socket
 import uuid
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 from foredraft import rpc
 from foredraft.switches import Switches
-from foredraft_engine.runner import Model
+from foredraft_engine.config import ModelConfig
 from foredraft_kv.pool import BlockPool
+from foredraft_kv.storage import BlockStorage
 from foredraft_proto.internal import member_pb2, member_pb2_grpc
 from foredraft_proto.v1 import generation_pb2
 
@@ -23,6 +24,21 @@ def usable_cores() -> frozenset[str]:
     return frozenset(f"{machine}/{number}" for number in numbers)
 
 
+class Identity(Protocol):
+    """The part of `Model` that concerns a process's peers."""
+
+    config: ModelConfig
+    context_length: int
+    tokenizer_hash: str
+    eos_token_ids: frozenset[int]
+    fingerprint: str
+
+    @property
+    def storage(self) -> BlockStorage: ...
+
+    def problem(self) -> str: ...
+
+
 class MemberService(member_pb2_grpc.MemberServiceServicer):
     NAME = member_pb2.DESCRIPTOR.services_by_name["MemberService"].full_name
 
@@ -30,7 +46,7 @@ class MemberService(member_pb2_grpc.MemberServiceServicer):
         self,
         role: generation_pb2.Role.ValueType,
         model: str,
-        runner: Model,
+        runner: Identity,
         pool: BlockPool,
         switches: Switches,
         add_state: Callable[[member_pb2.DescribeResponse], None],

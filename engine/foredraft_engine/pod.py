@@ -19,12 +19,12 @@ from foredraft.redis_link import RedisLink
 from foredraft.settings import PodSettings
 from foredraft.switches import Switches
 from foredraft.worker import Worker
-from foredraft_engine.member import MemberService
-from foredraft_engine.runner import Model
+from foredraft_engine.member import Identity, MemberService
 from foredraft_kv.costs import PrefillPace
 from foredraft_kv.exchange import Exchange
 from foredraft_kv.local_blocks import LocalBlocks
 from foredraft_kv.pool import BlockPool
+from foredraft_kv.transfer.parcels import Parcels
 from foredraft_kv.transfer.sender import TransferService
 from foredraft_proto.internal import member_pb2
 from foredraft_proto.v1 import generation_pb2
@@ -42,7 +42,7 @@ class Computer(Protocol):
     """The part of a pod that runs the model."""
 
     @property
-    def runner(self) -> Model: ...
+    def runner(self) -> Identity: ...
 
     @property
     def pool(self) -> BlockPool: ...
@@ -71,6 +71,7 @@ class Pod:
         service_name: str,
         settings: PodSettings,
         registry: CollectorRegistry,
+        parcels: Parcels | None = None,
     ) -> None:
         self.worker = worker
         self.server = rpc.Server(
@@ -84,6 +85,9 @@ class Pod:
         self._settings = settings
         self._registry = registry
         self._host = settings.advertise or endpoint.reachable_host()
+        self.link_host = self._host if endpoint.is_wildcard else endpoint.host
+        if parcels:
+            parcels.address = str(rpc.Endpoint(self._host, self.server.port))
         self._url = ""
         redis = settings.redis
         self._redis = RedisLink(redis.url, redis.secret, registry) if redis else None
@@ -92,10 +96,11 @@ class Pod:
             LocalBlocks(computer.pool, computer.runner.storage),
             computer.prefill_pace,
             post=worker.post,
-            host=self._host if endpoint.is_wildcard else endpoint.host,
+            host=self.link_host,
             redis=self._redis,
             switches=self.switches,
             registry=registry,
+            parcels=parcels,
         )
         self.exchange.service.add_to(self.server)
         self._add_metrics(registry, computer.pool)

@@ -6,17 +6,23 @@ import queue
 import threading
 import time
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import grpc
 
 from foredraft import rpc
 from foredraft.credentials import pod_metadata
+from foredraft.errors import from_rpc_error
+from foredraft_engine.feature_wire import FEATURE_MISMATCH
 from foredraft_engine.member import usable_cores
 from foredraft_engine.proposer import Draft, DraftRequest, Effort
 from foredraft_proto.internal import drafter_pb2, drafter_pb2_grpc
+from foredraft_verifier.feature_feed import FeatureFeed, FeatureOffer
 
 _log = logging.getLogger(__name__)
 _RECONNECT_SECONDS = 0.25
+# A drafter that has refused will refuse again, until it is replaced.
+_REFUSED_SECONDS = 5.0
 # Beyond the drafter's own time limit: the round trip, and a step that it had already begun.
 _GRACE_FACTOR, _GRACE_SECONDS = 1.5, 0.02
 
@@ -24,9 +30,17 @@ _GRACE_FACTOR, _GRACE_SECONDS = 1.5, 0.02
 class _Link:
     """One stream. Its sessions die with it, so a new link starts from nothing."""
 
-    def __init__(self, address: str, greeting: drafter_pb2.Greeting, report_failure: bool) -> None:
-        self.ended_at: float | None = None
+    def __init__(
+        self, address: str, greeting: drafter_pb2.Greeting, offer: FeatureOffer | None, report_failure: bool
+    ) -> None:
+        # Set once the stream has ended.
+        self.retry_at: float | None = None
         self.greeted = self.works_ahead = False
+        self._offer = offer
+        self._feed: FeatureFeed | None = None
+        # Set by every response, and when the stream ends.
+        self._heard = threading.Event()
+        self._kept_waiting = False
         self._address = address
         self._report_failure = report_failure
         self._outbox: queue.SimpleQueue[drafter_pb2.DraftRequest | None] = queue.SimpleQueue()
@@ -42,22 +56,37 @@ class _Link:
         threading.Thread(target=self._listen, name=f"drafter {address}", daemon=True).start()
 
     def _listen(self) -> None:
+        pause = _RECONNECT_SECONDS
         try:
             for response in self._responses:
-                if not self.greeted:
-                    self.greeted, self.works_ahead = True, response.works_ahead
-                    _log.info("drafting with %s", self._address)
-                elif response.batch_id == self._unanswered and self._inbox.empty():
-                    self._inbox.put(response)
+                self._take(response)
         except grpc.RpcError as error:
-            missed = bool(self._tokens_sent) if self.greeted else self._report_failure
+            refused = from_rpc_error(error).reason == FEATURE_MISMATCH
+            pause = _REFUSED_SECONDS if refused else pause
+            missed = bool(self._tokens_sent) if self.greeted else self._report_failure or refused
             if missed and error.code() != grpc.StatusCode.CANCELLED:
                 _log.warning("decoding without the drafter at %s: %s", self._address, error.details())
         finally:
-            self.ended_at = time.monotonic()
+            self.retry_at = time.monotonic() + pause
+            if self._feed:
+                self._feed.close()
+            self._heard.set()
             self._inbox.put(None)
             self._outbox.put(None)
             self._channel.close()
+
+    def _take(self, response: drafter_pb2.DraftResponse) -> None:
+        if not self.greeted:
+            if self._offer and response.feature_run_tokens:
+                self._feed = FeatureFeed(self._offer, response.feature_run_tokens)
+            self.greeted, self.works_ahead = True, response.works_ahead
+            _log.info("drafting with %s", self._address)
+        if self._feed:
+            self._feed.deliver(response.receipts)
+        if 0 < response.batch_id == self._unanswered and self._inbox.empty():
+            self._inbox.put(response)
+        self._kept_waiting = False
+        self._heard.set()
 
     def close(self) -> None:
         self._responses.cancel()
@@ -66,9 +95,9 @@ class _Link:
         """A drafter that still owes an answer is asked nothing, so a frozen one costs a single wait."""
         if self._unanswered:
             self.collect(0)
-        return not self._unanswered and self.ended_at is None
+        return not self._unanswered and self.retry_at is None
 
-    def _update(self, request: DraftRequest) -> drafter_pb2.SessionUpdate:
+    def _update(self, request: DraftRequest, run: drafter_pb2.FeatureRun | None) -> drafter_pb2.SessionUpdate:
         transcript, sent = request.transcript, self._tokens_sent.get(request.id, 0)
         self._tokens_sent[request.id] = len(transcript.tokens)
         update = drafter_pb2.SessionUpdate(
@@ -76,6 +105,7 @@ class _Link:
             new_token_ids=transcript.tokens[sent:],
             max_depth=request.max_depth,
             hint=request.hint.to_proto(),
+            features=run,
         )
         if not sent:
             update.start.cache_scope = transcript.cache_scope
@@ -86,13 +116,41 @@ class _Link:
         return update
 
     def announce(self, requests: Sequence[DraftRequest]) -> None:
-        news = (request for request in requests if request.max_depth or request.id not in self._tokens_sent)
-        if updates := [self._update(request) for request in news]:
+        updates = []
+        for request in requests:
+            run = self._feed.ahead_of_asking(request) if self._feed else None
+            if run or request.max_depth or request.id not in self._tokens_sent:
+                updates.append(self._update(request, run))
+        if updates:
             self._outbox.put(drafter_pb2.DraftRequest(updates=updates))
+
+    def catch_up(self, requests: Sequence[DraftRequest]) -> list[DraftRequest]:
+        """Returns those that a draft can be asked for, and sends the features that the others lack."""
+        self._heard.clear()
+        if not self.greeted:
+            return []
+        if not self._feed:
+            return list(requests)
+        ready, behind = self._feed.split(requests)
+        if behind:
+            self.announce([replace(request, max_depth=0, hint=Draft()) for request in behind])
+            ready, _ = self._feed.split(requests)
+        return ready
+
+    def await_catching_up(self, requests: Sequence[DraftRequest], deadline: float) -> list[DraftRequest]:
+        """Follows a `catch_up` that returned none. A drafter that has gone silent costs a single wait."""
+        while self.retry_at is None and not self._kept_waiting:
+            if self._feed and not any(map(self._feed.is_nearly_ready, requests)):
+                break
+            if not self._heard.wait(deadline - time.monotonic()):
+                self._kept_waiting = True
+            elif ready := self.catch_up(requests):
+                return ready
+        return self.catch_up(requests)
 
     def ask(self, requests: Sequence[DraftRequest], effort: Effort) -> None:
         self._unanswered = next(self._batch_ids)
-        updates = [self._update(request) for request in requests]
+        updates = [self._update(one, self._feed.with_asking(one) if self._feed else None) for one in requests]
         self._outbox.put(
             drafter_pb2.DraftRequest(batch_id=self._unanswered, updates=updates, effort=effort.to_proto())
         )
@@ -108,19 +166,28 @@ class _Link:
         return response.trees
 
     def release(self, request_id: int) -> None:
+        if self._feed:
+            self._feed.release(request_id)
         if self._tokens_sent.pop(request_id, None):
             self._outbox.put(drafter_pb2.DraftRequest(released=[request_id]))
 
 
 class RemoteProposer:
-    def __init__(self, tokenizer_hash: str, on_late: Callable[[], None] = lambda: None) -> None:
+    def __init__(
+        self,
+        tokenizer_hash: str,
+        on_late: Callable[[], None] = lambda: None,
+        offer: FeatureOffer | None = None,
+    ) -> None:
+        """With an `offer`, the requests come with features, for the drafters that read them."""
+        self._offer = offer
         self._on_late = on_late
         self._tokenizer_hash = tokenizer_hash
         self._links: dict[str, _Link] = {}
 
     @property
     def works_ahead(self) -> bool:
-        return any(link.works_ahead and link.ended_at is None for link in self._links.values())
+        return any(link.works_ahead and link.retry_at is None for link in self._links.values())
 
     def close(self) -> None:
         for link in self._links.values():
@@ -131,8 +198,10 @@ class RemoteProposer:
             link.announce(group)
 
     def propose(self, requests: Sequence[DraftRequest], effort: Effort) -> list[Draft]:
-        deadline = time.monotonic() + effort.seconds * _GRACE_FACTOR + _GRACE_SECONDS
         groups = self._by_free_link(requests)
+        if self._offer:
+            groups = self._caught_up(groups, effort)
+        deadline = time.monotonic() + effort.seconds * _GRACE_FACTOR + _GRACE_SECONDS
         for link, group in groups.items():
             link.ask(group, effort)
         drafts: dict[int, Draft] = {}
@@ -149,21 +218,38 @@ class RemoteProposer:
         for link in self._links.values():
             link.release(request_id)
 
+    def _caught_up(
+        self, groups: dict[_Link, list[DraftRequest]], effort: Effort
+    ) -> dict[_Link, list[DraftRequest]]:
+        ready = {link: link.catch_up(group) for link, group in groups.items()}
+        # Features under way are waited for only if that holds up no other request's draft.
+        deadline = time.monotonic() + effort.seconds
+        for link, group in groups.items():
+            if not any(ready.values()):
+                ready[link] = link.await_catching_up(group, deadline)
+        return {link: group for link, group in ready.items() if group}
+
+    def _greeting(self) -> drafter_pb2.Greeting:
+        return drafter_pb2.Greeting(
+            versions=rpc.VERSIONS,
+            tokenizer_hash=self._tokenizer_hash,
+            cores=usable_cores(),
+            features=self._offer.terms if self._offer else None,
+            parcel_address=self._offer.parcels.address if self._offer else "",
+        )
+
     def _by_free_link(self, requests: Sequence[DraftRequest]) -> dict[_Link, list[DraftRequest]]:
         groups: dict[str, list[DraftRequest]] = {}
         for request in requests:
             if request.drafter:
                 groups.setdefault(request.drafter, []).append(request)
-        retry_before = time.monotonic() - _RECONNECT_SECONDS
-        ended = {
-            address for address, link in self._links.items() if link.ended_at and link.ended_at < retry_before
-        }
+        now = time.monotonic()
+        ended = {address for address, link in self._links.items() if link.retry_at and link.retry_at < now}
         self._links = {address: link for address, link in self._links.items() if address not in ended}
         for address in groups.keys() - self._links.keys():
-            greeting = drafter_pb2.Greeting(
-                versions=rpc.VERSIONS, tokenizer_hash=self._tokenizer_hash, cores=usable_cores()
+            self._links[address] = _Link(
+                address, self._greeting(), self._offer, report_failure=address not in ended
             )
-            self._links[address] = _Link(address, greeting, report_failure=address not in ended)
         return {
             self._links[address]: group for address, group in groups.items() if self._links[address].is_free()
         }

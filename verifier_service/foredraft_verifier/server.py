@@ -23,6 +23,7 @@ from foredraft.worker import Worker, sender
 from foredraft_engine.pod import Pod
 from foredraft_kv import blocks_for
 from foredraft_kv.keys import chain_keys, reusable_length, root_key
+from foredraft_kv.transfer.parcels import Parcels
 from foredraft_proto.internal import member_pb2, verifier_pb2, verifier_pb2_grpc
 from foredraft_proto.v1 import generation_pb2
 from foredraft_verifier.messages import read_constraint, read_request, to_response
@@ -211,10 +212,11 @@ async def serve_verifier(
     *,
     max_requests: int,
     prefill_only: bool = False,
+    parcels: Parcels | None = None,
 ) -> AsyncIterator[Service]:
     """Serves until the context is left."""
     registry, scheduler = verifier.metrics.registry, verifier.scheduler
-    pod = Pod(verifier, Worker(verifier.step), endpoint, _VerifierService.NAME, settings, registry)
+    pod = Pod(verifier, Worker(verifier.step), endpoint, _VerifierService.NAME, settings, registry, parcels)
     verifier.speculator.is_on = partial(pod.switches.is_on, SPECULATION)
     service = _VerifierService(verifier, grammars, pod, max_requests, prefill_only)
     verifier_pb2_grpc.add_VerifierServiceServicer_to_server(service, pod.server.grpc)

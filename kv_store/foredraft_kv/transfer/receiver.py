@@ -1,4 +1,4 @@
-"""Pulls blocks from one peer, over a link made on demand."""
+"""Pulls blocks or parcels from one peer, over a link made on demand."""
 
 import threading
 import time
@@ -20,13 +20,21 @@ class Receiver:
     """Any thread may use it, and they take turns. Every failure is a ForedraftError that ends the link."""
 
     def __init__(
-        self, address: str, block_bytes: int, host: str, device: torch.device, *, probe: bool = False
+        self,
+        address: str,
+        block_bytes: int,
+        host: str,
+        device: torch.device,
+        *,
+        probe: bool = False,
+        parcels: bool = False,
     ) -> None:
         """`host` is where this process's end of a link listens."""
         self._block_bytes = block_bytes
         self._host = host
         self._device = device
         self._probe = probe
+        self._parcels = parcels
         self._channel = grpc.insecure_channel(address, options=rpc.CHANNEL_OPTIONS)
         self._stub = transfer_pb2_grpc.TransferServiceStub(self._channel)
         self._turn = threading.Lock()
@@ -39,16 +47,23 @@ class Receiver:
 
     def pull(self, keys: Sequence[bytes]) -> torch.Tensor:
         """Returns a staging buffer with the blocks of as many keys, from the first, as the peer has."""
+        return self._pull(keys, len(keys))
+
+    def pull_parcel(self, key: bytes, rows: int) -> torch.Tensor:
+        """Returns up to that many rows, and none if the peer has no such parcel."""
+        return self._pull([key], rows)
+
+    def _pull(self, keys: Sequence[bytes], most: int) -> torch.Tensor:
         if not self._turn.acquire(timeout=DEADLINE_SECONDS):
             raise UnavailableError("the link is busy")
         try:
             try:
-                return self._attempt(keys)
+                return self._attempt(keys, most)
             except ForedraftError as error:
                 # The peer has restarted, or has closed a link that was long idle.
                 if error.reason != "UNKNOWN_LINK":
                     raise
-                return self._attempt(keys)
+                return self._attempt(keys, most)
         finally:
             self._turn.release()
 
@@ -56,9 +71,9 @@ class Receiver:
         self._channel.close()
         self._drop_link()
 
-    def _attempt(self, keys: Sequence[bytes]) -> torch.Tensor:
+    def _attempt(self, keys: Sequence[bytes], most: int) -> torch.Tensor:
         try:
-            return self._receive(self._link or self._open_link(), keys)
+            return self._receive(self._link or self._open_link(), keys, most)
         except grpc.RpcError as failure:
             self._drop_link()
             raise from_rpc_error(failure) from None
@@ -73,6 +88,7 @@ class Receiver:
             block_bytes=self._block_bytes,
             gpu=gpu_name(self._device),
             probe=self._probe,
+            parcels=self._parcels,
         )
         agreed = self._stub.OpenLink(request, timeout=DEADLINE_SECONDS, metadata=pod_metadata())
         if agreed.transport not in (GLOO, NCCL if request.gpu else GLOO):
@@ -87,7 +103,7 @@ class Receiver:
                 return link
             time.sleep(_MEET_PAUSE_SECONDS)
 
-    def _receive(self, link: Link, keys: Sequence[bytes]) -> torch.Tensor:
+    def _receive(self, link: Link, keys: Sequence[bytes], most: int) -> torch.Tensor:
         call = self._stub.Pull(
             transfer_pb2.PullRequest(link_id=self._link_id, keys=keys),
             timeout=DEADLINE_SECONDS,
@@ -95,8 +111,8 @@ class Receiver:
         )
         try:
             agreed = next(call)
-            if not 0 <= agreed.blocks <= len(keys):
-                raise ValueError(f"{agreed.blocks} blocks were offered for {len(keys)} keys")
+            if not 0 <= agreed.blocks <= most:
+                raise ValueError(f"{agreed.blocks} blocks were offered, and {most} asked for")
             staging = torch.empty(agreed.blocks, self._block_bytes, dtype=torch.uint8, device=link.device)
             work = link.receive(staging, agreed.transfer_id) if agreed.blocks else None
             # The control channel is heard first, because a sender that fails says so there at once.

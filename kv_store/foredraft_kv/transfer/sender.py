@@ -1,4 +1,4 @@
-"""Serves this process's cached blocks to its peers."""
+"""Serves this process's cached blocks and its parcels to its peers."""
 
 import asyncio
 import itertools
@@ -17,6 +17,7 @@ from foredraft.errors import ForedraftError, InvalidRequestError, SetupError, Un
 from foredraft_kv.local_blocks import LocalBlocks
 from foredraft_kv.metrics import KvMetrics
 from foredraft_kv.transfer.link import PIECE_BYTES, SENDER, Link, choose_transport, gpu_name
+from foredraft_kv.transfer.parcels import Parcels
 from foredraft_proto.internal import transfer_pb2, transfer_pb2_grpc
 
 _MAX_LINKS = 32
@@ -29,6 +30,7 @@ class _Outlet:
     link: Link
     block_bytes: int
     probe: bool
+    parcels: bool
     busy: bool = False
     transfer_ids: "itertools.count[int]" = field(default_factory=lambda: itertools.count(1))
 
@@ -37,8 +39,14 @@ class TransferService(transfer_pb2_grpc.TransferServiceServicer):
     NAME = transfer_pb2.DESCRIPTOR.services_by_name["TransferService"].full_name
 
     def __init__(
-        self, local: LocalBlocks, host: str, metrics: KvMetrics, enabled: Callable[[], bool]
+        self,
+        local: LocalBlocks,
+        host: str,
+        metrics: KvMetrics,
+        enabled: Callable[[], bool],
+        parcels: Parcels | None = None,
     ) -> None:
+        self._parcels = parcels or Parcels()
         self.last_pulled_at = 0.0
         self._local = local
         self._host = host
@@ -64,9 +72,11 @@ class TransferService(transfer_pb2_grpc.TransferServiceServicer):
         try:
             self._check_enabled()
             rpc.check_versions(request.versions)
-            if request.probe and not 0 < request.block_bytes <= PIECE_BYTES:
-                raise InvalidRequestError(f"a probe's blocks may have 1 to {PIECE_BYTES} bytes")
-            if not request.probe and request.block_bytes != storage.block_bytes:
+            if request.probe or request.parcels:
+                if not 0 < request.block_bytes <= PIECE_BYTES:
+                    what = "a probe's blocks" if request.probe else "a parcel's rows"
+                    raise InvalidRequestError(f"{what} may have 1 to {PIECE_BYTES} bytes")
+            elif request.block_bytes != storage.block_bytes:
                 raise SetupError(
                     f"blocks have {storage.block_bytes} bytes here and {request.block_bytes} there",
                     reason="LAYOUT_MISMATCH",
@@ -77,7 +87,7 @@ class TransferService(transfer_pb2_grpc.TransferServiceServicer):
             self._drop(next(iter(self._outlets)))
         link_id, transport = uuid.uuid4().hex, choose_transport(gpu_name(storage.device), request.gpu)
         link = Link(transport, SENDER, self._host, storage.device)
-        self._outlets[link_id] = _Outlet(link, request.block_bytes, request.probe)
+        self._outlets[link_id] = _Outlet(link, request.block_bytes, request.probe, request.parcels)
         return transfer_pb2.OpenLinkResponse(link_id=link_id, transport=transport)
 
     async def Meet(self, request: transfer_pb2.MeetRequest, context: Any) -> transfer_pb2.MeetResponse:
@@ -118,13 +128,15 @@ class TransferService(transfer_pb2_grpc.TransferServiceServicer):
         keys = keys[: max(1, PIECE_BYTES // outlet.block_bytes)]
         if outlet.probe:
             data = torch.zeros(len(keys), outlet.block_bytes, dtype=torch.uint8, device=outlet.link.device)
+        elif outlet.parcels:
+            data = self._parcels.take(keys[0] if keys else b"", outlet.block_bytes)
         else:
             data = await loop.run_in_executor(self._threads, self._local.copy_out, keys)
         transfer_id = next(outlet.transfer_ids)
         await context.write(transfer_pb2.PullResponse(transfer_id=transfer_id, blocks=len(data)))
         if len(data):
             await loop.run_in_executor(self._threads, outlet.link.send, data, transfer_id)
-            self._metrics.moved("peer", "out", data.nbytes)
+            self._metrics.moved("features" if outlet.parcels else "peer", "out", data.nbytes)
 
     def _check_enabled(self) -> None:
         if not self._enabled():

@@ -28,8 +28,12 @@ class Greeting(_message.Message):
     VERSIONS_FIELD_NUMBER: _builtins.int
     TOKENIZER_HASH_FIELD_NUMBER: _builtins.int
     CORES_FIELD_NUMBER: _builtins.int
+    FEATURES_FIELD_NUMBER: _builtins.int
+    PARCEL_ADDRESS_FIELD_NUMBER: _builtins.int
     tokenizer_hash: _builtins.str
     """A hash of the tokenizer's token-to-id map."""
+    parcel_address: _builtins.str
+    """Where its TransferService holds parcels of features, as host:port. Empty if it sends none."""
     @_builtins.property
     def versions(self) -> _member_pb2.Versions:
         """The protocol versions that the verifier speaks."""
@@ -38,20 +42,128 @@ class Greeting(_message.Message):
     def cores(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The cores that the verifier computes on, each named so that no other machine's core is alike."""
 
+    @_builtins.property
+    def features(self) -> Global___FeatureTerms:
+        """Set if the verifier keeps features."""
+
     def __init__(
         self,
         *,
         versions: _member_pb2.Versions | None = ...,
         tokenizer_hash: _builtins.str = ...,
         cores: _abc.Iterable[_builtins.str] | None = ...,
+        features: Global___FeatureTerms | None = ...,
+        parcel_address: _builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["versions", b"versions"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["features", b"features", "versions", b"versions"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cores", b"cores", "tokenizer_hash", b"tokenizer_hash", "versions", b"versions"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cores", b"cores", "features", b"features", "parcel_address", b"parcel_address", "tokenizer_hash", b"tokenizer_hash", "versions", b"versions"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Greeting: _TypeAlias = Greeting  # noqa: Y015
+
+@_typing.final
+class FeatureTerms(_message.Message):
+    """What a token's feature is made from. A drafter that reads features needs the very same."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    WIDTH_FIELD_NUMBER: _builtins.int
+    LAYERS_FIELD_NUMBER: _builtins.int
+    FUSION_FIELD_NUMBER: _builtins.int
+    TARGET_FIELD_NUMBER: _builtins.int
+    width: _builtins.int
+    """The numbers in one feature. Each is a little-endian bfloat16."""
+    fusion: _builtins.str
+    """A hash of what fuses the taps."""
+    target: _builtins.str
+    """A hash of the target's shape and of a part of its embedding."""
+    @_builtins.property
+    def layers(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """The target's layers whose incoming residual streams are tapped."""
+
+    def __init__(
+        self,
+        *,
+        width: _builtins.int = ...,
+        layers: _abc.Iterable[_builtins.int] | None = ...,
+        fusion: _builtins.str = ...,
+        target: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["fusion", b"fusion", "layers", b"layers", "target", b"target", "width", b"width"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___FeatureTerms: _TypeAlias = FeatureTerms  # noqa: Y015
+
+@_typing.final
+class FeatureRun(_message.Message):
+    """The features of consecutive tokens. A receipt answers each run."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    START_FIELD_NUMBER: _builtins.int
+    COUNT_FIELD_NUMBER: _builtins.int
+    DATA_FIELD_NUMBER: _builtins.int
+    PARCEL_FIELD_NUMBER: _builtins.int
+    start: _builtins.int
+    """The first token's position."""
+    count: _builtins.int
+    """How many tokens."""
+    data: _builtins.bytes
+    """Here, token after token."""
+    parcel: _builtins.bytes
+    """In the parcel with this key."""
+    def __init__(
+        self,
+        *,
+        start: _builtins.int = ...,
+        count: _builtins.int = ...,
+        data: _builtins.bytes = ...,
+        parcel: _builtins.bytes = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "parcel", b"parcel", "source", b"source"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["count", b"count", "data", b"data", "parcel", b"parcel", "source", b"source", "start", b"start"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType_source: _TypeAlias = _typing.Literal["data", "parcel"]  # noqa: Y015
+    _WhichOneofArgType_source: _TypeAlias = _typing.Literal["source", b"source"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType_source) -> _WhichOneofReturnType_source | None: ...
+
+Global___FeatureRun: _TypeAlias = FeatureRun  # noqa: Y015
+
+@_typing.final
+class FeatureReceipt(_message.Message):
+    """What became of a run of features."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SESSION_ID_FIELD_NUMBER: _builtins.int
+    COVERED_FIELD_NUMBER: _builtins.int
+    LINK_FAILED_FIELD_NUMBER: _builtins.int
+    session_id: _builtins.int
+    """The run's session."""
+    covered: _builtins.int
+    """How many of the session's first tokens the drafter now has the features of."""
+    link_failed: _builtins.bool
+    """Whether the run's parcel could not be pulled."""
+    def __init__(
+        self,
+        *,
+        session_id: _builtins.int = ...,
+        covered: _builtins.int = ...,
+        link_failed: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["covered", b"covered", "link_failed", b"link_failed", "session_id", b"session_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___FeatureReceipt: _TypeAlias = FeatureReceipt  # noqa: Y015
 
 @_typing.final
 class SessionStart(_message.Message):
@@ -104,6 +216,7 @@ class SessionUpdate(_message.Message):
     NEW_TOKEN_IDS_FIELD_NUMBER: _builtins.int
     MAX_DEPTH_FIELD_NUMBER: _builtins.int
     HINT_FIELD_NUMBER: _builtins.int
+    FEATURES_FIELD_NUMBER: _builtins.int
     session_id: _builtins.int
     """Unique on this stream."""
     max_depth: _builtins.int
@@ -120,6 +233,10 @@ class SessionUpdate(_message.Message):
     def hint(self) -> Global___DraftTree:
         """A chain that another proposer expects, with calibrated confidences."""
 
+    @_builtins.property
+    def features(self) -> Global___FeatureRun:
+        """Features that the drafter lacks. Only an update that asks for no draft may name a parcel."""
+
     def __init__(
         self,
         *,
@@ -128,10 +245,11 @@ class SessionUpdate(_message.Message):
         new_token_ids: _abc.Iterable[_builtins.int] | None = ...,
         max_depth: _builtins.int = ...,
         hint: Global___DraftTree | None = ...,
+        features: Global___FeatureRun | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["hint", b"hint", "start", b"start"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["features", b"features", "hint", b"hint", "start", b"start"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["hint", b"hint", "max_depth", b"max_depth", "new_token_ids", b"new_token_ids", "session_id", b"session_id", "start", b"start"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["features", b"features", "hint", b"hint", "max_depth", b"max_depth", "new_token_ids", b"new_token_ids", "session_id", b"session_id", "start", b"start"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -278,13 +396,21 @@ class DraftResponse(_message.Message):
     BATCH_ID_FIELD_NUMBER: _builtins.int
     TREES_FIELD_NUMBER: _builtins.int
     WORKS_AHEAD_FIELD_NUMBER: _builtins.int
+    FEATURE_RUN_TOKENS_FIELD_NUMBER: _builtins.int
+    RECEIPTS_FIELD_NUMBER: _builtins.int
     batch_id: _builtins.int
-    """The batch answered."""
+    """The batch answered. 0 after the greeting's answer: it holds only receipts."""
     works_ahead: _builtins.bool
     """In the answer to the greeting: whether the drafter will work while this verifier computes."""
+    feature_run_tokens: _builtins.int
+    """In the answer to the greeting: the most tokens in one run of features. 0 if the drafter reads none."""
     @_builtins.property
     def trees(self) -> _containers.RepeatedCompositeFieldContainer[Global___DraftTree]:
         """One tree for each update, in order."""
+
+    @_builtins.property
+    def receipts(self) -> _containers.RepeatedCompositeFieldContainer[Global___FeatureReceipt]:
+        """For the runs that have been dealt with."""
 
     def __init__(
         self,
@@ -292,10 +418,12 @@ class DraftResponse(_message.Message):
         batch_id: _builtins.int = ...,
         trees: _abc.Iterable[Global___DraftTree] | None = ...,
         works_ahead: _builtins.bool = ...,
+        feature_run_tokens: _builtins.int = ...,
+        receipts: _abc.Iterable[Global___FeatureReceipt] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["batch_id", b"batch_id", "trees", b"trees", "works_ahead", b"works_ahead"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["batch_id", b"batch_id", "feature_run_tokens", b"feature_run_tokens", "receipts", b"receipts", "trees", b"trees", "works_ahead", b"works_ahead"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

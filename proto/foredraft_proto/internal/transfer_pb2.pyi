@@ -29,12 +29,15 @@ class OpenLinkRequest(_message.Message):
     BLOCK_BYTES_FIELD_NUMBER: _builtins.int
     GPU_FIELD_NUMBER: _builtins.int
     PROBE_FIELD_NUMBER: _builtins.int
+    PARCELS_FIELD_NUMBER: _builtins.int
     block_bytes: _builtins.int
     """The size of a block on the receiver. Keys cover the rest of the layout."""
     gpu: _builtins.str
     """Names the receiver's GPU. Empty if its blocks are in host memory."""
     probe: _builtins.bool
     """Asks for a link that carries filler instead of blocks, to be timed."""
+    parcels: _builtins.bool
+    """Asks for a link that carries parcels. A pull then has one key, and each row counts as a block."""
     @_builtins.property
     def versions(self) -> _member_pb2.Versions:
         """The protocol versions that the receiver speaks."""
@@ -46,10 +49,11 @@ class OpenLinkRequest(_message.Message):
         block_bytes: _builtins.int = ...,
         gpu: _builtins.str = ...,
         probe: _builtins.bool = ...,
+        parcels: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["versions", b"versions"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_bytes", b"block_bytes", "gpu", b"gpu", "probe", b"probe", "versions", b"versions"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_bytes", b"block_bytes", "gpu", b"gpu", "parcels", b"parcels", "probe", b"probe", "versions", b"versions"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -1,0 +1,71 @@
+"""Fetches a role's models. They are checked by their small files first, so that no weights come in vain."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from foredraft.errors import SetupError
+from foredraft.model_files import check_same_tokenizer, locate
+from foredraft_engine.config import ModelConfig
+from foredraft_engine.feature_spec import FeatureSpec, drafter_kind, read_feature_spec
+
+_EMBEDDING_AND_HEAD = ("model.embed_tokens.", "lm_head.")
+
+
+@dataclass(frozen=True)
+class Named:
+    """A folder, or a model on Hugging Face."""
+
+    name: str
+    revision: str | None
+
+    def small_files(self) -> Path:
+        return locate(self.name, weights=False, revision=self.revision)
+
+    def with_weights(self, *only: str) -> Path:
+        return locate(self.name, weights=True, revision=self.revision, tensors=only)
+
+
+@dataclass(frozen=True)
+class VerifierFiles:
+    target: Path
+    # The draft model, if it is to be run.
+    draft: Path | None = None
+    features: FeatureSpec | None = None
+
+
+@dataclass(frozen=True)
+class DrafterFiles:
+    draft: Path
+    # Set for a drafter that reads features. Of its weights there are only the embedding and the head.
+    target: Path | None = None
+
+
+def fetch_for_verifier(model: Named, draft: Named | None, tp: int, *, runs_draft: bool) -> VerifierFiles:
+    """Of a draft model that runs elsewhere, only one that reads features matters."""
+    folder = model.small_files()
+    config = ModelConfig.read(folder)
+    config.check_ranks(tp)
+    if draft is None:
+        return VerifierFiles(model.with_weights())
+    draft_folder = draft.small_files()
+    if not read_feature_spec(draft_folder, config):
+        if not runs_draft:
+            return VerifierFiles(model.with_weights())
+        ModelConfig.read(draft_folder)
+        check_same_tokenizer(folder, draft_folder)
+    draft_folder = draft.with_weights()
+    features = read_feature_spec(draft_folder, config)
+    return VerifierFiles(model.with_weights(), draft_folder if runs_draft else None, features)
+
+
+def fetch_for_drafter(draft: Named, target: Named | None) -> DrafterFiles:
+    folder = draft.small_files()
+    if drafter_kind(folder) is None:
+        ModelConfig.read(folder)
+        return DrafterFiles(draft.with_weights())
+    if target is None:
+        raise SetupError(
+            f"{draft.name} reads the served model's hidden states: name that model with --target"
+        )
+    read_feature_spec(folder, ModelConfig.read(target.small_files()))
+    return DrafterFiles(draft.with_weights(), target.with_weights(*_EMBEDDING_AND_HEAD))

@@ -1,0 +1,76 @@
+"""The desk of an ordinary draft model, which reads tokens and shares its blocks with its peers."""
+
+import time
+from collections.abc import Callable, Sequence
+from functools import partial
+
+from prometheus_client import CollectorRegistry
+
+from foredraft_drafter.desk import Desk
+from foredraft_drafter.draft_model import Batch, DraftModelProposer
+from foredraft_drafter.streams import VerifierStream
+from foredraft_engine.proposer import Draft, DraftRequest
+from foredraft_kv.fetcher import Fetch
+from foredraft_kv.keys import chain_keys, reusable_length, root_key
+from foredraft_proto.internal import drafter_pb2
+
+
+class ModelDesk(Desk):
+    def __init__(
+        self,
+        proposer: DraftModelProposer,
+        fetch: Callable[[list[bytes], str], Fetch | None],
+        post: Callable[[Callable[[], None]], None],
+        registry: CollectorRegistry,
+    ) -> None:
+        super().__init__(registry)
+        self._proposer = proposer
+        self._fetch = fetch
+        self._post = post
+        # When to stop waiting for each request's prefix.
+        self._fetch_deadlines: dict[int, float] = {}
+
+    def step(self) -> bool:
+        now = time.monotonic()
+        for request_id in [one for one, deadline in self._fetch_deadlines.items() if deadline < now]:
+            self._resume(request_id)
+        return super().step()
+
+    def _read(self, stream: VerifierStream, message: drafter_pb2.DraftRequest) -> list[DraftRequest]:
+        requests = [stream.apply(update) for update in message.updates]
+        for update, request in zip(message.updates, requests, strict=True):
+            if update.HasField("start"):
+                self._fetch_prefix(request)
+        return requests
+
+    def _read_ahead(self, stream: VerifierStream, requests: Sequence[DraftRequest]) -> None:
+        self._proposer.read_ahead(requests)
+
+    def _propose(self, batches: Sequence[Batch]) -> list[list[Draft]]:
+        return self._proposer.propose_batches(batches)
+
+    def _use_free_time(self) -> bool:
+        now = time.monotonic()
+        if self._proposer.catch_up():
+            self.totals.work_seconds += time.monotonic() - now
+            return True
+        # Working ahead fills time that is free, so it is no load.
+        ahead = [stream.ahead for stream in self.streams if stream.ahead and now < stream.ahead_until]
+        return self._proposer.work_ahead(ahead)
+
+    def _forget(self, request_id: int) -> None:
+        self._proposer.release(request_id)
+
+    def _fetch_prefix(self, request: DraftRequest) -> None:
+        tokens, runner = request.transcript.tokens, self._proposer.runner
+        if len(tokens) > runner.context_length:
+            return
+        root = root_key(runner.fingerprint, request.transcript.cache_scope)
+        if fetch := self._fetch(chain_keys(root, tokens[: reusable_length(len(tokens))]), request.kv_source):
+            self._proposer.await_prefix(request)
+            self._fetch_deadlines[request.id] = fetch.deadline
+            fetch.done.add_done_callback(lambda _: self._post(partial(self._resume, request.id)))
+
+    def _resume(self, request_id: int) -> None:
+        if self._fetch_deadlines.pop(request_id, None):
+            self._proposer.resume(request_id)

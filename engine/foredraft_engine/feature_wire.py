@@ -1,0 +1,67 @@
+"""What a verifier and a remote drafter agree on, so that features can pass between them."""
+
+import hashlib
+from pathlib import Path
+
+import torch
+
+from foredraft.errors import SetupError
+from foredraft_engine.checkpoint import Checkpoint
+from foredraft_engine.config import ModelConfig
+from foredraft_engine.feature_spec import FeatureSpec
+from foredraft_proto.internal.drafter_pb2 import FeatureTerms
+
+FEATURE_MISMATCH = "FEATURE_MISMATCH"
+MAX_RUN_BYTES = 16 << 20
+# Sent ahead of asking on one stream, and without a receipt so far. One gRPC message can hold all of it.
+MAX_BYTES_UNDER_WAY = 24 << 20
+_EMBEDDING_ROWS = 1024
+
+
+def read_terms(spec: FeatureSpec, target_folder: Path) -> FeatureTerms:
+    """Of the target it reads only the embedding, which a drafter has too."""
+    assert spec.folder, "taps that are not fused never leave the verifier"
+    config, fusion = ModelConfig.read(target_folder), Checkpoint(Path(spec.folder))
+    hidden, taps = config.hidden_size, len(spec.layers)
+    fusion.read("fc.weight", spec.width, taps * hidden)
+    if spec.norm == "joint":
+        fusion.read("input_norm.weight", taps * hidden)
+    elif spec.norm == "each":
+        for tap in range(taps):
+            fusion.read(f"fc_norm.{tap}.weight", hidden)
+    embedding = Checkpoint(target_folder).read(
+        "model.embed_tokens.weight", config.vocab_size, hidden, rows=range(_EMBEDDING_ROWS)
+    )
+    target = hashlib.sha256(f"{config.layers} {hidden} {config.vocab_size}".encode())
+    target.update(to_bytes(embedding.to(torch.bfloat16)))
+    return FeatureTerms(width=spec.width, layers=spec.layers, fusion=fusion.digest, target=target.hexdigest())
+
+
+def check_terms(needed: FeatureTerms, offered: FeatureTerms) -> None:
+    if not offered.width:
+        cause = "keeps none: start it with --features-for and this drafter's model"
+    elif offered.target != needed.target:
+        cause = "serves another target than this drafter's --target"
+    elif offered.layers != needed.layers:
+        cause = (
+            f"taps the layers {offered.layers[:64]} where {needed.layers} are needed: see its --features-for"
+        )
+    elif (offered.fusion, offered.width) != (needed.fusion, needed.width):
+        cause = "fuses them with another drafter's fc weights: see its --features-for"
+    else:
+        return
+    raise SetupError(
+        f"the drafter reads the target's features, and the verifier {cause}", reason=FEATURE_MISMATCH
+    )
+
+
+def row_bytes(terms: FeatureTerms) -> int:
+    return terms.width * torch.bfloat16.itemsize
+
+
+def to_bytes(features: torch.Tensor) -> bytes:
+    return features.cpu().view(torch.uint8).numpy().tobytes()
+
+
+def from_bytes(data: bytes, width: int) -> torch.Tensor:
+    return torch.frombuffer(bytearray(data), dtype=torch.bfloat16).view(-1, width)
