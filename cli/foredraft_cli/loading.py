@@ -7,11 +7,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
-from foredraft_drafter.features.loading import load_feature_proposer
-from foredraft_drafter.features.proposer import FeatureProposer
 
 from foredraft.errors import SetupError
 from foredraft_cli.flags import STEP_TOKENS, BackendName, Weights, draft_backend
+from foredraft_drafter.features.loading import load_feature_proposer
+from foredraft_drafter.features.proposer import FeatureProposer
 from foredraft_engine.backends.choice import BackendChoice
 from foredraft_engine.backends.factory import DEFAULT_KV_BYTES, MAX_RUNNING, count_blocks, create_backend
 from foredraft_engine.checkpoint import Progress

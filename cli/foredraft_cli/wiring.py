@@ -5,8 +5,6 @@ from contextlib import AbstractAsyncContextManager, asynccontextmanager, closing
 from copy import deepcopy
 from dataclasses import replace
 
-from foredraft_drafter.features.proposer import FeatureProposer
-
 from foredraft import rpc
 from foredraft.grammars import Grammars
 from foredraft.lifecycle import Service
@@ -16,6 +14,7 @@ from foredraft_cli.flags import Weights
 from foredraft_cli.loading import Compute, choose_batch, load_feature_drafter, load_runner, load_target
 from foredraft_drafter.draft_model import DraftModelProposer
 from foredraft_drafter.feature_drafter import FeatureDrafter
+from foredraft_drafter.features.proposer import FeatureProposer
 from foredraft_drafter.lookup import LookupProposer
 from foredraft_drafter.server import Drafter, serve_drafter
 from foredraft_engine.feature_wire import read_terms

@@ -1,5 +1,9 @@
 """Under a KV budget the text depends on the budget, and on nothing else that it did not depend on before."""
 
+import re
+import runpy
+from pathlib import Path
+
 import pytest
 import torch
 
@@ -11,6 +15,7 @@ from foredraft_verifier.halves import Halves
 from support.budgets import calibrated_budget
 from support.rig import Rig, SteadyCosts, hostile_drafter, perfect_drafter, random_tokens
 
+BENCHMARK = str(Path(__file__).parents[2] / "benchmarks" / "kv_budget.py")
 SHARED = random_tokens(330)
 # Compactions fall after 160, 288 and 416 tokens: in prompts, in answers, and just where a prompt ends.
 PROMPTS = [SHARED[:length] for length in (5, 100, 159, 160, 161, 288, 330)] + [random_tokens(140, seed=1)]
@@ -101,6 +106,20 @@ def test_no_bit_depends_on_drafts_chunks_the_batch_or_the_pool(target, budget, p
         assert_same(result, expected)
         assert result.accepted > 20
     assert counted(rig, "compactions") >= 3 * len(PROMPTS)
+
+
+def test_an_8_bit_cache_is_compacted_with_its_scales(target, budget):
+    rigs = [Rig(target, k=0, budget=one, kv_int8=True) for one in (None, budget)]
+    # What each head keeps of 160 tokens, and the one that follows.
+    full, kept = (rig.generate(SHARED[:161], 1).kv.permute(1, 2, 0, 3, 4).flatten(3) for rig in rigs)
+    assert (kept[:, :, :32, None] == full[:, :, None]).all(-1).any(-1).all()
+    expected = submit(rigs[1], 1)
+    rigs[1].finish()
+    rig = Rig(target, model=hostile_drafter(*texts([expected])), step_tokens=23, budget=budget, kv_int8=True)
+    result = submit(rig, 1)
+    rig.finish()
+    assert_same(result, expected)
+    assert result.accepted > 20
 
 
 def test_a_preempted_request_replays_its_compactions(target, budget, plain):
@@ -205,3 +224,26 @@ def test_blocks_that_a_compaction_frees_for_a_while_admit_nobody(target, budget)
     rig.submit(random_tokens(140, seed=1), 100)
     rig.finish()
     assert rig.scheduler.preemptions == 0
+
+
+def test_the_benchmark_scores_a_text_as_a_verifier_would(target, budget, plain):
+    losses, tokens = runpy.run_path(BENCHMARK)["losses"], texts(plain)[1]
+    measured = losses(Rig(target, budget=budget).runner, tokens, 99)
+    assert measured == pytest.approx([-choice.logprob for choice in plain[1].choices], abs=1e-4)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(
+    ("arguments", "expected"),
+    [
+        ("perplexity --tokens 300 --passages 2 --budgets 32", r"278 tokens.*TriAttention: \d.*window: \d"),
+        ("blocks --tokens 448 --budget 32", "at most 10 of 30 blocks.*at most 30 of 30 blocks.*1/3.0"),
+        ("throughput --batch 3 --budget 32", r"; 0 preemptions.*; [1-9]\d* preemptions.*x the throughput"),
+    ],
+)
+def test_the_benchmark_runs(target, tmp_path, capsys, arguments, expected):
+    (text := tmp_path / "text").write_text(" ".join(str(number**3) for number in range(300)))
+    command, *flags = arguments.split()
+    main = runpy.run_path(BENCHMARK)["main"]
+    main([command, str(target), str(text), "--threads=1", "--calibration-tokens=300", *flags])
+    assert re.search(expected, capsys.readouterr().out, re.DOTALL)
