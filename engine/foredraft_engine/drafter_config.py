@@ -34,6 +34,7 @@ _ONLY_VALUES: dict[str, Any] = {
     "attention_sink_bias": False,
     "attention_value_scale": 1,
     "projector_type": None,
+    "draft_ffn_type": "dense",
 }
 _DFLASH2_OPTIONS = ("conv_kernel_size", "conv_group_size", "selector_rank", "selector_top_k")
 _DFLASH_OPTIONS = {
@@ -271,8 +272,12 @@ def _sights(options: Options, *, always_causal: bool) -> tuple[Sight, ...]:
     if sliding in kinds and options.flag("use_sliding_window", True):
         window = options.integer("sliding_window")
 
+    both_ways = options.flag(
+        "sliding_window_non_causal", options.values.get("speculators_model_type") == "dflash2"
+    )
+
     def is_causal(kind: str) -> bool:
-        usual = kind == sliding and not options.flag("sliding_window_non_causal")
+        usual = kind == sliding and not both_ways
         return always_causal or options.flag("is_causal", options.flag("causal", usual))
 
     return tuple(Sight(window if kind == sliding else None, is_causal(kind)) for kind in kinds)

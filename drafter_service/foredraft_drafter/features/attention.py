@@ -60,9 +60,8 @@ class PagedCache:
         shape = (len(config.sights), blocks * BLOCK_SIZE, 2 * config.kv_heads, config.head_dim)
         self.entries = torch.empty(shape, dtype=self.dtype(device), device=device)
         self.layers = self.entries.unbind()
-        # The signs fold RoPE's rotation into its sines.
-        frequencies = torch.tensor(config.rope.frequencies, device=device)
-        self.frequencies = torch.cat([-frequencies, frequencies])
+        self.frequencies = torch.tensor(config.rope.frequencies, device=device)
+        self.rope_scale = torch.tensor(config.rope.scale, device=device)
 
     @staticmethod
     def dtype(device: torch.device) -> torch.dtype:
@@ -72,6 +71,12 @@ class PagedCache:
     def upload(self, array: NDArray[Any]) -> torch.Tensor:
         return torch.from_numpy(array).to(self.device, non_blocking=True)
 
+    def index(self, slots: Integers) -> torch.Tensor | slice:
+        """Slots in one run, as a lone request's usually are, need no gathering."""
+        if (slots[1:] - slots[:-1] == 1).all():
+            return slice(int(slots[0]), int(slots[-1]) + 1)
+        return self.upload(slots)
+
 
 @dataclass(frozen=True, slots=True)
 class _Group:
@@ -79,7 +84,7 @@ class _Group:
 
     requests: int
     rows: slice
-    slots: torch.Tensor
+    slots: torch.Tensor | slice
     mask: torch.Tensor | None
     real: torch.Tensor | None
     padded_rows: int
@@ -92,21 +97,17 @@ class Pass:
         self._spans = spans
         self._cache = cache
         self._groups: dict[Sight, list[_Group]] = {}
-        self._slots = cache.upload(np.concatenate([span.slots[-span.rows :] for span in spans]))
+        self._slots = cache.index(np.concatenate([span.slots[-span.rows :] for span in spans]))
         positions = np.concatenate([span.positions[-span.rows :] for span in spans], dtype=np.float32)
         angles = cache.upload(positions[:, None, None]) * cache.frequencies
-        self._cos, self._sin = angles.cos(), angles.sin()
-        if (scale := cache.config.rope.scale) != 1:
-            self._cos, self._sin = self._cos * scale, self._sin * scale
+        self._turns = torch.polar(cache.rope_scale, angles)
 
-    def rotate(self, heads: torch.Tensor, out: torch.Tensor) -> None:
-        """Applies RoPE to `[..., row, head, head_dim]`."""
-        torch.addcmul(heads * self._cos, heads.roll(heads.shape[-1] // 2, -1), self._sin, out=out)
+    def rotate(self, heads: torch.Tensor) -> None:
+        """Applies RoPE in place to `[..., row, head, head_dim]`, whose pairs lie side by side."""
+        heads.view(torch.complex64).mul_(self._turns)
 
-    def store(self, layer: int | None, entries: torch.Tensor) -> None:
-        """Takes the rows' entries of one layer, or of all."""
-        stored = self._cache.entries if layer is None else self._cache.layers[layer]
-        stored.index_copy_(-3, self._slots, entries.to(stored.dtype))
+    def store(self, layer: int | slice, entries: torch.Tensor) -> None:
+        self._cache.entries[layer, self._slots] = entries.to(self._cache.entries.dtype)
 
     def attend(self, layer: int, queries: torch.Tensor) -> torch.Tensor:
         """Takes `[row, head, head_dim]`, once the rows are stored, and returns `[row, head * head_dim]`."""
@@ -122,8 +123,9 @@ class Pass:
         if group.real is not None:
             padded = queries.new_zeros(group.requests * group.padded_rows, *queries.shape[1:])
             queries = padded.index_copy_(0, group.real, queries)
-        gathered = stored.index_select(0, group.slots).view(group.requests, -1, *stored.shape[1:])
-        keys, values = gathered.transpose(1, 2).chunk(2, dim=1)
+        slots = group.slots
+        gathered = stored[slots] if isinstance(slots, slice) else stored.index_select(0, slots)
+        keys, values = gathered.view(group.requests, -1, *stored.shape[1:]).transpose(1, 2).chunk(2, dim=1)
         # The heads that share keys go in as more rows of one head, so that no key is repeated.
         by_head = (group.requests, group.padded_rows, config.kv_heads, -1, config.head_dim)
         folded = queries.view(by_head).transpose(1, 2).flatten(2, 3)
@@ -150,7 +152,7 @@ class Pass:
         upload, config = self._cache.upload, self._cache.config
         rows, most = slice(first_row, first_row + sum(counts)), max(counts)
         if len(seen) == 1 and seen[0][1] is None:
-            return _Group(1, rows, upload(seen[0][0]), None, None, most)
+            return _Group(1, rows, self._cache.index(seen[0][0]), None, None, most)
         slots = np.empty((len(seen), max(len(own) for own, _ in seen)), np.int64)
         alike = all(visible is None for _, visible in seen)
         mask = np.zeros((len(seen), 1, 1 if alike else most, slots.shape[1]), np.bool_)
@@ -164,4 +166,4 @@ class Pass:
         real = None
         if min(counts) < most:
             real = upload(np.flatnonzero(np.arange(most) < np.array(counts)[:, None]))
-        return _Group(len(seen), rows, upload(slots.ravel()), folded, real, most)
+        return _Group(len(seen), rows, self._cache.index(slots.ravel()), folded, real, most)

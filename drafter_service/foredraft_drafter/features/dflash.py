@@ -77,7 +77,7 @@ class DFlash:
 
     def take_in(self, chunks: Sequence[Chunk], features: torch.Tensor) -> None:
         step = Pass([Span.chain(one.context.slots, one.start, one.count) for one in chunks], self._cache)
-        step.store(None, self._keys_and_values(self._feature_norm(features), step))
+        step.store(slice(None), self._keys_and_values(self._feature_norm(features), step))
 
     def predict(self, contexts: Sequence[Context], depth: int) -> tuple[torch.Tensor, Scores]:
         """Returns the final states, `[context, depth, width]`, and the scores of the next `depth` tokens."""

@@ -13,7 +13,7 @@ from foredraft_engine.sampling import Draw, Transcript
 Guesses = Sequence[tuple[int, float]]
 
 # The sampler draws noise for each token that it is given, and one beyond so many is seldom a good guess.
-_CONTENDERS = 256
+_CONTENDERS = 64
 
 
 def is_plain(transcript: Transcript) -> bool:
@@ -21,6 +21,14 @@ def is_plain(transcript: Transcript) -> bool:
     rules = transcript.rules
     adjusted = rules.has_penalties or rules.logit_bias or transcript.output_length < rules.min_tokens
     return not (rules.temperature or adjusted)
+
+
+def _breadth(transcript: Transcript, scores: Scores) -> int:
+    """How many of a row's best tokens go to the sampler."""
+    if is_plain(transcript):
+        return 0
+    lifted = any(bias > 0 for bias in transcript.rules.logit_bias.values())
+    return scores.logits.shape[2] if lifted or scores.tokens is None else _CONTENDERS
 
 
 def pair_up(tokens: Sequence[int], confidences: Sequence[float]) -> Guesses:
@@ -38,17 +46,29 @@ class Guesser:
         self, scores: Scores, transcripts: Sequence[Transcript], paths: Sequence[list[int]], count: int
     ) -> list[Guesses]:
         """Guesses for each row. A group's first row follows its transcript and path, and the rest go on."""
-        if all(map(is_plain, transcripts)):
-            chances, columns = scores.logits.softmax(dim=2).topk(min(count, scores.logits.shape[2]))
-            tokens = scores.tokens_at(columns).flatten(0, 1).tolist()
-            return list(map(pair_up, tokens, chances.flatten(0, 1).tolist()))
-        draws = self._draws(scores, transcripts, paths, count)
+        by_breadth: dict[int, list[int]] = {}
+        for group, transcript in enumerate(transcripts):
+            by_breadth.setdefault(_breadth(transcript, scores), []).append(group)
+        rows, found = scores.logits.shape[1], {}
+        for breadth, groups in by_breadth.items():
+            own = scores if len(by_breadth) == 1 else scores.of_groups(groups)
+            if breadth:
+                draws = self._draws(
+                    own, [transcripts[at] for at in groups], [paths[at] for at in groups], count
+                )
+                guesses = self._sample(own, draws, max(breadth, count))
+            else:
+                chances, columns = own.logits.softmax(dim=2).topk(min(count, own.logits.shape[2]))
+                tokens = own.tokens_at(columns).flatten(0, 1).tolist()
+                guesses = list(map(pair_up, tokens, chances.flatten(0, 1).tolist()))
+            found |= {group: guesses[at * rows : (at + 1) * rows] for at, group in enumerate(groups)}
+        return [row for group in range(len(transcripts)) for row in found[group]]
+
+    def _sample(self, scores: Scores, draws: Sequence[Draw], breadth: int) -> list[Guesses]:
         if scores.tokens is None:
             choices = self._backend.sample(scores.logits.flatten(0, 1).contiguous(), draws)
         else:
-            lifted = any(bias > 0 for one in transcripts for bias in one.rules.logit_bias.values())
-            contenders = scores.best(scores.logits.shape[2] if lifted else max(count, _CONTENDERS))
-            logits, columns = (part.flatten(0, 1) for part in contenders)
+            logits, columns = (part.flatten(0, 1) for part in scores.best(breadth))
             if len(self._wide) < len(draws):
                 self._wide = self._wide.new_full((len(draws), self._wide.shape[1]), -torch.inf)
             wide = self._wide[: len(draws)]

@@ -21,6 +21,10 @@ class Scores:
     logits: torch.Tensor
     tokens: torch.Tensor | None
 
+    def of_groups(self, groups: list[int]) -> "Scores":
+        tokens = self.tokens
+        return Scores(self.logits[groups], tokens if tokens is None or len(tokens) == 1 else tokens[groups])
+
     def tokens_at(self, columns: torch.Tensor) -> torch.Tensor:
         return columns if self.tokens is None else self.tokens.expand_as(self.logits).gather(2, columns)
 

@@ -1,0 +1,9 @@
+import pytest
+
+from support.tiny_models import save_model
+
+
+@pytest.fixture(scope="session")
+def deep_target(tmp_path_factory):
+    """Has layers enough for the default taps to differ."""
+    return save_model(tmp_path_factory.mktemp("deep"), num_hidden_layers=8)

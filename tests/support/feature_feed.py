@@ -1,0 +1,79 @@
+"""Feeds a feature proposer by hand, with taps from transformers."""
+
+import torch
+from transformers import AutoModelForCausalLM
+
+from foredraft.rules import SamplingRules
+from foredraft_drafter.features.loading import load_feature_proposer
+from foredraft_engine.backends.reference.backend import ReferenceBackend
+from foredraft_engine.feature_store import Fusion
+from foredraft_engine.proposer import Draft, DraftRequest, Effort
+from foredraft_engine.sampling import Transcript
+
+# First guesses only, as deep as the drafter goes; and trees, wherever it is unsure.
+CHAIN = Effort(60, 0, [0.0] * 64, [0.999] * 2, [0.001] * 2)
+TREES = Effort(60, 0, [0.0] * 1024)
+
+
+def load(folder, target, backend=None, cache_tokens=4096):
+    return load_feature_proposer(folder, target, backend or ReferenceBackend(), cache_tokens)
+
+
+def load_target(folder):
+    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).requires_grad_(False)
+
+
+def hidden_states(model, tokens):
+    """Entry `i` is the stream that enters layer `i`, `[token, width]`."""
+    return [one[0] for one in model(torch.tensor([tokens]), output_hidden_states=True).hidden_states]
+
+
+def fuse(spec, states):
+    """As a verifier does, but without rounding to bfloat16, so that comparisons can be tight."""
+    fusion = Fusion(spec, states[0].shape[1], ReferenceBackend())
+    return fusion([states[layer] for layer in sorted(set(spec.layers))])
+
+
+class Rows:
+    def __init__(self, rows, count):
+        self.rows, self.count, self.reads = rows, count, []
+
+    def read(self, start, stop):
+        assert start < stop <= self.count
+        self.reads.append((start, stop))
+        return self.rows[start:stop]
+
+
+def ask(tokens, rows, *, number=0, depth=16, count=None, hint=None, prompt_length=1, **rules):
+    transcript = Transcript(list(tokens), prompt_length, SamplingRules(**{"temperature": 0} | rules), b"")
+    features = Rows(rows, len(tokens) - 1 if count is None else count)
+    return DraftRequest(number, transcript, depth, hint=hint or Draft(), features=features)
+
+
+def record_scores(proposer):
+    """Returns a list that gains the `Scores` of each pass."""
+    model, seen = proposer.drafter.model, []
+    predict = model.predict
+
+    def recording(*arguments):
+        states, scores = predict(*arguments)
+        seen.append(scores)
+        return states, scores
+
+    model.predict = recording
+    return seen
+
+
+def paths(draft):
+    """Maps the path of each node to its confidence."""
+    found = [()]
+    for token, parent in zip(draft.tokens, draft.parents, strict=True):
+        found.append((*found[parent + 1], token))
+    return dict(zip(found[1:], draft.confidences, strict=True))
+
+
+def best_path(draft):
+    nodes, path = paths(draft), ()
+    while children := [one for one in nodes if one[:-1] == path]:
+        path = max(children, key=nodes.get)
+    return list(path)
