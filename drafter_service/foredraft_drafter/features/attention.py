@@ -130,7 +130,7 @@ class Pass:
         by_head = (group.requests, group.padded_rows, config.kv_heads, -1, config.head_dim)
         folded = queries.view(by_head).transpose(1, 2).flatten(2, 3)
         attended = functional.scaled_dot_product_attention(folded, keys, values, group.mask)
-        rows = attended.unflatten(2, (group.padded_rows, -1)).transpose(1, 2)
+        rows = torch.unflatten(attended, 2, (group.padded_rows, -1)).transpose(1, 2)
         rows = rows.reshape(len(queries), -1).float()
         return rows if group.real is None else rows[group.real]
 

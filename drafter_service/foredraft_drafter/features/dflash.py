@@ -28,7 +28,7 @@ class _Convolution:
         return self._mix(sublayer(self._mix(rows, before)), after)
 
     def _mix(self, rows: torch.Tensor, kernels: torch.Tensor) -> torch.Tensor:
-        blocks = rows.unflatten(0, (-1, self._block_size))
+        blocks = torch.unflatten(rows, 0, (-1, self._block_size))
         mixed = blocks * kernels[:, :, 0]
         for back in range(1, min(kernels.shape[2], self._block_size)):
             mixed[:, back:].addcmul_(blocks[:, :-back], kernels[:, back:, back])

@@ -49,7 +49,8 @@ class Guesser:
         by_breadth: dict[int, list[int]] = {}
         for group, transcript in enumerate(transcripts):
             by_breadth.setdefault(_breadth(transcript, scores), []).append(group)
-        rows, found = scores.logits.shape[1], {}
+        rows = scores.logits.shape[1]
+        found: dict[int, list[Guesses]] = {}
         for breadth, groups in by_breadth.items():
             own = scores if len(by_breadth) == 1 else scores.of_groups(groups)
             if breadth:

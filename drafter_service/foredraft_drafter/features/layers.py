@@ -55,7 +55,7 @@ class Weights:
         tensor = self.checkpoint.read(name, *shape)
         if name.split(".")[-2] not in ("q_proj", "k_proj", "q_norm", "k_norm"):
             return tensor
-        return tensor.unflatten(0, (-1, 2, self.config.head_dim // 2)).transpose(1, 2).flatten(0, 2)
+        return torch.unflatten(tensor, 0, (-1, 2, self.config.head_dim // 2)).transpose(1, 2).flatten(0, 2)
 
 
 class Mlp:
@@ -96,7 +96,7 @@ class Attention:
 
     def __call__(self, rows: torch.Tensor, step: Pass) -> torch.Tensor:
         config = self._config
-        heads = self._qkv(rows).unflatten(1, (-1, config.head_dim))
+        heads = torch.unflatten(self._qkv(rows), 1, (-1, config.head_dim))
         _place(heads[:, : -config.kv_heads], self._head_norm, step)
         step.store(self._layer, heads[:, config.heads :])
         return self._out(step.attend(self._layer, heads[:, : config.heads]))
@@ -117,6 +117,8 @@ class KeysAndValues:
     def __call__(self, rows: torch.Tensor, step: Pass) -> torch.Tensor:
         """Returns `[layer, row, key heads and then value heads, head_dim]`."""
         config = self._config
-        entries = self._product(rows).unflatten(1, (-1, 2 * config.kv_heads, config.head_dim)).transpose(0, 1)
+        entries = (
+            self._product(rows).view(len(rows), -1, 2 * config.kv_heads, config.head_dim).transpose(0, 1)
+        )
         _place(entries[:, :, : config.kv_heads], self._head_norm, step)
         return entries

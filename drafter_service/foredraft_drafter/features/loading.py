@@ -96,7 +96,7 @@ def _head_tokens(checkpoint: Checkpoint, config: DrafterConfig, folder: Path) ->
         return None
     offsets = checkpoint.read("d2t", config.draft_vocab_size, dtypes=("I64", "I32"))
     tokens = torch.arange(config.draft_vocab_size) + offsets
-    if tokens.min() < 0 or tokens.max() >= config.vocab_size or len(tokens.unique()) < len(tokens):
+    if tokens.min() < 0 or tokens.max() >= config.vocab_size or len(set(tokens.tolist())) < len(tokens):
         raise SetupError(f"d2t in {folder} must hold offsets to distinct ids below {config.vocab_size}")
     return tokens
 

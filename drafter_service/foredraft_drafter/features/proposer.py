@@ -88,7 +88,7 @@ class FeatureProposer:
             stop = min(request.features.count, len(request.transcript.tokens) - 1)
             if context.covered >= stop:
                 continue
-            for part in request.features.read(context.covered, stop).split(_CHUNK_ROWS):
+            for part in torch.split(request.features.read(context.covered, stop), _CHUNK_ROWS):
                 if len(part) > room:
                     self._flush(chunks, parts)
                     chunks, parts, room = [], [], _CHUNK_ROWS

@@ -63,7 +63,7 @@ class Vocabulary:
 
     def score(self, rows: torch.Tensor, contexts: Sequence[Context]) -> Scores:
         """Takes `[group, row, width]`, and the context of each group."""
-        logits = self._head(rows.flatten(0, 1).contiguous()).unflatten(0, rows.shape[:2])
+        logits = self._head(rows.flatten(0, 1)).view(*rows.shape[:2], -1)
         rare = [self._rare_tokens(context) for context in contexts] if self._listed else []
         if self._tokens is None or not any(rare):
             return Scores(logits, self._tokens)
