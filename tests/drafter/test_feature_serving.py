@@ -17,6 +17,7 @@ from support.feature_drafters import (
     wheel,
 )
 from support.rig import MEMORY_BOUND, Rig, SteadyCosts, random_tokens
+from support.tiny_models import EOS
 
 PROMPTS = [wheel(3, 17), wheel(40, 33), wheel(250, 70)]
 
@@ -87,3 +88,24 @@ def test_a_full_cache_costs_drafts_until_there_is_room(wheel_target, tmp_path, s
     assert all(map(is_always_right, results))
     assert 16 <= min(one.accepted for one in results) < 48
     assert proposer.pool.used == 0
+
+
+@pytest.mark.parametrize("kind", ["dflash", "eagle3"])
+def test_shared_noise_foresees_where_sampling_leaves_the_wheel(tmp_path, serve, kind):
+    target = save_wheel_target(tmp_path / "target", sharpness=0.1)
+    rig, _ = serve(target, save_wheel_drafter(tmp_path / "drafter", target, kind, mimic=True), k=1)
+    results = [rig.submit(wheel(3, 20), 3, temperature=1, seed=seed) for seed in range(48)]
+    rig.finish()
+    first, second = wheel(3, 22)[20:]
+    leaving = [one for one in results if one.tokens[0] == first and one.tokens[1] != second]
+    assert len(leaving) >= 5
+    assert sum(one.accepted for one in leaving) >= 0.6 * len(leaving)
+
+
+def test_a_grammar_prunes_the_drafts_and_keeps_the_rest(wheel_target, tmp_path, serve):
+    rig, _ = serve(wheel_target, save_wheel_drafter(tmp_path, wheel_target))
+    settings = {"grammar": "start: /[a-z]{60}/", "end_token_ids": frozenset({EOS})}
+    # The letters from a to p, and so one wheel, which the grammar ends.
+    (result,) = run(rig, [wheel(67, 20)], 99, **settings)
+    assert result.tokens == [*wheel(67, 80)[20:], EOS]
+    assert result.accepted >= 44

@@ -163,17 +163,18 @@ def save_wheel_target(folder, sharpness=1.0, **config):
     return save_model(folder, edit=turn, **config)
 
 
-def save_wheel_drafter(folder, target_folder, kind="dflash", *, speculators=False, **options):
+def save_wheel_drafter(folder, target_folder, kind="dflash", *, speculators=False, mimic=False, **options):
     """Saves a drafter that reads each token off the target's feature one turn of the wheel earlier.
 
     So it is right from the second turn on, but only if every feature reaches it at its true position.
+    To `mimic`, it reads the token before that and applies the target's head, so all its logits are close.
     """
     target = load_file(target_folder / "model.safetensors")
     embedding = target["model.embed_tokens.weight"].float()
     hidden, theta = embedding.shape[1], 30.0
     sharpness = target["lm_head.weight"][len(SPECIAL_TOKENS)].float().norm() / hidden**0.5
     # An EAGLE-3 row lies two positions before the token that it predicts.
-    back = WHEEL - 2 if kind == "eagle3" else WHEEL
+    back = (WHEEL - 2 if kind == "eagle3" else WHEEL) + mimic
     angles = back * theta ** -(torch.arange(0, hidden, 2) / hidden)
 
     def copy_back(tensors):
@@ -189,7 +190,7 @@ def save_wheel_drafter(folder, target_folder, kind="dflash", *, speculators=Fals
             tensors[f"{prefix}q_norm.weight"] *= 32
         tensors[f"{prefix}v_proj.weight"][:, -hidden:] = torch.eye(hidden)
         tensors[f"{prefix}o_proj.weight"] = 30 * torch.eye(hidden)
-        tensors["lm_head.weight"] = embedding * sharpness
+        tensors["lm_head.weight"] = target["lm_head.weight"] if mimic else embedding * sharpness
 
     layer = {"num_hidden_layers": 1, "num_attention_heads": 1, "num_key_value_heads": 1}
     layer |= {"head_dim": hidden, "attention_bias": True, "rope_theta": theta}
