@@ -14,10 +14,11 @@ from foredraft.rules import SamplingRules
 from foredraft_cli.doctor.random_model import QWEN3_8B, RandomModel
 from foredraft_engine.backends.cuda import kernels
 from foredraft_engine.backends.cuda.backend import CudaBackend
-from foredraft_engine.backends.cuda.checks import attention, layers
+from foredraft_engine.backends.cuda.checks import attention, layers, quantised
 from foredraft_engine.backends.cuda.checks.catalogue import KERNEL_CHECKS
 from foredraft_engine.backends.cuda.checks.compare import Inputs, Mismatch
 from foredraft_engine.config import ModelConfig
+from foredraft_engine.quantised import Quantised
 from foredraft_engine.sampling import Draw, Transcript
 from foredraft_engine.step import Segment
 from support.fake_gpu import fake_gpu, recording
@@ -48,6 +49,7 @@ MODELS = {
 }
 # The most that one thread block may have.
 SHARED_KIB = {80: 163, 89: 99, 90: 227}
+_WAITS = "a request would wait for the compiler"
 
 
 class FakeRanks:
@@ -64,13 +66,30 @@ class FakeRanks:
         return torch.cat([part] * self.size, 1)
 
 
+class MixedFormats(CudaBackend):
+    """Takes the tables as int8, the MLP's first half as int4, and the rest as FP8."""
+
+    def matrix(self, weight, bias=None):
+        if len(weight) > 30000:
+            return super().matrix(weight, bias)
+        scales = torch.empty(len(weight), weight.shape[1] // 128)
+        return super().matrix(Quantised("fp8", weight.to(torch.float8_e4m3fn), scales, 128), bias)
+
+    def gated_matrix(self, gate, up):
+        scales = torch.empty(len(gate), gate.shape[1] // 128)
+        weight = Quantised("int4", gate.byte(), scales, 128, scales.byte())
+        return super().gated_matrix(weight, weight)
+
+
 @functools.cache
-def record(name, exact=True):
+def record(name, exact=True, narrow=False):
     """Returns the launches of starting up, those of serving afterwards, and the copies to the host."""
     shape, ranks = MODELS[name]
     config = ModelConfig.parse({**shape, "num_hidden_layers": 2})
     with fake_gpu() as gpu:
-        backend = CudaBackend(gpu.where, exact=exact)
+        backend = (MixedFormats if narrow else CudaBackend)(
+            gpu.where, exact=exact, int8=narrow, kv_int8=narrow
+        )
         model = RandomModel(
             config, backend, 500, torch.device("cpu"), FakeRanks(ranks) if ranks > 1 else None
         )
@@ -84,6 +103,8 @@ def record(name, exact=True):
             for slot in range(outputs):
                 model.executable.copy_slot(slot + 1, slot)
         model.executable.write_blocks([1, 2, 3], model.executable.read_blocks([4, 5, 6]).cpu())
+        keys = model.executable.read_keys(1, [4, 5], 30)
+        model.executable.gather_slots(1, [4, 5], keys.sum(2).topk(9).indices, [4])
     return set(starting), set(gpu.launches), gpu.downloads
 
 
@@ -101,9 +122,20 @@ def compiled(launches, capability):
 )
 def test_every_kernel_compiles_within_the_chips_shared_memory(name, capability):
     starting, serving, _ = record(name)
-    binaries = compiled(starting, capability)
-    assert compiled(serving, capability).keys() <= binaries.keys(), "a request would wait for the compiler"
-    for binary in (binaries | compiled(record(name, exact=False)[0], capability)).values():
+    assert_ready(name, capability, starting | record(name, exact=False)[0])
+    assert compiled(serving, capability).keys() <= compiled(starting, capability).keys(), _WAITS
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("capability", SHARED_KIB)
+def test_the_kernels_for_quantised_weights_and_keys_do_too(capability):
+    starting, serving, _ = record("Qwen3-8B", narrow=True)
+    assert_ready("Qwen3-8B", capability, starting)
+    assert compiled(serving, capability).keys() <= compiled(starting, capability).keys(), _WAITS
+
+
+def assert_ready(name, capability, launches):
+    for binary in compiled(launches, capability).values():
         assert binary.asm["cubin"]
         assert binary.metadata.shared <= SHARED_KIB[capability] * 1024, binary.name
         if binary.name in ("_matmul", "_attend"):
@@ -123,6 +155,7 @@ def test_the_doctors_own_launches_compile(name):
         recording(host),
         mock.patch.multiple(attention, **lenient),
         mock.patch.multiple(layers, **lenient),
+        mock.patch.object(quantised, "require_close", lenient["require_close"]),
         contextlib.suppress(Mismatch, ValueError, OverflowError, IndexError),
     ):
         KERNEL_CHECKS[name](Inputs(host.where))
@@ -131,9 +164,8 @@ def test_the_doctors_own_launches_compile(name):
 
 
 def test_no_kernel_goes_uncompiled():
-    launched = {
-        launch.kernel.__name__ for exact in (True, False) for launch in record("Llama-3.1-70B", exact)[0]
-    }
+    records = record("Llama-3.1-70B"), record("Llama-3.1-70B", exact=False), record("Qwen3-8B", narrow=True)
+    launched = {launch.kernel.__name__ for starting, _, _ in records for launch in starting}
     sources = [path.read_text() for path in Path(kernels.__file__).parent.glob("*.py")]
     assert launched == {
         name for source in sources for name in re.findall(r"^ +(_\w+)\[[^\]]+\]\(", source, re.M)
