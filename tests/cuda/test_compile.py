@@ -127,10 +127,17 @@ def test_every_kernel_compiles_within_the_chips_shared_memory(name, capability):
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("capability", SHARED_KIB)
+@pytest.mark.parametrize("capability", [80, 90])
 def test_the_kernels_for_quantised_weights_and_keys_do_too(capability):
     starting, serving, _ = record("Qwen3-8B", narrow=True)
     assert_ready("Qwen3-8B", capability, starting)
+    binaries = compiled(starting, capability).values()
+    if capability == 80:
+        # Later chips with the same instructions have less.
+        assert max(binary.metadata.shared for binary in binaries) <= SHARED_KIB[89] * 1024
+    # This width orders the inputs within a tensor-core instruction, so all tiles must share it.
+    products = "".join(binary.asm["ttgir"] for binary in binaries if binary.name == "_matmul")
+    assert len(set(re.findall(r"kWidth = (\d+)", products))) == 1
     assert compiled(serving, capability).keys() <= compiled(starting, capability).keys(), _WAITS
 
 
@@ -179,6 +186,16 @@ def test_sums_that_the_compiler_orders_have_one_binary_for_every_step():
         assert names.count(name) == 1
     # The first layer's has no residual.
     assert names.count("_add_norm") == 2
+
+
+def test_no_product_outside_a_step_waits_for_the_compiler():
+    with fake_gpu() as gpu:
+        backend = CudaBackend(gpu.where)
+        matrix = backend.matrix(torch.empty(4096, 4096))
+        starting, gpu.launches = gpu.launches, []
+        for rows in (1, 5, 17, 200, 700):
+            backend.multiply(torch.empty(rows, 4096, device=gpu.where), matrix)
+    assert compiled(gpu.launches, 90).keys() == compiled(starting, 90).keys()
 
 
 def test_a_step_makes_one_copy_to_the_host():

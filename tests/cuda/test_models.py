@@ -5,9 +5,11 @@ import torch
 
 from foredraft_engine.backends.cuda.backend import CudaBackend
 from foredraft_engine.backends.cuda.device import Device
+from foredraft_engine.backends.reference.backend import ReferenceBackend
 from foredraft_engine.runner import Runner
 from foredraft_engine.step import Segment
 from support.logits import BLOCKS, error, their_logits
+from support.quantised_models import save_quantised
 from support.rig import random_tokens
 from support.shards import join_ranks, on_each
 from support.tiny_models import FAMILY_SETTINGS, save_model
@@ -76,3 +78,18 @@ def test_two_ranks_match_transformers_and_stay_row_invariant(device, tmp_path):
     assert torch.equal(first, second)
     assert torch.equal(first[4], alone)
     assert_as_close_as_bfloat16(first, folder, tokens)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("device", ["interpreter"], indirect=True)
+@pytest.mark.parametrize(("name", "int8"), [("fp8 block", False), ("awq", True), ("w4a16 asymmetric", False)])
+def test_a_published_format_on_two_ranks_matches_its_dequantised_twin(device, tmp_path, name, int8):
+    folder, twin = save_quantised(tmp_path, name, num_hidden_layers=1)
+    step = [Segment([3, 129, 130, 258], BLOCKS, 0, 0, 4)]
+
+    def run(ranks):
+        return Runner(folder, CudaBackend(device, int8=int8), 8, ranks=TakingTurns(ranks)).forward(step)
+
+    first, second = on_each(run, join_ranks(2))
+    assert torch.equal(first, second)
+    assert error(first, Runner(twin, ReferenceBackend(), 8).forward(step)) < (0.03 if int8 else 0.01)

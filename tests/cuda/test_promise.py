@@ -27,9 +27,9 @@ class OnHost(rigs.RecordingRunner):
             return super().start(segments, draws)
 
 
-def cuda_rig(folder, device, **settings):
+def cuda_rig(folder, device, narrow=False, **settings):
     with (
-        mock.patch.object(rigs, "CpuBackend", lambda: CudaBackend(device)),
+        mock.patch.object(rigs, "CpuBackend", lambda: CudaBackend(device, int8=narrow, kv_int8=narrow)),
         mock.patch.object(rigs, "RecordingRunner", OnHost),
     ):
         return rigs.Rig(folder, **settings)
@@ -46,23 +46,24 @@ def assert_identical(rig, result, plain_rig, plain):
 
 
 @pytest.mark.parametrize(
-    ("shared", "settings"),
+    ("shared", "narrow", "settings"),
     [
-        (0, {"family": "mistral", "sliding_window": 9}),
+        (0, False, {"family": "mistral", "sliding_window": 9}),
+        pytest.param(0, True, {"tie_word_embeddings": True, "num_hidden_layers": 1}, marks=pytest.mark.full),
         # The second answer crosses the border of a split.
-        pytest.param(240, {"family": "qwen3", "head_dim": 16}, marks=pytest.mark.full),
+        pytest.param(240, False, {"family": "qwen3", "head_dim": 16}, marks=pytest.mark.full),
     ],
 )
-def test_trees_batches_chunks_and_a_warm_cache_change_no_bit(device, tmp_path, shared, settings):
+def test_trees_batches_chunks_and_a_warm_cache_change_no_bit(device, tmp_path, shared, narrow, settings):
     folder = save_model(tmp_path, **settings)
     prefix, count = random_tokens(shared, 2), 10
     requests = [(prefix + random_tokens(17), {}), (prefix + random_tokens(13, 1), SAMPLED)]
-    plain_rig = cuda_rig(folder, device, k=0)
+    plain_rig = cuda_rig(folder, device, narrow, k=0)
     plain = [plain_rig.generate(prompt, count, **rules) for prompt, rules in requests]
     assert sum(one.drafted for one in plain) == 0
 
     drafter = hostile_drafter(*(one.request.transcript.tokens for one in plain), seed=1)
-    rig = cuda_rig(folder, device, model=drafter, k=7, step_tokens=16)
+    rig = cuda_rig(folder, device, narrow, model=drafter, k=7, step_tokens=16)
     executable = rig.runner.executable
     with mock.patch.object(executable, "copy_slot", wraps=executable.copy_slot) as copy_slot:
         batched = [rig.submit(prompt, count, **rules) for prompt, rules in requests]

@@ -10,7 +10,6 @@ from foredraft_engine.backends.cuda.backend import CudaBackend
 from foredraft_engine.backends.cuda.checks.compare import Inputs
 from foredraft_engine.backends.cuda.checks.quantised import random_weight
 from foredraft_engine.backends.reference.backend import ReferenceBackend
-from foredraft_engine.quantised import quantise_int8
 from foredraft_engine.runner import Runner
 from foredraft_engine.step import Segment
 from support.logits import error
@@ -18,15 +17,6 @@ from support.rig import random_tokens
 from support.tiny_models import save_model
 
 PREFILL = [Segment(random_tokens(16), [1], 0, 0, 16)]
-
-
-def rounded(weight):
-    return quantise_int8(weight).dequantise()
-
-
-class RoundedReference(ReferenceBackend):
-    def matrix(self, weight, bias=None):
-        return super().matrix(rounded(weight), bias)
 
 
 def test_each_setting_has_its_own_identity(device):
@@ -40,9 +30,7 @@ def test_each_setting_has_its_own_identity(device):
 def test_int8_weights_with_a_tied_table_match_the_reference_on_the_same_steps(device, tmp_path, exact):
     folder = save_model(tmp_path, family="qwen2", tie_word_embeddings=True, num_hidden_layers=1)
     logits = Runner(folder, CudaBackend(device, exact=exact, int8=True), 2).forward(PREFILL).cpu()
-    same, unrounded = (
-        Runner(folder, one(), 2).forward(PREFILL) for one in (RoundedReference, ReferenceBackend)
-    )
+    same, unrounded = (Runner(folder, ReferenceBackend(int8=on), 2).forward(PREFILL) for on in (True, False))
     assert error(logits, same) < 0.01 < error(logits, unrounded)
 
 

@@ -11,7 +11,7 @@ from foredraft_engine.backends.cuda.device import open_device
 from foredraft_engine.backends.cuda.executable import CudaExecutable
 from foredraft_engine.backends.cuda.kernels import KERNEL_VERSION
 from foredraft_engine.backends.cuda.kernels.asks import Ask
-from foredraft_engine.backends.cuda.kernels.matmul import Matrix, library_matmul, matmul
+from foredraft_engine.backends.cuda.kernels.matmul import TILE_ROWS, Matrix, library_matmul, matmul
 from foredraft_engine.backends.cuda.kernels.rowwise import add_parts
 from foredraft_engine.backends.cuda.sampler import start_sampling, to_ask
 from foredraft_engine.backends.cuda.weights import Placer
@@ -43,7 +43,12 @@ class CudaBackend:
 
     def matrix(self, weight: Weight, bias: torch.Tensor | None = None) -> Matrix:
         with self._allocating("the weights"):
-            return self._placer.matrix(weight, bias)
+            matrix = self._placer.matrix(weight, bias)
+            if self._device.compiles:
+                # It may be meant for `multiply`, whose kernels no graph would compile.
+                for rows in TILE_ROWS:
+                    self.multiply(torch.zeros(rows, matrix.shape[1], device=self.device), matrix)
+        return matrix
 
     def gated_matrix(self, gate: Weight, up: Weight) -> Matrix:
         with self._allocating("the weights"):

@@ -26,6 +26,8 @@ _PROGRAMS_WANTED = 256
 _TILES = ((16, 64, 4, 5), (64, 64, 4, 4), (128, 128, 8, 3))
 # Few rows wait for memory, and narrower weights need more tiles under way to keep it as busy.
 _PACKED_TILES = ((16, 64, 4, 8), *_TILES[1:])
+# A step of each size uses another tile, and so another compiled kernel.
+TILE_ROWS = tuple(tile[0] for tile in _TILES)
 
 
 @dataclass(frozen=True, eq=False)
