@@ -47,7 +47,11 @@ class Fusion:
 
 
 class FeatureStore:
-    """A `BlockStorage` whose blocks are the executable's, each followed by its tokens' features."""
+    """A `BlockStorage` whose blocks are the executable's, each followed by its tokens' features.
+
+    On a GPU it queues on the default stream, as the executable does. So its work, from whichever thread,
+    follows every step queued before it, and what `read` and `read_blocks` return is ready for that stream.
+    """
 
     def __init__(self, executable: Executable, fusion: Fusion, width: int, blocks: int) -> None:
         self._executable = executable

@@ -51,13 +51,14 @@ def test_a_machine_without_a_gpu_is_checked_as_it_would_serve():
         "device",
         "kernels",
         "model",
+        "model-int8",
         "speed",
         "collectives",
         "shared-memory",
         "redis",
         "peer",
     ]
-    assert found["model"] == found["collectives"] == "ok"
+    assert found["model"] == found["model-int8"] == found["collectives"] == "ok"
     assert found["kernels"] == found["redis"] == found["peer"] == "skipped"
     assert found["speed"] in ("ok", "warning")
 

@@ -10,6 +10,7 @@ from foredraft_engine.backends.cpu.backend import CpuBackend
 from foredraft_engine.backends.cuda.backend import CudaBackend
 from foredraft_engine.eviction.calibration import calibrate
 from foredraft_engine.runner import Runner
+from foredraft_verifier.controller import FixedController
 from support import rig as rigs
 from support.budgets import calibrated_budget
 from support.feature_drafters import save_wheel_drafter, save_wheel_target, wheel
@@ -20,6 +21,11 @@ from support.tiny_models import save_model
 pytestmark = pytest.mark.full
 
 
+class Patient(FixedController):
+    # EAGLE-3 stops growing its tree at the deadline, and the interpreter is slow.
+    _WAIT_SECONDS = 250.0
+
+
 @pytest.mark.parametrize("kind", ["dflash2", "eagle3"])
 def test_a_drafter_that_reads_the_features_is_never_wrong(device, tmp_path, kind):
     target = save_wheel_target(tmp_path / "target", num_hidden_layers=1)
@@ -28,7 +34,7 @@ def test_a_drafter_that_reads_the_features_is_never_wrong(device, tmp_path, kind
     runner = Runner(target, CudaBackend(device), 8, features=proposer.spec)
     runner.stored = lambda blocks, count: None
     with mock.patch.object(rigs, "RecordingRunner", lambda *_, **__: runner):
-        rig = rigs.Rig(target, model=proposer)
+        rig = rigs.Rig(target, model=proposer, controller=Patient(4))
     prompt = wheel(3, 17)
     result = rig.generate(prompt, 11, temperature=0.5, seed=1)
     assert result.tokens == wheel(prompt[-1], 12)[1:]

@@ -46,6 +46,7 @@ def doctor(
         "device": machine.check_device,
         **machine.kernel_checks(),
         "model": machine.check_model,
+        "model-int8": partial(machine.check_model, int8=True),
         "speed": machine.check_speed,
         # It ends its own processes, so it must give up first.
         "collectives": partial(collectives.check_collectives, 0.9 * timeout),

@@ -27,7 +27,8 @@ _TINY = {
     "num_attention_heads": 4,
     "num_key_value_heads": 2,
 }
-# Rounding activations to bfloat16 costs about a hundredth.
+# Rounding activations to bfloat16 costs about a hundredth. Rounding them to bytes, as a CPU does for int8
+# weights, costs more.
 _ALLOWED_ERROR = 0.03
 _SLOW_SHARE = 0.6
 
@@ -72,16 +73,20 @@ class Machine:
 
         return {name: partial(run, name) for name in KERNEL_CHECKS}
 
-    def check_model(self) -> Verdict:
-        """Whole steps, through graphs on a GPU: against the reference, and a tree against plain decoding."""
+    def check_model(self, *, int8: bool = False) -> Verdict:
+        """Whole steps, through graphs on a GPU: against the reference, and a tree against plain decoding.
+
+        With `int8`, both the weights and the KV cache are quantised.
+        """
         config, context = ModelConfig.parse(_TINY), 13 if self._simulated else 253
         ours, exact = (
-            RandomModel(config, one, context, _CPU) for one in (self._backend(), ReferenceBackend())
+            RandomModel(config, one, context, _CPU)
+            for one in (self._backend(int8=int8), ReferenceBackend(int8=int8, kv_int8=int8))
         )
         tree = Segment([5, 6, 7, 8, 9, 10], ours.blocks, context, context, 6, [-1, 0, 0, 1, 2, 4])
         logits, expected = ours.executable.run([tree]).to(_CPU, copy=True), exact.executable.run([tree])
         error = float((logits - expected).norm() / expected.norm())
-        if not error < _ALLOWED_ERROR:
+        if not error < _ALLOWED_ERROR * (2 if int8 else 1):
             return Status.failed, f"the logits are off the reference's by {error:.2g} of their size"
         for at, row in enumerate((0, 2, 4, 5), start=context):
             alone = ours.executable.run([Segment([tree.tokens[row]], ours.blocks, at, at, 1)])
@@ -112,11 +117,11 @@ class Machine:
             f"memory's {speed / 1e9:.0f} GB/s; 16 rows cost {many / one:.2f}x"
         )
 
-    def _backend(self) -> Backend[Any]:
+    def _backend(self, *, int8: bool = False) -> Backend[Any]:
         # Idle torch threads would spin against the kernels' own.
         torch.set_num_threads(1)
         if not self._uses_triton:
-            return CpuBackend(threads=count_cores())
+            return CpuBackend(threads=count_cores(), int8=int8, kv_int8=int8)
         from foredraft_engine.backends.cuda.backend import CudaBackend
 
-        return CudaBackend(self.device)
+        return CudaBackend(self.device, int8=int8, kv_int8=int8)
