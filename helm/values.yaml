@@ -14,11 +14,25 @@ model:
   cache: {}
   # The longest that a pod may take to download and load.
   loadSeconds: 1800
+  # These four save memory and change the text, so a change of one rolls out as a change of model does.
+  # bfloat16, or int8 made at load time. A published quantised checkpoint needs no setting.
+  weights: bfloat16
+  # bfloat16 or int8.
+  kvCacheDtype: bfloat16
+  # The tokens of a request whose keys and values are kept: a multiple of 16. 0 keeps all.
+  kvBudget: 0
+  # The file from `foredraft calibrate` that chooses them, as verifiers see it, such as /models/statistics.safetensors.
+  kvStatistics: ""
 
 draftModel:
-  # Without one there are no drafters, and verifiers draft by lookup.
+  # A small model, DFlash or EAGLE-3. Without one there are no drafters, and verifiers draft by lookup.
   name: ""
   revision: ""
+  # remote: in a pool of drafters. colocated: inside each verifier.
+  placement: remote
+  # auto: verifiers read the checkpoint too, to keep the features that DFlash and EAGLE-3 need.
+  # ordinary: it is neither, so a change of a remote one restarts no verifier.
+  kind: auto
 
 image:
   repository: foredraft

@@ -26,10 +26,34 @@ labels:
   app.kubernetes.io/managed-by: {{ $.Release.Service }}
 {{- end }}
 
-{{/* Stands for the release and its model. A router calls only pods that share it. */}}
+{{/* (root, a model's values, and a list of whatever else the name stands for) */}}
+{{- define "foredraft.nameFor" -}}
+{{- $ := first . }}
+{{- $model := index . 1 }}
+{{- $identity := concat (list $.Release.Namespace $.Release.Name $model.name $model.revision) (last .) -}}
+{{ $.Release.Name }}-{{ toJson $identity | sha256sum | trunc 12 }}
+{{- end }}
+
+{{/* The verifiers' flags that change the text. Defaults are left out, so they change no name. */}}
+{{- define "foredraft.memoryFlags" -}}
+{{- $flags := list }}
+{{- with .Values.model }}
+{{- if eq (toString .weights) "int8" }}{{ $flags = append $flags "--weights=int8" }}{{ end }}
+{{- if eq (toString .kvCacheDtype) "int8" }}{{ $flags = append $flags "--kv-cache-dtype=int8" }}{{ end }}
+{{- with .kvBudget }}{{ $flags = append $flags (print "--kv-budget=" (int .)) }}{{ end }}
+{{- with .kvStatistics }}{{ $flags = concat $flags (list "--kv-statistics" .) }}{{ end }}
+{{- end }}
+{{- toJson $flags }}
+{{- end }}
+
+{{/* Stands for the release and its text. A router calls only pods that share it. */}}
 {{- define "foredraft.deployment" -}}
-{{- $identity := list .Release.Namespace .Release.Name .Values.model.name .Values.model.revision -}}
-{{ .Release.Name }}-{{ toJson $identity | sha256sum | trunc 12 }}
+{{ include "foredraft.nameFor" (list . .Values.model (include "foredraft.memoryFlags" . | fromJsonArray)) }}
+{{- end }}
+
+{{/* (root, a model's values): where the ConfigMap holds its commit. */}}
+{{- define "foredraft.commitKey" -}}
+{{ include "foredraft.nameFor" (append . list) }}
 {{- end }}
 
 {{- define "foredraft.image" -}}
@@ -46,11 +70,18 @@ labels:
 {{ .Values.autoscaling.mode | default "off" }}
 {{- end }}
 
-{{/* Not empty if the model's revision can move, as a branch can. */}}
-{{- define "foredraft.needsPin" -}}
-{{- with .Values.model }}
-{{- if not (or (hasPrefix "/" .name) (regexMatch "^[0-9a-f]{40}$" .revision)) }}true{{ end }}
+{{/* Takes a model's values. Not empty if its revision can move, as a branch can, and pods must agree on it. */}}
+{{- define "foredraft.isPinned" -}}
+{{- $fixed := or (hasPrefix "/" .name) (regexMatch "^[0-9a-f]{40}$" .revision) }}
+{{- if and .name (not $fixed) (ne (toString .kind) "ordinary") }}true{{ end }}
 {{- end }}
+
+{{- define "foredraft.needsPin" -}}
+{{ include "foredraft.isPinned" .Values.model }}{{ include "foredraft.isPinned" .Values.draftModel }}
+{{- end }}
+
+{{- define "foredraft.hasDrafters" -}}
+{{ if and .Values.draftModel.name (ne (toString .Values.draftModel.placement) "colocated") }}true{{ end }}
 {{- end }}
 
 {{/* The seconds after which a terminating router has no connection that can bring a new request.
@@ -75,7 +106,7 @@ verifier: verifiers
 {{- if .Values.prefill.enabled }}
 prefill: prefill
 {{- end }}
-{{- if .Values.draftModel.name }}
+{{- if include "foredraft.hasDrafters" . }}
 drafter: drafters
 {{- end }}
 {{- end }}

@@ -100,24 +100,33 @@ mounts:
   - {name: models, mountPath: /models}
 {{- end }}
 
-{{/* The arguments and variables that name the served model at the release's one commit. */}}
-{{- define "foredraft.servedModel" -}}
-{{- $pinned := include "foredraft.needsPin" . -}}
-args:
-  - {{ quote .Values.model.name }}
-  - {{ print "--served-name=" (.Values.model.servedName | default .Values.model.name) | quote }}
-  {{- if $pinned }}
-  - --revision=$(MODEL_COMMIT)
-  {{- else if .Values.model.revision }}
-  - --revision={{ .Values.model.revision }}
-  {{- end }}
+{{/* (root, `model` or `draftModel`, the arguments before its name, the flag for its revision):
+the arguments and variables that name a model at the release's one commit. */}}
+{{- define "foredraft.namedModel" -}}
+{{- $ := first . }}
+{{- $model := get $.Values (index . 1) }}
+{{- $variable := print (index . 1 | snakecase | upper) "_COMMIT" }}
+{{- $pinned := include "foredraft.isPinned" $model }}
+{{- $args := append (index . 2) $model.name }}
+{{- if $pinned }}
+{{- $args = append $args (printf "%s=$(%s)" (last .) $variable) }}
+{{- else if $model.revision }}
+{{- $args = append $args (print (last .) "=" $model.revision) }}
+{{- end -}}
+args: {{ toJson $args }}
 env:
   {{- if $pinned }}
-  - name: MODEL_COMMIT
+  - name: {{ $variable }}
     valueFrom:
-      configMapKeyRef: {name: {{ .Release.Name }}-commits, key: {{ include "foredraft.deployment" . }}}
+      configMapKeyRef: {name: {{ $.Release.Name }}-commits, key: {{ include "foredraft.commitKey" (list $ $model) }}}
   {{- else }} []
   {{- end }}
+{{- end }}
+
+{{- define "foredraft.servedModel" -}}
+{{- $parts := include "foredraft.namedModel" (list . "model" list "--revision") | fromYaml }}
+{{- $name := print "--served-name=" (.Values.model.servedName | default .Values.model.name) }}
+{{- set $parts "args" (concat (slice $parts.args 0 1) (list $name) (rest $parts.args)) | toYaml }}
 {{- end }}
 
 {{/* (root, gRPC port, seconds between the pod's deletion and its SIGTERM): what serving pods share. */}}

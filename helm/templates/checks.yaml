@@ -17,6 +17,12 @@
 {{- fail (printf "%s.minReplicas is above %s.maxReplicas" $key $key) }}
 {{- end }}
 {{- end }}
+{{- if and .Values.model.kvStatistics (not .Values.model.kvBudget) }}
+{{- fail "model.kvStatistics needs model.kvBudget" }}
+{{- end }}
+{{- if and (eq (toString .Values.draftModel.placement) "colocated") (not .Values.draftModel.name) }}
+{{- fail "draftModel.placement colocated needs draftModel.name" }}
+{{- end }}
 {{- if and .Values.redis.url .Values.redis.urlSecret }}
 {{- fail "set redis.url or redis.urlSecret, not both" }}
 {{- end }}

@@ -37,9 +37,12 @@ resources: {{ mergeOverwrite (deepCopy ($pool.resources | default dict)) (dict "
 {{- $_ := set $pools.prefill $key $value }}
 {{- end }}
 {{- end }}
-{{- if .Values.draftModel.name }}
+{{- if include "foredraft.hasDrafters" . }}
 {{- $_ := set $pools "drafter" .Values.drafter }}
 {{- end }}
+
+{{- $mayReadFeatures := and .Values.draftModel.name (ne (toString .Values.draftModel.kind) "ordinary") }}
+{{- $colocated := and .Values.draftModel.name (not (include "foredraft.hasDrafters" .)) }}
 
 {{- range $component, $pool := $pools }}
 {{- $id := list $ $component }}
@@ -68,11 +71,13 @@ spec:
   template:
     {{- $parts := list (dict "root" $ "component" $component "values" $pool) }}
     {{- if eq $component "drafter" }}
-    {{- $args := list "foredraft" "drafter" $.Values.draftModel.name }}
-    {{- with $.Values.draftModel.revision }}{{ $args = append $args (print "--revision=" .) }}{{ end }}
-    {{- $parts = concat $parts (list (dict "args" $args) (include "foredraft.serving" (list $ 50071 0) | fromYaml)) }}
+    {{- $parts = append $parts (include "foredraft.namedModel" (list $ "draftModel" (list "foredraft" "drafter") "--revision") | fromYaml) }}
+    {{- if $mayReadFeatures }}
+    {{- $parts = append $parts (include "foredraft.namedModel" (list $ "model" (list "--target") "--target-revision") | fromYaml) }}
+    {{- end }}
+    {{- $parts = append $parts (include "foredraft.serving" (list $ 50071 0) | fromYaml) }}
     {{- else }}
-    {{- $flags := list (print "--tp=" (int $pool.tensorParallel)) }}
+    {{- $flags := prepend (include "foredraft.memoryFlags" $ | fromJsonArray) (print "--tp=" (int $pool.tensorParallel)) }}
     {{- /* At a change of model, the last old verifier must outlast the old routers' last new request. */}}
     {{- $linger := add (include "foredraft.routerLinger" $) 8 }}
     {{- if eq $component "prefill" }}{{ $flags = append $flags "--prefill-only" }}{{ $linger = 0 }}{{ end }}
@@ -81,6 +86,11 @@ spec:
       (include "foredraft.servedModel" $ | fromYaml)
       (dict "args" $flags)
       (include "foredraft.serving" (list $ 50061 $linger) | fromYaml)) }}
+    {{- if and $colocated (eq $component "verifier") }}
+    {{- $parts = append $parts (include "foredraft.namedModel" (list $ "draftModel" (list "--draft") "--draft-revision") | fromYaml) }}
+    {{- else if $mayReadFeatures }}
+    {{- $parts = append $parts (include "foredraft.namedModel" (list $ "draftModel" (list "--features-for") "--features-revision") | fromYaml) }}
+    {{- end }}
     {{- end }}
     {{- include "foredraft.podOf" (concat $parts (list
       (include "foredraft.modelFiles" $ | fromYaml)

@@ -21,11 +21,16 @@ metadata: {{- include "foredraft.metadata" (append $id "commits") | nindent 2 }}
 {{- $name := print .Release.Name "-commits" }}
 {{- $args = append $args (print "--config-map=" $name) }}
 {{- with .Values.model.revision }}{{ $args = append $args (print "--revision=" .) }}{{ end }}
+{{- if include "foredraft.isPinned" .Values.draftModel }}
+{{- $key := include "foredraft.commitKey" (list . .Values.draftModel) }}
+{{- $args = concat $args (list (print "--draft=" .Values.draftModel.name) (print "--draft-key=" $key)) }}
+{{- with .Values.draftModel.revision }}{{ $args = append $args (print "--draft-revision=" .) }}{{ end }}
+{{- end }}
 {{- $rules = append $rules (merge (dict "resources" (list "configmaps") "resourceNames" (list $name)) $rule) }}
 {{- end }}
 {{- if $args }}
 {{- $command := list "foredraft" "prepare" .Values.model.name
-  (print "--namespace=" .Release.Namespace) (print "--deployment=" (include "foredraft.deployment" .)) }}
+  (print "--namespace=" .Release.Namespace) (print "--deployment=" (include "foredraft.commitKey" (list . .Values.model))) }}
 {{- $values := pick .Values.router "nodeSelector" "tolerations" "podAnnotations" "podLabels" "env" "volumes" "volumeMounts" "resources" }}
 {{- $pod := include "foredraft.podOf" (list
   (dict "root" . "component" "prepare" "values" $values "account" true "args" (concat $command $args))

@@ -5,8 +5,10 @@ import subprocess
 from importlib.metadata import version
 
 import pytest
+import typer
 import yaml
 
+from foredraft_cli.main import app
 from support.control_plane import CHART, bare_environment
 from support.health import is_serving
 from support.processes import Role, wait_until
@@ -58,6 +60,11 @@ def container_of(objects, name):
 
 def flags_of(container):
     return dict(one.split("=", 1) for one in container["args"] if "=" in one)
+
+
+def parse(arguments):
+    _, name, *rest = arguments
+    return typer.main.get_command(app).commands[name].make_context(name, rest).params
 
 
 def define(plane, custom):
@@ -112,6 +119,9 @@ def test_an_example_passes_lint_and_a_dry_run_at_the_restricted_level(
         (f"{MODEL},autoscaling.mode=hpa", "autoscaling/mode"),
         (f"{MODEL},autoscaling.mode=keda", "autoscaling.prometheusUrl"),
         (f"{MODEL},redis.url=redis://a,redis.urlSecret=b", "not both"),
+        (f"{MODEL},model.weights=int4", "model/weights"),
+        (f"{MODEL},model.kvStatistics=/models/s", "model.kvStatistics needs model.kvBudget"),
+        (f"{MODEL},draftModel.placement=colocated", "needs draftModel.name"),
         ("model.name=/models/a,model.revision=main", "model.name is a folder"),
     ],
 )
@@ -146,6 +156,72 @@ def test_with_a_commit_and_secrets_of_ones_own_nothing_is_left_to_prepare(render
     for pod in pods_of(objects):
         assert pod["spec"]["imagePullSecrets"] == [{"name": "registry"}]
         assert pod["spec"]["containers"][0]["image"] == f"foredraft@{digest}"
+
+
+def models_named(objects, name):
+    """A role's models, as its command reads them once the Job has pinned each to `NAME@REVISION`."""
+    (job,) = (one for (kind, _), one in objects.items() if kind == "Job")
+    asked = parse(pod_of(job)["spec"]["containers"][0]["args"])
+    pins = {
+        asked["deployment"]: f"{asked['model']}@{asked['revision']}",
+        asked["draft_key"]: f"{asked['draft']}@{asked['draft_revision']}",
+    }
+    container = container_of(objects, name)
+    entries = {one["name"]: one.get("valueFrom", {}).get("configMapKeyRef") for one in container["env"]}
+    commits = {f"$({variable})": pins[entry["key"]] for variable, entry in entries.items() if entry}
+    given = parse(container["args"])
+    revisions = {"model": "revision", "features_for": "features_revision"}
+    revisions |= {flag: f"{flag}_revision" for flag in ("draft", "target")}
+    return {
+        flag: (given[flag], commits.get(given[revision], given[revision]))
+        for flag, revision in revisions.items()
+        if given.get(flag)
+    }
+
+
+def test_every_pool_names_a_drafter_that_may_read_features_and_its_target_at_one_commit(render):
+    settings = (*EVERYTHING, "model.revision=v1", "draftModel.revision=v2")
+    large, small = ("acme/large", "acme/large@v1"), ("acme/small", "acme/small@v2")
+    remote, colocated = render(*settings), render(*settings, "draftModel.placement=colocated")
+    assert models_named(remote, "drafter") == {"model": small, "target": large}
+    for objects, name in ((remote, "verifier"), (remote, "prefill"), (colocated, "prefill")):
+        assert models_named(objects, name) == {"model": large, "features_for": small}
+    assert models_named(colocated, "verifier") == {"model": large, "draft": small}
+    assert ("Deployment", "drafter") not in colocated
+    assert "drafter" not in str(container_of(colocated, "autoscaler")["args"])
+
+
+def test_a_change_of_an_ordinary_draft_model_restarts_only_drafters(render):
+    before = render(*EVERYTHING, "draftModel.kind=ordinary")
+    after = render(
+        *EVERYTHING, "draftModel.kind=ordinary", "draftModel.name=acme/other", "draftModel.revision=v2"
+    )
+    assert [key for key in before if before[key] != after.get(key)] == [("Deployment", "drafter")]
+    assert models_named(after, "drafter") == {"model": ("acme/other", "v2")}
+
+
+def test_a_setting_that_changes_the_text_makes_another_deployment_of_the_same_commit(render, tmp_path):
+    (statistics := tmp_path / "statistics").touch()
+    changes = {
+        "weights": ("model.weights=int8", "int8"),
+        "kv_cache_dtype": ("model.kvCacheDtype=int8", "int8"),
+        "kv_budget": ("model.kvBudget=2000000", 2_000_000),
+        "kv_statistics": (f"model.kvBudget=2000000,model.kvStatistics={statistics}", statistics),
+    }
+    default = render(*EVERYTHING)
+    # What earlier releases of the chart called it.
+    names = {"chat-a534dfb96608"}
+    assert {flags_of(container_of(default, "router"))["--deployment"]} == names
+    for flag, (setting, value) in changes.items():
+        objects = render(*EVERYTHING, setting)
+        router, *verifiers = (container_of(objects, name) for name in ("router", "verifier", "prefill"))
+        assert [parse(one["args"])[flag] for one in verifiers] == [value, value]
+        (name,) = {
+            flags_of(one)["--deployment"] for one in (router, *verifiers, container_of(objects, "drafter"))
+        }
+        names.add(name)
+        assert router["env"] == container_of(default, "router")["env"]
+    assert len(names) == 5
 
 
 def test_ranks_get_their_gpus_and_a_sized_shared_memory(render):
@@ -238,6 +314,8 @@ def test_only_the_releases_own_pods_reach_the_internal_ports(render):
     internal, clients = (objects["NetworkPolicy", name]["spec"] for name in ("internal", "clients"))
     ours, scrapers = internal["ingress"]
     assert "ports" not in ours
+    # A drafter pulls features from a verifier, and either may be the one to open the link.
+    assert {"verifier", "drafter"} <= set(ours["from"][0]["podSelector"]["matchExpressions"][0]["values"])
     assert [peer["podSelector"]["matchLabels"] for peer in ours["from"]] == [
         internal["podSelector"]["matchLabels"]
     ]
