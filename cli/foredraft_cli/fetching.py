@@ -7,6 +7,7 @@ from foredraft.errors import SetupError
 from foredraft.model_files import check_same_tokenizer, locate
 from foredraft_engine.config import ModelConfig
 from foredraft_engine.feature_spec import FeatureSpec, drafter_kind, read_feature_spec
+from foredraft_engine.kv_budget import KvBudget
 
 _EMBEDDING_AND_HEAD = ("model.embed_tokens.", "lm_head.")
 
@@ -40,20 +41,23 @@ class DrafterFiles:
     target: Path | None = None
 
 
-def fetch_for_verifier(model: Named, draft: Named | None, tp: int, *, runs_draft: bool) -> VerifierFiles:
+def fetch_for_verifier(
+    model: Named, draft: Named | None, tp: int, budget: KvBudget | None, *, runs_draft: bool
+) -> VerifierFiles:
     """Of a draft model that runs elsewhere, only one that reads features matters."""
     folder = model.small_files()
     config = ModelConfig.read(folder)
     config.check_ranks(tp)
-    if draft is None:
+    features = read_feature_spec(draft.small_files(), config) if draft else None
+    if budget:
+        budget.check(config, features=features is not None)
+    if not draft or not (features or runs_draft):
         return VerifierFiles(model.with_weights())
-    draft_folder = draft.small_files()
-    if not read_feature_spec(draft_folder, config):
-        if not runs_draft:
-            return VerifierFiles(model.with_weights())
-        ModelConfig.read(draft_folder)
-        check_same_tokenizer(folder, draft_folder)
+    if not features:
+        ModelConfig.read(draft.small_files())
+        check_same_tokenizer(folder, draft.small_files())
     draft_folder = draft.with_weights()
+    # Read again, since a branch may have moved meanwhile.
     features = read_feature_spec(draft_folder, config)
     return VerifierFiles(model.with_weights(), draft_folder if runs_draft else None, features)
 

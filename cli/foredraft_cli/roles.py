@@ -207,6 +207,7 @@ def verifier(
         Named(model, revision),
         Named(drafter, drafter_revision) if drafter else None,
         tp,
+        budget,
         runs_draft=bool(draft),
     )
     from foredraft_cli.loading import Compute

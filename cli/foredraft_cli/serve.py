@@ -92,7 +92,7 @@ def serve(
     if not draft and (draft_revision or draft_device):
         raise SetupError("--draft-revision and --draft-device need --draft")
     redis_settings(redis, secret_file, deployment)
-    flags.read_budget(kv_budget, kv_statistics)
+    budget = flags.read_budget(kv_budget, kv_statistics)
     remote = draft is not None and placement == Placement.remote
     if drafters and not remote:
         raise SetupError("--drafters needs --draft, with --placement remote")
@@ -123,7 +123,7 @@ def serve(
     uses_gpus = {demand.device, demand.draft_device} != {"cpu"}
     verifier_seats, drafter_seats = assign_gpus(visible_gpus() if uses_gpus else [], demand)
     files = fetch_for_verifier(
-        Named(model, revision), Named(draft, draft_revision) if draft else None, tp, runs_draft=True
+        Named(model, revision), Named(draft, draft_revision) if draft else None, tp, budget, runs_draft=True
     )
     folder, draft_folder = str(files.target), str(files.draft) if files.draft else None
 

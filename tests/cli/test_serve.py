@@ -8,6 +8,8 @@ import pytest
 
 from foredraft import Client
 from foredraft.rpc import Endpoint
+from foredraft_cli.fetching import Named, VerifierFiles, fetch_for_verifier
+from support.feature_drafters import change_config, save_drafter
 from support.processes import Cluster, Process, Role, is_alive, run, wait_until
 from support.tiny_models import save_model
 
@@ -91,6 +93,31 @@ def test_models_that_cannot_be_served_are_refused_by_cause(target, tmp_path):
     assert "cannot read the weights" in refusal("serve", other, *FREE_PORTS)
     (other / "config.json").write_text(json.dumps({"architectures": ["GPT2LMHeadModel"]}))
     assert "unsupported architecture GPT2LMHeadModel" in refusal("serve", other, *FREE_PORTS)
+
+
+def test_a_drafter_that_reads_features_is_checked_before_any_weights_are_needed(target, tmp_path):
+    drafter = save_drafter(tmp_path, target)
+    (drafter / "model.safetensors").unlink()
+    assert "name that model with --target" in refusal("drafter", drafter, "--port=0")
+    assert "--kv-budget cannot be combined" in refusal(
+        "serve", target, "--draft", drafter, "--kv-budget=256", *FREE_PORTS
+    )
+    change_config(drafter, num_target_layers=36)
+    for command in (
+        ("serve", target, "--draft", drafter),
+        ("verifier", target, "--draft", drafter),
+        ("verifier", target, "--features-for", drafter),
+        ("drafter", drafter, "--target", target),
+    ):
+        assert "num_target_layers" in refusal(*command, *FREE_PORTS)
+
+
+def test_a_verifier_needs_nothing_of_an_ordinary_draft_model_that_runs_elsewhere(target, tmp_path):
+    shutil.copy(target / "config.json", tmp_path)
+    files = fetch_for_verifier(
+        Named(str(target), None), Named(str(tmp_path), None), 1, None, runs_draft=False
+    )
+    assert files == VerifierFiles(target, draft=None, features=None)
 
 
 @pytest.mark.parametrize(

@@ -101,9 +101,10 @@ class Rig:
         halves=None,
         max_outputs=None,
         budget=None,
+        features=None,
         **backend,
     ):
-        self.runner = RecordingRunner(folder, CpuBackend(**backend), blocks, budget=budget)
+        self.runner = RecordingRunner(folder, CpuBackend(**backend), blocks, budget=budget, features=features)
         self.grammars, self.metrics = Grammars(folder), VerifierMetrics()
         vocab_size = self.runner.config.vocab_size
         speculator = Speculator(

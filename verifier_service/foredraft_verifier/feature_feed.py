@@ -84,8 +84,8 @@ class FeatureFeed:
         return ready, behind
 
     def is_nearly_ready(self, request: DraftRequest) -> bool:
-        """Whether only one receipt is missing."""
-        return request.id in self._under_way and self._lacking(request) <= self._step_tokens
+        """Whether a run is under way, and one more would be the last."""
+        return request.id in self._under_way and self._lacking(request) <= self._run_tokens
 
     def with_asking(self, request: DraftRequest) -> FeatureRun | None:
         """Takes a request that `split` has just found ready."""

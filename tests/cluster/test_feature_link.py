@@ -1,0 +1,165 @@
+"""Features on their way to a drafter that is frozen, short of room, out of reach or the wrong one."""
+
+import threading
+import time
+
+import grpc
+import pytest
+
+from foredraft.errors import from_rpc_error
+from foredraft.model_files import tokenizer_hash
+from foredraft.rpc import VERSIONS
+from foredraft_engine.feature_wire import FEATURE_MISMATCH
+from foredraft_proto.internal import drafter_pb2, drafter_pb2_grpc
+from foredraft_verifier import feature_feed
+from foredraft_verifier.controller import FixedController
+from support.feature_drafters import save_drafter
+from support.feature_pods import Pair
+from support.processes import wait_until
+from support.rig import Rig, draft_model, random_tokens
+from support.tiny_models import save_model
+
+SETTINGS = {"max_tokens": 20, "temperature": 0, "ignore_eos": True}
+
+
+@pytest.fixture(scope="module")
+def pair(target, tmp_path_factory):
+    return Pair(target, save_drafter(tmp_path_factory.mktemp("dflash"), target))
+
+
+def times_taken_in(drafter):
+    return {len(bits) for bits in drafter.seen.values()}
+
+
+def converse(pair, address, terms, *messages):
+    """Returns the error that ends the stream."""
+    greeting = drafter_pb2.Greeting(
+        versions=VERSIONS, tokenizer_hash=tokenizer_hash(pair.target), features=terms
+    )
+    ended = threading.Event()
+
+    def talk():
+        yield from (drafter_pb2.DraftRequest(greeting=greeting), *messages)
+        ended.wait(10)
+
+    with grpc.insecure_channel(address) as channel, pytest.raises(grpc.RpcError) as end:
+        list(drafter_pb2_grpc.DrafterServiceStub(channel).Draft(talk(), timeout=30))
+    ended.set()
+    return from_rpc_error(end.value)
+
+
+def test_a_verifier_with_other_features_is_refused_by_name(servers, pair, tmp_path, caplog, plain):
+    drafter, tuned = pair.serve_drafter(servers), save_model(tmp_path / "tuned", noise=0.02)
+    others = {
+        "another drafter's fc": Pair(pair.target, save_drafter(tmp_path / "fc", pair.target, seed=1)),
+        "taps the layers": Pair(
+            pair.target, save_drafter(tmp_path / "taps", pair.target, target_layer_ids=[1])
+        ),
+        "another target": Pair(tuned, pair.drafter),
+    }
+    for cause, terms in {"keeps none": None, **{cause: one.terms for cause, one in others.items()}}.items():
+        error = converse(pair, drafter.address, terms)
+        assert error.reason == FEATURE_MISMATCH and cause in str(error)
+
+    caplog.clear()
+    rig = others["another drafter's fc"].rig()
+    result = rig.generate([5, 6], 100, drafter=drafter.address)
+    assert (result.tokens, result.drafted) == (plain([5, 6], 100), 0)
+    assert [one.name for one in caplog.records if "fc weights" in one.getMessage()] == [
+        "foredraft_drafter.server",
+        "foredraft_verifier.remote_proposer",
+    ]
+
+
+def test_an_ordinary_drafter_serves_a_verifier_that_keeps_features_and_is_sent_none(servers, pair):
+    rig = pair.rig()
+    rig.runner.read_features = lambda *_: pytest.fail("features were read")
+    assert (
+        rig.generate(random_tokens(100), 40, drafter=servers.drafter(draft_model(pair.target))).accepted > 20
+    )
+
+
+@pytest.mark.parametrize(
+    ("run", "batch_id", "cause"),
+    [
+        ({"count": 2, "data": bytes(255)}, 0, "255 bytes for 2 features"),
+        ({"count": 2}, 1, "0 bytes for 2 features"),
+        ({"start": 599, "count": 2, "data": bytes(256)}, 0, "from token 599 of 600"),
+        ({"count": 513, "parcel": b"key"}, 0, "the limit is 512"),
+        ({"count": 2**32 - 1, "parcel": b"key"}, 0, "the limit is 512"),
+        ({"count": 2, "parcel": b"key"}, 1, "cannot wait for a parcel"),
+    ],
+)
+def test_a_run_of_the_wrong_size_ends_its_own_stream_only(servers, pair, run, batch_id, cause):
+    drafter, rig = pair.serve_drafter(servers), pair.rig()
+    start = {
+        "prompt_length": 600,
+        "rules": rig.submit([5], 9, drafter=drafter.address).request.transcript.rules.to_proto(),
+    }
+    update = {"session_id": 1, "new_token_ids": [5] * 600, "start": start, "features": run}
+    message = drafter_pb2.DraftRequest(batch_id=batch_id, updates=[update])
+    assert cause in str(converse(pair, drafter.address, pair.terms, message))
+    assert rig.generate([5, 6], 9, drafter=drafter.address).drafted > 9
+
+
+def test_without_a_link_features_go_over_grpc(servers, pair, caplog):
+    drafter, verifier = pair.serve_drafter(servers), pair.serve_verifier(servers)
+    # It is in service, and has none of the parcels.
+    verifier.parcels.address = drafter.address
+    client = servers.router(pair.target, [verifier.address], [drafter.address])
+    for seed in range(2):
+        assert client.generate(random_tokens(300, seed), **SETTINGS).speculation.drafted > 40
+    assert verifier.count("kv_bytes_total", tier="features") == 0
+    assert times_taken_in(drafter) == {1} and not verifier.parcels._waiting
+
+
+def test_a_context_that_was_dropped_is_sent_again_from_the_blocks(servers, pair):
+    drafter, verifier = pair.serve_drafter(servers), pair.serve_verifier(servers)
+    propose, calls = drafter.propose_batches, []
+
+    def forgetful(batches):
+        calls.append(batches)
+        if len(calls) == 5:
+            drafter.release(batches[0].requests[0].id)
+        return propose(batches)
+
+    drafter.propose_batches = forgetful
+    client = servers.router(pair.target, [verifier.address], [drafter.address])
+    answer = client.generate(random_tokens(200), **SETTINGS)
+    assert times_taken_in(drafter) == {1, 2} and verifier.count("prefill_tokens_total") == 200
+    # All but the step of the loss, and the last three, which have less room.
+    assert answer.speculation.drafted >= 3 * (answer.speculation.steps - 5)
+
+
+def test_a_drafter_without_room_is_not_flooded(servers, pair, plain):
+    drafter, rig = pair.serve_drafter(servers, cache_tokens=64), pair.rig()
+    reads, read = [], rig.runner.read_features
+    rig.runner.read_features = lambda *span: reads.append(span) or read(*span)
+    started, prompt = time.monotonic(), random_tokens(200)
+    assert rig.generate(prompt, 300, drafter=drafter.address).tokens == plain(prompt, 300)
+    assert 2 <= len(reads) <= 3 + (time.monotonic() - started) / 0.1 and len(reads) < 12
+    assert rig.generate([5, 6], 20, drafter=drafter.address).drafted > 40
+
+
+def test_a_frozen_drafter_costs_one_wait_and_bounded_memory_and_catches_up(servers, pair, monkeypatch):
+    class Patient(FixedController):
+        _WAIT_SECONDS = 0.3
+
+    bound = 500 * pair.spec.bytes_per_token
+    monkeypatch.setattr(feature_feed, "MAX_BYTES_UNDER_WAY", bound)
+    drafter, thaw = pair.serve_drafter(servers), threading.Event()
+    rig = pair.rig(controller=Patient(3))
+    assert rig.generate([5, 6], 9, drafter=drafter.address).drafted
+    read_ahead, sizes, read = drafter.read_ahead, [], rig.runner.read_features
+    drafter.read_ahead = lambda requests: thaw.wait(60) and read_ahead(requests)
+    rig.runner.read_features = lambda *span: sizes.append(span[2] - span[1]) or read(*span)
+    results = [rig.submit(random_tokens(200, seed), 60, drafter=drafter.address) for seed in range(5)]
+    for _ in range(30):
+        rig.verifier.step()
+    waited = rig.metrics.load.totals.draft_wait_seconds
+    thaw.set()
+    assert not any(one.drafted for one in results) and waited < 3 * Patient._WAIT_SECONDS
+    assert 200 <= sum(sizes) <= 500 + 65
+    wait_until(lambda: rig.verifier.step() and all(one.drafted for one in results))
+    rig.finish()
+    assert results[0].tokens == Rig(pair.target, k=0).generate(random_tokens(200, 0), 60).tokens
