@@ -62,8 +62,10 @@ def test_an_8_bit_cache_stays_close_and_gives_keys_in_the_models_basis(tmp_path,
     assert ours.block_bytes * (1.8 if head_dim == 64 else 1) < theirs.block_bytes
 
 
-def test_8_bit_pages_and_slots_move_with_their_scales(tmp_path):
-    model = attention_layer(CpuBackend(kv_int8=True), tmp_path)
+@pytest.mark.parametrize("shape", [{}, {"family": "mistral", "sliding_window": 19}])
+@pytest.mark.parametrize("path", kernel_paths())
+def test_a_trees_path_equals_a_chain_over_8_bit_pages_and_slots_that_moved(tmp_path, path, shape):
+    model = attention_layer(CpuBackend(path, kv_int8=True), tmp_path, **shape)
     tree = model.run([Segment([7, 8, 9], PAGES, 40, 40, 1, [-1, -1, 1])]).clone()
     model.write_blocks([7, 0, 5], model.read_blocks(PAGES))
     model.copy_slot(5 * 16 + 9, 5 * 16 + 8)

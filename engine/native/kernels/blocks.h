@@ -10,7 +10,7 @@ namespace {
 
 // A tile keeps kTileRows * kTileVectors sums in registers.
 constexpr int kTileVectors = 2;
-constexpr int kTileRows = kRegisters == 32 ? 14 : 5;
+constexpr int kTileRows = kRegisters == 32 ? 14 : kLanes == 8 ? 6 : 5;
 constexpr int kTileColumns = kTileVectors * kLanes;
 constexpr int kSlices = kPanel / kTileColumns;
 

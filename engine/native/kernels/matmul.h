@@ -45,9 +45,9 @@ void pack(Format format, const float* in, int rows, int depth, int span, float* 
 
 template <int kRows>
 INLINE void multiply_word(const uint32_t* weights, const float* packed, int word, Floats (&sums)[kRows][kTileVectors]) {
+#if defined(__AVX512BF16__)
   Words words[kTileVectors];
   UNROLL for (int v = 0; v < kTileVectors; ++v) words[v] = load<Words>(weights + v * kLanes);
-#if defined(__AVX512BF16__)
   UNROLL for (int row = 0; row < kRows; ++row) {
     const Words pair = load<uint32_t>(packed + row * kChunk / 2 + word) + Words{};
     UNROLL for (int v = 0; v < kTileVectors; ++v) {
@@ -57,12 +57,13 @@ INLINE void multiply_word(const uint32_t* weights, const float* packed, int word
 #else
   UNROLL for (int input = 0; input < 2; ++input) {
     Floats columns[kTileVectors];
-    UNROLL for (int v = 0; v < kTileVectors; ++v) columns[v] = input ? high_half(words[v]) : low_half(words[v]);
+    UNROLL for (int v = 0; v < kTileVectors; ++v) {
+      const Words words = load<Words>(weights + v * kLanes);
+      columns[v] = input ? high_half(words) : low_half(words);
+    }
     UNROLL for (int row = 0; row < kRows; ++row) {
       const Floats activation = splat(packed[row * kChunk + word * 2 + input]);
-      UNROLL for (int v = 0; v < kTileVectors; ++v) {
-        sums[row][v] = multiply_add(columns[v], activation, sums[row][v]);
-      }
+      UNROLL for (int v = 0; v < kTileVectors; ++v) add_product(sums[row][v], columns[v], activation);
     }
   }
 #endif

@@ -111,7 +111,7 @@ INLINE void add_word(const uint32_t* weights, const float* packed, int word, con
     }
     UNROLL for (int row = 0; row < kRows; ++row) {
       const Floats activation = splat(packed[row * kChunk + word * kInputs + input]);
-      UNROLL for (int v = 0; v < kTileVectors; ++v) sums[row][v] = multiply_add(columns[v], activation, sums[row][v]);
+      UNROLL for (int v = 0; v < kTileVectors; ++v) add_product(sums[row][v], columns[v], activation);
     }
     keep_order();
   }

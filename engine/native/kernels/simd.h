@@ -66,6 +66,15 @@ INLINE Floats multiply_add(Floats a, Floats b, Floats c) {
 #endif
 }
 
+// sum += a * b. A tile on AVX2 needs every register, and the compiler would copy sums about and spill them.
+INLINE void add_product(Floats& sum, Floats a, Floats b) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  asm volatile("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b) : "memory");
+#else
+  sum = multiply_add(a, b, sum);
+#endif
+}
+
 INLINE bool any(Ints mask) {
 #if defined(__AVX512F__)
   return _mm512_movepi32_mask(__m512i(mask));
