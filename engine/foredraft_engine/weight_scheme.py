@@ -39,9 +39,9 @@ class WeightScheme:
     floats: tuple[str, ...] = ()
 
     def matrix_bytes(self, outputs: int, inputs: int) -> int:
-        """An estimate of what a back end holds, with a float32 for each scale and each zero point."""
+        """About what a back end holds, with a float32 for each scale and a byte for each zero point."""
         groups = math.ceil(inputs / (self.group or inputs))
-        return outputs * (inputs + 4 * groups if self.layout == "fp8" else inputs // 2 + 8 * groups)
+        return outputs * (inputs + 4 * groups if self.layout == "fp8" else inputs // 2 + 5 * groups)
 
     def group_within(self, columns: range) -> int | None:
         """The group of a matrix made of these inputs, or None if they cut the groups too finely.

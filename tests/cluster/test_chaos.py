@@ -12,7 +12,10 @@ import psutil
 import pytest
 
 from foredraft import Client, ForedraftError
+from support.budgets import calibrated_budget
+from support.metrics import scrape
 from support.processes import COMMAND, Role, wait_until
+from support.quantised_models import save_quantised
 from support.rig import random_tokens
 
 # Longer than a router waits for an answer, and than ranks wait for each other.
@@ -45,13 +48,13 @@ main()
 
 
 class Fleet:
-    def __init__(self, stack, model, redis, tp, generator):
+    def __init__(self, stack, model, redis, flags, generator):
         self._stack, self._model, self._redis, self._generator = stack, model, redis, generator
         pod = ("--port=0", "--threads=1")
         self._flags = {
             "router": ("--port=0", "--http-port=0"),
             # A small pool, so that blocks are evicted and requests preempted too.
-            "verifier": (*pod, f"--tp={tp}", "--draft-tokens=3", "--kv-cache-tokens=6000"),
+            "verifier": (*pod, *flags, "--draft-tokens=3", "--kv-cache-tokens=6000"),
             "drafter": pod,
         }
         self.everyone = []
@@ -143,16 +146,12 @@ def clients_of(fleet):
         yield one, other
 
 
-@pytest.mark.timeout(1500)
-@pytest.mark.parametrize(
-    ("rounds", "count", "tp"),
-    [pytest.param(SHORT, 120, 1, id="short"), pytest.param(LONG, 1000, 2, id="long", marks=pytest.mark.full)],
-)
-def test_no_answer_is_lost_or_changed(target, redis, rounds, count, tp):
+def run_chaos(model, redis, rounds, count, *flags):
+    """The `flags` are the verifiers'. Returns the compactions that the surviving ones made."""
     generator = random.Random(4)
     requests, rounds, answers = make_requests(count, generator), generator.sample(rounds, len(rounds)), {}
     with ExitStack() as stack, ThreadPoolExecutor(64) as load, ThreadPoolExecutor(4) as harms:
-        fleet = Fleet(stack, target, redis, tp, generator)
+        fleet = Fleet(stack, model, redis, flags, generator)
         fleet.wait_until_whole()
         with clients_of(fleet) as (client, _):
             calm = list(
@@ -202,3 +201,31 @@ def test_no_answer_is_lost_or_changed(target, redis, rounds, count, tp):
         assert sum(one.speculation.accepted for one in results) > 0.3 * tokens
         assert sum(one.usage.cached_tokens > 0 for one in results) > count / 2
         assert not any("Traceback" in process.output for process in fleet.everyone)
+        return sum(scrape(f"{one.url}/metrics")("compactions_total") for one in fleet.roles["verifier"])
+
+
+@pytest.mark.timeout(1500)
+@pytest.mark.parametrize(
+    ("rounds", "count", "tp"),
+    [pytest.param(SHORT, 120, 1, id="short"), pytest.param(LONG, 1000, 2, id="long", marks=pytest.mark.full)],
+)
+def test_no_answer_is_lost_or_changed(target, redis, rounds, count, tp):
+    run_chaos(target, redis, rounds, count, f"--tp={tp}")
+
+
+@pytest.mark.full
+@pytest.mark.timeout(1500)
+def test_nor_with_int4_and_int8_weights_and_an_8_bit_cache(redis, tmp_path):
+    # Its tables and one other matrix are floats, which `--weights` takes.
+    model, _ = save_quantised(tmp_path, "awq")
+    run_chaos(model, redis, SHORT, 120, "--weights=int8", "--kv-cache-dtype=int8")
+
+
+@pytest.mark.full
+@pytest.mark.timeout(1500)
+def test_nor_with_fp8_weights_under_a_kv_budget(redis, tmp_path):
+    model, _ = save_quantised(tmp_path, "fp8 block")
+    # Most requests pass the first compaction, at 224 tokens.
+    budget = calibrated_budget(model, tmp_path / "statistics.safetensors", 96)
+    flags = (f"--kv-budget={budget.tokens}", f"--kv-statistics={budget.statistics}")
+    assert run_chaos(model, redis, SHORT, 120, *flags) > 0

@@ -25,6 +25,7 @@ from support.processes import run
 from support.quantised_models import FORMATS, compressed_tensors, save_quantised
 from support.rig import Rig, draft_model, random_tokens
 from support.shards import Shards
+from support.tiny_models import save_model
 
 TOKENS = [0, 258, *random_tokens(40)]
 FASTEST = kernel_paths()[0]
@@ -84,8 +85,9 @@ def test_int8_leaves_published_matrices_alone_and_takes_the_rest(tmp_path):
     assert 0 < error(int8.table("lm_head").weight, plain.table("lm_head").weight) < 0.01
 
 
-@pytest.mark.parametrize("backend", ["reference"])
-def test_each_setting_costs_a_little_and_has_its_own_fingerprint(target, backend):
+@pytest.mark.parametrize("backend", ["reference", "cpu"])
+def test_each_setting_costs_a_little_and_has_its_own_fingerprint(tmp_path, backend):
+    target = save_model(tmp_path, head_dim=64)
     settings = [{}, {"int8": True}, {"kv_int8": True}, {"int8": True, "kv_int8": True}]
     plain, *others = (
         Runner(target, factory.create_backend(BackendChoice(backend, **one)), 8) for one in settings

@@ -11,6 +11,8 @@ from foredraft_drafter.lookup import LookupProposer
 from foredraft_engine.backends.cpu.backend import kernel_paths
 from foredraft_engine.step import Segment
 from foredraft_verifier.controller import AdaptiveController
+from support.budgets import calibrated_budget
+from support.quantised_models import FORMATS, save_quantised
 from support.rig import (
     MEMORY_BOUND,
     Rig,
@@ -23,8 +25,8 @@ from support.rig import (
 from support.tiny_models import save_model
 
 
-def random_requests(generator):
-    shared = random_tokens(generator.choice([16, 21, 32]), generator.random())
+def random_requests(generator, longer_by=0):
+    shared = random_tokens(longer_by + generator.choice([16, 21, 32]), generator.random())
     requests = []
     for number in range(4):
         # A small alphabet, so that answers repeat themselves and lookup has something to find.
@@ -55,14 +57,15 @@ def assert_identical(rig, result, plain_rig, plain):
         assert len(rig.runner.logits[key]) == 1
 
 
-@pytest.mark.parametrize("proposer", ["off", "lookup", "model", "model and lookup", "hostile"])
-@pytest.mark.parametrize("seed", range(20))
-def test_no_way_of_running_changes_a_bit(target, draft, proposer, seed):
-    generator = random.Random(seed)
-    path, requests = kernel_paths()[seed % len(kernel_paths())], random_requests(generator)
-    plain_rig = Rig(target, path=path, k=0)
+def assert_no_bit_changes(target, draft, proposer, seed, **setting):
+    generator, budget = random.Random(seed), setting.get("budget")
+    # Under a budget, the first compaction falls inside some prompts and inside the others' answers.
+    longer_by = budget.limit - 40 if budget else 0
+    path, requests = kernel_paths()[seed % len(kernel_paths())], random_requests(generator, longer_by)
+    plain_rig = Rig(target, path=path, k=0, **setting)
     plain = [plain_rig.generate(p, 50, scope=bytes(at), **rules) for at, (p, rules) in enumerate(requests)]
     assert sum(one.drafted + one.steps[0].cached_tokens for one in plain) == 0
+    assert all(bool(one.request.evicted) == bool(budget) for one in plain)
 
     model = None
     if "model" in proposer:
@@ -80,19 +83,55 @@ def test_no_way_of_running_changes_a_bit(target, draft, proposer, seed):
         k=generator.choice([1, 4, 7, 20]),
         controller=AdaptiveController(SteadyCosts(MEMORY_BOUND)) if seed % 3 == 0 else None,
         step_tokens=generator.choice([7, 16, 33, 256]),
-        blocks=11 if pressed else 256,
+        blocks=(13 if budget else 11) if pressed else 256,
+        **setting,
     )
     batched = [rig.submit(prompt, 50, **rules) for prompt, rules in requests]
     rig.finish()
     assert bool(rig.scheduler.preemptions) == pressed
     alone_and_warm = [rig.generate(prompt, 50, **rules) for prompt, rules in requests]
-    assert all(one.steps[0].cached_tokens >= 16 for one in alone_and_warm)
+    # Compacted requests let go of the prefix, so a small pool may lose it.
+    assert (budget and pressed) or all(one.steps[0].cached_tokens >= 16 for one in alone_and_warm)
 
     for results in (batched, alone_and_warm):
         for result, expected in zip(results, plain, strict=True):
             assert_identical(rig, result, plain_rig, expected)
         accepted = sum(result.accepted for result in results)
-        assert accepted == 0 if proposer == "off" else accepted >= (40 if "model" in proposer else 8)
+        # A draft model sees the tokens that the target has evicted, so it agrees less often.
+        least = 40 if "model" in proposer and not budget else 8
+        assert accepted == 0 if proposer == "off" else accepted >= least
+
+
+@pytest.mark.parametrize("proposer", ["off", "lookup", "model", "model and lookup", "hostile"])
+@pytest.mark.parametrize("seed", range(20))
+def test_no_way_of_running_changes_a_bit(target, draft, proposer, seed):
+    assert_no_bit_changes(target, draft, proposer, seed)
+
+
+@pytest.fixture(scope="module", params=["int8", "awq", "fp8 block", "kv_int8", "budget", "all"])
+def lossy(request, target, tmp_path_factory):
+    """A model, and the settings of a feature that changes its text."""
+    feature, scratch = request.param, tmp_path_factory.mktemp("lossy")
+    published = "w4a16" if feature == "all" else feature
+    folder = save_quantised(scratch, published)[0] if published in FORMATS else target
+    setting = {name: True for name in ("int8", "kv_int8") if feature in (name, "all")}
+    if feature in ("budget", "all"):
+        setting["budget"] = calibrated_budget(folder, scratch / "statistics.safetensors")
+    return folder, setting
+
+
+@pytest.mark.parametrize(
+    ("proposer", "seed"),
+    [
+        ("model and lookup", 0),
+        ("hostile", 1),
+        pytest.param("hostile", 4, marks=pytest.mark.full),
+        pytest.param("model and lookup", 3, marks=pytest.mark.full),
+    ],
+)
+def test_nor_with_quantised_weights_or_keys_or_under_a_budget(lossy, proposer, seed):
+    folder, setting = lossy
+    assert_no_bit_changes(folder, folder, proposer, seed, **setting)
 
 
 @pytest.mark.parametrize("k", [1, 4, 7])

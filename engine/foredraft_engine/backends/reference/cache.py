@@ -25,7 +25,7 @@ class Cache:
             return heads.bfloat16().view(torch.uint8)
         rows = quantise_int8(heads.flatten(0, -2))
         stored = torch.cat([rows.values.view(torch.uint8), rows.scales.view(torch.uint8)], dim=1)
-        return stored.unflatten(0, heads.shape[:-1])
+        return stored.view(*heads.shape[:-1], -1)
 
     def decode(self, stored: torch.Tensor) -> torch.Tensor:
         """Returns float32."""
