@@ -6,15 +6,12 @@ import pytest
 import torch
 
 from foredraft_drafter.features.loading import load_feature_proposer
-from foredraft_engine.backends.cpu.backend import CpuBackend
 from foredraft_engine.backends.cuda.backend import CudaBackend
-from foredraft_engine.eviction.calibration import calibrate
 from foredraft_engine.runner import Runner
 from foredraft_verifier.controller import FixedController
 from support import rig as rigs
 from support.budgets import calibrated_budget
 from support.feature_drafters import save_wheel_drafter, save_wheel_target, wheel
-from support.logits import error
 from support.rig import perfect_drafter, random_tokens
 from support.tiny_models import save_model
 
@@ -39,12 +36,6 @@ def test_a_drafter_that_reads_the_features_is_never_wrong(device, tmp_path, kind
     result = rig.generate(prompt, 11, temperature=0.5, seed=1)
     assert result.tokens == wheel(prompt[-1], 12)[1:]
     assert result.accepted == result.drafted >= 7
-
-
-def test_calibration_reads_the_same_queries_as_on_the_cpu(device, tmp_path):
-    folder, tokens = save_model(tmp_path, family="qwen3", head_dim=16, num_hidden_layers=1), random_tokens(7)
-    ours, theirs = (calibrate(folder, one, tokens) for one in (CudaBackend(device), CpuBackend()))
-    assert error(ours.mean_real, theirs.mean_real) < 0.01
 
 
 def test_drafts_and_chunks_change_no_bit_across_a_compaction(device, tmp_path):

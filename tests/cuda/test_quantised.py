@@ -9,6 +9,7 @@ import torch
 from foredraft_engine.backends.cuda.backend import CudaBackend
 from foredraft_engine.backends.cuda.checks.compare import Inputs
 from foredraft_engine.backends.cuda.checks.quantised import random_weight
+from foredraft_engine.backends.cuda.kernels.basis import change_basis
 from foredraft_engine.backends.reference.backend import ReferenceBackend
 from foredraft_engine.runner import Runner
 from foredraft_engine.step import Segment
@@ -58,6 +59,27 @@ def test_a_group_that_the_kernel_cannot_follow_is_refused(device):
     weight = replace(random_weight(Inputs(device), "int4", 8, 96, 32), group=40)
     with pytest.raises(ValueError, match="cannot have groups of 40"):
         CudaBackend(device).matrix(weight)
+
+
+@pytest.mark.parametrize("dim", [18, 24, 64])
+def test_the_change_of_basis_keeps_dot_products_and_undoes_itself(dim):
+    matrix = change_basis(torch.eye(dim))
+    torch.testing.assert_close(matrix @ matrix.T, torch.eye(dim))
+    torch.testing.assert_close(change_basis(matrix), torch.eye(dim))
+
+
+def test_one_large_dimension_does_not_drown_the_rest_of_a_key(device, tmp_path):
+    def enlarge(model):
+        model.model.layers[0].self_attn.k_proj.bias[31::64] = 100
+
+    folder = save_model(tmp_path, family="qwen2", head_dim=64, num_hidden_layers=1, edit=enlarge)
+    keys = []
+    for backend in (CudaBackend(device, kv_int8=True), ReferenceBackend()):
+        runner = Runner(folder, backend, 1)
+        runner.forward([Segment([3, 4], [0], 0, 0, 0)])
+        keys.append(runner.executable.read_keys(0, [0], 2).cpu()[..., :31])
+    # With a step of 100 / 127, this would be 0.23.
+    assert (keys[0] - keys[1]).std() < 0.06
 
 
 def test_an_int8_cache_holds_more_and_stays_close(device, tmp_path):

@@ -6,6 +6,7 @@ import torch
 
 from foredraft_engine.backends.cuda.device import Device
 from foredraft_engine.backends.cuda.kernels import pages
+from foredraft_engine.backends.cuda.kernels.basis import change_basis
 from foredraft_engine.config import ModelConfig
 from foredraft_engine.step import slots_of
 from foredraft_kv import BLOCK_SIZE, blocks_for
@@ -16,6 +17,7 @@ class KvCache:
 
     With int8, `scales` has a float32 for each key and each value. They lie apart, which keeps the keys
     aligned for wide loads, and a block's bytes are its part of `layers` and then its part of `scales`.
+    The keys are then held in another basis.
     """
 
     def __init__(self, device: Device, config: ModelConfig, blocks: int, *, int8: bool) -> None:
@@ -57,7 +59,8 @@ class KvCache:
             self.flush_copies()
             stored = self.layers.select(1, slot)
             if self.scales is not None:
-                stored = stored * self.scales.select(1, slot).unsqueeze(3)
+                keys, values = (stored * self.scales.select(1, slot).unsqueeze(3)).unbind(2)
+                stored = torch.stack([change_basis(keys), values], dim=2)
             stored = self._queue.download(stored.to(torch.bfloat16, copy=True))
             wait = self._queue.fence()
         wait()
@@ -71,6 +74,7 @@ class KvCache:
             keys = self.layers.select(0, layer).select(2, 0).index_select(0, slots).float()
             if self.scales is not None:
                 keys *= self.scales.select(0, layer).narrow(2, 0, 1).index_select(0, slots)
+                keys = change_basis(keys)
         return keys.transpose(0, 1)
 
     def gather_slots(

@@ -14,6 +14,7 @@ from foredraft_engine.backends.cuda.checks.compare import (
 )
 from foredraft_engine.backends.cuda.kernels import layout, pages
 from foredraft_engine.backends.cuda.kernels.attention import attend, group_rows, part_shape
+from foredraft_engine.backends.cuda.kernels.basis import change_basis
 from foredraft_engine.backends.cuda.kernels.rope import rotate_and_store
 from foredraft_engine.backends.cuda.kernels.rowwise import take_rows
 from foredraft_engine.backends.cuda.plan import Limits, make_plan
@@ -172,6 +173,8 @@ def check_rope(inputs: Inputs, *, int8: bool = False) -> str:
                 part = torch.nn.functional.rms_norm(part, (dim,), norms[:2][kind].double(), norms[2])
             pairs = torch.complex(*part.chunk(2, -1)) * torch.polar(torch.full_like(angles, 1.25), angles)
             turned[kind] = torch.cat([pairs.real, pairs.imag], -1)
+        if int8:
+            turned = [change_basis(part) for part in turned]
         exact = torch.zeros_like(cache, dtype=torch.float64)
         exact[slots] = torch.stack([turned[1], values], 2)
         errors.append(require_close(f"a query of {dim}", queries[:count], turned[0], BFLOAT16_ERROR))

@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 
 from foredraft_engine.backends.cuda.kernels.arithmetic import STRICT, to_bfloat16
+from foredraft_engine.backends.cuda.kernels.basis import change_halves, count_stages
 from foredraft_engine.backends.cuda.kernels.layout import HEADER, POSITION, RECORD, SLOT
 from foredraft_engine.backends.cuda.kernels.rowwise import load_sum
 
@@ -31,6 +32,7 @@ def _rotate_and_store(
     DIM: tl.constexpr,
     HEADS_EACH: tl.constexpr,
     BLOCK: tl.constexpr,
+    STAGES: tl.constexpr,
 ) -> None:
     row = tl.program_id(0).to(tl.int64)
     head = (tl.program_id(1) * HEADS_EACH + tl.arange(0, HEADS_EACH))[:, None]
@@ -51,10 +53,11 @@ def _rotate_and_store(
     record = plan + HEADER + row * RECORD
     angle = tl.load(record + POSITION).to(tl.float32) * tl.load(frequencies + pair, pair_exists, 0)
     cos, sin = tl.cos(angle) * scale, tl.sin(angle) * scale
-    wide_low = tl.where(is_value, raw_low, low * cos - high * sin)
-    new_low = to_bfloat16(wide_low)
-    wide_high = tl.where(is_value, raw_high, high * cos + low * sin)
-    new_high = to_bfloat16(wide_high)
+    low, high = low * cos - high * sin, high * cos + low * sin
+    if cache_scales is not None:
+        low, high = change_halves(low, high, STAGES)
+    wide_low, wide_high = tl.where(is_value, raw_low, low), tl.where(is_value, raw_high, high)
+    new_low, new_high = to_bfloat16(wide_low), to_bfloat16(wide_high)
 
     target = queries + (row * HEADS + head) * DIM + pair
     tl.store(target, new_low, exists & is_query)
@@ -94,7 +97,7 @@ def rotate_and_store(
     """Takes parts, and one layer's cache `[slot, kv head, 2, dim]`. Returns queries `[row, head, dim]`.
 
     `norms` has the weights for query heads, those for key heads, and epsilon. An int8 cache comes with its
-    float32 scales, `[slot, kv head, 2]`.
+    float32 scales, `[slot, kv head, 2]`, and then keys and queries change their basis.
     """
     parts, rows, width = qkv.shape
     _, kv_heads, _, dim = cache.shape
@@ -103,7 +106,7 @@ def rotate_and_store(
     query_norm, key_norm, epsilon = norms or (None, None, 0.0)
     _rotate_and_store[rows, triton.cdiv(width // dim, _HEADS_EACH)](
         *(qkv, plan, frequencies, query_norm, key_norm, queries, cache, cache_scales, parts, scale, epsilon),
-        *(heads, kv_heads, dim, _HEADS_EACH, triton.next_power_of_2(dim // 2)),
+        *(heads, kv_heads, dim, _HEADS_EACH, triton.next_power_of_2(dim // 2), count_stages(dim)),
         **STRICT,
     )
     return queries
