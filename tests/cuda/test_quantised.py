@@ -7,10 +7,11 @@ import pytest
 import torch
 
 from foredraft_engine.backends.cuda.backend import CudaBackend
+from foredraft_engine.backends.cuda.checks import quantised
 from foredraft_engine.backends.cuda.checks.compare import Inputs
-from foredraft_engine.backends.cuda.checks.quantised import random_weight
 from foredraft_engine.backends.cuda.kernels.basis import change_basis
 from foredraft_engine.backends.reference.backend import ReferenceBackend
+from foredraft_engine.quantised import Quantised
 from foredraft_engine.runner import Runner
 from foredraft_engine.step import Segment
 from support.logits import error
@@ -18,6 +19,10 @@ from support.rig import random_tokens
 from support.tiny_models import save_model
 
 PREFILL = [Segment(random_tokens(16), [1], 0, 0, 16)]
+
+
+def random_weight(*arguments):
+    return Quantised(*quantised.random_weight(*arguments))
 
 
 def test_each_setting_has_its_own_identity(device):

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from foredraft_engine.backends.cuda.kernels.matmul import Matrix
-from foredraft_engine.backends.cuda.kernels.packing import pack
+from foredraft_engine.backends.cuda.kernels.packing import Unpacked, pack
 from foredraft_engine.quantised import Quantised, Weight, quantise_int8
 
 # Quantising takes several float32 copies, which would be gigabytes for a whole head.
@@ -24,7 +24,8 @@ class Placer:
             weight = self._quantise(weight)
         bias = None if bias is None else self._place(bias, torch.float32)
         if isinstance(weight, Quantised):
-            packed, packing = pack(weight, self.where)
+            fields = Unpacked(weight.kind, weight.values, weight.scales, weight.group, weight.zeros)
+            packed, packing = pack(fields, self.where)
             return Matrix(packed, bias, packing=packing)
         return Matrix(self._place(weight, torch.bfloat16), bias)
 
@@ -32,12 +33,7 @@ class Placer:
         if _format(gate) != _format(up):
             # One product reads both, so they need a common format.
             gate, up = (one.dequantise() if isinstance(one, Quantised) else one for one in (gate, up))
-        first, second = self.matrix(gate), self.matrix(up)
-        both = Matrix.interleave(first.weight, second.weight)
-        if first.packing and second.packing:
-            scales = torch.stack([first.packing.scales, second.packing.scales], dim=2).flatten(1)
-            return replace(both, packing=replace(first.packing, scales=scales))
-        return both
+        return self.matrix(gate).gate(self.matrix(up))
 
     def _quantise(self, weight: torch.Tensor) -> Quantised:
         parts = [quantise_int8(part.to(self.where)) for part in torch.split(weight, _OUTPUTS_AT_ONCE)]

@@ -1,8 +1,6 @@
 """Checks the products and the embedding with weights of 8 and 4 bits."""
 
 from collections.abc import Iterator
-from dataclasses import replace
-from typing import Literal
 
 import torch
 
@@ -10,11 +8,8 @@ from foredraft_engine.backends.cuda.checks import layers
 from foredraft_engine.backends.cuda.checks.compare import Inputs, require_close
 from foredraft_engine.backends.cuda.kernels import layout
 from foredraft_engine.backends.cuda.kernels.matmul import Matrix
-from foredraft_engine.backends.cuda.kernels.packing import take_tokens
-from foredraft_engine.backends.cuda.weights import Placer
-from foredraft_engine.quantised import Quantised
+from foredraft_engine.backends.cuda.kernels.packing import Kind, Unpacked, pack, take_tokens
 
-Kind = Literal["int8", "fp8", "int4"]
 # The kind, outputs, inputs, group and use. Groups end inside tiles, and the last ones are short.
 _CASES: tuple[tuple[Kind, int, int, int, str], ...] = (
     ("int8", 38, 1101, 1101, "biased"),
@@ -32,35 +27,42 @@ _FULL_CASES: tuple[tuple[Kind, int, int, int, str], ...] = (
 _E4M3_NAN = 0x7F
 
 
-def random_weight(inputs: Inputs, kind: Kind, outputs: int, width: int, group: int) -> Quantised:
+def random_weight(inputs: Inputs, kind: Kind, outputs: int, width: int, group: int) -> Unpacked:
     """It uses every code but NaN, and keeps the size of the rows that it multiplies."""
     codes, groups = inputs.random_bytes(outputs, width), -(-width // group)
     # In 16 bits, as they are published.
     scales = ((inputs.random_bytes(outputs, groups) / 256 + 0.5) / width**0.5).bfloat16().float()
     if kind == "int4":
-        return Quantised(kind, codes % 16, scales / 8, group, inputs.random_bytes(outputs, groups) % 16)
+        return Unpacked(kind, codes % 16, scales / 8, group, inputs.random_bytes(outputs, groups) % 16)
     if kind == "int8":
-        return Quantised(kind, codes.view(torch.int8), scales / 64, group)
+        return Unpacked(kind, codes.view(torch.int8), scales / 64, group)
     codes[codes % 128 == _E4M3_NAN] = 0
-    return Quantised(kind, codes.view(torch.float8_e4m3fn), scales / 128, group)
+    return Unpacked(kind, codes.view(torch.float8_e4m3fn), scales / 128, group)
 
 
-def _as_read(weight: Quantised) -> torch.Tensor:
-    return weight.dequantise() if weight.kind == "int8" else weight.dequantise().bfloat16().float()
+def _as_read(weight: Unpacked, device: torch.device) -> torch.Tensor:
+    groups = torch.arange(weight.values.shape[1]) // weight.group
+    steps = weight.values.float() - (0 if weight.zeros is None else weight.zeros[:, groups])
+    floats = (steps * weight.scales[:, groups]).to(device)
+    return floats if weight.kind == "int8" else floats.bfloat16().float()
+
+
+def _pair(inputs: Inputs, weight: Unpacked, bias: torch.Tensor | None = None) -> tuple[Matrix, Matrix]:
+    packed, packing = pack(weight, inputs.device)
+    return Matrix(packed, bias, packing=packing), Matrix(_as_read(weight, inputs.device), bias)
 
 
 def _matrices(inputs: Inputs) -> Iterator[tuple[Matrix, Matrix]]:
     """Yields each with one of floats that it should equal."""
-    placer = Placer(inputs.device, int8=False)
     for kind, outputs, width, group, use in _CASES + _FULL_CASES * inputs.full_size:
         if use == "gated":
-            halves = [random_weight(inputs, kind, outputs // 2, width, group) for _ in range(2)]
-            exact = Matrix.interleave(*(_as_read(half).to(inputs.device) for half in halves))
-            yield placer.gated_matrix(*halves), exact
+            gates, ups = (
+                _pair(inputs, random_weight(inputs, kind, outputs // 2, width, group)) for _ in range(2)
+            )
+            yield gates[0].gate(ups[0]), gates[1].gate(ups[1])
         else:
-            weight = random_weight(inputs, kind, outputs, width, group)
-            matrix = placer.matrix(weight, inputs.normal(outputs) if use == "biased" else None)
-            yield matrix, replace(matrix, weight=_as_read(weight).to(inputs.device), packing=None)
+            bias = inputs.normal(outputs) if use == "biased" else None
+            yield _pair(inputs, random_weight(inputs, kind, outputs, width, group), bias)
 
 
 def check_products(inputs: Inputs) -> str:

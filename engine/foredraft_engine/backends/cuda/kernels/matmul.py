@@ -7,7 +7,7 @@ adds the parts. With many rows one program adds them, in the same order.
 Quantised weights become bfloat16 a tile at a time, on their way from memory to the tensor cores.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import torch
@@ -45,6 +45,14 @@ class Matrix:
     @classmethod
     def interleave(cls, gate: torch.Tensor, up: torch.Tensor) -> Self:
         return cls(torch.stack([gate, up], dim=1).flatten(0, 1), gated=True)
+
+    def gate(self, up: Self) -> Self:
+        """Returns the gated matrix in which this one gates `up`, which has the same format."""
+        both = self.interleave(self.weight, up.weight)
+        if self.packing and up.packing:
+            scales = torch.stack([self.packing.scales, up.packing.scales], dim=2).flatten(1)
+            return replace(both, packing=replace(self.packing, scales=scales))
+        return both
 
     @property
     def shape(self) -> tuple[int, int]:

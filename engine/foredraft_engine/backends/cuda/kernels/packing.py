@@ -1,6 +1,7 @@
 """Weights held at 8 or 4 bits, and how a kernel reads a tile of them."""
 
 from dataclasses import dataclass
+from typing import Literal, NamedTuple
 
 import torch
 import triton
@@ -8,12 +9,23 @@ import triton.language as tl
 
 from foredraft_engine.backends.cuda.kernels.arithmetic import STRICT, to_bfloat16, widen
 from foredraft_engine.backends.cuda.kernels.layout import HEADER, RECORD, TOKEN
-from foredraft_engine.quantised import SMALLEST_GROUP, Quantised
 
 # Each half of a tile's inputs lies within one group.
-_HALF = tl.constexpr(SMALLEST_GROUP)
-TILE_INPUTS = tl.constexpr(2 * SMALLEST_GROUP)
+_HALF = tl.constexpr(32)
+TILE_INPUTS = tl.constexpr(2 * _HALF.value)
 _TOKENS_EACH = 16
+
+Kind = Literal["int8", "fp8", "int4"]
+
+
+class Unpacked(NamedTuple):
+    """The fields of a `Quantised`, whose module needs more than a bare GPU image has."""
+
+    kind: Kind
+    values: torch.Tensor
+    scales: torch.Tensor
+    group: int
+    zeros: torch.Tensor | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,21 +39,21 @@ class Packing:
             saves a load. A scale that was published in 16 bits has nothing there.
     """
 
-    kind: str
+    kind: Kind
     inputs: int
     group: int
     scales: torch.Tensor
 
 
-def pack(weight: Quantised, device: torch.device) -> tuple[torch.Tensor, Packing]:
-    outputs, inputs = weight.shape
-    if weight.group < inputs and (weight.kind == "int8" or weight.group % SMALLEST_GROUP):
+def pack(weight: Unpacked, device: torch.device) -> tuple[torch.Tensor, Packing]:
+    outputs, inputs = weight.values.shape
+    if weight.group < inputs and (weight.kind == "int8" or weight.group % _HALF.value):
         raise ValueError(f"{weight.kind} weights of {inputs} inputs cannot have groups of {weight.group}")
     values = weight.values.to(device).view(torch.uint8)
     values = torch.nn.functional.pad(values, (0, -inputs % TILE_INPUTS.value)).contiguous()
     scales = weight.scales.to(device, torch.float32, copy=True)
     if weight.zeros is not None:
-        low, high = values.view(outputs, -1, 2, SMALLEST_GROUP).unbind(2)
+        low, high = values.view(outputs, -1, 2, _HALF.value).unbind(2)
         values = torch.add(low, high, alpha=16).flatten(1)
         bits = scales.view(torch.int32).bitwise_and(~15).bitwise_or(weight.zeros.to(device))
         scales = bits.view(torch.float32)
