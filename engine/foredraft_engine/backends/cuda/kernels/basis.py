@@ -18,7 +18,7 @@ def change_basis(heads: torch.Tensor) -> torch.Tensor:
     """Transforms the last dimension, with no sum whose order torch could choose."""
     dim, stages = heads.shape[-1], count_stages(heads.shape[-1])
     for stride in (*(1 << stage for stage in range(stages)), dim // 2):
-        low, high = heads.unflatten(-1, (-1, 2, stride)).unbind(-2)
+        low, high = torch.unflatten(heads, -1, (-1, 2, stride)).unbind(-2)
         heads = torch.stack([low + high, low - high], dim=-2).flatten(-3)
     return heads.mul(0.5 ** ((stages + 1) / 2))
 
