@@ -38,7 +38,7 @@ class _Tapping:
 
 def _sum_queries(qkv: torch.Tensor, norms: HeadNorms | None, config: ModelConfig) -> torch.Tensor:
     """Returns `[real or imaginary part or magnitude, head, band]`."""
-    queries = qkv[:, : config.heads * config.head_dim].unflatten(1, (config.heads, -1))
+    queries = qkv[:, : config.heads * config.head_dim].reshape(len(qkv), config.heads, -1)
     if norms:
         queries = functional.rms_norm(queries, [config.head_dim], norms.query.to(qkv.device), norms.epsilon)
     real, imag = queries.chunk(2, dim=-1)

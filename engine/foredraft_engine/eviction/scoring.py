@@ -64,5 +64,5 @@ def score(queries: torch.Tensor, keys: torch.Tensor) -> torch.Tensor:
     keys = _stretch(keys, 1, 2).round_().double()
     real, imag = keys.chunk(2, dim=-1)
     magnitudes = _whole_root((real * real).addcmul_(imag, imag))
-    centres, scatter = queries.unflatten(0, (len(keys), -1)).tensor_split([keys.shape[-1]], dim=-1)
+    centres, scatter = torch.unflatten(queries, 0, (len(keys), -1)).tensor_split([keys.shape[-1]], dim=-1)
     return _standardise(centres @ keys.mT + scatter @ magnitudes.mT).amax(1)
