@@ -26,7 +26,7 @@ def identify_weights(folder: Path) -> str:
 
     Unlike the fingerprint it is the same on every rank and back end, and it reads little of a large model.
     """
-    hashes = {}
+    hashes: dict[str, str] = {}
     for file_name in set(read_weight_map(folder).values()) or {"model.safetensors"}:
         try:
             with safe_open(folder / file_name, "pt") as file:
