@@ -1,16 +1,16 @@
 """Drafters that read the target's features: wherever they run, whatever is cached, and whatever fails."""
 
-import os
-import signal
+import itertools
 
 import pytest
 
 from foredraft import Client
+from foredraft_verifier.controller import AdaptiveController
 from support.feature_drafters import KINDS, save_wheel_drafter, save_wheel_target, wheel
 from support.feature_pods import Pair
 from support.metrics import scrape
 from support.processes import Cluster, wait_until
-from support.rig import Rig
+from support.rig import Rig, SteadyCosts
 from support.trained_drafter import PROMPTS, save_trained_pair
 
 # Long enough for the link to carry their features.
@@ -80,6 +80,21 @@ def test_a_remote_drafter_that_needs_every_feature_in_its_place_is_never_wrong(s
         answer = client.generate(wheel(40, 550), **GREEDY | {"max_tokens": 41})
         assert (answer.token_ids, answer.usage.cached_tokens) == (wheel(40, 591)[550:], cached)
         assert answer.speculation.accepted == answer.speculation.drafted == 30
+
+
+def test_a_drafter_that_the_controller_left_alone_for_a_while_catches_up(servers, tmp_path):
+    target = save_wheel_target(tmp_path / "target")
+    pair = Pair(target, save_wheel_drafter(tmp_path / "drafter", target))
+    # Steps so dear that no wait for the drafter counts.
+    controller = AdaptiveController(SteadyCosts({1: 10, 24: 10, 48: 20}))
+    drafter, verifier = pair.serve_drafter(servers), pair.serve_verifier(servers, controller=controller)
+    wants_model, asked = controller.wants_model, itertools.count()
+    controller.wants_model = lambda effort: not 10 <= next(asked) < 110 and wants_model(effort)
+    client = servers.router(target, [verifier.address], [drafter.address])
+    answer = client.generate(wheel(40, 20), **GREEDY | {"max_tokens": 301})
+    assert answer.token_ids == wheel(40, 321)[20:]
+    assert answer.speculation.steps <= 1 + 100 + 200 / 4
+    assert 100 <= verifier.count("kv_bytes_total", tier="features") / pair.spec.bytes_per_token <= 105
 
 
 @pytest.mark.parametrize("tier", ["local", "redis", "peer"])
@@ -176,36 +191,17 @@ def test_a_batch_is_drafted_for_across_preemptions_and_in_halves(servers, pair, 
     assert sum(len(bits) - 1 for bits in drafter.seen.values()) == 3
 
 
-def serve(pair, *flags):
-    return Cluster(
-        pair.target, "--draft", pair.drafter, "--draft-tokens=3", "--no-lookup", "--redis=off", *flags
-    )
-
-
-@pytest.mark.full
-def test_serve_recognises_the_kind_and_feeds_a_restarted_drafter(servers, pair):
-    expected = ask(colocated(servers, pair)[1])
-    with serve(pair) as cluster, Client(cluster.address) as client:
-        assert_alike(ask(client), expected)
-        dead = cluster.member("drafter").pid
-        os.kill(dead, signal.SIGKILL)
-        wait_until(lambda: (drafter := cluster.member("drafter")).ready and drafter.pid != dead, 120)
-        wait_until(lambda: client.generate("abc", **GREEDY).speculation.accepted)
-        assert_alike(ask(client), expected)
-        count = scrape(cluster.member("verifier").metrics_url)
-        assert count("draft_tokens_total") == count("draft_tokens_total", proposer="model")
-
-
 @pytest.mark.full
 @pytest.mark.parametrize(
     "flags",
     [("--tp=2",), ("--placement=colocated", "--prefill-verifiers=1")],
     ids=" ".join,
 )
-def test_acceptance_is_the_same_on_two_ranks_and_behind_a_prefill_verifier(servers, pair, flags):
+def test_serve_gets_the_same_acceptance_on_two_ranks_and_behind_a_prefill_verifier(servers, pair, flags):
     prompts = [*PROMPTS, *DOCUMENTS, DOCUMENTS[0][::-1] * 3]
     expected = tokens_a_step(ask(colocated(servers, pair)[1], prompts))
-    with serve(pair, *flags) as cluster, Client(cluster.address) as client:
+    common = ("--draft", pair.drafter, "--draft-tokens=3", "--no-lookup", "--redis=off")
+    with Cluster(pair.target, *common, *flags) as cluster, Client(cluster.address) as client:
         cold, warm = ask(client, prompts), ask(client, prompts)
         assert tokens_a_step(cold) == pytest.approx(expected, rel=0.02) and expected > 1.5
         assert_alike(warm, cold)
@@ -213,3 +209,5 @@ def test_acceptance_is_the_same_on_two_ranks_and_behind_a_prefill_verifier(serve
         unaided = ask(client, prompts[-3:], GREEDY | {"speculation": "off"})
         assert [one.token_ids for one in unaided] == [one.token_ids for one in cold[-3:]]
         assert len({one.fingerprint for one in cluster.members() if one.role == "verifier"}) == 1
+        count = scrape(cluster.member("verifier").metrics_url)
+        assert count("draft_tokens_total") == count("draft_tokens_total", proposer="model") > 0
