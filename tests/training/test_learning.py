@@ -12,6 +12,7 @@ from transformers import AutoModelForCausalLM
 from foredraft_drafter.training.beginning import choose_vocabulary
 from foredraft_drafter.training.corpus import Corpus, Entry
 from foredraft_drafter.training.export import export
+from foredraft_drafter.training.guide import find_sources
 from foredraft_drafter.training.lesson import Lesson, Vocabulary
 from foredraft_drafter.training.network import Network
 from foredraft_drafter.training.recipe import Shape, choose_recipe
@@ -65,7 +66,7 @@ def test_overlapping_blocks_get_the_logits_that_the_authors_compute_one_by_one(l
     theirs, head = load_theirs(tmp_path), tables.head.float()
     taps, blocks, anchors = torch.randn(30, 2, 64), torch.randn(4, 5, 64), torch.tensor([17, 1, 30, 18])
     with torch.no_grad():
-        ours = network(taps, blocks, anchors) @ head.T
+        ours = network(taps, blocks, anchors).rows @ head.T
         for logits, block, anchor in zip(ours, blocks, anchors, strict=True):
             hidden = theirs(
                 torch.arange(anchor + 5)[None],
@@ -99,7 +100,7 @@ def test_a_guess_counts_only_if_a_server_could_have_scored_its_token():
     tokens, table = torch.tensor([0, 1, 2, 3, 2, 3, 4, 5]), torch.eye(8, dtype=torch.bfloat16)
 
     def seer(taps, blocks, anchors):
-        return table[tokens[(anchors[:, None] + torch.arange(1, 4)).clamp(max=7)]].float()
+        return table[tokens[(anchors[:, None] + torch.arange(1, 4)).clamp(max=7)]].float(), None, None
 
     seer.shape = Shape(1, 4, 8, 8, 1, 1, 8, (0,))
     tables = Tables(table, table, torch.ones(8), 1e-6)
@@ -128,3 +129,9 @@ def test_a_large_target_gets_the_published_shape():
     with torch.device("meta"):
         network = Network(choose_recipe(ModelConfig.parse(qwen3_8b), None, None).shape)
     assert sum(weight.numel() for weight in network.checkpoint().values()) == 1_048_626_432
+
+
+def test_the_guide_points_at_the_longest_earlier_match_that_reaches_the_anchor():
+    tokens = torch.tensor([1, 5, 6, 7, 2, 5, 6, 8, 2, 5, 6, 7, 9])
+    sources = find_sources(tokens, torch.tensor([9]), torch.tensor([[10, 11, 12]]), 12)
+    assert [guess.nonzero().flatten().tolist() for guess in sources[0]] == [[6], [3], []]

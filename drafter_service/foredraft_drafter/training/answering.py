@@ -21,7 +21,7 @@ from foredraft_kv.table import BlockTable
 
 # The rows of a step and the answers written at once, by whether the engine is on a GPU.
 _STEP_TOKENS = {False: 256, True: 2048}
-_RUNNING = {False: 64, True: 256}
+_RUNNING = {False: 32, True: 256}
 
 
 @dataclass(frozen=True)

@@ -15,6 +15,8 @@ from foredraft_drafter.training.target import Tables
 _UNREACHABLE = 0.002
 _LONGEST_SHORTLIST = 32768
 _RIDGE = 0.01
+# With gains of 1, normed queries and keys could not single out one place among hundreds.
+_SHARPNESS = 1.25
 
 
 def choose_vocabulary(entries: Iterable[Entry], tables: Tables) -> Vocabulary:
@@ -58,6 +60,8 @@ def initialise(network: Network, tokens: Tensor, taps: Tensor, tables: Tables, s
     )
     for module in network.modules():
         if isinstance(module, Attention):
+            for norm in (module.q_norm, module.k_norm):
+                norm.weight.fill_(_SHARPNESS)
             nn.init.orthogonal_(module.v_proj.weight)
             values = module.v_proj.weight.view(network.shape.kv_heads, -1, hidden)
             group = network.shape.heads // network.shape.kv_heads

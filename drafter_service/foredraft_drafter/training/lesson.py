@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from foredraft_drafter.training.network import Network
+from foredraft_drafter.training.guide import guide_loss
+from foredraft_drafter.training.network import Network, Pass
 from foredraft_drafter.training.target import Tables
 
 # The rest of a label is the target's own distribution, which says more than its best token does.
@@ -36,20 +37,22 @@ class Lesson:
         self._labels = torch.searchsorted(self._candidates, tokens)
         self._head = tables.head[self._candidates].float()
 
-    def _draft(self, network: Network, anchors: Tensor, width: int) -> tuple[Tensor, Tensor, Tensor]:
-        """For each guess: its logits, its position, and whether the answer reaches that far."""
+    def _draft(self, network: Network, anchors: Tensor, width: int) -> tuple[Pass, Tensor, Tensor]:
+        """For each guess: its logits as `rows`, its position, and whether the answer reaches that far."""
         inputs = anchors.new_full((len(anchors), width), self._vocabulary.mask_token)
         inputs[:, 0] = self._tokens[anchors]
         with torch.autocast("cuda", torch.bfloat16, enabled=anchors.is_cuda):
-            hidden = network(self._taps[:, :-1], self._tables.embedding[inputs].float(), anchors)
+            hidden, queries, keys = network(
+                self._taps[:, :-1], self._tables.embedding[inputs].float(), anchors
+            )
             logits = functional.linear(hidden, self._head)
         positions = anchors[:, None] + torch.arange(1, width, device=anchors.device)
         last = len(self._tokens) - 1
-        return logits.float(), positions.clamp(max=last), positions <= last
+        return Pass(logits.float(), queries, keys), positions.clamp(max=last), positions <= last
 
-    def loss(self, network: Network, anchors: Tensor, width: int) -> Tensor:
-        """The sum over the blocks of their guesses' weighted mean cross-entropy."""
-        logits, positions, inside = self._draft(network, anchors, width)
+    def loss(self, network: Network, anchors: Tensor, width: int, *, guided: bool) -> tuple[Tensor, Tensor]:
+        """The sum over the blocks of their guesses' weighted mean cross-entropy, and the guide's loss."""
+        (logits, queries, keys), positions, inside = self._draft(network, anchors, width)
         logprobs = logits.log_softmax(dim=-1)
         greedy = logprobs.gather(-1, self._labels[positions][..., None])[..., 0]
         with torch.no_grad():
@@ -61,7 +64,8 @@ class Lesson:
             weights = reach.flip(1).cumsum(dim=1).flip(1)
             weights /= weights.sum(dim=1, keepdim=True)
         likelihood = _GREEDY_SHARE * greedy + (1 - _GREEDY_SHARE) * (wanted * logprobs).sum(dim=-1)
-        return -(weights * likelihood).sum()
+        astray = guide_loss(queries, keys, self._tokens, anchors, positions) if guided else 0
+        return -(weights * likelihood).sum(), (weights * astray).sum()
 
     @torch.no_grad()
     def count_steps(self, network: Network, blocks_at_once: int) -> int:
@@ -74,7 +78,7 @@ class Lesson:
         known_from[torch.isin(self._candidates, self._vocabulary.shortlist)] = 0
         accepted: list[int] = []
         for anchors in self.anchors.split(blocks_at_once):
-            logits, positions, inside = self._draft(network, anchors, network.shape.block_size)
+            (logits, _, _), positions, inside = self._draft(network, anchors, network.shape.block_size)
             guesses = logits.masked_fill(known_from > anchors[:, None, None], -torch.inf).argmax(dim=-1)
             accepted += ((guesses == self._labels[positions]) & inside).cumprod(dim=1).sum(dim=1).tolist()
         steps = at = 0

@@ -1,10 +1,20 @@
 """DFlash as it is trained: many blocks of one sequence at once. The weights have the authors' names."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
 from foredraft_drafter.training.recipe import Shape
+
+
+class Pass(NamedTuple):
+    """Some rows, and the queries and keys of their last attention: `[head, row or source, head_dim]`."""
+
+    rows: Tensor
+    queries: Tensor
+    keys: Tensor
 
 
 def _linear(inputs: int, outputs: int) -> nn.Linear:
@@ -35,7 +45,7 @@ class Attention(nn.Module):
         self.q_norm = Norm(shape.head_dim, shape.epsilon)
         self.k_norm = Norm(shape.head_dim, shape.epsilon)
 
-    def forward(self, sources: Tensor, turns: Tensor, asking: Tensor, visible: Tensor) -> Tensor:
+    def forward(self, sources: Tensor, turns: Tensor, asking: Tensor, visible: Tensor) -> Pass:
         """Every source has a key and a value, and those that `asking` lists a query."""
         heads = (-1, self._head_dim)
         queries = _turn(self.q_norm(self.q_proj(sources[asking]).unflatten(1, heads)), turns[asking])
@@ -46,8 +56,7 @@ class Attention(nn.Module):
             keys, values = (one.repeat_interleave(self._group, dim=1) for one in (keys, values))
         queries, keys, values = (one.transpose(0, 1)[None] for one in (queries, keys, values))
         attended = functional.scaled_dot_product_attention(queries, keys, values, visible)
-        result: Tensor = self.o_proj(attended[0].transpose(0, 1).flatten(1))
-        return result
+        return Pass(self.o_proj(attended[0].transpose(0, 1).flatten(1)), queries[0], keys[0])
 
 
 class Mlp(nn.Module):
@@ -70,14 +79,12 @@ class Layer(nn.Module):
         self.post_attention_layernorm = Norm(shape.hidden_size, shape.epsilon)
         self.mlp = Mlp(shape)
 
-    def forward(
-        self, context: Tensor, rows: Tensor, turns: Tensor, wanted: Tensor, visible: Tensor
-    ) -> Tensor:
+    def forward(self, context: Tensor, rows: Tensor, turns: Tensor, wanted: Tensor, visible: Tensor) -> Pass:
         """Returns the rows that `wanted` lists."""
         sources = torch.cat([context, self.input_layernorm(rows)])
-        rows = rows[wanted] + self.self_attn(sources, turns, len(context) + wanted, visible[wanted])
-        result: Tensor = rows + self.mlp(self.post_attention_layernorm(rows))
-        return result
+        attended, queries, keys = self.self_attn(sources, turns, len(context) + wanted, visible[wanted])
+        rows = rows[wanted] + attended
+        return Pass(rows + self.mlp(self.post_attention_layernorm(rows)), queries, keys)
 
 
 class Network(nn.Module):
@@ -100,7 +107,7 @@ class Network(nn.Module):
         angles = positions[:, None] * self.shape.rope_theta ** (-pairs / self.shape.head_dim)
         return torch.cat([angles.cos(), angles.sin()], dim=1)
 
-    def forward(self, taps: Tensor, blocks: Tensor, anchors: Tensor) -> Tensor:
+    def forward(self, taps: Tensor, blocks: Tensor, anchors: Tensor) -> Pass:
         """Returns the head's input for every row after an anchor: `[block, row - 1, hidden]`.
 
         Args:
@@ -122,9 +129,9 @@ class Network(nn.Module):
         guesses = every.view(count, width)[:, 1:].flatten()
         rows = blocks.flatten(0, 1)
         for layer in self.layers:
-            rows = layer(context, rows, turns, guesses if layer is self.layers[-1] else every, visible)
-        result: Tensor = self.norm(rows).unflatten(0, (count, width - 1))
-        return result
+            wanted = guesses if layer is self.layers[-1] else every
+            rows, queries, keys = layer(context, rows, turns, wanted, visible)
+        return Pass(self.norm(rows).unflatten(0, (count, width - 1)), queries, keys)
 
     def checkpoint(self) -> dict[str, Tensor]:
         weights = {name: one.detach() for name, one in self.named_parameters() if not name.startswith("fc.")}

@@ -25,7 +25,7 @@ from foredraft_engine.config import ModelConfig
 
 _log = logging.getLogger(__name__)
 _EPOCHS = 6
-_MEASUREMENTS = 6
+_MEASUREMENTS = 4
 _REPORT_SECONDS = 30
 # The state is stored this often, or more rarely if that would take more than its share of the time.
 _SAVE_SECONDS, _SAVE_SHARE = 60, 0.02
@@ -121,7 +121,11 @@ def _tap_reader(job: Job, config: ModelConfig, entries: Sequence[Entry]) -> Call
 def _train(trainer: Trainer, team: Team, steps: float, seconds: float, save: Callable[[], None]) -> None:
     """Ends at whichever limit comes first. The time of earlier runs counts."""
     history = trainer.history
-    began, cpu_began = time.monotonic() - history.seconds, time.process_time() - history.cpu_seconds
+    began, cpu_began, earlier_cpu = (
+        time.monotonic() - history.seconds,
+        time.process_time(),
+        history.cpu_seconds,
+    )
     report_at, save_at = history.seconds + _REPORT_SECONDS, history.seconds + _SAVE_SECONDS
     losses: list[float] = []
 
@@ -141,13 +145,14 @@ def _train(trainer: Trainer, team: Team, steps: float, seconds: float, save: Cal
             facts += [f"held out {history.curve[-1][2]:.3f} tokens a step"] if measuring else []
             _log.info("%s", ", ".join(facts))
             report_at, losses = history.seconds + _REPORT_SECONDS, []
-        if team.leads and (measuring or history.seconds >= save_at):
+        if measuring or history.seconds >= save_at:
             before = time.monotonic()
             save()
-            save_at = history.seconds + max(_SAVE_SECONDS, (time.monotonic() - before) / _SAVE_SHARE)
+            save_at = history.seconds + max(
+                _SAVE_SECONDS, team.leaders(time.monotonic() - before) / _SAVE_SHARE
+            )
         if progress == 1:
             return
         losses.append(trainer.step(progress))
-        # The leader's clock decides for all.
-        (history.seconds,) = team.total(time.monotonic() - began if team.leads else 0)
-        history.cpu_seconds = time.process_time() - cpu_began
+        history.seconds = team.leaders(time.monotonic() - began)
+        history.cpu_seconds = earlier_cpu + team.total(time.process_time() - cpu_began)[0]

@@ -19,78 +19,71 @@ _WEIGHT_DECAY = 0.02
 _WRITERS = ("o_proj.weight", "down_proj.weight")
 
 
+def _facing(name: str, tensor: Tensor) -> Tensor:
+    """A view whose last dimension is the rotated one."""
+    return tensor.T if name.endswith(_WRITERS) else tensor
+
+
 class Soap:
-    """Vectors get plain Adam. `state` is the same in every process of the team."""
+    """Vectors get plain Adam. Each weight is updated by one process of the team, which sends it round."""
 
     def __init__(self, weights: Mapping[str, Tensor], team: Team) -> None:
         self._weights = weights
         self._team = team
-        self.state: dict[str, Tensor] = {}
+        by_size = sorted(weights, key=lambda name: -weights[name].numel())
+        self._owners = {name: place % team.size for place, name in enumerate(by_size)}
+        self._states: dict[str, dict[str, Tensor]] = {}
         for name, weight in weights.items():
-            facing = self._facing(name, weight)
-            self.state[f"{name}.mean"] = weight.new_zeros(facing.shape)
-            self.state[f"{name}.square"] = weight.new_zeros(facing.shape)
+            shape = _facing(name, weight).shape
+            state = self._states[name] = {"mean": weight.new_zeros(shape), "square": weight.new_zeros(shape)}
             if weight.ndim == 2:
-                self.state[f"{name}.basis"] = torch.eye(facing.shape[1], device=weight.device)
-                self.state[f"{name}.covariance"] = torch.zeros_like(self.state[f"{name}.basis"])
+                state |= {part: weight.new_zeros(shape[1], shape[1]) for part in ("basis", "covariance")}
 
-    @staticmethod
-    def _facing(name: str, tensor: Tensor) -> Tensor:
-        """A view whose last dimension is the rotated one."""
-        return tensor.T if name.endswith(_WRITERS) else tensor
+    def gather_state(self) -> dict[str, Tensor]:
+        """The whole team calls it. Writing to the tensors sets the state."""
+        tensors = {}
+        for name, state in self._states.items():
+            self._team.send_round((tensor, self._owners[name]) for tensor in state.values())
+            tensors |= {f"{name}.{part}": tensor for part, tensor in state.items()}
+        return tensors
 
     @torch.no_grad()
     def step(self, step: int, matrix_rate: float, vector_rate: float) -> None:
         """Steps count from 0."""
-        self._watch(step)
         correction = (1 - _MEMORY ** (step + 1)) ** 0.5 / (1 - _MOMENTUM ** (step + 1))
         for name, weight in self._weights.items():
+            if self._owners[name] != self._team.rank:
+                continue
             assert weight.grad is not None
-            gradient, basis = self._facing(name, weight.grad), self.state.get(f"{name}.basis")
-            gradient = gradient if basis is None else gradient @ basis
-            mean = self.state[f"{name}.mean"].lerp_(gradient, 1 - _MOMENTUM)
-            square = (
-                self.state[f"{name}.square"].mul_(_MEMORY).addcmul_(gradient, gradient, value=1 - _MEMORY)
-            )
-            update = mean / square.sqrt().add_(_EPSILON)
-            if basis is None:
-                weight.sub_(update, alpha=vector_rate * correction)
-            else:
-                decay = 1 - matrix_rate * _WEIGHT_DECAY
-                self._facing(name, weight).addmm_(
-                    update, basis.T, beta=decay, alpha=-matrix_rate * correction
-                )
+            state, gradient = self._states[name], _facing(name, weight.grad)
+            if weight.ndim == 1:
+                weight.sub_(_adam(state, gradient), alpha=vector_rate * correction)
+                continue
+            _follow_gradient(state, gradient, step)
+            update, basis = _adam(state, gradient @ state["basis"]), state["basis"]
+            decay = 1 - matrix_rate * _WEIGHT_DECAY
+            _facing(name, weight).addmm_(update, basis.T, beta=decay, alpha=-matrix_rate * correction)
+        self._team.send_round((weight.data, self._owners[name]) for name, weight in self._weights.items())
 
-    def _watch(self, step: int) -> None:
-        interval = _RENEWAL_STEPS if step < _SETTLED_STEPS else _SETTLED_RENEWAL_STEPS
-        early = step < 4
-        if step % 2 and not early:
-            return
-        matrices = [name for name, weight in self._weights.items() if weight.ndim == 2]
-        for name in matrices:
-            gradient = self._weights[name].grad
-            assert gradient is not None
-            gradient = self._facing(name, gradient)
-            self.state[f"{name}.covariance"].addmm_(gradient.T, gradient, beta=0.95, alpha=0.05)
-        if step % interval and not early:
-            return
-        for name in self._team.share(matrices):
-            self._renew(name, afresh=step == 0)
-        for index, name in enumerate(matrices):
-            for part in ("basis", "mean", "square"):
-                self._team.copy_from(index % self._team.size, self.state[f"{name}.{part}"])
 
-    def _renew(self, name: str, *, afresh: bool) -> None:
-        basis, covariance, mean, square = (
-            self.state[f"{name}.{part}"] for part in ("basis", "covariance", "mean", "square")
-        )
-        if afresh:
-            basis.copy_(torch.linalg.eigh(covariance.double()).eigenvectors.flip(1))
-            return
+def _adam(state: Mapping[str, Tensor], gradient: Tensor) -> Tensor:
+    state["mean"].lerp_(gradient, 1 - _MOMENTUM)
+    state["square"].mul_(_MEMORY).addcmul_(gradient, gradient, value=1 - _MEMORY)
+    return state["mean"] / state["square"].sqrt().add_(_EPSILON)
+
+
+def _follow_gradient(state: Mapping[str, Tensor], gradient: Tensor, step: int) -> None:
+    basis, covariance = state["basis"], state["covariance"]
+    early = step < 4
+    if early or step % 2 == 0:
+        covariance.addmm_(gradient.T, gradient, beta=0.95, alpha=0.05)
+    if step == 0:
+        basis.copy_(torch.linalg.eigh(covariance.double()).eigenvectors.flip(1))
+    elif early or step % (_RENEWAL_STEPS if step < _SETTLED_STEPS else _SETTLED_RENEWAL_STEPS) == 0:
         # One power iteration keeps each direction near its old self, so that Adam's averages stay valid.
         pushed = covariance @ basis
         order = (basis * pushed).sum(dim=0).argsort(descending=True)
         renewed = torch.linalg.qr(pushed[:, order]).Q
-        mean.copy_(mean @ (basis.T @ renewed))
-        square.copy_(square[:, order])
+        state["mean"].copy_(state["mean"] @ (basis.T @ renewed))
+        state["square"].copy_(state["square"][:, order])
         basis.copy_(renewed)

@@ -44,9 +44,14 @@ class Team:
         self.add_up([tensor])
         return tensor.tolist()
 
-    def copy_from(self, rank: int, tensor: torch.Tensor) -> None:
+    def send_round(self, owned: Iterable[tuple[torch.Tensor, int]]) -> None:
+        """Replaces each tensor with that of the rank beside it."""
         if self.size > 1:
-            distributed.broadcast(tensor, rank)
+            for work in [distributed.broadcast(tensor, rank, async_op=True) for tensor, rank in owned]:
+                work.wait()
+
+    def leaders(self, number: float) -> float:
+        return self.total(number if self.leads else 0)[0]
 
     def meet(self) -> None:
         self.total(0)

@@ -30,6 +30,8 @@ _WARM_UP_STEPS = 15
 _COOLING = 0.6
 # Blocks start at half their size, since the first guesses count the most, and are whole by this share.
 _GROWTH = 0.8
+# The guide has faded out by this share of the run, or by this step.
+_GUIDED_SHARE, _GUIDED_STEPS = 0.7, 1000
 _SAMPLE_TOKENS_A_CHANNEL = 24
 
 
@@ -49,7 +51,7 @@ def _shuffled(count: int, epoch: int) -> list[int]:
 
 
 class Trainer:
-    """What a step draws depends only on its number, so neither resuming nor the team's size changes it."""
+    """The whole team makes every call. What a step draws depends only on its number."""
 
     def __init__(
         self,
@@ -90,13 +92,13 @@ class Trainer:
                 break
         torch.manual_seed(0)
         initialise(self.network, torch.cat(tokens), torch.cat(taps), self._tables, self.vocabulary.shortlist)
-        for tensor in self.network.state_dict().values():
-            self._team.copy_from(0, tensor)
+        self._team.send_round((tensor, 0) for tensor in self.network.state_dict().values())
 
     def step(self, progress: float) -> float:
         """Takes how much of the run is done, from 0 to 1. Returns the loss of a block."""
         shape, step = self._recipe.shape, self.history.step
         width = max(2, round(shape.block_size * min(1.0, 0.5 + 0.5 * progress / _GROWTH)))
+        guidance = 1 - max(progress / _GUIDED_SHARE, step / _GUIDED_STEPS)
         self.network.zero_grad()
         loss, blocks = torch.zeros((), device=self._team.device), 0
         for draw in self._team.share(range(step * self.answers_a_step, (step + 1) * self.answers_a_step)):
@@ -104,8 +106,10 @@ class Trainer:
             lesson = self._lesson(self._taught[_shuffled(len(self._taught), epoch)[place]])
             count = len(lesson.anchors)
             chosen = random.Random(draw).sample(range(count), min(count, max(1, self._recipe.rows // width)))
-            part = lesson.loss(self.network, lesson.anchors[chosen], width)
-            torch.autograd.backward(part * width / (self._recipe.rows * self.answers_a_step))
+            part, astray = lesson.loss(self.network, lesson.anchors[chosen], width, guided=guidance > 0)
+            torch.autograd.backward(
+                (part + guidance * astray) * width / (self._recipe.rows * self.answers_a_step)
+            )
             loss, blocks = loss + part.detach(), blocks + len(chosen)
         self._team.add_up(weight.grad for weight in self.network.parameters() if weight.grad is not None)
         if not torch.nn.utils.clip_grad_norm_(self.network.parameters(), 1.0).isfinite():
@@ -127,11 +131,13 @@ class Trainer:
         return all_tokens / all_steps
 
     def _tensors(self) -> dict[str, Tensor]:
-        return dict(self.network.state_dict()) | self._optimiser.state
+        return dict(self.network.state_dict()) | self._optimiser.gather_state()
 
     def save(self, path: Path, made_for: Mapping[str, Any]) -> None:
         notes = {"history": asdict(self.history), "mask_token": self.vocabulary.mask_token}
-        write_record(path, self._tensors() | {"shortlist": self.vocabulary.shortlist}, made_for, notes)
+        tensors = self._tensors() | {"shortlist": self.vocabulary.shortlist}
+        if self._team.leads:
+            write_record(path, tensors, made_for, notes)
 
     def resume(self, path: Path, notes: Mapping[str, Any]) -> None:
         with safe_open(path, "pt") as file:
