@@ -15,7 +15,7 @@ from foredraft_drafter.training.corpus import Corpus
 from foredraft_verifier.ranks.groups import open_store
 from support.logits import error
 from support.processes import Process, run, wait_until
-from support.trained_drafter import ANSWER_TOKENS, make_prompts, write_prompts
+from support.trained_drafter import ANSWER_TOKENS, make_prompts, train_toy, write_prompts
 
 
 def test_prompts_are_those_that_a_server_would_see(learnable, tmp_path, caplog):
@@ -72,9 +72,8 @@ def test_a_killed_command_resumes_and_shows_its_progress(command, toy, tmp_path)
     assert (tmp_path / "out/model.safetensors").read_bytes() == (toy[0] / "model.safetensors").read_bytes()
 
 
-@pytest.mark.full
-def test_two_processes_share_the_work_and_train_the_same_drafter(command, toy, tmp_path):
-    # This is what torchrun sets up, except that its own store would listen on every interface.
+def run_on_two(command):
+    """Starts them as torchrun does, except that its own store would listen on every interface."""
     _store, address = open_store("127.0.0.1")
     common = os.environ | {
         "TORCHELASTIC_USE_AGENT_STORE": "True",
@@ -90,9 +89,19 @@ def test_two_processes_share_the_work_and_train_the_same_drafter(command, toy, t
             for rank in "01"
         ]
         assert [one.popen.wait(240) for one in team] == [0, 0], [one.output for one in team]
-        assert all("answered 80 of 80 prompts" in one.output for one in team)
-        assert rates(team[0].output)[-1] == pytest.approx(toy[1].curve[-1][2], rel=0.05)
+        return [one.output for one in team]
+
+
+@pytest.mark.full
+def test_two_processes_share_the_work_of_one_and_resume(command, learnable, toy, tmp_path):
+    assert all("answered 80 of 80 prompts" in output for output in run_on_two([*command, "--steps", 1]))
     assert len(Corpus(tmp_path / "out/training", {}).entries) == 160
-    ours, alone = (load_file(folder / "model.safetensors") for folder in (tmp_path / "out", toy[0]))
-    print(max(error(ours[name].float(), alone[name].float()) for name in alone))
-    assert all(error(ours[name].float(), alone[name].float()) < 0.1 for name in alone)
+    # Rounding soon parts the weights, so the first gradients are compared, whichever process kept them.
+    train_toy(learnable, tmp_path / "alone", steps=1)
+    ours, alone = (load_file(tmp_path / name / "training/state.safetensors") for name in ("out", "alone"))
+    errors = [error(ours[name], alone[name]) for name in alone if name.endswith(".covariance")]
+    assert len(errors) == 16
+    assert max(errors) < 1e-4
+    leader, _ = run_on_two(command)
+    assert "from step 1;" in leader
+    assert rates(leader)[-1] == pytest.approx(toy[1].curve[-1][2], rel=0.1)

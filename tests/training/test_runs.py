@@ -130,6 +130,12 @@ def test_a_damaged_file_or_a_later_version_is_refused(learnable, copy, pattern):
         short_run(learnable, copy)
 
 
+def test_a_folder_that_another_run_is_using_is_refused(learnable, copy, monkeypatch):
+    monkeypatch.setattr(Trainer, "step", lambda *_: short_run(learnable, copy))
+    with pytest.raises(SetupError, match="another run is using"):
+        short_run(learnable, copy, steps=13)
+
+
 def test_a_model_in_the_output_folder_is_left_alone(learnable):
     with pytest.raises(SetupError, match="holds a model"):
         short_run(learnable, learnable)

@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 import torch
@@ -38,9 +38,6 @@ class Answer:
     tokens: torch.Tensor
     prompt_length: int
     taps: torch.Tensor
-
-    def without_taps(self) -> "Answer":
-        return replace(self, taps=torch.empty(0))
 
 
 @dataclass(eq=False)

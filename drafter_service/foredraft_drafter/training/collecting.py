@@ -6,9 +6,11 @@ import logging
 import random
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
+
+import torch
 
 from foredraft.errors import SetupError
 from foredraft_drafter.training.answering import Answer, load_engine, write_answers
@@ -74,7 +76,7 @@ def collect_answers(
         began = saved = time.monotonic()
         tokens, cpu_began = 0, time.process_time()
         for done, answer in enumerate(write_answers(runner, ours, syllabus.max_tokens), start=1):
-            unsaved.append(answer if with_taps else answer.without_taps())
+            unsaved.append(replace(answer, taps=answer.taps.cpu() if with_taps else torch.empty(0)))
             tokens += len(answer.tokens) - answer.prompt_length
             now = time.monotonic()
             if done == len(ours) or len(unsaved) == _FILE_ANSWERS or now - saved > _FILE_SECONDS:
@@ -86,3 +88,7 @@ def collect_answers(
                 )
     team.meet()
     corpus.refresh()
+    if any(index not in corpus.entries for index in missing):
+        raise SetupError(
+            "answers that other processes wrote are missing: --out must be a folder that all share"
+        )

@@ -1,10 +1,12 @@
 """A whole run: the answers, the training and the checkpoint, from wherever an earlier run stopped."""
 
+import fcntl
 import gc
 import logging
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
@@ -57,7 +59,7 @@ def train_drafter(job: Job, prompts: Sequence[Sequence[int]]) -> History:
     made_for = syllabus.made_for | {f"a drafter with {key}": one for key, one in asdict(recipe.shape).items()}
     remedy = "choose another --out, or delete that file to train anew on the stored answers"
     notes = read_notes(state, made_for, remedy) if state.exists() else None
-    with join_team(torch.device(job.choice.device)) as team:
+    with join_team(torch.device(job.choice.device)) as team, _claim(folder, team):
         tables = Tables.read(job.target, config, team.device)
         collect_answers(job.target, job.choice, syllabus, corpus, team)
         # The engine's cache took much of the memory.
@@ -97,9 +99,23 @@ def _make_folder(out: Path) -> Path:
         raise SetupError(f"{out} holds a model, and no run to resume: choose another --out")
     try:
         folder.mkdir(parents=True, exist_ok=True)
+        (folder / "lock").touch()
     except OSError as error:
-        raise SetupError(f"cannot make {folder}: {error.strerror}") from error
+        raise SetupError(f"cannot write to {folder}: {error.strerror}") from error
     return folder
+
+
+@contextmanager
+def _claim(folder: Path, team: Team) -> Iterator[None]:
+    with (folder / "lock").open("w") as file:
+        try:
+            if team.leads:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise SetupError(f"another run is using {folder}") from None
+        except OSError as error:
+            _log.warning("cannot lock %s (%s): start no other run on it", folder, error.strerror)
+        yield
 
 
 def _draftable(entries: Sequence[Entry]) -> list[Entry]:
