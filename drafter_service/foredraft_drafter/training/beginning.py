@@ -24,7 +24,7 @@ def choose_vocabulary(entries: Iterable[Entry], tables: Tables) -> Vocabulary:
     introductions = torch.zeros_like(uses)
     for entry in entries:
         prompt, answer = entry.tokens[: entry.prompt_length], entry.tokens[entry.prompt_length :]
-        tokens, counts = answer.unique(return_counts=True)
+        tokens, counts = torch.unique(answer, return_counts=True)
         uses[tokens] += counts
         introductions[tokens[~torch.isin(tokens, prompt)]] += 1
     needs, ranking = introductions.sort(descending=True, stable=True)

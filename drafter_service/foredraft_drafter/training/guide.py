@@ -34,4 +34,4 @@ def guide_loss(queries: Tensor, keys: Tensor, tokens: Tensor, anchors: Tensor, p
     scores = queries[:heads, found.flatten()] @ keys[:heads, :context].mT * queries.shape[-1] ** -0.5
     anywhere = scores.masked_fill(hidden, -torch.inf).logsumexp(dim=-1)
     rightly = scores.masked_fill(~sources[found], -torch.inf).logsumexp(dim=-1)
-    return scores.new_zeros(found.shape).masked_scatter(found, (anywhere - rightly).mean(dim=0))
+    return torch.masked_scatter(scores.new_zeros(found.shape), found, (anywhere - rightly).mean(dim=0))

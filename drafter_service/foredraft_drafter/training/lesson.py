@@ -33,7 +33,7 @@ class Lesson:
         self._vocabulary = vocabulary
         # The prefill gives the answer's first token, and nothing follows its last.
         self.anchors = torch.arange(prompt_length, len(tokens) - 1, device=tokens.device)
-        self._candidates = torch.cat([vocabulary.shortlist, tokens]).unique()
+        self._candidates = torch.unique(torch.cat([vocabulary.shortlist, tokens]))
         self._labels = torch.searchsorted(self._candidates, tokens)
         self._head = tables.head[self._candidates].float()
 
@@ -56,7 +56,7 @@ class Lesson:
         logprobs = logits.log_softmax(dim=-1)
         greedy = logprobs.gather(-1, self._labels[positions][..., None])[..., 0]
         with torch.no_grad():
-            needed, places = (positions - 1).unique(return_inverse=True)
+            needed, places = torch.unique(positions - 1, return_inverse=True)
             own = functional.linear(self._tables.head_input(self._taps[needed, -1]), self._head)
             wanted = own.softmax(dim=-1)[places]
             # D-PACE: a guess weighs what it adds to the accepted run, so little after a likely miss.
@@ -77,7 +77,7 @@ class Lesson:
         known_from.scatter_reduce_(0, self._labels, order, "amin")
         known_from[torch.isin(self._candidates, self._vocabulary.shortlist)] = 0
         accepted: list[int] = []
-        for anchors in self.anchors.split(blocks_at_once):
+        for anchors in torch.split(self.anchors, blocks_at_once):
             (logits, _, _), positions, inside = self._draft(network, anchors, network.shape.block_size)
             guesses = logits.masked_fill(known_from > anchors[:, None, None], -torch.inf).argmax(dim=-1)
             accepted += ((guesses == self._labels[positions]) & inside).cumprod(dim=1).sum(dim=1).tolist()

@@ -41,7 +41,7 @@ class Soap:
 
     def gather_state(self) -> dict[str, Tensor]:
         """The whole team calls it. Writing to the tensors sets the state."""
-        tensors = {}
+        tensors: dict[str, Tensor] = {}
         for name, state in self._states.items():
             self._team.send_round((tensor, self._owners[name]) for tensor in state.values())
             tensors |= {f"{name}.{part}": tensor for part, tensor in state.items()}

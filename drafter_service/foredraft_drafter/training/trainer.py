@@ -76,7 +76,9 @@ class Trainer:
         self._optimiser = Soap(dict(self.network.named_parameters()), team)
 
     def _taps(self, entry: Entry) -> Tensor:
-        return self._read_taps(entry).to(self._team.device).unflatten(1, (-1, self._recipe.shape.hidden_size))
+        return torch.unflatten(
+            self._read_taps(entry).to(self._team.device), 1, (-1, self._recipe.shape.hidden_size)
+        )
 
     def _lesson(self, entry: Entry) -> Lesson:
         tokens = entry.tokens.to(self._team.device)
