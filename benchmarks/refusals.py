@@ -1,6 +1,7 @@
 """Times how fast a running router on this machine refuses input past its limits, and watches its memory.
 
-A time runs from the last byte sent to the answer. Exits with 1 if a median is above 100 ms.
+A time runs from the last byte sent to the answer. Exits with 1 if a median is above 100 ms, or if the
+memory grows by more than the largest input after the first round.
 Usage: refusals.py [--address HOST:PORT] [--http-port 8000]
 """
 
@@ -86,7 +87,8 @@ def main(address: str, http_port: int) -> None:
     ]
     print_table([("", "MEDIAN ms", "LONGEST ms"), *rows])
     print("The router's MB, before and after each round:", *(size // 10**6 for size in memory))
-    sys.exit(max(map(statistics.median, times.values())) > TARGET_SECONDS)
+    grown = memory[-1] - memory[1] > max(map(len, bodies.values()))
+    sys.exit(max(map(statistics.median, times.values())) > TARGET_SECONDS or grown)
 
 
 if __name__ == "__main__":

@@ -8,7 +8,7 @@ verifier:
     perPod: "2048"
   - name: batch
     query: sum(avg_over_time(foredraft_running{$series,container="verifier"}[1m]))
-    perPod: "48"
+    perPod: "$batch"
   - name: kv
     query: sum(foredraft_kv_blocks_wanted{$series,container="verifier"} / foredraft_kv_blocks{$series,container="verifier"})
     perPod: "0.8"

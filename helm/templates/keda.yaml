@@ -1,5 +1,7 @@
 {{- if eq (include "foredraft.mode" .) "keda" }}
-{{- $triggers := .Files.Get "monitoring/keda.yaml" | replace "$series" (include "foredraft.series" .) | fromYaml }}
+{{- /* Three quarters of a verifier's places. */}}
+{{- $batch := eq .Values.verifier.device "cpu" | ternary "48" "192" }}
+{{- $triggers := .Files.Get "monitoring/keda.yaml" | replace "$batch" $batch | replace "$series" (include "foredraft.series" .) | fromYaml }}
 {{- range $component, $_ := include "foredraft.scaledPools" . | fromYaml }}
 {{- $pool := get $.Values $component }}
 ---

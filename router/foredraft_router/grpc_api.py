@@ -5,7 +5,7 @@ from contextlib import asynccontextmanager
 from typing import Any
 
 from foredraft import rpc
-from foredraft.errors import ForedraftError
+from foredraft.errors import ForedraftError, InvalidRequestError
 from foredraft_proto.v1 import generation_pb2, generation_pb2_grpc
 from foredraft_router.caller import Caller
 from foredraft_router.router import Router
@@ -13,15 +13,18 @@ from foredraft_router.router import Router
 
 @asynccontextmanager
 async def _errors_as_status(context: Any) -> AsyncIterator[None]:
-    """Swallows the error. Whatever the call then returns, its client gets the status."""
+    """It may swallow the error. Whatever the call then returns, its client gets the status."""
     try:
         yield
-    except ForedraftError as error:
+    except InvalidRequestError as error:
         # Not `abort`: gRPC keeps its exception in a cycle, and with it a request of up to 32 MiB.
         code, details, metadata = rpc.to_status(error)
         context.set_code(code)
         context.set_details(details)
         context.set_trailing_metadata(metadata)
+    except ForedraftError as error:
+        # A client's retry policy applies only to a call that was aborted before any message.
+        await rpc.abort(context, error)
 
 
 class GenerationService(generation_pb2_grpc.GenerationServiceServicer):

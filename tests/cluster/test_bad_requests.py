@@ -1,4 +1,5 @@
 import gc
+import json
 import math
 
 import grpc
@@ -17,6 +18,7 @@ from foredraft.rpc import VERSIONS, Endpoint
 from foredraft.rules import SamplingRules
 from foredraft_proto.internal import member_pb2, verifier_pb2, verifier_pb2_grpc
 from foredraft_proto.v1.generation_pb2 import GenerateRequest
+from foredraft_proto.v1.generation_pb2_grpc import GenerationServiceStub
 from support.processes import wait_until
 from support.rig import Rig
 
@@ -146,3 +148,14 @@ def test_a_refused_request_is_freed_without_the_garbage_collector(servers, targe
             wait_until(lambda: not held(), 5)
         finally:
             gc.enable()
+
+
+def test_a_generated_clients_retry_policy_applies(servers, target):
+    servers.router(target, [])
+    backoff = {"initialBackoff": "0.01s", "maxBackoff": "0.01s", "backoffMultiplier": 1}
+    policy = {"maxAttempts": 3, "retryableStatusCodes": ["UNAVAILABLE"], **backoff}
+    config = json.dumps({"methodConfig": [{"name": [{}], "retryPolicy": policy}]})
+    channel = grpc.insecure_channel(servers.address, [("grpc.service_config", config)])
+    with channel, pytest.raises(grpc.RpcError, match="no verifier"):
+        GenerationServiceStub(channel).Generate(build_request("abc", {}), timeout=60)
+    assert servers.metrics(servers.address)("requests_total", outcome="no_verifier") == 3

@@ -1,15 +1,20 @@
 """Requests as agents and people send them, and as nobody should."""
 
 import copy
+import http.client
 import json
 import random
 import socket
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from urllib.parse import urlsplit
 
 import httpx
 import pytest
 
+from foredraft_router.prompts import PromptEncoder
 from support.local_cluster import Servers
 from support.scripts import Actor, save_family
 
@@ -252,6 +257,14 @@ def test_a_byte_order_mark_nulls_and_a_lone_surrogate_give_the_clean_result(stag
         (RESPONSES, {"input": [USER | {"content": [{"type": "input_image"}]}]}, "input_image is not"),
         (RESPONSES, {"previous_response_id": "resp_1"}, "previous_response_id: this field is not"),
         (RESPONSES, {"input": [{"type": "item_reference", "id": "1"}]}, "item_reference is not"),
+        (RESPONSES, {"max_output_tokens": 0}, "max_output_tokens must be"),
+        (MESSAGES, {"stop_sequences": [""]}, "stop_sequences"),
+        (CHAT, {"response_format": {"type": "json_schema", "json_schema": SCHEMA}}, "key `schema`"),
+        (
+            RESPONSES,
+            {"text": {"format": {"type": "json_schema", "json_schema": {"schema": SCHEMA}}}},
+            "key `schema`",
+        ),
     ],
 )
 def test_what_is_not_supported_is_refused_by_name(stage, route, changes, cause):
@@ -316,7 +329,7 @@ def test_no_mutation_of_a_request_gives_a_500(stage, route):
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_input_past_a_limit_is_refused_before_it_is_worked_on(stage, body, cause):
+def test_input_past_a_limit_is_refused_and_reaches_no_verifier(stage, body, cause):
     prompts = len(stage.prompts)
     assert cause in post(stage, CHAT, body).json()["error"]["message"]
     assert len(stage.prompts) == prompts
@@ -331,6 +344,43 @@ def test_a_body_that_is_announced_too_large_is_refused_unread(stage):
         assert connection.recv(12) == b"HTTP/1.1 400"
 
 
+def test_a_refusal_reaches_a_client_that_sends_all_before_it_reads_and_then_closes(stage):
+    url = urlsplit(str(stage.http.base_url))
+    for metadata in ("x" * (17 << 20), [0] * 3_000_000):
+        with closing(http.client.HTTPConnection(url.hostname, url.port, timeout=30)) as connection:
+            body = json.dumps({"messages": [USER], "metadata": metadata})
+            connection.request("POST", CHAT, body, {"Connection": "close"})
+            assert "body" in json.load(connection.getresponse())["error"]["message"]
+
+
+@pytest.mark.parametrize("pattern", [r"^(?!\.)[a-z]+$", r"\bfoo\b", r"(a)\1"])
+def test_a_pattern_that_no_grammar_can_hold_does_not_fail_a_required_call(stage, pattern):
+    properties = {"a": {"type": "string", "pattern": pattern}, "b": {"type": "string", "pattern": "^xy$"}}
+    properties["a"]["maxLength"] = 3
+    schema = {"properties": properties, "required": ["a", "b"], "additionalProperties": False}
+    tools = [{"type": "function", "function": {"name": "f", "parameters": schema}}]
+    body = {"messages": [USER], "tools": tools, "tool_choice": tools[0], "max_tokens": 200}
+    (call,) = post(stage, CHAT, body, None).json()["choices"][0]["message"]["tool_calls"]
+    assert json.loads(call["function"]["arguments"])["b"] == "xy"
+
+
+def test_a_prompt_that_takes_long_to_read_stalls_nobody(stage, monkeypatch):
+    reading, done, encode = threading.Event(), threading.Event(), PromptEncoder.encode_chat
+
+    def slowly(*arguments):
+        reading.set()
+        done.wait(60)
+        return encode(*arguments)
+
+    monkeypatch.setattr(PromptEncoder, "encode_chat", slowly)
+    with ThreadPoolExecutor() as pool:
+        held = pool.submit(post, stage, CHAT, {"messages": [USER], "max_tokens": 1})
+        assert reading.wait(60)
+        assert stage.client.generate("abc", max_tokens=1).token_ids and not held.done()
+        done.set()
+        assert held.result(60).status_code == 200
+
+
 def test_a_reader_that_does_not_read_stalls_nobody(cluster, client):
     body = json.dumps(
         {"prompt": "abc", "stream": True, "ignore_eos": True, "max_tokens": 6000, "logprobs": 20}
@@ -342,9 +392,10 @@ def test_a_reader_that_does_not_read_stalls_nobody(cluster, client):
         connection.sendall(
             f"POST /v1/completions HTTP/1.1\r\nHost: t\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode()
         )
+        assert len(client.generate("abc", max_tokens=50, ignore_eos=True).token_ids) == 50
         deadline = time.monotonic() + 200
         while (
-            cluster.member("verifier").running or cluster.member("verifier").generated_tokens < before + 6000
+            cluster.member("verifier").running or cluster.member("verifier").generated_tokens < before + 6050
         ):
             assert time.monotonic() < deadline
             time.sleep(0.2)

@@ -164,12 +164,19 @@ def test_two_releases_do_not_meet_and_one_clients_load_spreads_over_new_routers(
 
 @pytest.mark.full
 def test_keys_and_a_certificate_from_secrets_guard_a_release(release, kubelet, program, tmp_path):
-    release.apply(
+    notes = release.apply(
         apiKeysSecret="keys",
         tlsSecret="tls",
         draftModel={"name": "/models/first"},
-        verifier={"args": [*POD_FLAGS, "--draft-tokens=2"]},
+        verifier={"maxReplicas": 1, "args": [*POD_FLAGS, "--draft-tokens=2"]},
+        drafter={"maxReplicas": 1},
+        autoscaling={
+            "mode": "builtin",
+            "scaleDownSeconds": 4,
+            "args": ["--window-seconds=4", "--loading-seconds=4"],
+        },
     )
+    assert "https://localhost:8000" in notes and "Bearer $FOREDRAFT_API_KEY" in notes
     service = f"chat-router.{kubelet.namespace}.svc"
     release.wait(lambda: service in kubelet.service_hosts)
     chain, key = self_signed(program("openssl"), tmp_path, release.host)
@@ -183,6 +190,8 @@ def test_keys_and_a_certificate_from_secrets_guard_a_release(release, kubelet, p
             "POST", kubelet.namespace, "secrets", {"metadata": {"name": name}, "stringData": data}
         )
     release.settle()
+    # The autoscaler acts only on reports, for which it needs the pods' token.
+    release.wait(lambda: not release.pods("drafter"))
     address = f"{release.host}:50051"
     with Client(address, api_key=api_key, tls=chain, timeout=240) as client:
         release.wait(lambda: ask(client).speculation.accepted > 8)

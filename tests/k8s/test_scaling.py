@@ -30,7 +30,7 @@ def backlog(release):
 
 
 def install(release):
-    """A verifier computes 320 tokens a second. One drafter takes longer for six drafts than it for a step."""
+    """A verifier computes 320 tokens a second. For six drafts it waits about two steps on one drafter."""
     release.apply(
         draftModel={"name": "/models/first"},
         verifier={
@@ -38,7 +38,7 @@ def install(release):
             "env": paced(0.1),
             "args": [*POD_FLAGS, "--step-tokens=32", "--draft-tokens=4"],
         },
-        drafter={"maxReplicas": 2, "device": "cpu", "env": paced(0.008, each_request=True)},
+        drafter={"maxReplicas": 2, "env": paced(0.008, each_request=True)},
         autoscaling={
             "mode": "builtin",
             "tokenSeconds": 5,
@@ -115,8 +115,12 @@ def test_each_pool_grows_with_its_own_load_and_shrinks_afterwards(release, kubel
         with Load(lambda: client.generate([5, 6], max_tokens=60, ignore_eos=True, temperature=1), 6) as load:
             release.wait(lambda: ready(release, "drafter"))
             with_one = wait_for_each_draft(release, newer)
+            assert len(ready(release, "drafter")) == 1
+            kubelet.gpus = 3
             release.wait(lambda: len(ready(release, "drafter")) == 2)
-            release.wait(lambda: wait_for_each_draft(release, newer) < 0.8 * with_one)
+            second = ready(release, "drafter")[1]
+            release.wait(lambda: release.metrics(second)("sessions") >= 2)
+            assert wait_for_each_draft(release, newer) < 0.8 * with_one
         assert any(answer.speculation.accepted for answer in load.answers)
         assert events(release, "verifier", "ScaledUp") == growths
         assert any(message.startswith("From 0 to 1") for message in events(release, "drafter", "ScaledUp"))

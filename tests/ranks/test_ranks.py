@@ -3,6 +3,7 @@ import sys
 import threading
 import time
 
+import grpc
 import psutil
 import pytest
 import torch
@@ -151,6 +152,19 @@ def test_everything_listens_on_loopback_only(model):
     assert len(sockets) > 6
     for one in sockets:
         assert ipaddress.ip_address(one.laddr.ip.removeprefix("::ffff:")).is_loopback
+
+
+def test_the_private_ray_answers_only_with_its_token(model):
+    (head,) = (one for one in ray_processes(model.ranks[0].pid) if one.name() == "gcs_server")
+    (port,) = {one.laddr.port for one in head.net_connections() if one.status == "LISTEN"}
+    with grpc.insecure_channel(f"127.0.0.1:{port}") as channel:
+        list_nodes = channel.unary_unary("/ray.rpc.NodeInfoGcsService/GetAllNodeInfo")
+        for metadata in ([], [("authorization", "Bearer wrong")]):
+            with pytest.raises(grpc.RpcError) as refusal:
+                list_nodes(b"", metadata=metadata, timeout=30)
+            assert refusal.value.code() == grpc.StatusCode.UNAUTHENTICATED
+        token = head.environ()["RAY_AUTH_TOKEN"]
+        assert list_nodes(b"", metadata=[("authorization", f"Bearer {token}")], timeout=30)
 
 
 def test_idle_ranks_sleep(model):

@@ -54,3 +54,11 @@ def test_a_template_that_refuses_or_is_missing_is_the_callers_error(sentencepiec
 def test_the_router_and_the_command_line_start_without_torch():
     code = "import sys, foredraft_cli.main, foredraft_router.server; print('torch' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", code], text=True, timeout=120) == "False\n"
+
+
+def test_a_template_cannot_leave_its_sandbox(target, tmp_path):
+    folder, marker = shutil.copytree(target, tmp_path / "model"), tmp_path / "escaped"
+    (folder / "chat_template.jinja").write_text(f"{{{{ cycler.__init__.__globals__.os.mkdir('{marker}') }}}}")
+    with pytest.raises(InvalidRequestError, match="unsafe"):
+        encode(folder, ("user", "hi"))
+    assert not marker.exists()

@@ -142,6 +142,7 @@ class CountBody(Body):
 
 class MessagesBody(CountBody):
     CLAMPS: ClassVar[bool] = True
+    OWN_NAMES: ClassVar[dict[str, str]] = {"stop": "stop_sequences"}
 
     max_tokens: int
     temperature: float | None = None

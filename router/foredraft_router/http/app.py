@@ -20,6 +20,7 @@ from foredraft_router.http.anthropic_requests import CountBody, MessagesBody
 from foredraft_router.http.dialect import Body, Json, http_status
 from foredraft_router.http.openai_requests import ChatBody, CompletionBody
 from foredraft_router.http.responses_requests import ResponsesBody
+from foredraft_router.http.unread_bodies import DiscardUnreadBodies
 from foredraft_router.limits import MAX_BODY_BYTES, JsonMeter
 from foredraft_router.router import Router
 
@@ -70,6 +71,8 @@ def _json(content: Json, status: int = 200, headers: dict[str, str] | None = Non
 
 
 def _refusal(error: ForedraftError, kind: type[Body]) -> Response:
+    if error.field and (name := kind.OWN_NAMES.get(error.field)):
+        error = InvalidRequestError(str(error).replace(error.field, name, 1), reason=error.reason, field=name)
     headers = {} if error.retry_after is None else {"Retry-After": str(math.ceil(error.retry_after))}
     if error.code.name == "ABORTED":
         # The SDKs would otherwise send a cancelled or poisonous request again.
@@ -125,6 +128,7 @@ def create_app(router: Router) -> FastAPI:
             request.state.caller = Caller.of(request.headers.items(), router.tenants)
 
     app = FastAPI(openapi_url=None, dependencies=[Depends(identify)])
+    app.add_middleware(DiscardUnreadBodies)
 
     def dialect(request: Request) -> type[Body]:
         anthropic = request.url.path.startswith("/v1/messages") or "anthropic-version" in request.headers

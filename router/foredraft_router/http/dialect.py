@@ -87,6 +87,8 @@ class Shape(ABC):
 class Body(Fields):
     # Whether a max_tokens beyond the context is lowered, as clients that send a large constant expect.
     CLAMPS: ClassVar[bool] = False
+    # What this dialect calls the fields that errors name otherwise.
+    OWN_NAMES: ClassVar[dict[str, str]] = {}
 
     stream: bool = False
 

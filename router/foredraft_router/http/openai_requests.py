@@ -42,6 +42,8 @@ _IGNORED = {
 }
 _IGNORED |= {"parsed", "include_obfuscation"}
 _COMPLETION_MAX_TOKENS = 16
+_SCHEMA_TYPES = ("object", "array", "string", "number", "integer", "boolean")
+_SCHEMA_KEYS = ("json_schema", "properties", "items", "enum", "anyOf", "oneOf", "allOf", "$ref", "$schema")
 
 
 class _Strict(Fields):
@@ -111,6 +113,16 @@ class _Message(_Strict):
 
 class Schema(Fields):
     schema_: Json = Field({}, alias="schema")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_misplaced(cls, data: Any) -> Any:
+        """Ignoring it, as other unknown fields are, would allow any JSON."""
+        if isinstance(data, dict) and data.get("schema") is None:
+            is_schema = data.get("type") in _SCHEMA_TYPES or any(data.get(key) for key in _SCHEMA_KEYS)
+            if is_schema:
+                raise ValueError("the JSON schema belongs under this object's key `schema`")
+        return data
 
 
 class _ResponseFormat(_Strict):

@@ -76,6 +76,7 @@ class _Reasoning(Fields):
 
 class ResponsesBody(Body):
     CLAMPS: ClassVar[bool] = True
+    OWN_NAMES: ClassVar[dict[str, str]] = {"max_tokens": "max_output_tokens"}
 
     model: str = ""
     input: str | Items[_Item]

@@ -1,6 +1,7 @@
 """Writes the grammar that an answer must follow, in llguidance's dialect of Lark."""
 
 import json
+import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -22,6 +23,8 @@ from foredraft_router.replies.formats import END_THINK, THINK, Reasoning, ReplyS
 _SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": False}
 _ANY_TEXT = r"(.|\n)*"
+# Look-arounds, word boundaries and back-references, which llguidance's regular expressions lack.
+_IRREGULAR = re.compile(r"\(\?<?[=!]|\\[bB1-9]")
 
 # Gives the id of the control token with this spelling, if there is one.
 ControlToken = Callable[[str], int | None]
@@ -45,6 +48,9 @@ def _json(schema: Any, field: str, *, lenient: bool = False) -> str:
     check_count(field, len(objects), MAX_SCHEMA_OBJECTS, "objects")
     patterns = sum(len(one["pattern"]) for one in objects if isinstance(one.get("pattern"), str))
     check_count(field, patterns, MAX_REGEX_CHARACTERS, "characters of patterns")
+    for one in objects if lenient else ():
+        if isinstance(pattern := one.get("pattern"), str) and _IRREGULAR.search(pattern):
+            del one["pattern"]
     return "%json " + json.dumps(schema | {"x-guidance": _SPACING | {"lenient": lenient}})
 
 
