@@ -89,6 +89,10 @@ class BlockTable:
                     copy(block, self.blocks[index])
         return True
 
+    def refresh_prefix(self) -> None:
+        """Puts the cached blocks that it has let go of in order, so that the first is evicted last."""
+        self._pool.refresh(self._keys[1:])
+
     def publish(self, tokens: Sequence[int], computed: int) -> None:
         """Shares the full blocks among the first `computed` tokens, which must be committed."""
         while self._published < computed // BLOCK_SIZE:

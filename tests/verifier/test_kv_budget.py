@@ -146,6 +146,12 @@ def test_a_prefix_outlives_its_compaction_and_hits_stop_before_it(target, budget
     assert set(rig.scheduler.pool._publications) == set(offered) == set(keys)
 
 
+def test_a_tight_pool_keeps_the_start_of_a_compacted_prefix(target, budget):
+    # The request takes ten blocks, which leaves room for three of its prefix.
+    rig = Rig(target, k=0, blocks=13, budget=budget)
+    assert [rig.generate(SHARED, 1).steps[0].cached_tokens for _ in range(2)] == [0, 48]
+
+
 @pytest.mark.parametrize("blocks", [12, 13, 40])
 def test_a_request_that_shares_a_prefix_is_unharmed_by_anothers_compaction(target, budget, plain, blocks):
     rig = Rig(target, k=0, blocks=blocks, budget=budget)

@@ -90,8 +90,9 @@ def assert_no_bit_changes(target, draft, proposer, seed, **setting):
     rig.finish()
     assert bool(rig.scheduler.preemptions) == pressed
     alone_and_warm = [rig.generate(prompt, 50, **rules) for prompt, rules in requests]
-    # Compacted requests let go of the prefix, so a small pool may lose it.
-    assert (budget and pressed) or all(one.steps[0].cached_tokens >= 16 for one in alone_and_warm)
+    # Compacted requests let go of the prefix, so a batch of them may push it out of a small pool.
+    warm = alone_and_warm[1:] if budget and pressed else alone_and_warm
+    assert all(one.steps[0].cached_tokens >= 16 for one in warm)
 
     for results in (batched, alone_and_warm):
         for result, expected in zip(results, plain, strict=True):

@@ -151,6 +151,9 @@ class Scheduler:
             return False
         self._compact_slots(table.blocks, request.computed)
         table.shrink(kept)
+        if not request.evicted:
+            # The prefix's start was released first, and without it the rest is of no use.
+            table.refresh_prefix()
         request.evicted += INTERVAL
         self._metrics.compactions.inc()
         return True
