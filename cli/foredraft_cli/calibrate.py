@@ -10,6 +10,8 @@ import typer
 from foredraft.errors import SetupError
 from foredraft.model_files import locate, read_tokenizer
 from foredraft_cli import flags
+from foredraft_engine.config import ModelConfig
+from foredraft_engine.kv_budget import check_windows
 
 _FEWEST_TOKENS = 256
 # No more of the file is read, for each token wanted.
@@ -45,15 +47,27 @@ def calibrate(
         raise SetupError(f"cannot write {output}: {output.parent} is not a folder that can be written")
     if output.exists() and output.samefile(text):
         raise SetupError("--output would overwrite --text")
-    folder = locate(model, weights=True, revision=revision)
-    token_ids = _read_tokens(text, folder, tokens)
+    # Everything is checked by the small files first, so that no weights come in vain.
+    small_files = locate(model, weights=False, revision=revision)
+    config = ModelConfig.read(small_files)
+    check_windows(config)
+    token_ids = _read_tokens(text, small_files, tokens)
     from foredraft_cli.loading import Compute, choose_backend
-    from foredraft_engine.backends.factory import create_backend
+    from foredraft_engine.backends.factory import count_blocks, create_backend
     from foredraft_engine.eviction import calibration
 
+    choice = choose_backend(Compute(backend, None, threads, None, device=device))
+    chosen = create_backend(choice)
+    try:
+        count_blocks(config, choice, calibration.passage_tokens(config))
+    except SetupError as error:
+        raise SetupError(
+            f"calibration loads the whole model on one device, and {choice.device} has too little memory for "
+            f"its {config.weight_bytes() / 1e9:.1f} GB of weights and a passage's keys and values"
+        ) from error
     statistics = calibration.calibrate(
-        folder,
-        create_backend(choose_backend(Compute(backend, None, threads, None, device=device))),
+        locate(model, weights=True, revision=revision),
+        chosen,
         token_ids,
         lambda done, total: print(f"read {done} of {total} tokens", file=sys.stderr),
     )

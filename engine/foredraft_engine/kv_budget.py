@@ -36,8 +36,12 @@ class KvBudget:
                 "--kv-budget cannot be combined with a DFlash or EAGLE-3 drafter: it reads the features of "
                 "every token, and those are evicted with their blocks"
             )
-        if any(window and window < config.context_length for window in config.attention.windows):
-            raise SetupError("--kv-budget does not support models with sliding-window attention")
+        check_windows(config)
+
+
+def check_windows(config: ModelConfig) -> None:
+    if any(window and window < config.context_length for window in config.attention.windows):
+        raise SetupError("--kv-budget does not support models with sliding-window attention")
 
 
 def longest_context(config: ModelConfig, blocks: int, budget: KvBudget | None) -> int:

@@ -16,6 +16,7 @@ from typer.testing import CliRunner
 
 from foredraft.errors import SetupError
 from foredraft_cli.main import app
+from foredraft_engine.backends import factory
 from foredraft_engine.backends.cpu.backend import CpuBackend
 from foredraft_engine.backends.reference.backend import ReferenceBackend
 from foredraft_engine.config import ModelConfig
@@ -235,3 +236,16 @@ def test_the_command_writes_statistics_that_a_verifier_takes(target, tmp_path):
     assert not output.exists()
     assert command(b"Some words. " * 99, "--tokens=700").exit_code == 0
     assert read(KvBudget(32, str(output)), target).tokens == 700
+
+
+def test_the_command_refuses_a_model_before_it_needs_the_weights(target, tmp_path, monkeypatch):
+    (text := tmp_path / "text").write_text("Some words. " * 99)
+
+    def refusal(folder):
+        (folder / "model.safetensors").unlink()
+        arguments = ["calibrate", folder, "--text", text, "--output", tmp_path / "out", "--device=cpu"]
+        return str(CliRunner().invoke(app, list(map(str, arguments))).exception)
+
+    assert "sliding-window" in refusal(save_model(tmp_path / "windowed", **FAMILY_SETTINGS["mistral"]))
+    monkeypatch.setattr(factory, "memory_bytes", lambda: 1000)
+    assert "the whole model on one device" in refusal(shutil.copytree(target, tmp_path / "large"))

@@ -45,13 +45,17 @@ def _sum_queries(qkv: torch.Tensor, norms: HeadNorms | None, config: ModelConfig
     return torch.stack([real, imag, real.hypot(imag)]).sum(1).cpu()
 
 
+def passage_tokens(config: ModelConfig) -> int:
+    return min(_PASSAGE_TOKENS, config.context_length)
+
+
 def calibrate(
     folder: Path, backend: Backend[Any], tokens: Sequence[int], progress: Progress | None = None
 ) -> QueryStatistics:
     """`progress` is told the tokens read so far, and the tokens in all."""
     config = ModelConfig.read(folder)
     model = Decoder(config, config.shard(), Checkpoint(folder), backend)
-    length = min(_PASSAGE_TOKENS, config.context_length)
+    length = passage_tokens(config)
     blocks = list(range(blocks_for(length)))
     norms: dict[int, HeadNorms | None] = {}
     executable = backend.compile(
