@@ -94,7 +94,8 @@ class Peer:
 
     def expect(self, prefix: Prefix) -> None:
         self._backlog = self.backlog + prefix.length - self.cached_tokens(prefix)
-        self._prefixes.expect(prefix.keys(self.cache_fingerprint))
+        keys, limit = prefix.keys(self.cache_fingerprint), self.description.compacts_after
+        self._prefixes.expect(keys[: (limit - 1) // prefix.block_size] if limit else keys)
 
     async def refresh(self) -> None:
         question = member_pb2.DescribeRequest(

@@ -58,6 +58,9 @@ class Placement:
 
     def prefill_verifier(self, decoder: Peer, prefix: Prefix, length: int) -> Peer | None:
         """One to read the prompt in `decoder`'s place, if there is much that nobody has read."""
+        # The decoder would have to read everything after the first compaction again.
+        if 0 < decoder.description.compacts_after < prefix.length:
+            return None
         alike = [peer for peer in self._pool(decoder) if peer.fingerprint == decoder.fingerprint]
         readers = [
             peer

@@ -31,9 +31,9 @@ def test_an_answer_moves_after_two_compactions(servers, target, rig, cause):
     assert metrics("recomputed_tokens_total", cause=cause) >= 300 - 144
 
 
-def test_only_the_blocks_before_the_first_compaction_come_from_a_prefill_verifier(servers, target, rig):
+def test_a_prompt_that_will_be_compacted_is_read_only_once(servers, target, rig):
     reader, decoder = servers.verifier(rig(40), prefill_only=True), servers.verifier(rig())
     client, prompt = servers.router(target, [reader, decoder]), random_tokens(333)
     answer = client.generate(prompt, max_tokens=9, ignore_eos=True, **RULES)
     assert answer.token_ids == rig().generate(prompt, 9, **RULES).tokens
-    assert servers.metrics(decoder)("recomputed_tokens_total") == 333 - 144
+    assert [servers.metrics(one)("prefill_tokens_total") for one in (reader, decoder)] == [0, 333]

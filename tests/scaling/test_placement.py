@@ -35,6 +35,19 @@ def test_prompts_sent_since_the_last_report_count_until_their_requests_end():
     assert peer.backlog == 0
 
 
+def test_nothing_after_the_first_compaction_is_expected_in_a_cache():
+    _, (peer,) = pool(ROLE_VERIFIER, {"compacts_after": 160})
+    peer.expect(prefix := Prefix([1] * 1000, b""))
+    assert peer.cached_tokens(prefix) == 144
+
+
+def test_a_prefill_verifier_gets_only_prompts_that_it_can_pass_on():
+    decoding = {"compacts_after": 320, "context_length": 999}
+    placement, (decoder, reader) = pool(ROLE_VERIFIER, decoding, decoding | {"prefill_only": True})
+    chosen = [placement.prefill_verifier(decoder, Prefix([1] * length, b""), 999) for length in (320, 321)]
+    assert chosen == [reader, None]
+
+
 def test_running_requests_spread_over_many_drafters():
     placement, peers = pool(ROLE_DRAFTER, *[{}] * 50)
     requests, peers[0].assigned = [peers[0]] * 200, 200

@@ -84,6 +84,8 @@ class _VerifierService(verifier_pb2_grpc.VerifierServiceServicer):
 
     def add_state(self, description: member_pb2.DescribeResponse) -> None:
         description.prefill_only = self._prefill_only
+        if budget := self._verifier.runner.budget:
+            description.compacts_after = budget.limit
         member = description.member
         member.running, member.queued = len(self._verifier.scheduler) + self._fetching, self.queued
         member.generated_tokens, member.accepted_tokens = self._generated, self._accepted
