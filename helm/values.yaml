@@ -30,9 +30,9 @@ draftModel:
   revision: ""
   # remote: in a pool of drafters. colocated: inside each verifier.
   placement: remote
-  # auto: verifiers read the checkpoint too, to keep the features that DFlash and EAGLE-3 need.
-  # ordinary: it is neither, so a change of a remote one restarts no verifier.
-  kind: auto
+  # Of a remote one. ordinary: only drafters read it, so a change of it restarts no verifier.
+  # auto: verifiers read it too, to keep the features that DFlash and EAGLE-3 need.
+  kind: ordinary
 
 image:
   repository: foredraft

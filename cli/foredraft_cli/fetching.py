@@ -69,7 +69,8 @@ def fetch_for_drafter(draft: Named, target: Named | None) -> DrafterFiles:
         return DrafterFiles(draft.with_weights())
     if target is None:
         raise SetupError(
-            f"{draft.name} reads the served model's hidden states: name that model with --target"
+            f"{draft.name} reads the served model's hidden states: name that model with --target, or with "
+            "Helm set draftModel.kind to auto"
         )
     read_feature_spec(folder, ModelConfig.read(target.small_files()))
     return DrafterFiles(draft.with_weights(), target.with_weights(*_EMBEDDING_AND_HEAD))

@@ -8,7 +8,6 @@ model:
   loadSeconds: 3600
 draftModel:
   name: meta-llama/Llama-3.2-1B-Instruct
-  kind: ordinary
 verifier:
   tensorParallel: 4
   minReplicas: 2

@@ -70,14 +70,23 @@ labels:
 {{ .Values.autoscaling.mode | default "off" }}
 {{- end }}
 
-{{/* Takes a model's values. Not empty if its revision can move, as a branch can, and pods must agree on it. */}}
+{{/* Not empty if verifiers read the draft model, which may then be one that reads their features. */}}
+{{- define "foredraft.mayReadFeatures" -}}
+{{- with .Values.draftModel }}
+{{- if and .name (or (eq (toString .kind) "auto") (eq (toString .placement) "colocated")) }}true{{ end }}
+{{- end }}
+{{- end }}
+
+{{/* (root, `model` or `draftModel`): not empty if its revision can move, as a branch can, and pods must agree on it. */}}
 {{- define "foredraft.isPinned" -}}
-{{- $fixed := or (hasPrefix "/" .name) (regexMatch "^[0-9a-f]{40}$" .revision) }}
-{{- if and .name (not $fixed) (ne (toString .kind) "ordinary") }}true{{ end }}
+{{- $ := first . }}
+{{- $model := get $.Values (last .) }}
+{{- $fixed := or (hasPrefix "/" $model.name) (regexMatch "^[0-9a-f]{40}$" $model.revision) }}
+{{- if and (not $fixed) (or (eq (last .) "model") (include "foredraft.mayReadFeatures" $)) }}true{{ end }}
 {{- end }}
 
 {{- define "foredraft.needsPin" -}}
-{{ include "foredraft.isPinned" .Values.model }}{{ include "foredraft.isPinned" .Values.draftModel }}
+{{ include "foredraft.isPinned" (list . "model") }}{{ include "foredraft.isPinned" (list . "draftModel") }}
 {{- end }}
 
 {{- define "foredraft.hasDrafters" -}}

@@ -106,7 +106,7 @@ the arguments and variables that name a model at the release's one commit. */}}
 {{- $ := first . }}
 {{- $model := get $.Values (index . 1) }}
 {{- $variable := print (index . 1 | snakecase | upper) "_COMMIT" }}
-{{- $pinned := include "foredraft.isPinned" $model }}
+{{- $pinned := include "foredraft.isPinned" (slice . 0 2) }}
 {{- $args := append (index . 2) $model.name }}
 {{- if $pinned }}
 {{- $args = append $args (printf "%s=$(%s)" (last .) $variable) }}

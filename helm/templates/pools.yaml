@@ -41,7 +41,7 @@ resources: {{ mergeOverwrite (deepCopy ($pool.resources | default dict)) (dict "
 {{- $_ := set $pools "drafter" .Values.drafter }}
 {{- end }}
 
-{{- $mayReadFeatures := and .Values.draftModel.name (ne (toString .Values.draftModel.kind) "ordinary") }}
+{{- $mayReadFeatures := include "foredraft.mayReadFeatures" . }}
 {{- $colocated := and .Values.draftModel.name (not (include "foredraft.hasDrafters" .)) }}
 
 {{- range $component, $pool := $pools }}

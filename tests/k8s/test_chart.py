@@ -182,7 +182,8 @@ def models_named(objects, name):
 def test_every_pool_names_a_drafter_that_may_read_features_and_its_target_at_one_commit(render):
     settings = (*EVERYTHING, "model.revision=v1", "draftModel.revision=v2")
     large, small = ("acme/large", "acme/large@v1"), ("acme/small", "acme/small@v2")
-    remote, colocated = render(*settings), render(*settings, "draftModel.placement=colocated")
+    remote = render(*settings, "draftModel.kind=auto")
+    colocated = render(*settings, "draftModel.placement=colocated")
     assert models_named(remote, "drafter") == {"model": small, "target": large}
     for objects, name in ((remote, "verifier"), (remote, "prefill"), (colocated, "prefill")):
         assert models_named(objects, name) == {"model": large, "features_for": small}
@@ -191,11 +192,10 @@ def test_every_pool_names_a_drafter_that_may_read_features_and_its_target_at_one
     assert "drafter" not in str(container_of(colocated, "autoscaler")["args"])
 
 
-def test_a_change_of_an_ordinary_draft_model_restarts_only_drafters(render):
-    before = render(*EVERYTHING, "draftModel.kind=ordinary")
-    after = render(
-        *EVERYTHING, "draftModel.kind=ordinary", "draftModel.name=acme/other", "draftModel.revision=v2"
-    )
+@pytest.mark.parametrize("unset", [(), ("draftModel.kind=null", "draftModel.placement=null")])
+def test_by_default_only_drafters_read_the_draft_model_and_restart_with_it(render, unset):
+    before = render(*EVERYTHING, *unset)
+    after = render(*EVERYTHING, *unset, "draftModel.name=acme/other", "draftModel.revision=v2")
     assert [key for key in before if before[key] != after.get(key)] == [("Deployment", "drafter")]
     assert models_named(after, "drafter") == {"model": ("acme/other", "v2")}
 

@@ -17,7 +17,7 @@ def test_a_drafter_named_by_its_branch_is_pinned_and_pulls_features_from_another
     (repository / "refs/main").write_text(commit)
     release.apply(
         model={"name": "/models/wheel", "kvCacheDtype": "int8"},
-        draftModel={"name": "acme/dflash"},
+        draftModel={"name": "acme/dflash", "kind": "auto"},
         verifier={"args": ["--device=cpu", "--threads=1", "--draft-tokens=4", "--no-lookup"]},
     )
     release.settle()
