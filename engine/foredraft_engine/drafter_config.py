@@ -18,6 +18,8 @@ TapNorm = Literal["none", "joint", "each"]
 RECORD_VERSION = 1
 
 _SPECULATORS: dict[str, Kind] = {"dflash": "dflash", "dflash2": "dflash", "eagle3": "eagle3"}
+_SECTIONS: dict[Kind, str] = {"dflash": "dflash_config", "eagle3": "eagle_config"}
+_EAGLE_TAPS = "eagle_aux_hidden_state_layer_ids"
 _EAGLE_NAMES = ("LlamaForCausalLMEagle3", "Eagle3LlamaForCausalLM", "Eagle3Speculator", "Eagle3DraftModel")
 _DFLASH_NAMES = ("DFlashDraftModel", "DFlash2DraftModel", "DFlashSpeculator", "DFlash2Speculator")
 # Options that would change the mathematics, with the one value that is implemented.
@@ -123,6 +125,9 @@ def recognise(raw: Mapping[str, Any], source: str) -> Kind | None:
             _unsupported(f"architecture {name} in {source}", ", ".join(_DFLASH_NAMES[:2]))
         return "dflash"
     if name in _EAGLE_NAMES or raw.keys() & {"draft_vocab_size", "eagle_config", "target_hidden_size"}:
+        # Related methods share those keys, and may have all of EAGLE-3's tensors.
+        if name and "Eagle3" not in name and not name.endswith("ForCausalLM"):
+            _unsupported(f"architecture {name} in {source}", ", ".join(_EAGLE_NAMES))
         return "eagle3"
     return None
 
@@ -135,10 +140,9 @@ def read_drafter_config(folder: Path, target: ModelConfig) -> DrafterConfig | No
     if kind is None:
         return None
     top = Options(raw, source)
-    options = Options(
-        top.values | top.section("transformer_layer_config").values | top.section("dflash_config").values,
-        source,
-    )
+    # Those ids mean other layers at the top level, so they stay in their section.
+    own = {name: one for name, one in top.section(_SECTIONS[kind]).values.items() if name != _EAGLE_TAPS}
+    options = Options(top.values | top.section("transformer_layer_config").values | own, source)
     for option, value in _ONLY_VALUES.items():
         options.only(option, value)
     _check_target(options, target)
@@ -222,7 +226,6 @@ def _dflash(options: Options, target: ModelConfig, draft_vocab_size: int) -> DFl
 
 
 def _eagle(options: Options) -> EagleConfig:
-    options.section("eagle_config").only("use_aux_hidden_state", True)
     return EagleConfig(options.flag("norm_before_residual"), options.flag("norm_output"))
 
 
@@ -250,7 +253,7 @@ def _dflash_taps(options: Options, target: ModelConfig) -> tuple[int, ...]:
 
 
 def _eagle_taps(options: Options, target: ModelConfig) -> tuple[int, ...]:
-    name = "eagle_aux_hidden_state_layer_ids"
+    name = _EAGLE_TAPS
     for place, shift in ((options, 0), (options.section("eagle_config"), 1)):
         if ids := place.integers(name):
             return _taps(options, name, ids, shift, target)

@@ -27,6 +27,13 @@ def test_the_kind_is_recognised(tmp_path, target, kind, speculators):
     )
 
 
+@pytest.mark.parametrize("name", ["LlamaForCausalLM", "Eagle3LlamaForCausalLM"])
+def test_options_in_eagle_config_are_followed(tmp_path, target, name):
+    folder = save_drafter(tmp_path, target, "eagle3")
+    change_config(folder, architectures=[name], eagle_config={"norm_before_fc": True})
+    assert read_feature_spec(folder, ModelConfig.read(target)).norm == "joint"
+
+
 def test_an_ordinary_model_is_no_feature_drafter(target):
     assert read_feature_spec(target, ModelConfig.read(target)) is None
     with pytest.raises(SetupError, match="no DFlash or EAGLE-3"):
@@ -93,6 +100,8 @@ def test_an_option_that_is_not_implemented_is_refused_by_name(tmp_path, target, 
         ("dflash", {"rope_scaling": {"rope_type": "longrope"}}, "longrope"),
         ("dflash", {"foredraft": RECORD | {"version": 2}}, "foredraft.version is 2"),
         ("dflash", {"foredraft": {"version": 1, "target": "tiny"}}, "target_embedding_sha256"),
+        ("eagle3", {"architectures": ["PEagleDraftModel"]}, "PEagleDraftModel"),
+        ("eagle3", {"architectures": ["LlamaForCausalLMEagle4"]}, "LlamaForCausalLMEagle4"),
         ("eagle3", {"model_type": "deepseek_v3"}, "deepseek_v3"),
         ("eagle3", {"fc_norm": True, "norm_before_fc": True}, "norm_before_fc"),
         ("eagle3", {"eagle_config": {"use_aux_hidden_state": False}}, "use_aux_hidden_state"),
