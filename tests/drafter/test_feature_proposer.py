@@ -1,17 +1,22 @@
 import time
+from dataclasses import replace
 
 import pytest
 import torch
 
 from foredraft_drafter.draft_model import Batch
-from foredraft_drafter.features import attention, block_drafter
+from foredraft_drafter.features import attention, block_drafter, loading
 from foredraft_drafter.features.block_tree import choose_trees
 from foredraft_drafter.features.guessing import Guesser
 from foredraft_drafter.features.vocabulary import Scores
 from foredraft_engine.backends.cpu.backend import CpuBackend
+from foredraft_engine.backends.factory import DEFAULT_KV_BYTES
 from foredraft_engine.backends.reference.sampler import choose
+from foredraft_engine.config import ModelConfig
+from foredraft_engine.drafter_config import read_drafter_config
 from foredraft_engine.proposer import Draft, Effort
 from foredraft_engine.sampling import Draw
+from foredraft_kv import BLOCK_SIZE
 from support.feature_drafters import KINDS, add_record, save_drafter
 from support.feature_feed import CHAIN, TREES, ask, best_path, load, paths, record_scores
 from support.rig import random_tokens
@@ -165,3 +170,21 @@ def test_a_tree_branches_off_the_hint_and_leaves_it_alone_where_unsure():
     rows = [[(10, 0.5)], [(20, 0.9), (21, 0.05)], [(30, 0.05)], [(40, 0.05)]]
     hint = Draft.chain([7, 21, 8, 9, 5, 6], [0.9] * 6)
     assert tree(rows, [0.1] * 9, hint) == {(10,): 0.5, (10, 20): 0.9, (7,): 0, (7, 20): 0.9, (7, 21): 0.05}
+
+
+def test_loading_runs_the_sampler_with_and_without_filters_and_edits(tmp_path, target):
+    backend, rules = CpuBackend(), []
+    sample = backend.sample
+    backend.sample = lambda logits, draws: rules.append(draws[0].transcript.rules) or sample(logits, draws)
+    load(save_drafter(tmp_path, target), target, backend)
+    assert {(bool(one.top_k), bool(one.logit_bias)) for one in rules} == {(False, False), (True, True)}
+
+
+def test_the_default_cache_leaves_a_large_gpu_to_the_served_model(tmp_path, target, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (80 << 30, 80 << 30))
+    model = ModelConfig.read(target)
+    model = replace(model, rope=replace(model.rope, context_length=40960))
+    config = replace(read_drafter_config(save_drafter(tmp_path, target), model), kv_heads=20, head_dim=128)
+    token_bytes = 20480
+    size = loading._count_blocks(config, model, torch.device("cuda"), None) * BLOCK_SIZE * token_bytes
+    assert size == pytest.approx(DEFAULT_KV_BYTES, rel=0.001)

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from foredraft.rules import SamplingRules
 from foredraft_drafter.features.vocabulary import Scores
 from foredraft_engine.backends.interface import Backend
 from foredraft_engine.sampling import Draw, Transcript
@@ -41,6 +42,12 @@ class Guesser:
         self._backend = backend
         # Noise goes by token id, so the sampler needs rows as wide as the vocabulary. They rest at -inf.
         self._wide = torch.empty(0, vocab_size, device=backend.device)
+
+    def warm_up(self) -> None:
+        """Has a GPU compile each of the sampler's kernels, so that no draft waits for the compiler."""
+        logits = self._wide.new_zeros(1, self._wide.shape[1])
+        for rules in (SamplingRules(temperature=1), SamplingRules(temperature=1, top_k=1, logit_bias={0: 1})):
+            self._backend.sample(logits, [Draw(0, Transcript([0], 1, rules, b""), guesses=1)])
 
     def guess(
         self, scores: Scores, transcripts: Sequence[Transcript], paths: Sequence[list[int]], count: int

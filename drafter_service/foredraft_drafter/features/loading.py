@@ -59,6 +59,7 @@ def load_feature_proposer(
 
 def _load_drafter(weights: Weights, vocabulary: Vocabulary, cache: PagedCache) -> BlockDrafter | LevelDrafter:
     method, guesser = weights.config.method, Guesser(weights.backend, weights.config.vocab_size)
+    guesser.warm_up()
     if not isinstance(method, DFlashConfig):
         return LevelDrafter(Eagle(weights, method, vocabulary, cache), guesser)
     selector = Selector(weights, method.second, vocabulary, guesser) if method.second else None
@@ -109,7 +110,8 @@ def _count_blocks(
     )
     memory = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else memory_bytes()
     if tokens is None:
-        budget = memory // 4 if device.type == "cuda" else min(DEFAULT_KV_BYTES, memory // 4)
+        # A drafter loads first, and must leave a shared GPU's memory to the served model.
+        budget = min(DEFAULT_KV_BYTES, memory // 4)
         tokens = min(budget // token_bytes, MAX_RUNNING * target.context_length)
     if tokens * token_bytes > memory:
         raise SetupError(
