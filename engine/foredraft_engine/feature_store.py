@@ -40,7 +40,7 @@ class Fusion:
         by_layer = dict(zip(sorted(set(self._spec.layers)), taps, strict=True))
         rows = torch.cat([by_layer[layer] for layer in self._spec.layers], dim=1)
         if self._gain is not None:
-            parts = rows.unflatten(1, self._gain.shape)
+            parts = rows.view(len(rows), *self._gain.shape)
             normed = functional.rms_norm(parts, self._gain.shape[-1:], eps=self._spec.epsilon)
             rows = (normed * self._gain).flatten(1)
         return rows if self._matrix is None else self._backend.multiply(rows, self._matrix)

@@ -5,7 +5,7 @@ from contextlib import asynccontextmanager
 from typing import Any
 
 from foredraft import rpc
-from foredraft.errors import ForedraftError, InvalidRequestError
+from foredraft.errors import ForedraftError, InvalidRequestError, to_status
 from foredraft_proto.v1 import generation_pb2, generation_pb2_grpc
 from foredraft_router.caller import Caller
 from foredraft_router.router import Router
@@ -18,7 +18,7 @@ async def _errors_as_status(context: Any) -> AsyncIterator[None]:
         yield
     except InvalidRequestError as error:
         # Not `abort`: gRPC keeps its exception in a cycle, and with it a request of up to 32 MiB.
-        code, details, metadata = rpc.to_status(error)
+        code, details, metadata = to_status(error)
         context.set_code(code)
         context.set_details(details)
         context.set_trailing_metadata(metadata)
