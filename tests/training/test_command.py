@@ -63,7 +63,7 @@ def test_a_killed_command_resumes_and_shows_its_progress(command, toy, tmp_path)
     with Process(*command) as first:
         wait_until(lambda: len(rates(first.output)) >= 3, 200)
         first.popen.kill()
-    assert "answered 160 of 160 prompts" in first.output
+        assert "answered 160 of 160 prompts" in first.output
     second = run(*command)
     assert second.returncode == 0, second.stderr
     assert "160 of 160 answers are stored" in second.stderr

@@ -88,6 +88,10 @@ def test_the_config_names_the_target(learnable, toy):
     assert sorted(ours["shortlist"]) == list(range(67, 78))
 
 
+def test_whoever_may_read_the_config_may_read_the_weights(toy):
+    assert (toy[0] / "model.safetensors").stat().st_mode == (toy[0] / "config.json").stat().st_mode
+
+
 def test_the_shortlist_leaves_out_what_prompts_supply_and_the_mask_is_no_empty_row():
     table = torch.ones(10, 4, dtype=torch.bfloat16)
     table[8:] = 0

@@ -58,7 +58,7 @@ def test_a_run_interrupted_in_both_phases_ends_with_the_same_bits(learnable, fin
         assert not (tmp_path / "config.json").exists()
     assert short_run(learnable, tmp_path) == finished[1]
     assert [len(prompts) for _, prompts, _ in asked] == [16, 6]
-    # The state was stored after step 6.
+    # The state was stored at half time.
     assert len(steps) == 8 + 6
 
 

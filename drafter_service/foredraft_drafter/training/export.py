@@ -1,6 +1,7 @@
 """Writes a drafter as the authors of DFlash publish theirs."""
 
 import json
+import shutil
 from pathlib import Path
 
 import torch
@@ -50,6 +51,8 @@ def export(
     lines = ",\n".join(f"  {json.dumps(key)}: {json.dumps(value)}" for key, value in config.items())
     try:
         partial.write_text(f"{{\n{lines}\n}}\n")
+        # safetensors makes files that only their owner can read, and a server may run as another user.
+        shutil.copymode(partial, folder / "model.safetensors")
         partial.replace(folder / "config.json")
     except OSError as error:
         raise SetupError(f"cannot write {partial}: {error}") from error
