@@ -360,6 +360,7 @@ def test_a_pattern_that_no_grammar_can_hold_does_not_fail_a_required_call(stage,
     schema = {"properties": properties, "required": ["a", "b"], "additionalProperties": False}
     tools = [{"type": "function", "function": {"name": "f", "parameters": schema}}]
     body = {"messages": [USER], "tools": tools, "tool_choice": tools[0], "max_tokens": 200}
+    body |= {"reasoning_effort": "none", "seed": 1}
     (call,) = post(stage, CHAT, body, None).json()["choices"][0]["message"]["tool_calls"]
     assert json.loads(call["function"]["arguments"])["b"] == "xy"
 
