@@ -47,6 +47,7 @@ def install(release):
         },
     )
     release.wait(lambda: ready(release, "router") and not replicas(release, "drafter"))
+    release.wait(lambda: not release.pods("drafter"))
 
 
 def read_prompts_while_verifiers_grow(release, client):
@@ -100,8 +101,9 @@ def wait_for_each_draft(release, verifier):
 
 
 def test_each_pool_grows_with_its_own_load_and_shrinks_afterwards(release, kubelet):
-    kubelet.gpus = 1
+    kubelet.gpus = 2
     install(release)
+    kubelet.gpus = 1
     with release.client() as client:
         read_prompts_while_verifiers_grow(release, client)
         # Left to itself, Kubernetes would remove the newer pod.

@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 import signal
 import subprocess
 import sys
@@ -68,6 +69,7 @@ def test_make_run_in_a_fresh_clone(tmp_path, program):
         )
         assert "Paris" in answer["text"]
         family = [child.pid for child in psutil.Process(make.popen.pid).children(recursive=True)]
-        assert len(family) == 4
+        # The launcher and three roles, and Redis where it is installed.
+        assert len(family) == 4 + bool(shutil.which("redis-server"))
         os.killpg(make.popen.pid, signal.SIGINT)
         wait_until(lambda: not any(map(is_alive, family)), 20)

@@ -113,7 +113,9 @@ def test_halves_pay_when_the_host_takes_longer_than_a_second_pass(requests, host
 
 def test_only_a_gpu_that_the_draft_model_leaves_alone_runs_halves():
     cpu, first, second = (
-        mock.Mock(on_gpu=name != "cpu", **{"storage.device": name}) for name in ("cpu", "cuda:0", "cuda:1")
+        mock.Mock(on_gpu=name != "cpu", features=None, **{"storage.device": name})
+        for name in ("cpu", "cuda:0", "cuda:1")
     )
     assert all(can_overlap(first, draft) for draft in (None, cpu, second))
     assert not can_overlap(first, first) and not can_overlap(cpu, None)
+    assert not can_overlap(mock.Mock(on_gpu=True), None), "it keeps features"
