@@ -5,37 +5,18 @@ Flags that it does not know go to the two clusters with the drafter, as in --dra
 """
 
 import argparse
-import re
-import subprocess
 import sys
 import tempfile
-import time
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from pathlib import Path
+
+from local_cluster import serving
 
 from foredraft_cli.bench.command import bench
 from foredraft_cli.bench.runs import read_runs, summarize
 from foredraft_cli.flags import Speculation
 
 START_SECONDS = 600
-
-
-@contextmanager
-def serving(target: str, *flags: str) -> Iterator[str]:
-    common = ("--no-lookup", "--redis=off", "--port=0", "--http-port=0")
-    command = [sys.executable, "-m", "foredraft_cli", "serve", target, *common, *flags]
-    with tempfile.NamedTemporaryFile() as log, subprocess.Popen(command, stdout=log, stderr=log) as server:
-        try:
-            deadline = time.monotonic() + START_SECONDS
-            while not (found := re.search(r"on (\S+) \(gRPC\)", output := Path(log.name).read_text())):
-                if server.poll() is not None or time.monotonic() > deadline:
-                    sys.exit(f"the cluster did not start:\n{output}")
-                time.sleep(0.1)
-            yield found[1]
-        finally:
-            server.terminate()
-            server.wait(START_SECONDS)
 
 
 def main() -> None:
@@ -53,12 +34,17 @@ def main() -> None:
     given, drafter_flags = parser.parse_known_args()
 
     with ExitStack() as stack:
+
+        def start(*flags: str) -> str:
+            cluster = serving(given.target, "--no-lookup", "--redis=off", *flags, seconds=START_SECONDS)
+            return stack.enter_context(cluster)
+
         results = given.json or Path(stack.enter_context(tempfile.TemporaryDirectory()), "results.json")
         # One at a time, since each process times its own steps as it starts.
-        targets = [f"plain={stack.enter_context(serving(given.target))}"]
+        targets = [f"plain={start()}"]
         for placement in given.placement or ("remote", "colocated"):
             flags = (f"--draft={given.drafter}", f"--placement={placement}", *drafter_flags)
-            targets.append(f"{placement}={stack.enter_context(serving(given.target, *flags))}")
+            targets.append(f"{placement}={start(*flags)}")
         bench(
             targets,
             prompts=given.prompts,

@@ -9,17 +9,13 @@ Usage: simulation_check.py [MODEL] [--seconds 30] [--threads 1] [--save COSTS.js
 import argparse
 import asyncio
 import random
-import re
 import statistics
-import subprocess
 import sys
-import tempfile
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
 import numpy
+from local_cluster import serving
 
 from foredraft import AsyncClient
 from foredraft.model_files import locate
@@ -98,23 +94,6 @@ def make_trace(costs: CostModel, seconds: float) -> list[Arrival]:
     return trace
 
 
-@contextmanager
-def serving(name: str, threads: int) -> Iterator[str]:
-    flags = [f"--threads={threads}", f"--kv-cache-tokens={KV_TOKENS}", "--port=0", "--http-port=0"]
-    command = [sys.executable, "-m", "foredraft_cli", "serve", name, *flags]
-    with tempfile.NamedTemporaryFile() as log, subprocess.Popen(command, stdout=log, stderr=log) as server:
-        try:
-            deadline = time.monotonic() + START_SECONDS
-            while not (found := re.search(r"on (\S+) \(gRPC\)", output := Path(log.name).read_text())):
-                if server.poll() is not None or time.monotonic() > deadline:
-                    sys.exit(f"the cluster did not start:\n{output}")
-                time.sleep(0.1)
-            yield found[1]
-        finally:
-            server.terminate()
-            server.wait(START_SECONDS)
-
-
 async def send(trace: list[Arrival], address: str, vocab_size: int) -> list[Latency]:
     draw = random.Random(0)
 
@@ -145,7 +124,8 @@ def summarize(trace: list[Arrival], latencies: list[Latency]) -> dict[str, float
 
 def main(model: str, seconds: float, threads: int, save: Path | None) -> None:
     compute = Compute(None, None, threads, KV_TOKENS)
-    with serving(model, threads) as address, load_target(locate(model, weights=True), compute) as bare:
+    cluster = serving(model, f"--threads={threads}", f"--kv-cache-tokens={KV_TOKENS}", seconds=START_SECONDS)
+    with cluster as address, load_target(locate(model, weights=True), compute) as bare:
         before = time_shapes(bare)
         trace = make_trace(to_costs(fit(before), model), seconds)
         real = summarize(trace, asyncio.run(send(trace, address, bare.config.vocab_size)))
