@@ -71,7 +71,8 @@ def test_a_deadline_ends_the_request_everywhere(cluster):
 def test_leaving_or_dropping_a_stream_cancels_it(cluster, client):
     with client.stream("abc", ignore_eos=True, n=2) as stream:
         next(stream)
-        assert running(cluster)[:2] == [1, 2]
+        # One choice may speak before the other has reached the verifier.
+        wait_until(lambda: running(cluster)[:2] == [1, 2])
     wait_until(cluster.is_idle, 10)
     next(client.stream("abc", ignore_eos=True))
     wait_until(cluster.is_idle, 10)

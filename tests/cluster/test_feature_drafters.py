@@ -63,9 +63,11 @@ def test_remote_is_accepted_as_often_as_colocated_and_the_text_is_that_of_plain_
         answers = ask(remote, settings=settings)
         assert_alike(answers, ask(nearby, settings=settings), above=1.5 if salt == 0 else 1.1)
         assert [one.token_ids for one in answers] == [one.token_ids for one in ask(plain, settings=settings)]
-    # Nothing was sent twice, and a prompt's first chunk went over the link.
+    # Nothing was sent twice.
     assert drafter.seen == inside.seen
-    assert verifier.count("kv_bytes_total", tier="features") == 6 * 80 * pair.spec.bytes_per_token
+    # A prompt's first chunk went over the link. The first prompt goes whole if the drafter greets after that.
+    linked = verifier.count("kv_bytes_total", tier="features") / pair.spec.bytes_per_token
+    assert linked in (6 * 80, 110 + 5 * 80)
     wait_until(lambda: drafter.pool.used == inside.pool.used == 0)
 
 
