@@ -1,8 +1,8 @@
 import json
 import os
 import re
+import socket
 
-from foredraft.rpc import Endpoint
 from support.processes import is_alive, run, run_json
 
 PROMPT = "naïve [bold]text[/bold] {0} $HOME\n"
@@ -44,9 +44,10 @@ def test_status_lists_three_processes(cluster):
 
 
 def test_status_fails_until_there_is_a_cluster():
-    with Endpoint().bind() as reserved:
-        port = reserved.getsockname()[1]
-    done = run("status", f"--address=127.0.0.1:{port}", "--json")
+    # Held without listening, so that no other test's server gets the port.
+    with socket.socket() as reserved:
+        reserved.bind(("127.0.0.1", 0))
+        done = run("status", f"--address=127.0.0.1:{reserved.getsockname()[1]}", "--json")
     assert (done.returncode, json.loads(done.stdout)["members"]) == (1, [])
     assert "cannot reach" in done.stderr
 

@@ -59,6 +59,8 @@ def test_roles_started_by_hand_make_a_cluster_also_on_the_reference_back_end(tar
         ) as router,
         Client(router.address) as client,
     ):
+        # A router listens even if its members have yet to answer.
+        wait_until(lambda: sum(member.ready for member in client.status().members) == 3)
         assert client.generate("abc", max_tokens=100, ignore_eos=True, seed=1).speculation.accepted > 50
         assert "loading weights" in verifier.output
 

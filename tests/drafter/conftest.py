@@ -1,5 +1,6 @@
 import pytest
 
+from foredraft_verifier.controller import FixedController
 from support.tiny_models import save_model
 
 
@@ -7,3 +8,9 @@ from support.tiny_models import save_model
 def deep_target(tmp_path_factory):
     """Has layers enough for the default taps to differ."""
     return save_model(tmp_path_factory.mktemp("deep"), num_hidden_layers=8)
+
+
+@pytest.fixture(autouse=True)
+def patient_controller(monkeypatch):
+    """Accepted drafts are counted, so a stall must not cut one short."""
+    monkeypatch.setattr(FixedController, "_WAIT_SECONDS", 600)

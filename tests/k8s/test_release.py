@@ -84,7 +84,8 @@ def test_install_upgrade_under_load_and_uninstall(release, kubelet, models):
     with release.client() as client:
         release.wait(lambda: ask(client).speculation.accepted > 8)
         assert "Phase:          Succeeded" in release.helm("test")
-        assert release.metrics(release.pods("verifier")[0])("redis_up") == 1
+        # It reads 0 for a moment whenever Redis is a second late.
+        release.wait(lambda: release.metrics(release.pods("verifier")[0])("redis_up") == 1, 60)
         assert_monitored_metrics_exist(release)
         assert_keeps_to_loopback(kubelet)
         listing = httpx.get(f"http://{release.host}:8000/v1/models", trust_env=False)

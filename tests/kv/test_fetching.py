@@ -1,7 +1,7 @@
 """Copying blocks while the pool moves on, and deciding whether to fetch."""
 
 import random
-import time
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -47,19 +47,29 @@ def test_a_router_follows_a_pool_however_seldom_it_asks(lag):
         assert [index.count([short_key(key)]) for key in keys] == [local.count([key]) for key in keys]
 
 
-def fetch(local, keys, *, piece_seconds, block_seconds, pace=None):
-    prefill = PrefillPace()
-    prefill.record(16, block_seconds)
-    source = Source(
-        "redis", lambda piece: time.sleep(piece_seconds) or contents(piece), pace or FetchPace(), 1
-    )
-    fetcher = PrefixFetcher(local, prefill, lambda call: call(), KvMetrics(CollectorRegistry()))
-    fetcher.start(keys, [source]).done.result(60)
-    fetcher.close()
-    return local.count(keys)
+@pytest.fixture
+def fetch(monkeypatch):
+    """On a clock that only reads move, so that a stall cannot use up a fetch's deadline."""
+    clock = SimpleNamespace(now=0.0, monotonic=lambda: clock.now)
+    for module in ("costs", "fetcher"):
+        monkeypatch.setattr(f"foredraft_kv.{module}.time", clock)
+
+    def run(local, keys, *, piece_seconds, block_seconds, pace=None):
+        def read(piece):
+            clock.now += piece_seconds
+            return contents(piece)
+
+        prefill = PrefillPace()
+        prefill.record(16, block_seconds)
+        fetcher = PrefixFetcher(local, prefill, lambda call: call(), KvMetrics(CollectorRegistry()))
+        fetcher.start(keys, [Source("redis", read, pace or FetchPace(), 1)]).done.result(60)
+        fetcher.close()
+        return local.count(keys)
+
+    return run
 
 
-def test_a_source_is_used_only_while_it_is_quicker_than_recomputing(monkeypatch):
+def test_a_source_is_used_only_while_it_is_quicker_than_recomputing(fetch, monkeypatch):
     keys, pace = keys_for(20), FetchPace()
     assert fetch(local_blocks(32), keys, piece_seconds=0.01, block_seconds=1, pace=pace) == 20
     assert fetch(local_blocks(32), keys, piece_seconds=0.01, block_seconds=0.001, pace=pace) == 0
@@ -69,7 +79,7 @@ def test_a_source_is_used_only_while_it_is_quicker_than_recomputing(monkeypatch)
     assert fetch(local_blocks(32), keys, piece_seconds=0, block_seconds=0.001, pace=pace) == 20
 
 
-def test_a_prefix_that_does_not_fit_keeps_its_start_and_holds_no_block():
+def test_a_prefix_that_does_not_fit_keeps_its_start_and_holds_no_block(fetch):
     local, keys = local_blocks(8), keys_for(20)
     local.copy_in(keys[:3], contents(keys[:3]))
     held = local.pool.allocate()

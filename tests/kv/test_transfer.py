@@ -5,6 +5,7 @@ import re
 import signal
 import subprocess
 import sys
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
@@ -26,7 +27,7 @@ from foredraft_kv.transfer.link import DEADLINE_SECONDS, PIECE_BYTES, choose_tra
 from foredraft_kv.transfer.receiver import Receiver
 from foredraft_proto.internal import transfer_pb2, transfer_pb2_grpc
 from support.blocks import LARGE_BLOCK_BYTES, contents, keys_for
-from support.processes import Role
+from support.processes import Role, wait_until
 
 KEYS = keys_for(16)
 
@@ -40,6 +41,25 @@ class Sender(Role):
         self.popen.stdin.write(f"{fault}\n".encode())
         self.popen.stdin.flush()
         self.expect(f"will {fault}")
+
+    def freeze_during(self, pool, receiver):
+        """Returns the future of a pull that the sender has agreed to, and has sent nothing for."""
+        receive, waiting = link.Link.receive, threading.Event()
+
+        # No data flows before it is asked for, so the freeze cannot come too late.
+        def freeze_and_receive(*arguments):
+            self.expect("about to send")
+            self.popen.send_signal(signal.SIGSTOP)
+            wait_until(lambda: psutil.Process(self.popen.pid).status() == psutil.STATUS_STOPPED)
+            work = receive(*arguments)
+            waiting.set()
+            return work
+
+        self.next_send_will("dawdle")
+        with mock.patch.object(link.Link, "receive", freeze_and_receive):
+            pulling = pool.submit(receiver.pull, KEYS[:2])
+            assert waiting.wait(60), pulling
+        return pulling
 
 
 @pytest.fixture(scope="module")
@@ -128,11 +148,8 @@ def test_a_sender_that_fails_just_after_agreeing_says_why(sender):
 
 def test_a_sender_that_wakes_after_the_deadline_corrupts_nothing(sender):
     with receiver_from(sender) as receiver, ThreadPoolExecutor(1) as pool:
-        sender.next_send_will("dawdle")
-        started, pulling = time.monotonic(), pool.submit(receiver.pull, KEYS[:2])
-        sender.expect("about to send")
-        sender.popen.send_signal(signal.SIGSTOP)
         try:
+            started, pulling = time.monotonic(), sender.freeze_during(pool, receiver)
             assert isinstance(pulling.exception(60), ForedraftError)
             assert time.monotonic() - started < 3 * DEADLINE_SECONDS
         finally:
@@ -145,10 +162,8 @@ def test_a_sender_dies_in_mid_transfer_and_another_takes_its_address():
     with Sender() as first, receiver_from(first) as cut, receiver_from(first) as idle:
         port = first.address.rpartition(":")[2]
         assert_pulls(idle, KEYS[:1])
-        first.next_send_will("dawdle")
         with ThreadPoolExecutor(1) as pool:
-            pulling = pool.submit(cut.pull, KEYS[:2])
-            first.expect("about to send")
+            pulling = first.freeze_during(pool, cut)
             first.popen.kill()
             assert isinstance(pulling.exception(60), ForedraftError)
         with Sender(port) as second:

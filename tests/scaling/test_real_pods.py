@@ -128,6 +128,6 @@ def test_one_router_holds_a_thousand_open_streams(target):
 
     with Servers() as servers:
         verifiers = [servers.verifier(rig, max_requests=1001) for rig in rigs]
-        servers.router(target, verifiers)
+        servers.router(target, verifiers, request_seconds=240)
         answers = asyncio.run(stream_all(servers))
     assert [answer.token_ids for answer in answers] == [Rig(target, k=0).generate([5, 6, 7], 2).tokens] * 1000

@@ -2,6 +2,7 @@ import pytest
 
 from foredraft import OverloadedError
 from support.local_cluster import Servers
+from support.processes import wait_until
 from support.rig import Rig, random_tokens
 
 
@@ -26,9 +27,12 @@ def test_batch_requests_give_way_and_still_get_their_text(target, scarce):
 
 def test_batch_requests_leave_half_of_the_queue_to_others(target):
     with Servers() as servers:
-        client = servers.router(target, [servers.verifier(Rig(target).slowed(0.05), max_requests=4)])
+        rig = Rig(target).slowed(0.05)
+        client = servers.router(target, [servers.verifier(rig, max_requests=4)])
         stream = client.stream("abc", n=2, priority="batch", ignore_eos=True)
         next(stream)
+        # One choice may speak before the other has reached the verifier.
+        wait_until(lambda: len(rig.scheduler) == 2)
         with pytest.raises(OverloadedError):
             client.generate("abc", priority="batch", max_tokens=1)
         assert len(client.generate("abc", n=2, max_tokens=1).choices) == 2

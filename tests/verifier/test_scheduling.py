@@ -2,7 +2,14 @@ import pytest
 import torch
 
 from foredraft_engine.proposer import Draft
+from foredraft_verifier.controller import FixedController
 from support.rig import Double, Rig, draft_model, random_tokens
+
+
+@pytest.fixture(autouse=True)
+def patient_controller(monkeypatch):
+    """Accepted drafts are counted, so a stall must not cut one short."""
+    monkeypatch.setattr(FixedController, "_WAIT_SECONDS", 600)
 
 
 @pytest.mark.parametrize(("length", "cached"), [(15, 0), (16, 0), (17, 16), (32, 16)])
