@@ -14,12 +14,12 @@ from foredraft import (
     UnavailableError,
 )
 from foredraft.requests import build_request
-from foredraft.rpc import VERSIONS, Endpoint
+from foredraft.rpc import VERSIONS
 from foredraft.rules import SamplingRules
 from foredraft_proto.internal import member_pb2, verifier_pb2, verifier_pb2_grpc
 from foredraft_proto.v1.generation_pb2 import GenerateRequest
 from foredraft_proto.v1.generation_pb2_grpc import GenerationServiceStub
-from support.processes import wait_until
+from support.processes import refusing_port, wait_until
 from support.rig import Rig
 
 FLOATS = ("temperature", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty")
@@ -106,11 +106,13 @@ def test_what_can_never_fit_the_pool_is_refused(servers, target):
 
 def test_overload_is_refused_at_once_with_a_retry_hint(servers, target):
     rig = Rig(target).slowed(0.05)
-    client = servers.router(target, [servers.verifier(rig, max_requests=2)])
+    address = servers.verifier(rig, max_requests=2)
+    client = servers.router(target, [address])
     with pytest.raises(OverloadedError) as refusal:
         client.generate("abc", n=3, ignore_eos=True)
     assert refusal.value.retry_after == 1
-    wait_until(lambda: not len(rig.scheduler), 10)
+    # A choice holds its place before it reaches the scheduler.
+    wait_until(lambda: not servers.metrics(address)("kv_blocks_wanted") and not len(rig.scheduler), 10)
     assert len(client.generate("abc", n=2, max_tokens=2).choices) == 2
 
 
@@ -123,14 +125,14 @@ def test_the_router_bounds_a_request_that_has_no_deadline_of_its_own(servers, en
 
 
 def test_an_absent_router_or_verifier_is_named(servers, target):
-    with Endpoint().bind() as reserved:
-        nobody = f"127.0.0.1:{reserved.getsockname()[1]}"
-    with pytest.raises(UnavailableError, match=f"cannot reach a Foredraft router at {nobody}"):
-        Client(nobody).generate("abc")
-    client = servers.router(target, [nobody])
-    with pytest.raises(UnavailableError, match=f"no verifier is ready .{nobody}"):
-        client.generate("abc")
-    assert not client.status().ready
+    with refusing_port() as port:
+        nobody = f"127.0.0.1:{port}"
+        with pytest.raises(UnavailableError, match=f"cannot reach a Foredraft router at {nobody}"):
+            Client(nobody).generate("abc")
+        client = servers.router(target, [nobody])
+        with pytest.raises(UnavailableError, match=f"no verifier is ready .{nobody}"):
+            client.generate("abc")
+        assert not client.status().ready
 
 
 def test_a_refused_request_is_freed_without_the_garbage_collector(servers, target):

@@ -16,11 +16,14 @@ def rig(target, tmp_path_factory):
 
 @pytest.mark.parametrize("cause", ["failover", "handover"])
 def test_an_answer_moves_after_two_compactions(servers, target, rig, cause):
-    prompt, rigs = random_tokens(300), [rig().slowed(), rig().slowed()]
+    prompt, rigs = random_tokens(300), [rig().slowed(0.1), rig().slowed(0.1)]
     addresses = [servers.verifier(one) for one in rigs]
     stream = servers.router(target, addresses).stream(prompt, max_tokens=130, ignore_eos=True, **RULES)
     next(stream)
-    busy = addresses[bool(rigs[1].scheduler.running)]
+    at = bool(rigs[1].scheduler.running)
+    busy = addresses[at]
+    # The busy one stays slow, so that the answer cannot end before it moves.
+    rigs[not at].slowed(0)
     if cause == "handover":
         servers.drain(busy).result(60)
     servers.stop(busy)

@@ -12,7 +12,7 @@ from foredraft_proto.internal import drafter_pb2, drafter_pb2_grpc
 from foredraft_verifier.controller import FixedController
 from foredraft_verifier.remote_proposer import RemoteProposer
 from support.processes import wait_until
-from support.rig import Rig, draft_model, random_tokens
+from support.rig import PatientController, Rig, draft_model, random_tokens
 from support.tiny_models import save_model
 
 
@@ -52,7 +52,10 @@ def test_late_replies_are_dropped_across_preemptions_and_drafting_goes_on(server
 
 def test_one_drafter_serves_several_verifiers(servers, target):
     address = servers.drafter(draft_model(target))
-    rigs = [Rig(target, model=RemoteProposer(tokenizer_hash(target))) for _ in range(2)]
+    rigs = [
+        Rig(target, model=RemoteProposer(tokenizer_hash(target)), controller=PatientController(4))
+        for _ in range(2)
+    ]
     client = servers.router(target, [servers.verifier(rig) for rig in rigs], [address])
     streams = [client.stream([9, seed], seed=seed, max_tokens=400, ignore_eos=True) for seed in range(4)]
     for stream in streams:
@@ -101,7 +104,7 @@ def test_a_drafter_works_ahead_only_on_cores_of_its_own(servers, target, remote,
     drafter, worked = draft_model(target), []
     work_ahead = drafter.work_ahead
     drafter.work_ahead = lambda batches: work_ahead(batches) and not worked.append(batches)
-    controller = FixedController(4)
+    controller = PatientController(4)
     controller.wants_halves = lambda requests: True
     address, prompts = servers.drafter(drafter), [random_tokens(10, seed) for seed in range(3)]
     rig = Rig(target, model=remote, controller=controller)

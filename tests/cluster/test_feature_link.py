@@ -12,11 +12,10 @@ from foredraft.rpc import VERSIONS
 from foredraft_engine.feature_wire import FEATURE_MISMATCH
 from foredraft_proto.internal import drafter_pb2, drafter_pb2_grpc
 from foredraft_verifier import feature_feed
-from foredraft_verifier.controller import FixedController
 from support.feature_drafters import save_drafter
 from support.feature_pods import Pair
 from support.processes import wait_until
-from support.rig import Rig, draft_model, random_tokens
+from support.rig import PatientController, Rig, draft_model, random_tokens
 from support.tiny_models import save_model
 
 SETTINGS = {"max_tokens": 20, "temperature": 0, "ignore_eos": True}
@@ -142,24 +141,23 @@ def test_a_drafter_without_room_is_not_flooded(servers, pair, plain):
 
 
 def test_a_frozen_drafter_costs_one_wait_and_bounded_memory_and_catches_up(servers, pair, monkeypatch):
-    class Patient(FixedController):
-        _WAIT_SECONDS = 0.3
-
     bound = 500 * pair.spec.bytes_per_token
     monkeypatch.setattr(feature_feed, "MAX_BYTES_UNDER_WAY", bound)
     drafter, thaw = pair.serve_drafter(servers), threading.Event()
-    rig = pair.rig(controller=Patient(3))
+    rig = pair.rig(controller=(controller := PatientController(3)))
     assert rig.generate([5, 6], 9, drafter=drafter.address).drafted
+    controller._WAIT_SECONDS, before = 1.0, rig.metrics.load.totals.draft_wait_seconds
     read_ahead, sizes, read = drafter.read_ahead, [], rig.runner.read_features
     drafter.read_ahead = lambda requests: thaw.wait(60) and read_ahead(requests)
     rig.runner.read_features = lambda *span: sizes.append(span[2] - span[1]) or read(*span)
-    results = [rig.submit(random_tokens(200, seed), 60, drafter=drafter.address) for seed in range(5)]
+    # Long answers, which leave the drafter time to catch up.
+    results = [rig.submit(random_tokens(200, seed), 300, drafter=drafter.address) for seed in range(5)]
     for _ in range(30):
         rig.verifier.step()
-    waited = rig.metrics.load.totals.draft_wait_seconds
+    waited = rig.metrics.load.totals.draft_wait_seconds - before
     thaw.set()
-    assert not any(one.drafted for one in results) and waited < 3 * Patient._WAIT_SECONDS
+    assert not any(one.drafted for one in results) and waited < 3 * controller._WAIT_SECONDS
     assert 200 <= sum(sizes) <= 500 + 65
     wait_until(lambda: rig.verifier.step() and all(one.drafted for one in results))
     rig.finish()
-    assert results[0].tokens == Rig(pair.target, k=0).generate(random_tokens(200, 0), 60).tokens
+    assert results[0].tokens == Rig(pair.target, k=0).generate(random_tokens(200, 0), 300).tokens

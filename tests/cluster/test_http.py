@@ -97,7 +97,8 @@ def test_models_and_health(http):
 
 
 def test_a_stream_that_fails_ends_with_an_error_event(servers, endless):
-    servers.router(endless, [servers.verifier(Rig(endless, blocks=6000))], request_seconds=0.5)
+    # Time enough for the stream to open first.
+    servers.router(endless, [servers.verifier(Rig(endless, blocks=6000).slowed())], request_seconds=3)
     body = {"prompt": "abc", "stream": True, "ignore_eos": True, "max_tokens": 90_000}
     response = httpx.post(f"{servers.url}/v1/completions", json=body, timeout=60, trust_env=False)
     assert events(response)[-1]["error"]["code"] == "deadline_exceeded"

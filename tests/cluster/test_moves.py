@@ -21,30 +21,35 @@ def busy(client):
     return next(one.address for one in client.status().members[1:] if one.running)
 
 
-def pair(servers, folder, **router):
-    addresses = [servers.verifier(Rig(folder, step_tokens=40).slowed(0.02)) for _ in range(2)]
-    return addresses, servers.router(folder, addresses, **router)
+def pace(rigs, seconds):
+    """Slow until the harm is done, so that the answer cannot end before it."""
+    for rig in rigs:
+        rig.slowed(seconds)
 
 
 def test_a_death_changes_no_choice_of_a_sampled_and_penalised_answer(servers, target):
-    _, client = pair(servers, target)
+    rigs = [Rig(target, step_tokens=40).slowed(0) for _ in range(2)]
+    client = servers.router(target, [servers.verifier(rig) for rig in rigs])
     settings = {"max_tokens": 80, "ignore_eos": True, "n": 2, "logprobs": 2, **RULES}
     undisturbed = client.generate("abc", **settings)
+    pace(rigs, 0.1)
     stream = client.stream("abc", **settings)
     for _ in range(20):
         next(stream)
     servers.stop(busy(client))
+    pace(rigs, 0)
     assert stream.result().choices == undisturbed.choices
     assert servers.metrics(servers.address)("moves_total", cause="failover") == 2
 
 
 def test_a_half_matched_stop_string_survives_a_death(servers, tmp_path):
     folder = save_reciter(tmp_path, ">xEND!yz")
-    rigs = [Rig(folder, k=0).slowed(0.3) for _ in range(2)]
+    rigs = [Rig(folder, k=0).slowed(1) for _ in range(2)]
     client = servers.router(folder, [servers.verifier(rig) for rig in rigs])
     stream = client.stream(">", stop=["END!"], temperature=0)
     assert [next(stream).text for _ in range(2)] == ["x", ""]
     servers.stop(busy(client))
+    pace(rigs, 0)
     answer = stream.result()
     assert (answer.text, len(answer.token_ids), answer.finish_reason) == ("x", 5, "stop")
     assert all(rig.runner.logits for rig in rigs)
@@ -66,7 +71,9 @@ def test_without_a_verifier_that_would_give_the_same_text_a_stream_ends(servers,
 
 
 def test_an_answer_without_a_limit_goes_on_in_a_smaller_pool_until_that_is_full(servers, target, plain):
-    large, small = (servers.verifier(Rig(target, blocks=size).slowed()) for size in (12, 10))
+    large, small = (
+        servers.verifier(Rig(target, blocks=size).slowed(seconds)) for size, seconds in ((12, 0.2), (10, 0))
+    )
     servers.router(target, [large]).generate(prompt := random_tokens(100), max_tokens=1)
     stream = servers.router(target, [large, small]).stream(prompt, ignore_eos=True, **RULES)
     next(stream)
@@ -144,7 +151,7 @@ def test_a_poisonous_request_cannot_take_down_the_fleet(servers, target, choices
 
 @pytest.mark.parametrize("stage", ["prefill", "decode"])
 def test_a_drained_verifier_s_requests_go_on_with_nothing_recomputed(servers, target, plain, stage):
-    old, new = Rig(target, step_tokens=7).slowed(0.03), Rig(target).slowed(0)
+    old, new = Rig(target, step_tokens=7).slowed(0.12), Rig(target).slowed(0)
     addresses = [servers.verifier(old), servers.verifier(new, max_requests=1)]
     # The second is full of other work, so the request starts on the first.
     gate = servers.router(target, addresses[1:]).stream([9], ignore_eos=True, max_tokens=500)

@@ -19,7 +19,7 @@ from foredraft.requests import build_request
 from foredraft_proto.v1 import generation_pb2_grpc
 from support.health import is_serving
 from support.metrics import scrape
-from support.processes import Cluster, Role, is_alive, run, wait_until
+from support.processes import Cluster, Role, is_alive, refusing_port, run, wait_until
 from support.rig import Rig, random_tokens
 
 RULES = {"temperature": 1, "seed": 11}
@@ -132,15 +132,16 @@ def test_a_message_beyond_grpcs_default_size_is_sent_and_received(cluster, clien
 
 def test_a_verifier_whose_steps_stop_fails_its_liveness_check_and_exits(servers, target, plain):
     with Role("verifier", target, *POD, "--stall-timeout=1", command=slow_command(3600)) as stuck:
-        spare = servers.verifier(Rig(target))
-        port = int(spare.rpartition(":")[2])
-        servers.stop(spare)
-        client = servers.router(target, [stuck.address, spare])
-        assert is_serving(stuck.address, "liveness")
-        reading = ThreadPoolExecutor(1).submit(client.generate, [5], max_tokens=9, ignore_eos=True, **RULES)
-        wait_until(lambda: not is_serving(stuck.address, "liveness"))
-        assert "a step has not ended in 1 s" in client.status().members[1].problem
-        servers.verifier(Rig(target), port=port)
+        spare = Rig(target)
+        with refusing_port() as port:
+            client = servers.router(target, [stuck.address, f"127.0.0.1:{port}"])
+            assert is_serving(stuck.address, "liveness")
+            reading = ThreadPoolExecutor(1).submit(
+                client.generate, [5], max_tokens=9, ignore_eos=True, **RULES
+            )
+            wait_until(lambda: not is_serving(stuck.address, "liveness"))
+            assert "a step has not ended in 1 s" in client.status().members[1].problem
+        servers.verifier(spare, port=port)
         assert reading.result(60).token_ids == plain([5], 9, **RULES)
         assert stuck.popen.wait(30) == 1
 

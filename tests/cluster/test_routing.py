@@ -29,17 +29,24 @@ def start(client, prompts, max_tokens):
 
 
 def test_a_prefix_draws_requests_from_any_router_until_its_verifier_is_busy(servers, target):
-    verifiers = [servers.verifier(Rig(target).slowed()) for _ in range(3)]
+    rigs = [Rig(target).slowed() for _ in range(3)]
+    verifiers = [servers.verifier(rig) for rig in rigs]
     first, second = (servers.router(target, verifiers) for _ in range(2))
     document = random_tokens(300)
     first.generate(document, max_tokens=1)
-    second.status()
     for question in range(5, 11):
+        # A poll that crosses an answer's end counts it as load until the next one.
+        second.status()
         second.generate([*document, question], max_tokens=1)
     assert sorted(servers.metrics(one)("generated_tokens_total") for one in verifiers) == [0, 0, 7]
 
+    # So that the first answer lasts until the last has begun.
+    for rig in rigs:
+        rig.slowed(0.06)
     streams = start(second, [[*document, question] for question in range(5, 14)], 200)
     assert min(running(second, "verifier").values()) >= 2
+    for rig in rigs:
+        rig.slowed(0)
     assert all(stream.result().usage.cached_tokens == 288 for stream in streams)
     pulled = sorted(servers.metrics(one)("prefix_tokens_total", tier="peer") for one in verifiers)
     assert pulled == [0, 288, 288]
@@ -119,13 +126,18 @@ def test_running_requests_spread_over_a_pool_of_drafters_that_grows_and_shrinks(
     wait_until(lambda: running(client, "drafter") == {first: 6})
     second, third = add_drafter(), add_drafter()
     wait_until(lambda: running(client, "drafter") == {first: 2, second: 2, third: 2})
-    pulled = servers.metrics(third)("prefix_tokens_total", tier="peer")
-    assert pulled >= 2 * 32
+
+    def pulled():
+        return servers.metrics(third)("prefix_tokens_total", tier="peer")
+
+    # A session counts as running while its prefix is still on its way.
+    wait_until(lambda: pulled() >= 2 * 32)
+    before = pulled()
 
     for draining in [servers.drain(first), servers.drain(second)]:
         draining.result(60)
-    assert running(client, "drafter") == {third: 6}
-    assert servers.metrics(third)("prefix_tokens_total", tier="peer") >= pulled + 4 * 32
+    wait_until(lambda: running(client, "drafter") == {third: 6})
+    wait_until(lambda: pulled() >= before + 4 * 32)
     servers.stop(first, second)
     for stream, prompt in zip(streams, prompts, strict=True):
         last_chunks = list(stream)[-20:]

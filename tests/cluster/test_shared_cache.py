@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+import threading
 import time
 from pathlib import Path
 
@@ -14,7 +15,7 @@ from foredraft_kv.redis_tier import EXPIRY_SECONDS, FORMAT_VERSION
 from foredraft_verifier.remote_proposer import RemoteProposer
 from support.processes import wait_until
 from support.redis_server import SECRET
-from support.rig import Rig, draft_model, random_tokens
+from support.rig import PatientController, Rig, draft_model, random_tokens
 from support.tiny_models import save_model
 
 DOCUMENT = random_tokens(200)
@@ -138,13 +139,26 @@ def test_a_prefix_in_use_is_written_again_after_redis_lost_it(servers, target, r
     assert [pod.ask().usage.cached_tokens for pod in (first, second)] == [192, 192]
 
 
+def hold_during_fetches(rig, proposer):
+    """A drafter proposes nothing until its prefix is there, so a slow fetch would cost many drafts."""
+    fetched, forward = threading.Event(), rig.runner.forward
+    await_prefix, resume = proposer.await_prefix, proposer.resume
+    fetched.set()
+    proposer.await_prefix = lambda request: (fetched.clear(), await_prefix(request))
+    proposer.resume = lambda request_id: (resume(request_id), fetched.set())
+    rig.runner.forward = lambda segments: (fetched.wait(30), forward(segments))[-1]
+
+
 def test_a_fresh_drafter_gets_its_prefix_from_redis_and_is_accepted_as_often(servers, target, redis):
     answers = []
     for _ in range(2):
         proposer = draft_model(target)
         proposer.prefill_pace.record(1, 1e9)
         drafter = servers.drafter(proposer, redis.settings())
-        rig = Rig(target, model=RemoteProposer(tokenizer_hash(target))).slowed(0.05)
+        rig = Rig(
+            target, model=RemoteProposer(tokenizer_hash(target)), controller=PatientController(4)
+        ).slowed(0.05)
+        hold_during_fetches(rig, proposer)
         client = servers.router(target, [servers.verifier(rig, redis.settings())], [drafter])
         answers.append(client.generate(DOCUMENT, **SETTINGS | {"max_tokens": 100}))
         wait_until(lambda: len(redis.blocks()) >= 36)

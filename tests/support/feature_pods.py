@@ -14,7 +14,7 @@ from foredraft_engine.feature_wire import read_terms
 from foredraft_kv.transfer.parcels import Parcels
 from foredraft_verifier.feature_feed import FeatureOffer
 from foredraft_verifier.remote_proposer import RemoteProposer
-from support.rig import Rig
+from support.rig import PatientController, Rig
 
 
 class _Recorded:
@@ -60,13 +60,15 @@ class Pair:
         made.address = servers.drafter(FeatureDrafter(made, self.target))
         return made
 
-    def rig(self, proposer=None, **options):
+    def rig(self, proposer=None, k=3, **options):
         """Without a proposer of its own it asks remote drafters, and has their `parcels`."""
         parcels = Parcels()
         model = proposer or RemoteProposer(
             tokenizer_hash(self.target), offer=FeatureOffer(self.terms, parcels)
         )
-        rig = Rig(self.target, model=model, features=self.spec, **{"k": 3} | options)
+        rig = Rig(
+            self.target, model=model, features=self.spec, **{"controller": PatientController(k)} | options
+        )
         rig.parcels = parcels
         return rig
 

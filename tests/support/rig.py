@@ -34,6 +34,12 @@ class SteadyCosts(StepCosts):
         self.record = lambda rows, seconds: None
 
 
+class PatientController(FixedController):
+    """Waits out a stalled drafter, so that counts of drafts do not depend on timing."""
+
+    _WAIT_SECONDS = 20.0
+
+
 def random_tokens(count, seed=0, vocab_size=259):
     generator = random.Random(seed)
     return [generator.randrange(3, vocab_size) for _ in range(count)]
@@ -112,7 +118,7 @@ class Rig:
         )
         self.verifier = Verifier(self.runner, speculator, step_tokens, 64, self.metrics, halves)
         self.scheduler = self.verifier.scheduler
-        self._results = {}
+        self._results, self._pause = {}, None
         remove = self.scheduler.remove
 
         def keep_kv_and_remove(request):
@@ -124,9 +130,11 @@ class Rig:
         self.scheduler.remove = keep_kv_and_remove
 
     def slowed(self, seconds=0.01):
-        """Makes answers last, and recomputing dearer than any fetch."""
-        forward = self.runner.forward
-        self.runner.forward = lambda segments: time.sleep(seconds) or forward(segments)
+        """Makes answers last, and recomputing dearer than any fetch. A later call sets another pace."""
+        if self._pause is None:
+            forward = self.runner.forward
+            self.runner.forward = lambda segments: time.sleep(self._pause) or forward(segments)
+        self._pause = seconds
         self.verifier.prefill_pace.record = lambda tokens, seconds: None
         return self
 
