@@ -8,7 +8,9 @@
 #include <string.h>
 #include <sys/mman.h>
 
-typedef uint64_t Line __attribute__((vector_size(64)));
+typedef struct {
+  uint64_t words[8];
+} Line;
 static const size_t kBytes = (size_t)2 << 30, kHugePage = 2 << 20;
 static const int kPasses = 30;
 static volatile uint64_t sink;
@@ -20,14 +22,15 @@ static double seconds_to_read(const Line* lines, int pattern) {
   {
     const size_t each = kBytes / sizeof(Line) / omp_get_num_threads() / streams;
     const Line* own = lines + each * streams * omp_get_thread_num();
-    Line sum = {0};
+    uint64_t sum = 0;
     for (size_t at = 0; at < each; ++at) {
       for (int stream = 0; stream < streams; ++stream) {
         if (lines_ahead) __builtin_prefetch(own + stream * each + at + lines_ahead, 0, 2);
-        sum += own[stream * each + at];
+        // One word brings its whole line in, on any instruction set.
+        sum += own[stream * each + at].words[0];
       }
     }
-    for (int lane = 0; lane < 8; ++lane) sink += sum[lane];
+    sink += sum;
   }
   return omp_get_wtime() - started;
 }

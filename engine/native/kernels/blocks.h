@@ -16,10 +16,15 @@ constexpr int kSlices = kPanel / kTileColumns;
 
 // Words of one column in a block, which stays in the first-level cache while every tile uses it.
 constexpr int kBlockWords = 160;
+// AVX2 tiles are slow enough to be fed from the second level, and gain from prefetching further ahead.
+constexpr int kInOrderBlockWords = kLanes == 8 ? 512 : kBlockWords;
 constexpr int kLine = 64;
 constexpr int kStreams = 4;
 // Up to this many activations stay in the second-level cache while the panels pass one by one.
 constexpr size_t kCachedActivations = 256 << 10;
+
+// A panel has two lines for each word, and a narrow tile prefetches only one, if a chunk still reaches every stream.
+constexpr int lines_per_word(int chunk_words) { return kSlices > 1 && chunk_words >= kStreams ? 1 : 2; }
 
 // Walks the next block while this one is multiplied, so that memory and arithmetic overlap.
 struct Prefetcher {
@@ -31,6 +36,13 @@ struct Prefetcher {
   INLINE void issue(int sequence) {
     __builtin_prefetch(at + sequence % kStreams * stream_bytes, 0, 2);
     if (sequence % kStreams == kStreams - 1) at += step;
+  }
+
+  // For one of the `kWords` words of a chunk.
+  template <int kWords>
+  INLINE void issue_for(int word) {
+    constexpr int kLines = lines_per_word(kWords);
+    UNROLL for (int line = 0; line < kLines; ++line) issue(word * kLines + line);
   }
 };
 
@@ -49,7 +61,8 @@ class Blocks {
   Blocks(const MatmulTask& task, int slices)
       : task_(task),
         per_word_(inputs_per_word(task.format)),
-        block_inputs_(round_up(count_tiles(task.depth, count_tiles(task.depth / per_word_, kBlockWords)), task.span)),
+        blocks_(count_tiles(task.depth / per_word_, task.many_streams ? kBlockWords : kInOrderBlockWords)),
+        block_inputs_(round_up(count_tiles(task.depth, blocks_), task.span)),
         tiles_(count_tiles(task.rows, kTileRows)),
         slices_(slices),
         in_order_(!task.many_streams && size_t(task.rows) * task.depth <= kCachedActivations) {}
@@ -80,17 +93,18 @@ class Blocks {
     const int passes = tiles_ * slices_, pass = at.tile * slices_ + slice;
     const size_t block_bytes = words(block_inputs_) * sizeof(uint32_t);
     const char* next = reinterpret_cast<const char*>(at.next_block);
+    const int stride = 2 * kLine / lines_per_word(kChunk / per_word_);
     if (task_.many_streams) {
-      return {next + block_bytes / kStreams * pass / passes, block_bytes / kStreams, count_tiles(kLine, passes)};
+      return {next + block_bytes / kStreams * pass / passes, block_bytes / kStreams, count_tiles(stride, passes)};
     }
-    return {next + block_bytes * pass / passes, size_t(kLine / passes), count_tiles(kStreams * kLine, passes)};
+    return {next + block_bytes * pass / passes, size_t(stride / passes), count_tiles(kStreams * stride, passes)};
   }
 
  private:
   INLINE size_t words(int inputs) const { return size_t(inputs / per_word_) * kPanel; }
 
   const MatmulTask& task_;
-  const int per_word_, block_inputs_, tiles_, slices_;
+  const int per_word_, blocks_, block_inputs_, tiles_, slices_;
   const bool in_order_;
 };
 

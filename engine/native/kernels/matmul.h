@@ -85,8 +85,7 @@ void multiply_tile(int rows, const uint32_t* weights, const float* packed, int c
   }
   for (int chunk = 0; chunk < chunks; ++chunk) {
     UNROLL for (int word = 0; word < kWords; ++word) {
-      ahead.issue(2 * word);
-      ahead.issue(2 * word + 1);
+      ahead.issue_for<kWords>(word);
       multiply_word<kRows>(weights + word * kPanel, packed, word, sums);
       keep_order();
     }

@@ -152,8 +152,7 @@ void multiply_spans(const MatmulTask& task, const Visit& at, int column, Prefetc
     typename SpanSum<kRounded>::Vector sums[kRows][kTileVectors] = {};
     for (int left = smaller(task.span, end - first); left > 0; left -= kChunk) {
       UNROLL for (int word = 0; word < kWords; ++word) {
-        ahead.issue(2 * word);
-        ahead.issue(2 * word + 1);
+        ahead.issue_for<kWords>(word);
         add_word<kFormat, kRows>(weights + word * kPanel, packed, word, zeros, sums);
       }
       weights += kWords * kPanel;
