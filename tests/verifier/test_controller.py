@@ -64,6 +64,23 @@ def test_a_confident_useless_drafter_is_written_off_and_can_recover(target, sequ
     assert rig.generate(PROMPT, 480).accepted > 300
 
 
+def test_a_poor_drafter_that_declines_to_guess_is_asked_only_to_probe_and_can_recover(target, sequence):
+    drafter, asked = Double(lambda request: Draft.chain([0], [0.5])), []
+    propose = drafter.propose
+
+    def unless_seldom_right(requests, effort):
+        asked.append(effort.hit_rate)
+        return propose(requests, effort) if effort.hit_rate > 0.2 else [Draft() for _ in requests]
+
+    drafter.propose = unless_seldom_right
+    rig = Rig(target, controller=adaptive(), model=drafter)
+    rig.generate(PROMPT, 480)
+    assert 480 / 30 < len(asked) < 480 / 8
+
+    drafter.draft = perfect_drafter(sequence).draft
+    assert rig.generate(PROMPT, 480).accepted > 200
+
+
 def test_second_guesses_fill_the_free_rows(target, sequence):
     def second_guess_is_right(request):
         return Draft([0, sequence[len(request.transcript.tokens)]], [-1, -1], [0.6, 0.3])

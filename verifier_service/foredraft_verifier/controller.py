@@ -21,6 +21,8 @@ _MIN_ROW_PRICE = 0.02
 _MIN_WAIT_SECONDS = 0.02
 # What the controller has stopped doing, it tries again at every this many steps.
 _PROBE_STEPS = 24
+# Below this hit rate, an empty answer is taken to mean that the drafter finds guessing not worth its time.
+_POOR_HIT_RATE = 0.25
 
 
 @dataclass(frozen=True, slots=True)
@@ -88,6 +90,7 @@ class AdaptiveController:
         self._calibrations: defaultdict[Kind, Calibration] = defaultdict(Calibration)
         self._hit_rate, self._guesses_seen = 1.0, 0
         self._account = DrafterAccount()
+        self._declined = False
         # Running means of the time that plain decoding would have taken, and the time taken.
         self._plain_seconds = self._spent_seconds = costs.seconds(1)
         # A running mean of the wait for the draft model, in steps that take the whole batch.
@@ -114,6 +117,8 @@ class AdaptiveController:
         )
 
     def wants_model(self, effort: Effort) -> bool:
+        if self._declined and self._steps_since_guess < _PROBE_STEPS:
+            return False
         return self._account.is_open and any(price < effort.hit_rate for price in effort.row_prices[:1])
 
     def wants_prompts_read(self, requests: int, spare_rows: int) -> bool:
@@ -138,6 +143,8 @@ class AdaptiveController:
 
     def observe_step(self, report: StepReport) -> None:
         self._costs.record(report.rows, report.seconds)
+        if report.model_seconds is not None:
+            self._declined = self._steps_since_guess > 0 and self._hit_rate < _POOR_HIT_RATE
         self._steps_since_guess += 1
         self._steps_since_whole_batch = self._steps_since_whole_batch + 1 if report.half else 0
         if report.decoding != report.base_rows:
