@@ -1,4 +1,4 @@
-"""Runs `foredraft serve` for the benchmarks that need a cluster of their own."""
+"""Runs `foredraft serve`, or single roles, for the benchmarks that need a cluster of their own."""
 
 import re
 import subprocess
@@ -6,22 +6,29 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 
 
 @contextmanager
-def serving(model: str, *flags: str, seconds: float) -> Iterator[str]:
-    """Yields the gRPC address. The cluster gets `seconds` to start, and as many to end."""
-    command = [sys.executable, "-m", "foredraft_cli", "serve", model, "--port=0", "--http-port=0", *flags]
+def running(*arguments: str, ready: str, seconds: float, core: int | None = None) -> Iterator[str]:
+    """Yields the address that the pattern `ready` finds. It gets `seconds` to start, and as many to end."""
+    pin = [] if core is None else ["taskset", "--cpu-list", str(core)]
+    command = [*pin, sys.executable, "-m", "foredraft_cli", *arguments]
     with tempfile.NamedTemporaryFile() as log, subprocess.Popen(command, stdout=log, stderr=log) as server:
         try:
             deadline = time.monotonic() + seconds
-            while not (found := re.search(r"on (\S+) \(gRPC\)", output := Path(log.name).read_text())):
+            while not (found := re.search(ready, output := Path(log.name).read_text())):
                 if server.poll() is not None or time.monotonic() > deadline:
-                    sys.exit(f"the cluster did not start:\n{output}")
+                    sys.exit(f"foredraft {arguments[0]} did not start:\n{output}")
                 time.sleep(0.1)
             yield found[1]
         finally:
             server.terminate()
             server.wait(seconds)
+
+
+def serving(model: str, *flags: str, seconds: float) -> AbstractContextManager[str]:
+    """Yields the gRPC address."""
+    arguments = ("serve", model, "--port=0", "--http-port=0", *flags)
+    return running(*arguments, ready=r"on (\S+) \(gRPC\)", seconds=seconds)
