@@ -14,9 +14,6 @@ from foredraft_engine.load_metrics import LoadMetrics
 from foredraft_engine.proposer import Draft, DraftRequest
 from foredraft_proto.internal import drafter_pb2, member_pb2
 
-# The share of a verifier's step spent working ahead. Later steps find little, take memory bandwidth from
-# the verifier, and may still be running when it asks.
-_AHEAD_SHARE = 0.7
 # An answer for this many requests counts wholly as work. One for fewer has room for more, in the same time.
 _FULL_ANSWER = 64
 
@@ -62,6 +59,9 @@ class Desk(ABC):
 
     def _reply(self, stream: VerifierStream, response: drafter_pb2.DraftResponse) -> None:
         stream.reply(response)
+
+    def _plan_ahead(self, stream: VerifierStream, answered: Batch) -> None:
+        stream.ahead = answered
 
     def count_sessions(self) -> int:
         """Any thread may ask."""
@@ -115,8 +115,9 @@ class Desk(ABC):
         self._seconds.observe(seconds)
         self._count_work(seconds, sum(map(len, answers)))
         self._proposed.inc(sum(len(draft) for drafts in answers for draft in drafts))
-        for (stream, (batch_id, batch)), drafts in zip(waiting.items(), answers, strict=True):
+        for (stream, (batch_id, _)), drafts in zip(waiting.items(), answers, strict=True):
             trees = [draft.to_proto() for draft in drafts]
             self._reply(stream, drafter_pb2.DraftResponse(batch_id=batch_id, trees=trees))
-            stream.ahead = batch if stream.overlap else None
-            stream.ahead_until = time.monotonic() + _AHEAD_SHARE * batch.effort.seconds
+        for stream, (_, batch) in waiting.items():
+            if stream.overlap:
+                self._plan_ahead(stream, batch)

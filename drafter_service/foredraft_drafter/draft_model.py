@@ -7,7 +7,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from foredraft_drafter.guess_tree import Node
-from foredraft_drafter.pricing import GUESSES, MIN_CHANCE, chance_needed, count_worth_a_step
+from foredraft_drafter.pricing import (
+    GUESSES,
+    MIN_CHANCE,
+    chance_needed,
+    count_worth_a_step,
+    seconds_to_verify,
+)
 from foredraft_drafter.session import Session
 from foredraft_engine.proposer import MAX_DRAFT_NODES, Draft, DraftRequest, Effort
 from foredraft_engine.runner import Runner
@@ -19,6 +25,8 @@ from foredraft_kv.pool import BlockPool
 
 # Bounds a step, because a verifier that asks for a draft has to wait for the step under way.
 _STEP_ROWS = 64
+# The share of its own time that a step ahead must be expected to save, since it slows the verifier's memory.
+_LEAST_SAVING = 0.2
 
 
 @dataclass(frozen=True)
@@ -114,8 +122,12 @@ class DraftModelProposer:
             del self._behind[request_id]
         return False
 
+    def seconds_to_verify(self, batch: Batch) -> float:
+        """How long the step will take for which a batch has just been drafted."""
+        return seconds_to_verify(self._walk(batch), batch.effort)
+
     def work_ahead(self, batches: Sequence[Batch]) -> bool:
-        """Expands the likeliest nodes while their verifiers are busy. Returns False when none is left."""
+        """Expands the likeliest nodes while their verifiers are busy. Returns False when none is worth it."""
         candidates = []
         for batch in batches:
             for request in batch.requests:
@@ -131,8 +143,11 @@ class DraftModelProposer:
         candidates.sort(key=lambda candidate: -candidate.node.chance)
         gains = itertools.accumulate(candidate.gain for candidate in candidates[:_STEP_ROWS])
         rates = [(gain / self._costs.seconds(rows), rows) for rows, gain in enumerate(gains, start=1)]
-        chosen = candidates[: max(rates, default=(0, 0))[1]]
-        return self._step(chosen, set(self._sessions.values()))
+        rate, rows = max(rates, default=(0, 0))
+        # A node that comes true saves the verifier the wait for one step.
+        if rate * self._costs.seconds(1) < _LEAST_SAVING:
+            return False
+        return self._step(candidates[:rows], set(self._sessions.values()))
 
     def _session(self, request: DraftRequest) -> Session:
         if request.id not in self._sessions:

@@ -14,6 +14,9 @@ from foredraft_kv.fetcher import Fetch
 from foredraft_kv.keys import chain_keys, reusable_length, root_key
 from foredraft_proto.internal import drafter_pb2
 
+# The share of a verifier's step spent working ahead, so that no step of ours is running when it asks.
+_AHEAD_SHARE = 0.9
+
 
 class ModelDesk(Desk):
     def __init__(
@@ -48,6 +51,10 @@ class ModelDesk(Desk):
 
     def _propose(self, batches: Sequence[Batch]) -> list[list[Draft]]:
         return self._proposer.propose_batches(batches)
+
+    def _plan_ahead(self, stream: VerifierStream, answered: Batch) -> None:
+        super()._plan_ahead(stream, answered)
+        stream.ahead_until = time.monotonic() + _AHEAD_SHARE * self._proposer.seconds_to_verify(answered)
 
     def _use_free_time(self) -> bool:
         now = time.monotonic()

@@ -12,9 +12,19 @@ GUESSES = 6
 MIN_CHANCE = 0.005
 
 
+def _falling_chances(walks: Iterable[Sequence[Node]]) -> list[float]:
+    return sorted((node.chance for walk in walks for node in walk[1:]), reverse=True)
+
+
+def seconds_to_verify(walks: Iterable[Sequence[Node]], effort: Effort) -> float:
+    """The verifier waits for as long as a plain step takes, and a row's price is its time in tokens."""
+    prices = effort.row_prices[: count_worth_verifying(_falling_chances(walks), effort.row_prices)]
+    return effort.seconds + (sum(prices) / effort.tokens_per_second if effort.tokens_per_second else 0.0)
+
+
 def chance_needed(walks: Iterable[Sequence[Node]], effort: Effort) -> float:
     """A new node has to pay for a row of its own, or push out the weakest of those walked."""
-    chances = sorted((node.chance for walk in walks for node in walk[1:]), reverse=True)
+    chances = _falling_chances(walks)
     verified = count_worth_verifying(chances, effort.row_prices)
     return min([1.0, *effort.row_prices[verified : verified + 1], *chances[:verified][-1:]])
 

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 
 from foredraft.rules import SamplingRules
@@ -74,6 +76,25 @@ def test_working_ahead_leaves_nothing_to_compute_when_the_guess_comes_true(tmp_p
     (draft,) = proposer.propose([asked], EFFORT)
     assert not steps
     assert set(truth[5:17]) <= set(draft.tokens)
+
+
+def test_no_work_is_done_ahead_on_guesses_that_seldom_come_true(tmp_path):
+    asked, doubtful = (
+        request(),
+        replace(EFFORT, first_guess_chances=[0.02] * 2, later_guess_chances=[0.02] * 2),
+    )
+    proposer = draft_model(sharpened(tmp_path, 0.1), costs=SteadyCosts(COSTS))
+    proposer.propose([asked], doubtful)
+    assert not proposer.work_ahead([Batch([asked], doubtful)])
+    assert proposer.work_ahead([Batch([asked], replace(doubtful, first_guess_chances=[0.5] * 2))])
+
+
+@pytest.mark.parametrize(("chance", "rows"), [(0.0, 0), (0.5, 3), (1.0, 12)])
+def test_the_time_for_working_ahead_grows_with_the_rows_that_will_be_verified(target, chance, rows):
+    effort = Effort(60, 20, [0.1] * 24, first_guess_chances=[chance] * 2, later_guess_chances=[0] * 2)
+    proposer, asked = draft_model(target, costs=SteadyCosts({1: 1e-6})), request()
+    proposer.propose([asked], effort)
+    assert proposer.seconds_to_verify(Batch([asked], effort)) == pytest.approx(60 + rows * 0.1 / 20)
 
 
 def test_a_full_pool_costs_drafts_and_nothing_else(target):
