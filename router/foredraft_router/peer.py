@@ -103,6 +103,7 @@ class Peer:
             instance_id=self.description.instance_id or "unknown",
             prefix_cursor=self._prefixes.cursor,
         )
+        assigned = self.assigned
         try:
             description = await self._stub.Describe(
                 question, timeout=_DESCRIBE_SECONDS, metadata=pod_metadata()
@@ -115,6 +116,8 @@ class Peer:
             self._forget(str(error))
         else:
             self.take(description)
+            # The pod may have counted choices of ours that ended while its answer was on the way.
+            self._of_other_routers = max(0, self._of_other_routers - max(0, assigned - self.assigned))
 
     def set_problem(self, problem: str) -> None:
         if problem and problem != self.problem:
