@@ -14,7 +14,7 @@ from foredraft_kv.fetcher import Fetch
 from foredraft_kv.keys import chain_keys, reusable_length, root_key
 from foredraft_proto.internal import drafter_pb2
 
-# The share of a verifier's step spent working ahead, so that no step of ours is running when it asks.
+# The share of a verifier's estimated step spent working ahead, so that ours is seldom running when it asks.
 _AHEAD_SHARE = 0.9
 
 

@@ -35,7 +35,7 @@ def test_a_prefix_draws_requests_from_any_router_until_its_verifier_is_busy(serv
     document = random_tokens(300)
     first.generate(document, max_tokens=1)
     for question in range(5, 11):
-        # A poll that crosses an answer's end counts it as load until the next one.
+        # An answer that begins and ends within one poll counts as load until the next.
         second.status()
         second.generate([*document, question], max_tokens=1)
     assert sorted(servers.metrics(one)("generated_tokens_total") for one in verifiers) == [0, 0, 7]
