@@ -4,7 +4,7 @@ import time
 
 import pytest
 
-from foredraft import OverloadedError, UnavailableError
+from foredraft import Client, OverloadedError, UnavailableError
 from foredraft.model_files import tokenizer_hash
 from foredraft_verifier.remote_proposer import RemoteProposer
 from support.processes import wait_until
@@ -110,39 +110,50 @@ def test_one_drafter_serves_a_pool_of_verifiers_that_grows_and_shrinks(servers, 
 
 
 def test_running_requests_spread_over_a_pool_of_drafters_that_grows_and_shrinks(servers, endless, redis):
-    settings, rig = redis.settings("blue"), drafted_rig(endless, 0.05)
+    # Slow steps, so that no answer ends before the last move.
+    settings, rig = redis.settings("blue"), drafted_rig(endless, 0.3)
     servers.verifier(rig, settings)
-    client = servers.router(endless, redis=settings)
+    client = servers.router(endless, redis=settings, request_seconds=240)
     wait_until(lambda: client.status().ready)
     prompts = [random_tokens(40, seed) for seed in range(6)]
-    streams = start(client, prompts, 1000)
+    proposers = {}
 
     def add_drafter():
         proposer = draft_model(endless, blocks=512)
         proposer.prefill_pace.record(1, 1e9)
-        return servers.drafter(proposer, settings)
+        proposer.prefill_pace.record = lambda tokens, seconds: None
+        proposers[address := servers.drafter(proposer, settings)] = proposer
+        return address
 
-    first = add_drafter()
-    wait_until(lambda: running(client, "drafter") == {first: 6})
-    second, third = add_drafter(), add_drafter()
-    wait_until(lambda: running(client, "drafter") == {first: 2, second: 2, third: 2})
+    def with_prompt_read(address):
+        return sum(one.computed >= 40 for one in list(proposers[address]._sessions.values()))
 
-    def pulled():
-        return servers.metrics(third)("prefix_tokens_total", tier="peer")
+    def settle(counts):
+        """A session counts as running before it has its prefix, and can pass that on only afterwards."""
+        wait_until(lambda: running(client, "drafter") == counts)
+        wait_until(lambda: all(with_prompt_read(address) == count for address, count in counts.items()))
 
-    # A session counts as running while its prefix is still on its way.
-    wait_until(lambda: pulled() >= 2 * 32)
-    before = pulled()
+    def pulled(address):
+        return servers.metrics(address)("prefix_tokens_total", tier="peer")
 
-    for draining in [servers.drain(first), servers.drain(second)]:
-        draining.result(60)
-    wait_until(lambda: running(client, "drafter") == {third: 6})
-    wait_until(lambda: pulled() >= before + 4 * 32)
-    servers.stop(first, second)
-    for stream, prompt in zip(streams, prompts, strict=True):
-        last_chunks = list(stream)[-20:]
-        assert sum(chunk.accepted for chunk in last_chunks) > 50
-        assert stream.result().token_ids == Rig(endless, k=0).generate(prompt, 1000).tokens
+    with Client(servers.address, timeout=240, resume_timeout=0) as patient:
+        streams = start(patient, prompts, 600)
+        settle({(first := add_drafter()): 6})
+        settle({first: 3, (second := add_drafter()): 3})
+        settle({first: 2, second: 2, (third := add_drafter()): 2})
+        assert (before := pulled(third)) >= 2 * 32
+
+        servers.drain(first).result(60)
+        settle({second: 3, third: 3})
+        servers.drain(second).result(60)
+        settle({third: 6})
+        assert pulled(third) >= before + 4 * 32
+        servers.stop(first, second)
+        rig.slowed(0)
+        for stream, prompt in zip(streams, prompts, strict=True):
+            last_chunks = list(stream)[-20:]
+            assert sum(chunk.accepted for chunk in last_chunks) > 50
+            assert stream.result().token_ids == Rig(endless, k=0).generate(prompt, 600).tokens
 
 
 def test_only_leases_of_this_deployment_and_secret_count(servers, target, redis):
