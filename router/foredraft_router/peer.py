@@ -115,9 +115,7 @@ class Peer:
         except SetupError as error:
             self._forget(str(error))
         else:
-            self.take(description)
-            # The pod may have counted choices of ours that ended while its answer was on the way.
-            self._of_other_routers = max(0, self._of_other_routers - max(0, assigned - self.assigned))
+            self.take(description, assigned)
 
     def set_problem(self, problem: str) -> None:
         if problem and problem != self.problem:
@@ -133,20 +131,21 @@ class Peer:
         member.ready, member.problem = not self.problem, self.problem
         return member
 
-    def take(self, description: member_pb2.DescribeResponse) -> None:
+    def take(self, description: member_pb2.DescribeResponse, assigned_when_asked: int = 0) -> None:
         if description.instance_id != self.description.instance_id:
             self._prefixes = PrefixIndex(self._clock)
         self._prefixes.take(description.prefixes)
         description.ClearField("prefixes")
         self._switches.merge(description.switches)
-        self._describe_as(description)
+        self._describe_as(description, assigned_when_asked)
         self.answers, self.frozen = True, False
         self.set_problem(description.member.problem)
 
-    def _describe_as(self, description: member_pb2.DescribeResponse) -> None:
+    def _describe_as(self, description: member_pb2.DescribeResponse, assigned_when_asked: int = 0) -> None:
         self.description = description
         self._backlog, self.cache_fingerprint = description.load.backlog_tokens, description.cache_fingerprint
-        self._of_other_routers = max(0, description.member.running - self.assigned)
+        # The pod may have counted choices of ours that ended while its answer was on the way.
+        self._of_other_routers = max(0, description.member.running - max(assigned_when_asked, self.assigned))
 
     def _forget(self, problem: str) -> None:
         self._describe_as(member_pb2.DescribeResponse())

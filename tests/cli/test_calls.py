@@ -1,9 +1,8 @@
 import json
 import os
 import re
-import socket
 
-from support.processes import is_alive, run, run_json
+from support.processes import is_alive, refusing_port, run, run_json
 
 PROMPT = "naïve [bold]text[/bold] {0} $HOME\n"
 
@@ -44,10 +43,8 @@ def test_status_lists_three_processes(cluster):
 
 
 def test_status_fails_until_there_is_a_cluster():
-    # Held without listening, so that no other test's server gets the port.
-    with socket.socket() as reserved:
-        reserved.bind(("127.0.0.1", 0))
-        done = run("status", f"--address=127.0.0.1:{reserved.getsockname()[1]}", "--json")
+    with refusing_port() as port:
+        done = run("status", f"--address=127.0.0.1:{port}", "--json")
     assert (done.returncode, json.loads(done.stdout)["members"]) == (1, [])
     assert "cannot reach" in done.stderr
 

@@ -4,7 +4,7 @@ import time
 
 import pytest
 
-from foredraft import Client, OverloadedError, UnavailableError
+from foredraft import OverloadedError, UnavailableError
 from foredraft.model_files import tokenizer_hash
 from foredraft_verifier.remote_proposer import RemoteProposer
 from support.processes import wait_until
@@ -136,24 +136,23 @@ def test_running_requests_spread_over_a_pool_of_drafters_that_grows_and_shrinks(
     def pulled(address):
         return servers.metrics(address)("prefix_tokens_total", tier="peer")
 
-    with Client(servers.address, timeout=240, resume_timeout=0) as patient:
-        streams = start(patient, prompts, 600)
-        settle({(first := add_drafter()): 6})
-        settle({first: 3, (second := add_drafter()): 3})
-        settle({first: 2, second: 2, (third := add_drafter()): 2})
-        assert (before := pulled(third)) >= 2 * 32
+    streams = start(client, prompts, 600)
+    settle({(first := add_drafter()): 6})
+    settle({first: 3, (second := add_drafter()): 3})
+    settle({first: 2, second: 2, (third := add_drafter()): 2})
+    assert (before := pulled(third)) >= 2 * 32
 
-        servers.drain(first).result(60)
-        settle({second: 3, third: 3})
-        servers.drain(second).result(60)
-        settle({third: 6})
-        assert pulled(third) >= before + 4 * 32
-        servers.stop(first, second)
-        rig.slowed(0)
-        for stream, prompt in zip(streams, prompts, strict=True):
-            last_chunks = list(stream)[-20:]
-            assert sum(chunk.accepted for chunk in last_chunks) > 50
-            assert stream.result().token_ids == Rig(endless, k=0).generate(prompt, 600).tokens
+    servers.drain(first).result(60)
+    settle({second: 3, third: 3})
+    servers.drain(second).result(60)
+    settle({third: 6})
+    assert pulled(third) >= before + 4 * 32
+    servers.stop(first, second)
+    rig.slowed(0)
+    for stream, prompt in zip(streams, prompts, strict=True):
+        last_chunks = list(stream)[-20:]
+        assert sum(chunk.accepted for chunk in last_chunks) > 50
+        assert stream.result().token_ids == Rig(endless, k=0).generate(prompt, 600).tokens
 
 
 def test_only_leases_of_this_deployment_and_secret_count(servers, target, redis):

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import jsonschema
 import pytest
 
-from foredraft import Client, InvalidRequestError
+from foredraft import InvalidRequestError
 from foredraft.requests import build_request
 from foredraft_drafter.lookup import LookupProposer
 from foredraft_proto.v1 import generation_pb2
@@ -61,9 +61,9 @@ def test_two_hundred_schemas_validate_and_do_not_change_with_speculation_or_a_fa
         for _ in range(2)
     ]
     addresses = [servers.verifier(rig) for rig in rigs]
-    servers.router(target, addresses, request_seconds=240)
+    client = servers.router(target, addresses, request_seconds=240)
     # The servers share this process's interpreter lock, so more callers than this starve them.
-    with Client(servers.address, timeout=240, resume_timeout=0) as client, ThreadPoolExecutor(64) as pool:
+    with ThreadPoolExecutor(64) as pool:
         plain = list(pool.map(lambda case: client.generate(**case, speculation="off"), cases))
         fast = list(pool.map(lambda case: client.generate(**case), cases))
         rigs[0].slowed(0.3)

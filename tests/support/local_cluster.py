@@ -93,5 +93,5 @@ class Servers:
             )
         )
         self.address, self.url = service.address, service.url
-        self._clients.append(Client(self.address, timeout=60, resume_timeout=0))
+        self._clients.append(Client(self.address, timeout=max(60, request_seconds), resume_timeout=0))
         return self._clients[-1]
