@@ -146,6 +146,7 @@ NB_MODULE(_native, module) {
   nb::class_<Matrix>(module, "Matrix")
       .def("__init__", pack_matrix, "device"_a, "values"_a, "format"_a, "bias"_a = std::vector<float>(),
            "scales"_a = nb::none(), "zeros"_a = nb::none(), "group"_a = 0)
+      .def_prop_ro("aligned", [](const Matrix& matrix) { return matrix.format == Format::int16; })
       .def_ro("outputs", &Matrix::outputs)
       .def_ro("inputs", &Matrix::inputs);
 

@@ -7,6 +7,8 @@
 #include <stdexcept>
 #include <type_traits>
 
+#include "alignment.h"
+
 namespace foredraft {
 namespace {
 
@@ -28,10 +30,16 @@ int checked_group(const Weights& weights) {
   return weights.group;
 }
 
+Format stored_format(const Device& device, const Weights& weights) {
+  const bool aligned = weights.format == Format::bfloat16 && device.kernels.aligns_weights &&
+                       aligns_well(static_cast<const uint16_t*>(weights.values), weights.outputs, weights.inputs);
+  return aligned ? Format::int16 : weights.format;
+}
+
 }  // namespace
 
 Matrix::Matrix(Device& device, const Weights& weights, std::vector<float> bias)
-    : format(weights.format),
+    : format(stored_format(device, weights)),
       outputs(weights.outputs),
       inputs(weights.inputs),
       depth(round_up(inputs, kPanel)),
@@ -50,6 +58,10 @@ Matrix::Matrix(Device& device, const Weights& weights, std::vector<float> bias)
     bias_.resize(panels * kPanel);
   }
   ThreadPool::Shift shift(device.pool);
+  if (format == Format::int16) {
+    pack_aligned(device, weights);
+    return;
+  }
   device.pool.run(panels, [&](int panel, int) {
     for (int output = panel * kPanel; output < std::min(outputs, (panel + 1) * kPanel); ++output) {
       switch (format) {
@@ -57,9 +69,24 @@ Matrix::Matrix(Device& device, const Weights& weights, std::vector<float> bias)
         case Format::int8: pack_output<Format::int8>(output, weights); break;
         case Format::fp8: pack_output<Format::fp8>(output, weights); break;
         case Format::int4: pack_output<Format::int4>(output, weights); break;
+        case Format::int16: break;
       }
     }
   });
+}
+
+void Matrix::pack_aligned(Device& device, const Weights& weights) {
+  std::vector<std::vector<Stray>> found(panels);
+  device.pool.run(panels, [&](int panel, int) {
+    const size_t first = size_t(panel) * kPanel;
+    found[panel] = align_panel(static_cast<const uint16_t*>(weights.values) + first * inputs,
+                               std::min(kPanel, outputs - int(first)), inputs, words_.data() + panel * panel_words,
+                               scales_.data() + first);
+  });
+  first_strays_ = {0};
+  for (const auto& some : found) first_strays_.push_back(first_strays_.back() + some.size());
+  strays_ = Buffer<Stray>(first_strays_.back());
+  for (int panel = 0; panel < panels; ++panel) std::ranges::copy(found[panel], strays_.data() + first_strays_[panel]);
 }
 
 int Matrix::shift(int input) const { return bytes_in_order_ ? input * 8 : paired_shift(format, input); }
@@ -92,18 +119,23 @@ void Matrix::pack_output(int output, const Weights& weights) {
 void Matrix::read_output(int output, float* out) const {
   const int index = output / kPanel, column = output % kPanel, per_word = inputs_per_word(format);
   const uint32_t* words = panel(index) + column;
+  float* const start = out;
   for (int first = 0; first < inputs; first += per_word, words += kPanel) {
     const int at = first / group;
     for (int input = 0; input < std::min(per_word, inputs - first); ++input, ++out) {
       const uint32_t bits = *words >> shift(input);
       switch (format) {
         case Format::bfloat16: *out = std::bit_cast<float>(bits << 16); continue;
+        case Format::int16: *out = int16_t(bits); break;
         case Format::int8: *out = int8_t(bits); break;
         case Format::fp8: *out = widen_fp8(uint8_t(bits)); break;
         case Format::int4: *out = int(bits & 15) - int(zeros(index)[at / 8 * kPanel + column] >> at % 8 * 4 & 15); break;
       }
       *out *= scales(index)[at * kPanel + column];
     }
+  }
+  if (const size_t* first = first_strays(index)) {
+    restore_strays({strays() + first[0], strays() + first[1]}, column, start);
   }
 }
 

@@ -27,6 +27,8 @@ class Matrix {
     return zeros_.empty() ? nullptr : zeros_.data() + size_t(panel) * zero_words(groups) * kPanel;
   }
   const float* bias(int panel) const { return bias_.empty() ? nullptr : bias_.data() + panel * kPanel; }
+  const Stray* strays() const { return strays_.data(); }
+  const size_t* first_strays(int panel) const { return first_strays_.empty() ? nullptr : first_strays_.data() + panel; }
   // Unpacks one output's weights, so that a tied embedding needs no second copy.
   void read_output(int output, float* out) const;
 
@@ -39,12 +41,15 @@ class Matrix {
  private:
   template <Format kFormat>
   void pack_output(int output, const Weights& weights);
+  void pack_aligned(Device& device, const Weights& weights);
   int shift(int input) const;
 
   const bool bytes_in_order_;
   Buffer<uint32_t> words_;
+  Buffer<Stray> strays_;
   std::vector<float> scales_, bias_;
   std::vector<uint32_t> zeros_;
+  std::vector<size_t> first_strays_;
 };
 
 }  // namespace foredraft

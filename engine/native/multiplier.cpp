@@ -8,7 +8,8 @@ namespace {
 // Splits a matrix's panels evenly over a whole number of tasks for each thread.
 struct PanelSplit {
   PanelSplit(const Matrix& matrix, int threads)
-      : panels(matrix.panels), tasks(std::min(panels, round_up(count_tiles(panels, kTaskPanels), threads))) {}
+      : panels(matrix.panels),
+        tasks(std::min(panels, round_up(count_tiles(panels, task_panels(matrix.format)), threads))) {}
   int first_panel(int task) const { return share_start(panels, tasks, task); }
 
   int panels, tasks;
@@ -24,13 +25,20 @@ void Multiplier::multiply(const float* in, int rows, const Matrix& matrix, const
 
   packed_.reserve(size_t(rows) * matrix.depth);
   const int tiles = count_tiles(rows, kernels.tile_rows);
-  device_.pool.run(tiles, [&](int tile, int) {
+  const int stacks = matrix.format == Format::int16 ? count_tiles(rows, kStackRows) : 0;
+  stacks_.reserve(size_t(stacks) * kStackRows * matrix.depth);
+  device_.pool.run(tiles + stacks, [&](int tile, int) {
+    if (tile >= tiles) {
+      const int row = (tile - tiles) * kStackRows;
+      const size_t at = size_t(row) * matrix.depth;
+      return kernels.stack_rows(in + at, std::min(kStackRows, rows - row), matrix.depth, stacks_.data() + at);
+    }
     const int row = share_start(rows, tiles, tile), end = share_start(rows, tiles, tile + 1);
     const size_t at = size_t(row) * matrix.depth;
     kernels.pack(matrix.format, in + at, end - row, matrix.depth, matrix.span, packed_.data() + at);
   });
 
-  const size_t sums_each = size_t(rows) * kTaskPanels * kPanel;
+  const size_t sums_each = size_t(rows) * task_panels(matrix.format) * kPanel;
   sums_.reserve(threads * sums_each);
   const PanelSplit split(matrix, threads), next_split(next, threads);
   device_.pool.run(split.tasks, [&](int task, int thread) {
@@ -48,6 +56,9 @@ void Multiplier::multiply(const float* in, int rows, const Matrix& matrix, const
         .group = matrix.group,
         .groups = matrix.groups,
         .span = matrix.span,
+        .strays = matrix.strays(),
+        .first_strays = matrix.first_strays(first),
+        .stacks = stacks_.data(),
         .panels = end - first,
         .depth = matrix.depth,
         .packed = packed_.data(),

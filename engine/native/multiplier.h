@@ -18,7 +18,7 @@ class Multiplier {
 
  private:
   Device& device_;
-  Buffer<float> padded_, packed_, sums_;
+  Buffer<float> padded_, packed_, stacks_, sums_;
 };
 
 }  // namespace foredraft

@@ -17,7 +17,7 @@ constexpr int kSlices = kPanel / kTileColumns;
 // Words of one column in a block, which stays in the first-level cache while every tile uses it.
 constexpr int kBlockWords = 160;
 // AVX2 tiles are slow enough to be fed from the second level, and gain from prefetching further ahead.
-constexpr int kInOrderBlockWords = kLanes == 8 ? 512 : kBlockWords;
+constexpr int kInOrderBlockWords = kLanes == 8 ? 256 : kBlockWords;
 constexpr int kLine = 64;
 constexpr int kStreams = 4;
 // Up to this many activations stay in the second-level cache while the panels pass one by one.
@@ -88,16 +88,17 @@ class Blocks {
     }
   }
 
+  INLINE size_t block_bytes() const { return words(block_inputs_) * sizeof(uint32_t); }
+
   // Every pass over a block prefetches its share of the next.
   INLINE Prefetcher prefetcher(const Visit& at, int slice) const {
     const int passes = tiles_ * slices_, pass = at.tile * slices_ + slice;
-    const size_t block_bytes = words(block_inputs_) * sizeof(uint32_t);
     const char* next = reinterpret_cast<const char*>(at.next_block);
     const int stride = 2 * kLine / lines_per_word(kChunk / per_word_);
     if (task_.many_streams) {
-      return {next + block_bytes / kStreams * pass / passes, block_bytes / kStreams, count_tiles(stride, passes)};
+      return {next + block_bytes() / kStreams * pass / passes, block_bytes() / kStreams, count_tiles(stride, passes)};
     }
-    return {next + block_bytes * pass / passes, size_t(stride / passes), count_tiles(kStreams * stride, passes)};
+    return {next + block_bytes() * pass / passes, size_t(stride / passes), count_tiles(kStreams * stride, passes)};
   }
 
  private:

@@ -10,26 +10,34 @@
 namespace foredraft {
 
 // Weights lie in panels of kPanel output columns, as [panel][word][column]. A 32-bit word holds one
-// column's weights for consecutive inputs: two in bfloat16, four in int8 or fp8, eight in int4.
+// column's weights for consecutive inputs: two in bfloat16 or int16, four in int8 or fp8, eight in int4.
 constexpr int kPanel = 32;
 // Activations are packed as [chunk][row][kChunk inputs].
 constexpr int kChunk = 16;
-// The most panels in one task. They share the activations that sit in the first-level cache.
-constexpr int kTaskPanels = 4;
 // The most inputs whose products with quantised weights are summed before they are scaled.
 constexpr int kMaxSpan = 128;
+// The most rows that strays are multiplied with at once.
+constexpr int kStackRows = 16;
 // Tokens in a page of the KV cache.
 constexpr int kPageTokens = 16;
 constexpr int kMaxQueries = 6;
 constexpr int kMaxHeadDim = 256;
 
-enum class Format { bfloat16, int8, fp8, int4 };
+// int16 is another way to store bfloat16 weights: see alignment.h.
+enum class Format { bfloat16, int8, fp8, int4, int16 };
 
 // What happens to a finished sum.
 enum class Epilogue {
   store,
   add,     // Added to the output.
   swiglu,  // A panel holds 16 gate columns, then their 16 up columns.
+};
+
+// A weight that an int16 panel cannot hold. One of zero only bridges a long gap.
+struct Stray {
+  uint8_t skip;  // Inputs past the previous stray.
+  uint8_t column;
+  uint16_t weight;  // In bfloat16.
 };
 
 struct MatmulTask {
@@ -43,13 +51,17 @@ struct MatmulTask {
   int group;              // The inputs that share a scale.
   int groups;             // None for bfloat16.
   int span;               // The inputs that are summed together. No span crosses groups or blocks.
+  // For int16: a panel's strays lie between its entry in `first_strays` and the next, in order of input.
+  const Stray* strays;
+  const size_t* first_strays;
+  const float* stacks;  // For int16: the activations again, as [stack][input][row].
   int panels;
   int depth;  // Inputs, padded to a multiple of kPanel.
   const float* packed;
   int rows;
   float* out;  // At the first panel's first column.
   int out_stride;
-  float* sums;  // Scratch for rows * kTaskPanels * kPanel values.
+  float* sums;  // Scratch for rows * panels * kPanel values.
   // What this thread reads next, to prefetch.
   const uint32_t* next;
   size_t next_panel_words;
@@ -88,8 +100,12 @@ struct Kernels {
   int tile_queries;
   // Whether int8 weights are multiplied as bytes. They then lie in order, not by paired_shift.
   bool byte_products;
+  // Whether bfloat16 weights are faster as int16.
+  bool aligns_weights;
   // Packs one tile of `rows` rows.
   void (*pack)(Format, const float* in, int rows, int depth, int span, float* packed);
+  // Packs one stack of `rows` rows. Null unless `aligns_weights`.
+  void (*stack_rows)(const float* in, int rows, int depth, float* stack);
   void (*matmul)(const MatmulTask&);
   void (*rms_norm)(const float* in, const float* weight, int width, int stride, float epsilon, float* out);
   // `turn` holds head_dim / 2 cosines, then as many sines.
@@ -113,8 +129,11 @@ static inline int round_up(int value, int multiple) { return (value + multiple -
 static inline int zero_words(int groups) { return count_tiles(groups, 8); }
 
 static constexpr int inputs_per_word(Format format) {
-  return format == Format::bfloat16 ? 2 : format == Format::int4 ? 8 : 4;
+  return format == Format::bfloat16 || format == Format::int16 ? 2 : format == Format::int4 ? 8 : 4;
 }
+
+// The most panels in one task. They share the activations that sit in the CPU's caches.
+static constexpr int task_panels(Format format) { return format == Format::int16 ? 8 : 4; }
 
 // Where a word keeps the weight of its `input`: even inputs in the low half, odd ones in the high half.
 static constexpr int paired_shift(Format format, int input) {

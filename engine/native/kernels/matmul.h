@@ -2,6 +2,7 @@
 // the inputs in order, whatever the number of rows.
 #pragma once
 
+#include "aligned_matmul.h"
 #include "blocks.h"
 #include "byte_matmul.h"
 #include "kernels.h"
@@ -24,8 +25,8 @@ void pack(Format format, const float* in, int rows, int depth, int span, float* 
 #if defined(__AVX512VNNI__)
   if (format == Format::int8) return round_to_byte_groups(in, rows, depth, packed);
 #endif
-  if (kShortProducts && (format == Format::int8 || format == Format::int4)) {
-    return round_to_shorts(in, rows, depth, span, packed);
+  if (kShortProducts && format != Format::bfloat16 && format != Format::fp8) {
+    return round_to_shorts(format, in, rows, depth, span, packed);
   }
   for (int first = 0; first < depth; first += kChunk) {
     for (int row = 0; row < rows; ++row) {
@@ -138,6 +139,7 @@ void matmul(const MatmulTask& task) {
 #endif
     case Format::fp8: multiply_quantised_panels<Format::fp8>(task); break;
     case Format::int4: multiply_quantised_panels<Format::int4>(task); break;
+    case Format::int16: multiply_aligned_panels(task); break;
   }
   finish(task);
 }

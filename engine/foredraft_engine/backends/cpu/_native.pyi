@@ -67,6 +67,7 @@ class Device:
     def sample(self, logits: NDArray[np.float32], draws: Sequence[Draw], /) -> list[Choice]: ...
 
 class Matrix:
+    aligned: bool
     outputs: int
     inputs: int
     def __init__(
