@@ -57,6 +57,8 @@ _SERVER_OPTIONS = (
     # By default, a burst of over 1,000 calls that Python has yet to see is cut with CANCELLED, unexplained.
     ("grpc.server.max_pending_requests", 20_000),
     ("grpc.server.max_pending_requests_hard_limit", 30_000),
+    # So is any call that Python has not seen after 30 seconds, whatever its deadline.
+    ("grpc.server_max_unrequested_time_in_server", 3600),
     # With the default, two servers share a port without any error.
     ("grpc.so_reuseport", 0),
 )
