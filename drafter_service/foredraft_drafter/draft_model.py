@@ -11,7 +11,9 @@ from foredraft_drafter.pricing import (
     GUESSES,
     MIN_CHANCE,
     chance_needed,
+    chances_of_use,
     count_worth_a_step,
+    likely_verified,
     seconds_to_verify,
 )
 from foredraft_drafter.session import Session
@@ -26,7 +28,7 @@ from foredraft_kv.pool import BlockPool
 # Bounds a step, because a verifier that asks for a draft has to wait for the step under way.
 _STEP_ROWS = 64
 # The share of its own time that a step ahead must be expected to save, since it slows the verifier's memory.
-_LEAST_SAVING = 0.2
+_LEAST_SAVING = 0.02
 
 
 @dataclass(frozen=True)
@@ -106,6 +108,8 @@ class DraftModelProposer:
         drafts = []
         for batch, batch_walks in zip(batches, walks, strict=True):
             sessions = [self._sessions[request.id] for request in batch.requests]
+            for session, nodes in zip(sessions, likely_verified(batch_walks, batch.effort), strict=True):
+                session.tree.verifying = nodes
             drafts.append([one.tree.to_draft(walk) for one, walk in zip(sessions, batch_walks, strict=True)])
         return drafts
 
@@ -127,7 +131,7 @@ class DraftModelProposer:
         return seconds_to_verify(self._walk(batch), batch.effort)
 
     def work_ahead(self, batches: Sequence[Batch]) -> bool:
-        """Expands the likeliest nodes while their verifiers are busy. Returns False when none is worth it."""
+        """Expands the nodes that the next drafts are likeliest to need. Returns False if none is worth it."""
         candidates = []
         for batch in batches:
             for request in batch.requests:
@@ -138,13 +142,16 @@ class DraftModelProposer:
                         session.tree.walk(batch.effort, depth, MIN_CHANCE), 2 * MAX_DRAFT_NODES
                     )
                     candidates += [
-                        _Candidate(session, n, n.chance) for n in nodes if self._can_expand(session, n, depth)
+                        _Candidate(session, node, chance)
+                        for node, chance in chances_of_use(nodes, session.tree.verifying)
+                        if self._can_expand(session, node, depth)
                     ]
-        candidates.sort(key=lambda candidate: -candidate.node.chance)
+        # The sort is stable and no child gains more than its parent, so parents stay ahead.
+        candidates.sort(key=lambda candidate: -candidate.gain)
         gains = itertools.accumulate(candidate.gain for candidate in candidates[:_STEP_ROWS])
         rates = [(gain / self._costs.seconds(rows), rows) for rows, gain in enumerate(gains, start=1)]
         rate, rows = max(rates, default=(0, 0))
-        # A node that comes true saves the verifier the wait for one step.
+        # A node that is needed saves the verifier the wait for one step.
         if rate * self._costs.seconds(1) < _LEAST_SAVING:
             return False
         return self._step(candidates[:rows], set(self._sessions.values()))

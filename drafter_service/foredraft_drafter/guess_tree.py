@@ -75,6 +75,8 @@ class GuessTree:
     def __init__(self, token: int) -> None:
         self.root = Node(token)
         self.stored: list[Node] = []
+        # The nodes that the verifier is thought to be reading now. The next root is a child of one.
+        self.verifying: set[Node] = set()
         self._hinted: list[Node] = []
 
     def store(self, node: Node) -> None:
@@ -88,6 +90,7 @@ class GuessTree:
         """
         behind = []
         for token in tokens:
+            self.verifying.clear()
             if self.root.place is not None:
                 behind.append(self.root.place)
             self.root = self.root.child(token)

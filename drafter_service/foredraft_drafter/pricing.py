@@ -1,7 +1,7 @@
 """Which guesses are worth making, at a verifier's prices."""
 
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence, Set
 
 from foredraft_drafter.guess_tree import Node
 from foredraft_engine.proposer import Effort, count_worth_verifying
@@ -10,6 +10,8 @@ from foredraft_engine.step_costs import StepCosts
 # After each token.
 GUESSES = 6
 MIN_CHANCE = 0.005
+# A draft is taken to go on from the nodes that are this likely, seen from its root.
+_LIKELY = 0.3
 
 
 def _falling_chances(walks: Iterable[Sequence[Node]]) -> list[float]:
@@ -20,6 +22,28 @@ def seconds_to_verify(walks: Iterable[Sequence[Node]], effort: Effort) -> float:
     """The verifier waits for as long as a plain step takes, and a row's price is its time in tokens."""
     prices = effort.row_prices[: count_worth_verifying(_falling_chances(walks), effort.row_prices)]
     return effort.seconds + (sum(prices) / effort.tokens_per_second if effort.tokens_per_second else 0.0)
+
+
+def likely_verified(walks: Sequence[Sequence[Node]], effort: Effort) -> list[set[Node]]:
+    """Each walk's root, and the nodes that the verifier will find worth a row."""
+    chances = _falling_chances(walks)
+    weakest = min(chances[: count_worth_verifying(chances, effort.row_prices)], default=1.0)
+    return [{node for node in walk if node.chance >= weakest} for walk in walks]
+
+
+def chances_of_use(walk: Iterable[Node], verifying: Set[Node]) -> Iterator[tuple[Node, float]]:
+    """The chance that the next draft needs each node expanded, whether or not its token then comes true.
+
+    That draft starts at the first node outside `verifying`, and expands those that are likely from there.
+    """
+    starts: dict[Node | None, float] = {}
+    for node in walk:
+        if node in verifying:
+            yield node, node.chance
+        else:
+            start = starts[node] = starts.get(node.parent, node.chance)
+            if node.chance >= _LIKELY * start:
+                yield node, start
 
 
 def chance_needed(walks: Iterable[Sequence[Node]], effort: Effort) -> float:

@@ -81,7 +81,7 @@ def test_working_ahead_leaves_nothing_to_compute_when_the_guess_comes_true(tmp_p
 def test_no_work_is_done_ahead_on_guesses_that_seldom_come_true(tmp_path):
     asked, doubtful = (
         request(),
-        replace(EFFORT, first_guess_chances=[0.02] * 2, later_guess_chances=[0.02] * 2),
+        replace(EFFORT, first_guess_chances=[0.002] * 2, later_guess_chances=[0.002] * 2),
     )
     proposer = draft_model(sharpened(tmp_path, 0.1), costs=SteadyCosts(COSTS))
     proposer.propose([asked], doubtful)
