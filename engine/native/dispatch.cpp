@@ -12,10 +12,15 @@ std::vector<const Kernels*> runnable_kernels() {
   std::vector<const Kernels*> found;
 #if defined(__x86_64__)
   const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+#if defined(EMULATE_AVX512)
+  const bool avx512 = avx2, vnni = avx2, bf16 = avx2;
+#else
   const bool avx512 = avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
                       __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
   const bool vnni = avx512 && __builtin_cpu_supports("avx512vnni");
-  if (vnni && __builtin_cpu_supports("avx512bf16")) found.push_back(&paths::avx512bf16);
+  const bool bf16 = vnni && __builtin_cpu_supports("avx512bf16");
+#endif
+  if (bf16) found.push_back(&paths::avx512bf16);
   if (vnni) found.push_back(&paths::avx512vnni);
   if (avx512) found.push_back(&paths::avx512);
   if (avx2) found.push_back(&paths::avx2);
