@@ -53,7 +53,9 @@ bool aligns_well(const uint16_t* weights, int outputs, int inputs) {
   std::vector<int16_t> integers(inputs);
   int64_t strays = 0;
   for (int sample = 0; sample < samples; ++sample) {
-    const uint16_t* row = weights + size_t(share_start(outputs, samples, sample)) * inputs;
+    // Even steps would meet one column of every panel, and a gated matrix has two kinds.
+    const int output = share_start(outputs, samples, sample) + sample % (outputs / samples);
+    const uint16_t* row = weights + size_t(output) * inputs;
     align(row, inputs, choose_scale(row, inputs), integers.data());
     for (int at = 0; at < inputs; ++at) strays += is_stray(row[at], integers[at]);
   }

@@ -1,6 +1,7 @@
 #include "matrix.h"
 
 #include <algorithm>
+#include <atomic>
 #include <bit>
 #include <cmath>
 #include <numeric>
@@ -77,12 +78,19 @@ Matrix::Matrix(Device& device, const Weights& weights, std::vector<float> bias)
 
 void Matrix::pack_aligned(Device& device, const Weights& weights) {
   std::vector<std::vector<Stray>> found(panels);
+  // No exception may leave a task.
+  std::atomic<bool> out_of_memory = false;
   device.pool.run(panels, [&](int panel, int) {
     const size_t first = size_t(panel) * kPanel;
-    found[panel] = align_panel(static_cast<const uint16_t*>(weights.values) + first * inputs,
-                               std::min(kPanel, outputs - int(first)), inputs, words_.data() + panel * panel_words,
-                               scales_.data() + first);
+    try {
+      found[panel] = align_panel(static_cast<const uint16_t*>(weights.values) + first * inputs,
+                                 std::min(kPanel, outputs - int(first)), inputs, words_.data() + panel * panel_words,
+                                 scales_.data() + first);
+    } catch (const std::bad_alloc&) {
+      out_of_memory = true;
+    }
   });
+  if (out_of_memory) throw std::bad_alloc();
   first_strays_ = {0};
   for (const auto& some : found) first_strays_.push_back(first_strays_.back() + some.size());
   strays_ = Buffer<Stray>(first_strays_.back());

@@ -95,8 +95,18 @@ def test_strays_far_apart_find_their_inputs(target):
 
 @avx2
 def test_weights_of_every_size_are_left_as_floats():
-    weight = torch.randn(64, 256) * 2.0 ** torch.randint(-20, 0, (64, 256))
-    assert not CpuBackend("avx2").matrix(weight).aligned
+    backend, even = CpuBackend("avx2"), torch.randn(1024, 256)
+    spread = even * 2.0 ** torch.randint(-20, 0, even.shape)
+    assert backend.gated_matrix(even, even).aligned
+    assert not backend.gated_matrix(spread, even).aligned
+    assert not backend.gated_matrix(even, spread).aligned
+
+
+@avx2
+def test_a_huge_activation_leaves_its_neighbours_what_15_bits_can_hold():
+    backend, weight, rows = CpuBackend("avx2"), torch.randn(64, 1024).bfloat16(), torch.randn(8, 1024)
+    weight[:, 40], rows[:, 40] = 0, 1000
+    assert error(backend.multiply(rows, backend.matrix(weight)), rows @ weight.float().T) < 0.004
 
 
 @pytest.mark.parametrize("broken", [float("nan"), float("inf")])
