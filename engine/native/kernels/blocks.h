@@ -16,8 +16,8 @@ constexpr int kSlices = kPanel / kTileColumns;
 
 // Words of one column in a block, which stays in the first-level cache while every tile uses it.
 constexpr int kBlockWords = 160;
-// AVX2 tiles are slow enough to be fed from the second level, and gain from prefetching further ahead.
-constexpr int kInOrderBlockWords = kLanes == 8 ? 256 : kBlockWords;
+// A single stream gains more from prefetching further ahead than it loses by feeding tiles from the second level.
+constexpr int kInOrderBlockWords = 256;
 constexpr int kLine = 64;
 constexpr int kStreams = 4;
 // Up to this many activations stay in the second-level cache while the panels pass one by one.
