@@ -13,6 +13,7 @@ from foredraft_drafter.pricing import (
     chance_needed,
     chances_of_use,
     count_worth_a_step,
+    count_worth_a_step_ahead,
     likely_verified,
     seconds_to_verify,
 )
@@ -27,8 +28,6 @@ from foredraft_kv.pool import BlockPool
 
 # Bounds a step, because a verifier that asks for a draft has to wait for the step under way.
 _STEP_ROWS = 64
-# The share of its own time that a step ahead must be expected to save, since it slows the verifier's memory.
-_LEAST_SAVING = 0.02
 
 
 @dataclass(frozen=True)
@@ -130,7 +129,7 @@ class DraftModelProposer:
         """How long the step will take for which a batch has just been drafted."""
         return seconds_to_verify(self._walk(batch), batch.effort)
 
-    def work_ahead(self, batches: Sequence[Batch]) -> bool:
+    def work_ahead(self, batches: Sequence[Batch], seconds_left: float) -> bool:
         """Expands the nodes that the next drafts are likeliest to need. Returns False if none is worth it."""
         candidates = []
         for batch in batches:
@@ -148,12 +147,8 @@ class DraftModelProposer:
                     ]
         # The sort is stable and no child gains more than its parent, so parents stay ahead.
         candidates.sort(key=lambda candidate: -candidate.gain)
-        gains = itertools.accumulate(candidate.gain for candidate in candidates[:_STEP_ROWS])
-        rates = [(gain / self._costs.seconds(rows), rows) for rows, gain in enumerate(gains, start=1)]
-        rate, rows = max(rates, default=(0, 0))
-        # A node that is needed saves the verifier the wait for one step.
-        if rate * self._costs.seconds(1) < _LEAST_SAVING:
-            return False
+        chances = [candidate.gain for candidate in candidates[:_STEP_ROWS]]
+        rows = count_worth_a_step_ahead(chances, seconds_left, self._costs)
         return self._step(candidates[:rows], set(self._sessions.values()))
 
     def _session(self, request: DraftRequest) -> Session:

@@ -62,8 +62,11 @@ class ModelDesk(Desk):
             self.totals.work_seconds += time.monotonic() - now
             return True
         # Working ahead fills time that is free, so it is no load.
-        ahead = [stream.ahead for stream in self.streams if stream.ahead and now < stream.ahead_until]
-        return self._proposer.work_ahead(ahead)
+        busy = [
+            (one.ahead, one.ahead_until - now) for one in self.streams if one.ahead and now < one.ahead_until
+        ]
+        seconds_left = min((seconds for _, seconds in busy), default=0.0)
+        return self._proposer.work_ahead([batch for batch, _ in busy], seconds_left)
 
     def _forget(self, request_id: int) -> None:
         self._proposer.release(request_id)

@@ -11,7 +11,11 @@ from foredraft_engine.step_costs import StepCosts
 GUESSES = 6
 MIN_CHANCE = 0.005
 # A draft is taken to go on from the nodes that are this likely, seen from its root.
-_LIKELY = 0.3
+_LIKELY = 0.2
+# A step ahead must save this many steps of waiting, since reading its weights may slow the verifier's memory.
+_LEAST_STEPS_SAVED = 0.2
+# What free time is worth, as a share of waiting time. It is low, so that steps ahead are few and wide.
+_FREE_TIME_PRICE = 0.05
 
 
 def _falling_chances(walks: Iterable[Sequence[Node]]) -> list[float]:
@@ -58,3 +62,15 @@ def count_worth_a_step(gains: Iterable[float], tokens_per_second: float, costs: 
     totals = enumerate(itertools.accumulate(gains), start=1)
     profits = [0.0, *(gain - tokens_per_second * costs.seconds(rows) for rows, gain in totals)]
     return profits.index(max(profits))
+
+
+def count_worth_a_step_ahead(chances: Iterable[float], seconds_left: float, costs: StepCosts) -> int:
+    """How many of the first rows to expand ahead. One that is needed saves the wait for a step."""
+    narrowest = costs.seconds(1)
+    steps = (
+        (saved - _FREE_TIME_PRICE * costs.seconds(rows) / narrowest, saved, rows)
+        for rows, saved in enumerate(itertools.accumulate(chances), start=1)
+        if costs.seconds(rows) <= max(seconds_left, narrowest)
+    )
+    _, saved, rows = max(steps, default=(0, 0, 0))
+    return rows if saved >= _LEAST_STEPS_SAVED else 0

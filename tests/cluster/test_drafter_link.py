@@ -103,7 +103,7 @@ def test_a_drafter_works_ahead_only_on_cores_of_its_own(servers, target, remote,
         monkeypatch.setattr("foredraft_drafter.server.usable_cores", lambda: frozenset(["elsewhere/0"]))
     drafter, worked = draft_model(target), []
     work_ahead = drafter.work_ahead
-    drafter.work_ahead = lambda batches: work_ahead(batches) and not worked.append(batches)
+    drafter.work_ahead = lambda batches, seconds: work_ahead(batches, seconds) and not worked.append(batches)
     controller = PatientController(4)
     controller.wants_halves = lambda requests: True
     address, prompts = servers.drafter(drafter), [random_tokens(10, seed) for seed in range(3)]

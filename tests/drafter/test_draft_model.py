@@ -69,7 +69,7 @@ def test_working_ahead_leaves_nothing_to_compute_when_the_guess_comes_true(tmp_p
     truth = Rig(folder, k=0, int8=True).generate(asked.transcript.tokens, 25).tokens
     proposer = draft_model(folder, costs=SteadyCosts(COSTS))
     proposer.propose([asked], EFFORT)
-    while proposer.work_ahead([Batch([asked], EFFORT)]):
+    while proposer.work_ahead([Batch([asked], EFFORT)], 60):
         pass
     steps = count_steps(proposer)
     asked.transcript.tokens += truth[:5]
@@ -85,8 +85,8 @@ def test_no_work_is_done_ahead_on_guesses_that_seldom_come_true(tmp_path):
     )
     proposer = draft_model(sharpened(tmp_path, 0.1), costs=SteadyCosts(COSTS))
     proposer.propose([asked], doubtful)
-    assert not proposer.work_ahead([Batch([asked], doubtful)])
-    assert proposer.work_ahead([Batch([asked], replace(doubtful, first_guess_chances=[0.5] * 2))])
+    assert not proposer.work_ahead([Batch([asked], doubtful)], 60)
+    assert proposer.work_ahead([Batch([asked], replace(doubtful, first_guess_chances=[0.5] * 2))], 60)
 
 
 @pytest.mark.parametrize(("chance", "rows"), [(0.0, 0), (0.5, 3), (1.0, 12)])
