@@ -47,7 +47,8 @@ def test_an_eager_product_has_no_padding(path):
 def test_taps_and_keys_match_the_reference(tmp_path):
     ours, theirs = (attention_layer(backend, tmp_path) for backend in (CpuBackend(), ReferenceBackend()))
     assert torch.equal(ours.taps()[0], theirs.taps()[0])
-    assert error(ours.taps()[1], theirs.taps()[1]) < 0.001
+    # One rounding to bfloat16, which keys, values and on some paths queries undergo.
+    assert error(ours.taps()[1], theirs.taps()[1]) < 2**-9
     assert error(ours.read_keys(1, PAGES, 37), theirs.read_keys(1, PAGES, 37)) < 0.001
 
 

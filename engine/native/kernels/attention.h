@@ -16,6 +16,15 @@ template <bool kInt8, int kCount>
 void score_pages(const HeadCache& cache, const Query* queries, int first_page, int pages, float scale, float* scores,
                  int stride) {
   constexpr int kPairBytes = 2 * kPageTokens * kItemBytes<kInt8>;
+#if defined(__AVX512BF16__)
+  // Queries rounded to bfloat16 meet such keys two dimensions at a time.
+  uint32_t pairs[kMaxHeadDim / 2][kCount];
+  for (int pair = 0; !kInt8 && pair < cache.head_dim / 2; ++pair) {
+    for (int q = 0; q < kCount; ++q) {
+      pairs[pair][q] = to_pair(queries[q].vector[2 * pair], queries[q].vector[2 * pair + 1]);
+    }
+  }
+#endif
   for (int page = first_page; page < pages; ++page) {
     const char* keys = keys_of(cache, page);
     // Pages lie apart, so the hardware cannot guess the next. Its values are wanted soon too.
@@ -33,6 +42,16 @@ void score_pages(const HeadCache& cache, const Query* queries, int first_page, i
           __builtin_prefetch(next_keys + pair * kPairBytes, 0, 2);
           __builtin_prefetch(values + pair * kPairBytes, 0, 2);
         }
+#if defined(__AVX512BF16__)
+        if constexpr (!kInt8) {
+          const __m512bh key = __m512bh(load<Words>(keys + pair * kPairBytes));
+          static_assert(kLanes == kPageTokens);
+          UNROLL for (int q = 0; q < kCount; ++q) {
+            even[q] = _mm512_dpbf16_ps(even[q], key, __m512bh(pairs[pair][q] + Words{}));
+          }
+          continue;
+        }
+#endif
         const Halves key = load_halves<kInt8>(keys + pair * kPairBytes, token, kPageTokens);
         UNROLL for (int q = 0; q < kCount; ++q) {
           even[q] = multiply_add(key.low, splat(queries[q].vector[2 * pair]), even[q]);
