@@ -41,8 +41,10 @@ def random_schema(generator, depth=0):
 
 
 def test_two_hundred_schemas_validate_and_do_not_change_with_speculation_or_a_failover(
-    servers, target, draft
+    servers, target, draft, monkeypatch
 ):
+    # All servers share this process's interpreter lock, so under this load one can seem frozen.
+    monkeypatch.setattr("foredraft_router.peer._DESCRIBE_SECONDS", 60)
     generator = random.Random(7)
     cases = [
         {
@@ -62,7 +64,7 @@ def test_two_hundred_schemas_validate_and_do_not_change_with_speculation_or_a_fa
     ]
     addresses = [servers.verifier(rig) for rig in rigs]
     client = servers.router(target, addresses, request_seconds=240)
-    # The servers share this process's interpreter lock, so more callers than this starve them.
+    # More callers than this starve the servers.
     with ThreadPoolExecutor(64) as pool:
         plain = list(pool.map(lambda case: client.generate(**case, speculation="off"), cases))
         fast = list(pool.map(lambda case: client.generate(**case), cases))

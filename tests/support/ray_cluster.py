@@ -44,7 +44,9 @@ class RayCluster:
         with ExitStack() as stack:
             home = private_ray.make_home()
             stack.callback(shutil.rmtree, home, ignore_errors=True)
-            environment = private_ray.environment(home)
+            # Ray's test cluster writes its address under RAY_TMPDIR, into a folder that it does not make.
+            (home / "ray").mkdir()
+            environment = private_ray.environment(home) | {"RAY_TMPDIR": str(home)}
             self.credentials = {name: environment[name] for name in ("RAY_AUTH_MODE", "RAY_AUTH_TOKEN")}
             nodes = Process(*self._cpus, command=(sys.executable, "-c", _HOST_NODES), env=environment)
             self.address = nodes.expect(r"the head is at (\S+)\n", 120)[1]
