@@ -25,28 +25,31 @@ KvCache::KvCache(int layers, int pages, int heads, int head_dim, bool int8)
       heads(heads),
       head_dim(head_dim),
       int8(int8),
+      runs_(count_tiles(pages, kRunPages)),
       value_width_(round_up(head_dim, kPanel)),
       item_bytes_(int8 ? 1 : 2),
       head_bytes_(((head_dim + value_width_) * item_bytes_ + (int8 ? 2 * sizeof(float) : 0)) * kPageTokens),
-      bytes_(size_t(layers) * pages * heads * head_bytes_) {
+      bytes_(size_t(layers) * runs_ * kRunPages * heads * head_bytes_) {
   if (head_dim < 2 || head_dim % 2 || head_dim > kMaxHeadDim) {
     throw std::invalid_argument("head_dim must be even and at most 256");
   }
 }
 
-char* KvCache::page_of(int layer, int page) const {
-  if (layer < 0 || layer >= layers) throw std::out_of_range("no such layer");
+char* KvCache::page_of(int layer, int head, int page) const {
   if (page < 0 || page >= pages) throw std::out_of_range("no such KV page");
-  return bytes_.data() + (size_t(layer) * pages + page) * heads * head_bytes_;
+  return find_page(this->head(layer, head, nullptr), page);
 }
 
 HeadCache KvCache::head(int layer, int head, const int32_t* page_table) const {
-  return {page_of(layer, 0) + head * head_bytes_, heads * head_bytes_, page_table, head_dim, value_width_, int8};
+  if (layer < 0 || layer >= layers) throw std::out_of_range("no such layer");
+  const size_t head_run = kRunPages * head_bytes_;
+  char* base = bytes_.data() + (size_t(layer) * runs_ * heads + head) * head_run;
+  return {base, head_bytes_, heads * head_run, page_table, head_dim, value_width_, int8};
 }
 
 KvCache::Slot KvCache::slot(int layer, int head, int at) const {
   if (at < 0 || at / kPageTokens >= pages) throw std::out_of_range("no such KV slot");
-  char* keys = page_of(layer, at / kPageTokens) + head * head_bytes_;
+  char* keys = page_of(layer, head, at / kPageTokens);
   char* values = keys + head_dim * kPageTokens * item_bytes_;
   const int token = at % kPageTokens;
   if (!int8) return {keys + token * sizeof(uint32_t), values + token * value_width_ * item_bytes_, nullptr};
@@ -145,13 +148,15 @@ void KvCache::gather_slots(int layer, const std::vector<int32_t>& source, const 
 }
 
 void KvCache::read_page(int page, uint8_t* out) const {
-  const size_t bytes = heads * head_bytes_;
-  for (int layer = 0; layer < layers; ++layer) std::memcpy(out + layer * bytes, page_of(layer, page), bytes);
+  for (int layer = 0; layer < layers; ++layer) {
+    for (int head = 0; head < heads; ++head, out += head_bytes_) std::memcpy(out, page_of(layer, head, page), head_bytes_);
+  }
 }
 
 void KvCache::write_page(int page, const uint8_t* in) {
-  const size_t bytes = heads * head_bytes_;
-  for (int layer = 0; layer < layers; ++layer) std::memcpy(page_of(layer, page), in + layer * bytes, bytes);
+  for (int layer = 0; layer < layers; ++layer) {
+    for (int head = 0; head < heads; ++head, in += head_bytes_) std::memcpy(page_of(layer, head, page), in, head_bytes_);
+  }
 }
 
 }  // namespace foredraft

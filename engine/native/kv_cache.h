@@ -1,4 +1,4 @@
-// The paged KV cache, in bfloat16 or int8, as [layer][page][head]. HeadCache gives the layout within.
+// The paged KV cache, in bfloat16 or int8, as [layer][run][head][page]. HeadCache gives the layout within.
 #pragma once
 
 #include <vector>
@@ -29,7 +29,7 @@ class KvCache {
   void gather_slots(int layer, const std::vector<int32_t>& source, const int64_t* kept, int count,
                     const std::vector<int32_t>& target);
 
-  // A page of every layer, as it is stored.
+  // A page of every head, as [layer][head].
   size_t page_bytes() const { return layers * heads * head_bytes_; }
   void read_page(int page, uint8_t* out) const;
   void write_page(int page, const uint8_t* in);
@@ -45,12 +45,12 @@ class KvCache {
 
   Slot slot(int layer, int head, int at) const;
   int find_slot(const std::vector<int32_t>& table, int64_t index) const;
-  char* page_of(int layer, int page) const;
+  char* page_of(int layer, int head, int page) const;
   void copy(const Slot& source, const Slot& target);
   void read_key(const Slot& source, float* out) const;
   void read_value(const Slot& source, float* out) const;
 
-  const int value_width_, item_bytes_;
+  const int runs_, value_width_, item_bytes_;
   const size_t head_bytes_;
   Buffer<char> bytes_;
 };

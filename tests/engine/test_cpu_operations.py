@@ -13,7 +13,7 @@ from support.tiny_models import save_model
 PAGES = [4, 1, 3]
 
 
-def attention_layer(backend, folder, **shape):
+def attention_layer(backend, folder, blocks=8, **shape):
     """Two layers that attend to rows of a random table. The first one's input and output are tapped."""
     config = ModelConfig.read(save_model(folder, **shape))
     torch.manual_seed(0)
@@ -26,7 +26,7 @@ def attention_layer(backend, folder, **shape):
         ops.tap(ops.attention(qkv, 0))
         return ops.select_outputs(ops.attention(ops.embed(table), 1))
 
-    executable = backend.compile(forward, config, 8)
+    executable = backend.compile(forward, config, blocks)
     executable.run([Segment(list(range(40)), PAGES, 0, 0, 1)])
     return executable
 
@@ -47,7 +47,7 @@ def test_an_eager_product_has_no_padding(path):
 def test_taps_and_keys_match_the_reference(tmp_path):
     ours, theirs = (attention_layer(backend, tmp_path) for backend in (CpuBackend(), ReferenceBackend()))
     assert torch.equal(ours.taps()[0], theirs.taps()[0])
-    # One rounding to bfloat16, which keys, values and on some paths queries undergo.
+    # One rounding to bfloat16, which keys, values and on some paths queries and weights undergo.
     assert error(ours.taps()[1], theirs.taps()[1]) < 2**-9
     assert error(ours.read_keys(1, PAGES, 37), theirs.read_keys(1, PAGES, 37)) < 0.001
 
@@ -71,6 +71,33 @@ def test_a_trees_path_equals_a_chain_over_8_bit_pages_and_slots_that_moved(tmp_p
     model.write_blocks([7, 0, 5], model.read_blocks(PAGES))
     model.copy_slot(5 * 16 + 9, 5 * 16 + 8)
     assert torch.equal(model.run([Segment([9], [7, 0, 5], 41, 41, 1)]), tree)
+
+
+@pytest.mark.parametrize("window", [None, 1, 2, 5, 18])
+@pytest.mark.parametrize("path", kernel_paths())
+def test_a_trees_rows_equal_single_steps_whatever_the_unread_slots_hold(tmp_path, path, window):
+    model = attention_layer(CpuBackend(path), tmp_path, 70, family="mistral", sliding_window=window)
+    parents = [-1, -1, 0, 1, 3, 2, 4, 6, 5]
+    tree_pages, plain_pages = [69, 31, 32], [64, 0, 63]
+    for start in (0, 1, 15, 32):
+        not_numbers = torch.full((70, model.block_bytes), 255, dtype=torch.uint8)
+        model.write_blocks(range(70), not_numbers)
+        for pages in (tree_pages, plain_pages):
+            model.run([Segment(list(range(start + 1)), pages, 0, 0, 1)])
+        tokens = [50 + node for node in range(len(parents))]
+        tree = model.run([Segment(tokens, tree_pages, start, start, len(tokens), parents)]).clone()
+        for branch in ([0, 2, 5, 8], [1, 3, 4, 6, 7]):
+            for at, node in enumerate(branch, start):
+                assert torch.equal(
+                    model.run([Segment([tokens[node]], plain_pages, at, at, 1)])[0], tree[node]
+                )
+
+
+def test_every_page_of_a_large_cache_keeps_its_own_bytes(tmp_path):
+    model = attention_layer(CpuBackend(), tmp_path, 70)
+    data = torch.randint(256, (70, model.block_bytes), dtype=torch.uint8)
+    model.write_blocks(range(70), data)
+    assert torch.equal(model.read_blocks(range(70)), data)
 
 
 def test_each_setting_has_its_own_identity():

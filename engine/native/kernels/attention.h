@@ -4,6 +4,7 @@
 
 #include "kernels.h"
 #include "pages.h"
+#include "paired_attention.h"
 #include "rowwise.h"
 #include "simd.h"
 
@@ -16,15 +17,6 @@ template <bool kInt8, int kCount>
 void score_pages(const HeadCache& cache, const Query* queries, int first_page, int pages, float scale, float* scores,
                  int stride) {
   constexpr int kPairBytes = 2 * kPageTokens * kItemBytes<kInt8>;
-#if defined(__AVX512BF16__)
-  // Queries rounded to bfloat16 meet such keys two dimensions at a time.
-  uint32_t pairs[kMaxHeadDim / 2][kCount];
-  for (int pair = 0; !kInt8 && pair < cache.head_dim / 2; ++pair) {
-    for (int q = 0; q < kCount; ++q) {
-      pairs[pair][q] = to_pair(queries[q].vector[2 * pair], queries[q].vector[2 * pair + 1]);
-    }
-  }
-#endif
   for (int page = first_page; page < pages; ++page) {
     const char* keys = keys_of(cache, page);
     // Pages lie apart, so the hardware cannot guess the next. Its values are wanted soon too.
@@ -42,16 +34,6 @@ void score_pages(const HeadCache& cache, const Query* queries, int first_page, i
           __builtin_prefetch(next_keys + pair * kPairBytes, 0, 2);
           __builtin_prefetch(values + pair * kPairBytes, 0, 2);
         }
-#if defined(__AVX512BF16__)
-        if constexpr (!kInt8) {
-          const __m512bh key = __m512bh(load<Words>(keys + pair * kPairBytes));
-          static_assert(kLanes == kPageTokens);
-          UNROLL for (int q = 0; q < kCount; ++q) {
-            even[q] = _mm512_dpbf16_ps(even[q], key, __m512bh(pairs[pair][q] + Words{}));
-          }
-          continue;
-        }
-#endif
         const Halves key = load_halves<kInt8>(keys + pair * kPairBytes, token, kPageTokens);
         UNROLL for (int q = 0; q < kCount; ++q) {
           even[q] = multiply_add(key.low, splat(queries[q].vector[2 * pair]), even[q]);
@@ -68,9 +50,11 @@ void score_pages(const HeadCache& cache, const Query* queries, int first_page, i
 }
 
 // Turns one query's scores, by slot, into unnormalised weights by logical position. Returns their sum.
+// With `kPaired` the weights are bfloat16.
+template <bool kPaired>
 float to_weights(const Query& query, float* scores) {
   for (int at = 0; at < query.scattered_count; ++at) scores[query.leading + at] = scores[query.scattered[at]];
-  const int length = query.leading + query.scattered_count;
+  const int length = length_of(query);
   const int padded = round_up(length, kLanes);
   for (int at = length; at < padded; ++at) scores[at] = -kInfinity;
   const int first = query.hidden / kLanes * kLanes;
@@ -79,7 +63,11 @@ float to_weights(const Query& query, float* scores) {
   Floats sum{};
   for (int at = first; at < padded; at += kLanes) {
     const Floats weights = exponential(load(scores + at) - peak);
-    store(scores + at, weights);
+    if constexpr (kPaired) {
+      store_rounded(scores, at, weights);
+    } else {
+      store(scores + at, weights);
+    }
     sum += weights;
   }
   return sum_lanes(sum);
@@ -114,44 +102,57 @@ INLINE void add_values(const HeadCache& cache, int slot, int tokens, const float
   }
 }
 
+// Every query reads the slots from `shared_start` to `shared_end`.
+template <bool kInt8, int kCount>
+void sum_values(const HeadCache& cache, const Query* queries, int shared_start, int shared_end, const float* weights,
+                int stride, float (*sums)[kMaxHeadDim]) {
+  const auto add_alone = [&](int q, int first, int end) {
+    for (int at = first; at < smaller(end, length_of(queries[q])); ++at) {
+      add_values<kInt8, 1>(cache, slot_of(queries[q], at), 1, weights + q * stride + at, 0, sums + q);
+    }
+  };
+  for (int q = 0; q < kCount; ++q) add_alone(q, queries[q].hidden, shared_start);
+  for (int slot = shared_start, end; slot < shared_end; slot = end) {
+    end = smaller(round_up(slot + 1, kPageTokens), shared_end);
+    add_values<kInt8, kCount>(cache, slot, end - slot, weights + slot, stride, sums);
+  }
+  for (int q = 0; q < kCount; ++q) add_alone(q, shared_end, length_of(queries[q]));
+}
+
 template <bool kInt8, int kCount = kTileQueries>
 void attend_tile(const HeadCache& cache, const Query* queries, int count, float scale, float* scores, int stride) {
   if constexpr (kCount > 1) {
     if (count < kCount) return attend_tile<kInt8, kCount - 1>(cache, queries, count, scale, scores, stride);
   }
-  // Every query reads the slots from `shared_start` to `shared_end`.
   int shared_start = 0, shared_end = queries[0].leading, first_slot = queries[0].hidden, slots = 0;
   for (int q = 0; q < kCount; ++q) {
     const Query& query = queries[q];
     shared_start = larger(shared_start, query.hidden);
     shared_end = smaller(shared_end, query.leading);
     first_slot = smaller(first_slot, query.hidden);
-    slots = larger(slots, query.scattered_count ? query.scattered[query.scattered_count - 1] + 1 : query.leading);
+    slots = larger(slots, slot_of(query, length_of(query) - 1) + 1);
   }
   shared_end = larger(shared_start, shared_end);
-  score_pages<kInt8, kCount>(cache, queries, first_slot / kPageTokens, count_tiles(slots, kPageTokens), scale, scores,
-                             stride);
+  const int first_page = first_slot / kPageTokens, pages = count_tiles(slots, kPageTokens);
+  constexpr bool kPaired = kPairProducts && !kInt8;
+  if constexpr (kPaired) {
+    score_page_pairs<kCount>(cache, queries, first_page, pages, scale, scores, stride);
+  } else {
+    score_pages<kInt8, kCount>(cache, queries, first_page, pages, scale, scores, stride);
+  }
 
   float totals[kCount];
   alignas(64) float sums[kCount][kMaxHeadDim];
-  const auto add_alone = [&](int q, int first, int end) {
-    const Query& query = queries[q];
-    for (int at = first; at < smaller(end, query.leading + query.scattered_count); ++at) {
-      const int slot = at < query.leading ? at : query.scattered[at - query.leading];
-      add_values<kInt8, 1>(cache, slot, 1, scores + q * stride + at, 0, sums + q);
-    }
-  };
   for (int q = 0; q < kCount; ++q) {
-    totals[q] = to_weights(queries[q], scores + q * stride);
+    totals[q] = to_weights<kPaired>(queries[q], scores + q * stride);
     for (int at = 0; at < cache.value_width; at += kLanes) store(sums[q] + at, Floats{});
-    add_alone(q, queries[q].hidden, shared_start);
   }
-  for (int slot = shared_start, end; slot < shared_end; slot = end) {
-    end = smaller(round_up(slot + 1, kPageTokens), shared_end);
-    add_values<kInt8, kCount>(cache, slot, end - slot, scores + slot, stride, sums);
+  if constexpr (kPaired) {
+    sum_value_pairs<kCount>(cache, queries, shared_start, shared_end, scores, stride, sums);
+  } else {
+    sum_values<kInt8, kCount>(cache, queries, shared_start, shared_end, scores, stride, sums);
   }
   for (int q = 0; q < kCount; ++q) {
-    add_alone(q, shared_end, slots);
     for (int at = 0; at < cache.head_dim; ++at) queries[q].out[at] = sums[q][at] / totals[q];
   }
 }

@@ -20,6 +20,9 @@ constexpr int kMaxSpan = 128;
 constexpr int kStackRows = 16;
 // Tokens in a page of the KV cache.
 constexpr int kPageTokens = 16;
+// One head's pages lie together in runs of this many. With the other heads between them they would be a
+// power of two apart, and crowd a few sets of the CPU's caches.
+constexpr int kRunPages = 32;
 constexpr int kMaxQueries = 6;
 constexpr int kMaxHeadDim = 256;
 
@@ -76,7 +79,7 @@ struct MatmulTask {
 // [key, value][token].
 struct HeadCache {
   char* base;  // This head's part of page 0.
-  size_t page_bytes;
+  size_t page_bytes, run_bytes;  // To its next page within a run, and to its next run.
   const int32_t* pages;
   int head_dim;
   int value_width;  // head_dim, padded to a multiple of kPanel.
@@ -126,6 +129,9 @@ struct Kernels {
 static inline int count_tiles(int rows, int tile_rows) { return (rows + tile_rows - 1) / tile_rows; }
 static inline int share_start(int total, int shares, int share) { return int(int64_t(total) * share / shares); }
 static inline int round_up(int value, int multiple) { return (value + multiple - 1) / multiple * multiple; }
+static inline char* find_page(const HeadCache& cache, unsigned page) {
+  return cache.base + page / kRunPages * cache.run_bytes + page % kRunPages * cache.page_bytes;
+}
 static inline int zero_words(int groups) { return count_tiles(groups, 8); }
 
 static constexpr int inputs_per_word(Format format) {

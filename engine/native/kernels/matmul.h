@@ -12,12 +12,6 @@
 namespace foredraft {
 namespace {
 
-#if defined(__AVX512BF16__)
-constexpr bool kPairProducts = true;
-#else
-constexpr bool kPairProducts = false;
-#endif
-
 // Floats that one row of a packed chunk occupies, for bfloat16 weights.
 constexpr int kChunkFloats = kPairProducts ? kChunk / 2 : kChunk;
 

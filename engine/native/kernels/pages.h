@@ -10,7 +10,7 @@ namespace {
 template <bool kInt8>
 constexpr int kItemBytes = kInt8 ? 1 : 2;
 
-INLINE char* keys_of(const HeadCache& cache, int page) { return cache.base + cache.pages[page] * cache.page_bytes; }
+INLINE char* keys_of(const HeadCache& cache, int page) { return find_page(cache, cache.pages[page]); }
 
 template <bool kInt8>
 INLINE char* value_of(const HeadCache& cache, int slot) {
@@ -23,6 +23,9 @@ INLINE float* key_scale_of(const HeadCache& cache, int slot) {
   char* scales = keys_of(cache, slot / kPageTokens) + (cache.head_dim + cache.value_width) * kPageTokens;
   return reinterpret_cast<float*>(scales) + slot % kPageTokens;
 }
+
+INLINE int length_of(const Query& query) { return query.leading + query.scattered_count; }
+INLINE int slot_of(const Query& query, int at) { return at < query.leading ? at : query.scattered[at - query.leading]; }
 
 struct Halves {
   Floats low, high;

@@ -12,6 +12,7 @@
 using __m512 = float __attribute__((vector_size(64)));
 using __m512i = int32_t __attribute__((vector_size(64)));
 using __m512bh = uint16_t __attribute__((vector_size(64)));
+using __m256bh = uint16_t __attribute__((vector_size(32)));
 using __m128i = int8_t __attribute__((vector_size(16)));
 
 EMULATED __m512i _mm512_set1_epi32(int value) { return value + __m512i{}; }
@@ -28,6 +29,11 @@ EMULATED __m512i _mm512_cvtps_epi32(__m512 a) {
 
 EMULATED __m128i _mm512_cvtsepi32_epi8(__m512i a) {
   return __builtin_convertvector(a > 127 ? 127 : a < -128 ? -128 : a, __m128i);
+}
+
+EMULATED __m256bh _mm512_cvtneps_pbh(__m512 a) {
+  const __m512i bits = __m512i(a);
+  return __builtin_convertvector((bits + 0x7fff + (bits >> 16 & 1)) >> 16, __m256bh);
 }
 
 EMULATED unsigned _mm512_movepi32_mask(__m512i a) {

@@ -16,7 +16,7 @@ from foredraft_engine.sampling import Choice, Draw
 from foredraft_engine.step import Segment
 
 # Part of the fingerprint: raise it when a change to the kernels can change a bit of any result.
-_KERNEL_VERSION = 3
+_KERNEL_VERSION = 4
 
 
 def kernel_paths() -> list[str]:
