@@ -9,6 +9,12 @@ namespace {
 
 // Below this, handing rows to another thread costs more than it saves.
 constexpr int kRowsPerTask = 8;
+// One head's rows lie too far apart for the hardware to fetch ahead.
+constexpr int kRowsAhead = 3;
+
+void prefetch(const float* values, int count) {
+  for (int at = 0; at < count; at += 16) __builtin_prefetch(values + at, 1);
+}
 
 }  // namespace
 
@@ -165,6 +171,11 @@ void Program::run_attention(const Step& step, Register& qkv, int layer, int head
     const HeadCache cache = cache_.head(layer, kv_head, segment.pages.data());
     for (int index = 0; index < int(segment.tokens.size()); ++index) {
       const int row = step.first_rows[task / kv_heads] + index;
+      if (row + kRowsAhead < qkv.rows) {
+        const float* later = qkv.row(row + kRowsAhead);
+        prefetch(later + kv_head * group * head_dim, group * head_dim);
+        for (int part : {heads, heads + kv_heads}) prefetch(later + (part + kv_head) * head_dim, head_dim);
+      }
       const float* turn = turns_.data() + size_t(row) * head_dim;
       for (int head = kv_head * group; head < (kv_head + 1) * group; ++head) {
         normalize_head(qkv.row(row) + head * head_dim, norms.query, norms.epsilon);
