@@ -71,7 +71,7 @@ void multiply_tile(int rows, const uint32_t* weights, const float* packed, int c
   if constexpr (kRows > 1) {
     if (rows < kRows) return multiply_tile<kRows - 1>(rows, weights, packed, chunks, fresh, saved, ahead);
   }
-  constexpr int kWords = kChunk / 2;
+  constexpr int kWords = kChunk / 2, kChunksAhead = 6;
   Floats sums[kRows][kTileVectors];
   UNROLL for (int row = 0; row < kRows; ++row) {
     UNROLL for (int v = 0; v < kTileVectors; ++v) {
@@ -81,6 +81,10 @@ void multiply_tile(int rows, const uint32_t* weights, const float* packed, int c
   for (int chunk = 0; chunk < chunks; ++chunk) {
     UNROLL for (int word = 0; word < kWords; ++word) {
       ahead.issue_for<kWords>(word);
+      // Full tiles come from many rows, whose activations outgrow the second-level cache.
+      if (kPairProducts && kRows >= kTileRows - 2 && word * kLanes < kRows * kChunkFloats) {
+        __builtin_prefetch(packed + kChunksAhead * kRows * kChunkFloats + word * kLanes);
+      }
       multiply_word<kRows>(weights + word * kPanel, packed, word, sums);
       keep_order();
     }
