@@ -146,6 +146,15 @@ def test_a_sender_that_fails_just_after_agreeing_says_why(sender):
         assert_pulls(receiver, KEYS[2:4])
 
 
+def test_a_senders_reason_is_heard_when_its_link_closes_before_receiving_starts(sender):
+    with receiver_from(sender) as receiver:
+        sender.next_send_will("fail")
+        closed = mock.patch.object(link.Link, "receive", side_effect=RuntimeError("closed by peer"))
+        with closed, pytest.raises(ForedraftError, match="out of buffers"):
+            receiver.pull(KEYS[:2])
+        assert_pulls(receiver, KEYS[2:4])
+
+
 def test_a_sender_that_wakes_after_the_deadline_corrupts_nothing(sender):
     with receiver_from(sender) as receiver, ThreadPoolExecutor(1) as pool:
         try:

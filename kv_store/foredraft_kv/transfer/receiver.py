@@ -114,7 +114,12 @@ class Receiver:
             if not 0 <= agreed.blocks <= most:
                 raise ValueError(f"{agreed.blocks} blocks were offered, and {most} asked for")
             staging = torch.empty(agreed.blocks, self._block_bytes, dtype=torch.uint8, device=link.device)
-            work = link.receive(staging, agreed.transfer_id) if agreed.blocks else None
+            try:
+                work = link.receive(staging, agreed.transfer_id) if agreed.blocks else None
+            except RuntimeError:
+                # A sender that has already closed the link gives its reason on the control channel.
+                next(call, None)
+                raise
             # The control channel is heard first, because a sender that fails says so there at once.
             next(call, None)
             if work:
