@@ -38,7 +38,7 @@ static const Kernels& find_kernels(const std::string& path) {
 
 bool prefers_many_streams() {
 #if defined(__x86_64__)
-  return __builtin_cpu_is("intel");
+  return __builtin_cpu_is("intel") && !__builtin_cpu_is("skylake-avx512");
 #else
   return false;
 #endif

@@ -12,7 +12,7 @@ namespace foredraft {
 // The kernel paths that this CPU can run, fastest first.
 std::vector<const Kernels*> runnable_kernels();
 
-// Measured on Ice Lake, which does, and on Zen 5, which is a fifth faster reading in order.
+// Ice Lake does. In order, Zen 5 is a fifth faster, and Skylake up to a tenth at 6 to 14 rows.
 bool prefers_many_streams();
 
 // One kernel path, with the threads that run it.
