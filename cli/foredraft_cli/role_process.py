@@ -1,6 +1,7 @@
 """What a process that runs one role does before and after it serves."""
 
 import asyncio
+import gc
 import logging
 import os
 import sys
@@ -58,6 +59,8 @@ def run(serving: AbstractAsyncContextManager[Service], drain_seconds: float) -> 
             deadline.daemon = True
             deadline.start()
 
+    # The imported libraries never become garbage, and a full collection of them stalls a step for 0.1 s.
+    gc.freeze()
     try:
         asyncio.run(until_signalled())
     except ExceptionGroup as group:
