@@ -40,8 +40,9 @@ def random_schema(generator, depth=0):
     return {"type": "object", "properties": properties, "required": names[:2], "additionalProperties": False}
 
 
-def test_two_hundred_schemas_validate_and_do_not_change_with_speculation_or_a_failover(
-    servers, target, draft, monkeypatch
+@pytest.mark.parametrize("count", [80, pytest.param(200, marks=pytest.mark.full)])
+def test_random_schemas_validate_and_do_not_change_with_speculation_or_a_failover(
+    servers, target, draft, monkeypatch, count
 ):
     # All servers share this process's interpreter lock, so under this load one can seem frozen.
     monkeypatch.setattr("foredraft_router.peer._DESCRIBE_SECONDS", 60)
@@ -56,7 +57,7 @@ def test_two_hundred_schemas_validate_and_do_not_change_with_speculation_or_a_fa
             "stop": generator.choice([[], ['": never']]),
             "max_tokens": 400,
         }
-        for seed in range(200)
+        for seed in range(count)
     ]
     rigs = [
         Rig(target, model=draft_model(draft, 2000), lookup=LookupProposer(), k=6, blocks=2000)
@@ -80,12 +81,12 @@ def test_two_hundred_schemas_validate_and_do_not_change_with_speculation_or_a_fa
             == [one.choices for one in plain]
         )
     finished = [(one, case) for one, case in zip(plain, cases, strict=True) if one.finish_reason == "stop"]
-    assert len(finished) > 190
+    assert len(finished) > 0.95 * count
     for answer, case in finished:
         jsonschema.validate(json.loads(answer.text), case["json_schema"])
     assert servers.metrics(servers.address)("moves_total", cause="failover") > 10
     assert sum(one.speculation.accepted for one in fast) > 0.5 * sum(len(one.token_ids) for one in fast)
-    assert servers.metrics(addresses[1])("accepted_tokens_total", proposer="grammar") > 1000
+    assert servers.metrics(addresses[1])("accepted_tokens_total", proposer="grammar") > 5 * count
 
 
 def test_regular_expressions_choices_and_any_object(client):

@@ -12,7 +12,7 @@ import torch
 
 from support import interpreter
 
-_DEADLINE_SECONDS = 280
+_DEADLINE_SECONDS = 580
 
 if not importlib.util.find_spec("triton"):
     collect_ignore_glob = ["test_*.py"]

@@ -17,6 +17,7 @@ def run(*arguments):
     return status, json.loads(printed.getvalue())
 
 
+@pytest.mark.full
 def test_the_benchmark_reports_the_three_targets_at_a_tiny_shape(device, tmp_path):
     config = save_model(tmp_path, family="qwen3", head_dim=16, num_hidden_layers=1) / "config.json"
     status, report = run("--device", device, "--config", config, "--context=4", "--repeats=1")

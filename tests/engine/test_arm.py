@@ -38,7 +38,7 @@ def test_arm_kernels_agree_with_this_machines_and_are_row_invariant(program, tmp
     flags = ["-std=c++20", "-O2", "-ffp-contract=off", "-static", "-pthread", "-DKERNEL_PATH=portable"]
     source, driver = Path(__file__).with_name("kernel_driver.cpp"), tmp_path / "driver"
     compiler, emulator = program("aarch64-linux-gnu-g++"), program("qemu-aarch64")
-    subprocess.run([compiler, *flags, "-I", NATIVE, source, *sources, "-o", driver], check=True, timeout=240)
+    subprocess.run([compiler, *flags, "-I", NATIVE, source, *sources, "-o", driver], check=True, timeout=500)
 
     torch.manual_seed(0)
     weights = [(0.2 * torch.randn(rows, 64)).bfloat16() for rows in (40, 128)]

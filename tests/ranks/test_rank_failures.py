@@ -31,7 +31,7 @@ def wait_until_gone(pids):
 @pytest.mark.parametrize(
     ("harm", "cause", "decoding"),
     [
-        (signal.SIGKILL, "died", False),
+        pytest.param(signal.SIGKILL, "died", False, marks=FULL),
         (signal.SIGKILL, "died", True),
         (signal.SIGSTOP, "froze", True),
         pytest.param(signal.SIGSTOP, "froze", False, marks=FULL),
@@ -114,6 +114,7 @@ def test_ray_and_the_ranks_end_with_the_verifier(target, ending):
         assert not home.exists()
 
 
+@FULL
 def test_ranks_run_on_two_nodes_and_leave_the_cluster_running(target, monkeypatch):
     tokens = random_tokens(40)
     with RayCluster(cpus=(1, 1)) as cluster:

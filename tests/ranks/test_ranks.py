@@ -43,6 +43,7 @@ def test_two_ranks_match_one_within_rounding_under_another_fingerprint(model, ta
     assert (model.eos_token_ids, model.tokenizer_hash) == (whole.eos_token_ids, whole.tokenizer_hash)
 
 
+@pytest.mark.full
 def test_four_ranks_give_the_same_bits_whatever_the_rows_in_the_step(model, target):
     with on_ranks(target, 4, kv_cache_tokens=20_000) as four:
         alone = logits_in_chunks(four, TOKENS, 1)
