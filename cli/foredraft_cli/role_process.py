@@ -6,7 +6,8 @@ import logging
 import os
 import sys
 import threading
-from contextlib import AbstractAsyncContextManager
+from collections.abc import Iterator
+from contextlib import AbstractAsyncContextManager, contextmanager
 
 from foredraft import rpc, tracing
 from foredraft.errors import ForedraftError
@@ -47,6 +48,17 @@ def _exit_with_supervisor() -> None:
     os._exit(1)
 
 
+@contextmanager
+def importing() -> Iterator[None]:
+    """Libraries never become garbage. Searching them slows the start, and later stalls a step for 0.1 s."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
 def run(serving: AbstractAsyncContextManager[Service], drain_seconds: float) -> None:
     async def until_signalled() -> None:
         async with serving as service:
@@ -59,8 +71,6 @@ def run(serving: AbstractAsyncContextManager[Service], drain_seconds: float) -> 
             deadline.daemon = True
             deadline.start()
 
-    # The imported libraries never become garbage, and a full collection of them stalls a step for 0.1 s.
-    gc.freeze()
     try:
         asyncio.run(until_signalled())
     except ExceptionGroup as group:

@@ -13,7 +13,7 @@ from foredraft_cli.endpoints import pod_endpoints, router_endpoints
 from foredraft_cli.fetching import Named, fetch_for_drafter, fetch_for_verifier
 from foredraft_cli.flags import LogStyle, Weights
 from foredraft_cli.redis_settings import redis_settings
-from foredraft_cli.role_process import begin, run
+from foredraft_cli.role_process import begin, importing, run
 
 
 def _check_addresses(addresses: list[str] | None) -> list[str]:
@@ -69,14 +69,16 @@ def router(
         raise SetupError("a router needs --verifier HOST:PORT, or --redis URL with --deployment NAME")
     begin("router", log_format, supervised, grpc_endpoint, http_endpoint)
     shared = redis_settings(redis, secret_file, deployment) if deployment is not None and not pods else None
-    from foredraft_router.server import serve_router
+    with importing():
+        from foredraft_router.server import serve_router
 
     folder, directory = locate(model, weights=False, revision=revision), None
     with ExitStack() as stack:
         if pods and deployment:
-            from foredraft_router.kubernetes.api import Api
-            from foredraft_router.kubernetes.directory import PodDirectory
-            from foredraft_router.kubernetes.pods import PodWatch
+            with importing():
+                from foredraft_router.kubernetes.api import Api
+                from foredraft_router.kubernetes.directory import PodDirectory
+                from foredraft_router.kubernetes.pods import PodWatch
 
             directory = PodDirectory(stack.enter_context(PodWatch(Api(namespace), pods)), deployment)
         serving = serve_router(
@@ -135,8 +137,9 @@ def drafter(
     shared = redis_settings(redis, secret_file, deployment)
     settings = PodSettings(shared, advertise or "", http_port, stall_timeout)
     files = fetch_for_drafter(Named(model, revision), Named(target, target_revision) if target else None)
-    from foredraft_cli.loading import Compute
-    from foredraft_cli.wiring import run_drafter
+    with importing():
+        from foredraft_cli.loading import Compute
+        from foredraft_cli.wiring import run_drafter
 
     compute = Compute(backend, kernels, threads, kv_cache_tokens, draft_weights, device, exact=not no_exact)
     run(run_drafter(files, served_name or model, endpoint, compute, settings, overlap=overlap), drain_timeout)
@@ -210,8 +213,9 @@ def verifier(
         budget,
         runs_draft=bool(draft),
     )
-    from foredraft_cli.loading import Compute
-    from foredraft_cli.wiring import run_verifier
+    with importing():
+        from foredraft_cli.loading import Compute
+        from foredraft_cli.wiring import run_verifier
 
     compute = Compute(
         backend,
