@@ -155,7 +155,7 @@ Revision = Annotated[str | None, typer.Option(help="MODEL's branch, tag or commi
 DraftRevision = Annotated[str | None, typer.Option(help="The draft model's branch, tag or commit.")]
 Kernels = Annotated[
     str | None,
-    typer.Option(help="avx512bf16, avx512vnni, avx512, avx2 or portable. Default: the first that runs."),
+    typer.Option(help="amx, avx512bf16, avx512vnni, avx512, avx2 or portable. Default: the first that runs."),
 ]
 
 Redis = Annotated[

@@ -2,11 +2,32 @@
 
 #include <stdexcept>
 
+#if defined(WITH_AMX)
+#include <cpuid.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+#endif
+
 namespace foredraft {
 
 namespace paths {
-extern const Kernels portable, avx2, avx512, avx512vnni, avx512bf16;
+extern const Kernels portable, avx2, avx512, avx512vnni, avx512bf16, amx;
 }
+
+#if defined(WITH_AMX)
+static bool may_use_amx() {
+#if defined(EMULATE_AVX512)
+  return true;
+#else
+  constexpr unsigned kBfloat16 = 1 << 22, kRegisters = 1 << 24, kBytes = 1 << 25, kAll = kBfloat16 | kRegisters | kBytes;
+  unsigned unused, features = 0;
+  __get_cpuid_count(7, 0, &unused, &unused, &unused, &features);
+  // Linux lends the registers only to a process that asks.
+  constexpr int kRequestPermission = 0x1023, kRegisterState = 18;
+  return (features & kAll) == kAll && syscall(SYS_arch_prctl, kRequestPermission, kRegisterState) == 0;
+#endif
+}
+#endif
 
 std::vector<const Kernels*> runnable_kernels() {
   std::vector<const Kernels*> found;
@@ -19,6 +40,9 @@ std::vector<const Kernels*> runnable_kernels() {
                       __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
   const bool vnni = avx512 && __builtin_cpu_supports("avx512vnni");
   const bool bf16 = vnni && __builtin_cpu_supports("avx512bf16");
+#endif
+#if defined(WITH_AMX)
+  if (bf16 && may_use_amx()) found.push_back(&paths::amx);
 #endif
   if (bf16) found.push_back(&paths::avx512bf16);
   if (vnni) found.push_back(&paths::avx512vnni);

@@ -24,7 +24,7 @@ void Multiplier::multiply(const float* in, int rows, const Matrix& matrix, const
   if (rows == 0) return;
 
   packed_.reserve(size_t(rows) * matrix.depth);
-  const int tiles = count_tiles(rows, kernels.tile_rows);
+  const int tiles = count_tiles(rows, kernels.tile_rows(matrix.format, matrix.depth));
   const int stacks = matrix.format == Format::int16 ? count_tiles(rows, kStackRows) : 0;
   stacks_.reserve(size_t(stacks) * kStackRows * matrix.depth);
   device_.pool.run(tiles + stacks, [&](int tile, int) {
@@ -38,7 +38,7 @@ void Multiplier::multiply(const float* in, int rows, const Matrix& matrix, const
     kernels.pack(matrix.format, in + at, end - row, matrix.depth, matrix.span, packed_.data() + at);
   });
 
-  const size_t sums_each = size_t(rows) * task_panels(matrix.format) * kPanel;
+  const size_t sums_each = size_t(scratch_rows(rows)) * task_panels(matrix.format) * kPanel;
   sums_.reserve(threads * sums_each);
   const PanelSplit split(matrix, threads), next_split(next, threads);
   device_.pool.run(split.tasks, [&](int task, int thread) {

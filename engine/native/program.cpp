@@ -194,11 +194,12 @@ void Program::run_attention(const Step& step, Register& qkv, int layer, int head
   struct Tile {
     int segment, kv_head, first, end;
   };
+  const int tile_queries = kernels.tile_queries(cache_.head(layer, 0, nullptr));
   std::vector<Tile> tiles;
   for (int kv_head = 0; kv_head < kv_heads; ++kv_head) {
     for (int segment = 0; segment < int(step.segments.size()); ++segment) {
       const int queries = int(step.segments[segment].tokens.size()) * group;
-      const int count = count_tiles(queries, kernels.tile_queries);
+      const int count = count_tiles(queries, tile_queries);
       for (int tile = 0; tile < count; ++tile) {
         tiles.push_back({segment, kv_head, share_start(queries, count, tile), share_start(queries, count, tile + 1)});
       }

@@ -65,7 +65,7 @@ def test_a_product_is_close_and_the_same_in_any_batch(path, inputs):
         return torch.cat([backend.multiply(part, matrix) for part in rows.split(chunk)])
 
     alone, exact = product(1, 1, False), rows @ weight.float().T + bias
-    assert max(map(error, alone, exact)) < (0.005 if path == "avx512bf16" else 0.001)
+    assert max(map(error, alone, exact)) < (0.005 if path in ("amx", "avx512bf16") else 0.001)
     for chunk in (2, 3, 4, 5, 8, 9, 16, 17, 19, 71):
         assert torch.equal(product(chunk, 1 + chunk % 3, chunk % 2 == 1), alone), chunk
 

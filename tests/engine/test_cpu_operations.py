@@ -1,5 +1,7 @@
 """What drafters and eviction ask of the `cpu` back end beside whole steps."""
 
+import random
+
 import pytest
 import torch
 
@@ -91,6 +93,33 @@ def test_a_trees_rows_equal_single_steps_whatever_the_unread_slots_hold(tmp_path
                 assert torch.equal(
                     model.run([Segment([tokens[node]], plain_pages, at, at, 1)])[0], tree[node]
                 )
+
+
+@pytest.mark.parametrize(("head_dim", "window"), [(64, None), (64, 3), (64, 37), (128, None), (256, 50)])
+@pytest.mark.parametrize("path", kernel_paths())
+def test_a_tree_over_several_pages_matches_the_reference_and_equals_single_steps(
+    tmp_path, path, head_dim, window
+):
+    shape = {"family": "mistral", "sliding_window": window, "head_dim": head_dim}
+    ours, theirs = (
+        attention_layer(one, tmp_path, **shape) for one in (CpuBackend(path, 2), ReferenceBackend())
+    )
+    ours.write_blocks(range(8), torch.full((8, ours.block_bytes), 255, dtype=torch.uint8))
+    pages, start, choose = [6, 2, 7, 0, 5, 1, 3], 45, random.Random(0).choice
+    parents = [choose(range(max(-1, node - 3), node)) for node in range(60)]
+    tokens = list(range(100, 160))
+    for model in (ours, theirs):
+        model.run([Segment(list(range(start)), pages, 0, 0, 1)])
+    tree = Segment(tokens, pages, start, start, len(tokens), parents)
+    rows = ours.run([tree]).clone()
+    assert error(rows, theirs.run([tree])) < 2**-8
+
+    branch = [59]
+    while parents[branch[0]] >= 0:
+        branch.insert(0, parents[branch[0]])
+    assert len(branch) > 20
+    for at, node in enumerate(branch, start):
+        assert torch.equal(ours.run([Segment([tokens[node]], pages, at, at, 1)])[0], rows[node])
 
 
 def test_every_page_of_a_large_cache_keeps_its_own_bytes(tmp_path):

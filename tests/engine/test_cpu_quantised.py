@@ -16,7 +16,9 @@ from support.random_weights import random_weight
 # Kind, inputs and group. Long rows take several blocks, and some end in a short group or a part of a word.
 FORMATS = [
     ("int8", 54, 54),
+    ("int8", 64, 64),
     ("int8", 1501, 1501),
+    ("int8", 2230, 2230),
     ("fp8", 1501, 1501),
     ("fp8", 1501, 128),
     ("fp8", 75, 32),
@@ -28,9 +30,11 @@ FORMATS = [
 ]
 
 
-def tolerance(path, kind):
-    """Byte products round activations to 8 bits, and the other integer products to 16."""
-    return 0.02 if kind == "int8" and path in ("avx512vnni", "avx512bf16") else 5e-4
+def tolerance(path, kind, inputs):
+    """Byte products round activations to 8 bits, and the other integer products, AMX's included, to 16."""
+    fills_amx = -inputs % 64 < 32
+    has_byte_products = path in ("avx512vnni", "avx512bf16") or (path == "amx" and not fills_amx)
+    return 0.02 if kind == "int8" and has_byte_products else 5e-4
 
 
 @pytest.fixture(autouse=True)
@@ -51,7 +55,7 @@ def test_a_product_matches_the_dequantised_one_and_is_the_same_in_any_batch(path
         return torch.cat([backend.multiply(part, matrix) for part in rows.split(chunk)])
 
     alone, exact = product(1, 1, False), functional.linear(rows, weight.dequantise(), bias)
-    assert max(map(error, alone, exact)) < tolerance(path, kind)
+    assert max(map(error, alone, exact)) < tolerance(path, kind, inputs)
     for settings in ((31, 2, False), (14, 3, True), (9, 1, True), (2, 1, False)):
         assert torch.equal(product(*settings), alone), settings
 
@@ -80,7 +84,7 @@ def test_quantised_matrices_embed_and_gate_within_a_step(target, path, kind, gro
     model = backend.compile(forward, config, 1)
     assert torch.equal(model.run([Segment(list(range(30, 46)), [0], 0, 0, 16)]), exact)
     alike, mixed = model.taps()
-    assert error(alike[:, :75], gated) < tolerance(path, kind)
+    assert error(alike[:, :75], gated) < tolerance(path, kind, 300)
     assert error(mixed[:, :75], gated) < 0.01
 
 

@@ -2,6 +2,7 @@
 // tokens in logical order, with dimensions in the lanes. Neither depends on where a token is stored.
 #pragma once
 
+#include "amx_attention.h"
 #include "kernels.h"
 #include "pages.h"
 #include "paired_attention.h"
@@ -11,7 +12,7 @@
 namespace foredraft {
 namespace {
 
-constexpr int kTileQueries = kRegisters == 32 ? kMaxQueries : 4;
+constexpr int kTileQueries = kRegisters == 32 ? 6 : 4;
 
 template <bool kInt8, int kCount>
 void score_pages(const HeadCache& cache, const Query* queries, int first_page, int pages, float scale, float* scores,
@@ -53,12 +54,7 @@ void score_pages(const HeadCache& cache, const Query* queries, int first_page, i
 // With `kPaired` the weights are bfloat16.
 template <bool kPaired>
 float to_weights(const Query& query, float* scores) {
-  for (int at = 0; at < query.scattered_count; ++at) scores[query.leading + at] = scores[query.scattered[at]];
-  const int length = length_of(query);
-  const int padded = round_up(length, kLanes);
-  for (int at = length; at < padded; ++at) scores[at] = -kInfinity;
-  const int first = query.hidden / kLanes * kLanes;
-  for (int at = first; at < query.hidden; ++at) scores[at] = -kInfinity;
+  const auto [first, padded] = order_scores(query, scores);
   const float peak = maximum(scores + first, padded - first);
   Floats sum{};
   for (int at = first; at < padded; at += kLanes) {
@@ -124,16 +120,13 @@ void attend_tile(const HeadCache& cache, const Query* queries, int count, float 
   if constexpr (kCount > 1) {
     if (count < kCount) return attend_tile<kInt8, kCount - 1>(cache, queries, count, scale, scores, stride);
   }
-  int shared_start = 0, shared_end = queries[0].leading, first_slot = queries[0].hidden, slots = 0;
+  int shared_start = 0, shared_end = queries[0].leading;
   for (int q = 0; q < kCount; ++q) {
-    const Query& query = queries[q];
-    shared_start = larger(shared_start, query.hidden);
-    shared_end = smaller(shared_end, query.leading);
-    first_slot = smaller(first_slot, query.hidden);
-    slots = larger(slots, slot_of(query, length_of(query) - 1) + 1);
+    shared_start = larger(shared_start, queries[q].hidden);
+    shared_end = smaller(shared_end, queries[q].leading);
   }
   shared_end = larger(shared_start, shared_end);
-  const int first_page = first_slot / kPageTokens, pages = count_tiles(slots, kPageTokens);
+  const auto [first_page, pages] = pages_read_by(queries, kCount);
   constexpr bool kPaired = kPairProducts && !kInt8;
   if constexpr (kPaired) {
     score_page_pairs<kCount>(cache, queries, first_page, pages, scale, scores, stride);
@@ -157,7 +150,17 @@ void attend_tile(const HeadCache& cache, const Query* queries, int count, float 
   }
 }
 
+int tile_queries([[maybe_unused]] const HeadCache& cache) {
+#if defined(__AMX_TILE__)
+  if (attends_on_amx(cache)) return kAmxRows;
+#endif
+  return kTileQueries;
+}
+
 void attend(const HeadCache& cache, const Query* queries, int count, float scale, float* scores, int stride) {
+#if defined(__AMX_TILE__)
+  if (attends_on_amx(cache)) return attend_on_amx(cache, queries, count, scale, scores, stride);
+#endif
   (cache.int8 ? attend_tile<true> : attend_tile<false>)(cache, queries, count, scale, scores, stride);
 }
 

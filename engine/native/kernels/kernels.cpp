@@ -13,10 +13,10 @@ namespace foredraft::paths {
 
 extern const Kernels KERNEL_PATH{
     .name = NAME_OF(KERNEL_PATH),
-    .tile_rows = kTileRows,
-    .tile_queries = kTileQueries,
     .byte_products = kByteProducts,
     .aligns_weights = kAlignsWeights,
+    .tile_rows = tile_rows,
+    .tile_queries = tile_queries,
     .pack = pack,
     .stack_rows = stack_rows,
     .matmul = matmul,

@@ -23,7 +23,7 @@ constexpr int kPageTokens = 16;
 // One head's pages lie together in runs of this many. With the other heads between them they would be a
 // power of two apart, and crowd a few sets of the CPU's caches.
 constexpr int kRunPages = 32;
-constexpr int kMaxQueries = 6;
+constexpr int kMaxQueries = 16;
 constexpr int kMaxHeadDim = 256;
 
 // int16 is another way to store bfloat16 weights: see alignment.h.
@@ -64,7 +64,7 @@ struct MatmulTask {
   int rows;
   float* out;  // At the first panel's first column.
   int out_stride;
-  float* sums;  // Scratch for rows * panels * kPanel values.
+  float* sums;  // Scratch for scratch_rows(rows) * panels * kPanel values.
   // What this thread reads next, to prefetch.
   const uint32_t* next;
   size_t next_panel_words;
@@ -99,12 +99,13 @@ struct Query {
 
 struct Kernels {
   const char* name;
-  int tile_rows;
-  int tile_queries;
   // Whether int8 weights are multiplied as bytes. They then lie in order, not by paired_shift.
   bool byte_products;
   // Whether bfloat16 weights are faster as int16.
   bool aligns_weights;
+  // The most rows that `pack` takes at once, and the most queries that `attend` does.
+  int (*tile_rows)(Format, int depth);
+  int (*tile_queries)(const HeadCache&);
   // Packs one tile of `rows` rows.
   void (*pack)(Format, const float* in, int rows, int depth, int span, float* packed);
   // Packs one stack of `rows` rows. Null unless `aligns_weights`.
@@ -132,6 +133,8 @@ static inline int round_up(int value, int multiple) { return (value + multiple -
 static inline char* find_page(const HeadCache& cache, unsigned page) {
   return cache.base + page / kRunPages * cache.run_bytes + page % kRunPages * cache.page_bytes;
 }
+// AMX keeps whole registers of sums, and two for each row of bytes.
+static inline int scratch_rows(int rows) { return 2 * round_up(rows, 16); }
 static inline int zero_words(int groups) { return count_tiles(groups, 8); }
 
 static constexpr int inputs_per_word(Format format) {

@@ -3,8 +3,10 @@
 #pragma once
 
 #include "aligned_matmul.h"
+#include "amx_matmul.h"
 #include "blocks.h"
 #include "byte_matmul.h"
+#include "epilogue.h"
 #include "kernels.h"
 #include "quantised_matmul.h"
 #include "simd.h"
@@ -15,7 +17,17 @@ namespace {
 // Floats that one row of a packed chunk occupies, for bfloat16 weights.
 constexpr int kChunkFloats = kPairProducts ? kChunk / 2 : kChunk;
 
+int tile_rows([[maybe_unused]] Format format, [[maybe_unused]] int depth) {
+#if defined(__AMX_TILE__)
+  if (runs_on_amx(format, depth)) return kAmxRows;
+#endif
+  return kTileRows;
+}
+
 void pack(Format format, const float* in, int rows, int depth, int span, float* packed) {
+#if defined(__AMX_TILE__)
+  if (runs_on_amx(format, depth)) return (format == Format::int8 ? pack_amx_bytes : pack_amx_pairs)(in, rows, depth, packed);
+#endif
 #if defined(__AVX512VNNI__)
   if (format == Format::int8) return round_to_byte_groups(in, rows, depth, packed);
 #endif
@@ -96,25 +108,6 @@ void multiply_tile(int rows, const uint32_t* weights, const float* packed, int c
   }
 }
 
-void finish(const MatmulTask& task) {
-  for (int row = 0; row < task.rows; ++row) {
-    float* out = task.out + size_t(row) * task.out_stride;
-    for (int panel = 0; panel < task.panels; ++panel) {
-      const auto sum_at = [&](int column) {
-        const Floats sum = load(task.sums + (size_t(panel) * task.rows + row) * kPanel + column);
-        return task.bias ? sum + load(task.bias + panel * kPanel + column) : sum;
-      };
-      const int width = task.epilogue == Epilogue::swiglu ? kPanel / 2 : kPanel;
-      for (int column = 0; column < width; column += kLanes, out += kLanes) {
-        Floats value = sum_at(column);
-        if (task.epilogue == Epilogue::add) value += load(out);
-        if (task.epilogue == Epilogue::swiglu) value = value / (1.f + exponential(-value)) * sum_at(column + width);
-        store(out, value);
-      }
-    }
-  }
-}
-
 void multiply_panels(const MatmulTask& task) {
   const Blocks blocks(task, kSlices);
   blocks.for_each([&](const Visit& at) {
@@ -128,6 +121,11 @@ void multiply_panels(const MatmulTask& task) {
 }
 
 void matmul(const MatmulTask& task) {
+#if defined(__AMX_TILE__)
+  if (runs_on_amx(task.format, task.depth)) {
+    return task.format == Format::int8 ? AmxProduct<true>(task).run() : AmxProduct<false>(task).run();
+  }
+#endif
   switch (task.format) {
     case Format::bfloat16: multiply_panels(task); break;
 #if defined(__AVX512VNNI__)

@@ -27,6 +27,29 @@ INLINE float* key_scale_of(const HeadCache& cache, int slot) {
 INLINE int length_of(const Query& query) { return query.leading + query.scattered_count; }
 INLINE int slot_of(const Query& query, int at) { return at < query.leading ? at : query.scattered[at - query.leading]; }
 
+struct Range {
+  int first, end;
+};
+
+INLINE Range pages_read_by(const Query* queries, int count) {
+  int first_slot = queries[0].hidden, last_slot = 0;
+  for (int q = 0; q < count; ++q) {
+    first_slot = smaller(first_slot, queries[q].hidden);
+    last_slot = larger(last_slot, slot_of(queries[q], length_of(queries[q]) - 1));
+  }
+  return {first_slot / kPageTokens, last_slot / kPageTokens + 1};
+}
+
+// Moves one query's scores from slots to logical positions. Returns the whole vectors that hold them, in which
+// the positions that it does not see score minus infinity.
+INLINE Range order_scores(const Query& query, float* scores) {
+  for (int at = 0; at < query.scattered_count; ++at) scores[query.leading + at] = scores[query.scattered[at]];
+  const int first = query.hidden / kLanes * kLanes, end = round_up(length_of(query), kLanes);
+  for (int at = first; at < query.hidden; ++at) scores[at] = -kInfinity;
+  for (int at = length_of(query); at < end; ++at) scores[at] = -kInfinity;
+  return {first, end};
+}
+
 struct Halves {
   Floats low, high;
 };

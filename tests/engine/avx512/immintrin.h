@@ -76,3 +76,23 @@ EMULATED __m512 _mm512_dpbf16_ps(__m512 sums, __m512bh a, __m512bh b) {
   sums = _mm512_fmadd_ps(__m512(__m512i(a) >> 16 << 16), __m512(__m512i(b) >> 16 << 16), sums);
   return _mm512_fmadd_ps(__m512(__m512i(a) << 16), __m512(__m512i(b) << 16), sums);
 }
+
+EMULATED __m512bh _mm512_cvtne2ps_pbh(__m512 high, __m512 low) {
+  const __m256bh halves[] = {_mm512_cvtneps_pbh(low), _mm512_cvtneps_pbh(high)};
+  return __builtin_bit_cast(__m512bh, halves);
+}
+
+enum { _MM_FROUND_TO_NEG_INF = 1, _MM_FROUND_NO_EXC = 8 };
+
+// Rounds down, whatever the mode.
+EMULATED __m512 _mm512_reduce_ps(__m512 a, int) {
+  EACH_LANE a[lane] = __builtin_isinf(a[lane]) ? 0 : a[lane] - __builtin_floorf(a[lane]);
+  return a;
+}
+
+EMULATED __m512 _mm512_scalef_ps(__m512 a, __m512 powers) {
+  EACH_LANE a[lane] *= __builtin_exp2f(__builtin_floorf(powers[lane]));
+  return a;
+}
+
+#include "amx_registers.h"

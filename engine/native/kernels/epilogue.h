@@ -1,0 +1,40 @@
+// Turns finished sums into outputs.
+#pragma once
+
+#include "kernels.h"
+#include "simd.h"
+
+namespace foredraft {
+namespace {
+
+INLINE int outputs_of_panel(const MatmulTask& task) { return task.epilogue == Epilogue::swiglu ? kPanel / 2 : kPanel; }
+
+INLINE float* outputs_at(const MatmulTask& task, int panel, int row) {
+  return task.out + size_t(row) * task.out_stride + panel * outputs_of_panel(task);
+}
+
+// `sums` holds one row of one panel.
+INLINE void finish_row(const MatmulTask& task, int panel, int row, const float* sums) {
+  const auto sum_at = [&](int column) {
+    return task.bias ? load(sums + column) + load(task.bias + panel * kPanel + column) : load(sums + column);
+  };
+  const int width = outputs_of_panel(task);
+  float* out = outputs_at(task, panel, row);
+  for (int column = 0; column < width; column += kLanes) {
+    Floats value = sum_at(column);
+    if (task.epilogue == Epilogue::add) value += load(out + column);
+    if (task.epilogue == Epilogue::swiglu) value = value / (1.f + exponential(-value)) * sum_at(column + width);
+    store(out + column, value);
+  }
+}
+
+void finish(const MatmulTask& task) {
+  for (int row = 0; row < task.rows; ++row) {
+    for (int panel = 0; panel < task.panels; ++panel) {
+      finish_row(task, panel, row, task.sums + (size_t(panel) * task.rows + row) * kPanel);
+    }
+  }
+}
+
+}  // namespace
+}  // namespace foredraft
