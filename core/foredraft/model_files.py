@@ -3,6 +3,7 @@
 import hashlib
 import json
 from collections.abc import Sequence
+from http import HTTPStatus
 from pathlib import Path
 from typing import Any
 
@@ -60,12 +61,21 @@ def needs_torch_weights(folder: Path) -> bool:
 
 def _download(model: str, revision: str | None, patterns: list[str]) -> Path:
     # Imported late, because a folder needs none of it.
-    from huggingface_hub import snapshot_download
+    from huggingface_hub import hf_hub_download, snapshot_download
+    from huggingface_hub.errors import HfHubHTTPError, LocalEntryNotFoundError
+
+    def snapshot(at: str | None) -> Path:
+        return Path(snapshot_download(model, revision=at, allow_patterns=patterns, ignore_patterns=["*/*"]))
 
     try:
-        return Path(
-            snapshot_download(model, revision=revision, allow_patterns=patterns, ignore_patterns=["*/*"])
-        )
+        try:
+            return snapshot(revision)
+        except LocalEntryNotFoundError as error:
+            cause = error.__cause__
+            if not isinstance(cause, HfHubHTTPError) or cause.response.status_code != HTTPStatus.NOT_FOUND:
+                raise
+        # A mirror may name a commit that it does not hold. Its files tell which one it does.
+        return snapshot(Path(hf_hub_download(model, "config.json", revision=revision)).parent.name)
     except Exception as error:  # The hub raises its own, its HTTP client's and built-in errors.
         raise _explain(model, revision, error) from error
 

@@ -1,4 +1,4 @@
-"""Downloads, from a stand-in for Hugging Face on loopback that holds one gated model in two revisions."""
+"""Downloads, from a stand-in for Hugging Face on loopback that holds one gated model in a few revisions."""
 
 import hashlib
 import json
@@ -16,7 +16,8 @@ from foredraft.model_files import locate
 from support.processes import run
 
 TOKEN = "hf_test"
-COMMITS = {"main": "a" * 40, "v1": "b" * 40}
+COMMITS = {"main": "a" * 40, "v1": "b" * 40, "mirrored": "c" * 40}
+UNMIRRORED = "d" * 40
 FILES = ["config.json", "model.safetensors", "consolidated.safetensors", "original/params.json"]
 LOCATE = """
 import sys
@@ -35,7 +36,11 @@ class Hub(BaseHTTPRequestHandler):
         action, _, rest = path.partition("lab/gated/")[2].partition("/")
         revision, _, file = rest.partition("/")
         commit = COMMITS.get(revision, revision)
-        if commit not in COMMITS.values():
+        if (action, revision) == ("revision", "mirrored"):
+            self.reply(200, json.dumps({"id": "lab/gated", "sha": UNMIRRORED}))
+        elif commit == UNMIRRORED:
+            self.reply(404, "")
+        elif commit not in COMMITS.values():
             self.reply(404, "", {"X-Error-Code": "RevisionNotFound"})
         elif action == "revision":
             self.reply(
@@ -101,6 +106,12 @@ def test_a_pinned_revision_is_fetched_and_then_found_offline(fetch):
     assert Path(folder, "model.safetensors").read_text() == COMMITS["v1"]
     assert fetch("v1", HF_HUB_OFFLINE="1") == folder
     assert "has no revision 'v2'" in fetch("v2", HF_TOKEN=TOKEN)
+
+
+def test_a_mirror_that_names_a_commit_it_lacks_gives_the_one_it_holds(fetch):
+    folder = fetch("mirrored", HF_TOKEN=TOKEN)
+    assert Path(folder, "model.safetensors").read_text() == COMMITS["mirrored"]
+    assert "is gated" in fetch("mirrored", HF_HOME=str(Path(folder, "empty")))
 
 
 def test_a_folder_has_no_revisions(target):
