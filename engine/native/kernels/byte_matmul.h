@@ -41,33 +41,48 @@ void round_to_byte_groups(const float* in, int rows, int depth, float* packed) {
   }
 }
 
-// A group's weights stay in registers while the rows pass.
+constexpr int kByteVectors = kPanel / kLanes;
+
+template <int kRows>
+INLINE void add_groups(const __m512i* columns, const Group* groups, float* sums) {
+  __m512i exact[kRows][kByteVectors];
+  UNROLL for (int row = 0; row < kRows; ++row) {
+    UNROLL for (int v = 0; v < kByteVectors; ++v) exact[row][v] = _mm512_set1_epi32(groups[row].offset);
+  }
+  UNROLL for (int word = 0; word < kGroupWords; ++word) {
+    UNROLL for (int row = 0; row < kRows; ++row) {
+      const __m512i inputs = _mm512_set1_epi32(groups[row].words[word]);
+      UNROLL for (int v = 0; v < kByteVectors; ++v) {
+        exact[row][v] = _mm512_dpbusd_epi32(exact[row][v], columns[word * kByteVectors + v], inputs);
+      }
+    }
+    keep_order();
+  }
+  UNROLL for (int row = 0; row < kRows; ++row) {
+    UNROLL for (int v = 0; v < kByteVectors; ++v) {
+      float* sum = sums + row * kPanel + v * kLanes;
+      store(sum, multiply_add(_mm512_cvtepi32_ps(exact[row][v]), splat(groups[row].scale), load(sum)));
+    }
+  }
+}
+
+// A group's weights stay in registers while the rows pass, several at once to hide the products' latency.
 void multiply_groups(const Visit& at, const Group* group, Prefetcher ahead) {
-  constexpr int kVectors = kPanel / kLanes;
   const uint32_t* weights = at.weights;
   float* const sums = at.sums;
   const int rows = at.rows;
   if (at.first_input == 0) __builtin_memset(sums, 0, rows * kPanel * sizeof(float));
-  for (int left = at.inputs; left > 0; left -= kGroupInputs, weights += kGroupWords * kPanel) {
-    __m512i columns[kGroupWords * kVectors];
-    UNROLL for (int line = 0; line < kGroupWords * kVectors; ++line) {
+  for (int left = at.inputs; left > 0; left -= kGroupInputs, weights += kGroupWords * kPanel, group += rows) {
+    __m512i columns[kGroupWords * kByteVectors];
+    UNROLL for (int line = 0; line < kGroupWords * kByteVectors; ++line) {
       ahead.issue(line);
       columns[line] = __m512i(load<Words>(weights + line * kLanes) ^ 0x80808080u);
     }
-    for (int row = 0; row < rows; ++row, ++group) {
-      __m512i exact[kVectors];
-      UNROLL for (int v = 0; v < kVectors; ++v) exact[v] = _mm512_set1_epi32(group->offset);
-      UNROLL for (int word = 0; word < kGroupWords; ++word) {
-        const __m512i inputs = _mm512_set1_epi32(group->words[word]);
-        UNROLL for (int v = 0; v < kVectors; ++v) {
-          exact[v] = _mm512_dpbusd_epi32(exact[v], columns[word * kVectors + v], inputs);
-        }
-      }
-      UNROLL for (int v = 0; v < kVectors; ++v) {
-        float* sum = sums + row * kPanel + v * kLanes;
-        store(sum, multiply_add(_mm512_cvtepi32_ps(exact[v]), splat(group->scale), load(sum)));
-      }
-    }
+    int row = 0;
+    for (; row + 4 <= rows; row += 4) add_groups<4>(columns, group + row, sums + row * kPanel);
+    if (rows - row == 3) add_groups<3>(columns, group + row, sums + row * kPanel);
+    if (rows - row == 2) add_groups<2>(columns, group + row, sums + row * kPanel);
+    if (rows - row == 1) add_groups<1>(columns, group + row, sums + row * kPanel);
   }
 }
 
