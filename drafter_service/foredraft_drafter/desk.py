@@ -63,6 +63,9 @@ class Desk(ABC):
     def _plan_ahead(self, stream: VerifierStream, answered: Batch) -> None:
         stream.ahead = answered
 
+    def hurry(self) -> None:  # noqa: B027
+        """The event loop calls it once it has posted a verifier's question."""
+
     def count_sessions(self) -> int:
         """Any thread may ask."""
         return sum(len(stream.sessions) for stream in self.streams.copy())

@@ -11,16 +11,17 @@ from foredraft_drafter.pricing import (
     GUESSES,
     MIN_CHANCE,
     chance_needed,
-    chances_of_use,
     count_worth_a_step,
     count_worth_a_step_ahead,
     likely_verified,
     seconds_to_verify,
 )
+from foredraft_drafter.right_of_way import RightOfWay
 from foredraft_drafter.session import Session
 from foredraft_engine.proposer import MAX_DRAFT_NODES, Draft, DraftRequest, Effort
 from foredraft_engine.runner import Runner
 from foredraft_engine.sampling import Draw
+from foredraft_engine.step import Segment
 from foredraft_engine.step_costs import StepCosts
 from foredraft_kv import BLOCK_SIZE
 from foredraft_kv.costs import PrefillPace
@@ -28,6 +29,8 @@ from foredraft_kv.pool import BlockPool
 
 # Bounds a step, because a verifier that asks for a draft has to wait for the step under way.
 _STEP_ROWS = 64
+# A node's chance passes to one child only if the model is sure. Spread over several, it mostly earns no row.
+_SURE_SHARE = 2 / 3
 
 
 @dataclass(frozen=True)
@@ -53,6 +56,7 @@ class DraftModelProposer:
     def __init__(self, runner: Runner, costs: StepCosts | None = None) -> None:
         self.runner = runner
         self.pool = BlockPool(runner.blocks)
+        self.right_of_way = RightOfWay(runner.executable)
         self._costs = costs or StepCosts.measure(runner)
         self.prefill_pace = PrefillPace()
         self.prefill_pace.record(_STEP_ROWS, self._costs.seconds(_STEP_ROWS))
@@ -108,7 +112,7 @@ class DraftModelProposer:
         for batch, batch_walks in zip(batches, walks, strict=True):
             sessions = [self._sessions[request.id] for request in batch.requests]
             for session, nodes in zip(sessions, likely_verified(batch_walks, batch.effort), strict=True):
-                session.tree.verifying = nodes
+                session.verifying = nodes
             drafts.append([one.tree.to_draft(walk) for one, walk in zip(sessions, batch_walks, strict=True)])
         return drafts
 
@@ -131,25 +135,25 @@ class DraftModelProposer:
 
     def work_ahead(self, batches: Sequence[Batch], seconds_left: float) -> bool:
         """Expands the nodes that the next drafts are likeliest to need. Returns False if none is worth it."""
+        with self.right_of_way.given():
+            return self._step(self._worth_a_step_ahead(batches, seconds_left), set(self._sessions.values()))
+
+    def _worth_a_step_ahead(self, batches: Sequence[Batch], seconds_left: float) -> list[_Candidate]:
         candidates = []
         for batch in batches:
             for request in batch.requests:
                 if (session := self._sessions.get(request.id)) and self._can_read(session):
                     # Room for the draft being verified, its extra token, and the draft after that.
                     depth = 2 * request.max_depth + 1
-                    nodes = itertools.islice(
-                        session.tree.walk(batch.effort, depth, MIN_CHANCE), 2 * MAX_DRAFT_NODES
-                    )
                     candidates += [
                         _Candidate(session, node, chance)
-                        for node, chance in chances_of_use(nodes, session.tree.verifying)
+                        for node, chance in session.outlook(batch.effort).chances_of_use()
                         if self._can_expand(session, node, depth)
                     ]
         # The sort is stable and no child gains more than its parent, so parents stay ahead.
         candidates.sort(key=lambda candidate: -candidate.gain)
         chances = [candidate.gain for candidate in candidates[:_STEP_ROWS]]
-        rows = count_worth_a_step_ahead(chances, seconds_left, self._costs)
-        return self._step(candidates[:rows], set(self._sessions.values()))
+        return candidates[: count_worth_a_step_ahead(chances, seconds_left, self._costs)]
 
     def _session(self, request: DraftRequest) -> Session:
         if request.id not in self._sessions:
@@ -190,7 +194,9 @@ class DraftModelProposer:
                     break
                 if node.parent in reachable and self._can_expand(session, node, request.max_depth):
                     reachable.add(node)
-                    candidates.append(_Candidate(session, node, gain * (1 - node.already_known)))
+                    candidates.append(
+                        _Candidate(session, node, gain * _SURE_SHARE * (1 - node.already_known))
+                    )
         return candidates
 
     def _worth_a_step(self, candidates: list[_Candidate], tokens_per_second: float) -> list[_Candidate]:
@@ -213,7 +219,8 @@ class DraftModelProposer:
         nodes_by_session: dict[Session, list[Node]] = {}
         for candidate in chosen:
             nodes_by_session.setdefault(candidate.session, []).append(candidate.node)
-        segments, expanded = [], []
+        segments: dict[Session, Segment] = {}
+        expanded = []
         reading_budget = _STEP_ROWS
         for session in sorted(nodes_by_session, key=lambda session: session.unread):
             nodes = nodes_by_session[session]
@@ -222,7 +229,7 @@ class DraftModelProposer:
                 nodes = []
             if (count or nodes) and self._reserve(session, session.slots_needed(len(nodes)), busy):
                 reading_budget -= count
-                segments.append(session.read(count, nodes))
+                segments[session] = session.read(count, nodes)
                 expanded += [(session, node) for node in nodes]
         if not segments:
             return False
@@ -232,8 +239,13 @@ class DraftModelProposer:
             for row, (session, node) in enumerate(expanded)
         ]
         started = time.perf_counter()
-        choices = self.runner.execute(segments, draws)
-        rows, seconds = sum(len(segment.tokens) for segment in segments), time.perf_counter() - started
+        try:
+            choices = self.runner.execute(list(segments.values()), draws)
+        except InterruptedError:
+            for session, segment in segments.items():
+                session.take_back(segment)
+            return True
+        rows, seconds = sum(len(one.tokens) for one in segments.values()), time.perf_counter() - started
         self._costs.record(rows, seconds)
         if _STEP_ROWS - reading_budget >= BLOCK_SIZE:
             self.prefill_pace.record(rows, seconds)

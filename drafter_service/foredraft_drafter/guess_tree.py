@@ -75,8 +75,6 @@ class GuessTree:
     def __init__(self, token: int) -> None:
         self.root = Node(token)
         self.stored: list[Node] = []
-        # The nodes that the verifier is thought to be reading now. The next root is a child of one.
-        self.verifying: set[Node] = set()
         self._hinted: list[Node] = []
 
     def store(self, node: Node) -> None:
@@ -90,7 +88,6 @@ class GuessTree:
         """
         behind = []
         for token in tokens:
-            self.verifying.clear()
             if self.root.place is not None:
                 behind.append(self.root.place)
             self.root = self.root.child(token)
@@ -102,6 +99,9 @@ class GuessTree:
                 kept.add(node)
                 ahead.append(place)
                 self.store(node)
+            else:
+                # Breaks the cycles, or the garbage collector would stall a draft.
+                node.children.clear()
         return behind, ahead
 
     def set_hint(self, hint: Draft) -> None:

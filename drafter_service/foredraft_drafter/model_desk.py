@@ -1,7 +1,9 @@
 """The desk of an ordinary draft model, which reads tokens and shares its blocks with its peers."""
 
+import math
 import time
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 
 from prometheus_client import CollectorRegistry
@@ -14,8 +16,10 @@ from foredraft_kv.fetcher import Fetch
 from foredraft_kv.keys import chain_keys, reusable_length, root_key
 from foredraft_proto.internal import drafter_pb2
 
-# The share of a verifier's estimated step spent working ahead, so that ours is seldom running when it asks.
+# A step that cannot be cut short ends within this share of the verifier's, as far as that can be estimated.
 _AHEAD_SHARE = 0.9
+# Stands for the depth of a request's first draft, until the verifier asks for it.
+_FIRST_DEPTH = 16
 
 
 class ModelDesk(Desk):
@@ -39,6 +43,9 @@ class ModelDesk(Desk):
             self._resume(request_id)
         return super().step()
 
+    def hurry(self) -> None:
+        self._proposer.right_of_way.claim()
+
     def _read(self, stream: VerifierStream, message: drafter_pb2.DraftRequest) -> list[DraftRequest]:
         requests = [stream.apply(update) for update in message.updates]
         for update, request in zip(message.updates, requests, strict=True):
@@ -48,13 +55,21 @@ class ModelDesk(Desk):
 
     def _read_ahead(self, stream: VerifierStream, requests: Sequence[DraftRequest]) -> None:
         self._proposer.read_ahead(requests)
+        prompts = [replace(one, max_depth=_FIRST_DEPTH) for one in requests if not one.max_depth]
+        if prompts and stream.ahead:
+            # Nothing says how long the verifier will read them for, so only its next question ends this.
+            stream.ahead = Batch([*stream.ahead.requests, *prompts], stream.ahead.effort)
+            stream.ahead_until = math.inf
 
     def _propose(self, batches: Sequence[Batch]) -> list[list[Draft]]:
         return self._proposer.propose_batches(batches)
 
     def _plan_ahead(self, stream: VerifierStream, answered: Batch) -> None:
         super()._plan_ahead(stream, answered)
-        stream.ahead_until = time.monotonic() + _AHEAD_SHARE * self._proposer.seconds_to_verify(answered)
+        if self._proposer.right_of_way.possible:
+            stream.ahead_until = math.inf
+        else:
+            stream.ahead_until = time.monotonic() + _AHEAD_SHARE * self._proposer.seconds_to_verify(answered)
 
     def _use_free_time(self) -> bool:
         now = time.monotonic()

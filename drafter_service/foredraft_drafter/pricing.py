@@ -1,7 +1,7 @@
 """Which guesses are worth making, at a verifier's prices."""
 
 import itertools
-from collections.abc import Iterable, Iterator, Sequence, Set
+from collections.abc import Iterable, Sequence
 
 from foredraft_drafter.guess_tree import Node
 from foredraft_engine.proposer import Effort, count_worth_verifying
@@ -10,12 +10,10 @@ from foredraft_engine.step_costs import StepCosts
 # After each token.
 GUESSES = 6
 MIN_CHANCE = 0.005
-# A draft is taken to go on from the nodes that are this likely, seen from its root.
-_LIKELY = 0.2
 # A step ahead must save this many steps of waiting, since reading its weights may slow the verifier's memory.
 _LEAST_STEPS_SAVED = 0.2
-# What free time is worth, as a share of waiting time. It is low, so that steps ahead are few and wide.
-_FREE_TIME_PRICE = 0.05
+# What free time is worth, as a share of waiting time. At less, steps ahead grow so wide that too few fit.
+_FREE_TIME_PRICE = 0.2
 
 
 def _falling_chances(walks: Iterable[Sequence[Node]]) -> list[float]:
@@ -33,21 +31,6 @@ def likely_verified(walks: Sequence[Sequence[Node]], effort: Effort) -> list[set
     chances = _falling_chances(walks)
     weakest = min(chances[: count_worth_verifying(chances, effort.row_prices)], default=1.0)
     return [{node for node in walk if node.chance >= weakest} for walk in walks]
-
-
-def chances_of_use(walk: Iterable[Node], verifying: Set[Node]) -> Iterator[tuple[Node, float]]:
-    """The chance that the next draft needs each node expanded, whether or not its token then comes true.
-
-    That draft starts at the first node outside `verifying`, and expands those that are likely from there.
-    """
-    starts: dict[Node | None, float] = {}
-    for node in walk:
-        if node in verifying:
-            yield node, node.chance
-        else:
-            start = starts[node] = starts.get(node.parent, node.chance)
-            if node.chance >= _LIKELY * start:
-                yield node, start
 
 
 def chance_needed(walks: Iterable[Sequence[Node]], effort: Effort) -> float:

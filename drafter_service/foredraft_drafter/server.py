@@ -84,6 +84,8 @@ class _DrafterService(drafter_pb2_grpc.DrafterServiceServicer):
             try:
                 async for message in request_iterator:
                     self.worker.post(partial(self._desk.receive, stream, message))
+                    if message.batch_id:
+                        self._desk.hurry()
             finally:
                 replies.put_nowait(None)
 

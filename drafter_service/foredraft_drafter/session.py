@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 
 from foredraft_drafter.guess_tree import GuessTree, Node
+from foredraft_drafter.outlook import Outlook
+from foredraft_engine.proposer import Effort
 from foredraft_engine.runner import Runner
 from foredraft_engine.sampling import Transcript
 from foredraft_engine.step import Segment
@@ -27,6 +29,9 @@ class Session:
         self.table.shrink(0)
         self.computed = 0
         self.tree = GuessTree(self.transcript.tokens[-1])
+        # The nodes that the verifier is thought to be reading now. The next root is a child of one.
+        self.verifying = {self.tree.root}
+        self._outlook: Outlook | None = None
         # The tokens up to and including the root. The transcript may have grown since.
         self.length = len(self.transcript.tokens)
 
@@ -37,7 +42,10 @@ class Session:
 
     def follow_transcript(self) -> None:
         tokens = self.transcript.tokens
+        if len(tokens) > self.length:
+            self.verifying = set()
         behind, ahead = self.tree.advance(tokens[self.length :])
+        self._outlook = None
         self._runner.keep_nodes(self.table.blocks, self.computed, behind + ahead)
         self.computed += len(behind)
         self.length = len(tokens)
@@ -45,6 +53,11 @@ class Session:
         self.table.shrink(self.length + len(ahead))
         if not self.table.blocks:
             self.computed = self.table.adopt_prefix(tokens)
+
+    def outlook(self, effort: Effort) -> Outlook:
+        if not self._outlook or self._outlook.effort is not effort:
+            self._outlook = Outlook(self.tree.root, self.verifying, effort)
+        return self._outlook
 
     def publish(self) -> None:
         self.table.publish(self.transcript.tokens, self.computed)
@@ -71,3 +84,9 @@ class Session:
         vocab_size = self._runner.config.vocab_size
         known = [token if 0 <= token < vocab_size else 0 for token in tokens]
         return Segment(known, self.table.blocks, start, start, len(nodes), parents)
+
+    def take_back(self, segment: Segment) -> None:
+        """Undoes the latest `read`."""
+        self.computed = segment.start
+        for _ in range(segment.outputs):
+            self.tree.stored.pop().place = None

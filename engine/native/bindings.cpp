@@ -76,8 +76,13 @@ auto to_array(const Program::Register& found) {
 
 template <typename Run>
 const Program::Register& without_gil(const Run& run) {
-  nb::gil_scoped_release released;
-  return *run();
+  try {
+    nb::gil_scoped_release released;
+    return *run();
+  } catch (const Interrupted&) {
+    PyErr_SetString(PyExc_InterruptedError, "the step was interrupted");
+    throw nb::python_error();
+  }
 }
 
 auto run_program(Program& program, std::vector<Segment> segments, int result) {
@@ -181,6 +186,7 @@ NB_MODULE(_native, module) {
       .def("copy", &Program::copy)
       .def("select_outputs", &Program::select_outputs)
       .def("pause", &Program::pause)
+      .def("set_interrupted", &Program::set_interrupted)
       .def("run", run_program, nb::rv_policy::reference_internal)
       .def("resume", resume_program, nb::rv_policy::reference_internal)
       .def("view", view_register, nb::rv_policy::reference_internal);

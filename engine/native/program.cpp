@@ -145,6 +145,7 @@ const Program::Register& Program::resume(int result) {
 
 void Program::run_piece() {
   while (next_operation_ < operations_.size()) {
+    if (interrupted_) throw Interrupted();
     const auto& operation = operations_[next_operation_++];
     if (!operation) return;
     operation(*step_);

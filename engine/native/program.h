@@ -2,6 +2,7 @@
 // between the pauses at which the caller exchanges registers with other ranks.
 #pragma once
 
+#include <atomic>
 #include <functional>
 #include <memory>
 #include <optional>
@@ -18,6 +19,8 @@ struct HeadNorms {
   std::vector<float> query, key;
   float epsilon = 0;
 };
+
+struct Interrupted {};
 
 class Program {
  public:
@@ -49,6 +52,8 @@ class Program {
   // Runs on to the next pause, or to the end.
   const Register& resume(int result);
   const Register& view(int index) const { return registers_.at(index); }
+  // While this is set, a run throws Interrupted before its next operation. Any thread may set it.
+  void set_interrupted(bool interrupted) { interrupted_ = interrupted; }
 
  private:
   Register& target(int index, int rows);
@@ -69,6 +74,7 @@ class Program {
   std::vector<std::function<void(const Step&)>> operations_;  // An empty one is a pause.
   std::optional<Step> step_;
   size_t next_operation_ = 0;
+  std::atomic<bool> interrupted_ = false;
   std::vector<std::shared_ptr<Matrix>> matrices_;  // In the order of their use.
   std::vector<Register> registers_;
   Buffer<float> scratch_, turns_;

@@ -97,6 +97,36 @@ def test_a_malformed_session_ends_its_own_stream_only(cluster, client, endless, 
     assert client.generate("abc", max_tokens=50, ignore_eos=True).speculation.accepted > 25
 
 
+def test_a_question_interrupts_the_step_that_works_ahead(servers, target, remote, monkeypatch):
+    monkeypatch.setattr("foredraft_drafter.server.usable_cores", lambda: frozenset(["elsewhere/0"]))
+    drafter, interrupted = draft_model(target), []
+    execute, work_ahead = drafter.runner.execute, drafter.work_ahead
+
+    def execute_until_interrupted(*step):
+        deadline = time.monotonic() + 30
+        with pytest.raises(InterruptedError) as interruption:
+            while time.monotonic() < deadline:
+                execute(*step)
+        interrupted.append(step)
+        raise interruption.value
+
+    def work_ahead_endlessly_once(batches, seconds):
+        if not interrupted:
+            drafter.runner.execute = execute_until_interrupted
+        worked = work_ahead(batches, seconds)
+        drafter.runner.execute = execute
+        return worked
+
+    drafter.work_ahead = work_ahead_endlessly_once
+    rig, prompt = Rig(target, model=remote, controller=PatientController(4)), random_tokens(10)
+    result = rig.submit(prompt, 60, drafter=servers.drafter(drafter))
+    while rig.verifier.step():
+        time.sleep(0.02)
+    assert interrupted
+    assert result.tokens == Rig(target, k=0).generate(prompt, 60).tokens
+    assert result.accepted > 35
+
+
 @pytest.mark.parametrize("own_cores", [True, False])
 def test_a_drafter_works_ahead_only_on_cores_of_its_own(servers, target, remote, monkeypatch, own_cores):
     if own_cores:

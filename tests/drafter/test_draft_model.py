@@ -78,6 +78,28 @@ def test_working_ahead_leaves_nothing_to_compute_when_the_guess_comes_true(tmp_p
     assert set(truth[5:17]) <= set(draft.tokens)
 
 
+def test_a_claim_cuts_a_step_ahead_short_and_leaves_no_trace(tmp_path):
+    folder, asked = sharpened(tmp_path, 50), request()
+    truth = Rig(folder, k=0, int8=True).generate(asked.transcript.tokens, 14).tokens
+    proposer, undisturbed = (draft_model(folder, costs=SteadyCosts(COSTS)) for _ in range(2))
+    execute, finished = proposer.runner.execute, []
+
+    def execute_under_claim(*step):
+        proposer.right_of_way.claim()
+        finished.append(execute(*step))
+        return finished[-1]
+
+    proposer.runner.execute = execute_under_claim
+    for tokens in ([], truth[:5], truth[5:]):
+        asked.transcript.tokens += tokens
+        draft = proposer.propose([asked], EFFORT)
+        assert draft == undisturbed.propose([asked], EFFORT)
+        assert len(draft[0]) >= 12
+        finished.clear()
+        assert proposer.work_ahead([Batch([asked], EFFORT)], 60)
+        assert not finished
+
+
 def test_no_work_is_done_ahead_on_guesses_that_seldom_come_true(tmp_path):
     asked, doubtful = (
         request(),

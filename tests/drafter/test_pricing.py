@@ -1,45 +1,74 @@
+import sys
+
 import pytest
 
-from foredraft_drafter.guess_tree import GuessTree
-from foredraft_drafter.pricing import chances_of_use, count_worth_a_step_ahead, likely_verified
-from foredraft_engine.proposer import Effort
+from foredraft_drafter.guess_tree import GuessTree, Node
+from foredraft_drafter.outlook import Outlook
+from foredraft_drafter.pricing import count_worth_a_step_ahead, likely_verified
+from foredraft_engine.proposer import Draft, Effort
 from foredraft_engine.step_costs import StepCosts
 
 EFFORT = Effort(seconds=1, tokens_per_second=1, row_prices=[0.3] * 8)
 
 
+def expand(tree, node, guesses):
+    tree.store(node)
+    node.set_guesses(guesses)
+
+
+def uses(outlook):
+    return {node.token: chance for node, chance in outlook.chances_of_use()}
+
+
 def forked_tree():
     """Tokens 1 and 2 may follow the root, and each has a likely and an unlikely child."""
     tree = GuessTree(0)
-    tree.root.set_guesses([(1, 0.75), (2, 0.25)])
+    expand(tree, tree.root, [(1, 0.75), (2, 0.25)])
     for token in (1, 2):
-        tree.root.child(token).set_guesses([(10 * token, 0.5), (10 * token + 1, 0.125)])
+        expand(tree, tree.root.child(token), [(10 * token, 0.5), (10 * token + 1, 0.125)])
     return tree, list(tree.walk(EFFORT, 8, 0.0))
 
 
 def test_a_node_is_worth_as_much_as_the_outcome_whose_draft_needs_it():
-    _, walk = forked_tree()
+    tree, walk = forked_tree()
     (verifying,) = likely_verified([walk], EFFORT)
     assert {node.token for node in verifying} == {0, 1, 10}
-    chances = {node.token: chance for node, chance in chances_of_use(walk, verifying)}
+    outlook = Outlook(tree.root, verifying, EFFORT)
     # 20 is needed whenever 2 comes. 11 would be an outcome itself, and 21 only a weak guess.
-    assert chances == {0: 1, 1: 0.75, 10: 0.375, 11: 0.09375, 2: 0.25, 20: 0.25}
+    assert uses(outlook) == {10: 0.375, 11: 0.09375, 20: 0.25}
+    expand(tree, tree.root.child(1).child(10), [(100, 0.5)])
+    expand(tree, tree.root.child(2).child(20), [(200, 0.5), (201, 0.25)])
+    assert uses(outlook) == {100: 0.1875, 11: 0.09375, 200: 0.25}
 
 
 def test_once_the_outcome_is_known_only_its_draft_is_needed():
-    tree, walk = forked_tree()
-    (tree.verifying,) = likely_verified([walk], EFFORT)
+    tree, _ = forked_tree()
     tree.advance([1])
-    uses = chances_of_use(tree.walk(EFFORT, 8, 0.0), tree.verifying)
-    assert {node.token: chance for node, chance in uses} == {1: 1, 10: 1}
+    assert uses(Outlook(tree.root, set(), EFFORT)) == {10: 1}
+
+
+def test_a_hint_can_be_read_in_one_step_ahead():
+    tree = GuessTree(0)
+    tree.set_hint(Draft.chain([1, 2, 3], [0.5] * 3))
+    (verifying,) = likely_verified([list(tree.walk(EFFORT, 8, 0.0))], EFFORT)
+    found = uses(Outlook(tree.root, verifying, EFFORT))
+    assert list(found.items()) == [(0, 1), (1, 0.5), (2, 0.25), (3, 0.25)]
+
+
+def test_nodes_that_did_not_come_true_are_freed_without_the_garbage_collector():
+    tree = forked_tree()[0]
+    dropped, alone = tree.root.child(2).child(20), Node(20)
+    tree.advance([1])
+    assert sys.getrefcount(dropped) == sys.getrefcount(alone)
+    assert set(tree.root.children) == {10, 11}
 
 
 @pytest.mark.parametrize(
     ("chances", "seconds_left", "rows"),
     [
-        pytest.param([0.3] * 4 + [0.02] * 12 + [0.001] * 8, 99, 16, id="unlikely outcomes ride along"),
-        pytest.param([0.3] * 4 + [0.02] * 12, 16.5, 8, id="it ends before the verifier asks"),
-        pytest.param([0.3] * 4 + [0.02] * 12, 1, 4, id="free rows are taken however late it is"),
+        pytest.param([0.3] * 4 + [0.06] * 12 + [0.02] * 8, 99, 16, id="unlikely outcomes ride along"),
+        pytest.param([0.3] * 4 + [0.06] * 12, 16.5, 8, id="it ends before the verifier asks"),
+        pytest.param([0.3] * 4 + [0.06] * 12, 1, 4, id="free rows are taken however late it is"),
         pytest.param([0.02] * 6, 99, 0, id="they get no step of their own"),
         pytest.param([], 99, 0, id="nothing to expand"),
     ],

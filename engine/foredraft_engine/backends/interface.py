@@ -151,3 +151,11 @@ class QueueingBackend(Protocol):
     """A back end whose `Executable.run` only queues its work, and which can queue the sampling too."""
 
     def start_sampling(self, logits: torch.Tensor, draws: Sequence[Draw]) -> Collect: ...
+
+
+@runtime_checkable
+class Interruptible(Protocol):
+    """An executable that can abandon a run, which leaves the slots of the run's rows undefined."""
+
+    def set_interrupted(self, interrupted: bool) -> None:
+        """While this is set, a run raises `InterruptedError`, also one under way. Any thread may call it."""

@@ -112,6 +112,9 @@ class CpuExecutable:
             logits = self._program.resume(self._logits)
         return self._ranks.join(torch.from_numpy(logits))[:, : self._vocab_size]
 
+    def set_interrupted(self, interrupted: bool) -> None:
+        self._program.set_interrupted(interrupted)
+
     def taps(self) -> list[torch.Tensor]:
         return [self._view(register) for register in self._taps]
 
