@@ -12,7 +12,8 @@
 namespace foredraft {
 namespace {
 
-constexpr int kTileQueries = kRegisters == 32 ? 6 : 4;
+template <bool kInt8>
+constexpr int kTileQueries = kPairProducts && !kInt8 ? 12 : kRegisters == 32 ? 6 : 4;
 
 template <bool kInt8, int kCount>
 void score_pages(const HeadCache& cache, const Query* queries, int first_page, int pages, float scale, float* scores,
@@ -115,7 +116,7 @@ void sum_values(const HeadCache& cache, const Query* queries, int shared_start, 
   for (int q = 0; q < kCount; ++q) add_alone(q, shared_end, length_of(queries[q]));
 }
 
-template <bool kInt8, int kCount = kTileQueries>
+template <bool kInt8, int kCount = kTileQueries<kInt8>>
 void attend_tile(const HeadCache& cache, const Query* queries, int count, float scale, float* scores, int stride) {
   if constexpr (kCount > 1) {
     if (count < kCount) return attend_tile<kInt8, kCount - 1>(cache, queries, count, scale, scores, stride);
@@ -150,11 +151,11 @@ void attend_tile(const HeadCache& cache, const Query* queries, int count, float 
   }
 }
 
-int tile_queries([[maybe_unused]] const HeadCache& cache) {
+int tile_queries(const HeadCache& cache) {
 #if defined(__AMX_TILE__)
   if (attends_on_amx(cache)) return kAmxRows;
 #endif
-  return kTileQueries;
+  return cache.int8 ? kTileQueries<true> : kTileQueries<false>;
 }
 
 void attend(const HeadCache& cache, const Query* queries, int count, float scale, float* scores, int stride) {

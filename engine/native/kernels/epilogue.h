@@ -29,8 +29,12 @@ INLINE void finish_row(const MatmulTask& task, int panel, int row, const float* 
 }
 
 void finish(const MatmulTask& task) {
+  // Rows of outputs lie too far apart for the hardware to fetch ahead.
+  constexpr int kRowsAhead = 6;
   for (int row = 0; row < task.rows; ++row) {
     for (int panel = 0; panel < task.panels; ++panel) {
+      const float* later = outputs_at(task, panel, smaller(row + kRowsAhead, task.rows - 1));
+      for (int column = 0; column < outputs_of_panel(task); column += kLanes) __builtin_prefetch(later + column, 1);
       finish_row(task, panel, row, task.sums + (size_t(panel) * task.rows + row) * kPanel);
     }
   }

@@ -32,11 +32,19 @@ INLINE Floats load_padded(const float* values, int count) {
 }
 
 float maximum(const float* values, int count) {
-  Floats best = splat(-kInfinity);
-  for (int at = 0; at < count; at += kLanes) {
-    const Floats vector = load_padded(values + at, count - at);
-    best = vector > best ? vector : best;
+  const auto greater = [](Floats vector, Floats best) { return vector > best ? vector : best; };
+  // Several chains hide the comparison's latency.
+  constexpr int kChains = 4;
+  Floats chains[kChains], best = splat(-kInfinity);
+  UNROLL for (int chain = 0; chain < kChains; ++chain) chains[chain] = best;
+  int at = 0;
+  for (; at + kChains * kLanes <= count; at += kChains * kLanes) {
+    UNROLL for (int chain = 0; chain < kChains; ++chain) {
+      chains[chain] = greater(load(values + at + chain * kLanes), chains[chain]);
+    }
   }
+  for (; at < count; at += kLanes) best = greater(load_padded(values + at, count - at), best);
+  UNROLL for (int chain = 0; chain < kChains; ++chain) best = greater(chains[chain], best);
   float result = -kInfinity;
   UNROLL for (int lane = 0; lane < kLanes; ++lane) result = best[lane] > result ? best[lane] : result;
   return result;
