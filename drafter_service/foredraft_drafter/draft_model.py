@@ -91,6 +91,7 @@ class DraftModelProposer:
 
     def propose_batches(self, batches: Sequence[Batch]) -> list[list[Draft]]:
         """Drafts for several verifiers in shared steps."""
+        self.right_of_way.settle()
         deadline = time.perf_counter() + min(batch.effort.seconds for batch in batches)
         # Every verifier waits for every step.
         tokens_per_second = sum(batch.effort.tokens_per_second for batch in batches)
@@ -142,7 +143,8 @@ class DraftModelProposer:
         candidates = []
         for batch in batches:
             for request in batch.requests:
-                if (session := self._sessions.get(request.id)) and self._can_read(session):
+                session = self._sessions.get(request.id)
+                if session and self._can_read(session) and len(session.tree.stored) < MAX_DRAFT_NODES:
                     # Room for the draft being verified, its extra token, and the draft after that.
                     depth = 2 * request.max_depth + 1
                     candidates += [
@@ -206,13 +208,15 @@ class DraftModelProposer:
         return candidates[: count_worth_a_step(gains, tokens_per_second, self._costs)]
 
     def _reserve(self, session: Session, slots: int, busy: set[Session]) -> bool:
-        idle = (other for other in self._sessions.values() if other not in busy and other is not session)
-        while not session.table.reserve(slots):
-            victim = next(idle, None)
-            if victim is None:
-                return False
-            victim.evict()
-        return True
+        if session.table.reserve(slots):
+            return True
+        idle = [other for other in self._sessions.values() if other not in busy and other is not session]
+        for make_room in (Session.drop_guesses, Session.evict):
+            for victim in idle:
+                make_room(victim)
+                if session.table.reserve(slots):
+                    return True
+        return False
 
     def _step(self, chosen: Sequence[_Candidate], busy: set[Session]) -> bool:
         """Expands the chosen nodes, or reads on towards them. Returns False if nothing could run."""

@@ -56,9 +56,11 @@ class ModelDesk(Desk):
     def _read_ahead(self, stream: VerifierStream, requests: Sequence[DraftRequest]) -> None:
         self._proposer.read_ahead(requests)
         prompts = [replace(one, max_depth=_FIRST_DEPTH) for one in requests if not one.max_depth]
-        if prompts and stream.ahead:
-            # Nothing says how long the verifier will read them for, so only its next question ends this.
-            stream.ahead = Batch([*stream.ahead.requests, *prompts], stream.ahead.effort)
+        # Nothing says how long the verifier will read them for, so only its next question ends this.
+        if prompts and stream.ahead and self._proposer.right_of_way.possible:
+            live = {request_id for request_id, _ in stream.sessions.values()}
+            by_id = {one.id: one for one in (*stream.ahead.requests, *prompts) if one.id in live}
+            stream.ahead = Batch(list(by_id.values()), stream.ahead.effort)
             stream.ahead_until = math.inf
 
     def _propose(self, batches: Sequence[Batch]) -> list[list[Draft]]:

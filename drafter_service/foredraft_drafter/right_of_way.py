@@ -12,22 +12,30 @@ class RightOfWay:
         self._executable = executable if isinstance(executable, Interruptible) else None
         self.possible = self._executable is not None
         self._lock = threading.Lock()
-        self._giving_way = False
+        self._giving_way = self._claimed = False
 
     def claim(self) -> None:
-        """Any thread may call it. Outside `given` it does nothing."""
+        """Any thread may call it. It holds until `settle`, or until a step has given way."""
         with self._lock:
-            if self._executable and self._giving_way:
-                self._executable.set_interrupted(True)
+            self._claimed = True
+            self._pass_on()
+
+    def settle(self) -> None:
+        with self._lock:
+            self._giving_way = self._claimed = False
+            self._pass_on()
 
     @contextmanager
     def given(self) -> Iterator[None]:
-        """Steps in the body raise `InterruptedError` once there has been a claim."""
-        self._giving_way = True
+        """Steps in the body, and no others, raise `InterruptedError` while there is a claim."""
+        with self._lock:
+            self._giving_way = True
+            self._pass_on()
         try:
             yield
         finally:
-            with self._lock:
-                self._giving_way = False
-                if self._executable:
-                    self._executable.set_interrupted(False)
+            self.settle()
+
+    def _pass_on(self) -> None:
+        if self._executable:
+            self._executable.set_interrupted(self._giving_way and self._claimed)

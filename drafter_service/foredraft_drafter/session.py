@@ -28,12 +28,16 @@ class Session:
         self.table.offer()
         self.table.shrink(0)
         self.computed = 0
-        self.tree = GuessTree(self.transcript.tokens[-1])
+        # The tokens up to and including the root. The transcript may have grown since.
+        self.length = len(self.transcript.tokens)
+        self.drop_guesses()
+
+    def drop_guesses(self) -> None:
+        self.table.shrink(self.length)
+        self.tree = GuessTree(self.transcript.tokens[self.length - 1])
         # The nodes that the verifier is thought to be reading now. The next root is a child of one.
         self.verifying = {self.tree.root}
         self._outlook: Outlook | None = None
-        # The tokens up to and including the root. The transcript may have grown since.
-        self.length = len(self.transcript.tokens)
 
     @property
     def unread(self) -> int:

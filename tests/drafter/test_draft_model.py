@@ -15,9 +15,9 @@ COSTS = {1: 0.004, 16: 0.006}
 EFFORT = Effort(seconds=60, tokens_per_second=20, row_prices=[0.05] * 24)
 
 
-def request(number=0):
+def request(number=0, length=20):
     return DraftRequest(
-        number, Transcript(random_tokens(20, number), 20, SamplingRules(temperature=0), b""), 12
+        number, Transcript(random_tokens(length, number), length, SamplingRules(temperature=0), b""), 12
     )
 
 
@@ -98,6 +98,30 @@ def test_a_claim_cuts_a_step_ahead_short_and_leaves_no_trace(tmp_path):
         finished.clear()
         assert proposer.work_ahead([Batch([asked], EFFORT)], 60)
         assert not finished
+
+
+def test_a_claim_from_just_before_the_step_counts_and_the_prompt_is_read_again(tmp_path):
+    folder, asked = sharpened(tmp_path, 50), request(length=100)
+    proposer, undisturbed = (draft_model(folder, costs=SteadyCosts(COSTS)) for _ in range(2))
+    proposer.read_ahead([asked])
+    proposer.right_of_way.claim()
+    assert proposer.work_ahead([Batch([asked], EFFORT)], 60)
+    assert proposer.catch_up()
+    assert proposer.propose([asked], EFFORT) == undisturbed.propose([asked], EFFORT)
+
+
+def test_work_ahead_is_bounded_and_gives_up_its_blocks_before_a_prompt_does(tmp_path):
+    proposer = draft_model(sharpened(tmp_path, 50), blocks=40, costs=SteadyCosts(COSTS))
+    idle, eager = request(1, length=200), replace(request(2), max_depth=256)
+    for asked in (idle, eager):
+        proposer.propose([asked], EFFORT)
+    while proposer.work_ahead([Batch([eager], EFFORT)], 60):
+        pass
+    assert 30 < proposer.pool.used < 40
+    assert proposer.propose([request(3, length=200)], EFFORT)[0]
+    steps = count_steps(proposer)
+    assert proposer.propose([replace(idle, max_depth=1)], EFFORT)[0]
+    assert len(steps) == 1
 
 
 def test_no_work_is_done_ahead_on_guesses_that_seldom_come_true(tmp_path):

@@ -65,3 +65,13 @@ def test_the_first_draft_is_made_while_the_verifier_reads_the_prompt(target, ove
     desk.step()
     assert replies[1].trees[0].token_ids
     assert bool(steps) != overlap
+
+
+def test_only_live_prompts_are_worked_ahead_on_and_each_once(target):
+    (_, desk), stream = open_desk(target), VerifierStream(True, lambda response: None)
+    desk.receive(stream, question(started(1, 8)))
+    desk.step()
+    for number in range(2, 10):
+        desk.receive(stream, drafter_pb2.DraftRequest(released=[number - 1], updates=[started(number, 0)]))
+    desk.receive(stream, drafter_pb2.DraftRequest(updates=[{"session_id": 9}]))
+    assert [one.id for one in stream.ahead.requests] == [stream.request_id(9)]
