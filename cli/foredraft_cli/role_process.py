@@ -4,7 +4,6 @@ import asyncio
 import gc
 import logging
 import os
-import signal
 import sys
 import threading
 from collections.abc import Iterator
@@ -37,8 +36,6 @@ def begin(role: str, style: LogStyle, supervised: bool, *endpoints: rpc.Endpoint
     if role == "router":
         share_one_heap()
     if supervised:
-        # Its process group is in the background, where a terminal may stop it for writing its log.
-        signal.signal(signal.SIGTTOU, signal.SIG_IGN)
         threading.Thread(target=_exit_with_supervisor, daemon=True).start()
     for endpoint in endpoints:
         endpoint.check()

@@ -43,6 +43,8 @@ class Child(ABC):
     async def start(self) -> None:
         """Returns once the child listens. A later start takes the same addresses."""
         pipe = asyncio.subprocess.PIPE
+        # The child inherits this. A terminal could otherwise stop it for writing from the background.
+        signal.signal(signal.SIGTTOU, signal.SIG_IGN)
         # In a group of its own, so that Ctrl-C reaches the supervisor alone. In a session of its own, Linux
         # would schedule it apart, and a thread that yields its core would not yield it to the other roles.
         self._process = await asyncio.create_subprocess_exec(

@@ -14,6 +14,7 @@ namespace {
 
 template <bool kInt8>
 constexpr int kTileQueries = kPairProducts && !kInt8 ? 12 : kRegisters == 32 ? 6 : 4;
+static_assert(kTileQueries<false> <= kMaxQueries);
 
 template <bool kInt8, int kCount>
 void score_pages(const HeadCache& cache, const Query* queries, int first_page, int pages, float scale, float* scores,
