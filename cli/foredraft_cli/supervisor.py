@@ -43,16 +43,13 @@ class Child(ABC):
     async def start(self) -> None:
         """Returns once the child listens. A later start takes the same addresses."""
         pipe = asyncio.subprocess.PIPE
-        # The child inherits this. A terminal could otherwise stop it for writing from the background.
-        signal.signal(signal.SIGTTOU, signal.SIG_IGN)
-        # In a group of its own, so that Ctrl-C reaches the supervisor alone. In a session of its own, Linux
-        # would schedule it apart, and a thread that yields its core would not yield it to the other roles.
+        # In a session of its own, so that Ctrl-C reaches the supervisor alone.
         self._process = await asyncio.create_subprocess_exec(
             *self._arguments(),
             stdin=pipe,
             stdout=pipe,
             env=os.environ | self.environment,
-            process_group=0,
+            start_new_session=True,
         )
         with suppress(TimeoutError):
             async with asyncio.timeout(_START_SECONDS):
