@@ -4,6 +4,7 @@ import pytest
 
 from foredraft.rules import SamplingRules
 from foredraft_drafter.draft_model import Batch, DraftModelProposer
+from foredraft_drafter.session import Session
 from foredraft_engine.backends.cpu.backend import CpuBackend
 from foredraft_engine.proposer import DraftRequest, Effort
 from foredraft_engine.runner import Runner
@@ -122,6 +123,16 @@ def test_work_ahead_is_bounded_and_gives_up_its_blocks_before_a_prompt_does(tmp_
     steps = count_steps(proposer)
     assert proposer.propose([replace(idle, max_depth=1)], EFFORT)[0]
     assert len(steps) == 1
+
+
+def test_new_tokens_end_what_a_session_takes_to_be_under_verification(target):
+    proposer, transcript = draft_model(target, costs=SteadyCosts(COSTS)), request().transcript
+    session = Session(transcript, proposer.runner, proposer.pool)
+    session.follow_transcript()
+    assert session.verifying == {session.tree.root}
+    transcript.tokens.append(5)
+    session.follow_transcript()
+    assert not session.verifying
 
 
 def test_no_work_is_done_ahead_on_guesses_that_seldom_come_true(tmp_path):
