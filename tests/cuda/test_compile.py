@@ -49,6 +49,8 @@ MODELS = {
 }
 # The most that one thread block may have.
 SHARED_KIB = {80: 163, 89: 99, 90: 227}
+# Each large model once, on the chip with the least shared memory or with instructions of its own.
+QUICK = {("Qwen3-8B", 89), ("Llama-3.1-70B", 90)}
 _WAITS = "a request would wait for the compiler"
 
 
@@ -112,12 +114,12 @@ def compiled(launches, capability):
     return {binary.hash: binary for binary in (launch.compile(capability) for launch in launches)}
 
 
-@pytest.mark.parametrize("capability", SHARED_KIB)
 @pytest.mark.parametrize(
-    "name",
+    ("name", "capability"),
     [
-        name if "70B" in name or "8B" in name else pytest.param(name, marks=pytest.mark.full)
+        pytest.param(name, capability, marks=() if (name, capability) in QUICK else pytest.mark.full)
         for name in MODELS
+        for capability in SHARED_KIB
     ],
 )
 def test_every_kernel_compiles_within_the_chips_shared_memory(name, capability):

@@ -153,10 +153,11 @@ def test_exactly_tied_logits_break_the_same_way_at_any_draft_length(tmp_path, k)
     assert alone.accepted == alone.drafted >= 63
 
 
-def test_sampled_answers_follow_the_target_whatever_the_drafter_believes(tmp_path):
+@pytest.mark.parametrize(("length", "count"), [(4, 3000), pytest.param(5, 10_000, marks=pytest.mark.full)])
+def test_sampled_answers_follow_the_target_whatever_the_drafter_believes(tmp_path, length, count):
     shape = {"vocab_size": 8, "hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
     target, unlike = (save_model(tmp_path / str(seed), seed=seed, **shape) for seed in (0, 1))
-    rig, prompt, length, count = Rig(target, model=draft_model(unlike), k=3), [3, 4], 5, 10_000
+    rig, prompt = Rig(target, model=draft_model(unlike), k=3), [3, 4]
 
     expected = {(): float(count)}
     for _ in range(length):
