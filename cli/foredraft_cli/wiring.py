@@ -100,7 +100,10 @@ async def run_verifier(
                 controller, runner.config.vocab_size, finder, drafter, metrics, max_outputs
             )
             step_tokens, max_running = choose_batch(runner.on_gpu, step_tokens)
-            neighbour = colocated.runner if isinstance(colocated, DraftModelProposer) else None
+            neighbour = None
+            if isinstance(colocated, DraftModelProposer):
+                colocated.keep_pace(step_tokens)
+                neighbour = colocated.runner
             halves = Halves(deepcopy(costs)) if can_overlap(runner, neighbour) else None
             verifier = Verifier(runner, speculator, step_tokens, max_running, metrics, halves)
             verifier.prefill_pace.record(_PROBED_PREFILL_TOKENS, costs.seconds(_PROBED_PREFILL_TOKENS))

@@ -1,6 +1,7 @@
 """Drafts with a small model, growing each request's tree of guesses for as long as that pays."""
 
 import itertools
+import math
 import time
 from collections import OrderedDict
 from collections.abc import Sequence
@@ -63,11 +64,17 @@ class DraftModelProposer:
         # The longest unused first.
         self._sessions: OrderedDict[int, Session] = OrderedDict()
         self._behind: dict[int, Session] = {}
+        self._reads_at_once = 1
+
+    def keep_pace(self, step_tokens: int) -> None:
+        """For a verifier's process: makes each `read_ahead` read as much as a step of that verifier can."""
+        self._reads_at_once = math.ceil(step_tokens / _STEP_ROWS)
 
     def read_ahead(self, requests: Sequence[DraftRequest]) -> None:
         for request in requests:
             self._behind[request.id] = self._session(request)
-        self.catch_up()
+        for _ in range(self._reads_at_once):
+            self.catch_up()
 
     def propose(self, requests: Sequence[DraftRequest], effort: Effort) -> list[Draft]:
         return self.propose_batches([Batch(requests, effort)])[0]
@@ -96,9 +103,14 @@ class DraftModelProposer:
         # Every verifier waits for every step.
         tokens_per_second = sum(batch.effort.tokens_per_second for batch in batches)
         busy = set()
-        for request in (request for batch in batches for request in batch.requests):
-            busy.add(session := self._session(request))
-            session.tree.set_hint(request.hint)
+        for batch in batches:
+            for request in batch.requests:
+                unannounced = request.id not in self._sessions
+                busy.add(session := self._session(request))
+                session.tree.set_hint(request.hint)
+                # Read only while its verifier waits, a long text would get the drafter written off first.
+                if unannounced and batch.effort.worth_reading:
+                    self._behind[request.id] = session
 
         for steps in itertools.count():
             walks = [self._walk(batch) for batch in batches]
@@ -118,7 +130,7 @@ class DraftModelProposer:
         return drafts
 
     def catch_up(self) -> bool:
-        """Reads one chunk of a prompt that was announced. Returns False if there is nothing to read."""
+        """Reads one chunk of a text that it is behind on. Returns False if there is nothing to read."""
         while self._behind:
             request_id, session = next(iter(self._behind.items()))
             if (

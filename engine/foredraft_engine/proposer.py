@@ -100,6 +100,7 @@ class Effort:
         first_guess_chances: The observed acceptance of first guesses, at evenly spaced confidences.
         later_guess_chances: The same for second and later guesses.
         hit_rate: How often one of the guesses after a token is right.
+        worth_reading: Whether a new request's text is worth reading to its end, between questions too.
     """
 
     seconds: float
@@ -108,6 +109,7 @@ class Effort:
     first_guess_chances: Sequence[float] = (0.0, 1.0)
     later_guess_chances: Sequence[float] = (0.0, 1.0)
     hit_rate: float = 1.0
+    worth_reading: bool = False
 
     def to_proto(self) -> drafter_pb2.DraftEffort:
         return drafter_pb2.DraftEffort(**{name: getattr(self, name) for name in self.__dataclass_fields__})
@@ -121,6 +123,7 @@ class Effort:
             list(message.first_guess_chances),
             list(message.later_guess_chances),
             message.hit_rate,
+            message.worth_reading,
         )
 
 
@@ -143,7 +146,10 @@ class Proposer(Protocol):
         """Whether it can draft while the verifier computes, without slowing the verifier."""
 
     def read_ahead(self, requests: Sequence[DraftRequest]) -> None:
-        """Announces requests that this step asks no draft for: in prefill (depth 0), or sitting it out."""
+        """Announces requests that this step asks no draft for: in prefill (depth 0), or sitting it out.
+
+        Every step calls it, also with none, so that a proposer without a thread of its own can read on.
+        """
 
     def propose(self, requests: Sequence[DraftRequest], effort: Effort) -> list[Draft]:
         """Returns one draft for each request, empty where there is none."""

@@ -9,6 +9,7 @@ from foredraft_engine.backends.cpu.backend import CpuBackend
 from foredraft_engine.proposer import DraftRequest, Effort
 from foredraft_engine.runner import Runner
 from foredraft_engine.sampling import Transcript
+from foredraft_verifier.controller import FixedController
 from support.rig import Rig, SteadyCosts, draft_model, random_tokens
 from support.tiny_models import save_model
 
@@ -40,6 +41,25 @@ def test_a_model_drafting_for_itself_is_never_wrong_since_it_shares_rules_and_no
     results = [rig.submit(random_tokens(length), 120, **rules) for length in (3, 16, 41)]
     rig.finish()
     assert [(one.drafted, one.accepted) for one in results] == [(102, 102)] * 3
+
+
+class Impatient(FixedController):
+    """Leaves time for one of the drafter's steps."""
+
+    _WAIT_SECONDS = 0
+
+
+@pytest.mark.parametrize(("cached", "steps_without_a_draft"), [(False, 0), (True, 3)])
+def test_a_colocated_model_reads_a_long_prompt_at_its_verifiers_pace(endless, cached, steps_without_a_draft):
+    proposer, prompt = DraftModelProposer(Runner(endless, CpuBackend(), 128)), random_tokens(1000)
+    proposer.keep_pace(256)
+    rig = Rig(endless, controller=Impatient(1), model=proposer)
+    if cached:
+        rig.verifier.speculator.is_on = lambda: False
+        rig.generate(prompt, 1)
+        rig.verifier.speculator.is_on = lambda: True
+    accepted = [step.accepted for step in rig.generate(prompt, 30).steps[1:9]]
+    assert accepted == [0] * steps_without_a_draft + [1] * (8 - steps_without_a_draft)
 
 
 def test_it_stops_when_unsure(tmp_path):

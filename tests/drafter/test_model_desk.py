@@ -67,6 +67,23 @@ def test_the_first_draft_is_made_while_the_verifier_reads_the_prompt(target, ove
     assert bool(steps) != overlap
 
 
+@pytest.mark.parametrize("worth_reading", [False, True])
+def test_a_request_taken_over_is_read_between_questions_if_that_is_worth_it(target, worth_reading):
+    (_, desk), replies = open_desk(target), []
+    stream, effort = (
+        VerifierStream(False, replies.append),
+        Effort(1e-6, 0, [0.0], worth_reading=worth_reading),
+    )
+    for number, update in enumerate(({**started(1, 1), "new_token_ids": random_tokens(300)}, {}), start=1):
+        updates = [{"session_id": 1, "max_depth": 1} | update]
+        desk.receive(
+            stream, drafter_pb2.DraftRequest(batch_id=number, updates=updates, effort=effort.to_proto())
+        )
+        while desk.step():
+            pass
+    assert [bool(reply.trees[0].token_ids) for reply in replies] == [False, worth_reading]
+
+
 def test_only_live_prompts_are_worked_ahead_on_and_each_once(target):
     (_, desk), stream = open_desk(target), VerifierStream(True, lambda response: None)
     desk.receive(stream, question(started(1, 8)))

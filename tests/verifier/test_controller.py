@@ -8,7 +8,7 @@ import pytest
 from foredraft_drafter.lookup import LookupProposer
 from foredraft_engine.proposer import Draft
 from foredraft_verifier.calibration import Calibration
-from foredraft_verifier.controller import AdaptiveController
+from foredraft_verifier.controller import AdaptiveController, StepReport
 from support.rig import MEMORY_BOUND, Double, Rig, SteadyCosts, draft_model, perfect_drafter, random_tokens
 
 PROMPT = random_tokens(12)
@@ -44,6 +44,17 @@ def test_drafts_shrink_as_the_batch_grows(target, draft):
         return sum(one.drafted for one in results) / sum(len(one.steps) for one in results)
 
     assert drafted_a_step(1) > 2 * drafted_a_step(8) > 2 > 8 * drafted_a_step(50)
+
+
+def test_a_probe_of_a_poor_drafter_does_not_have_it_read_whole_prompts():
+    controller = adaptive({1: 0.1, 64: 0.73})
+    assert controller.effort(1, 1, 63).worth_reading
+    for _ in range(50):
+        controller.observe_model(False)
+    for _ in range(30):
+        controller.observe_step(StepReport(1, 1, 0.1, 1, 1, None, 0, half=False))
+    probe = controller.effort(1, 1, 63)
+    assert (probe.hit_rate, controller.wants_model(probe), probe.worth_reading) == (1, True, False)
 
 
 def test_a_confident_useless_drafter_is_written_off_and_can_recover(target, sequence):

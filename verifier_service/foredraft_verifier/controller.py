@@ -106,14 +106,17 @@ class AdaptiveController:
             self._costs.seconds, range(base_rows, base_rows + min(spare_rows, requests * self.max_nodes) + 1)
         )
         prices = (max(_MIN_ROW_PRICE, rate * (after - before)) for before, after in itertools.pairwise(times))
+        rising = list(itertools.takewhile(lambda price: price < 1, itertools.accumulate(prices, max)))
         return Effort(
             seconds=max(_MIN_WAIT_SECONDS, self._costs.seconds(requests)),
             tokens_per_second=rate,
-            row_prices=list(itertools.takewhile(lambda price: price < 1, itertools.accumulate(prices, max))),
+            row_prices=rising,
             first_guess_chances=self._calibrations[_MODEL_FIRST].knots,
             later_guess_chances=self._calibrations[_MODEL_LATER].knots,
             # A probe assumes the best, or a drafter once written off would never try again.
             hit_rate=self._hit_rate if self._steps_since_guess < _PROBE_STEPS else 1.0,
+            # Reading a prompt is wasted on a drafter that will seldom be worth a row.
+            worth_reading=self._account.is_open and any(2 * price < self._hit_rate for price in rising[:1]),
         )
 
     def wants_model(self, effort: Effort) -> bool:
@@ -122,9 +125,7 @@ class AdaptiveController:
         return self._account.is_open and any(price < effort.hit_rate for price in effort.row_prices[:1])
 
     def wants_prompts_read(self, requests: int, spare_rows: int) -> bool:
-        # Reading a prompt is wasted on a drafter that will seldom be worth a row.
-        prices = self.effort(requests, requests, spare_rows).row_prices
-        return self._account.is_open and any(2 * price < self._hit_rate for price in prices[:1])
+        return self.effort(requests, requests, spare_rows).worth_reading
 
     def wants_halves(self, requests: int) -> bool:
         extra = 2 * self._costs.seconds((requests + 1) // 2) - self._costs.seconds(requests)
@@ -173,7 +174,8 @@ class FixedController:
 
     def effort(self, base_rows: int, requests: int, spare_rows: int) -> Effort:
         prices = [0.0] * min(spare_rows, requests * self.max_nodes)
-        return Effort(self._WAIT_SECONDS, 0.0, prices, [self._FIRST_GUESS] * 2, [self._LATER_GUESS] * 2)
+        chances = [self._FIRST_GUESS] * 2, [self._LATER_GUESS] * 2
+        return Effort(self._WAIT_SECONDS, 0.0, prices, *chances, worth_reading=True)
 
     def wants_model(self, effort: Effort) -> bool:
         return bool(effort.row_prices)

@@ -194,6 +194,8 @@ class RemoteProposer:
             link.close()
 
     def read_ahead(self, requests: Sequence[DraftRequest]) -> None:
+        if not requests:
+            return
         for link, group in self._by_free_link(requests).items():
             link.announce(group)
 

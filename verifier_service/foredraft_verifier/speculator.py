@@ -167,7 +167,7 @@ class Speculator:
             for request, depth in depths.items()
             if _may_use_model(request)
         ]
-        if self._model and requests:
+        if self._model:
             self._model.read_ahead(requests)
 
     def _gather(self, effort: Effort) -> None:

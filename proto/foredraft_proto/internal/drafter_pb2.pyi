@@ -267,12 +267,15 @@ class DraftEffort(_message.Message):
     FIRST_GUESS_CHANCES_FIELD_NUMBER: _builtins.int
     LATER_GUESS_CHANCES_FIELD_NUMBER: _builtins.int
     HIT_RATE_FIELD_NUMBER: _builtins.int
+    WORTH_READING_FIELD_NUMBER: _builtins.int
     seconds: _builtins.float
     """The time that the verifier will wait."""
     tokens_per_second: _builtins.float
     """What the drafter's time costs, in tokens a second."""
     hit_rate: _builtins.float
     """How often one of the guesses after a token is right."""
+    worth_reading: _builtins.bool
+    """Whether a new session's text is worth reading to its end, between questions too."""
     @_builtins.property
     def row_prices(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]:
         """The chance of acceptance that the batch's first, second, ... draft token needs to be verified."""
@@ -294,10 +297,11 @@ class DraftEffort(_message.Message):
         first_guess_chances: _abc.Iterable[_builtins.float] | None = ...,
         later_guess_chances: _abc.Iterable[_builtins.float] | None = ...,
         hit_rate: _builtins.float = ...,
+        worth_reading: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["first_guess_chances", b"first_guess_chances", "hit_rate", b"hit_rate", "later_guess_chances", b"later_guess_chances", "row_prices", b"row_prices", "seconds", b"seconds", "tokens_per_second", b"tokens_per_second"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["first_guess_chances", b"first_guess_chances", "hit_rate", b"hit_rate", "later_guess_chances", b"later_guess_chances", "row_prices", b"row_prices", "seconds", b"seconds", "tokens_per_second", b"tokens_per_second", "worth_reading", b"worth_reading"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
