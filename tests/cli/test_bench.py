@@ -1,13 +1,18 @@
 import json
+import signal
 from pathlib import Path
 
 import pytest
 
 from foredraft.errors import SetupError
+from foredraft_cli.bench.command import bench
 from foredraft_cli.bench.prompts import BUILT_IN, Prompt, read_prompts
 from foredraft_cli.bench.runs import Run, read_runs, summarize
 from foredraft_cli.bench.targets import Sample
-from support.processes import run
+from foredraft_cli.flags import Speculation
+from support.local_cluster import Servers
+from support.processes import Process, run
+from support.scripts import Actor, save_family
 
 QUICK = ("--limit=2", "--max-tokens=30")
 LINE = '{"suite": "s", "prompt": "a\u2028é"}'
@@ -50,6 +55,39 @@ def test_failed_requests_are_counted_and_fail_the_command(cluster, tmp_path):
     done = run("bench", cluster.url, "--prompts", prompts, "--max-tokens=5")
     assert (done.returncode, " 1/2 " in done.stdout) == (1, True)
     assert "the prompt is empty" in done.stderr
+
+
+def test_reasoning_is_timed_and_compared_like_the_rest_of_an_answer(tmp_path):
+    folder, results = save_family(tmp_path / "model", "hermes"), tmp_path / "results.json"
+    with Servers() as servers:
+        actor = Actor(folder).slowed(0.02)
+        actor.line = "<think>abcdefghijklmnopqrstuvwxyz</think>!"
+        servers.router(folder, [servers.verifier(actor)])
+        targets = [servers.address, servers.url]
+        bench(targets, suite=["chat"], limit=1, speculation=[Speculation.off], json_file=results)
+    over_grpc, over_http = (one.entries[0].sample for one in read_runs(results))
+    assert over_grpc.text == over_http.text == "abcdefghijklmnopqrstuvwxyz!"
+    # The steps' pauses alone come to 0.5 s from the first letter, and to 0.02 s from the last.
+    assert min(over_grpc.decode_s, over_http.decode_s) > 0.2
+
+
+def test_an_interrupted_run_keeps_its_answers(cluster, tmp_path):
+    prompts, results = tmp_path / "prompts.jsonl", tmp_path / "results.json"
+    prompts.write_text('{"prompt": "one"}\n' * 500)
+    with Process(
+        "bench", cluster.address, "--prompts", prompts, "--max-tokens=2", "--json", results
+    ) as running:
+        running.expect("100 of 1000 requests done")
+        running.popen.send_signal(signal.SIGINT)
+        assert running.popen.wait(60) == 130
+        assert "FIRST TOKEN" in running.output
+    assert [50 <= len(one.entries) < 500 for one in read_runs(results)] == [True, True]
+
+
+@pytest.mark.parametrize("at_once", [5, 6])
+def test_more_at_once_than_there_are_prompts_draws_a_warning(cluster, capsys, at_once):
+    bench([cluster.address], limit=1, concurrency=at_once, max_tokens=2)
+    assert ("at most 5 requests run at once, not 6" in capsys.readouterr().err) == (at_once == 6)
 
 
 def test_figures_are_summed_over_a_suite_and_compared_on_shared_prompts():

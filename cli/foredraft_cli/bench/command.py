@@ -23,6 +23,7 @@ from foredraft_cli.bench.runs import Run, read_runs, summarize, to_json
 from foredraft_cli.bench.targets import connect
 
 _CHART_SUFFIXES = (".png", ".svg", ".pdf")
+_INTERRUPTED_STATUS = 130
 
 
 def _check_outputs(json_file: Path | None, chart: Path | None) -> None:
@@ -46,7 +47,9 @@ async def _measure(
     modes: Sequence[flags.Speculation],
     prompts: Sequence[Prompt],
     settings: dict[str, Any],
-) -> list[Run]:
+    runs: list[Run],
+) -> None:
+    """Adds to `runs` as it goes, so that an interruption loses no answer."""
     contenders = []
     async with AsyncExitStack() as stack:
         for given in targets:
@@ -65,7 +68,8 @@ async def _measure(
                     speculation=mode.value if mode else None,
                 )
                 name = f"{label or address} {mode or ''}".strip()
-                contenders.append(Contender(Run(name, settings | {"speculation": mode}), target, options))
+                runs.append(Run(name, settings | {"speculation": mode}))
+                contenders.append(Contender(runs[-1], target, options))
 
         console, total, answered = Console(stderr=True), len(contenders) * len(prompts), itertools.count(1)
         columns = (*Progress.get_default_columns(), MofNCompleteColumn())
@@ -80,7 +84,6 @@ async def _measure(
                 print(f"{done} of {total} requests done", file=sys.stderr)
 
         await drive(contenders, prompts, settings["concurrency"], settings["rate"], advance)
-    return [contender.run for contender in contenders]
 
 
 def bench(
@@ -120,6 +123,7 @@ def bench(
         raise SetupError("--rate must be a positive number, and cannot go with --concurrency")
     _check_outputs(json_file, chart)
     runs = [run for path in compare or () for run in read_runs(path)]
+    interrupted = False
     if targets or not compare:
         settings = {
             "model": model,
@@ -130,7 +134,19 @@ def bench(
             "rate": rate,
         }
         chosen = read_prompts(prompts or BUILT_IN, suite or (), limit)
-        runs += asyncio.run(_measure(targets or [flags.ADDRESS], speculation or (), chosen, settings))
+        if concurrency and concurrency > len(chosen):
+            print(
+                f"warning: each prompt is sent once, so at most {len(chosen)} requests run at once, not "
+                f"{concurrency}; give more with --prompts",
+                file=sys.stderr,
+            )
+        earlier = len(runs)
+        try:
+            asyncio.run(_measure(targets or [flags.ADDRESS], speculation or (), chosen, settings, runs))
+        except KeyboardInterrupt:
+            if not any(run.entries for run in runs[earlier:]):
+                raise
+            interrupted = True
     _name_apart(runs)
     summaries = summarize(runs)
     if not summaries:
@@ -140,5 +156,8 @@ def bench(
         json_file.write_text(to_json(runs), encoding="utf-8")
     if chart:
         report.save_chart(summaries, chart)
+    if interrupted:
+        print("interrupted: the figures cover only the requests that had ended", file=sys.stderr)
+        raise typer.Exit(_INTERRUPTED_STATUS)
     if errors := [entry.sample.error for run in runs for entry in run.entries if entry.sample.error]:
         raise SetupError(f"{len(errors)} requests failed; the first with: {errors[0]}")

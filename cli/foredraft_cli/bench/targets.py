@@ -20,7 +20,7 @@ _TIMEOUT_SECONDS = 3600
 
 @dataclass(frozen=True)
 class Sample:
-    """One answer. Times are seconds; `steps` is None where the server does not say."""
+    """One answer, reasoning included. Times are seconds; `steps` is None where the server does not say."""
 
     text: str = ""
     prompt_tokens: int = 0
@@ -43,13 +43,21 @@ class _GrpcTarget:
         answer = await self._client.generate(prompt.content, **options)
         usage, timing = answer.usage, answer.timing
         return Sample(
-            text=answer.text,
+            text=answer.reasoning + answer.text,
             prompt_tokens=usage.prompt_tokens,
             tokens=usage.completion_tokens,
             steps=answer.speculation.steps,
             first_token_s=timing.first_token_s,
             decode_s=timing.decode_s,
         )
+
+
+def _read_piece(choice: dict[str, Any]) -> str:
+    delta = choice.get("delta") or {}
+    # Servers differ on the name, and some send both.
+    reasoning: str = delta.get("reasoning_content") or delta.get("reasoning") or ""
+    text: str = choice.get("text") or delta.get("content") or ""
+    return reasoning + text
 
 
 class _OpenAiTarget:
@@ -70,7 +78,7 @@ class _OpenAiTarget:
         try:
             async for event in self._events("completions" if raw else "chat/completions", body):
                 for choice in event.get("choices") or ():
-                    piece = choice.get("text") or (choice.get("delta") or {}).get("content") or ""
+                    piece = _read_piece(choice)
                     # Some servers open with an empty delta, before any token exists.
                     if piece or choice.get("finish_reason"):
                         pieces.append(piece)
