@@ -60,8 +60,6 @@ class Controller(Protocol):
 
     def wants_model(self, effort: Effort) -> bool: ...
 
-    def wants_prompts_read(self, requests: int, spare_rows: int) -> bool: ...
-
     def wants_halves(self, requests: int) -> bool:
         """Whether to verify half of the batch while a drafter with cores of its own works on the rest."""
 
@@ -124,9 +122,6 @@ class AdaptiveController:
             return False
         return self._account.is_open and any(price < effort.hit_rate for price in effort.row_prices[:1])
 
-    def wants_prompts_read(self, requests: int, spare_rows: int) -> bool:
-        return self.effort(requests, requests, spare_rows).worth_reading
-
     def wants_halves(self, requests: int) -> bool:
         extra = 2 * self._costs.seconds((requests + 1) // 2) - self._costs.seconds(requests)
         return extra < self._whole_batch_wait and self._steps_since_whole_batch < _PROBE_STEPS
@@ -175,13 +170,10 @@ class FixedController:
     def effort(self, base_rows: int, requests: int, spare_rows: int) -> Effort:
         prices = [0.0] * min(spare_rows, requests * self.max_nodes)
         chances = [self._FIRST_GUESS] * 2, [self._LATER_GUESS] * 2
-        return Effort(self._WAIT_SECONDS, 0.0, prices, *chances, worth_reading=True)
+        return Effort(self._WAIT_SECONDS, 0.0, prices, *chances, worth_reading=self.max_nodes > 0)
 
     def wants_model(self, effort: Effort) -> bool:
         return bool(effort.row_prices)
-
-    def wants_prompts_read(self, requests: int, spare_rows: int) -> bool:
-        return self.max_nodes > 0
 
     def wants_halves(self, requests: int) -> bool:
         return False

@@ -160,7 +160,7 @@ class Speculator:
         depths = dict.fromkeys(self._resting, self._controller.max_depth)
         prefilling = [request for request in rows if request.pending > 1]
         batch = min(len(scheduler), scheduler.step_tokens)
-        if prefilling and self._controller.wants_prompts_read(batch, scheduler.step_tokens - batch):
+        if prefilling and self._controller.effort(batch, batch, scheduler.step_tokens - batch).worth_reading:
             depths |= dict.fromkeys(prefilling, 0)
         requests = [
             request.to_draft_request(depth, Draft())
