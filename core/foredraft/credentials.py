@@ -9,7 +9,8 @@ from typing import Any
 
 import grpc
 
-from foredraft.errors import ForedraftError, SetupError, UnauthenticatedError, to_status
+from foredraft.errors import ForedraftError, SetupError, UnauthenticatedError
+from foredraft.status import to_status
 
 POD_TOKEN_VARIABLE = "FOREDRAFT_POD_TOKEN"
 MIN_KEY_CHARACTERS = 16

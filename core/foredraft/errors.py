@@ -1,15 +1,10 @@
-"""Errors, and their form on the wire."""
+"""Errors. `status` has their form on the wire."""
 
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import grpc
-from google.protobuf import any_pb2
-from google.rpc import error_details_pb2, status_pb2
 
-_DOMAIN = "foredraft"
-_DETAILS_KEY = "grpc-status-details-bin"
-# Statuses travel in HTTP/2 trailers, which peers cap at a few kilobytes.
-_MAX_MESSAGE_BYTES = 900
+_MAX_ERROR_CHARACTERS = 400
 
 
 class ForedraftError(Exception):
@@ -98,9 +93,6 @@ class SetupError(ForedraftError):
     _default_reason = "BAD_SETUP"
 
 
-_BY_CODE = {kind.code: kind for kind in ForedraftError.__subclasses__()}
-
-
 def aborted(message: str, reason: str) -> ForedraftError:
     """An error for a request that the cluster ended on purpose, and that no client should resume."""
     error = ForedraftError(message, reason=reason)
@@ -108,38 +100,12 @@ def aborted(message: str, reason: str) -> ForedraftError:
     return error
 
 
-def to_status(error: ForedraftError) -> tuple[grpc.StatusCode, str, tuple[tuple[str, bytes], ...]]:
-    """Returns the code, message and trailing metadata to abort a call with."""
-    message = str(error).encode(errors="replace")[:_MAX_MESSAGE_BYTES].decode(errors="ignore")
-    info = error_details_pb2.ErrorInfo(reason=error.reason, domain=_DOMAIN)
-    if error.field:
-        info.metadata["field"] = error.field
-    details = [any_pb2.Any()]
-    details[0].Pack(info)
-    if error.retry_after is not None:
-        retry = error_details_pb2.RetryInfo()
-        retry.retry_delay.FromMilliseconds(round(error.retry_after * 1000))
-        details.append(any_pb2.Any())
-        details[1].Pack(retry)
-    status = status_pb2.Status(code=error.code.value[0], message=message, details=details)
-    return error.code, message, ((_DETAILS_KEY, status.SerializeToString()),)
-
-
-def from_rpc_error(failure: grpc.RpcError) -> ForedraftError:
-    """Rebuilds the error behind a failed call, blocking or asyncio."""
-    code = failure.code()
-    error = _BY_CODE.get(code, ForedraftError)(failure.details() or code.name)
-    error.code = code
-    trailers: Any = failure.trailing_metadata()
-    for key, value in trailers or ():
-        if key != _DETAILS_KEY:
-            continue
-        for detail in status_pb2.Status.FromString(value).details:
-            info, retry = error_details_pb2.ErrorInfo(), error_details_pb2.RetryInfo()
-            if detail.Unpack(info):
-                error.reason, error.field = info.reason, info.metadata.get("field")
-            elif detail.Unpack(retry):
-                error.retry_after = retry.retry_delay.ToMilliseconds() / 1000
-    if isinstance(error, FingerprintMismatchError) and error.reason != "FINGERPRINT_MISMATCH":
-        return aborted(str(error), error.reason)
-    return error
+def grammar_error(message: str, field: str | None) -> InvalidRequestError:
+    # The lines after the cause point into our grammar, which the caller never wrote.
+    cause = message.partition("\n   1 |")[0].partition("): ")[2] or message
+    cause = " ".join(line.strip() for line in cause.splitlines() if " | " not in line and line.strip() != "^")
+    return InvalidRequestError(
+        f"{field or 'the output format'} cannot be enforced: {cause[:_MAX_ERROR_CHARACTERS]}",
+        reason="BAD_GRAMMAR",
+        field=field,
+    )

@@ -10,28 +10,16 @@ from typing import TypeVar
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
-from foredraft.errors import InvalidRequestError
+from foredraft.errors import InvalidRequestError, grammar_error
 from foredraft.model_files import read_tokenizer
 
 # Verbose errors would quote the answer so far.
 _LIMITS = LLParserLimits(verbose_errors=False)
-_MAX_ERROR_CHARACTERS = 400
 _THREADS = 2
 _GRAMMARS_KEPT = 16
 # llguidance recurses along a schema's references, and a stack that overflows ends the process.
 _STACK_BYTES = 256 << 20
 _Result = TypeVar("_Result")
-
-
-def grammar_error(message: str, field: str | None) -> InvalidRequestError:
-    # The lines after the cause point into our grammar, which the caller never wrote.
-    cause = message.partition("\n   1 |")[0].partition("): ")[2] or message
-    cause = " ".join(line.strip() for line in cause.splitlines() if " | " not in line and line.strip() != "^")
-    return InvalidRequestError(
-        f"{field or 'the output format'} cannot be enforced: {cause[:_MAX_ERROR_CHARACTERS]}",
-        reason="BAD_GRAMMAR",
-        field=field,
-    )
 
 
 class Grammars:

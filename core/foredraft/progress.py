@@ -9,7 +9,7 @@ import grpc
 
 from foredraft.chunks import join_chunks
 from foredraft.credentials import Metadata
-from foredraft.errors import DeadlineExceededError, ForedraftError, UnavailableError, from_rpc_error
+from foredraft.errors import DeadlineExceededError, ForedraftError, UnavailableError
 from foredraft.results import (
     Chunk,
     Completion,
@@ -22,6 +22,7 @@ from foredraft.results import (
 )
 from foredraft.routers import Routers
 from foredraft.rpc import BROKEN_CONNECTION
+from foredraft.status import from_rpc_error
 from foredraft_proto.v1 import generation_pb2
 
 _WORTH_RETRYING = (*BROKEN_CONNECTION, grpc.StatusCode.RESOURCE_EXHAUSTED)

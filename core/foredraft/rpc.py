@@ -14,7 +14,8 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from foredraft.credentials import Check, Gatekeeper
-from foredraft.errors import ForedraftError, SetupError, to_status
+from foredraft.errors import ForedraftError, SetupError
+from foredraft.status import to_status
 from foredraft_proto.internal import member_pb2
 from foredraft_proto.v1 import generation_pb2
 

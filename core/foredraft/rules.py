@@ -2,10 +2,8 @@
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
-from typing import Self
 
 from foredraft.errors import InvalidRequestError
-from foredraft_proto.internal import member_pb2
 
 MAX_LOGPROBS = 20
 
@@ -93,18 +91,3 @@ class SamplingRules:
     def check_vocabulary(self, vocab_size: int) -> None:
         check_token_ids("logit_bias", self.logit_bias.keys(), vocab_size)
         check_token_ids("stop_token_ids", self.end_token_ids, vocab_size)
-
-    def to_proto(self) -> member_pb2.SamplingRules:
-        return member_pb2.SamplingRules(
-            **{name: getattr(self, name) for name in _RANGES},
-            logit_bias=self.logit_bias,
-            end_token_ids=sorted(self.end_token_ids),
-        )
-
-    @classmethod
-    def from_proto(cls, message: member_pb2.SamplingRules) -> Self:
-        return cls(
-            **{name: getattr(message, name) for name in _RANGES},
-            logit_bias=dict(message.logit_bias),
-            end_token_ids=frozenset(message.end_token_ids),
-        )

@@ -10,6 +10,7 @@ from foredraft.errors import ForedraftError
 from foredraft.telemetry import SECONDS_BUCKETS, gauge
 from foredraft_drafter.draft_model import Batch
 from foredraft_drafter.streams import VerifierStream, read_effort
+from foredraft_engine.draft_wire import pack_draft
 from foredraft_engine.load_metrics import LoadMetrics
 from foredraft_engine.proposer import Draft, DraftRequest
 from foredraft_proto.internal import drafter_pb2, member_pb2
@@ -119,7 +120,7 @@ class Desk(ABC):
         self._count_work(seconds, sum(map(len, answers)))
         self._proposed.inc(sum(len(draft) for drafts in answers for draft in drafts))
         for (stream, (batch_id, _)), drafts in zip(waiting.items(), answers, strict=True):
-            trees = [draft.to_proto() for draft in drafts]
+            trees = [pack_draft(draft) for draft in drafts]
             self._reply(stream, drafter_pb2.DraftResponse(batch_id=batch_id, trees=trees))
         for stream, (_, batch) in waiting.items():
             if stream.overlap:

@@ -5,10 +5,11 @@ import math
 from collections.abc import Callable
 
 from foredraft.errors import ForedraftError, InvalidRequestError
-from foredraft.rules import SamplingRules
+from foredraft.rules_wire import unpack_rules
 from foredraft.tracing import Span
 from foredraft_drafter.draft_model import Batch
-from foredraft_engine.proposer import MAX_DRAFT_NODES, Draft, DraftRequest, Effort
+from foredraft_engine.draft_wire import unpack_draft, unpack_effort
+from foredraft_engine.proposer import MAX_DRAFT_NODES, DraftRequest, Effort
 from foredraft_engine.sampling import Transcript
 from foredraft_proto.internal import drafter_pb2
 
@@ -37,12 +38,10 @@ class VerifierStream:
             start = update.start
             if not update.HasField("start") or not 0 < start.prompt_length <= len(update.new_token_ids):
                 raise InvalidRequestError(f"session {update.session_id} has not been started with a prompt")
-            transcript = Transcript(
-                [], start.prompt_length, SamplingRules.from_proto(start.rules), start.cache_scope
-            )
+            transcript = Transcript([], start.prompt_length, unpack_rules(start.rules), start.cache_scope)
             self.sessions[update.session_id] = next(_request_ids), transcript
             self.spans[update.session_id] = Span("draft", start.traceparent)
-        hint = Draft.from_proto(update.hint)
+        hint = unpack_draft(update.hint)
         if not hint.is_well_formed() or min(update.new_token_ids, default=0) < 0:
             raise InvalidRequestError(
                 f"session {update.session_id} has a malformed hint or a negative token id"
@@ -59,7 +58,7 @@ class VerifierStream:
 
 
 def read_effort(message: drafter_pb2.DraftEffort) -> Effort:
-    effort = Effort.from_proto(message)
+    effort = unpack_effort(message)
     curves = (effort.first_guess_chances, effort.later_guess_chances)
     amounts = (effort.seconds, effort.tokens_per_second, *effort.row_prices)
     if not (

@@ -89,7 +89,6 @@ class MemberService(member_pb2_grpc.MemberServiceServicer):
         description = self.describe()
         if request.instance_id:
             same_process = request.instance_id == description.instance_id
-            description.prefixes.CopyFrom(
-                self._pool.journal.news(request.prefix_cursor if same_process else 0)
-            )
+            news = self._pool.journal.news(request.prefix_cursor if same_process else 0)
+            description.prefixes.CopyFrom(member_pb2.PrefixNews(**news._asdict()))
         return description

@@ -7,7 +7,6 @@ from typing import Protocol, Self
 import torch
 
 from foredraft_engine.sampling import Transcript
-from foredraft_proto.internal import drafter_pb2
 
 MAX_DRAFT_NODES = 256
 
@@ -43,15 +42,6 @@ class Draft:
             and all(-1 <= parent < node for node, parent in enumerate(self.parents))
             and all(0 <= confidence <= 1 for confidence in self.confidences)
         )
-
-    def to_proto(self) -> drafter_pb2.DraftTree:
-        return drafter_pb2.DraftTree(
-            token_ids=self.tokens, parents=self.parents, confidences=self.confidences
-        )
-
-    @classmethod
-    def from_proto(cls, message: drafter_pb2.DraftTree) -> Self:
-        return cls(list(message.token_ids), list(message.parents), list(message.confidences))
 
 
 class Features(Protocol):
@@ -110,21 +100,6 @@ class Effort:
     later_guess_chances: Sequence[float] = (0.0, 1.0)
     hit_rate: float = 1.0
     worth_reading: bool = False
-
-    def to_proto(self) -> drafter_pb2.DraftEffort:
-        return drafter_pb2.DraftEffort(**{name: getattr(self, name) for name in self.__dataclass_fields__})
-
-    @classmethod
-    def from_proto(cls, message: drafter_pb2.DraftEffort) -> Self:
-        return cls(
-            message.seconds,
-            message.tokens_per_second,
-            list(message.row_prices),
-            list(message.first_guess_chances),
-            list(message.later_guess_chances),
-            message.hit_rate,
-            message.worth_reading,
-        )
 
 
 def interpolate(knots: Sequence[float], confidence: float) -> float:

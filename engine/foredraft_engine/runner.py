@@ -4,7 +4,7 @@ import hashlib
 import json
 from collections.abc import Sequence
 from dataclasses import asdict
-from importlib.metadata import version
+from importlib.metadata import distributions
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -107,7 +107,7 @@ class Runner:
             "backend": backend.identity,
             "shard": [shard.rank, shard.size],
             "noise": NOISE_VERSION,
-            "grammars": version("llguidance"),
+            "grammars": next((one.version for one in distributions(name="llguidance")), None),
         }
         self._store = None
         if features:

@@ -3,9 +3,18 @@
 import itertools
 import threading
 from collections import deque
+from typing import NamedTuple
 
 from foredraft_kv.keys import short_key
-from foredraft_proto.internal import member_pb2
+
+
+class News(NamedTuple):
+    """The fields of a `PrefixNews`."""
+
+    since: int
+    until: int
+    added: set[int]
+    removed: set[int]
 
 
 class Journal:
@@ -24,13 +33,11 @@ class Journal:
             self._changes.append(short)
             self._count += 1
 
-    def news(self, since: int) -> member_pb2.PrefixNews:
+    def news(self, since: int) -> News:
         """A reader that is new, or too far behind, gets the whole set."""
         with self._lock:
             behind = self._count - since
             if not since or not 0 <= behind <= len(self._changes):
-                return member_pb2.PrefixNews(until=self._count, added=self._cached)
+                return News(0, self._count, self._cached.copy(), set())
             changed = set(itertools.islice(reversed(self._changes), behind))
-            return member_pb2.PrefixNews(
-                since=since, until=self._count, added=changed & self._cached, removed=changed - self._cached
-            )
+            return News(since, self._count, changed & self._cached, changed - self._cached)

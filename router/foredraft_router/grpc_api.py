@@ -5,7 +5,8 @@ from contextlib import asynccontextmanager
 from typing import Any
 
 from foredraft import rpc
-from foredraft.errors import ForedraftError, InvalidRequestError, to_status
+from foredraft.errors import ForedraftError, InvalidRequestError
+from foredraft.status import to_status
 from foredraft_proto.v1 import generation_pb2, generation_pb2_grpc
 from foredraft_router.caller import Caller
 from foredraft_router.router import Router

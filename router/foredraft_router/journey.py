@@ -15,6 +15,7 @@ from foredraft.errors import (
     UnavailableError,
     aborted,
 )
+from foredraft.rules_wire import pack_rules
 from foredraft.telemetry import about
 from foredraft_proto.internal import verifier_pb2
 from foredraft_proto.v1 import generation_pb2
@@ -145,7 +146,7 @@ class Journey:
             fingerprint=self._start.fingerprint,
             prompt_token_ids=job.prompt,
             output_token_ids=self._answer.token_ids,
-            rules=job.rules_of(self._index).to_proto(),
+            rules=pack_rules(job.rules_of(self._index)),
             max_tokens=self._answer.max_tokens,
             logprobs=job.logprobs,
             speculation=job.speculation,

@@ -9,7 +9,8 @@ import grpc
 
 from foredraft import rpc
 from foredraft.credentials import pod_metadata
-from foredraft.errors import UnavailableError, from_rpc_error
+from foredraft.errors import UnavailableError
+from foredraft.status import from_rpc_error
 from foredraft_proto.internal import verifier_pb2
 from foredraft_router.peer import Peer
 

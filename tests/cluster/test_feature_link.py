@@ -6,9 +6,10 @@ import time
 import grpc
 import pytest
 
-from foredraft.errors import from_rpc_error
 from foredraft.model_files import tokenizer_hash
 from foredraft.rpc import VERSIONS
+from foredraft.rules_wire import pack_rules
+from foredraft.status import from_rpc_error
 from foredraft_engine.feature_wire import FEATURE_MISMATCH
 from foredraft_proto.internal import drafter_pb2, drafter_pb2_grpc
 from foredraft_verifier import feature_feed
@@ -93,7 +94,7 @@ def test_a_run_of_the_wrong_size_ends_its_own_stream_only(servers, pair, run, ba
     drafter, rig = pair.serve_drafter(servers), pair.rig()
     start = {
         "prompt_length": 600,
-        "rules": rig.submit([5], 9, drafter=drafter.address).request.transcript.rules.to_proto(),
+        "rules": pack_rules(rig.submit([5], 9, drafter=drafter.address).request.transcript.rules),
     }
     update = {"session_id": 1, "new_token_ids": [5] * 600, "start": start, "features": run}
     message = drafter_pb2.DraftRequest(batch_id=batch_id, updates=[update])

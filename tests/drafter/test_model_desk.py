@@ -4,13 +4,15 @@ import pytest
 from prometheus_client import CollectorRegistry
 
 from foredraft.rules import SamplingRules
+from foredraft.rules_wire import pack_rules
 from foredraft_drafter import model_desk
 from foredraft_drafter.streams import VerifierStream
+from foredraft_engine.draft_wire import pack_effort
 from foredraft_engine.proposer import Effort
 from foredraft_proto.internal import drafter_pb2
 from support.rig import Rig, SteadyCosts, draft_model, random_tokens
 
-EFFORT = Effort(10, 20, [0.6], first_guess_chances=[0.5] * 2, later_guess_chances=[0.1] * 2).to_proto()
+EFFORT = pack_effort(Effort(10, 20, [0.6], first_guess_chances=[0.5] * 2, later_guess_chances=[0.1] * 2))
 
 
 def open_desk(folder):
@@ -20,7 +22,7 @@ def open_desk(folder):
 
 
 def started(session_id, max_depth):
-    start = {"prompt_length": 9, "rules": SamplingRules(temperature=0).to_proto()}
+    start = {"prompt_length": 9, "rules": pack_rules(SamplingRules(temperature=0))}
     tokens = random_tokens(9, session_id)
     return {"session_id": session_id, "start": start, "new_token_ids": tokens, "max_depth": max_depth}
 
@@ -77,7 +79,7 @@ def test_a_request_taken_over_is_read_between_questions_if_that_is_worth_it(targ
     for number, update in enumerate(({**started(1, 1), "new_token_ids": random_tokens(300)}, {}), start=1):
         updates = [{"session_id": 1, "max_depth": 1} | update]
         desk.receive(
-            stream, drafter_pb2.DraftRequest(batch_id=number, updates=updates, effort=effort.to_proto())
+            stream, drafter_pb2.DraftRequest(batch_id=number, updates=updates, effort=pack_effort(effort))
         )
         while desk.step():
             pass

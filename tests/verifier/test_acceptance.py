@@ -5,7 +5,6 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from foredraft_engine.proposer import Draft
-from foredraft_proto.v1.generation_pb2 import FINISH_REASON_LENGTH, FINISH_REASON_STOP
 from support.rig import Double, Rig, draft_model, perfect_drafter, random_tokens
 from support.tiny_models import save_model
 
@@ -24,7 +23,7 @@ def test_an_end_token_cuts_the_block_wherever_it_falls(target, answer, place):
     rig = Rig(target, k=4, model=perfect_drafter(PROMPT + answer))
     result = rig.generate(PROMPT, 40, end_token_ids=frozenset([answer[place]]))
     assert result.tokens == answer[: place + 1]
-    assert [step.finish_reason for step in result.steps] == [0, FINISH_REASON_STOP]
+    assert [step.finish_reason for step in result.steps] == [None, "stop"]
     assert result.accepted == min(place, 4)
 
 
@@ -37,7 +36,7 @@ def test_a_rejected_end_token_ends_nothing(target, answer):
 
 @pytest.mark.parametrize(
     ("max_tokens", "end_at", "length", "reason"),
-    [(4, 2, 2, FINISH_REASON_STOP), (4, 5, 4, FINISH_REASON_LENGTH), (1, 2, 1, FINISH_REASON_LENGTH)],
+    [(4, 2, 2, "stop"), (4, 5, 4, "length"), (1, 2, 1, "length")],
 )
 def test_the_earliest_ending_wins(target, answer, max_tokens, end_at, length, reason):
     rig = Rig(target, k=6, model=perfect_drafter(PROMPT + answer))
@@ -87,7 +86,7 @@ def test_drafts_shrink_to_the_room_that_the_context_leaves(target, prompt_length
     plain = Rig(target, k=0).generate(prompt, room)
     rig = Rig(target, k=5, blocks=4, model=perfect_drafter(prompt + plain.tokens + [9] * 9))
     result = rig.generate(prompt, room)
-    assert (result.tokens, result.steps[-1].finish_reason) == (plain.tokens, FINISH_REASON_LENGTH)
+    assert (result.tokens, result.steps[-1].finish_reason) == (plain.tokens, "length")
     assert result.accepted == result.drafted == max(0, room - 2)
 
 

@@ -1,10 +1,14 @@
 """A request's place in its grammar, and the tokens allowed after any draft of what follows."""
 
-from llguidance import LLMatcher
+from __future__ import annotations
 
-from foredraft.errors import InvalidRequestError
-from foredraft.grammars import grammar_error
+from typing import TYPE_CHECKING
+
+from foredraft.errors import InvalidRequestError, grammar_error
 from foredraft_engine.sampling import Transcript
+
+if TYPE_CHECKING:
+    from llguidance import LLMatcher
 
 # Uncommitted tokens after the transcript.
 Path = tuple[int, ...]

@@ -5,13 +5,24 @@ from collections.abc import Callable
 from foredraft import rpc
 from foredraft.errors import FingerprintMismatchError, ForedraftError, InvalidRequestError
 from foredraft.grammars import Grammars
-from foredraft.rules import MAX_LOGPROBS, SamplingRules, check_fits, check_range, check_token_ids
+from foredraft.rules import MAX_LOGPROBS, check_fits, check_range, check_token_ids
+from foredraft.rules_wire import unpack_rules
 from foredraft_engine.runner import Model
 from foredraft_engine.sampling import Choice, Transcript
 from foredraft_proto.internal import verifier_pb2
 from foredraft_proto.v1 import generation_pb2
 from foredraft_verifier.constraint import Constraint
-from foredraft_verifier.request import Request, StepOutput
+from foredraft_verifier.request import Request, Speculation, StepOutput
+
+_SPECULATIONS: dict[int, Speculation] = {
+    generation_pb2.SPECULATION_OFF: "off",
+    generation_pb2.SPECULATION_LOOKUP: "lookup",
+}
+_FINISH_REASONS = {
+    None: generation_pb2.FINISH_REASON_UNSPECIFIED,
+    "stop": generation_pb2.FINISH_REASON_STOP,
+    "length": generation_pb2.FINISH_REASON_LENGTH,
+}
 
 
 def read_request(
@@ -21,7 +32,7 @@ def read_request(
     rpc.check_versions(message.versions)
     if message.fingerprint not in ("", runner.fingerprint):
         raise FingerprintMismatchError(f"this verifier's fingerprint is {runner.fingerprint}")
-    rules = SamplingRules.from_proto(message.rules)
+    rules = unpack_rules(message.rules)
     rules.check_vocabulary(runner.config.vocab_size)
     prompt_length = len(message.prompt_token_ids)
     check_fits(prompt_length, message.max_tokens, runner.context_length)
@@ -36,7 +47,7 @@ def read_request(
         message.max_tokens,
         emit,
         logprobs=message.logprobs if message.HasField("logprobs") else None,
-        speculation=message.speculation,
+        speculation=_SPECULATIONS.get(message.speculation, "auto"),
         drafter=message.drafter_address,
         drafter_kv_source=message.drafter_kv_source,
         call_id=message.request_id,
@@ -73,5 +84,5 @@ def to_response(output: StepOutput, with_logprobs: bool) -> verifier_pb2.DecodeR
         drafted=output.drafted,
         accepted=output.accepted,
         cached_tokens=output.cached_tokens,
-        finish_reason=output.finish_reason,
+        finish_reason=_FINISH_REASONS[output.finish_reason],
     )

@@ -12,7 +12,9 @@ import grpc
 
 from foredraft import rpc
 from foredraft.credentials import pod_metadata
-from foredraft.errors import from_rpc_error
+from foredraft.rules_wire import pack_rules
+from foredraft.status import from_rpc_error
+from foredraft_engine.draft_wire import pack_draft, pack_effort, unpack_draft
 from foredraft_engine.feature_wire import FEATURE_MISMATCH
 from foredraft_engine.member import usable_cores
 from foredraft_engine.proposer import Draft, DraftRequest, Effort
@@ -104,7 +106,7 @@ class _Link:
             session_id=request.id,
             new_token_ids=transcript.tokens[sent:],
             max_depth=request.max_depth,
-            hint=request.hint.to_proto(),
+            hint=pack_draft(request.hint),
             features=run,
         )
         if not sent:
@@ -112,7 +114,7 @@ class _Link:
             update.start.traceparent = request.traceparent
             update.start.kv_source = request.kv_source
             update.start.prompt_length = transcript.prompt_length
-            update.start.rules.CopyFrom(transcript.rules.to_proto())
+            update.start.rules.CopyFrom(pack_rules(transcript.rules))
         return update
 
     def announce(self, requests: Sequence[DraftRequest]) -> None:
@@ -152,7 +154,7 @@ class _Link:
         self._unanswered = next(self._batch_ids)
         updates = [self._update(one, self._feed.with_asking(one) if self._feed else None) for one in requests]
         self._outbox.put(
-            drafter_pb2.DraftRequest(batch_id=self._unanswered, updates=updates, effort=effort.to_proto())
+            drafter_pb2.DraftRequest(batch_id=self._unanswered, updates=updates, effort=pack_effort(effort))
         )
 
     def collect(self, seconds: float) -> Sequence[drafter_pb2.DraftTree]:
@@ -211,9 +213,7 @@ class RemoteProposer:
             trees = link.collect(deadline - time.monotonic())
             if not trees:
                 self._on_late()
-            drafts |= {
-                request.id: Draft.from_proto(tree) for request, tree in zip(group, trees, strict=False)
-            }
+            drafts |= {request.id: unpack_draft(tree) for request, tree in zip(group, trees, strict=False)}
         return [drafts.get(request.id, Draft()) for request in requests]
 
     def release(self, request_id: int) -> None:

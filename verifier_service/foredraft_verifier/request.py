@@ -12,11 +12,12 @@ from foredraft.errors import ForedraftError
 from foredraft_engine.proposer import Draft, DraftRequest
 from foredraft_engine.sampling import Choice, Transcript
 from foredraft_kv.table import BlockTable
-from foredraft_proto.v1 import generation_pb2
 from foredraft_verifier.constraint import Constraint
 
 Interruption = Literal["failover", "handover", "preemption"]
 ReadFeatures = Callable[[Sequence[int], int, int], torch.Tensor]
+Speculation = Literal["auto", "off", "lookup"]
+FinishReason = Literal["stop", "length"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,7 +28,7 @@ class StepOutput:
     drafted: int
     accepted: int
     cached_tokens: int
-    finish_reason: generation_pb2.FinishReason.ValueType
+    finish_reason: FinishReason | None
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,7 +50,7 @@ class Request:
     max_tokens: int
     emit: Callable[[StepOutput | ForedraftError], object]
     logprobs: int | None = None
-    speculation: generation_pb2.Speculation.ValueType = generation_pb2.SPECULATION_AUTO
+    speculation: Speculation = "auto"
     drafter: str = ""
     constraint: Constraint | None = None
     # Whether it gives way to other requests.
@@ -102,8 +103,8 @@ class Request:
             _StoredFeatures(self.computed, self.table.blocks, read) if read else None,
         )
 
-    def finish_reason(self) -> generation_pb2.FinishReason.ValueType:
+    def finish_reason(self) -> FinishReason | None:
         """Whether the latest token ends the request, and why."""
         if self.transcript.tokens[-1] in self.transcript.rules.end_token_ids:
-            return generation_pb2.FINISH_REASON_STOP
-        return generation_pb2.FINISH_REASON_UNSPECIFIED if self.room else generation_pb2.FINISH_REASON_LENGTH
+            return "stop"
+        return None if self.room else "length"

@@ -4,14 +4,17 @@ import sys
 import time
 from collections import Counter, deque
 from collections.abc import Callable, Container, Sequence
+from typing import TYPE_CHECKING
 
 from foredraft_engine.kv_budget import INTERVAL, KvBudget
 from foredraft_kv import blocks_for
 from foredraft_kv.keys import root_key
 from foredraft_kv.pool import BlockPool
 from foredraft_kv.table import BlockTable
-from foredraft_verifier.metrics import VerifierMetrics
 from foredraft_verifier.request import Request
+
+if TYPE_CHECKING:
+    from foredraft_verifier.metrics import VerifierMetrics
 
 
 class Scheduler:
@@ -27,7 +30,7 @@ class Scheduler:
         fingerprint: str,
         step_tokens: int,
         max_running: int,
-        metrics: VerifierMetrics,
+        metrics: "VerifierMetrics",
         copy_block: Callable[[int, int], None],
         budget: KvBudget | None,
         compact: Callable[[Sequence[int], int], None],

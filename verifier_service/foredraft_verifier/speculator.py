@@ -5,21 +5,23 @@ import time
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 from foredraft_engine.proposer import Draft, Effort, Proposer, count_worth_verifying
-from foredraft_proto.v1.generation_pb2 import SPECULATION_LOOKUP, SPECULATION_OFF
 from foredraft_verifier.candidates import Candidate, CandidateTree, Source, to_draft
 from foredraft_verifier.controller import Controller, StepReport
-from foredraft_verifier.metrics import VerifierMetrics
 from foredraft_verifier.request import Request, StepOutput
 from foredraft_verifier.scheduler import Scheduler
+
+if TYPE_CHECKING:
+    from foredraft_verifier.metrics import VerifierMetrics
 
 _log = logging.getLogger(__name__)
 _FREE_SOURCES = Source.LOOKUP | Source.GRAMMAR
 
 
 def _may_use_model(request: Request) -> bool:
-    return request.speculation not in (SPECULATION_OFF, SPECULATION_LOOKUP)
+    return request.speculation == "auto"
 
 
 @dataclass
@@ -39,7 +41,7 @@ class Speculator:
         vocab_size: int,
         lookup: Proposer | None,
         model: Proposer | None,
-        metrics: VerifierMetrics,
+        metrics: "VerifierMetrics",
         max_outputs: int | None = None,
     ) -> None:
         """Drafts never bring a step above `max_outputs` rows of logits."""
@@ -96,7 +98,7 @@ class Speculator:
                 request.transcript.rules.end_token_ids,
             )
             for request in step.decoding
-            if request.speculation != SPECULATION_OFF and request.room > 1
+            if request.speculation != "off" and request.room > 1
         }
         drafts = {}
         if step.trees:

@@ -4,6 +4,7 @@ import itertools
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from foredraft.errors import ForedraftError
 from foredraft_engine.backends.interface import Collect
@@ -16,10 +17,12 @@ from foredraft_kv.costs import PrefillPace
 from foredraft_kv.pool import BlockPool
 from foredraft_verifier.acceptance import Trial
 from foredraft_verifier.halves import Halves
-from foredraft_verifier.metrics import VerifierMetrics
 from foredraft_verifier.request import Request
 from foredraft_verifier.scheduler import Scheduler
 from foredraft_verifier.speculator import Speculator
+
+if TYPE_CHECKING:
+    from foredraft_verifier.metrics import VerifierMetrics
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,7 +56,7 @@ class Verifier:
         speculator: Speculator,
         step_tokens: int,
         max_running: int,
-        metrics: VerifierMetrics,
+        metrics: "VerifierMetrics",
         halves: Halves | None = None,
     ) -> None:
         self.runner = runner

@@ -9,7 +9,8 @@ import torch
 
 from foredraft import rpc
 from foredraft.credentials import pod_metadata
-from foredraft.errors import ForedraftError, UnavailableError, from_rpc_error
+from foredraft.errors import ForedraftError, UnavailableError
+from foredraft.status import from_rpc_error
 from foredraft_kv.transfer.link import DEADLINE_SECONDS, GLOO, NCCL, RECEIVER, Link, gpu_name
 from foredraft_proto.internal import transfer_pb2, transfer_pb2_grpc
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
-from foredraft.rules import SamplingRules
+from foredraft.rules_wire import pack_rules, unpack_rules
 from foredraft_engine.sampling import Choice, Draw, Transcript
 from foredraft_engine.step import Segment
 from foredraft_proto.internal.ranks_pb2 import RankChoices, RankStep
@@ -37,7 +37,7 @@ def pack_draws(draws: Sequence[Draw]) -> RankStep:
         if id(transcript) not in places:
             places[id(transcript)] = len(places)
             step.transcripts.add(
-                rules=transcript.rules.to_proto(),
+                rules=pack_rules(transcript.rules),
                 output_length=transcript.output_length,
                 tokens=transcript.tokens if transcript.rules.has_penalties else (),
             )
@@ -56,7 +56,7 @@ def unpack_draws(step: RankStep) -> list[Draw]:
     def unpack(transcript: RankStep.Transcript) -> Transcript:
         # Without penalties a sampler uses only the output's length.
         tokens = list(transcript.tokens) or [0] * transcript.output_length
-        rules = SamplingRules.from_proto(transcript.rules)
+        rules = unpack_rules(transcript.rules)
         return Transcript(tokens, len(tokens) - transcript.output_length, rules, b"")
 
     transcripts = [unpack(transcript) for transcript in step.transcripts]
