@@ -16,6 +16,13 @@ QKV = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")
 ATTENTION_OUT = ("self_attn.o_proj",)
 GATE_UP = ("mlp.gate_proj", "mlp.up_proj")
 DOWN = ("mlp.down_proj",)
+# compressed-tensors' formats, each with the types that it may hold.
+_STORED_TYPES = {
+    "pack-quantized": ("int",),
+    "int-quantized": ("int",),
+    "float-quantized": ("float",),
+    "naive-quantized": ("float", "int"),
+}
 
 # Whether a module of this name is stored quantised.
 _Selection = Callable[[str], bool]
@@ -27,12 +34,12 @@ class WeightScheme:
 
     Attributes:
         group: The inputs that share a scale, or None for all.
-        block_rows: The outputs that share a scale. Without a `group`, FP8 may also have one scale in all.
+        block_rows: The outputs that share a scale. Without a `group`, 8 bits may have one scale in all.
         symmetric: Whether no zero points are stored.
         floats: The modules that are not quantised.
     """
 
-    layout: Literal["fp8", "awq", "pack-quantized"]
+    layout: Literal["fp8", "int8", "packed-int8", "awq", "pack-quantized"]
     group: int | None
     block_rows: int = 1
     symmetric: bool = True
@@ -41,7 +48,8 @@ class WeightScheme:
     def matrix_bytes(self, outputs: int, inputs: int) -> int:
         """About what a back end holds, with a float32 for each scale and a byte for each zero point."""
         groups = math.ceil(inputs / (self.group or inputs))
-        return outputs * (inputs + 4 * groups if self.layout == "fp8" else inputs // 2 + 5 * groups)
+        nibbles = self.layout in ("awq", "pack-quantized")
+        return outputs * (inputs // 2 + 5 * groups if nibbles else inputs + 4 * groups)
 
     def group_within(self, columns: range) -> int | None:
         """The group of a matrix made of these inputs, or None if they cut the groups too finely.
@@ -55,12 +63,11 @@ class WeightScheme:
 
 
 def read_weight_scheme(config: Options) -> WeightScheme | None:
-    if "quantization_config" not in config.values:
+    """What concerns activations or the KV cache is passed over, since it changes no stored weight."""
+    if not (options := _find_section(config)):
         return None
-    options = _section(config, "quantization_config")
     if (method := options.values.get("quant_method")) not in tuple(_READERS):
         options.refuse(f"quant_method is {method!r}, and only {', '.join(_READERS)} are implemented")
-    options.only("kv_cache_scheme", None)
     scheme, selected = _READERS[method](options)
     if scheme.group and scheme.group % SMALLEST_GROUP:
         options.refuse(f"a group_size or block of {scheme.group} inputs is no multiple of {SMALLEST_GROUP}")
@@ -68,6 +75,16 @@ def read_weight_scheme(config: Options) -> WeightScheme | None:
         return replace(scheme, floats=_list_floats(config, options, selected))
     except re.error as error:
         options.refuse(f"{error.pattern!r} is no regular expression: {error}")
+
+
+def _find_section(config: Options) -> Options | None:
+    if "quantization_config" in config.values:
+        return _section(config, "quantization_config")
+    # Early releases of compressed-tensors wrote this key, also for weights that are plain floats.
+    early = config.values.get("compression_config")
+    if isinstance(early, Mapping) and early.get("format") in tuple(_STORED_TYPES):
+        return _section(config, "compression_config")
+    return None
 
 
 def _list_floats(config: Options, options: Options, selected: _Selection) -> tuple[str, ...]:
@@ -149,8 +166,8 @@ def _read_compressed_tensors(options: Options) -> tuple[WeightScheme, _Selection
     if options.values.get("sparsity_config"):
         _section(options, "sparsity_config").only("format", "dense")
     stored = options.values.get("format")
-    if stored not in ("pack-quantized", "float-quantized", "naive-quantized"):
-        options.refuse(f"format is {stored!r}, and only pack-quantized and FP8 are implemented")
+    if not isinstance(stored, str) or stored not in _STORED_TYPES:
+        options.refuse(f"format is {stored!r}, and only {', '.join(_STORED_TYPES)} are implemented")
     section = _section(options, "config_groups")
     groups = [_section(section, name) for name in section.values]
     schemes = {_read_config_group(group, stored) for group in groups}
@@ -170,19 +187,23 @@ def _read_config_group(group: Options, stored: str) -> WeightScheme:
     packed = stored == "pack-quantized"
     group.only("format", stored)
     group.only("output_activations", None)
-    if packed:
-        group.only("input_activations", None)
     weights = _section(group, "weights")
     # The library's defaults.
     weights.values = {"type": "int", "num_bits": 8} | weights.values
-    weights.only("type", "int" if packed else "float")
-    weights.only("num_bits", 4 if packed else 8)
+    integers = weights.only("type", *_STORED_TYPES[stored]) == "int"
+    nibbles = weights.only("num_bits", 8, *((4,) if packed else ())) == 4
+    if nibbles:
+        group.only("input_activations", None)
     weights.only("dynamic", False)
     # These two only order the calibration, and leave the columns where they were.
     weights.only("actorder", None, False, "weight", "static")
-    symmetric = weights.flag("symmetric", True) if packed else weights.only("symmetric", True)
+    symmetric = weights.flag("symmetric", True) if nibbles else weights.only("symmetric", True)
     size = weights.values.get("group_size")
     weights.values.setdefault("strategy", "tensor" if size is None else "channel" if size == -1 else "group")
+    if integers and not nibbles:
+        # The int8 kernels scale whole outputs.
+        weights.only("strategy", "channel", "tensor")
+        return WeightScheme("packed-int8" if packed else "int8", None)
     strategy = weights.only("strategy", "group", "channel", *(() if packed else ("tensor", "block")))
     if strategy == "block":
         rows, columns = _block(weights, "block_structure")
@@ -191,4 +212,9 @@ def _read_config_group(group: Options, stored: str) -> WeightScheme:
     return WeightScheme("pack-quantized" if packed else "fp8", inputs, symmetric=symmetric)
 
 
-_READERS = {"fp8": _read_fp8, "awq": _read_awq, "compressed-tensors": _read_compressed_tensors}
+_READERS = {
+    "fp8": _read_fp8,
+    "fbgemm_fp8": _read_fp8,
+    "awq": _read_awq,
+    "compressed-tensors": _read_compressed_tensors,
+}

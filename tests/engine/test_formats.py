@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 from safetensors import safe_open
+from safetensors.torch import load_file, save_file
 
 from foredraft.errors import SetupError
 from foredraft_cli.doctor.random_model import QWEN3_8B
@@ -122,18 +123,19 @@ def test_only_a_quantised_models_fingerprint_has_a_scheme_in_it():
         (AWQ | {"modules_to_not_convert": "mlp"}, "modules_to_not_convert must be a list"),
         (FP8 | {"fmt": "e5m2"}, "fmt is 'e5m2'"),
         (FP8 | {"scale_fmt": "ue8m0"}, "scale_fmt is 'ue8m0'"),
-        (FP8 | {"kv_cache_scheme": "static"}, "kv_cache_scheme"),
         (FP8 | {"weight_block_size": [128]}, "weight_block_size"),
-        (packed(num_bits=8), "num_bits is 8"),
+        (packed(num_bits=2), "num_bits is 2"),
+        (packed(num_bits=8), "strategy is 'group'"),
+        (packed(num_bits=8, group_size=None, symmetric=False), "symmetric is False"),
         (packed(type="float"), "type is 'float'"),
         (packed(actorder="group"), "actorder is 'group'"),
         (packed(actorder=True), "actorder is True"),
         (packed(strategy="tensor_group"), "strategy is 'tensor_group'"),
         (packed(activations={"num_bits": 8}), "input_activations"),
         (packed(ignore=["re:("]), r"'\(' is no regular expression"),
-        (packed() | {"kv_cache_scheme": {"num_bits": 8}}, "kv_cache_scheme"),
-        (packed() | {"format": "int-quantized"}, "format is 'int-quantized'"),
-        (packed() | {"format": "naive-quantized"}, "type is 'int'"),
+        (packed() | {"format": "int-quantized"}, "num_bits is 4"),
+        (packed() | {"format": "marlin-24"}, "format is 'marlin-24'"),
+        (packed() | {"format": "float-quantized"}, "type is 'int'"),
         (packed() | {"sparsity_config": {"format": "sparse-24-bitmask"}}, "sparsity_config.*sparse-24"),
         (packed() | {"transform_config": {"config_groups": {}}}, "transform_config"),
         (packed() | {"config_groups": {"W4A16": ["Linear"]}}, "W4A16"),
@@ -148,6 +150,30 @@ def test_only_a_quantised_models_fingerprint_has_a_scheme_in_it():
 def test_other_schemes_and_options_are_refused_by_name(quantisation, cause):
     with pytest.raises(SetupError, match=cause):
         parse(quantisation)
+
+
+def test_other_spellings_of_a_scheme_and_scales_for_a_kv_cache_change_nothing():
+    assert parse(FP8 | {"kv_cache_scheme": "static"}) == parse(FP8)
+    assert parse(packed() | {"kv_cache_scheme": {"num_bits": 8, "type": "float"}}) == parse(packed())
+    assert parse({"quant_method": "fbgemm_fp8", "activation_scale_ub": 1200.0}) == parse(FP8)
+    assert parse(None, compression_config=packed()) == parse(packed())
+    assert parse(None, compression_config={"sparsity_config": {"format": "dense"}}) == parse(None)
+
+
+def test_groups_that_only_the_tensors_reorder_are_refused(tmp_path):
+    folder, _ = save_quantised(tmp_path, "w4a16")
+    path, in_order = folder / "model.safetensors", torch.arange(128, dtype=torch.int32) // 64
+    tensors, expected = load_file(path), our_logits(load(folder, "reference"), TOKENS)
+
+    def logits_with(groups):
+        save_file(tensors | {"model.layers.0.mlp.up_proj.weight_g_idx": groups}, tmp_path / "next")
+        (tmp_path / "next").replace(path)
+        return our_logits(load(folder, "reference"), TOKENS)
+
+    assert torch.equal(logits_with(in_order), expected)
+    assert torch.equal(logits_with(torch.full_like(in_order, -1)), expected)
+    with pytest.raises(SetupError, match=r"up_proj\.weight_g_idx reorders"):
+        logits_with(in_order.flip(0))
 
 
 def test_a_scheme_is_read_without_torch():
@@ -188,3 +214,4 @@ def test_the_cache_gets_the_memory_that_quantisation_saves(monkeypatch):
     with pytest.raises(SetupError, match=r"need 16\.4 GB"):
         tokens()
     assert 0 < tokens(FP8) < tokens(int8=True) < tokens(AWQ)
+    assert tokens(FORMATS["w8a8"][0]) == tokens(FORMATS["fp8 channel"][0])

@@ -46,6 +46,18 @@ def _fp8(weight, name="weight_scale", rows=1, columns=None):
     return {"weight": values, **stored}, values.float() * spread
 
 
+def _int8(weight, *, packed=False, whole=False):
+    """As the library rounds: to 256 steps, so -128 occurs."""
+    peaks = weight.abs().max().view(1) if whole else weight.abs().amax(1, keepdim=True)
+    scales = (peaks / 127.5).bfloat16()
+    values = (weight / scales).round().clamp(-128, 127)
+    stored = {"weight": values.to(torch.int8)}
+    if packed:
+        words = sum((values[:, place::4].long() + 128) << 8 * place for place in range(4))
+        stored = {"weight_packed": words.to(torch.int32), "weight_shape": torch.tensor(weight.shape)}
+    return stored | {"weight_scale": scales}, values * scales
+
+
 def _int4(weight, layout, group=GROUP):
     group = group or weight.shape[1]
     groups = weight.unflatten(1, (-1, group))
@@ -65,6 +77,7 @@ def _int4(weight, layout, group=GROUP):
 
 
 _FP8 = {"type": "float", "num_bits": 8}
+_INT8 = {"type": "int", "num_bits": 8, "strategy": "channel"}
 _INT4 = {"type": "int", "num_bits": 4, "strategy": "group", "group_size": GROUP}
 # For each: the quantization_config, how a matrix is stored, and the modules that stay floats.
 FORMATS = {
@@ -84,6 +97,17 @@ FORMATS = {
         _fp8,
         [],
     ),
+    "w8a8": (
+        compressed_tensors("int-quantized", activations=_INT8 | {"strategy": "token"}, **_INT8),
+        _int8,
+        ["lm_head"],
+    ),
+    "w8a8 tensor": (
+        compressed_tensors("naive-quantized", [], **_INT8 | {"strategy": "tensor"}),
+        lambda weight: _int8(weight, whole=True),
+        [],
+    ),
+    "w8a16": (compressed_tensors("pack-quantized", [], **_INT8), lambda one: _int8(one, packed=True), []),
     "awq": (
         {"quant_method": "awq", "group_size": GROUP, "modules_to_not_convert": ["0.self_attn.o_"]},
         lambda weight: _int4(weight, "awq"),

@@ -4,16 +4,18 @@ import math
 
 import torch
 
+from foredraft.errors import SetupError
 from foredraft_engine.checkpoint import FLOATS, Checkpoint
 from foredraft_engine.quantised import Quantised
 from foredraft_engine.weight_scheme import WeightScheme
 
-_NIBBLES = 8
+# In a word.
+_NIBBLES, _BYTES = 8, 4
 # Where in a word, from the lowest nibble, each of eight neighbouring values lies.
 _IN_ORDER = (0, 1, 2, 3, 4, 5, 6, 7)
 _AWQ_ORDER = (0, 4, 1, 5, 2, 6, 3, 7)
-# compressed-tensors adds this to its signed values and zero points.
-_SIGN_OFFSET = 8
+# compressed-tensors adds this to its signed 4-bit values and zero points, and the other to packed bytes.
+_SIGN_OFFSET, _BYTE_SIGN_OFFSET = 8, 128
 
 
 def _covering(span: range, size: int) -> range:
@@ -58,13 +60,19 @@ class Unpacker:
         self._groups = _covering(columns, self._stored_group)
 
     def read(self) -> Quantised:
-        readers = {"fp8": self._fp8, "awq": self._awq, "pack-quantized": self._pack_quantized}
+        readers = {
+            "fp8": self._fp8,
+            "int8": self._int8,
+            "packed-int8": self._packed_int8,
+            "awq": self._awq,
+            "pack-quantized": self._pack_quantized,
+        }
         values, scales, zeros = readers[self._scheme.layout]()
         group = self._scheme.group_within(self._columns)
         assert group, "ModelConfig.check_ranks refuses such a shard"
         owners = _owners(self._columns[::group], self._stored_group)
         return Quantised(
-            "fp8" if zeros is None else "int4",
+            "int4" if zeros is not None else "int8" if values.dtype == torch.int8 else "fp8",
             values.contiguous(),
             scales.float()[:, owners].contiguous(),
             group,
@@ -80,6 +88,19 @@ class Unpacker:
 
     def _fp8(self) -> tuple[torch.Tensor, torch.Tensor, None]:
         values = self._part("weight", (self._outputs, self._inputs), self._rows, self._columns, "F8_E4M3")
+        return values, self._byte_scales(), None
+
+    def _int8(self) -> tuple[torch.Tensor, torch.Tensor, None]:
+        values = self._part("weight", (self._outputs, self._inputs), self._rows, self._columns, "I8")
+        return values, self._byte_scales(), None
+
+    def _packed_int8(self) -> tuple[torch.Tensor, torch.Tensor, None]:
+        shape, words = (self._outputs, math.ceil(self._inputs / _BYTES)), _covering(self._columns, _BYTES)
+        stored = self._part("weight_packed", shape, self._rows, words, "I32").flatten().view(torch.uint8)
+        values = stored.view(len(self._rows), -1).narrow(1, self._columns.start % _BYTES, len(self._columns))
+        return (values - _BYTE_SIGN_OFFSET).view(torch.int8), self._byte_scales(), None
+
+    def _byte_scales(self) -> torch.Tensor:
         # Despite the name, the stored values are multiplied by this one too.
         name = "weight_scale_inv"
         if f"{self._module}.{name}" not in self._checkpoint:
@@ -87,11 +108,11 @@ class Unpacker:
         _, shape = self._checkpoint.describe(f"{self._module}.{name}")
         if self._scheme.group is None and shape in ((), (1,), (1, 1), (self._outputs,)):
             scales = self._checkpoint.read(f"{self._module}.{name}", *shape).reshape(-1, 1)
-            return values, scales.expand(self._outputs, 1)[self._rows.start : self._rows.stop], None
+            return scales.expand(self._outputs, 1)[self._rows.start : self._rows.stop]
         height = self._scheme.block_rows
         blocks = (math.ceil(self._outputs / height), self._group_count)
         scales = self._part(name, blocks, _covering(self._rows, height), self._groups)
-        return values, scales[_owners(self._rows, height)], None
+        return scales[_owners(self._rows, height)]
 
     def _awq(self) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
         """Everything is stored transposed, and a word holds eight outputs."""
@@ -103,6 +124,7 @@ class Unpacker:
 
     def _pack_quantized(self) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
         """A word of the weights holds eight inputs, and a word of the zero points eight outputs."""
+        self._check_order()
         shape, words = (self._outputs, math.ceil(self._inputs / _NIBBLES)), _covering(self._columns, _NIBBLES)
         values = _unpack(self._part("weight_packed", shape, self._rows, words, "I32"), self._columns)
         scales = self._part("weight_scale", (self._outputs, self._group_count), self._rows, self._groups)
@@ -114,3 +136,14 @@ class Unpacker:
         )
         zeros = self._part("weight_zero_point", shape, words, self._groups, "I32")
         return values, scales, _unpack(zeros.T, self._rows).T
+
+    def _check_order(self) -> None:
+        """compressed-tensors heeds this tensor whatever config.json says. A -1 in it means unset."""
+        if (name := f"{self._module}.weight_g_idx") not in self._checkpoint:
+            return
+        groups = self._checkpoint.read(name, self._inputs, dtypes=("I32", "I64")).long()
+        if -1 not in groups and not torch.equal(groups, _owners(range(self._inputs), self._stored_group)):
+            raise SetupError(
+                f"{name} reorders the groups' inputs (actorder 'group'), which is not implemented",
+                reason="UNSUPPORTED_OPTION",
+            )
