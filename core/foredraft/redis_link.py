@@ -4,11 +4,14 @@ import logging
 import threading
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from typing import TypeVar
+from urllib.parse import urlsplit
 
 import redis
 from prometheus_client import CollectorRegistry, Counter, Gauge
 from redis.backoff import NoBackoff
+from redis.exceptions import NoPermissionError
 from redis.retry import Retry
 
 from foredraft.errors import SetupError
@@ -20,8 +23,24 @@ _SILENCE_SECONDS = 1.0
 _PROBE_SECONDS = 0.5
 
 
+def _is_misread(url: str) -> bool:
+    """Whether a password ends the address early. Its first part would be called, or quoted, as a port."""
+    try:
+        parts = urlsplit(url)
+        _ = parts.port
+    except ValueError:
+        return True
+    # An @ is in place in a socket's path and in an option's value.
+    names = [option.partition("=")[0] for option in parts.query.split("&")]
+    return parts.scheme != "unix" and any("@" in part for part in (parts.path, parts.fragment, *names))
+
+
 def connect(url: str) -> redis.Redis:
     """Checks the URL. The first command opens the connection."""
+    if _is_misread(url):
+        raise SetupError(
+            "the Redis URL is not usable: check its host and port, and percent-encode its user and password"
+        )
     try:
         client: redis.Redis = redis.Redis.from_url(
             url,
@@ -70,6 +89,9 @@ class RedisLink:
             return commands(self._client)
         except redis.ResponseError as error:
             self.complain("refused", f"Redis refused a command: {error}")
+            if isinstance(error, redis.ReadOnlyError):
+                # After a failover the address leads to the new primary, and open connections to the old.
+                self._client.connection_pool.disconnect(inuse_connections=False)
         except (redis.RedisError, OSError) as error:
             self._faults.labels("unreachable").inc()
             with self._lock:
@@ -90,7 +112,9 @@ class RedisLink:
 
     def _probe(self) -> None:
         try:
-            self._client.ping()
+            # A user that may not ping has been answered all the same.
+            with suppress(NoPermissionError):
+                self._client.ping()
         except (redis.RedisError, OSError):
             pass
         else:

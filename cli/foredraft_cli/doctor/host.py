@@ -31,6 +31,21 @@ def check_shared_memory(folder: Path = Path("/dev/shm")) -> Verdict:
     return Status.ok, found
 
 
+def _try_other_commands(client: redis.Redis, block: str) -> None:
+    """An ACL may refuse any of those that pods use. The names are of a pod's kinds, and no pod's own."""
+    client.expire(block, 60)
+    client.unlink(block)
+    index = f"foredraft:lease:doctor:{secrets.token_hex(8)}"
+    # First, so that no set is made that could not be removed.
+    client.delete(index)
+    try:
+        client.sadd(index, "doctor")
+        client.smembers(index)
+        client.srem(index, "doctor")
+    finally:
+        client.delete(index)
+
+
 def check_redis(url: str | None) -> Verdict:
     if not url or url == NO_REDIS:
         return Status.skipped, "no --redis URL was given"
@@ -39,13 +54,13 @@ def check_redis(url: str | None) -> Verdict:
         started = time.perf_counter()
         client.ping()
         pinged = time.perf_counter()
-        key, value = f"foredraft:doctor:{secrets.token_hex(8)}", secrets.token_bytes(_PROBE_BYTES)
+        key, value = f"foredraft:kv:doctor:{secrets.token_hex(8)}", secrets.token_bytes(_PROBE_BYTES)
         written = time.perf_counter()
         client.set(key, value, ex=60)
-        returned = client.get(key)
+        returned = client.mget([key])
         speed = 2 * len(value) / (time.perf_counter() - written)
-        client.delete(key)
-        if returned != value:
+        _try_other_commands(client, key)
+        if returned != [value]:
             return Status.failed, "a value came back changed, or not at all"
         found = f"a round trip takes {(pinged - started) * 1e3:.2f} ms; values move at {speed / 1e6:.0f} MB/s"
         try:
