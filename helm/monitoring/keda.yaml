@@ -21,5 +21,8 @@ prefill:
     perPod: "4096"
 drafter:
   - name: work
-    query: sum(rate(foredraft_work_seconds_total{$series,container="drafter"}[1m]))
+    # KEDA leaves a pool at no pods while its query has no data. Verifiers' data shows that this is no outage.
+    query: >-
+      sum(rate(foredraft_work_seconds_total{$series,container="drafter"}[1m]))
+      or 0 * sum(foredraft_running{$series,container="verifier"})
     perPod: "0.7"

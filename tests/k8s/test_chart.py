@@ -350,6 +350,14 @@ def test_the_notes_say_when_prometheus_is_shut_out(helm, scrapers):
     assert ("networkPolicy.scrapers" in done.stdout.partition("NOTES:")[2]) == (not scrapers)
 
 
+def test_keda_gets_a_number_for_drafters_that_were_left_at_no_pods(render):
+    drafters = render(*EVERYTHING, *KEDA)["ScaledObject", "drafter"]["spec"]
+    (trigger,) = drafters["triggers"]
+    own, _, otherwise = trigger["metadata"]["query"].partition(" or ")
+    assert drafters["minReplicaCount"] == 1 and 'container="drafter"' in own
+    assert otherwise.startswith("0 * sum(") and 'container="verifier"' in otherwise
+
+
 def test_every_query_is_scoped_to_the_release(render):
     objects = render(*EVERYTHING, *KEDA, flags=["--namespace=prod"])
     (dashboard,) = objects["ConfigMap", "monitoring"]["data"].values()
