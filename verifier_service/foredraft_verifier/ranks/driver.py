@@ -26,6 +26,8 @@ from foredraft_verifier.ranks.team import RankFailure, Team
 
 _CONNECT_SECONDS = 10
 _END_SECONDS = 5
+# NCCL explains its failures only on a rank's own output, which a private Ray deletes when it ends.
+_SHOW_RANKS_OUTPUT = bool(os.environ.get("FOREDRAFT_DEBUG"))
 
 
 def _start_private_ray(plan: Plan, home: str) -> None:
@@ -36,7 +38,7 @@ def _start_private_ray(plan: Plan, home: str) -> None:
         resources=dict(private_ray.NO_TPUS),
         object_store_memory=private_ray.OBJECT_STORE_BYTES,
         include_dashboard=False,
-        log_to_driver=False,
+        log_to_driver=_SHOW_RANKS_OUTPUT,
         _node_ip_address=private_ray.LOOPBACK,
         _temp_dir=home,
     )
@@ -50,7 +52,7 @@ def _join_cluster(address: str) -> None:
     except OSError as error:
         raise SetupError(f"cannot reach Ray at {address}: {error.strerror or error}") from error
     try:
-        ray.init(address=address, log_to_driver=False)
+        ray.init(address=address, log_to_driver=_SHOW_RANKS_OUTPUT)
     except Exception as error:  # Ray raises its own errors and several built-in ones.
         raise SetupError(
             f"cannot join Ray at {address}; this machine must be one of its nodes, with the same Ray version "

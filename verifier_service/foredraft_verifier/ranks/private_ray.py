@@ -13,6 +13,9 @@ KEEP_LOOPBACK = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
 NO_REPORTS = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_USAGE_STATS_REPORT_URL": "none"}
 # Given a count, Ray does not look for TPUs, which would make it ask a metadata server about them.
 NO_TPUS = {"TPU": 0}
+# For the ranks, on any Ray. From NCCL 2.26 on, an all-gather through NVLS may return its parts out of
+# order unless the ranks' GPUs are in the machine's order, which neither Ray nor a user's list promises.
+NO_NVLS = {"NCCL_NVLS_ENABLE": "0"}
 # The least that Ray accepts. Nothing of ours is kept there.
 OBJECT_STORE_BYTES = 80 << 20
 # Ray's sockets lie deep in its folder, and a socket's path may have about 100 bytes.
@@ -39,6 +42,8 @@ def environment(home: Path) -> dict[str, str]:
         "RAY_AUTH_TOKEN": secrets.token_hex(32),
         # Ray would kill a rank whenever anything at all made the machine's memory tight.
         "RAY_memory_monitor_refresh_ms": "0",
+        # Ray would fold lines of several ranks that differ only in their numbers.
+        "RAY_DEDUP_LOGS": "0",
         "NCCL_SOCKET_IFNAME": "lo",
     }
-    return real_home | inherited | private | KEEP_LOOPBACK | NO_REPORTS
+    return real_home | inherited | private | KEEP_LOOPBACK | NO_REPORTS | NO_NVLS

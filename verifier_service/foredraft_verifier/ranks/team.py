@@ -16,6 +16,7 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from foredraft.errors import SetupError
 from foredraft_verifier.ranks.actor import RankActor, node_address
 from foredraft_verifier.ranks.plan import BEAT_SECONDS, Plan, Ready
+from foredraft_verifier.ranks.private_ray import NO_NVLS
 
 _PLACEMENT_SECONDS = 60
 _LOAD_SECONDS = 3600
@@ -24,6 +25,8 @@ _STARTING_SILENCE_SECONDS = 90
 _SERVING_SILENCE_SECONDS = 5
 # When one rank dies its neighbours fail too, and Ray may report them first.
 _BLAME_SECONDS = 1
+# Nodes that are set up for other engines may show a worker every GPU, and all ranks would take the first.
+_OWN_GPU_ONLY = {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "0"}
 
 Call = Any  # Ray's reference to the result of a call.
 
@@ -99,10 +102,12 @@ class Team:
                     f"{' and '.join(f'{free.get(kind, 0):g} {kind}s' for kind in bundle)} free"
                 )
         remote: Any = ray.remote(RankActor)
+        needs: dict[str, Any] = {"num_cpus": 1, "num_gpus": gpus, "max_concurrency": 2}
+        if gpus and self._plan.ray_address:
+            needs["runtime_env"] = {"env_vars": _OWN_GPU_ONLY | NO_NVLS}
         for index in range(size):
             place = PlacementGroupSchedulingStrategy(group, placement_group_bundle_index=index)
-            options = remote.options(num_cpus=1, num_gpus=gpus, max_concurrency=2, scheduling_strategy=place)
-            self._actors.append(options.remote())
+            self._actors.append(remote.options(scheduling_strategy=place, **needs).remote())
 
     def _open_store(self, folder: str) -> str:
         # A file is better where it serves: torch's TCP store lets anyone in, and looks its peers up in DNS.
