@@ -1,9 +1,9 @@
 """What a model step takes: integers only."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from foredraft_kv import BLOCK_SIZE
+from foredraft_kv import BLOCK_SIZE, blocks_for
 
 
 def slots_of(blocks: Sequence[int], start: int, stop: int) -> list[int]:
@@ -35,3 +35,11 @@ class Segment:
     def row_slots(self) -> list[int]:
         stop = self.start + len(self.parents or self.tokens)
         return slots_of(self.blocks, stop - len(self.tokens), stop)
+
+
+def written_blocks(segments: Sequence[Segment]) -> Iterator[int]:
+    """The blocks that hold a step's nodes."""
+    for one in segments:
+        yield from one.blocks[
+            one.start // BLOCK_SIZE : blocks_for(one.start + len(one.parents or one.tokens))
+        ]

@@ -2,13 +2,17 @@
 
 import contextlib
 import functools
+import os
 import re
+import subprocess
+import tempfile
 from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
 import pytest
 import torch
+import triton
 
 from foredraft.rules import SamplingRules
 from foredraft_cli.doctor.random_model import QWEN3_8B, RandomModel
@@ -17,6 +21,10 @@ from foredraft_engine.backends.cuda.backend import CudaBackend
 from foredraft_engine.backends.cuda.checks import attention, layers, quantised
 from foredraft_engine.backends.cuda.checks.catalogue import KERNEL_CHECKS
 from foredraft_engine.backends.cuda.checks.compare import Inputs, Mismatch
+from foredraft_engine.backends.cuda.device import avoid_compiler_faults
+from foredraft_engine.backends.cuda.kernels.matmul import matmul
+from foredraft_engine.backends.cuda.kernels.tiles import ROW_CLASSES
+from foredraft_engine.backends.cuda.tuning import tiles_for
 from foredraft_engine.config import ModelConfig
 from foredraft_engine.quantised import Quantised
 from foredraft_engine.sampling import Draw, Transcript
@@ -48,9 +56,12 @@ MODELS = {
     "wide heads": ({**QWEN2_SMALL, "head_dim": 256}, 1),
 }
 # The most that one thread block may have.
-SHARED_KIB = {80: 163, 89: 99, 90: 227}
+SHARED_KIB = {80: 163, 89: 99, 90: 227, 100: 227}
+TENSOR_CORES = {80: "mma.sync", 89: "mma.sync", 90: "wgmma.mma_async", 100: "tcgen05.mma"}
 # Each large model once, on the chip with the least shared memory or with instructions of its own.
 QUICK = {("Qwen3-8B", 89), ("Llama-3.1-70B", 90)}
+REAL_MODELS = ("Qwen3-8B", "Llama-3.1-70B", "Qwen2.5-0.5B")
+HEAVY_KERNELS = ("_matmul", "_attend")
 _WAITS = "a request would wait for the compiler"
 
 
@@ -63,6 +74,9 @@ class FakeRanks:
     def sum(self, partial):
         assert partial.dtype == torch.float32
         return partial.clone()
+
+    def partials(self, partial):
+        return torch.stack([self.sum(partial)] * self.size)
 
     def join(self, part):
         return torch.cat([part] * self.size, 1)
@@ -84,21 +98,21 @@ class MixedFormats(CudaBackend):
 
 
 @functools.cache
-def record(name, exact=True, narrow=False):
+def record(name, capability=90, exact=True, narrow=False):
     """Returns the launches of starting up, those of serving afterwards, and the copies to the host."""
     shape, ranks = MODELS[name]
     config = ModelConfig.parse({**shape, "num_hidden_layers": 2})
-    with fake_gpu() as gpu:
+    with fake_gpu(capability) as gpu:
         backend = (MixedFormats if narrow else CudaBackend)(
             gpu.where, exact=exact, int8=narrow, kv_int8=narrow
         )
         model = RandomModel(
-            config, backend, 500, torch.device("cpu"), FakeRanks(ranks) if ranks > 1 else None
+            config, backend, 900, torch.device("cpu"), FakeRanks(ranks) if ranks > 1 else None
         )
         starting, gpu.launches, gpu.downloads = gpu.launches, [], 0
         rules = SamplingRules(top_p=0.9, repetition_penalty=1.1)
-        for rows, outputs in ((1, 1), (7, 7), (601, 3), (700, 150)):
-            logits = model.executable.run([Segment([5] * rows, range(44), 0, 0, outputs)])
+        for rows, outputs in ((1, 1), (7, 7), (601, 3), (1100, 150)):
+            logits = model.executable.run([Segment([5] * rows, range(69), 0, 0, outputs)])
             assert logits.shape == (outputs, config.vocab_size)
             draws = [Draw(row, Transcript([5], 1, rules, b""), logprobs=row % 3) for row in range(outputs)]
             backend.start_sampling(logits, draws)
@@ -123,35 +137,98 @@ def compiled(launches, capability):
     ],
 )
 def test_every_kernel_compiles_within_the_chips_shared_memory(name, capability):
-    starting, serving, _ = record(name)
-    assert_ready(name, capability, starting | record(name, exact=False)[0])
+    starting, serving, _ = record(name, capability)
+    assert_ready(name, capability, starting | record(name, capability, exact=False)[0])
+    assert compiled(serving, capability).keys() <= compiled(starting, capability).keys(), _WAITS
+
+
+@pytest.mark.parametrize("capability", [80, 100])
+def test_products_and_attention_are_ready_for_the_other_chips(capability):
+    launches = [one for one in record("Qwen3-8B", capability)[0] if one.kernel.__name__ in HEAVY_KERNELS]
+    assert_ready("Qwen3-8B", capability, launches)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("capability", SHARED_KIB)
+def test_the_kernels_for_quantised_weights_and_keys_do_too(capability):
+    starting, serving, _ = record("Qwen3-8B", capability, narrow=True)
+    assert_ready("Qwen3-8B", capability, starting)
+    assert len(operand_widths(compiled(starting, capability).values())) <= 1
     assert compiled(serving, capability).keys() <= compiled(starting, capability).keys(), _WAITS
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("capability", [80, 90])
-def test_the_kernels_for_quantised_weights_and_keys_do_too(capability):
-    starting, serving, _ = record("Qwen3-8B", narrow=True)
-    assert_ready("Qwen3-8B", capability, starting)
-    binaries = compiled(starting, capability).values()
-    if capability == 80:
-        # Later chips with the same instructions have less.
-        assert max(binary.metadata.shared for binary in binaries) <= SHARED_KIB[89] * 1024
-    # This width orders the inputs within a tensor-core instruction, so all tiles must share it.
-    products = "".join(binary.asm["ttgir"] for binary in binaries if binary.name == "_matmul")
-    assert len(set(re.findall(r"kWidth = (\d+)", products))) == 1
-    assert compiled(serving, capability).keys() <= compiled(starting, capability).keys(), _WAITS
+@pytest.mark.parametrize("int8", [False, True])
+@pytest.mark.parametrize("capability", [80, 90, 100])
+def test_every_tile_that_may_be_chosen_uses_the_same_instructions(capability, int8):
+    with fake_gpu(capability) as gpu:
+        matrix = CudaBackend(gpu.where, int8=int8).matrix(torch.empty(4096, 4096))
+        for rows in ROW_CLASSES:
+            for tile in tiles_for(matrix, rows):
+                matmul(torch.empty(rows, 4096, dtype=torch.bfloat16, device=gpu.where), matrix, tile)
+    binaries = compiled(set(gpu.launches), capability).values()
+    assert len(binaries) > 10
+    assert all(tensor_cores(binary) == {TENSOR_CORES[capability]} for binary in binaries)
+    assert len(operand_widths(binaries)) <= 1
+
+
+@pytest.mark.full
+def test_a_b300_gets_none_of_the_instructions_that_race_there(monkeypatch):
+    monkeypatch.setenv("DISABLE_MMA_V5", "0")
+    avoid_compiler_faults(10, 0)
+    assert os.environ["DISABLE_MMA_V5"] == "0"
+    avoid_compiler_faults(10, 3)
+    launches = [one for one in record("Qwen3-8B", 103)[0] if one.kernel.__name__ in HEAVY_KERNELS]
+    assert set().union(*map(tensor_cores, compiled(launches, 103).values())) == {"mma.sync"}
+
+
+def test_the_tests_compile_with_the_triton_that_the_image_gets():
+    # torch's builds for CUDA require one version exactly, and pip refuses constraints that name another.
+    assert (
+        f"triton=={triton.__version__}" in (Path(__file__).parents[2] / "constraints.txt").read_text().split()
+    )
+
+
+def tensor_cores(binary):
+    return set(re.findall(r"\b(wgmma\.mma_async|mma\.sync|tcgen05\.mma)\b", binary.asm["ptx"]))
+
+
+def operand_widths(binaries):
+    """The width orders the inputs within a tensor-core instruction, so all tiles must share it."""
+    return set(
+        re.findall(r"kWidth = (\d+)", "".join(one.asm["ttgir"] for one in binaries if one.name == "_matmul"))
+    )
+
+
+def stack_bytes(binary):
+    """Spilled registers go to the stack."""
+    with tempfile.NamedTemporaryFile() as file:
+        file.write(binary.asm["cubin"])
+        file.flush()
+        usage = subprocess.check_output(
+            [triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True
+        )
+    return int(re.search(r"STACK:(\d+)", usage)[1])
+
+
+def buffered_tiles(binary):
+    """How many tiles of its widest operand a kernel keeps in shared memory while it loads ahead."""
+    ir = binary.asm["ttgir"]
+    buffers = re.findall(r"local_alloc : \(\) -> !ttg\.memdesc<(\d+)x\d+x\d+x(?:bf16|i8)", ir)
+    return max(map(int, buffers), default=0) if "async_copy_global_to_local" in ir else 0
 
 
 def assert_ready(name, capability, launches):
     for binary in compiled(launches, capability).values():
         assert binary.asm["cubin"]
         assert binary.metadata.shared <= SHARED_KIB[capability] * 1024, binary.name
-        if binary.name in ("_matmul", "_attend"):
+        if binary.name in HEAVY_KERNELS:
             # Bits can only be expected to agree between tiles that use one family of instructions.
-            families = set(re.findall(r"\b(wgmma\.mma_async|mma\.sync)\S*\.bf16", binary.asm["ptx"]))
-            assert families == {"wgmma.mma_async" if capability == 90 else "mma.sync"}
+            assert tensor_cores(binary) == {TENSOR_CORES[capability]}
             assert "odd" in name or "cp.async" in binary.asm["ptx"], f"{binary.name} does not load ahead"
+            if name in REAL_MODELS:
+                assert buffered_tiles(binary) >= 2, f"{binary.name} has no pipeline"
+                assert not stack_bytes(binary), f"{binary.name} spills registers"
 
 
 @pytest.mark.full

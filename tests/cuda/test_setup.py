@@ -14,6 +14,7 @@ from foredraft_engine.backends.cuda.backend import CudaBackend
 from foredraft_engine.backends.cuda.kernels import KERNEL_VERSION
 from foredraft_engine.backends.cuda.memory import count_blocks, working_bytes
 from foredraft_engine.config import ModelConfig
+from foredraft_kv import limits, streams
 
 GPU, CONFIG = torch.device("cuda", 0), ModelConfig.parse(QWEN3_8B)
 
@@ -21,12 +22,12 @@ GPU, CONFIG = torch.device("cuda", 0), ModelConfig.parse(QWEN3_8B)
 @pytest.fixture
 def card():
     card = SimpleNamespace(name="Card", major=9, minor=0, multi_processor_count=132, free=80 * 10**9)
-    card.stream = mock.Mock()
+    card.total, card.stream = 10**12, mock.Mock()
     with mock.patch.multiple(
         torch.cuda,
         device_count=lambda: 1,
         get_device_properties=lambda where: card,
-        mem_get_info=lambda where: (card.free, 0),
+        mem_get_info=lambda where: (card.free, card.total),
         default_stream=lambda where: card.stream,
         Stream=mock.Mock(),
         graph_pool_handle=mock.Mock(),
@@ -57,7 +58,7 @@ def test_a_device_that_cannot_serve_is_refused_by_name(card):
 def test_the_wait_for_a_hung_device_ends(card):
     card.stream.record_event().query.return_value = False
     with (
-        mock.patch.object(devices, "_DEADLINE_SECONDS", 0.01),
+        mock.patch.object(streams, "_DEADLINE_SECONDS", 0.01),
         pytest.raises(ForedraftError, match="finished"),
     ):
         devices.open_device(GPU).fence()()
@@ -68,8 +69,31 @@ def test_the_cache_takes_the_memory_that_is_left(card, ranks):
     block_bytes = 16 * CONFIG.kv_bytes_per_token // ranks
     used = count_blocks(CONFIG, GPU, None, ranks) * block_bytes + CONFIG.weight_bytes(ranks)
     assert 0 <= card.free - used - working_bytes(CONFIG, ranks) < block_bytes
-    assert 2e9 < working_bytes(CONFIG, ranks) < 5e9
+    assert limits.RESERVED_BYTES + 2e9 < working_bytes(CONFIG, ranks) < 7e9
     assert count_blocks(CONFIG, GPU, 1000, ranks) == 63
+
+
+def test_a_verifier_that_starts_first_leaves_room_for_a_drafter(card):
+    def start(config, **options):
+        blocks = count_blocks(config, GPU, None, **options)
+        cache = 16 * blocks * config.kv_bytes_per_token
+        card.free -= cache + config.weight_bytes(**options) + working_bytes(config)
+        return 16 * blocks
+
+    card.total = card.free
+    start(CONFIG)
+    assert card.free == pytest.approx(card.total / 10, rel=0.01)
+    sizes = {
+        "hidden_size": 1024,
+        "intermediate_size": 3072,
+        "num_hidden_layers": 28,
+        "num_attention_heads": 16,
+    }
+    assert start(ModelConfig.parse(QWEN3_8B | sizes | {"tie_word_embeddings": True}), int8=True) > 16000
+    # A GPU that the model nearly fills keeps nothing back.
+    card.total = card.free = 24 * 10**9
+    start(CONFIG)
+    assert 0 <= card.free < 10**7
 
 
 def test_a_small_model_leaves_room_for_others(card):

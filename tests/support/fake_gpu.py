@@ -94,12 +94,13 @@ def recording(holder):
 
 
 @contextmanager
-def fake_gpu():
+def fake_gpu(capability=90):
     gpu = FakeGpu()
     with (
         FakeTensorMode(allow_non_fake_inputs=True),
         _WithoutDeviceGuards(),
         recording(gpu),
+        mock.patch.object(torch.cuda, "get_device_capability", lambda where: divmod(capability, 10)),
         mock.patch.object(backend, "open_device", lambda where: gpu),
     ):
         yield gpu

@@ -29,7 +29,7 @@ Collect = Callable[[], list[Choice]]
 class Ranks(Protocol):
     """The tensor-parallel ranks, as one of them sees them. All make the same calls in the same order.
 
-    Both calls take float32 `[rows, width]` on the rank's device, of any row stride and with as many rows on
+    The calls take float32 `[rows, width]` on the rank's device, of any row stride and with as many rows on
     every rank, none included. They return a new tensor. On a GPU they only queue work on the current stream.
     """
 
@@ -41,6 +41,9 @@ class Ranks(Protocol):
 
     def sum(self, partial: torch.Tensor) -> torch.Tensor:
         """Returns `(partial of rank 0 + partial of rank 1) + ...`, the same bits on every rank."""
+
+    def partials(self, partial: torch.Tensor) -> torch.Tensor:
+        """Returns `[count, rows, width]`, with `size` parts or one. Added in order they give `sum`."""
 
     def join(self, part: torch.Tensor) -> torch.Tensor:
         """Returns `[rows, size * width]`: every rank's columns, in rank order."""

@@ -6,7 +6,7 @@ other rows. These only move data, and the sums are ours.
 
 import torch
 
-from foredraft_verifier.ranks.groups import Group
+from foredraft_kv.groups import Group
 
 # From here on, the bytes saved by letting each rank add one slice outweigh a second exchange.
 _SLICED_FROM_BYTES = 256 << 10
@@ -28,13 +28,16 @@ class Collectives:
         self.size: int = group.size()
 
     def sum(self, partial: torch.Tensor) -> torch.Tensor:
+        return _add_in_order(self.partials(partial))
+
+    def partials(self, partial: torch.Tensor) -> torch.Tensor:
         if self.size <= 2 or partial.nbytes < _SLICED_FROM_BYTES:
-            return _add_in_order(self._gather(partial))
+            return self._gather(partial)
         count = partial.numel()
         slices = torch.nn.functional.pad(partial.flatten(), (0, -count % self.size)).view(self.size, -1)
         ours = torch.empty_like(slices)
         self._group.alltoall_base(ours, slices, [], []).wait()
-        return self._gather(_add_in_order(ours)).flatten()[:count].view(partial.shape)
+        return self._gather(_add_in_order(ours)).flatten()[:count].view(1, *partial.shape)
 
     def join(self, part: torch.Tensor) -> torch.Tensor:
         return self._gather(part).transpose(0, 1).flatten(1)

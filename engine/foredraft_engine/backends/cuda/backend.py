@@ -11,9 +11,11 @@ from foredraft_engine.backends.cuda.device import open_device
 from foredraft_engine.backends.cuda.executable import CudaExecutable
 from foredraft_engine.backends.cuda.kernels import KERNEL_VERSION
 from foredraft_engine.backends.cuda.kernels.asks import Ask
-from foredraft_engine.backends.cuda.kernels.matmul import TILE_ROWS, Matrix, library_matmul, matmul
+from foredraft_engine.backends.cuda.kernels.matmul import Matrix, library_matmul, matmul
 from foredraft_engine.backends.cuda.kernels.rowwise import add_parts
+from foredraft_engine.backends.cuda.kernels.tiles import ROW_CLASSES
 from foredraft_engine.backends.cuda.sampler import start_sampling, to_ask
+from foredraft_engine.backends.cuda.tuning import Tuner
 from foredraft_engine.backends.cuda.weights import Placer
 from foredraft_engine.backends.interface import Collect, Forward, Ranks
 from foredraft_engine.config import ModelConfig
@@ -33,6 +35,8 @@ class CudaBackend:
         self._device = open_device(device)
         self.device = self._device.where
         self._placer = Placer(self.device, int8)
+        self._tuner = Tuner(self._device)
+        self._exact = exact
         self._kv_int8 = kv_int8
         self._product = matmul if exact else library_matmul
         products = "exact" if exact else f"inexact torch {torch.__version__}"
@@ -43,16 +47,16 @@ class CudaBackend:
 
     def matrix(self, weight: Weight, bias: torch.Tensor | None = None) -> Matrix:
         with self._allocating("the weights"):
-            matrix = self._placer.matrix(weight, bias)
+            matrix = self._tuned(self._placer.matrix(weight, bias))
             if self._device.compiles:
                 # It may be meant for `multiply`, whose kernels no graph would compile.
-                for rows in TILE_ROWS:
+                for rows in ROW_CLASSES:
                     self.multiply(torch.zeros(rows, matrix.shape[1], device=self.device), matrix)
         return matrix
 
     def gated_matrix(self, gate: Weight, up: Weight) -> Matrix:
         with self._allocating("the weights"):
-            return self._placer.gated_matrix(gate, up)
+            return self._tuned(self._placer.gated_matrix(gate, up))
 
     def multiply(self, rows: torch.Tensor, matrix: Matrix) -> torch.Tensor:
         """Only queues the product."""
@@ -85,6 +89,9 @@ class CudaBackend:
     def start_sampling(self, logits: torch.Tensor, draws: Sequence[Draw]) -> Collect:
         """Returns at once, with a call that waits for the choices. More steps may be queued before it."""
         return start_sampling(self._device, logits, [to_ask(draw) for draw in draws])
+
+    def _tuned(self, matrix: Matrix) -> Matrix:
+        return self._tuner.tuned(matrix) if self._exact or matrix.packing else matrix
 
     def _warm_up(self, executable: CudaExecutable, vocab_size: int) -> None:
         """Compiles the kernels that no graph holds, so that no request waits for the compiler."""

@@ -37,6 +37,7 @@ class KvCache:
         self.block_bytes = sum(self._block_parts)
         # Copies that are still to be made: for each target, the slot that now holds what it will get.
         self._origins: dict[int, int] = {}
+        self._writes = device.write_events()
 
     def copy_slot(self, source: int, target: int) -> None:
         _check_range("slot", (source, target), self._slot_count)
@@ -51,6 +52,7 @@ class KvCache:
             for pool in self._pools:
                 slots = pool.flatten(2)
                 pages.scatter(slots, targets, pages.gather(slots, origins))
+            self._writes.record(slot // BLOCK_SIZE for slot in self._origins)
             self._origins.clear()
 
     def read_slot(self, slot: int) -> torch.Tensor:
@@ -95,17 +97,17 @@ class KvCache:
                 words = pool.select(0, layer)
                 moved = words.gather(0, origins.unsqueeze(2).expand(-1, -1, words.shape[2]))
                 words.index_copy_(0, targets, moved)
+            self._writes.record(target)
 
     def read_blocks(self, blocks: Sequence[int]) -> torch.Tensor:
         _check_range("block", blocks, self._block_count)
         with self._queue.queue():
             self.flush_copies()
+        # Steps go on being queued during the wait, which comes after the lock is released.
+        with self._writes.reading(blocks), self._queue.lock:
             chosen = self._indexes(blocks)
             parts = [pages.gather(pool, chosen).flatten(1) for pool in self._blocks]
             packed = torch.cat(parts, dim=1) if len(parts) > 1 else parts[0]
-            wait = self._queue.fence()
-        # The caller may use the result on another stream. Steps go on being queued during the wait.
-        wait()
         return packed.view(torch.uint8)
 
     def write_blocks(self, blocks: Sequence[int], data: torch.Tensor) -> None:
@@ -123,6 +125,7 @@ class KvCache:
                 words = pool.new_empty(len(blocks), part.shape[1] // 4)
                 words.view(torch.uint8).copy_(part)
                 pages.scatter(pool, chosen, words)
+            self._writes.record_copy(blocks, data)
 
     def _first_slots(self, blocks: Sequence[int], count: int) -> torch.Tensor:
         if not 0 <= count <= len(blocks) * BLOCK_SIZE:

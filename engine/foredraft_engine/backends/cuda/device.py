@@ -1,19 +1,21 @@
 """All that differs between a GPU and the CPU under Triton's interpreter, apart from the kernels."""
 
+import itertools
+import os
 import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import torch
+import triton
 
-from foredraft.errors import ForedraftError, SetupError
+from foredraft.errors import SetupError
 from foredraft_engine.backends.cuda.kernels.arithmetic import INTERPRETED
+from foredraft_kv.streams import WriteEvents, fence
 
 # The first with bfloat16 tensor cores.
 _MIN_CAPABILITY = (8, 0)
-_DEADLINE_SECONDS = 120
-_POLL_SECONDS = 1e-5
 
 Action = Callable[[], None]
 
@@ -21,10 +23,12 @@ Action = Callable[[], None]
 class Device:
     """A queue of work. This one is the interpreter's, which does the work at once."""
 
-    architecture = "interpreter"
+    name = architecture = "interpreter"
     multiprocessors = 1
     # Whether a kernel's first launch compiles it.
     compiles = False
+    # Whether its timings say which tile is better.
+    tunes = False
     # The interpreter keeps its state in globals.
     lock = threading.RLock()
 
@@ -52,15 +56,35 @@ class Device:
         """Returns a call that waits for the work queued so far."""
         return lambda: None
 
+    def write_events(self) -> WriteEvents:
+        return WriteEvents(torch.device("cpu"))
+
     def capture(self, work: Action) -> Action:
         """Returns a call that repeats the work on the same buffers. The work may be run meanwhile."""
         return work
 
+    def time(self, work: Action) -> float:
+        """The seconds that the work takes as part of a step. Its kernels must have been compiled."""
+        started = time.perf_counter()
+        work()
+        return time.perf_counter() - started
+
+
+def avoid_compiler_faults(major: int, minor: int) -> None:
+    """Keeps Triton off Blackwell's own tensor-core instructions where its code for them has a race.
+
+    The race changes bits from run to run (triton-lang/triton#9871 and #10590). Triton 3.7 mends it for B200,
+    and no release is known to for B300. Ampere's instructions take their place.
+    """
+    is_mended = minor == 0 and tuple(map(int, triton.__version__.split(".")[:2])) >= (3, 7)
+    if major == 10 and not is_mended:
+        os.environ["DISABLE_MMA_V5"] = "1"
+
 
 class Gpu(Device):
-    """Every thread uses the default stream, so reads of the KV cache are ordered with the steps."""
+    """Every thread queues on the default stream. Only blocks that leave the cache are read on another."""
 
-    compiles = True
+    compiles = tunes = True
 
     def __init__(self, where: torch.device) -> None:
         super().__init__(where)
@@ -70,6 +94,8 @@ class Gpu(Device):
                 f"{properties.name} has compute capability {properties.major}.{properties.minor}, and the "
                 f"cuda back end needs {_MIN_CAPABILITY[0]}.{_MIN_CAPABILITY[1]} (Ampere) or later"
             )
+        avoid_compiler_faults(properties.major, properties.minor)
+        self.name = properties.name
         self.architecture = f"sm_{properties.major}{properties.minor}"
         self.multiprocessors = properties.multi_processor_count
         self.lock = threading.RLock()
@@ -93,17 +119,10 @@ class Gpu(Device):
         return host.copy_(tensor, non_blocking=True)
 
     def fence(self) -> Action:
-        event = self._stream.record_event()
+        return fence(self._stream)
 
-        def wait() -> None:
-            # Polled, because CUDA's own wait has no deadline, and a lost rank leaves a collective hanging.
-            deadline = time.monotonic() + _DEADLINE_SECONDS
-            while not event.query():
-                if time.monotonic() > deadline:
-                    raise ForedraftError(f"{self.where} has not finished its work in {_DEADLINE_SECONDS} s")
-                time.sleep(_POLL_SECONDS)
-
-        return wait
+    def write_events(self) -> WriteEvents:
+        return WriteEvents(self.where)
 
     def capture(self, work: Action) -> Action:
         # Compiling kernels and connecting ranks cannot be captured, so a plain run goes first.
@@ -117,6 +136,23 @@ class Gpu(Device):
         with torch.cuda.graph(graph, self._graph_pool, self._capture_stream, "thread_local"):
             work()
         return graph.replay
+
+    def time(self, work: Action) -> float:
+        # Not by `torch.cuda.graph`, which first collects garbage, and takes longer over that than the work.
+        graph, events = (
+            torch.cuda.CUDAGraph(),
+            [torch.Event(self.where, enable_timing=True) for _ in range(6)],
+        )
+        with torch.cuda.stream(self._capture_stream):
+            graph.capture_begin(capture_error_mode="thread_local")
+            work()
+            graph.capture_end()
+        for event in events:
+            graph.replay()
+            event.record()
+        self.fence()()
+        # The least, because another process on the GPU can only add time.
+        return min(start.elapsed_time(end) for start, end in itertools.pairwise(events)) / 1000
 
 
 def open_device(where: torch.device) -> Device:

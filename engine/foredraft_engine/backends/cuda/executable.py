@@ -16,9 +16,9 @@ from foredraft_engine.backends.cuda.operations import Context, Launcher, Product
 from foredraft_engine.backends.cuda.plan import Limits, make_plan
 from foredraft_engine.backends.interface import Forward, Ranks
 from foredraft_engine.config import ModelConfig
-from foredraft_engine.step import Segment
+from foredraft_engine.step import Segment, written_blocks
 
-ROW_BUCKETS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512)
+ROW_BUCKETS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 640, 768, 896, 1024)
 ATTENTION_PARTS_BYTES = 256 << 20
 # A prefill has many rows and few outputs, and the head is the largest matrix.
 _FEW_OUTPUTS = 16
@@ -98,6 +98,7 @@ class CudaExecutable(KvCache):
                 )
                 logits, taps = self._launch(self._queue.upload(plan.words), parts, rows, max(outputs, 1))
                 logits = logits.contiguous()
+            self._writes.record(written_blocks(segments))
         self._taps = [tap.narrow(0, 0, rows) for tap in taps]
         return logits.narrow(0, 0, outputs)
 

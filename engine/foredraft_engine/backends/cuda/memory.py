@@ -1,7 +1,5 @@
 """Sizes the KV cache from the device's free memory."""
 
-import os
-
 import torch
 
 from foredraft.errors import SetupError
@@ -10,22 +8,25 @@ from foredraft_engine.backends.cuda.executable import ATTENTION_PARTS_BYTES, ROW
 from foredraft_engine.backends.cuda.sampler import DRAWS_AT_ONCE
 from foredraft_engine.config import ModelConfig
 from foredraft_engine.feature_spec import FeatureSpec
-from foredraft_kv import BLOCK_SIZE, blocks_for
+from foredraft_engine.machine import memory_bytes
+from foredraft_kv import BLOCK_SIZE, blocks_for, limits
 
 _LARGEST_STEP = 8192
-# Compiled kernels, graphs, NCCL's buffers, blocks in transit, and what the allocator wastes.
-_OVERHEAD_BYTES = 1 << 30
+# Compiled kernels, graphs, and what the allocator wastes.
+_OVERHEAD_BYTES = 768 << 20
+# Of a GPU's memory, as in vLLM. The rest is for a drafter that starts on it later.
+_DEFAULT_SHARE = 0.9
 # More would only hold old prefixes, and a small model would crowd out whatever shares its GPU.
 _DEFAULT_CONTEXTS = 64
 # A default cache smaller than this is not worth serving from.
 _FEWEST_TOKENS = 1024
 
 
-def free_bytes(device: torch.device) -> int:
+def _free_and_total_bytes(device: torch.device) -> tuple[int, int]:
     if device.type != "cuda":
-        return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+        return memory_bytes(), memory_bytes()
     torch.cuda.empty_cache()
-    return torch.cuda.mem_get_info(device)[0]
+    return torch.cuda.mem_get_info(device)
 
 
 def working_bytes(config: ModelConfig, ranks: int = 1) -> int:
@@ -35,7 +36,7 @@ def working_bytes(config: ModelConfig, ranks: int = 1) -> int:
     row = 4 * (4 + ranks) * config.hidden_size + 10 * heads + 4 * len(shard.inner)
     # Two copies of the logits in a graph, and twenty bytes a token for each draw being sampled.
     vocabulary = (8 * ROW_BUCKETS[-1] + 20 * DRAWS_AT_ONCE) * config.vocab_size
-    return _LARGEST_STEP * row + vocabulary + ATTENTION_PARTS_BYTES + _OVERHEAD_BYTES
+    return _LARGEST_STEP * row + vocabulary + ATTENTION_PARTS_BYTES + _OVERHEAD_BYTES + limits.RESERVED_BYTES
 
 
 def _fusion_bytes(config: ModelConfig, features: FeatureSpec) -> int:
@@ -55,7 +56,7 @@ def count_blocks(
     features: FeatureSpec | None = None,
 ) -> int:
     """Call it before the weights load, with the whole model's config. No `tokens` means what fits."""
-    free = free_bytes(open_device(device).where)
+    free, total = _free_and_total_bytes(open_device(device).where)
     weights, working = config.weight_bytes(ranks, int8=int8), working_bytes(config, ranks)
     ours = config.narrowed(config.shard(ranks - 1, ranks))
     token_bytes = ours.int8_kv_bytes_per_token if kv_int8 else ours.kv_bytes_per_token
@@ -74,4 +75,9 @@ def count_blocks(
             f"{needed * BLOCK_SIZE * token_bytes / 1e9:.1f} GB for a KV cache of {needed * BLOCK_SIZE} "
             f"tokens; {advice}"
         )
-    return needed if tokens else min(fitting, blocks_for(_DEFAULT_CONTEXTS * config.context_length))
+    if tokens:
+        return needed
+    # Unless the share would not hold one whole context.
+    in_share = (int(_DEFAULT_SHARE * total) - weights - working) // (token_bytes * BLOCK_SIZE)
+    context = blocks_for(config.context_length)
+    return min(fitting, max(in_share, context), _DEFAULT_CONTEXTS * context)

@@ -10,7 +10,7 @@ from foredraft_engine.backends.cuda.kernels.attention import attend
 from foredraft_engine.backends.cuda.kernels.matmul import Matrix
 from foredraft_engine.backends.cuda.kernels.packing import take_tokens
 from foredraft_engine.backends.cuda.kernels.rope import rotate_and_store
-from foredraft_engine.backends.cuda.kernels.rowwise import add_norm, add_parts, take_rows
+from foredraft_engine.backends.cuda.kernels.rowwise import MAX_PARTS, add_norm, add_parts, take_rows
 from foredraft_engine.backends.interface import HeadNorms, Ranks
 from foredraft_engine.config import ModelConfig
 
@@ -84,7 +84,9 @@ class Launcher:
     def add_linear(self, residual: Rows, rows: Rows, matrix: Matrix) -> Rows:
         product = self.linear(rows, matrix)
         if ranks := self.context.ranks:
-            product.settle(ranks.sum(product.as_type(torch.float32)).contiguous())
+            ours = product.as_type(torch.float32)
+            # The next kernel adds the ranks' results, as it would a product's parts.
+            product.parts = ranks.partials(ours) if ranks.size <= MAX_PARTS.value else ranks.sum(ours)[None]
         return Rows(product.parts, residual.as_type(torch.float32))
 
     def swiglu(self, rows: Rows, gated: Matrix) -> Rows:

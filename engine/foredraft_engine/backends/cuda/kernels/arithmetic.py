@@ -1,5 +1,6 @@
 """Arithmetic in bfloat16 that also works under Triton's interpreter, which gets it wrong if left alone."""
 
+import torch
 import triton
 import triton.language as tl
 
@@ -9,6 +10,10 @@ _INTERPRETED = tl.constexpr(INTERPRETED)
 # For every launch. Left free, the compiler could fuse a multiply with an add in one variant of a formula and
 # not in another, and so round them differently.
 STRICT = {"enable_fp_fusion": False}
+
+
+def is_hopper(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.get_device_capability(device)[0] == 9
 
 
 @triton.jit

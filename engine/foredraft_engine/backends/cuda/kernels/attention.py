@@ -14,7 +14,7 @@ import triton
 import triton.language as tl
 
 from foredraft_engine.backends.cuda.kernels import layout
-from foredraft_engine.backends.cuda.kernels.arithmetic import STRICT, dot, to_bfloat16, widen
+from foredraft_engine.backends.cuda.kernels.arithmetic import STRICT, dot, is_hopper, to_bfloat16, widen
 from foredraft_engine.backends.cuda.kernels.layout import HEADER, RECORD, SPLIT
 from foredraft_kv import BLOCK_SIZE
 
@@ -122,6 +122,8 @@ def _attend(
                 all_peak, all_weight, all_total = _merge(all_peak, all_weight, all_total, peak, weight, total)
                 peak, weight, total = no_peak, no_weight, no_total
 
+        # Loaded again, because holding it through the loop would spill registers.
+        row = tl.load(group + layout.GROUP_ROWS + lane // GROUP, index >= 0, 0)
         part = tl.load(plan + HEADER + row * RECORD + layout.FIRST_PART) + tl.maximum(split - folded + 1, 0)
         target = parts + (part.to(tl.int64) * KV_HEADS * GROUP + head) * (DIM + _PART_EXTRA)
         reached = index >= split * SPLIT
@@ -176,11 +178,14 @@ def attend(
     """
     (rows, heads, dim), kv_heads = queries.shape, cache.shape[1]
     group, block = heads // kv_heads, max(16, triton.next_power_of_2(dim))
+    # Only Hopper's tensor cores leave enough registers for four warps, or for widening 64 keys at once.
+    roomy, int8 = is_hopper(cache.device), cache_scales is not None
+    tile = 64 if block <= 128 and (roomy or not int8) else 32
     _attend[kv_heads, triton.cdiv(programs, kv_heads)](
         *(queries, cache, cache_scales, plan, parts),
         *(min(window or _NO_WINDOW, _NO_WINDOW), math.log2(math.e) / dim**0.5),
-        *(kv_heads, group, dim, _lanes(group), 64 if block <= 128 else 32, block),
-        num_warps=4 if block <= 128 else 8,
+        *(kv_heads, group, dim, _lanes(group), tile, block),
+        num_warps=4 if block <= 128 and roomy and not int8 else 8,
         # The block table takes half, so five load keys two tiles ahead. Wide heads lack the room on sm_89.
         num_stages=5 if block <= 128 else 3,
         **STRICT,

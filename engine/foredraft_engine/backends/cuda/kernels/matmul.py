@@ -8,6 +8,7 @@ Quantised weights become bfloat16 a tile at a time, on their way from memory to 
 """
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Self
 
 import torch
@@ -17,30 +18,32 @@ import triton.language as tl
 from foredraft_engine.backends.cuda.kernels.arithmetic import STRICT, dot, to_bfloat16
 from foredraft_engine.backends.cuda.kernels.packing import TILE_INPUTS, Packing, load_tile
 from foredraft_engine.backends.cuda.kernels.rowwise import MAX_PARTS
+from foredraft_engine.backends.cuda.kernels.tiles import (
+    DEFAULT_PACKED_TILES,
+    DEFAULT_TILES,
+    Tile,
+    Tiles,
+    row_class,
+)
 
 _DEPTH: int = TILE_INPUTS.value
 _MIN_SPAN = 512
 # About two for each multiprocessor of an H100. It decides the spans, so it cannot come from the device.
-_PROGRAMS_WANTED = 256
-# Rows, outputs, warps, pipeline stages.
-_TILES = ((16, 64, 4, 5), (64, 64, 4, 4), (128, 128, 8, 3))
-# Few rows wait for memory, and narrower weights need more tiles under way to keep it as busy.
-_PACKED_TILES = ((16, 64, 4, 8), *_TILES[1:])
-# A step of each size uses another tile, and so another compiled kernel.
-TILE_ROWS = tuple(tile[0] for tile in _TILES)
+_PROGRAMS_WANTED, _OUTPUTS_EACH = 256, 64
 
 
 @dataclass(frozen=True, eq=False)
 class Matrix:
     """bfloat16 `[outputs, inputs]`, or bytes with a `packing`, and a float32 bias.
 
-    In a gated one, gate and up outputs alternate.
+    In a gated one, gate and up outputs alternate. `tiles` were chosen for it on the device, if any were.
     """
 
     weight: torch.Tensor
     bias: torch.Tensor | None = None
     gated: bool = False
     packing: Packing | None = None
+    tiles: Tiles = ()
 
     @classmethod
     def interleave(cls, gate: torch.Tensor, up: torch.Tensor) -> Self:
@@ -58,12 +61,19 @@ class Matrix:
     def shape(self) -> tuple[int, int]:
         return len(self.weight), self.packing.inputs if self.packing else self.weight.shape[1]
 
-    @property
+    @cached_property
     def span(self) -> int:
         outputs, inputs = self.shape
-        wanted = 1 if self.gated else triton.cdiv(_PROGRAMS_WANTED, triton.cdiv(outputs, _TILES[0][1]))
+        wanted = 1 if self.gated else triton.cdiv(_PROGRAMS_WANTED, triton.cdiv(outputs, _OUTPUTS_EACH))
         spans = max(1, min(triton.next_power_of_2(wanted), inputs // _MIN_SPAN, MAX_PARTS.value))
         return int(triton.cdiv(inputs, spans * _DEPTH) * _DEPTH)
+
+    @property
+    def spans(self) -> int:
+        return -(-self.shape[1] // self.span)
+
+    def tile(self, rows: int) -> Tile:
+        return (self.tiles or (DEFAULT_PACKED_TILES if self.packing else DEFAULT_TILES))[row_class(rows)]
 
 
 @triton.jit
@@ -90,32 +100,37 @@ def _matmul(
     ROWS: tl.constexpr,
     OUTPUTS: tl.constexpr,
     DEPTH: tl.constexpr,
+    ONE_SPAN: tl.constexpr,
 ) -> None:
     row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
     output = tl.program_id(1) * OUTPUTS + tl.arange(0, OUTPUTS)
     part = tl.program_id(2)
     row_exists, output_exists = row < row_count, output < outputs
-    weight_starts = weight + output.to(tl.int64)[:, None] * inputs
-    row_starts = rows + row.to(tl.int64)[None, :] * inputs
+    # Offsets within a tile fit 32 bits, which saves registers.
+    tile_weights = weight + tl.program_id(1).to(tl.int64) * OUTPUTS * inputs
+    tile_rows = rows + tl.program_id(0).to(tl.int64) * ROWS * inputs
+    weight_starts, row_starts = tl.arange(0, OUTPUTS)[:, None] * inputs, tl.arange(0, ROWS)[None, :] * inputs
 
     # The weights are the left operand, so that every tile, however few its rows, is large enough for the
     # same family of tensor-core instructions.
     total = tl.full((OUTPUTS, ROWS), 0, tl.float32)
     if bias is not None:
         total += tl.load(bias + output, output < tl.where(part == 0, outputs, 0), 0)[:, None]
-    for index in range(spans_each):
+    # Known to be one, the two sums need not be held at once, which leaves room for larger tiles.
+    for index in range(1 if ONE_SPAN else spans_each):
         first = (part * spans_each + index) * span
         partial = tl.full((OUTPUTS, ROWS), 0, tl.float32)
         for offset in range(0, tl.minimum(span, inputs - first), DEPTH):
             at = first + offset + tl.arange(0, DEPTH)
             if KIND is None:
                 held = output_exists[:, None] & (at < inputs)[None, :]
-                weights = tl.load(weight_starts + at[None, :], held, 0)
+                weights = tl.load(tile_weights + (weight_starts + at[None, :]), held, 0)
             else:
                 weights = load_tile(
                     weight, scales, output, output_exists, first + offset, outputs, inputs, group, KIND
                 )
-            values = tl.load(row_starts + at[:, None], row_exists[None, :] & (at < inputs)[:, None], 0)
+            given = row_exists[None, :] & (at < inputs)[:, None]
+            values = tl.load(tile_rows + (row_starts + at[:, None]), given, 0)
             partial = dot(weights, values, partial)
         if KIND == "int8":
             partial *= tl.load(scales + output, output_exists, 0)[:, None]
@@ -132,24 +147,21 @@ def _matmul(
         tl.store(out + place * outputs + output[None, :], tl.trans(total), exists)
 
 
-def matmul(rows: torch.Tensor, matrix: Matrix) -> torch.Tensor:
+def matmul(rows: torch.Tensor, matrix: Matrix, tile: Tile | None = None) -> torch.Tensor:
     """Returns float32 parts `[part, row, output]` to be added in order, or bfloat16 SwiGLU if it is gated."""
-    count, (outputs, inputs), span = len(rows), matrix.shape, matrix.span
-    packing, tiles = matrix.packing, _PACKED_TILES if matrix.packing else _TILES
-    tile_rows, tile_outputs, warps, stages = next((one for one in tiles if count <= one[0]), tiles[-1])
-    grid = (triton.cdiv(count, tile_rows), triton.cdiv(outputs, tile_outputs))
-    spans = triton.cdiv(inputs, span)
-    parts = 1 if count > 2 * _TILES[-1][0] else spans
+    count, (outputs, inputs), packing = len(rows), matrix.shape, matrix.packing
+    tile = tile or matrix.tile(count)
+    parts = matrix.spans if tile.split else 1
     if matrix.gated:
         out = rows.new_empty(1, count, outputs // 2)
     else:
         out = rows.new_empty(parts, count, outputs, dtype=torch.float32)
-    _matmul[(*grid, parts)](
-        *(rows, matrix.weight, matrix.bias, out, count, outputs, inputs, span, spans // parts),
+    _matmul[-(-count // tile.rows), -(-outputs // tile.outputs), parts](
+        *(rows, matrix.weight, matrix.bias, out, count, outputs, inputs, matrix.span, matrix.spans // parts),
         *((packing.scales, packing.group, packing.kind) if packing else (None, None, None)),
-        *(matrix.gated, tile_rows, tile_outputs, _DEPTH),
-        num_warps=warps,
-        num_stages=stages,
+        *(matrix.gated, tile.rows, tile.outputs, tile.depth, parts == matrix.spans),
+        num_warps=tile.warps,
+        num_stages=tile.stages,
         **STRICT,
     )
     return out
