@@ -12,7 +12,8 @@ from foredraft.errors import SetupError
 from foredraft_cli.flags import STEP_TOKENS, BackendName, Weights, draft_backend
 from foredraft_drafter.features.loading import load_feature_proposer
 from foredraft_drafter.features.proposer import FeatureProposer
-from foredraft_engine.backends.choice import BackendChoice
+from foredraft_engine.backends.choice import GPU_MAX_RUNNING, GPU_STEP_TOKENS, BackendChoice
+from foredraft_engine.backends.driver import has_gpu
 from foredraft_engine.backends.factory import DEFAULT_KV_BYTES, MAX_RUNNING, count_blocks, create_backend
 from foredraft_engine.checkpoint import Progress
 from foredraft_engine.config import ModelConfig
@@ -36,8 +37,6 @@ __all__ = [
 
 _log = logging.getLogger(__name__)
 _PROGRESS_LINES = 4
-_GPU_MAX_RUNNING = 256
-_GPU_STEP_TOKENS = 2048
 
 
 @dataclass(frozen=True)
@@ -78,9 +77,7 @@ def choose_backend(compute: Compute) -> BackendChoice:
     """The back end and the device follow each other. If neither is given, a GPU is taken if there is one."""
     backend, device = compute.backend, compute.device
     if device == "auto":
-        device = (
-            "cuda" if backend == BackendName.cuda or (not backend and torch.cuda.is_available()) else "cpu"
-        )
+        device = "cuda" if backend == BackendName.cuda or (not backend and has_gpu()) else "cpu"
     if device != "cpu" and backend not in (None, BackendName.cuda):
         raise SetupError(f"--backend {backend} runs on the CPU, not on --device {device}")
     name = backend or (BackendName.cpu if device == "cpu" else BackendName.cuda)
@@ -92,7 +89,7 @@ def choose_backend(compute: Compute) -> BackendChoice:
 
 def choose_batch(on_gpu: bool, step_tokens: int | None) -> tuple[int, int]:
     """Returns the most tokens in a verifier's step, and the most choices that it runs at once."""
-    default, places = (_GPU_STEP_TOKENS, _GPU_MAX_RUNNING) if on_gpu else (STEP_TOKENS, MAX_RUNNING)
+    default, places = (GPU_STEP_TOKENS, GPU_MAX_RUNNING) if on_gpu else (STEP_TOKENS, MAX_RUNNING)
     tokens = step_tokens or default
     if tokens <= places:
         _log.warning(
@@ -104,14 +101,15 @@ def choose_batch(on_gpu: bool, step_tokens: int | None) -> tuple[int, int]:
 
 
 def plan_ranks(folder: Path, compute: Compute) -> Plan:
-    choice = choose_backend(compute)
+    # What this machine has says nothing about an existing cluster.
+    by_cluster = compute.ray and compute.device == "auto" and not compute.backend
+    choice = choose_backend(replace(compute, device="cpu") if by_cluster else compute)
     if ":" in choice.device:
         raise SetupError(
             f"--device {choice.device} names one GPU, and --tp {compute.tp} needs one for each rank: pass "
             "--device cuda, and choose the GPUs with CUDA_VISIBLE_DEVICES"
         )
-    if compute.ray and compute.device == "auto" and not compute.backend:
-        # What this machine has says nothing about the cluster.
+    if by_cluster:
         choice = replace(choice, device="auto")
     elif not compute.ray and choice.on_gpu and (gpus := torch.cuda.device_count()) < compute.tp:
         raise SetupError(
@@ -161,7 +159,7 @@ def for_drafter(compute: Compute) -> Compute:
     own = replace(
         compute, backend=backend, device=device, kv_dtype=Weights.bfloat16, budget=None, features=None
     )
-    return own if choose_backend(own).name == BackendName.cpu else replace(own, weights=Weights.bfloat16)
+    return replace(own, weights=Weights.bfloat16) if backend == BackendName.reference else own
 
 
 def load_runner(folder: Path, compute: Compute) -> Runner:

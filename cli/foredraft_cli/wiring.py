@@ -17,6 +17,7 @@ from foredraft_drafter.feature_drafter import FeatureDrafter
 from foredraft_drafter.features.proposer import FeatureProposer
 from foredraft_drafter.lookup import LookupProposer
 from foredraft_drafter.server import Drafter, serve_drafter
+from foredraft_engine.backends.choice import GPU_MAX_OUTPUTS
 from foredraft_engine.feature_wire import read_terms
 from foredraft_engine.proposer import Proposer
 from foredraft_engine.runner import Model
@@ -32,8 +33,6 @@ from foredraft_verifier.speculator import Speculator
 from foredraft_verifier.verifier import Verifier
 
 _PROBED_PREFILL_TOKENS = 64
-# The KV cache leaves a GPU working space for no more: a row of logits can take 0.6 MB, thrice over on ranks.
-_GPU_MAX_OUTPUTS = 1024
 
 
 def run_drafter(
@@ -92,9 +91,11 @@ async def run_verifier(
         controller: Controller = (
             AdaptiveController(costs) if draft_tokens is None else FixedController(draft_tokens)
         )
-        with closing(RemoteProposer(runner.tokenizer_hash, metrics.late_drafts.inc, offer)) as remote:
+        with closing(
+            RemoteProposer(runner.tokenizer_hash, metrics.late_drafts.inc, offer, runner.gpus)
+        ) as remote:
             drafter: Proposer = colocated or remote
-            max_outputs = _GPU_MAX_OUTPUTS if runner.on_gpu else None
+            max_outputs = GPU_MAX_OUTPUTS if runner.on_gpu else None
             finder = LookupProposer() if lookup else None
             speculator = Speculator(
                 controller, runner.config.vocab_size, finder, drafter, metrics, max_outputs

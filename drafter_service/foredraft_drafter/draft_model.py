@@ -19,6 +19,7 @@ from foredraft_drafter.pricing import (
 )
 from foredraft_drafter.right_of_way import RightOfWay
 from foredraft_drafter.session import Session
+from foredraft_engine.backends.choice import GPU_MAX_OUTPUTS
 from foredraft_engine.proposer import MAX_DRAFT_NODES, Draft, DraftRequest, Effort
 from foredraft_engine.runner import Runner
 from foredraft_engine.sampling import Draw
@@ -29,7 +30,7 @@ from foredraft_kv.costs import PrefillPace
 from foredraft_kv.pool import BlockPool
 
 # Bounds a step, because a verifier that asks for a draft has to wait for the step under way.
-_STEP_ROWS = 64
+_STEP_ROWS, _GPU_STEP_ROWS = 64, 1024
 # A node's chance passes to one child only if the model is sure. Spread over several, it mostly earns no row.
 _SURE_SHARE = 2 / 3
 
@@ -56,11 +57,12 @@ class DraftModelProposer:
 
     def __init__(self, runner: Runner, costs: StepCosts | None = None) -> None:
         self.runner = runner
+        self._step_rows = _GPU_STEP_ROWS if runner.on_gpu else _STEP_ROWS
         self.pool = BlockPool(runner.blocks)
         self.right_of_way = RightOfWay(runner.executable)
         self._costs = costs or StepCosts.measure(runner)
         self.prefill_pace = PrefillPace()
-        self.prefill_pace.record(_STEP_ROWS, self._costs.seconds(_STEP_ROWS))
+        self.prefill_pace.record(self._step_rows, self._costs.seconds(self._step_rows))
         # The longest unused first.
         self._sessions: OrderedDict[int, Session] = OrderedDict()
         self._behind: dict[int, Session] = {}
@@ -68,7 +70,7 @@ class DraftModelProposer:
 
     def keep_pace(self, step_tokens: int) -> None:
         """For a verifier's process: makes each `read_ahead` read as much as a step of that verifier can."""
-        self._reads_at_once = math.ceil(step_tokens / _STEP_ROWS)
+        self._reads_at_once = math.ceil(step_tokens / self._step_rows)
 
     def read_ahead(self, requests: Sequence[DraftRequest]) -> None:
         for request in requests:
@@ -166,7 +168,7 @@ class DraftModelProposer:
                     ]
         # The sort is stable and no child gains more than its parent, so parents stay ahead.
         candidates.sort(key=lambda candidate: -candidate.gain)
-        chances = [candidate.gain for candidate in candidates[:_STEP_ROWS]]
+        chances = [candidate.gain for candidate in candidates[: self._step_rows]]
         return candidates[: count_worth_a_step_ahead(chances, seconds_left, self._costs)]
 
     def _session(self, request: DraftRequest) -> Session:
@@ -216,7 +218,7 @@ class DraftModelProposer:
     def _worth_a_step(self, candidates: list[_Candidate], tokens_per_second: float) -> list[_Candidate]:
         # The sort is stable, so parents stay ahead of their children.
         candidates.sort(key=lambda candidate: -candidate.node.chance)
-        gains = [candidate.gain for candidate in candidates]
+        gains = [one.gain for one in candidates[: GPU_MAX_OUTPUTS if self.runner.on_gpu else None]]
         return candidates[: count_worth_a_step(gains, tokens_per_second, self._costs)]
 
     def _reserve(self, session: Session, slots: int, busy: set[Session]) -> bool:
@@ -237,7 +239,7 @@ class DraftModelProposer:
             nodes_by_session.setdefault(candidate.session, []).append(candidate.node)
         segments: dict[Session, Segment] = {}
         expanded = []
-        reading_budget = _STEP_ROWS
+        reading_budget = self._step_rows
         for session in sorted(nodes_by_session, key=lambda session: session.unread):
             nodes = nodes_by_session[session]
             count = min(session.unread, reading_budget)
@@ -263,7 +265,7 @@ class DraftModelProposer:
             return True
         rows, seconds = sum(len(one.tokens) for one in segments.values()), time.perf_counter() - started
         self._costs.record(rows, seconds)
-        if _STEP_ROWS - reading_budget >= BLOCK_SIZE:
+        if self._step_rows - reading_budget >= BLOCK_SIZE:
             self.prefill_pace.record(rows, seconds)
         for (_, node), choice in zip(expanded, choices, strict=True):
             node.set_guesses(choice.guesses)

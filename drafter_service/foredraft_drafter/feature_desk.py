@@ -16,6 +16,7 @@ from foredraft_drafter.features.proposer import FeatureProposer
 from foredraft_drafter.streams import VerifierStream
 from foredraft_engine.feature_wire import check_terms, row_bytes
 from foredraft_engine.proposer import Draft, DraftRequest
+from foredraft_kv.transfer.connector import Connector
 from foredraft_kv.transfer.receiver import Receiver
 from foredraft_proto.internal import drafter_pb2
 
@@ -28,14 +29,14 @@ class FeatureDesk(Desk):
         self,
         proposer: FeatureProposer,
         terms: drafter_pb2.FeatureTerms,
-        link_host: str,
+        connector: Connector,
         post: Callable[[Callable[[], None]], None],
         registry: CollectorRegistry,
     ) -> None:
         super().__init__(registry)
         self._proposer = proposer
         self._terms = terms
-        self._link_host = link_host
+        self._connector = connector
         self._post = post
         self._run_tokens = _GPU_RUN_TOKENS if proposer.device.type == "cuda" else _RUN_TOKENS
         self._intakes: dict[VerifierStream, FeatureIntake] = {}
@@ -49,8 +50,7 @@ class FeatureDesk(Desk):
         check_terms(self._terms, greeting.features)
         receiver = None
         if address := greeting.parcel_address:
-            size, device = row_bytes(self._terms), self._proposer.device
-            receiver = Receiver(address, size, self._link_host, device, parcels=True)
+            receiver = Receiver(address, row_bytes(self._terms), self._connector, parcels=True)
         self._intakes[stream] = FeatureIntake(self._terms, self._run_tokens, receiver, self._post)
         response = super().welcome(stream, greeting)
         response.feature_run_tokens = self._run_tokens

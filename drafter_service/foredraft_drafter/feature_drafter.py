@@ -31,7 +31,7 @@ class FeatureDrafter:
         self.tokenizer_hash = tokenizer_hash(target_folder)
         self.eos_token_ids = read_end_tokens(target_folder, self.config)
         self.fingerprint = self.terms.fusion[:32]
-        self.storage = _NoBlocks()
+        self.storage = _NoBlocks(proposer.device)
 
     @property
     def runner(self) -> Self:
@@ -43,7 +43,9 @@ class FeatureDrafter:
 
 class _NoBlocks:
     block_bytes = 1
-    device = torch.device("cpu")
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
 
     def read_blocks(self, blocks: Sequence[int]) -> torch.Tensor:
         raise IndexError("no such KV block")

@@ -22,6 +22,7 @@ from foredraft_drafter.model_desk import ModelDesk
 from foredraft_drafter.streams import Reply, VerifierStream
 from foredraft_engine.member import usable_cores
 from foredraft_engine.pod import Pod
+from foredraft_kv.groups import gpu_name
 from foredraft_proto.internal import drafter_pb2, drafter_pb2_grpc, member_pb2
 from foredraft_proto.v1 import generation_pb2
 
@@ -29,6 +30,15 @@ _log = logging.getLogger(__name__)
 _GREETING_SECONDS = 10
 
 Drafter = DraftModelProposer | FeatureDrafter
+
+
+def can_work_ahead(gpu: str, verifier: drafter_pb2.Greeting) -> bool:
+    """On a shared GPU or shared cores, working ahead would only slow the verifier down."""
+    cores = usable_cores()
+    if gpu and verifier.gpus:
+        # Each process then keeps just one core busy, queueing work for its GPU.
+        return gpu not in verifier.gpus and len(cores.union(verifier.cores)) > len(verifier.gpus) + 1
+    return cores.isdisjoint(verifier.cores)
 
 
 class _DrafterService(drafter_pb2_grpc.DrafterServiceServicer):
@@ -39,11 +49,14 @@ class _DrafterService(drafter_pb2_grpc.DrafterServiceServicer):
     ) -> None:
         self._tokenizer_hash = drafter.runner.tokenizer_hash
         self._overlap = overlap
+        self._gpu = gpu_name(drafter.runner.storage.device)
         self.worker = Worker(lambda: self._desk.step())
         registry = CollectorRegistry()
         self.pod = Pod(drafter, self.worker, endpoint, self.NAME, settings, registry)
         self._desk: Desk = (
-            FeatureDesk(drafter.proposer, drafter.terms, self.pod.link_host, self.worker.post, registry)
+            FeatureDesk(
+                drafter.proposer, drafter.terms, self.pod.exchange.connector, self.worker.post, registry
+            )
             if isinstance(drafter, FeatureDrafter)
             else ModelDesk(drafter, self.pod.exchange.fetch, self.worker.post, registry)
         )
@@ -62,8 +75,7 @@ class _DrafterService(drafter_pb2_grpc.DrafterServiceServicer):
             raise SetupError(
                 "the drafter's tokenizer differs from the verifier's", reason="TOKENIZER_MISMATCH"
             )
-        # On shared cores, working ahead would only slow the verifier down.
-        return VerifierStream(self._overlap and usable_cores().isdisjoint(greeting.cores), reply)
+        return VerifierStream(self._overlap and can_work_ahead(self._gpu, greeting), reply)
 
     async def Draft(
         self, request_iterator: AsyncIterator[drafter_pb2.DraftRequest], context: Any

@@ -32,6 +32,10 @@ class Tensors(Protocol):
     ) -> torch.Tensor:
         """Returns a tensor that is stored with this shape, or those of the rows and columns that it has."""
 
+    @property
+    def digest(self) -> str:
+        """Stands for everything read so far."""
+
 
 def _list_safetensors(path: Path) -> list[str]:
     try:

@@ -10,8 +10,9 @@ from torch.nn import functional
 from foredraft_engine.backends.interface import Backend, Executable
 from foredraft_engine.checkpoint import Checkpoint
 from foredraft_engine.feature_spec import FeatureSpec
-from foredraft_engine.step import Segment, slots_of
+from foredraft_engine.step import Segment, written_blocks
 from foredraft_kv import BLOCK_SIZE
+from foredraft_kv.streams import WriteEvents
 
 
 class Fusion:
@@ -49,8 +50,8 @@ class Fusion:
 class FeatureStore:
     """A `BlockStorage` whose blocks are the executable's, each followed by its tokens' features.
 
-    On a GPU it queues on the default stream, as the executable does. So its work, from whichever thread,
-    follows every step queued before it, and what `read` and `read_blocks` return is ready for that stream.
+    On a GPU it queues on the default stream, as the executable does. So its work follows every step queued
+    before it, and what `read` returns is ready for that stream.
     """
 
     def __init__(self, executable: Executable, fusion: Fusion, width: int, blocks: int) -> None:
@@ -60,6 +61,7 @@ class FeatureStore:
         self._slots = torch.empty(blocks * BLOCK_SIZE, width, dtype=torch.bfloat16, device=self.device)
         self._blocks = self._slots.view(blocks, -1).view(torch.uint8)
         self.block_bytes = executable.block_bytes + self._blocks.shape[1]
+        self._writes = WriteEvents(self.device)
 
     def _index(self, places: Sequence[int]) -> torch.Tensor:
         index = torch.tensor(places, dtype=torch.long, pin_memory=self.device.type == "cuda")
@@ -69,17 +71,22 @@ class FeatureStore:
         """Stores the features of the step that the executable has just run."""
         slots = self._index([slot for segment in segments for slot in segment.row_slots()])
         self._slots[slots] = self._fusion(self._executable.taps()).to(torch.bfloat16)
+        self._writes.record(written_blocks(segments))
 
     def move(self, sources: Sequence[int], targets: Sequence[int]) -> None:
         self._slots[self._index(targets)] = self._slots[self._index(sources)]
+        self._writes.record(slot // BLOCK_SIZE for slot in targets)
 
-    def read(self, blocks: Sequence[int], start: int, stop: int) -> torch.Tensor:
-        return self._slots[self._index(slots_of(blocks, start, stop))]
+    def read(self, slots: Sequence[int]) -> torch.Tensor:
+        return self._slots[self._index(slots)]
 
     def read_blocks(self, blocks: Sequence[int]) -> torch.Tensor:
-        return torch.cat([self._executable.read_blocks(blocks), self._blocks[self._index(blocks)]], dim=1)
+        keys_and_values = self._executable.read_blocks(blocks)
+        with self._writes.reading(blocks):
+            return torch.cat([keys_and_values, self._blocks[self._index(blocks)]], dim=1)
 
     def write_blocks(self, blocks: Sequence[int], data: torch.Tensor) -> None:
         split = self._executable.block_bytes
         self._executable.write_blocks(blocks, data[:, :split].contiguous())
         self._blocks[self._index(blocks)] = data[:, split:].to(self.device)
+        self._writes.record_copy(blocks, data)

@@ -85,7 +85,6 @@ class Pod:
         self._settings = settings
         self._registry = registry
         self._host = settings.advertise or endpoint.reachable_host()
-        self.link_host = self._host if endpoint.is_wildcard else endpoint.host
         if parcels:
             parcels.address = str(rpc.Endpoint(self._host, self.server.port))
         self._url = ""
@@ -96,7 +95,7 @@ class Pod:
             LocalBlocks(computer.pool, computer.runner.storage),
             computer.prefill_pace,
             post=worker.post,
-            host=self.link_host,
+            host=self._host if endpoint.is_wildcard else endpoint.host,
             redis=self._redis,
             switches=self.switches,
             registry=registry,

@@ -1,12 +1,13 @@
 """The interface between a verifier and any source of drafts, local or remote."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol, Self
 
 import torch
 
 from foredraft_engine.sampling import Transcript
+from foredraft_engine.step import slots_of
 
 MAX_DRAFT_NODES = 256
 
@@ -55,6 +56,34 @@ class Features(Protocol):
         """Returns bfloat16 `[token, width]`, on any device. A proposer reads each token once, in order."""
 
 
+ReadFeatures = Callable[[Sequence[int]], torch.Tensor]
+
+
+@dataclass(frozen=True, slots=True)
+class StoredFeatures:
+    """Those in the target's cache. Preemption takes the blocks, so `count` may be lower than it once was."""
+
+    count: int
+    blocks: Sequence[int]
+    read_slots: ReadFeatures
+
+    def slots(self, start: int, stop: int) -> list[int]:
+        assert 0 <= start <= stop <= self.count, "those tokens have no features yet"
+        return slots_of(self.blocks, start, stop)
+
+    def read(self, start: int, stop: int) -> torch.Tensor:
+        return self.read_slots(self.slots(start, stop))
+
+
+def read_together(spans: Sequence[tuple[Features, int, int]], device: torch.device) -> torch.Tensor:
+    """Reads each from a start to a stop. What the target holds costs one call and one copy for the batch."""
+    stored = [(one, start, stop) for one, start, stop in spans if isinstance(one, StoredFeatures)]
+    if len(stored) < len(spans):
+        return torch.cat([one.read(start, stop).to(device) for one, start, stop in spans])
+    slots = [slot for one, start, stop in stored for slot in one.slots(start, stop)]
+    return stored[0][0].read_slots(slots).to(device)
+
+
 @dataclass(frozen=True, slots=True)
 class DraftRequest:
     """Asks for a draft of what follows a transcript.
@@ -83,7 +112,7 @@ class Effort:
     """What a proposer needs in order to decide how much work is worth doing.
 
     Attributes:
-        seconds: How long the verifier will wait.
+        seconds: How long drafting may take: a plain step of the verifier.
         tokens_per_second: What the proposer's time costs.
         row_prices: The chance of acceptance that the batch's first, second, ... draft token needs in
             order to be verified. No more tokens than these are.

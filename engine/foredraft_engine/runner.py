@@ -12,7 +12,7 @@ import torch
 
 from foredraft.model_files import read_eos_token_ids, tokenizer_hash
 from foredraft_engine.backends.interface import Backend, Collect, QueueingBackend, Ranks
-from foredraft_engine.checkpoint import Checkpoint, Progress
+from foredraft_engine.checkpoint import Checkpoint, Progress, Tensors
 from foredraft_engine.config import ModelConfig
 from foredraft_engine.eviction.compactor import Compactor
 from foredraft_engine.feature_spec import FeatureSpec
@@ -22,6 +22,7 @@ from foredraft_engine.machine import return_freed_memory
 from foredraft_engine.models.decoder import Decoder
 from foredraft_engine.sampling import NOISE_VERSION, Choice, Draw
 from foredraft_engine.step import Segment, slots_of
+from foredraft_kv.groups import gpu_name
 from foredraft_kv.storage import BlockStorage
 
 
@@ -35,6 +36,8 @@ class Model(Protocol):
     eos_token_ids: frozenset[int]
     fingerprint: str
     on_gpu: bool
+    # The `gpu_name` of each rank.
+    gpus: Sequence[str]
     features: FeatureSpec | None
     budget: KvBudget | None
 
@@ -48,8 +51,8 @@ class Model(Protocol):
 
     def keep_nodes(self, blocks: Sequence[int], start: int, nodes: Sequence[int]) -> None: ...
 
-    def read_features(self, blocks: Sequence[int], start: int, stop: int) -> torch.Tensor:
-        """With `features`, returns those of a sequence's slots: a new bfloat16 `[slot, width]`."""
+    def read_features(self, slots: Sequence[int]) -> torch.Tensor:
+        """With `features`, returns those of some slots: a new bfloat16 `[slot, width]`."""
 
     def compact(self, blocks: Sequence[int], position: int) -> None:
         """With a `budget`, moves the best of a sequence's `limit` slots into its first `tokens` slots.
@@ -68,7 +71,8 @@ def read_end_tokens(folder: Path, config: ModelConfig) -> frozenset[int]:
 class Runner:
     """Holds the weights and a KV cache of `blocks` blocks. One thread uses it at a time.
 
-    With `ranks` it holds one shard of each, and its fingerprint is that shard's.
+    With `ranks` it holds one shard of each, and its fingerprint is that shard's. `tensors` stand in for the
+    folder's weights.
     """
 
     def __init__(
@@ -81,24 +85,30 @@ class Runner:
         *,
         features: FeatureSpec | None = None,
         budget: KvBudget | None = None,
+        tensors: Tensors | None = None,
     ) -> None:
         self.config = ModelConfig.read(folder)
         self.blocks = blocks
         self.context_length = longest_context(self.config, blocks, budget)
         self.tokenizer_hash = tokenizer_hash(folder)
         self.eos_token_ids = read_end_tokens(folder, self.config)
-        checkpoint = Checkpoint(folder, progress)
+        checkpoint = tensors or Checkpoint(folder, progress)
         shard = self.config.shard(ranks.rank, ranks.size) if ranks else self.config.shard()
         self._compactor = None
         if budget:
             budget.check(self.config, features=features is not None)
             self._compactor = Compactor(budget, folder, self.config, shard)
-        model = Decoder(self.config, shard, checkpoint, backend, features.layers if features else ())
+        taps = features.layers if features else ()
+        if shard.rank:
+            # Only rank 0 keeps features. But a tap after the last layer changes the rows that ranks exchange.
+            features, taps = None, tuple(layer for layer in taps if layer == self.config.layers)
+        model = Decoder(self.config, shard, checkpoint, backend, taps)
         self.features = features
         self.budget = budget
         self._backend = backend
         self.executable = backend.compile(model.forward, self.config.narrowed(shard), blocks, ranks)
         self.on_gpu = self.executable.device.type == "cuda"
+        self.gpus: Sequence[str] = [gpu_name(self.executable.device)]
         identity = {
             "weights": checkpoint.digest,
             "config": asdict(self.config),
@@ -134,9 +144,9 @@ class Runner:
             self._store.record(segments)
         return logits
 
-    def read_features(self, blocks: Sequence[int], start: int, stop: int) -> torch.Tensor:
+    def read_features(self, slots: Sequence[int]) -> torch.Tensor:
         assert self._store, "this model keeps no features"
-        return self._store.read(blocks, start, stop)
+        return self._store.read(slots)
 
     def keep_nodes(self, blocks: Sequence[int], start: int, nodes: Sequence[int]) -> None:
         """Closes up some nodes of a stored tree, given in rising order, so that they follow `start`."""

@@ -14,6 +14,7 @@ from foredraft_kv.local_blocks import LocalBlocks
 from foredraft_kv.metrics import KvMetrics
 from foredraft_kv.redis_tier import RedisTier
 from foredraft_kv.redis_writer import RedisWriter
+from foredraft_kv.transfer.connector import Connector, RankStorage
 from foredraft_kv.transfer.parcels import Parcels
 from foredraft_kv.transfer.peers import Peers
 from foredraft_kv.transfer.sender import TransferService
@@ -37,10 +38,16 @@ class Exchange:
     ) -> None:
         """`post` hands a call to the thread that runs the steps. Links listen on `host`."""
         metrics = KvMetrics(registry)
-        self.service = TransferService(local, host, metrics, partial(switches.is_on, TRANSFER), parcels)
+        storage = local.storage
+        self.connector = Connector(
+            host, storage.device, storage if isinstance(storage, RankStorage) else None
+        )
+        self.service = TransferService(
+            local, self.connector, metrics, partial(switches.is_on, TRANSFER), parcels
+        )
         self._switches = switches
         self._fetcher = PrefixFetcher(local, prefill, post, metrics)
-        self._peers = Peers(local.storage, host, metrics)
+        self._peers = Peers(storage, self.connector, metrics)
         self._redis = redis
         self._redis_sources: list[Source] = []
         self._writer: RedisWriter | None = None

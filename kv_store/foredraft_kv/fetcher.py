@@ -8,17 +8,15 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 
-import torch
-
 from foredraft_kv import BLOCK_SIZE
 from foredraft_kv.costs import FetchPace, PrefillPace
+from foredraft_kv.limits import STAGED_PIECES
 from foredraft_kv.local_blocks import LocalBlocks
 from foredraft_kv.metrics import KvMetrics
+from foredraft_kv.storage import Piece
 
 _log = logging.getLogger(__name__)
 _THREADS = 4
-# Bounds the memory in staging buffers that wait for the end of a step.
-_STAGED_PIECES = 16
 _SHORTEST_SECONDS, _HANDOVER_SECONDS, _LONGEST_SECONDS = 2.0, 20.0, 120.0
 
 
@@ -27,7 +25,7 @@ class Source:
     """`read` returns the blocks of as many keys, from the first, as it can. A failure is a miss."""
 
     tier: str
-    read: Callable[[Sequence[bytes]], torch.Tensor]
+    read: Callable[[Sequence[bytes]], Piece]
     pace: FetchPace
     piece_bytes: int
     # Whether to fetch even if recomputing looks quicker.
@@ -58,7 +56,7 @@ class PrefixFetcher:
         self._post = post
         self._metrics = metrics
         self._threads = ThreadPoolExecutor(_THREADS, "prefix fetch")
-        self._staging = threading.BoundedSemaphore(_STAGED_PIECES)
+        self._staging = threading.BoundedSemaphore(STAGED_PIECES)
         # By last key, so that the choices of one request share a fetch.
         self._under_way: dict[bytes, Fetch] = {}
         self._closed = False
@@ -141,6 +139,6 @@ class PrefixFetcher:
         self._post(partial(self._install, keys[: len(data)], data))
         return len(data)
 
-    def _install(self, keys: Sequence[bytes], data: torch.Tensor) -> None:
+    def _install(self, keys: Sequence[bytes], data: Piece) -> None:
         self._local.copy_in(keys, data)
         self._staging.release()

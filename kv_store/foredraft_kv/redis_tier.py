@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from foredraft.redis_link import RedisLink
+from foredraft_kv.streams import to_host
 
 # In the names too, so that releases with different formats leave each other's values alone.
 FORMAT_VERSION = 1
@@ -52,7 +53,7 @@ class RedisTier:
     def write(self, keys: Sequence[bytes], data: torch.Tensor) -> bool:
         def commands(client: Any) -> bool:
             batch = client.pipeline(transaction=False)
-            for name, row in zip(map(self.name, keys), data.cpu().numpy(), strict=True):
+            for name, row in zip(map(self.name, keys), to_host(data).numpy(), strict=True):
                 batch.set(name, self.link.secret.seal(name, FORMAT_VERSION, row.data), ex=EXPIRY_SECONDS)
             return all(batch.execute())
 

@@ -5,13 +5,13 @@ import logging
 import threading
 from collections.abc import Callable, Sequence
 
+from foredraft_kv.limits import PIECE_BYTES
 from foredraft_kv.local_blocks import LocalBlocks
 from foredraft_kv.metrics import KvMetrics
 from foredraft_kv.redis_tier import RedisTier
 
 _log = logging.getLogger(__name__)
 _KEYS_AT_ONCE = 256
-_PIECE_BYTES = 4 << 20
 
 
 class RedisWriter:
@@ -69,7 +69,7 @@ class RedisWriter:
     def _write(self, keys: list[bytes]) -> None:
         lacking = self._tier.prolong(keys)
         while lacking and self._enabled() and not self._closed:
-            data = self._local.copy_out(lacking[: self._local.blocks_in(_PIECE_BYTES)])
+            data = self._local.copy_out(lacking[: self._local.blocks_in(PIECE_BYTES)])
             if len(data) and not self._tier.write(lacking[: len(data)], data):
                 return
             self._metrics.moved("redis", "out", data.nbytes)

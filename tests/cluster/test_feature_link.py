@@ -150,7 +150,7 @@ def test_a_frozen_drafter_costs_one_wait_and_bounded_memory_and_catches_up(serve
     controller._WAIT_SECONDS, before = 1.0, rig.metrics.load.totals.draft_wait_seconds
     read_ahead, sizes, read = drafter.read_ahead, [], rig.runner.read_features
     drafter.read_ahead = lambda requests: thaw.wait(60) and read_ahead(requests)
-    rig.runner.read_features = lambda *span: sizes.append(span[2] - span[1]) or read(*span)
+    rig.runner.read_features = lambda slots: sizes.append(len(slots)) or read(slots)
     # Long answers, which leave the drafter time to catch up.
     results = [rig.submit(random_tokens(200, seed), 300, drafter=drafter.address) for seed in range(5)]
     for _ in range(30):

@@ -54,7 +54,7 @@ def test_features_follow_their_keys_through_trees_and_blocks(device, tmp_path):
     _, taps = run_steps(sender)
     sender.keep_nodes([2, 0], 15, [0, 2])
     receiver.storage.write_blocks([0, 1], sender.storage.read_blocks([2, 0]).cpu())
-    assert torch.equal(receiver.read_features([0, 1], 0, 17).cpu(), taps[[*range(15), 17, 19]].bfloat16())
+    assert torch.equal(receiver.read_features(range(17)).cpu(), taps[[*range(15), 17, 19]].bfloat16())
     expected = sender.forward([Segment([7], [2, 0], 17, 17, 1)])
     assert torch.equal(receiver.forward([Segment([7], [0, 1], 17, 17, 1)]), expected)
 

@@ -37,12 +37,12 @@ def pretend_gpus(monkeypatch):
     ("gpus", "backend", "device", "chosen"),
     [
         (0, None, "auto", ("cpu", "cpu", True)),
-        (1, None, "auto", ("cuda", "cuda", False)),
+        (1, None, "auto", ("cuda", "cuda", True)),
         (1, None, "cpu", ("cpu", "cpu", True)),
         (1, "cpu", "auto", ("cpu", "cpu", True)),
         (1, "reference", "auto", ("reference", "cpu", False)),
-        (2, None, "cuda:1", ("cuda", "cuda:1", False)),
-        (0, "cuda", "auto", ("cuda", "cuda", False)),
+        (2, None, "cuda:1", ("cuda", "cuda:1", True)),
+        (0, "cuda", "auto", ("cuda", "cuda", True)),
     ],
 )
 def test_back_end_and_device_follow_each_other(pretend_gpus, gpus, backend, device, chosen):
@@ -64,6 +64,19 @@ def test_a_device_that_cannot_be_used_is_refused(pretend_gpus, target, gpus, opt
     pretend_gpus(gpus)
     with pytest.raises(SetupError, match=cause), load_target(target, compute(**options)):
         pass
+
+
+@pytest.mark.parametrize("options", [{}, {"device": "cuda"}])
+def test_a_gpu_whose_driver_is_too_old_is_named_and_not_passed_over(
+    pretend_gpus, monkeypatch, target, options
+):
+    pretend_gpus(1)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(torch.version, "cuda", "13.0")
+    with pytest.raises(SetupError, match="driver 580 or later"), load_target(target, compute(**options)):
+        pass
+    assert choose_backend(compute(device="cpu")).name == "cpu"
+    assert plan_ranks(target, compute(tp=2, ray="127.0.0.1:1")).backend.device == "auto"
 
 
 def test_an_existing_cluster_is_not_judged_by_this_machines_gpus(pretend_gpus, target):

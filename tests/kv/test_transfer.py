@@ -22,14 +22,18 @@ from foredraft import ForedraftError
 from foredraft.errors import SetupError
 from foredraft_cli.doctor import peer
 from foredraft_cli.main import app
+from foredraft_kv.limits import PIECE_BYTES
 from foredraft_kv.transfer import link
-from foredraft_kv.transfer.link import DEADLINE_SECONDS, PIECE_BYTES, choose_transport
+from foredraft_kv.transfer.connector import Connector
+from foredraft_kv.transfer.link import DEADLINE_SECONDS
 from foredraft_kv.transfer.receiver import Receiver
+from foredraft_kv.transfer.sender import nccl_problem
 from foredraft_proto.internal import transfer_pb2, transfer_pb2_grpc
 from support.blocks import LARGE_BLOCK_BYTES, contents, keys_for
 from support.processes import Role, wait_until
 
 KEYS = keys_for(16)
+CONNECTOR = Connector("127.0.0.1", torch.device("cpu"))
 
 
 class Sender(Role):
@@ -44,7 +48,7 @@ class Sender(Role):
 
     def freeze_during(self, pool, receiver):
         """Returns the future of a pull that the sender has agreed to, and has sent nothing for."""
-        receive, waiting = link.Link.receive, threading.Event()
+        receive, waiting = link.LocalLink.receive, threading.Event()
 
         # No data flows before it is asked for, so the freeze cannot come too late.
         def freeze_and_receive(*arguments):
@@ -56,7 +60,7 @@ class Sender(Role):
             return work
 
         self.next_send_will("dawdle")
-        with mock.patch.object(link.Link, "receive", freeze_and_receive):
+        with mock.patch.object(link.LocalLink, "receive", freeze_and_receive):
             pulling = pool.submit(receiver.pull, KEYS[:2])
             assert waiting.wait(60), pulling
         return pulling
@@ -69,7 +73,7 @@ def sender():
 
 
 def receiver_from(sender, block_bytes=LARGE_BLOCK_BYTES):
-    return closing(Receiver(sender.address, block_bytes, "127.0.0.1", torch.device("cpu")))
+    return closing(Receiver(sender.address, block_bytes, CONNECTOR))
 
 
 def assert_pulls(receiver, keys):
@@ -88,15 +92,17 @@ def test_large_prefixes_come_in_pieces_over_links_that_know_nothing_of_each_othe
         assert hosts <= {"127.0.0.1", "::ffff:127.0.0.1"}
 
 
-def test_nccl_is_chosen_between_two_different_gpus_only():
-    pairs = [("a", "b"), ("a", "a"), ("a", ""), ("", "b"), ("", "")]
-    assert [choose_transport(*pair) for pair in pairs] == ["nccl", "gloo", "gloo", "gloo", "gloo"]
+def test_nccl_needs_another_gpu_for_each_rank():
+    assert not nccl_problem(["a", "b"], ["b", "a"])
+    assert "same GPU" in nccl_problem(["a", "b"], ["c", "b"])
+    assert "no GPU" in nccl_problem([""], ["a"])
+    assert "no GPU" in nccl_problem(["a"], ["b", "c"])
 
 
 def test_a_probe_gets_filler_of_any_layout_and_none_of_the_cache(sender):
-    with closing(Receiver(sender.address, 64, "127.0.0.1", torch.device("cpu"), probe=True)) as receiver:
+    with closing(Receiver(sender.address, 64, CONNECTOR, probe=True)) as receiver:
         assert torch.equal(receiver.pull([KEYS[0], b"absent"]), torch.zeros(2, 64, dtype=torch.uint8))
-    huge = Receiver(sender.address, PIECE_BYTES + 1, "127.0.0.1", torch.device("cpu"), probe=True)
+    huge = Receiver(sender.address, PIECE_BYTES + 1, CONNECTOR, probe=True)
     with closing(huge), pytest.raises(ForedraftError, match="a probe's blocks may have 1 to"):
         huge.pull(KEYS[:1])
 
@@ -108,7 +114,7 @@ def test_doctor_reports_a_peers_transport_and_bandwidth(sender):
     (check,) = json.loads(done.stdout)["checks"]
     assert (done.exit_code, check["status"]) == (0, "ok"), check
     assert float(re.match(r"gloo carries ([\d.]+) GB/s", check["detail"])[1]) > 0
-    assert made.call_args.args[2] == "127.0.0.1"
+    assert made.call_args.args[2]._host == "127.0.0.1"
     assert "is not HOST:PORT" in CliRunner().invoke(app, ["doctor", "--peer=nowhere"]).output
 
 
@@ -116,14 +122,6 @@ def test_doctor_listens_beyond_loopback_only_if_told_to(sender, monkeypatch):
     monkeypatch.setattr(peer, "facing_host", lambda address: "192.0.2.1")
     with pytest.raises(SetupError, match="Pass --insecure"):
         peer.check_peer(sender.address, torch.device("cpu"), insecure=False)
-
-
-def test_a_silent_peer_never_gets_nccls_wait_onto_the_steps_stream(monkeypatch):
-    monkeypatch.setattr(link, "DEADLINE_SECONDS", 0.01)
-    end, work = mock.Mock(transport="nccl"), mock.Mock(is_completed=lambda: False)
-    with pytest.raises(RuntimeError, match="did not take part"):
-        link.Link.finish(end, work)
-    assert not work.wait.called
 
 
 def test_another_layout_is_refused(sender):
@@ -149,7 +147,7 @@ def test_a_sender_that_fails_just_after_agreeing_says_why(sender):
 def test_a_senders_reason_is_heard_when_its_link_closes_before_receiving_starts(sender):
     with receiver_from(sender) as receiver:
         sender.next_send_will("fail")
-        closed = mock.patch.object(link.Link, "receive", side_effect=RuntimeError("closed by peer"))
+        closed = mock.patch.object(link.LocalLink, "receive", side_effect=RuntimeError("closed by peer"))
         with closed, pytest.raises(ForedraftError, match="out of buffers"):
             receiver.pull(KEYS[:2])
         assert_pulls(receiver, KEYS[2:4])

@@ -12,7 +12,8 @@ from foredraft_kv.keys import chain_keys
 from foredraft_kv.local_blocks import LocalBlocks
 from foredraft_kv.metrics import KvMetrics
 from foredraft_kv.pool import BlockPool
-from foredraft_kv.transfer.link import Link
+from foredraft_kv.transfer.connector import Connector
+from foredraft_kv.transfer.link import LocalLink
 from foredraft_kv.transfer.sender import TransferService
 
 # Above gRPC's default limit for a message.
@@ -47,10 +48,12 @@ def local_blocks(blocks, block_bytes=32):
 
 async def _send(port):
     """Serves 16 large blocks. A line on standard input says what the next send does first."""
-    local, keys, send = local_blocks(16, LARGE_BLOCK_BYTES), keys_for(16), Link.send
+    local, keys, send = local_blocks(16, LARGE_BLOCK_BYTES), keys_for(16), LocalLink.send
     local.copy_in(keys, contents(keys, LARGE_BLOCK_BYTES))
     server = rpc.Server(rpc.Endpoint(port=port), [TransferService.NAME])
-    TransferService(local, "127.0.0.1", KvMetrics(CollectorRegistry()), lambda: True).add_to(server)
+    TransferService(
+        local, Connector("127.0.0.1", torch.device("cpu")), KvMetrics(CollectorRegistry()), lambda: True
+    ).add_to(server)
     faults = []
 
     def faulty_send(*arguments):
@@ -61,7 +64,7 @@ async def _send(port):
             time.sleep(1)
         send(*arguments)
 
-    Link.send = faulty_send
+    LocalLink.send = faulty_send
     async with server.running():
         print("listening on", server.address, "-", flush=True)
         while line := await asyncio.to_thread(sys.stdin.readline):

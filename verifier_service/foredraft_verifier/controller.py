@@ -18,7 +18,6 @@ _STEP_WEIGHT = 0.08
 _GUESS_WEIGHT = 0.02
 # A row is never quite free, whatever the timings say.
 _MIN_ROW_PRICE = 0.02
-_MIN_WAIT_SECONDS = 0.02
 # What the controller has stopped doing, it tries again at every this many steps.
 _PROBE_STEPS = 24
 # Below this hit rate, an empty answer is taken to mean that the drafter finds guessing not worth its time.
@@ -106,7 +105,7 @@ class AdaptiveController:
         prices = (max(_MIN_ROW_PRICE, rate * (after - before)) for before, after in itertools.pairwise(times))
         rising = list(itertools.takewhile(lambda price: price < 1, itertools.accumulate(prices, max)))
         return Effort(
-            seconds=max(_MIN_WAIT_SECONDS, self._costs.seconds(requests)),
+            seconds=self._costs.seconds(requests),
             tokens_per_second=rate,
             row_prices=rising,
             first_guess_chances=self._calibrations[_MODEL_FIRST].knots,

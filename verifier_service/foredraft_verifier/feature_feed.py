@@ -1,5 +1,6 @@
 """Decides which features one remote drafter is sent, when, and by which way."""
 
+import io
 import time
 from collections import deque
 from collections.abc import Iterable, Sequence
@@ -8,7 +9,7 @@ from dataclasses import dataclass
 import torch
 
 from foredraft_engine.feature_wire import MAX_BYTES_UNDER_WAY, MAX_RUN_BYTES, row_bytes, to_bytes
-from foredraft_engine.proposer import DraftRequest
+from foredraft_engine.proposer import DraftRequest, read_together
 from foredraft_kv.transfer.parcels import Parcels
 from foredraft_proto.internal.drafter_pb2 import FeatureReceipt, FeatureRun, FeatureTerms
 from foredraft_verifier.controller import MAX_DEPTH
@@ -87,13 +88,33 @@ class FeatureFeed:
         """Whether a run is under way, and one more would be the last."""
         return request.id in self._under_way and self._lacking(request) <= self._run_tokens
 
-    def with_asking(self, request: DraftRequest) -> FeatureRun | None:
-        """Takes a request that `split` has just found ready."""
-        count = self._lacking(request)
-        return self._send(request, count, 0, by_link=False) if count else None
+    def with_asking(self, requests: Sequence[DraftRequest]) -> list[FeatureRun | None]:
+        """Takes requests that `split` has just found ready."""
+        counts = zip(requests, map(self._lacking, requests), strict=True)
+        runs = [self._send(request, count, 0, by_link=False) if count else None for request, count in counts]
+        return self._filled(requests, runs)
 
-    def ahead_of_asking(self, request: DraftRequest) -> FeatureRun | None:
+    def ahead_of_asking(self, requests: Sequence[DraftRequest]) -> list[FeatureRun | None]:
         self._read_receipts()
+        return self._filled(requests, [self._run_ahead(request) for request in requests])
+
+    def _filled(
+        self, requests: Sequence[DraftRequest], runs: list[FeatureRun | None]
+    ) -> list[FeatureRun | None]:
+        """Gives the runs that go on the stream their data. A read waits for the device, so there is one."""
+        inline = [
+            (run, request.features)
+            for request, run in zip(requests, runs, strict=True)
+            if run and not run.parcel and request.features
+        ]
+        if inline:
+            spans = [(features, run.start, run.start + run.count) for run, features in inline]
+            data = io.BytesIO(to_bytes(read_together(spans, torch.device("cpu"))))
+            for run, _ in inline:
+                run.data = data.read(run.count * self._row_bytes)
+        return runs
+
+    def _run_ahead(self, request: DraftRequest) -> FeatureRun | None:
         if request.id in self._under_way or self._is_paused(request):
             return None
         count = min(self._lacking(request), self._run_tokens)
@@ -118,12 +139,10 @@ class FeatureFeed:
         assert request.features
         progress = self._progress[request.id]
         run = FeatureRun(start=progress.sent, count=count)
-        # A copy, so the blocks may go at any time.
-        rows = request.features.read(progress.sent, progress.sent + count)
         if by_link:
+            # A copy, so the blocks may go at any time.
+            rows = request.features.read(progress.sent, progress.sent + count)
             run.parcel = self._parcels.add(rows.view(torch.uint8))
-        else:
-            run.data = to_bytes(rows)
         progress.sent += count
         self._under_way[request.id] = _Run(run.start, size, run.parcel)
         self._bytes_under_way += size

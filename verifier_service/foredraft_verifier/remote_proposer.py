@@ -25,8 +25,8 @@ _log = logging.getLogger(__name__)
 _RECONNECT_SECONDS = 0.25
 # A drafter that has refused will refuse again, until it is replaced.
 _REFUSED_SECONDS = 5.0
-# Beyond the drafter's own time limit: the round trip, and a step that it had already begun.
-_GRACE_FACTOR, _GRACE_SECONDS = 1.5, 0.02
+# The drafter gets one plain step's time. As much again is for the round trip and a step it had begun.
+_WAIT_FACTOR = 2
 
 
 class _Link:
@@ -118,11 +118,12 @@ class _Link:
         return update
 
     def announce(self, requests: Sequence[DraftRequest]) -> None:
-        updates = []
-        for request in requests:
-            run = self._feed.ahead_of_asking(request) if self._feed else None
-            if run or request.max_depth or request.id not in self._tokens_sent:
-                updates.append(self._update(request, run))
+        runs = self._feed.ahead_of_asking(requests) if self._feed else [None] * len(requests)
+        updates = [
+            self._update(request, run)
+            for request, run in zip(requests, runs, strict=True)
+            if run or request.max_depth or request.id not in self._tokens_sent
+        ]
         if updates:
             self._outbox.put(drafter_pb2.DraftRequest(updates=updates))
 
@@ -152,7 +153,8 @@ class _Link:
 
     def ask(self, requests: Sequence[DraftRequest], effort: Effort) -> None:
         self._unanswered = next(self._batch_ids)
-        updates = [self._update(one, self._feed.with_asking(one) if self._feed else None) for one in requests]
+        runs = self._feed.with_asking(requests) if self._feed else [None] * len(requests)
+        updates = list(map(self._update, requests, runs))
         self._outbox.put(
             drafter_pb2.DraftRequest(batch_id=self._unanswered, updates=updates, effort=pack_effort(effort))
         )
@@ -180,10 +182,12 @@ class RemoteProposer:
         tokenizer_hash: str,
         on_late: Callable[[], None] = lambda: None,
         offer: FeatureOffer | None = None,
+        gpus: Sequence[str] = (),
     ) -> None:
         """With an `offer`, the requests come with features, for the drafters that read them."""
         self._offer = offer
         self._on_late = on_late
+        self._gpus = [gpu for gpu in gpus if gpu]
         self._tokenizer_hash = tokenizer_hash
         self._links: dict[str, _Link] = {}
 
@@ -205,7 +209,7 @@ class RemoteProposer:
         groups = self._by_free_link(requests)
         if self._offer:
             groups = self._caught_up(groups, effort)
-        deadline = time.monotonic() + effort.seconds * _GRACE_FACTOR + _GRACE_SECONDS
+        deadline = time.monotonic() + effort.seconds * _WAIT_FACTOR
         for link, group in groups.items():
             link.ask(group, effort)
         drafts: dict[int, Draft] = {}
@@ -236,6 +240,7 @@ class RemoteProposer:
             versions=rpc.VERSIONS,
             tokenizer_hash=self._tokenizer_hash,
             cores=usable_cores(),
+            gpus=self._gpus,
             features=self._offer.terms if self._offer else None,
             parcel_address=self._offer.parcels.address if self._offer else "",
         )

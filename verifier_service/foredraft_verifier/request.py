@@ -6,16 +6,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
-import torch
-
 from foredraft.errors import ForedraftError
-from foredraft_engine.proposer import Draft, DraftRequest
+from foredraft_engine.proposer import Draft, DraftRequest, ReadFeatures, StoredFeatures
 from foredraft_engine.sampling import Choice, Transcript
 from foredraft_kv.table import BlockTable
 from foredraft_verifier.constraint import Constraint
 
 Interruption = Literal["failover", "handover", "preemption"]
-ReadFeatures = Callable[[Sequence[int], int, int], torch.Tensor]
 Speculation = Literal["auto", "off", "lookup"]
 FinishReason = Literal["stop", "length"]
 
@@ -29,19 +26,6 @@ class StepOutput:
     accepted: int
     cached_tokens: int
     finish_reason: FinishReason | None
-
-
-@dataclass(frozen=True, slots=True)
-class _StoredFeatures:
-    """Preemption takes the blocks, so `count` may be lower than in an earlier call."""
-
-    count: int
-    blocks: Sequence[int]
-    read_slots: ReadFeatures
-
-    def read(self, start: int, stop: int) -> torch.Tensor:
-        assert 0 <= start <= stop <= self.count, "those tokens have no features yet"
-        return self.read_slots(self.blocks, start, stop)
 
 
 @dataclass(eq=False)
@@ -100,7 +84,7 @@ class Request:
             hint,
             self.drafter_kv_source,
             self.traceparent,
-            _StoredFeatures(self.computed, self.table.blocks, read) if read else None,
+            StoredFeatures(self.computed, self.table.blocks, read) if read else None,
         )
 
     def finish_reason(self) -> FinishReason | None:

@@ -1,6 +1,7 @@
 """Checks the exchanges of tensor parallelism: NCCL among all the GPUs, or else Gloo between two processes."""
 
 import multiprocessing
+import os
 import tempfile
 import time
 from multiprocessing.connection import Connection, wait
@@ -12,6 +13,7 @@ from foredraft_cli.doctor.findings import Status, Verdict
 from foredraft_cli.doctor.random_model import median_seconds
 from foredraft_verifier.ranks.collectives import Collectives
 from foredraft_verifier.ranks.groups import join_group, reach_store
+from foredraft_verifier.ranks.private_ray import NO_NVLS
 
 # A 70B model's residual in a plain step and in a prefill, which are summed in different ways.
 _SHAPES = ((1, 8192), (128, 8192))
@@ -48,6 +50,7 @@ def _be_rank(rank: int, size: int, on_gpu: bool, store: str, report: Connection)
     try:
         device = torch.device("cuda", rank) if on_gpu else torch.device("cpu")
         torch.set_num_threads(1)
+        os.environ.update(NO_NVLS)
         if on_gpu:
             torch.cuda.set_device(device)
         ranks = Collectives(join_group(reach_store(store), "doctor", rank, size, "127.0.0.1", device))

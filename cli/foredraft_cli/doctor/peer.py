@@ -10,7 +10,8 @@ import torch
 from foredraft import rpc
 from foredraft_cli.doctor.findings import Status, Verdict
 from foredraft_cli.doctor.random_model import median_seconds
-from foredraft_kv.transfer.link import PIECE_BYTES
+from foredraft_kv.limits import PIECE_BYTES
+from foredraft_kv.transfer.connector import Connector
 from foredraft_kv.transfer.receiver import Receiver
 
 # About one block of an 8B model's KV cache.
@@ -39,7 +40,7 @@ def check_peer(address: str | None, device: torch.device, insecure: bool) -> Ver
     host = facing_host(address)
     rpc.Endpoint(host, 0, insecure).check()
     keys = [b"filler"] * (PIECE_BYTES // _BLOCK_BYTES)
-    with closing(Receiver(address, _BLOCK_BYTES, host, device, probe=True)) as receiver:
+    with closing(Receiver(address, _BLOCK_BYTES, Connector(host, device), probe=True)) as receiver:
 
         def pull(count: int) -> None:
             if (arrived := len(receiver.pull(keys[:count]))) != count:
@@ -48,8 +49,10 @@ def check_peer(address: str | None, device: torch.device, insecure: bool) -> Ver
         started = time.perf_counter()
         pull(1)
         opening = time.perf_counter() - started
+        receiver.wait_for_nccl()
         speed = PIECE_BYTES / median_seconds(partial(pull, len(keys)), _PIECES)
-        return Status.ok, (
+        fallback = f"; NCCL is not used: {receiver.nccl_problem}" if receiver.nccl_problem else ""
+        return Status.warning if fallback else Status.ok, (
             f"{receiver.transport} carries {speed / 1e9:.2f} GB/s from {address} to {host}; "
-            f"the link and its first block took {opening * 1e3:.0f} ms"
+            f"the link and its first block took {opening * 1e3:.0f} ms{fallback}"
         )

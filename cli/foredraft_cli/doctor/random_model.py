@@ -32,8 +32,10 @@ QWEN3_8B: Mapping[str, Any] = {
 _MOST_ROWS = 256
 
 
-class _RandomTensors:
+class RandomTensors:
     """Stands in for a checkpoint. A name gives the same values each time."""
+
+    digest = "random"
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
@@ -70,7 +72,7 @@ class RandomModel:
         self.blocks = list(range(blocks_for(context + _MOST_ROWS)))
         self._backend = backend
         shard = config.shard(ranks.rank, ranks.size) if ranks else config.shard()
-        decoder = Decoder(config, shard, _RandomTensors(made_on), backend)
+        decoder = Decoder(config, shard, RandomTensors(made_on), backend)
         self.executable = backend.compile(decoder.forward, config.narrowed(shard), len(self.blocks), ranks)
         prompt = self._tokens(context)
         self._transcript = Transcript(prompt, context, SamplingRules(temperature=0), b"")

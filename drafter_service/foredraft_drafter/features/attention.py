@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from foredraft_drafter.features.context import Integers
 from foredraft_engine.drafter_config import DrafterConfig, Sight
@@ -15,6 +16,8 @@ from foredraft_kv import BLOCK_SIZE
 
 # Requests attend together, padded to the longest, until this many keys are gathered at once.
 _GATHERED_KEYS = {"cpu": 8192, "cuda": 131072}
+# Not cuDNN, which torch prefers on Hopper and later. It builds a plan for each new number of keys.
+_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 @dataclass(frozen=True, slots=True)
@@ -129,7 +132,8 @@ class Pass:
         # The heads that share keys go in as more rows of one head, so that no key is repeated.
         by_head = (group.requests, group.padded_rows, config.kv_heads, -1, config.head_dim)
         folded = queries.view(by_head).transpose(1, 2).flatten(2, 3)
-        attended = functional.scaled_dot_product_attention(folded, keys, values, group.mask)
+        with sdpa_kernel(_KERNELS):
+            attended = functional.scaled_dot_product_attention(folded, keys, values, group.mask)
         rows = torch.unflatten(attended, 2, (group.padded_rows, -1)).transpose(1, 2)
         rows = rows.reshape(len(queries), -1).float()
         return rows if group.real is None else rows[group.real]

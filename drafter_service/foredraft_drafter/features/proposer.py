@@ -11,7 +11,7 @@ from foredraft_drafter.features.block_drafter import BlockDrafter
 from foredraft_drafter.features.context import Chunk, Context, Job
 from foredraft_drafter.features.level_drafter import LevelDrafter
 from foredraft_engine.feature_spec import FeatureSpec
-from foredraft_engine.proposer import Draft, DraftRequest, Effort
+from foredraft_engine.proposer import Draft, DraftRequest, Effort, Features, read_together
 from foredraft_kv import BLOCK_SIZE
 from foredraft_kv.pool import BlockPool
 
@@ -79,28 +79,26 @@ class FeatureProposer:
                 context.used_at = now
                 self._contexts.move_to_end(request.id)
         chunks: list[Chunk] = []
-        parts: list[torch.Tensor] = []
+        spans: list[tuple[Features, int, int]] = []
         room = _CHUNK_ROWS
         for request in {request.id: request for request in requests}.values():
             context = self._make_room(request, now)
             if not context or not request.features:
                 continue
             stop = min(request.features.count, len(request.transcript.tokens) - 1)
-            if context.covered >= stop:
-                continue
-            for part in torch.split(request.features.read(context.covered, stop), _CHUNK_ROWS):
-                if len(part) > room:
-                    self._flush(chunks, parts)
-                    chunks, parts, room = [], [], _CHUNK_ROWS
-                chunks.append(Chunk(context, context.covered, len(part)))
-                parts.append(part.to(self.device))
-                context.covered += len(part)
-                room -= len(part)
+            while (count := min(stop - context.covered, _CHUNK_ROWS)) > 0:
+                if count > room:
+                    self._flush(chunks, spans)
+                    chunks, spans, room = [], [], _CHUNK_ROWS
+                chunks.append(Chunk(context, context.covered, count))
+                spans.append((request.features, context.covered, context.covered + count))
+                context.covered += count
+                room -= count
         if chunks:
-            self._flush(chunks, parts)
+            self._flush(chunks, spans)
 
-    def _flush(self, chunks: Sequence[Chunk], parts: list[torch.Tensor]) -> None:
-        self.drafter.model.take_in(chunks, (torch.cat(parts) if len(parts) > 1 else parts[0]).float())
+    def _flush(self, chunks: Sequence[Chunk], spans: Sequence[tuple[Features, int, int]]) -> None:
+        self.drafter.model.take_in(chunks, read_together(spans, self.device).float())
 
     def _make_room(self, request: DraftRequest, now: float) -> Context | None:
         """Returns the request's context, with slots for all its tokens and a draft."""

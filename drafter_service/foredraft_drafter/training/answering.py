@@ -14,7 +14,7 @@ from foredraft_engine.config import ModelConfig
 from foredraft_engine.feature_spec import FeatureSpec
 from foredraft_engine.runner import Runner
 from foredraft_engine.sampling import Draw, Transcript
-from foredraft_engine.step import Segment
+from foredraft_engine.step import Segment, slots_of
 from foredraft_kv import blocks_for
 from foredraft_kv.pool import BlockPool
 from foredraft_kv.table import BlockTable
@@ -83,7 +83,7 @@ def write_answers(runner: Runner, prompts: Mapping[int, Sequence[int]], max_toke
         for job in _step(runner, running, rows):
             tokens = job.transcript.tokens
             if len(tokens) == job.limit or tokens[-1] in runner.eos_token_ids:
-                taps = runner.read_features(job.table.blocks, 0, job.computed)
+                taps = runner.read_features(slots_of(job.table.blocks, 0, job.computed))
                 job.table.shrink(0)
                 running.remove(job)
                 yield Answer(job.index, torch.tensor(tokens), job.transcript.prompt_length, taps)
@@ -111,4 +111,4 @@ def recompute_taps(runner: Runner, tokens: Sequence[int]) -> torch.Tensor:
     blocks, rows = list(range(blocks_for(len(tokens)))), _STEP_TOKENS[runner.on_gpu]
     for start in range(0, len(tokens), rows):
         runner.forward([Segment(tokens[start : start + rows], blocks, start, start, 0)])
-    return runner.read_features(blocks, 0, len(tokens))
+    return runner.read_features(slots_of(blocks, 0, len(tokens)))

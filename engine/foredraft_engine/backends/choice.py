@@ -2,6 +2,12 @@
 
 from dataclasses import dataclass
 
+# A verifier on a GPU: the most sequences at once, and the default for the most rows in a step.
+GPU_MAX_RUNNING = 256
+GPU_STEP_TOKENS = 2048
+# The KV cache leaves a GPU working space for no more: a row of logits can take 0.6 MB, thrice over on ranks.
+GPU_MAX_OUTPUTS = 1024
+
 
 @dataclass(frozen=True)
 class BackendChoice:

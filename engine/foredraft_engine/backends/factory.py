@@ -8,6 +8,7 @@ import torch
 from foredraft.errors import SetupError
 from foredraft_engine.backends.choice import BackendChoice
 from foredraft_engine.backends.cpu.backend import CpuBackend
+from foredraft_engine.backends.driver import require_gpu
 from foredraft_engine.backends.interface import Backend
 from foredraft_engine.backends.reference.backend import ReferenceBackend
 from foredraft_engine.config import ModelConfig
@@ -21,8 +22,8 @@ DEFAULT_KV_BYTES = 4 << 30
 
 
 def _check_cuda(choice: BackendChoice) -> None:
-    if choice.on_gpu and not torch.cuda.is_available():
-        raise SetupError(f"cannot run on {choice.device}: torch {torch.__version__} sees no CUDA device")
+    if choice.on_gpu:
+        require_gpu(choice.device)
     if not importlib.util.find_spec("triton"):
         raise SetupError("the cuda back end needs the package triton, which is not installed")
 

@@ -1,9 +1,9 @@
-"""One end of a two-process torch.distributed group that belongs to no global world."""
+"""One end of a connection for KV blocks: a two-process torch.distributed group."""
 
-import os
 import threading
 import time
-from collections.abc import Mapping
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from datetime import timedelta
 from typing import Any
@@ -11,111 +11,131 @@ from typing import Any
 import torch
 from torch import distributed
 
+from foredraft_kv.groups import NCCL_CONNECT_SECONDS, Group, gloo_group, nccl_group
+from foredraft_kv.limits import NCCL_LINK_BYTES, NCCL_LINK_CTAS
+from foredraft_kv.storage import Piece
+from foredraft_kv.streams import on_copy_stream
+
 SENDER, RECEIVER = 0, 1
 NCCL, GLOO = "nccl", "gloo"
-# For making a link, and for each piece on it.
+# For each piece.
 DEADLINE_SECONDS = 5.0
-PIECE_BYTES = 32 << 20
-_DEADLINE = timedelta(seconds=DEADLINE_SECONDS)
+CONNECT_SECONDS = {GLOO: DEADLINE_SECONDS, NCCL: NCCL_CONNECT_SECONDS}
 _POLL_SECONDS = 1e-4
 
 
-def gpu_name(device: torch.device) -> str:
-    """Names a GPU so that no other is alike. Empty where NCCL is no option."""
-    usable = device.type == "cuda" and distributed.is_nccl_available()
-    return str(torch.cuda.get_device_properties(device).uuid) if usable else ""
+class Link(ABC):
+    """Connects in the background, while its owner calls `meet`. Every failure is a RuntimeError."""
 
-
-def choose_transport(our_gpu: str, their_gpu: str) -> str:
-    # NCCL refuses two ranks on one GPU.
-    return NCCL if our_gpu and their_gpu and our_gpu != their_gpu else GLOO
-
-
-class Link:
-    """Connects in the background, while its owner swaps `entries` with the other end's.
-
-    Each end has a rendezvous store of its own, in memory, so a link opens no port but its transport's.
-    """
-
-    def __init__(self, transport: str, rank: int, host: str, device: torch.device) -> None:
+    def __init__(self, transport: str) -> None:
         self.transport = transport
-        self.device = device if transport == NCCL else torch.device("cpu")
-        self._peer = SENDER + RECEIVER - rank
+        self.closed = False
+        # Kept by its owner.
+        self.used_at = time.monotonic()
+
+    @abstractmethod
+    def meet(self, theirs: Mapping[str, bytes]) -> tuple[dict[str, bytes], bool]:
+        """Takes the other end's rendezvous entries. Returns this end's, and whether this end is up."""
+
+    @abstractmethod
+    def send(self, piece: Piece, transfer_id: int) -> None:
+        """The piece must be finished: nothing that is queued on a GPU may still write it."""
+
+    @abstractmethod
+    def receive(self, rows: int, row_bytes: int, transfer_id: int) -> Callable[[], Piece]:
+        """Starts receiving into a new buffer, and returns a call that waits for it."""
+
+    @abstractmethod
+    def close(self) -> None:
+        """Does not wait, and may be repeated."""
+
+
+class LocalLink(Link):
+    """An end in this process. Its rendezvous store is in memory, so it opens no port but its transport's."""
+
+    def __init__(self, transport: str, role: int, host: str, device: torch.device) -> None:
+        super().__init__(transport)
+        self._device = device if transport == NCCL else torch.device("cpu")
+        self._peer = SENDER + RECEIVER - role
         self._store: Any = distributed.HashStore()  # type: ignore[attr-defined]
-        self._store.set_timeout(_DEADLINE)
-        self._group: Future[Any] = Future()
+        self._store.set_timeout(timedelta(seconds=CONNECT_SECONDS[transport]))
+        self._group: Future[Group] = Future()
         threading.Thread(
-            target=self._connect, args=(self._group, rank, host), name="kv link", daemon=True
+            target=self._connect, args=(self._group, role, host), name="kv link", daemon=True
         ).start()
 
-    def entries(self) -> dict[str, bytes]:
-        return {key: self._store.get(key) for key in self._store.list_keys()}
-
-    def learn(self, entries: Mapping[str, bytes]) -> None:
-        for key, value in entries.items():
+    def meet(self, theirs: Mapping[str, bytes]) -> tuple[dict[str, bytes], bool]:
+        for key, value in theirs.items():
             if not self._store.check([key]):
                 self._store.set(key, value)
+        # First, so that an end that is up has nothing more to tell.
+        is_up = self._group.done() and self._group.result() is not None
+        return {key: self._store.get(key) for key in self._store.list_keys()}, is_up
 
-    def is_up(self) -> bool:
-        """Raises RuntimeError if it never will be."""
-        return self._group.done() and self._group.result() is not None
+    def send(self, piece: Piece, transfer_id: int) -> None:
+        assert isinstance(piece, torch.Tensor)
+        # NCCL starts after the work on the current stream, so that must not be the steps'.
+        with on_copy_stream(piece.device if piece.is_cuda else self._device):
+            data = piece.to(self._device)
+            work = self._group.result(0).send([data], self._peer, transfer_id)
+        self._finish(work, DEADLINE_SECONDS)
 
-    def send(self, data: torch.Tensor, transfer_id: int) -> None:
-        data = data.to(self.device)
-        self.finish(self._group.result(0).send([data], self._peer, transfer_id))
+    def receive(self, rows: int, row_bytes: int, transfer_id: int) -> Callable[[], torch.Tensor]:
+        with on_copy_stream(self._device):
+            staging = torch.empty(rows, row_bytes, dtype=torch.uint8, device=self._device)
+            work = self._group.result(0).recv([staging], self._peer, transfer_id)
 
-    def receive(self, staging: torch.Tensor, transfer_id: int) -> Any:
-        """Starts receiving, and returns the work to `finish`."""
-        return self._group.result(0).recv([staging], self._peer, transfer_id)
+        def wait() -> torch.Tensor:
+            self._finish(work, DEADLINE_SECONDS)
+            return staging
 
-    def finish(self, work: Any) -> None:
-        if self.transport == NCCL:
-            # NCCL's wait makes the steps' stream wait too, so a frozen peer would stop the model.
-            deadline = time.monotonic() + DEADLINE_SECONDS
-            while not work.is_completed():
-                if time.monotonic() > deadline:
-                    raise RuntimeError(f"the peer did not take part within {DEADLINE_SECONDS:g} s")
-                time.sleep(_POLL_SECONDS)
-        work.wait(_DEADLINE)
+        return wait
 
     def close(self) -> None:
         """Gloo's connection closes with the last reference to its group, which wakes the other end."""
-        group, self._group = self._group, Future()
-        self._group.set_exception(RuntimeError("the link is closed"))
-        if self.transport == NCCL and group.done() and not group.exception():
-            # It can hang on a dead peer.
-            threading.Thread(target=group.result().abort, name="kv link abort", daemon=True).start()
+        closed: Future[Group] = Future()
+        closed.set_exception(RuntimeError("the link is closed"))
+        group, self._group, self.closed = self._group, closed, True
+        if self.transport == NCCL:
+            group.add_done_callback(lambda made: None if made.exception() else _abort(made.result()))
 
-    def _connect(self, group: Future[Any], rank: int, host: str) -> None:
+    def _finish(self, work: Any, seconds: float) -> None:
+        if self.transport == NCCL:
+            # NCCL's wait makes the current stream wait too, so a frozen peer would stop all other copies.
+            deadline = time.monotonic() + seconds
+            while not work.is_completed():
+                if time.monotonic() > deadline:
+                    raise RuntimeError(f"the peer did not take part within {seconds:g} s")
+                time.sleep(_POLL_SECONDS)
+        with on_copy_stream(self._device):
+            work.wait(timedelta(seconds=seconds))
+
+    def _connect(self, group: Future[Group], role: int, host: str) -> None:
         try:
-            group.set_result(self._nccl(rank, host) if self.transport == NCCL else self._gloo(rank, host))
+            if self.transport == NCCL:
+                group.set_result(self._connect_nccl(role, host))
+            else:
+                group.set_result(gloo_group(self._store, role, 2, host, timedelta(seconds=DEADLINE_SECONDS)))
         except Exception as error:  # Torch raises several kinds.
             group.set_exception(RuntimeError(f"the {self.transport} link did not come up: {error}"))
 
-    def _gloo(self, rank: int, host: str) -> Any:
-        gloo: Any = distributed.ProcessGroupGloo
-        options = gloo._Options()
-        options._devices = [gloo.create_device(hostname=host)]
-        options._timeout, options._threads = _DEADLINE, 1
-        return gloo(self._store, rank, 2, options)
-
-    def _nccl(self, rank: int, host: str) -> Any:
-        # By default a timeout ends the whole process, where only this link should end.
-        os.environ.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "0")
-        if host in ("localhost", "::1") or host.startswith("127."):
-            # Left to itself, NCCL listens on any interface but loopback.
-            os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
-        nccl: Any = distributed.ProcessGroupNCCL
-        options = nccl.Options()
-        options._timeout = _DEADLINE
-        with torch.cuda.device(self.device):
-            group = nccl(self._store, rank, 2, options)
+    def _connect_nccl(self, role: int, host: str) -> Group:
+        with torch.cuda.device(self._device), on_copy_stream(self._device):
+            # Another process may have taken what was reserved, and a step needs the rest more.
+            if torch.cuda.mem_get_info()[0] < 2 * NCCL_LINK_BYTES:
+                raise RuntimeError(f"{self._device} has too little free memory")
+            group = nccl_group(self._store, role, 2, host, link_ctas=NCCL_LINK_CTAS)
             # NCCL meets its peer at the first transfer, which must happen while entries are being swapped.
-            hello = [torch.zeros(1, dtype=torch.uint8, device=self.device)]
+            hello = [torch.zeros(1, dtype=torch.uint8, device=self._device)]
             try:
-                self.finish((group.send if rank == SENDER else group.recv)(hello, self._peer, 0))
+                work = (group.send if role == SENDER else group.recv)(hello, self._peer, 0)
+                self._finish(work, CONNECT_SECONDS[NCCL])
             except RuntimeError:
-                # Its kernel would spin on the GPU for good.
-                threading.Thread(target=group.abort, name="kv link abort", daemon=True).start()
+                _abort(group)
                 raise
         return group
+
+
+def _abort(group: Group) -> None:
+    """Frees the group's buffers, and ends a kernel that waits for the peer. It can hang on a dead one."""
+    threading.Thread(target=group.abort, name="kv link abort", daemon=True).start()

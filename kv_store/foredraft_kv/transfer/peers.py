@@ -13,9 +13,10 @@ import torch
 from foredraft.errors import ForedraftError
 from foredraft_kv.costs import FetchPace
 from foredraft_kv.fetcher import Source
+from foredraft_kv.limits import PIECE_BYTES
 from foredraft_kv.metrics import KvMetrics
-from foredraft_kv.storage import BlockStorage
-from foredraft_kv.transfer.link import PIECE_BYTES
+from foredraft_kv.storage import BlockStorage, Piece
+from foredraft_kv.transfer.connector import Connector
 from foredraft_kv.transfer.receiver import Receiver
 
 _log = logging.getLogger(__name__)
@@ -33,9 +34,9 @@ class _Peer:
 
 
 class Peers:
-    def __init__(self, storage: BlockStorage, host: str, metrics: KvMetrics) -> None:
+    def __init__(self, storage: BlockStorage, connector: Connector, metrics: KvMetrics) -> None:
         self._storage = storage
-        self._host = host
+        self._connector = connector
         self._metrics = metrics
         # The longest unused first.
         self._peers: OrderedDict[str, _Peer] = OrderedDict()
@@ -46,7 +47,7 @@ class Peers:
             if len(self._peers) >= _MAX_PEERS:
                 _, oldest = self._peers.popitem(last=False)
                 threading.Thread(target=oldest.receiver.close, daemon=True).start()
-            receiver = Receiver(address, self._storage.block_bytes, self._host, self._storage.device)
+            receiver = Receiver(address, self._storage.block_bytes, self._connector)
             self._peers[address] = _Peer(address, receiver)
         self._peers.move_to_end(address)
         peer = self._peers[address]
@@ -56,7 +57,7 @@ class Peers:
         for peer in self._peers.values():
             peer.receiver.close()
 
-    def _read(self, peer: _Peer, keys: Sequence[bytes]) -> torch.Tensor:
+    def _read(self, peer: _Peer, keys: Sequence[bytes]) -> Piece:
         if time.monotonic() >= peer.rests_until:
             try:
                 data = peer.receiver.pull(keys)

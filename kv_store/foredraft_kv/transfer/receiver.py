@@ -1,8 +1,11 @@
-"""Pulls blocks or parcels from one peer, over a link made on demand."""
+"""Pulls blocks or parcels from one peer, over links made on demand."""
 
+import logging
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
 
 import grpc
 import torch
@@ -11,102 +14,188 @@ from foredraft import rpc
 from foredraft.credentials import pod_metadata
 from foredraft.errors import ForedraftError, UnavailableError
 from foredraft.status import from_rpc_error
-from foredraft_kv.transfer.link import DEADLINE_SECONDS, GLOO, NCCL, RECEIVER, Link, gpu_name
+from foredraft_kv.storage import Piece
+from foredraft_kv.transfer.connector import Connector
+from foredraft_kv.transfer.link import CONNECT_SECONDS, DEADLINE_SECONDS, GLOO, NCCL, RECEIVER, Link
 from foredraft_proto.internal import transfer_pb2, transfer_pb2_grpc
 
-_MEET_PAUSE_SECONDS = 0.002
+_log = logging.getLogger(__name__)
+_MEET_PAUSE_SECONDS = {GLOO: 0.002, NCCL: 0.02}
+_NCCL_RETRY_SECONDS = 300
+
+
+@dataclass(frozen=True)
+class _Connection:
+    link: Link
+    link_id: str
+
+
+@contextmanager
+def _closing_on_failure(link: Link) -> Iterator[None]:
+    """After a failure the two ends may no longer agree on what is in flight."""
+    try:
+        yield
+    except BaseException:
+        link.close()
+        raise
+
+
+@contextmanager
+def _as_foredraft_errors() -> Iterator[None]:
+    try:
+        yield
+    except grpc.RpcError as failure:
+        raise from_rpc_error(failure) from None
+    except (RuntimeError, ValueError, StopIteration) as error:
+        raise UnavailableError(f"the transfer failed: {error}", reason="LINK_FAILED") from None
 
 
 class Receiver:
-    """Any thread may use it, and they take turns. Every failure is a ForedraftError that ends the link."""
+    """Any thread may use it, and they take turns. Every failure is a ForedraftError that ends the link.
+
+    NCCL takes seconds to connect, if it can at all. So it does that in the background, and until it has,
+    pieces come over Gloo.
+    """
 
     def __init__(
         self,
         address: str,
         block_bytes: int,
-        host: str,
-        device: torch.device,
+        connector: Connector,
         *,
         probe: bool = False,
         parcels: bool = False,
     ) -> None:
-        """`host` is where this process's end of a link listens."""
+        self._address = address
         self._block_bytes = block_bytes
-        self._host = host
-        self._device = device
+        self._connector = connector
         self._probe = probe
         self._parcels = parcels
+        self._on_ranks = connector.ranks is not None and not (probe or parcels)
+        self._gpus = connector.gpus(on_ranks=self._on_ranks)
         self._channel = grpc.insecure_channel(address, options=rpc.CHANNEL_OPTIONS)
         self._stub = transfer_pb2_grpc.TransferServiceStub(self._channel)
         self._turn = threading.Lock()
-        self._link: Link | None = None
-        self._link_id = ""
+        self._connections: dict[str, _Connection] = {}
+        self._connecting: threading.Thread | None = None
+        self._nccl_retry_at = 0.0
+        self._closed = False
+        self.nccl_problem = ""
 
     @property
     def transport(self) -> str | None:
-        return self._link.transport if self._link else None
+        """What the next pull would use, if there is a link."""
+        return next(filter(self._open_connection, (NCCL, GLOO)), None)
 
-    def pull(self, keys: Sequence[bytes]) -> torch.Tensor:
+    def pull(self, keys: Sequence[bytes]) -> Piece:
         """Returns a staging buffer with the blocks of as many keys, from the first, as the peer has."""
         return self._pull(keys, len(keys))
 
     def pull_parcel(self, key: bytes, rows: int) -> torch.Tensor:
         """Returns up to that many rows, and none if the peer has no such parcel."""
-        return self._pull([key], rows)
+        piece = self._pull([key], rows)
+        assert isinstance(piece, torch.Tensor)
+        return piece
 
-    def _pull(self, keys: Sequence[bytes], most: int) -> torch.Tensor:
+    def wait_for_nccl(self) -> None:
+        """Waits until the attempt that an earlier pull began, if it did, has ended."""
+        if self._connecting:
+            self._connecting.join(CONNECT_SECONDS[NCCL] + 2 * DEADLINE_SECONDS)
+
+    def close(self) -> None:
+        self._closed = True
+        self._channel.close()
+        for connection in self._connections.copy().values():
+            connection.link.close()
+
+    def _pull(self, keys: Sequence[bytes], most: int) -> Piece:
         if not self._turn.acquire(timeout=DEADLINE_SECONDS):
             raise UnavailableError("the link is busy")
         try:
-            try:
-                return self._attempt(keys, most)
-            except ForedraftError as error:
-                # The peer has restarted, or has closed a link that was long idle.
-                if error.reason != "UNKNOWN_LINK":
-                    raise
-                return self._attempt(keys, most)
+            for _ in (NCCL, GLOO):
+                try:
+                    return self._attempt(keys, most)
+                except ForedraftError as error:
+                    # The peer has restarted, or has closed a link that was long idle.
+                    if error.reason != "UNKNOWN_LINK":
+                        raise
+            return self._attempt(keys, most)
         finally:
             self._turn.release()
 
-    def close(self) -> None:
-        self._channel.close()
-        self._drop_link()
-
-    def _attempt(self, keys: Sequence[bytes], most: int) -> torch.Tensor:
+    def _attempt(self, keys: Sequence[bytes], most: int) -> Piece:
+        with _as_foredraft_errors():
+            connection = self._open_connection(NCCL) or self._open_connection(GLOO) or self._connect(GLOO)
         try:
-            return self._receive(self._link or self._open_link(), keys, most)
-        except grpc.RpcError as failure:
-            self._drop_link()
-            raise from_rpc_error(failure) from None
-        except (RuntimeError, ValueError, StopIteration) as error:
-            self._drop_link()
-            raise UnavailableError(f"the transfer failed: {error}", reason="LINK_FAILED") from None
+            with _as_foredraft_errors(), _closing_on_failure(connection.link):
+                piece = self._receive(connection, keys, most)
+        except ForedraftError as error:
+            if connection.link.transport == NCCL and error.reason != "UNKNOWN_LINK":
+                self._give_up_nccl(error)
+            raise
+        if connection.link.transport == GLOO:
+            self._start_nccl()
+        return piece
 
-    def _open_link(self) -> Link:
-        deadline = time.monotonic() + DEADLINE_SECONDS
+    def _open_connection(self, transport: str) -> _Connection | None:
+        connection = self._connections.get(transport)
+        return connection if connection and not connection.link.closed else None
+
+    def _start_nccl(self) -> None:
+        under_way = (self._connecting and self._connecting.is_alive()) or self._open_connection(NCCL)
+        if all(self._gpus) and not under_way and time.monotonic() >= self._nccl_retry_at:
+            self._connecting = threading.Thread(target=self._connect_nccl, name="kv link nccl", daemon=True)
+            self._connecting.start()
+
+    def _connect_nccl(self) -> None:
+        try:
+            with _as_foredraft_errors():
+                self._connect(NCCL)
+        except ForedraftError as error:
+            self._give_up_nccl(error)
+        else:
+            self.nccl_problem = ""
+            _log.info("pulling from %s over NCCL", self._address)
+
+    def _give_up_nccl(self, error: ForedraftError) -> None:
+        self._nccl_retry_at = time.monotonic() + _NCCL_RETRY_SECONDS
+        if not self.nccl_problem and not self._closed:
+            level = logging.INFO if error.reason == "NO_NCCL" else logging.WARNING
+            _log.log(level, "pulling from %s over Gloo, not NCCL: %s", self._address, error)
+        self.nccl_problem = str(error)
+
+    def _connect(self, transport: str) -> _Connection:
+        deadline = time.monotonic() + CONNECT_SECONDS[transport]
         request = transfer_pb2.OpenLinkRequest(
             versions=rpc.VERSIONS,
             block_bytes=self._block_bytes,
-            gpu=gpu_name(self._device),
+            gpus=self._gpus if transport == NCCL else (),
             probe=self._probe,
             parcels=self._parcels,
+            ranks=len(self._gpus) if self._on_ranks else 0,
         )
-        agreed = self._stub.OpenLink(request, timeout=DEADLINE_SECONDS, metadata=pod_metadata())
-        if agreed.transport not in (GLOO, NCCL if request.gpu else GLOO):
-            raise ValueError(f"this process cannot use {agreed.transport[:20]!r}")
-        link = Link(agreed.transport, RECEIVER, self._host, self._device)
-        self._link, self._link_id = link, agreed.link_id
-        while True:
-            meeting = transfer_pb2.MeetRequest(link_id=agreed.link_id, entries=link.entries())
-            theirs = self._stub.Meet(meeting, timeout=deadline - time.monotonic(), metadata=pod_metadata())
-            link.learn(theirs.entries)
-            if link.is_up() and theirs.up:
-                return link
-            time.sleep(_MEET_PAUSE_SECONDS)
+        # This end first, so that the peer spends nothing on a link for which there is no room here.
+        link = self._connector.open(transport, RECEIVER, on_ranks=self._on_ranks)
+        with _closing_on_failure(link):
+            agreed = self._stub.OpenLink(request, timeout=DEADLINE_SECONDS, metadata=pod_metadata())
+            theirs = transfer_pb2.MeetResponse()
+            while True:
+                entries, is_up = link.meet(theirs.entries)
+                if is_up and theirs.up:
+                    break
+                meeting = transfer_pb2.MeetRequest(link_id=agreed.link_id, entries=entries)
+                left = deadline - time.monotonic()
+                theirs = self._stub.Meet(meeting, timeout=left, metadata=pod_metadata())
+                time.sleep(_MEET_PAUSE_SECONDS[transport])
+            connection = self._connections[transport] = _Connection(link, agreed.link_id)
+            if self._closed:
+                raise RuntimeError("the receiver is closed")
+        return connection
 
-    def _receive(self, link: Link, keys: Sequence[bytes], most: int) -> torch.Tensor:
+    def _receive(self, connection: _Connection, keys: Sequence[bytes], most: int) -> Piece:
+        connection.link.used_at = time.monotonic()
         call = self._stub.Pull(
-            transfer_pb2.PullRequest(link_id=self._link_id, keys=keys),
+            transfer_pb2.PullRequest(link_id=connection.link_id, keys=keys),
             timeout=DEADLINE_SECONDS,
             metadata=pod_metadata(),
         )
@@ -114,22 +203,16 @@ class Receiver:
             agreed = next(call)
             if not 0 <= agreed.blocks <= most:
                 raise ValueError(f"{agreed.blocks} blocks were offered, and {most} asked for")
-            staging = torch.empty(agreed.blocks, self._block_bytes, dtype=torch.uint8, device=link.device)
+            wait = None
             try:
-                work = link.receive(staging, agreed.transfer_id) if agreed.blocks else None
+                if agreed.blocks:
+                    wait = connection.link.receive(agreed.blocks, self._block_bytes, agreed.transfer_id)
             except RuntimeError:
                 # A sender that has already closed the link gives its reason on the control channel.
                 next(call, None)
                 raise
             # The control channel is heard first, because a sender that fails says so there at once.
             next(call, None)
-            if work:
-                link.finish(work)
-            return staging
+            return wait() if wait else torch.empty(0, self._block_bytes, dtype=torch.uint8)
         finally:
             call.cancel()
-
-    def _drop_link(self) -> None:
-        link, self._link = self._link, None
-        if link:
-            link.close()

@@ -30,6 +30,7 @@ class Greeting(_message.Message):
     CORES_FIELD_NUMBER: _builtins.int
     FEATURES_FIELD_NUMBER: _builtins.int
     PARCEL_ADDRESS_FIELD_NUMBER: _builtins.int
+    GPUS_FIELD_NUMBER: _builtins.int
     tokenizer_hash: _builtins.str
     """A hash of the tokenizer's token-to-id map."""
     parcel_address: _builtins.str
@@ -46,6 +47,10 @@ class Greeting(_message.Message):
     def features(self) -> Global___FeatureTerms:
         """Set if the verifier keeps features."""
 
+    @_builtins.property
+    def gpus(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The GPUs that it computes on, each named so that no other is alike."""
+
     def __init__(
         self,
         *,
@@ -54,10 +59,11 @@ class Greeting(_message.Message):
         cores: _abc.Iterable[_builtins.str] | None = ...,
         features: Global___FeatureTerms | None = ...,
         parcel_address: _builtins.str = ...,
+        gpus: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["features", b"features", "versions", b"versions"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cores", b"cores", "features", b"features", "parcel_address", b"parcel_address", "tokenizer_hash", b"tokenizer_hash", "versions", b"versions"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cores", b"cores", "features", b"features", "gpus", b"gpus", "parcel_address", b"parcel_address", "tokenizer_hash", b"tokenizer_hash", "versions", b"versions"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -25,35 +25,55 @@ _sym_db = _symbol_database.Default()
 from foredraft_proto.internal import member_pb2 as foredraft__proto_dot_internal_dot_member__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n$foredraft_proto/internal/ranks.proto\x12\x12\x66oredraft.internal\x1a%foredraft_proto/internal/member.proto\"\xd0\x02\n\x0bRankCommand\x12\x31\n\nkeep_nodes\x18\x01 \x03(\x0b\x32\x1d.foredraft.internal.KeepNodes\x12,\n\x04step\x18\x02 \x01(\x0b\x32\x1c.foredraft.internal.RankStepH\x00\x12\x34\n\x0bread_blocks\x18\x03 \x01(\x0b\x32\x1d.foredraft.internal.BlockListH\x00\x12\x35\n\x0cwrite_blocks\x18\x04 \x01(\x0b\x32\x1d.foredraft.internal.BlockListH\x00\x12\x36\n\rread_features\x18\x05 \x01(\x0b\x32\x1d.foredraft.internal.SlotRangeH\x00\x12\x31\n\x07\x63ompact\x18\x06 \x01(\x0b\x32\x1e.foredraft.internal.CompactionH\x00\x42\x08\n\x06\x61\x63tion\".\n\nCompaction\x12\x0e\n\x06\x62locks\x18\x01 \x03(\x05\x12\x10\n\x08position\x18\x02 \x01(\x05\"8\n\tSlotRange\x12\x0e\n\x06\x62locks\x18\x01 \x03(\x05\x12\r\n\x05start\x18\x02 \x01(\x05\x12\x0c\n\x04stop\x18\x03 \x01(\x05\"9\n\tKeepNodes\x12\x0e\n\x06\x62locks\x18\x01 \x03(\x05\x12\r\n\x05start\x18\x02 \x01(\x05\x12\r\n\x05nodes\x18\x03 \x03(\x05\"\x1b\n\tBlockList\x12\x0e\n\x06\x62locks\x18\x01 \x03(\x05\"\x9b\x04\n\x08RankStep\x12\x36\n\x08segments\x18\x01 \x03(\x0b\x32$.foredraft.internal.RankStep.Segment\x12<\n\x0btranscripts\x18\x02 \x03(\x0b\x32\'.foredraft.internal.RankStep.Transcript\x12\x30\n\x05\x64raws\x18\x03 \x03(\x0b\x32!.foredraft.internal.RankStep.Draw\x12\x15\n\rreturn_logits\x18\x04 \x01(\x08\x1al\n\x07Segment\x12\x0e\n\x06tokens\x18\x01 \x03(\x05\x12\x0e\n\x06\x62locks\x18\x02 \x03(\x05\x12\r\n\x05start\x18\x03 \x01(\x05\x12\x10\n\x08position\x18\x04 \x01(\x05\x12\x0f\n\x07outputs\x18\x05 \x01(\x05\x12\x0f\n\x07parents\x18\x06 \x03(\x05\x1a\x65\n\nTranscript\x12\x30\n\x05rules\x18\x01 \x01(\x0b\x32!.foredraft.internal.SamplingRules\x12\x15\n\routput_length\x18\x02 \x01(\x05\x12\x0e\n\x06tokens\x18\x03 \x03(\x05\x1a{\n\x04\x44raw\x12\x0b\n\x03row\x18\x01 \x01(\x05\x12\x12\n\ntranscript\x18\x02 \x01(\x05\x12\x0c\n\x04path\x18\x03 \x03(\x05\x12\x15\n\x08logprobs\x18\x04 \x01(\x05H\x00\x88\x01\x01\x12\x0f\n\x07guesses\x18\x05 \x01(\x05\x12\x0f\n\x07\x61llowed\x18\x06 \x01(\x0c\x42\x0b\n\t_logprobs\"\x90\x02\n\x0bRankChoices\x12\x37\n\x07\x63hoices\x18\x01 \x03(\x0b\x32&.foredraft.internal.RankChoices.Choice\x1a&\n\x06Scored\x12\r\n\x05token\x18\x01 \x01(\x05\x12\r\n\x05score\x18\x02 \x01(\x01\x1a\x9f\x01\n\x06\x43hoice\x12\r\n\x05token\x18\x01 \x01(\x05\x12\x0f\n\x07logprob\x18\x02 \x01(\x01\x12<\n\x0ctop_logprobs\x18\x03 \x03(\x0b\x32&.foredraft.internal.RankChoices.Scored\x12\x37\n\x07guesses\x18\x04 \x03(\x0b\x32&.foredraft.internal.RankChoices.Scoredb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n$foredraft_proto/internal/ranks.proto\x12\x12\x66oredraft.internal\x1a%foredraft_proto/internal/member.proto\"\xce\x02\n\x0bRankCommand\x12\x31\n\nkeep_nodes\x18\x01 \x03(\x0b\x32\x1d.foredraft.internal.KeepNodes\x12,\n\x04step\x18\x02 \x01(\x0b\x32\x1c.foredraft.internal.RankStepH\x00\x12\x33\n\x07install\x18\x03 \x01(\x0b\x32 .foredraft.internal.InstallationH\x00\x12\x35\n\x0cwrite_blocks\x18\x04 \x01(\x0b\x32\x1d.foredraft.internal.BlockListH\x00\x12\x35\n\rread_features\x18\x05 \x01(\x0b\x32\x1c.foredraft.internal.SlotListH\x00\x12\x31\n\x07\x63ompact\x18\x06 \x01(\x0b\x32\x1e.foredraft.internal.CompactionH\x00\x42\x08\n\x06\x61\x63tion\"\x85\x05\n\x0c\x41gentCommand\x12\r\n\x05\x61\x66ter\x18\x01 \x01(\x03\x12\x11\n\tdiscarded\x18\x02 \x03(\x03\x12\x0c\n\x04link\x18\x03 \x01(\x03\x12\x0b\n\x03job\x18\x04 \x01(\x03\x12\x35\n\x04open\x18\x05 \x01(\x0b\x32%.foredraft.internal.AgentCommand.OpenH\x00\x12\x35\n\x04meet\x18\x06 \x01(\x0b\x32%.foredraft.internal.AgentCommand.MeetH\x00\x12\x0f\n\x05\x63lose\x18\x07 \x01(\x08H\x00\x12-\n\x04read\x18\x08 \x01(\x0b\x32\x1d.foredraft.internal.BlockListH\x00\x12\x39\n\x04send\x18\t \x01(\x0b\x32).foredraft.internal.AgentCommand.TransferH\x00\x12<\n\x07receive\x18\n \x01(\x0b\x32).foredraft.internal.AgentCommand.TransferH\x00\x12\x0e\n\x04poll\x18\x0b \x01(\x08H\x00\x12\x12\n\x08\x64ownload\x18\x0c \x01(\x08H\x00\x1a\'\n\x04Open\x12\x11\n\ttransport\x18\x01 \x01(\t\x12\x0c\n\x04role\x18\x02 \x01(\x05\x1a{\n\x04Meet\x12\x43\n\x07\x65ntries\x18\x01 \x03(\x0b\x32\x32.foredraft.internal.AgentCommand.Meet.EntriesEntry\x1a.\n\x0c\x45ntriesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x0c:\x02\x38\x01\x1a=\n\x08Transfer\x12\x13\n\x0btransfer_id\x18\x01 \x01(\x05\x12\x0c\n\x04rows\x18\x02 \x01(\x05\x12\x0e\n\x06source\x18\x03 \x01(\x03\x42\x08\n\x06\x61\x63tion\"\x97\x01\n\nAgentReply\x12\x0c\n\x04\x64one\x18\x01 \x01(\x08\x12\r\n\x05\x65rror\x18\x02 \x01(\t\x12<\n\x07\x65ntries\x18\x03 \x03(\x0b\x32+.foredraft.internal.AgentReply.EntriesEntry\x1a.\n\x0c\x45ntriesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x0c:\x02\x38\x01\"9\n\x0cInstallation\x12\x0b\n\x03job\x18\x01 \x01(\x03\x12\x0c\n\x04rows\x18\x02 \x03(\x05\x12\x0e\n\x06\x62locks\x18\x03 \x03(\x05\".\n\nCompaction\x12\x0e\n\x06\x62locks\x18\x01 \x03(\x05\x12\x10\n\x08position\x18\x02 \x01(\x05\"\x19\n\x08SlotList\x12\r\n\x05slots\x18\x01 \x03(\x05\"9\n\tKeepNodes\x12\x0e\n\x06\x62locks\x18\x01 \x03(\x05\x12\r\n\x05start\x18\x02 \x01(\x05\x12\r\n\x05nodes\x18\x03 \x03(\x05\"\x1b\n\tBlockList\x12\x0e\n\x06\x62locks\x18\x01 \x03(\x05\"\x9b\x04\n\x08RankStep\x12\x36\n\x08segments\x18\x01 \x03(\x0b\x32$.foredraft.internal.RankStep.Segment\x12<\n\x0btranscripts\x18\x02 \x03(\x0b\x32\'.foredraft.internal.RankStep.Transcript\x12\x30\n\x05\x64raws\x18\x03 \x03(\x0b\x32!.foredraft.internal.RankStep.Draw\x12\x15\n\rreturn_logits\x18\x04 \x01(\x08\x1al\n\x07Segment\x12\x0e\n\x06tokens\x18\x01 \x03(\x05\x12\x0e\n\x06\x62locks\x18\x02 \x03(\x05\x12\r\n\x05start\x18\x03 \x01(\x05\x12\x10\n\x08position\x18\x04 \x01(\x05\x12\x0f\n\x07outputs\x18\x05 \x01(\x05\x12\x0f\n\x07parents\x18\x06 \x03(\x05\x1a\x65\n\nTranscript\x12\x30\n\x05rules\x18\x01 \x01(\x0b\x32!.foredraft.internal.SamplingRules\x12\x15\n\routput_length\x18\x02 \x01(\x05\x12\x0e\n\x06tokens\x18\x03 \x03(\x05\x1a{\n\x04\x44raw\x12\x0b\n\x03row\x18\x01 \x01(\x05\x12\x12\n\ntranscript\x18\x02 \x01(\x05\x12\x0c\n\x04path\x18\x03 \x03(\x05\x12\x15\n\x08logprobs\x18\x04 \x01(\x05H\x00\x88\x01\x01\x12\x0f\n\x07guesses\x18\x05 \x01(\x05\x12\x0f\n\x07\x61llowed\x18\x06 \x01(\x0c\x42\x0b\n\t_logprobs\"\x90\x02\n\x0bRankChoices\x12\x37\n\x07\x63hoices\x18\x01 \x03(\x0b\x32&.foredraft.internal.RankChoices.Choice\x1a&\n\x06Scored\x12\r\n\x05token\x18\x01 \x01(\x05\x12\r\n\x05score\x18\x02 \x01(\x01\x1a\x9f\x01\n\x06\x43hoice\x12\r\n\x05token\x18\x01 \x01(\x05\x12\x0f\n\x07logprob\x18\x02 \x01(\x01\x12<\n\x0ctop_logprobs\x18\x03 \x03(\x0b\x32&.foredraft.internal.RankChoices.Scored\x12\x37\n\x07guesses\x18\x04 \x03(\x0b\x32&.foredraft.internal.RankChoices.Scoredb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'foredraft_proto.internal.ranks_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
+  _globals['_AGENTCOMMAND_MEET_ENTRIESENTRY']._loaded_options = None
+  _globals['_AGENTCOMMAND_MEET_ENTRIESENTRY']._serialized_options = b'8\001'
+  _globals['_AGENTREPLY_ENTRIESENTRY']._loaded_options = None
+  _globals['_AGENTREPLY_ENTRIESENTRY']._serialized_options = b'8\001'
   _globals['_RANKCOMMAND']._serialized_start=100
-  _globals['_RANKCOMMAND']._serialized_end=436
-  _globals['_COMPACTION']._serialized_start=438
-  _globals['_COMPACTION']._serialized_end=484
-  _globals['_SLOTRANGE']._serialized_start=486
-  _globals['_SLOTRANGE']._serialized_end=542
-  _globals['_KEEPNODES']._serialized_start=544
-  _globals['_KEEPNODES']._serialized_end=601
-  _globals['_BLOCKLIST']._serialized_start=603
-  _globals['_BLOCKLIST']._serialized_end=630
-  _globals['_RANKSTEP']._serialized_start=633
-  _globals['_RANKSTEP']._serialized_end=1172
-  _globals['_RANKSTEP_SEGMENT']._serialized_start=836
-  _globals['_RANKSTEP_SEGMENT']._serialized_end=944
-  _globals['_RANKSTEP_TRANSCRIPT']._serialized_start=946
-  _globals['_RANKSTEP_TRANSCRIPT']._serialized_end=1047
-  _globals['_RANKSTEP_DRAW']._serialized_start=1049
-  _globals['_RANKSTEP_DRAW']._serialized_end=1172
-  _globals['_RANKCHOICES']._serialized_start=1175
-  _globals['_RANKCHOICES']._serialized_end=1447
-  _globals['_RANKCHOICES_SCORED']._serialized_start=1247
-  _globals['_RANKCHOICES_SCORED']._serialized_end=1285
-  _globals['_RANKCHOICES_CHOICE']._serialized_start=1288
-  _globals['_RANKCHOICES_CHOICE']._serialized_end=1447
+  _globals['_RANKCOMMAND']._serialized_end=434
+  _globals['_AGENTCOMMAND']._serialized_start=437
+  _globals['_AGENTCOMMAND']._serialized_end=1082
+  _globals['_AGENTCOMMAND_OPEN']._serialized_start=845
+  _globals['_AGENTCOMMAND_OPEN']._serialized_end=884
+  _globals['_AGENTCOMMAND_MEET']._serialized_start=886
+  _globals['_AGENTCOMMAND_MEET']._serialized_end=1009
+  _globals['_AGENTCOMMAND_MEET_ENTRIESENTRY']._serialized_start=963
+  _globals['_AGENTCOMMAND_MEET_ENTRIESENTRY']._serialized_end=1009
+  _globals['_AGENTCOMMAND_TRANSFER']._serialized_start=1011
+  _globals['_AGENTCOMMAND_TRANSFER']._serialized_end=1072
+  _globals['_AGENTREPLY']._serialized_start=1085
+  _globals['_AGENTREPLY']._serialized_end=1236
+  _globals['_AGENTREPLY_ENTRIESENTRY']._serialized_start=963
+  _globals['_AGENTREPLY_ENTRIESENTRY']._serialized_end=1009
+  _globals['_INSTALLATION']._serialized_start=1238
+  _globals['_INSTALLATION']._serialized_end=1295
+  _globals['_COMPACTION']._serialized_start=1297
+  _globals['_COMPACTION']._serialized_end=1343
+  _globals['_SLOTLIST']._serialized_start=1345
+  _globals['_SLOTLIST']._serialized_end=1370
+  _globals['_KEEPNODES']._serialized_start=1372
+  _globals['_KEEPNODES']._serialized_end=1429
+  _globals['_BLOCKLIST']._serialized_start=1431
+  _globals['_BLOCKLIST']._serialized_end=1458
+  _globals['_RANKSTEP']._serialized_start=1461
+  _globals['_RANKSTEP']._serialized_end=2000
+  _globals['_RANKSTEP_SEGMENT']._serialized_start=1664
+  _globals['_RANKSTEP_SEGMENT']._serialized_end=1772
+  _globals['_RANKSTEP_TRANSCRIPT']._serialized_start=1774
+  _globals['_RANKSTEP_TRANSCRIPT']._serialized_end=1875
+  _globals['_RANKSTEP_DRAW']._serialized_start=1877
+  _globals['_RANKSTEP_DRAW']._serialized_end=2000
+  _globals['_RANKCHOICES']._serialized_start=2003
+  _globals['_RANKCHOICES']._serialized_end=2275
+  _globals['_RANKCHOICES_SCORED']._serialized_start=2075
+  _globals['_RANKCHOICES_SCORED']._serialized_end=2113
+  _globals['_RANKCHOICES_CHOICE']._serialized_start=2116
+  _globals['_RANKCHOICES_CHOICE']._serialized_end=2275
 # @@protoc_insertion_point(module_scope)

@@ -27,7 +27,7 @@ class RankCommand(_message.Message):
 
     KEEP_NODES_FIELD_NUMBER: _builtins.int
     STEP_FIELD_NUMBER: _builtins.int
-    READ_BLOCKS_FIELD_NUMBER: _builtins.int
+    INSTALL_FIELD_NUMBER: _builtins.int
     WRITE_BLOCKS_FIELD_NUMBER: _builtins.int
     READ_FEATURES_FIELD_NUMBER: _builtins.int
     COMPACT_FIELD_NUMBER: _builtins.int
@@ -40,15 +40,15 @@ class RankCommand(_message.Message):
         """Rank 0 answers with a RankChoices, or with the logits if they are asked for."""
 
     @_builtins.property
-    def read_blocks(self) -> Global___BlockList:
-        """Every rank answers with its shard of these blocks."""
+    def install(self) -> Global___Installation:
+        """Every rank copies blocks that it has received into its cache, and none answers."""
 
     @_builtins.property
     def write_blocks(self) -> Global___BlockList:
         """Followed by the rank's shard of these blocks."""
 
     @_builtins.property
-    def read_features(self) -> Global___SlotRange:
+    def read_features(self) -> Global___SlotList:
         """Rank 0, which alone keeps features, answers with those of these slots."""
 
     @_builtins.property
@@ -60,20 +60,280 @@ class RankCommand(_message.Message):
         *,
         keep_nodes: _abc.Iterable[Global___KeepNodes] | None = ...,
         step: Global___RankStep | None = ...,
-        read_blocks: Global___BlockList | None = ...,
+        install: Global___Installation | None = ...,
         write_blocks: Global___BlockList | None = ...,
-        read_features: Global___SlotRange | None = ...,
+        read_features: Global___SlotList | None = ...,
         compact: Global___Compaction | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["action", b"action", "compact", b"compact", "read_blocks", b"read_blocks", "read_features", b"read_features", "step", b"step", "write_blocks", b"write_blocks"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["action", b"action", "compact", b"compact", "install", b"install", "read_features", b"read_features", "step", b"step", "write_blocks", b"write_blocks"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["action", b"action", "compact", b"compact", "keep_nodes", b"keep_nodes", "read_blocks", b"read_blocks", "read_features", b"read_features", "step", b"step", "write_blocks", b"write_blocks"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["action", b"action", "compact", b"compact", "install", b"install", "keep_nodes", b"keep_nodes", "read_features", b"read_features", "step", b"step", "write_blocks", b"write_blocks"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_action: _TypeAlias = _typing.Literal["step", "read_blocks", "write_blocks", "read_features", "compact"]  # noqa: Y015
+    _WhichOneofReturnType_action: _TypeAlias = _typing.Literal["step", "install", "write_blocks", "read_features", "compact"]  # noqa: Y015
     _WhichOneofArgType_action: _TypeAlias = _typing.Literal["action", b"action"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_action) -> _WhichOneofReturnType_action | None: ...
 
 Global___RankCommand: _TypeAlias = RankCommand  # noqa: Y015
+
+@_typing.final
+class AgentCommand(_message.Message):
+    """What every rank's transfer agent is to do next. Each answers at once, with an AgentReply."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class Open(_message.Message):
+        """Starts an end of a link."""
+
+        DESCRIPTOR: _descriptor.Descriptor
+
+        TRANSPORT_FIELD_NUMBER: _builtins.int
+        ROLE_FIELD_NUMBER: _builtins.int
+        transport: _builtins.str
+        """"nccl" or "gloo"."""
+        role: _builtins.int
+        """Sender or receiver."""
+        def __init__(
+            self,
+            *,
+            transport: _builtins.str = ...,
+            role: _builtins.int = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["role", b"role", "transport", b"transport"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    @_typing.final
+    class Meet(_message.Message):
+        """The peer's side of a rendezvous."""
+
+        DESCRIPTOR: _descriptor.Descriptor
+
+        @_typing.final
+        class EntriesEntry(_message.Message):
+            DESCRIPTOR: _descriptor.Descriptor
+
+            KEY_FIELD_NUMBER: _builtins.int
+            VALUE_FIELD_NUMBER: _builtins.int
+            key: _builtins.str
+            value: _builtins.bytes
+            def __init__(
+                self,
+                *,
+                key: _builtins.str = ...,
+                value: _builtins.bytes = ...,
+            ) -> None: ...
+            _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+            def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+            _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+            def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+            def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+        ENTRIES_FIELD_NUMBER: _builtins.int
+        @_builtins.property
+        def entries(self) -> _containers.ScalarMap[_builtins.str, _builtins.bytes]:
+            """Everything in the store of this rank's counterpart."""
+
+        def __init__(
+            self,
+            *,
+            entries: _abc.Mapping[_builtins.str, _builtins.bytes] | None = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["entries", b"entries"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    @_typing.final
+    class Transfer(_message.Message):
+        """A piece on a link."""
+
+        DESCRIPTOR: _descriptor.Descriptor
+
+        TRANSFER_ID_FIELD_NUMBER: _builtins.int
+        ROWS_FIELD_NUMBER: _builtins.int
+        SOURCE_FIELD_NUMBER: _builtins.int
+        transfer_id: _builtins.int
+        """Tags the message."""
+        rows: _builtins.int
+        """How many blocks."""
+        source: _builtins.int
+        """For sending, the job whose first rows are sent."""
+        def __init__(
+            self,
+            *,
+            transfer_id: _builtins.int = ...,
+            rows: _builtins.int = ...,
+            source: _builtins.int = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["rows", b"rows", "source", b"source", "transfer_id", b"transfer_id"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    AFTER_FIELD_NUMBER: _builtins.int
+    DISCARDED_FIELD_NUMBER: _builtins.int
+    LINK_FIELD_NUMBER: _builtins.int
+    JOB_FIELD_NUMBER: _builtins.int
+    OPEN_FIELD_NUMBER: _builtins.int
+    MEET_FIELD_NUMBER: _builtins.int
+    CLOSE_FIELD_NUMBER: _builtins.int
+    READ_FIELD_NUMBER: _builtins.int
+    SEND_FIELD_NUMBER: _builtins.int
+    RECEIVE_FIELD_NUMBER: _builtins.int
+    POLL_FIELD_NUMBER: _builtins.int
+    DOWNLOAD_FIELD_NUMBER: _builtins.int
+    after: _builtins.int
+    """How many RankCommands must have taken effect first."""
+    link: _builtins.int
+    """The link that the action concerns, if any."""
+    job: _builtins.int
+    """The job that the action starts or concerns, if any."""
+    close: _builtins.bool
+    """Ends it."""
+    poll: _builtins.bool
+    """Asks whether the job has ended."""
+    download: _builtins.bool
+    """Asks for a finished job's buffer, which follows the reply."""
+    @_builtins.property
+    def discarded(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """Jobs whose buffers are no longer needed."""
+
+    @_builtins.property
+    def open(self) -> Global___AgentCommand.Open:
+        """Makes the link."""
+
+    @_builtins.property
+    def meet(self) -> Global___AgentCommand.Meet:
+        """Advances its rendezvous."""
+
+    @_builtins.property
+    def read(self) -> Global___BlockList:
+        """Starts a job that copies these blocks into a buffer."""
+
+    @_builtins.property
+    def send(self) -> Global___AgentCommand.Transfer:
+        """Starts a job that sends a buffer."""
+
+    @_builtins.property
+    def receive(self) -> Global___AgentCommand.Transfer:
+        """Starts a job that receives into a buffer."""
+
+    def __init__(
+        self,
+        *,
+        after: _builtins.int = ...,
+        discarded: _abc.Iterable[_builtins.int] | None = ...,
+        link: _builtins.int = ...,
+        job: _builtins.int = ...,
+        open: Global___AgentCommand.Open | None = ...,
+        meet: Global___AgentCommand.Meet | None = ...,
+        close: _builtins.bool = ...,
+        read: Global___BlockList | None = ...,
+        send: Global___AgentCommand.Transfer | None = ...,
+        receive: Global___AgentCommand.Transfer | None = ...,
+        poll: _builtins.bool = ...,
+        download: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["action", b"action", "close", b"close", "download", b"download", "meet", b"meet", "open", b"open", "poll", b"poll", "read", b"read", "receive", b"receive", "send", b"send"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["action", b"action", "after", b"after", "close", b"close", "discarded", b"discarded", "download", b"download", "job", b"job", "link", b"link", "meet", b"meet", "open", b"open", "poll", b"poll", "read", b"read", "receive", b"receive", "send", b"send"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType_action: _TypeAlias = _typing.Literal["open", "meet", "close", "read", "send", "receive", "poll", "download"]  # noqa: Y015
+    _WhichOneofArgType_action: _TypeAlias = _typing.Literal["action", b"action"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType_action) -> _WhichOneofReturnType_action | None: ...
+
+Global___AgentCommand: _TypeAlias = AgentCommand  # noqa: Y015
+
+@_typing.final
+class AgentReply(_message.Message):
+    """A transfer agent's answer."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class EntriesEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.bytes
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.bytes = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    DONE_FIELD_NUMBER: _builtins.int
+    ERROR_FIELD_NUMBER: _builtins.int
+    ENTRIES_FIELD_NUMBER: _builtins.int
+    done: _builtins.bool
+    """Whether the job has ended, or the link is up."""
+    error: _builtins.str
+    """Why the job or the link failed, or empty."""
+    @_builtins.property
+    def entries(self) -> _containers.ScalarMap[_builtins.str, _builtins.bytes]:
+        """After a meeting, everything in this end's store."""
+
+    def __init__(
+        self,
+        *,
+        done: _builtins.bool = ...,
+        error: _builtins.str = ...,
+        entries: _abc.Mapping[_builtins.str, _builtins.bytes] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["done", b"done", "entries", b"entries", "error", b"error"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___AgentReply: _TypeAlias = AgentReply  # noqa: Y015
+
+@_typing.final
+class Installation(_message.Message):
+    """Blocks in a transfer agent's buffer, and where they go."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    JOB_FIELD_NUMBER: _builtins.int
+    ROWS_FIELD_NUMBER: _builtins.int
+    BLOCKS_FIELD_NUMBER: _builtins.int
+    job: _builtins.int
+    """The job that holds the buffer."""
+    @_builtins.property
+    def rows(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """Rows of the buffer."""
+
+    @_builtins.property
+    def blocks(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """One for each row."""
+
+    def __init__(
+        self,
+        *,
+        job: _builtins.int = ...,
+        rows: _abc.Iterable[_builtins.int] | None = ...,
+        blocks: _abc.Iterable[_builtins.int] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["blocks", b"blocks", "job", b"job", "rows", b"rows"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Installation: _TypeAlias = Installation  # noqa: Y015
 
 @_typing.final
 class Compaction(_message.Message):
@@ -104,36 +364,28 @@ class Compaction(_message.Message):
 Global___Compaction: _TypeAlias = Compaction  # noqa: Y015
 
 @_typing.final
-class SlotRange(_message.Message):
-    """Some consecutive slots of a sequence."""
+class SlotList(_message.Message):
+    """Some slots of the KV cache."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
-    BLOCKS_FIELD_NUMBER: _builtins.int
-    START_FIELD_NUMBER: _builtins.int
-    STOP_FIELD_NUMBER: _builtins.int
-    start: _builtins.int
-    """The first, counted in those blocks."""
-    stop: _builtins.int
-    """The one after the last."""
+    SLOTS_FIELD_NUMBER: _builtins.int
     @_builtins.property
-    def blocks(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """The blocks that hold them."""
+    def slots(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """Each is `block * 16 + offset`."""
 
     def __init__(
         self,
         *,
-        blocks: _abc.Iterable[_builtins.int] | None = ...,
-        start: _builtins.int = ...,
-        stop: _builtins.int = ...,
+        slots: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["blocks", b"blocks", "start", b"start", "stop", b"stop"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["slots", b"slots"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___SlotRange: _TypeAlias = SlotRange  # noqa: Y015
+Global___SlotList: _TypeAlias = SlotList  # noqa: Y015
 
 @_typing.final
 class KeepNodes(_message.Message):

@@ -27,33 +27,39 @@ class OpenLinkRequest(_message.Message):
 
     VERSIONS_FIELD_NUMBER: _builtins.int
     BLOCK_BYTES_FIELD_NUMBER: _builtins.int
-    GPU_FIELD_NUMBER: _builtins.int
+    GPUS_FIELD_NUMBER: _builtins.int
     PROBE_FIELD_NUMBER: _builtins.int
     PARCELS_FIELD_NUMBER: _builtins.int
+    RANKS_FIELD_NUMBER: _builtins.int
     block_bytes: _builtins.int
     """The size of a block on the receiver. Keys cover the rest of the layout."""
-    gpu: _builtins.str
-    """Names the receiver's GPU. Empty if its blocks are in host memory."""
     probe: _builtins.bool
     """Asks for a link that carries filler instead of blocks, to be timed."""
     parcels: _builtins.bool
     """Asks for a link that carries parcels. A pull then has one key, and each row counts as a block."""
+    ranks: _builtins.int
+    """The tensor-parallel ranks that each receive a shard. Zero if the pod's own process takes whole blocks."""
     @_builtins.property
     def versions(self) -> _member_pb2.Versions:
         """The protocol versions that the receiver speaks."""
+
+    @_builtins.property
+    def gpus(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Asks for NCCL, and names the GPU of each receiving process. Empty asks for Gloo."""
 
     def __init__(
         self,
         *,
         versions: _member_pb2.Versions | None = ...,
         block_bytes: _builtins.int = ...,
-        gpu: _builtins.str = ...,
+        gpus: _abc.Iterable[_builtins.str] | None = ...,
         probe: _builtins.bool = ...,
         parcels: _builtins.bool = ...,
+        ranks: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["versions", b"versions"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_bytes", b"block_bytes", "gpu", b"gpu", "parcels", b"parcels", "probe", b"probe", "versions", b"versions"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_bytes", b"block_bytes", "gpus", b"gpus", "parcels", b"parcels", "probe", b"probe", "ranks", b"ranks", "versions", b"versions"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -66,20 +72,16 @@ class OpenLinkResponse(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     LINK_ID_FIELD_NUMBER: _builtins.int
-    TRANSPORT_FIELD_NUMBER: _builtins.int
     link_id: _builtins.str
     """Issued by the sender."""
-    transport: _builtins.str
-    """"nccl" or "gloo"."""
     def __init__(
         self,
         *,
         link_id: _builtins.str = ...,
-        transport: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["link_id", b"link_id", "transport", b"transport"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["link_id", b"link_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

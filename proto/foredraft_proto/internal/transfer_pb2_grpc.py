@@ -57,7 +57,7 @@ class TransferServiceServicer:
     """
 
     def OpenLink(self, request, context):
-        """Agrees on a link of two processes, and starts the sender's end.
+        """Agrees on a link between two processes, or between two pods' ranks in pairs, and starts the sender's end.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -34,7 +34,7 @@ class TransferServiceStub:
     @_typing.overload
     def __new__(cls, channel: _aio.Channel) -> TransferServiceAsyncStub: ...
     OpenLink: _grpc.UnaryUnaryMultiCallable[_transfer_pb2.OpenLinkRequest, _transfer_pb2.OpenLinkResponse]
-    """Agrees on a link of two processes, and starts the sender's end."""
+    """Agrees on a link between two processes, or between two pods' ranks in pairs, and starts the sender's end."""
     Meet: _grpc.UnaryUnaryMultiCallable[_transfer_pb2.MeetRequest, _transfer_pb2.MeetResponse]
     """Swaps what each end has put in its rendezvous store. Repeated until both ends are up."""
     Pull: _grpc.UnaryStreamMultiCallable[_transfer_pb2.PullRequest, _transfer_pb2.PullResponse]
@@ -46,7 +46,7 @@ class TransferServiceAsyncStub(TransferServiceStub):
 
     def __init__(self, channel: _aio.Channel) -> None: ...
     OpenLink: _aio.UnaryUnaryMultiCallable[_transfer_pb2.OpenLinkRequest, _transfer_pb2.OpenLinkResponse]  # type: ignore[assignment]
-    """Agrees on a link of two processes, and starts the sender's end."""
+    """Agrees on a link between two processes, or between two pods' ranks in pairs, and starts the sender's end."""
     Meet: _aio.UnaryUnaryMultiCallable[_transfer_pb2.MeetRequest, _transfer_pb2.MeetResponse]  # type: ignore[assignment]
     """Swaps what each end has put in its rendezvous store. Repeated until both ends are up."""
     Pull: _aio.UnaryStreamMultiCallable[_transfer_pb2.PullRequest, _transfer_pb2.PullResponse]  # type: ignore[assignment]
@@ -61,7 +61,7 @@ class TransferServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _transfer_pb2.OpenLinkRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_transfer_pb2.OpenLinkResponse, _abc.Awaitable[_transfer_pb2.OpenLinkResponse]]:
-        """Agrees on a link of two processes, and starts the sender's end."""
+        """Agrees on a link between two processes, or between two pods' ranks in pairs, and starts the sender's end."""
 
     @_abc_1.abstractmethod
     def Meet(

@@ -1,5 +1,5 @@
 """Tensor parallelism: one model spread over ranks that are Ray actors.
 
 verifier (`model`) ── pipes (`launch`) ── Ray's driver (`driver`) ── Ray calls ── ranks (`actor`, `rank`)
-    └────────────────────── steps and KV blocks, over Gloo (`link`) ──────────────────┘
+    └──────────── steps, and commands for KV transfer (`transfer`, `agent`), over Gloo (`link`) ──┘
 """

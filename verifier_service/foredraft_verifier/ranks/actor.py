@@ -38,7 +38,10 @@ class RankActor:
 
     def beat(self) -> tuple[int, int]:
         """Returns how far the loading has come."""
-        return self._rank.progress if hasattr(self, "_rank") else (0, 1)
+        if not hasattr(self, "_rank"):
+            return 0, 1
+        self._rank.check()
+        return self._rank.progress
 
     def open_store(self) -> str:
         return self._rank.open_store()

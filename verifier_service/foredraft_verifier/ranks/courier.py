@@ -1,4 +1,4 @@
-"""The one thread that talks to the ranks.
+"""A thread that talks to the ranks over one channel.
 
 Nothing can wake a thread that waits in Gloo. So callers wait here instead, where a rank's failure frees
 them, and their exchanges take turns in the order in which they came.

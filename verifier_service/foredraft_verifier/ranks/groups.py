@@ -1,22 +1,16 @@
-"""torch.distributed groups that need no global world, and listen only where they are told to."""
+"""Where a verifier and its ranks meet, and the groups that they form there."""
 
-import os
 import socket
 from datetime import timedelta
-from typing import Any
 
 import torch
-from torch import distributed
 from torch._C._distributed_c10d import FileStore, PrefixStore, Store, TCPStore
 
-from foredraft_verifier.ranks.plan import is_loopback
+from foredraft_kv.groups import Group, gloo_group, nccl_group
 
 # The longest that a step, or any one exchange in it, may take. Death and freezing are noticed far sooner.
 STEP_TIMEOUT = timedelta(minutes=10)
 _MEETING_TIMEOUT = timedelta(minutes=2)
-
-# A ProcessGroupGloo or a ProcessGroupNCCL. torch's stubs leave out their methods.
-Group = Any
 
 
 def open_store(host: str) -> tuple[Store, str]:
@@ -48,17 +42,6 @@ def reach_store(address: str) -> Store:
 def join_group(store: Store, name: str, member: int, size: int, host: str, device: torch.device) -> Group:
     """NCCL on a GPU. Otherwise Gloo, which listens on `host`, and returns once all members have joined."""
     store = PrefixStore(name, store)
-    kind: Any
     if device.type == "cuda":
-        if is_loopback(host):
-            # Left to itself, NCCL listens on any interface but loopback.
-            os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
-        kind = distributed.ProcessGroupNCCL
-        options = kind.Options()
-    else:
-        kind = distributed.ProcessGroupGloo
-        options = kind._Options()
-        options._devices = [kind.create_device(hostname=host)]
-        options._threads = 1
-    options._timeout = STEP_TIMEOUT
-    return kind(store, member, size, options)
+        return nccl_group(store, member, size, host)
+    return gloo_group(store, member, size, host, STEP_TIMEOUT)

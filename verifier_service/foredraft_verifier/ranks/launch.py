@@ -13,9 +13,10 @@ from contextlib import suppress
 from typing import Any
 
 from foredraft.errors import SetupError
+from foredraft.hosts import is_loopback
 from foredraft_engine.checkpoint import Progress
 from foredraft_verifier.ranks import private_ray
-from foredraft_verifier.ranks.plan import BEAT_SECONDS, Plan, RankInfo, Ready, is_loopback
+from foredraft_verifier.ranks.plan import BEAT_SECONDS, Plan, RankInfo, Ready
 
 # How long the driver may stay silent. It says nothing while Ray starts.
 _STARTING_SILENCE_SECONDS = 180

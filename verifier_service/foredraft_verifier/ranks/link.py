@@ -23,9 +23,9 @@ def _as_tensor(data: bytes) -> torch.Tensor:
 class Link:
     """The ranks are members `0` to `ranks - 1`, and the verifier is member `ranks`. For one thread."""
 
-    def __init__(self, store_address: str, member: int, ranks: int, host: str) -> None:
+    def __init__(self, name: str, store_address: str, member: int, ranks: int, host: str) -> None:
         self._group = join_group(
-            reach_store(store_address), "link", member, ranks + 1, host, torch.device("cpu")
+            reach_store(store_address), name, member, ranks + 1, host, torch.device("cpu")
         )
 
     def send(self, messages: Mapping[int, bytes]) -> None:

@@ -17,32 +17,35 @@ from foredraft_engine.kv_budget import longest_context
 from foredraft_engine.runner import read_end_tokens
 from foredraft_engine.sampling import Choice, Draw
 from foredraft_engine.step import Segment
-from foredraft_kv import BLOCK_SIZE, blocks_for
+from foredraft_kv import BLOCK_SIZE
+from foredraft_kv.limits import PIECE_BYTES
 from foredraft_kv.storage import BlockStorage
 from foredraft_proto.internal.ranks_pb2 import (
     BlockList,
     Compaction,
+    Installation,
     KeepNodes,
     RankCommand,
     RankStep,
-    SlotRange,
+    SlotList,
 )
 from foredraft_verifier.ranks import wire
 from foredraft_verifier.ranks.courier import Courier
 from foredraft_verifier.ranks.launch import Launch
 from foredraft_verifier.ranks.link import Link
 from foredraft_verifier.ranks.plan import Plan
+from foredraft_verifier.ranks.transfer import Agents, Buffers, RankLink
 
-# Blocks move in pieces of about this size, so that a step never waits behind a long read.
-_PIECE_BYTES = 8 << 20
+# Blocks from Redis share the steps' channel, so they go in pieces that hold no step up for long.
+_WRITTEN_BYTES = 8 << 20
 
 
 class ParallelModel:
-    """Implements `Model` and `BlockStorage`. A block's bytes are the ranks' shards, side by side."""
+    """Implements `Model`, `BlockStorage` and `RankStorage`. A block is the ranks' shards, side by side."""
 
     device = torch.device("cpu")
 
-    def __init__(self, plan: Plan, launch: Launch, courier: Courier) -> None:
+    def __init__(self, plan: Plan, launch: Launch, courier: Courier, agents_courier: Courier) -> None:
         folder = Path(plan.folder)
         self.features, self.budget = plan.features, plan.budget
         self.config = ModelConfig.read(folder)
@@ -60,8 +63,14 @@ class ParallelModel:
         self._launch = launch
         self._courier = courier
         self._unsent: deque[KeepNodes] = deque()
-        size = len(self.ranks)
-        self._link = courier.call(partial(Link, ready.store_address, size, size, ready.verifier_host))
+        self._commands_sent = 0
+        self.gpus: Sequence[str] = [rank.gpu for rank in self.ranks]
+        place = (ready.store_address, len(self.ranks), len(self.ranks), ready.verifier_host)
+        self._link = courier.call(partial(Link, "steps", *place))
+        channel = agents_courier.call(partial(Link, "agents", *place))
+        self._agents = Agents(
+            agents_courier, channel, self._shard_bytes, lambda: self._commands_sent, self._install
+        )
 
     @property
     def storage(self) -> BlockStorage:
@@ -107,52 +116,63 @@ class ParallelModel:
         command = RankCommand(compact=Compaction(blocks=blocks, position=position))
         self._courier.call(partial(self._send, command))
 
-    def read_features(self, blocks: Sequence[int], start: int, stop: int) -> torch.Tensor:
+    def read_features(self, slots: Sequence[int]) -> torch.Tensor:
         assert self.features, "this model keeps no features"
-        skipped = start // BLOCK_SIZE
-        offset = skipped * BLOCK_SIZE
-        slots = SlotRange(blocks=blocks[skipped : blocks_for(stop)], start=start - offset, stop=stop - offset)
-        features = torch.empty(stop - start, self.features.width, dtype=torch.bfloat16)
+        features = torch.empty(len(slots), self.features.width, dtype=torch.bfloat16)
 
         def exchange() -> None:
-            self._send(RankCommand(read_features=slots))
+            self._send(RankCommand(read_features=SlotList(slots=slots)))
             self._link.receive_tensors({0: features.view(torch.uint8)})
 
-        if start < stop:
+        if slots:
             self._courier.call(exchange)
         return features
 
     def read_blocks(self, blocks: Sequence[int]) -> torch.Tensor:
+        self._prepare_read(blocks)
         data = torch.empty(len(blocks), self.block_bytes, dtype=torch.uint8)
-        for piece in self._pieces(blocks):
-            shards = self._courier.call(partial(self._read, blocks[piece]))
-            torch.cat(shards, dim=1, out=data[piece])
+        for piece in self._pieces(blocks, PIECE_BYTES):
+            self._agents.download(blocks[piece], data[piece])
         return data
+
+    def stage_blocks(self, blocks: Sequence[int]) -> Buffers:
+        self._prepare_read(blocks)
+        return self._agents.read(blocks)
+
+    def open_link(self, transport: str, role: int) -> RankLink:
+        return RankLink(self._agents, transport, role)
 
     def write_blocks(self, blocks: Sequence[int], data: torch.Tensor) -> None:
         if data.shape != (len(blocks), self.block_bytes) or data.dtype != torch.uint8:
             raise ValueError("the data must have one row of block_bytes for each block")
-        for piece in self._pieces(blocks):
+        self._check_blocks(blocks)
+        for piece in self._pieces(blocks, _WRITTEN_BYTES):
             self._courier.call(partial(self._write, blocks[piece], data[piece]))
 
-    def _pieces(self, blocks: Sequence[int]) -> list[slice]:
+    def _install(self, installation: Installation) -> None:
+        self._courier.call(partial(self._send, RankCommand(install=installation)))
+
+    def _check_blocks(self, blocks: Sequence[int]) -> None:
         # Checked here, because an error in a rank ends them all.
         if not all(0 <= block < self.blocks for block in blocks):
             raise IndexError("no such KV block")
-        count = max(1, _PIECE_BYTES // self.block_bytes)
-        return [slice(first, first + count) for first in range(0, len(blocks), count)]
 
-    def _read(self, blocks: Sequence[int]) -> list[torch.Tensor]:
-        shards = [torch.empty(len(blocks), size, dtype=torch.uint8) for size in self._shard_bytes]
-        self._send(RankCommand(read_blocks=BlockList(blocks=blocks)))
-        self._link.receive_tensors(dict(enumerate(shards)))
-        return shards
+    def _prepare_read(self, blocks: Sequence[int]) -> None:
+        self._check_blocks(blocks)
+        if any(not set(keep.blocks).isdisjoint(blocks) for keep in self._unsent.copy()):
+            self._courier.call(partial(self._send, RankCommand()))
+
+    def _pieces(self, blocks: Sequence[int], size: int) -> list[slice]:
+        count = max(1, size // self.block_bytes)
+        return [slice(first, first + count) for first in range(0, len(blocks), count)]
 
     def _write(self, blocks: Sequence[int], data: torch.Tensor) -> None:
         self._send(RankCommand(write_blocks=BlockList(blocks=blocks)))
         self._link.send_tensors(dict(enumerate(torch.split(data, self._shard_bytes, dim=1))))
 
     def _send(self, command: RankCommand, only_for_first: RankStep | None = None) -> None:
+        # Counted first, so that a reader who finds nothing unsent has the agents wait for this command.
+        self._commands_sent += 1
         while self._unsent:
             command.keep_nodes.append(self._unsent.popleft())
         messages = dict.fromkeys(range(len(self.ranks)), command.SerializeToString())
@@ -171,7 +191,7 @@ def start_ranks(plan: Plan, progress: Progress | None = None) -> Iterator[Parall
         plan.budget.check(config, features=plan.features is not None)
     with ExitStack() as stack:
         launch = stack.enter_context(closing(Launch(plan, progress)))
-        courier = stack.enter_context(closing(Courier(launch)))
-        # First of all, so that the courier is not left waiting for a rank.
+        couriers = [stack.enter_context(closing(Courier(launch))) for _ in ("steps", "agents")]
+        # First of all, so that no courier is left waiting for a rank.
         stack.callback(launch.fail, "the ranks were shut down")
-        yield ParallelModel(plan, launch, courier)
+        yield ParallelModel(plan, launch, *couriers)

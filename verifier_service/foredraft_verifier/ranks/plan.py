@@ -1,25 +1,18 @@
 """What a verifier asks of Ray's driver, and what it gets."""
 
-import ipaddress
 import json
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass
 from typing import Self
 
 from foredraft.errors import SetupError
+from foredraft.hosts import is_loopback
 from foredraft_engine.backends.choice import BackendChoice
 from foredraft_engine.feature_spec import FeatureSpec
 from foredraft_engine.kv_budget import KvBudget
 
 # How often the driver asks the ranks whether they live, and then tells the verifier.
 BEAT_SECONDS = 0.5
-
-
-def is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host.strip("[]")).is_loopback
-    except ValueError:
-        return host == "localhost"
 
 
 @dataclass(frozen=True)
@@ -79,6 +72,8 @@ class RankInfo:
     fingerprint: str
     block_bytes: int
     on_gpu: bool
+    # Its `gpu_name`.
+    gpu: str
 
 
 @dataclass(frozen=True)

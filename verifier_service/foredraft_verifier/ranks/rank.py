@@ -1,6 +1,7 @@
 """One rank: it loads its shard, then does as the verifier says. It decides nothing, so it cannot diverge."""
 
 import os
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 from typing import NoReturn
@@ -13,6 +14,7 @@ from foredraft_engine.machine import count_cores
 from foredraft_engine.runner import Runner
 from foredraft_proto.internal.ranks_pb2 import RankCommand, RankStep
 from foredraft_verifier.ranks import groups, wire
+from foredraft_verifier.ranks.agent import TransferAgent
 from foredraft_verifier.ranks.collectives import Collectives
 from foredraft_verifier.ranks.link import Link
 from foredraft_verifier.ranks.plan import Plan, RankInfo
@@ -28,6 +30,7 @@ class Rank:
         self._host = host
         self._node_id = node_id
         self._verifier = plan.size
+        self._agent_thread: Future[NoReturn] | None = None
 
     def open_store(self) -> str:
         self._store_server, address = groups.open_store(self._host)
@@ -62,14 +65,13 @@ class Rank:
             self.progress = (done, total)
 
         plan = self._plan
-        features = plan.features if self._index == 0 else None
         self._runner = Runner(
             Path(plan.folder),
             self._backend,
             blocks,
             report,
             self._collectives,
-            features=features,
+            features=plan.features,
             budget=plan.budget,
         )
         return RankInfo(
@@ -81,31 +83,44 @@ class Rank:
             self._runner.fingerprint,
             self._runner.storage.block_bytes,
             self._runner.on_gpu,
+            self._runner.gpus[0],
         )
 
     def serve(self) -> NoReturn:
-        link = Link(self._store_address, self._index, self._plan.size, self._host)
-        storage = self._runner.storage
+        place = (self._store_address, self._index, self._plan.size, self._host)
+        link, agent = Link("steps", *place), TransferAgent(self._runner.storage, self._host)
+        self._agent_thread = ThreadPoolExecutor(1, "transfer agent").submit(
+            agent.serve, Link("agents", *place), self._verifier
+        )
         while True:
             command = RankCommand.FromString(link.receive(self._verifier, idle=True))
-            for keep in command.keep_nodes:
-                self._runner.keep_nodes(keep.blocks, keep.start, keep.nodes)
+            self._change_cache(link, agent, command)
+            agent.count_command()
             match command.WhichOneof("action"):
                 case "step":
                     self._step(link, command.step)
-                case "read_blocks":
-                    link.send_tensors({self._verifier: storage.read_blocks(list(command.read_blocks.blocks))})
-                case "write_blocks":
-                    blocks = list(command.write_blocks.blocks)
-                    data = torch.empty(len(blocks), storage.block_bytes, dtype=torch.uint8)
-                    link.receive_tensors({self._verifier: data})
-                    storage.write_blocks(blocks, data)
-                case "compact":
-                    self._runner.compact(list(command.compact.blocks), command.compact.position)
                 case "read_features" if self._index == 0:
-                    slots = command.read_features
-                    features = self._runner.read_features(slots.blocks, slots.start, slots.stop)
+                    features = self._runner.read_features(list(command.read_features.slots))
                     link.send_tensors({self._verifier: features.view(torch.uint8)})
+
+    def check(self) -> None:
+        """Raises what ended the transfer agent, if anything has. Any thread may call it."""
+        if self._agent_thread and self._agent_thread.done():
+            self._agent_thread.result()
+
+    def _change_cache(self, link: Link, agent: TransferAgent, command: RankCommand) -> None:
+        for keep in command.keep_nodes:
+            self._runner.keep_nodes(keep.blocks, keep.start, keep.nodes)
+        match command.WhichOneof("action"):
+            case "install":
+                agent.install(command.install)
+            case "write_blocks":
+                blocks, storage = list(command.write_blocks.blocks), self._runner.storage
+                data = torch.empty(len(blocks), storage.block_bytes, dtype=torch.uint8)
+                link.receive_tensors({self._verifier: data})
+                storage.write_blocks(blocks, data)
+            case "compact":
+                self._runner.compact(list(command.compact.blocks), command.compact.position)
 
     def _step(self, link: Link, step: RankStep) -> None:
         segments = wire.unpack_segments(step)
