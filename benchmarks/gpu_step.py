@@ -7,6 +7,7 @@ import argparse
 import gc
 import json
 import sys
+from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -21,7 +22,7 @@ from foredraft_engine.backends.cuda.backend import CudaBackend
 from foredraft_engine.config import ModelConfig
 
 
-def time_transformers(raw: dict[str, Any], device: torch.device, context: int, repeats: int) -> float:
+def time_transformers(raw: Mapping[str, Any], device: torch.device, context: int, repeats: int) -> float:
     """Greedy decoding with its default attention and cache, not compiled."""
     with device:
         model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**raw), dtype=torch.bfloat16).eval()
@@ -36,23 +37,29 @@ def time_transformers(raw: dict[str, Any], device: torch.device, context: int, r
         return median_seconds(step, repeats)
 
 
-def measure(options: argparse.Namespace) -> dict[str, Any]:
-    raw = read_json(options.config) if options.config else dict(QWEN3_8B)
-    config, device = ModelConfig.parse(raw), options.device
-    backend = CudaBackend(device, exact=not options.no_exact)
-    speed = options.memory_speed * 1e9 if options.memory_speed else memory_speed(device)
-    model = RandomModel(config, backend, options.context, device)
-    one, many = (median_seconds(partial(model.step, rows), options.repeats) for rows in (1, 16))
+def measure(
+    raw: Mapping[str, Any],
+    device: torch.device,
+    context: int,
+    repeats: int,
+    *,
+    exact: bool = True,
+    speed: float | None = None,
+) -> dict[str, Any]:
+    backend = CudaBackend(device, exact=exact)
+    speed = speed or memory_speed(device)
+    model = RandomModel(ModelConfig.parse(raw), backend, context, device)
+    one, many = (median_seconds(partial(model.step, rows), repeats) for rows in (1, 16))
     step_bytes = model.step_bytes
     # Both models need not fit at once.
     del model
     gc.collect()
-    theirs = time_transformers(raw, device, options.context, options.repeats)
+    theirs = time_transformers(raw, device, context, repeats)
     share, cost, gain = step_bytes / one / speed, many / one, theirs / one
     return {
         "device": torch.cuda.get_device_name(device) if device.type == "cuda" else "Triton's interpreter",
         "backend": backend.identity,
-        "context": options.context,
+        "context": context,
         "step_bytes": step_bytes,
         "memory_bytes_per_s": speed,
         "seconds": {"1 row": one, "16 rows": many, "transformers": theirs},
@@ -80,7 +87,11 @@ def main(arguments: list[str]) -> int:
     parser.add_argument("--no-exact", action="store_true", help="use cuBLAS")
     parser.add_argument("--json", action="store_true")
     options = parser.parse_args(arguments)
-    report = measure(options)
+    raw = read_json(options.config) if options.config else QWEN3_8B
+    speed = options.memory_speed and options.memory_speed * 1e9
+    report = measure(
+        raw, options.device, options.context, options.repeats, exact=not options.no_exact, speed=speed
+    )
     if options.json:
         print(json.dumps(report))
     else:

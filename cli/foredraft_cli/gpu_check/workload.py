@@ -1,0 +1,140 @@
+"""Runs requests through a real verifier in this process."""
+
+import random
+import time
+from collections.abc import Mapping, Sequence
+from copy import deepcopy
+from dataclasses import dataclass, field
+from typing import Any
+
+from foredraft.errors import ForedraftError
+from foredraft.rules import SamplingRules
+from foredraft_drafter.lookup import LookupProposer
+from foredraft_engine.backends.choice import GPU_MAX_OUTPUTS, GPU_MAX_RUNNING, GPU_STEP_TOKENS
+from foredraft_engine.proposer import Draft, DraftRequest, Effort, Proposer
+from foredraft_engine.runner import Runner
+from foredraft_engine.sampling import Choice, Transcript
+from foredraft_engine.step_costs import StepCosts
+from foredraft_verifier.controller import AdaptiveController, FixedController
+from foredraft_verifier.halves import Halves
+from foredraft_verifier.request import Request, Speculation, StepOutput
+from foredraft_verifier.speculator import Speculator
+from foredraft_verifier.verifier import Verifier
+
+_SCRIPTED_DEPTH = 6
+
+
+class _NoMetrics:
+    """Stands in for `VerifierMetrics`, which needs prometheus-client."""
+
+    def __getattr__(self, name: str) -> "_NoMetrics":
+        setattr(self, name, self)
+        return self
+
+    def __call__(self, *arguments: object) -> "_NoMetrics":
+        return self
+
+
+@dataclass
+class Answer:
+    prompt: Sequence[int]
+    rules: SamplingRules
+    choices: list[Choice] = field(default_factory=list)
+    accepted: int = 0
+    turns: int = 0
+
+    @property
+    def tokens(self) -> list[int]:
+        return [choice.token for choice in self.choices]
+
+    def take(self, output: StepOutput | ForedraftError) -> None:
+        if isinstance(output, ForedraftError):
+            raise output
+        self.choices += output.choices
+        self.accepted += output.accepted
+        self.turns += 1
+
+
+class ScriptedProposer:
+    """Knows the answers, and gets each token right with a given chance. Its time is that of a lookup."""
+
+    works_ahead = False
+
+    def __init__(self, answers: Sequence[Answer], accuracy: float, *, trees: bool = False) -> None:
+        """With `trees`, the right token has a likelier, wrong sibling. Seeds tell the answers apart."""
+        self._tokens = {answer.rules.seed: answer.tokens for answer in answers}
+        self._accuracy = accuracy
+        self._trees = trees
+        self._random = random.Random(0)
+
+    def read_ahead(self, requests: Sequence[DraftRequest]) -> None:
+        pass
+
+    def release(self, request_id: int) -> None:
+        pass
+
+    def propose(self, requests: Sequence[DraftRequest], effort: Effort) -> list[Draft]:
+        return [self._draft(request) for request in requests]
+
+    def _draft(self, request: DraftRequest) -> Draft:
+        transcript, draft, parent = request.transcript, Draft(), -1
+        future = self._tokens[transcript.rules.seed][transcript.output_length :]
+        for token in future[: min(request.max_depth, _SCRIPTED_DEPTH)]:
+            if self._trees:
+                draft.add(token ^ 1, parent, self._accuracy)
+            is_right = self._random.random() < self._accuracy
+            parent = draft.add(
+                token if is_right else token ^ 2, parent, self._accuracy * (1 - 0.1 * self._trees)
+            )
+        return draft
+
+
+def make_requests(
+    runner: Runner, count: int, length: int, settings: Sequence[Mapping[str, Any]]
+) -> list[tuple[list[int], SamplingRules]]:
+    """Random prompts. The settings take turns, and each request has its own seed."""
+    generator = random.Random(count)
+    return [
+        (
+            generator.choices(range(runner.config.vocab_size), k=length),
+            SamplingRules(seed=at, **settings[at % len(settings)]),
+        )
+        for at in range(count)
+    ]
+
+
+class Workload:
+    """A verifier with a GPU's defaults, and an empty prefix cache."""
+
+    def __init__(
+        self,
+        runner: Runner,
+        costs: StepCosts,
+        speculation: Speculation,
+        drafter: Proposer | None = None,
+        *,
+        draft_tokens: int | None = None,
+        halves: bool = True,
+    ) -> None:
+        self._speculation = speculation
+        metrics: Any = _NoMetrics()
+        controller = FixedController(draft_tokens) if draft_tokens else AdaptiveController(deepcopy(costs))
+        speculator = Speculator(
+            controller, runner.config.vocab_size, LookupProposer(), drafter, metrics, GPU_MAX_OUTPUTS
+        )
+        overlap = Halves(deepcopy(costs)) if halves else None
+        self.verifier = Verifier(runner, speculator, GPU_STEP_TOKENS, GPU_MAX_RUNNING, metrics, overlap)
+
+    def submit(
+        self, prompt: Sequence[int], rules: SamplingRules, max_tokens: int, logprobs: int | None = None
+    ) -> Answer:
+        answer, transcript = Answer(prompt, rules), Transcript(list(prompt), len(prompt), rules, b"")
+        self.verifier.add(Request(transcript, max_tokens, answer.take, logprobs, self._speculation))
+        return answer
+
+    def finish(self) -> float:
+        """Returns the seconds that it took."""
+        started = time.perf_counter()
+        while self.verifier.step():
+            pass
+        return time.perf_counter() - started
