@@ -2,14 +2,18 @@
 
 import time
 from contextlib import closing
+from types import SimpleNamespace
+from unittest import mock
 
 import grpc
 import pytest
 
 from foredraft.model_files import tokenizer_hash
 from foredraft.rpc import VERSIONS
+from foredraft_drafter.server import can_work_ahead
+from foredraft_engine.step_costs import StepCosts
 from foredraft_proto.internal import drafter_pb2, drafter_pb2_grpc
-from foredraft_verifier.controller import FixedController
+from foredraft_verifier.controller import AdaptiveController, FixedController
 from foredraft_verifier.remote_proposer import RemoteProposer
 from support.processes import wait_until
 from support.rig import PatientController, Rig, draft_model, random_tokens
@@ -144,3 +148,29 @@ def test_a_drafter_works_ahead_only_on_cores_of_its_own(servers, target, remote,
     assert (remote.works_ahead, bool(worked)) == (own_cores, own_cores)
     assert [one.tokens for one in results] == [Rig(target, k=0).generate(one, 60).tokens for one in prompts]
     assert all(one.accepted > 35 for one in results)
+
+
+@pytest.mark.parametrize(
+    ("gpu", "their_gpus", "their_cores", "works_ahead"),
+    [
+        ("a", ["b"], "0123", True),
+        ("a", ["b", "a"], "4567", False),
+        ("a", ["b", "c", "d"], "0123", False),
+        ("a", [], "0123", False),
+        ("", ["b"], "0123", False),
+        ("", ["b"], "4567", True),
+    ],
+)
+def test_a_drafter_works_ahead_on_a_gpu_of_its_own(monkeypatch, gpu, their_gpus, their_cores, works_ahead):
+    monkeypatch.setattr("foredraft_drafter.server.usable_cores", lambda: frozenset("0123"))
+    assert can_work_ahead(gpu, drafter_pb2.Greeting(gpus=their_gpus, cores=list(their_cores))) == works_ahead
+
+
+def test_the_wait_for_a_draft_is_two_plain_steps_however_short_they_are(remote, monkeypatch):
+    link, waits = mock.Mock(), []
+    link.collect = lambda seconds: waits.append(seconds) or []
+    monkeypatch.setattr(remote, "_by_free_link", lambda requests: {link: requests})
+    monkeypatch.setattr("foredraft_verifier.remote_proposer.time", SimpleNamespace(monotonic=lambda: 0))
+    for step in (0.003, 0.2):
+        remote.propose([], AdaptiveController(StepCosts({1: step})).effort(1, 1, 8))
+    assert waits == [0.006, 0.4]

@@ -10,6 +10,8 @@ from foredraft.model_files import tokenizer_hash
 from foredraft.rpc import VERSIONS
 from foredraft.rules_wire import pack_rules
 from foredraft.status import from_rpc_error
+from foredraft_drafter.features.loading import load_feature_proposer
+from foredraft_engine.backends.cpu.backend import CpuBackend
 from foredraft_engine.feature_wire import FEATURE_MISMATCH
 from foredraft_proto.internal import drafter_pb2, drafter_pb2_grpc
 from foredraft_verifier import feature_feed
@@ -162,3 +164,22 @@ def test_a_frozen_drafter_costs_one_wait_and_bounded_memory_and_catches_up(serve
     wait_until(lambda: rig.verifier.step() and all(one.drafted for one in results))
     rig.finish()
     assert results[0].tokens == Rig(pair.target, k=0).generate(random_tokens(200, 0), 300).tokens
+
+
+@pytest.mark.parametrize("placement", ["remote", "colocated"])
+def test_a_step_reads_the_whole_batchs_features_at_once(servers, pair, plain, placement):
+    if placement == "remote":
+        rig, address = pair.rig(), pair.serve_drafter(servers).address
+    else:
+        rig, address = pair.rig(load_feature_proposer(pair.drafter, pair.target, CpuBackend(), 4096)), ""
+    reads, read = [], rig.runner.read_features
+    rig.runner.read_features = lambda slots: reads.append(len(slots)) or read(slots)
+    prompts = [random_tokens(9, seed) for seed in range(5)]
+    results = [rig.submit(prompt, 200, drafter=address) for prompt in prompts]
+    wait_until(lambda: rig.verifier.step() and all(one.drafted for one in results))
+    reads.clear()
+    for _ in range(4):
+        rig.verifier.step()
+    assert len(reads) == 4 and min(reads) >= 5
+    rig.finish()
+    assert [one.tokens for one in results] == [plain(prompt, 200) for prompt in prompts]

@@ -2,11 +2,17 @@
 
 import os
 import signal
+from contextlib import contextmanager
 
+import grpc
 import psutil
 import pytest
 
-from foredraft import Client
+from foredraft import Client, rpc
+from foredraft.rules import SamplingRules
+from foredraft.rules_wire import pack_rules
+from foredraft_proto.internal.verifier_pb2 import DecodeRequest
+from foredraft_proto.internal.verifier_pb2_grpc import VerifierServiceStub
 from support.health import is_serving
 from support.metrics import scrape
 from support.processes import Role, is_alive, wait_until
@@ -28,9 +34,51 @@ def ranks_of(verifier):
     return [one for one in family if "RankActor" in " ".join(one.cmdline())]
 
 
-def test_ranks_share_prefixes_whole_and_a_dead_rank_moves_its_streams(servers, model, redis):
-    flags = ("--tp=2", "--port=0", "--threads=2", "--redis", redis.url)
+@contextmanager
+def two_verifiers(model, *flags):
+    flags = ("--tp=2", "--port=0", "--threads=2", *flags)
     with Role("verifier", model, *flags) as first, Role("verifier", model, *flags) as second:
+        yield first, second
+
+
+def connected(one, other):
+    ours, theirs = ({(link.laddr, link.raddr) for link in end.net_connections()} for end in (one, other))
+    return any((remote, local) in theirs for local, remote in ours)
+
+
+def assert_hands_over_from_rank_to_rank(first, second):
+    rules = pack_rules(SamplingRules(seed=5))
+    # Its last block is not full.
+    asked = {
+        "versions": rpc.VERSIONS,
+        "prompt_token_ids": random_tokens(203, 7),
+        "max_tokens": 9,
+        "rules": rules,
+    }
+
+    def decode(verifier, **fields):
+        with grpc.insecure_channel(verifier.address) as channel:
+            call = VerifierServiceStub(channel).Decode(
+                DecodeRequest(**asked, logprobs=0, **fields), timeout=60
+            )
+            responses = [next(call)]
+            while not (responses[-1].finish_reason or responses[-1].HasField("handover")):
+                responses.append(next(call))
+        return [one.chosen for response in responses for one in response.logprobs], responses[-1].handover
+
+    begun, handover = decode(first, prefill_only=True)
+    output = [one.token_id for one in begun]
+    rest, _ = decode(second, output_token_ids=output, handover=handover, kv_source=first.address)
+    assert begun + rest == decode(first, cache_scope=b"cold")[0]
+    taker = scrape(f"{second.url}/metrics")
+    assert taker("prefix_tokens_total", tier="peer") >= 203
+    assert taker("recomputed_tokens_total") == 0
+    pairs = [[connected(one, other) for other in ranks_of(second)] for one in ranks_of(first)]
+    assert pairs in ([[True, False], [False, True]], [[False, True], [True, False]])
+
+
+def test_ranks_hand_over_share_prefixes_whole_and_a_dead_rank_moves_its_streams(servers, model, redis):
+    with two_verifiers(model, "--redis", redis.url) as (first, second):
         clients = [servers.router(model, [verifier.address]) for verifier in (first, second)]
         document, other = random_tokens(200), random_tokens(200, seed=1)
         cold = clients[0].generate(document, max_tokens=5, seed=1, **SETTINGS)
@@ -51,6 +99,7 @@ def test_ranks_share_prefixes_whole_and_a_dead_rank_moves_its_streams(servers, m
         assert alone.generate(document, max_tokens=1).usage.cached_tokens == 0
 
         redis.pause()
+        assert_hands_over_from_rank_to_rank(first, second)
         servers.router(model, [first.address, second.address])
         with Client(servers.address, resume_timeout=0) as client:
             stream, tokens = client.stream(document, seed=2, **SETTINGS), []
@@ -68,6 +117,32 @@ def test_ranks_share_prefixes_whole_and_a_dead_rank_moves_its_streams(servers, m
                 tokens += next(stream).token_ids
             stream.close()
             assert tokens == client.generate(document, max_tokens=len(tokens), seed=2, **SETTINGS).token_ids
+
+
+@pytest.mark.full
+def test_a_draining_verifiers_ranks_hand_a_stream_to_anothers(servers, model):
+    with two_verifiers(model) as (first, second):
+        client = servers.router(model, [first.address, second.address])
+        stream, tokens = client.stream(random_tokens(200), seed=2, **SETTINGS), []
+        tokens += next(stream).token_ids
+        busy = next(one.pid for one in client.status().members[1:] if one.running)
+        leaving, staying = (first, second) if busy == first.popen.pid else (second, first)
+        leaving.popen.terminate()
+        wait_until(lambda: scrape(f"{staying.url}/metrics")("generated_tokens_total") > 20)
+        taker = scrape(f"{staying.url}/metrics")
+        assert (
+            taker("handovers_total"),
+            taker("recomputed_tokens_total"),
+            taker("prefill_tokens_total"),
+        ) == (1, 0, 0)
+        while len(tokens) < taker("prefix_tokens_total", tier="peer") - 180:
+            tokens += next(stream).token_ids
+        stream.close()
+        assert (
+            tokens
+            == client.generate(random_tokens(200), max_tokens=len(tokens), seed=2, **SETTINGS).token_ids
+        )
+        assert leaving.popen.wait(60) == 0
 
 
 @pytest.mark.full

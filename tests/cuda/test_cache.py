@@ -1,12 +1,16 @@
 import random
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
+from unittest import mock
 
 import pytest
 import torch
 
 from foredraft_engine.backends.cuda.backend import CudaBackend
+from foredraft_engine.feature_spec import FeatureSpec
 from foredraft_engine.runner import Runner
-from foredraft_engine.step import Segment
+from foredraft_engine.step import Segment, written_blocks
+from foredraft_kv import streams
 from support.rig import random_tokens
 
 
@@ -55,3 +59,36 @@ def test_blocks_and_slots_outside_the_cache_are_refused(device, target):
         cache.copy_slot(0, -1)
     with pytest.raises(ValueError, match="2 blocks are uint8 of shape"):
         cache.write_blocks([0, 1], cache.read_blocks([0]))
+
+
+def test_a_read_waits_for_the_work_that_last_wrote_its_blocks_and_for_no_other():
+    steps, copies = mock.Mock(), mock.Mock()
+    steps.record_event.side_effect = ["first step", "second step", "third step"]
+    with (
+        mock.patch.multiple(
+            torch.cuda, current_stream=lambda device: steps, device=nullcontext, stream=nullcontext
+        ),
+        mock.patch.object(streams, "_copy_stream", lambda device: copies),
+    ):
+        writes = streams.WriteEvents(torch.device("cuda", 0))
+        for start in (0, 32, 48):
+            writes.record(written_blocks([Segment([1] * 17, [9, 8, 7, 6, 5], start, start, 1)]))
+        with writes.reading([9, 7]):
+            assert not copies.record_event.called
+    assert {call.args[0] for call in copies.wait_event.call_args_list} == {"first step", "second step"}
+    assert copies.record_event().query.called
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("features", [None, FeatureSpec((0, 1), 128)])
+def test_blocks_reach_the_host_while_a_later_step_still_runs(target, features):
+    runner = Runner(target, CudaBackend(torch.device("cuda", 0)), 4, features=features)
+    tokens = list(range(3, 19))
+    for block in (0, 1):
+        runner.forward([Segment(tokens, [block], 0, 0, 1)])
+    expected = streams.to_host(runner.storage.read_blocks([0]))
+    torch.cuda._sleep(4 * 10**9)
+    runner.forward([Segment(tokens, [2], 0, 0, 1)])
+    assert torch.equal(streams.to_host(runner.storage.read_blocks([1])), expected)
+    assert not torch.cuda.default_stream().query()
+    assert torch.equal(streams.to_host(runner.storage.read_blocks([2])), expected)

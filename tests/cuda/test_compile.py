@@ -16,7 +16,7 @@ import triton
 
 from foredraft.rules import SamplingRules
 from foredraft_cli.doctor.random_model import QWEN3_8B, RandomModel
-from foredraft_engine.backends.cuda import kernels
+from foredraft_engine.backends.cuda import executable, kernels
 from foredraft_engine.backends.cuda.backend import CudaBackend
 from foredraft_engine.backends.cuda.checks import attention, layers, quantised
 from foredraft_engine.backends.cuda.checks.catalogue import KERNEL_CHECKS
@@ -76,7 +76,8 @@ class FakeRanks:
         return partial.clone()
 
     def partials(self, partial):
-        return torch.stack([self.sum(partial)] * self.size)
+        assert partial.dtype == torch.float32
+        return torch.stack([partial] * self.size)
 
     def join(self, part):
         return torch.cat([part] * self.size, 1)
@@ -279,3 +280,24 @@ def test_no_product_outside_a_step_waits_for_the_compiler():
 
 def test_a_step_makes_one_copy_to_the_host():
     assert record("Qwen3-8B")[2] == 4
+
+
+@pytest.mark.parametrize(("name", "launches"), [("Qwen3-8B", 9), ("Llama-3.1-70B", 11)])
+def test_the_kernels_that_a_layer_launches(name, launches):
+    """On ranks, two collectives come on top."""
+    shape, ranks = MODELS[name]
+
+    def count(layers):
+        with fake_gpu() as gpu, mock.patch.object(executable, "ROW_BUCKETS", (1,)):
+            config, group = ModelConfig.parse({**shape, "num_hidden_layers": layers}), FakeRanks(ranks)
+            model = RandomModel(
+                config, CudaBackend(gpu.where), 2, torch.device("cpu"), group if ranks > 1 else None
+            )
+            gpu.launches = []
+            with mock.patch.object(group, "sum", wraps=group.sum) as summed:
+                model.executable._launch_static(1, 1)
+            # Only the embedding is summed apart from a norm.
+            assert summed.call_count == (ranks > 1)
+        return len(gpu.launches)
+
+    assert count(3) - count(2) == launches

@@ -34,3 +34,18 @@ def test_it_drafts_as_the_reference_does(device, target, tmp_path, kind):
         tokens, logits = draft(load(folder, target, CudaBackend(device)))
     assert (logits - expected).norm() < 0.03 * expected.norm()
     assert tokens == expected_tokens
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_attention_never_goes_to_cudnn_which_would_plan_for_each_length(target, tmp_path, kind):
+    proposer = load(save_drafter(tmp_path, target, kind), target)
+    attend, allowed = torch.nn.functional.scaled_dot_product_attention, []
+
+    def watched(*arguments):
+        allowed.append(torch.backends.cuda.cudnn_sdp_enabled())
+        return attend(*arguments)
+
+    with mock.patch.object(torch.nn.functional, "scaled_dot_product_attention", watched):
+        assert proposer.propose([ask(random_tokens(9), torch.randn(40, 64).bfloat16(), depth=2)], CHAIN)[0]
+    assert set(allowed) == {False}
+    assert torch.backends.cuda.cudnn_sdp_enabled()

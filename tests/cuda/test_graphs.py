@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from foredraft.rules import SamplingRules
+from foredraft_engine.backends.choice import GPU_MAX_OUTPUTS
 from foredraft_engine.backends.cuda import executable as executables
 from foredraft_engine.backends.cuda.backend import CudaBackend
 from foredraft_engine.backends.cuda.device import Device
@@ -80,3 +81,7 @@ def test_every_step_up_to_the_largest_bucket_has_the_smallest_graph_that_holds_i
             assert max(outputs, 1) <= padded_outputs <= (padded_rows if outputs > 16 else 16)
             assert (padded_rows, padded_outputs) in (bucket(padded_rows, 1), bucket(padded_rows, padded_rows))
     assert bucket(ROW_BUCKETS[-1] + 1, 1) is None
+
+
+def test_graphs_reach_as_far_as_drafts_do():
+    assert bucket(GPU_MAX_OUTPUTS, GPU_MAX_OUTPUTS)

@@ -1,4 +1,5 @@
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 
@@ -182,3 +183,13 @@ def test_a_full_pool_costs_drafts_and_nothing_else(target):
     assert [one.tokens for one in results] == [Rig(target, k=0).generate(one, 50).tokens for one in prompts]
     assert sum(one.accepted for one in results) > 20
     assert drafter.pool.used == 0
+
+
+@pytest.mark.parametrize(("on_gpu", "rows"), [(False, 64), (True, 400)])
+def test_a_gpu_reads_more_of_a_prompt_in_a_step(target, on_gpu, rows):
+    runner = Runner(target, CpuBackend(), 64)
+    runner.on_gpu = on_gpu
+    proposer = DraftModelProposer(runner, SteadyCosts({1: 0.002}))
+    with mock.patch.object(runner, "execute", wraps=runner.execute) as execute:
+        proposer.read_ahead([DraftRequest(1, Transcript(random_tokens(400), 400, SamplingRules(), b""))])
+    assert [len(call.args[0][0].tokens) for call in execute.call_args_list] == [rows]

@@ -11,8 +11,10 @@ from foredraft_kv.costs import FetchPace, PrefillPace
 from foredraft_kv.fetcher import PrefixFetcher, Source
 from foredraft_kv.keys import short_key
 from foredraft_kv.metrics import KvMetrics
+from foredraft_kv.redis_writer import RedisWriter
 from foredraft_router.prefix_index import PrefixIndex
 from support.blocks import contents, keys_for, local_blocks
+from support.processes import wait_until
 
 
 def test_a_block_that_is_reused_while_it_is_read_is_not_passed_on():
@@ -87,3 +89,23 @@ def test_a_prefix_that_does_not_fit_keeps_its_start_and_holds_no_block(fetch):
     assert torch.equal(local.copy_out(keys), contents(keys[:7]))
     local.pool.release(held)
     assert local.pool.used == 0
+
+
+def test_redis_gets_a_steps_worth_of_a_large_models_blocks_in_few_reads():
+    """Qwen3-8B's blocks, and a prefill step of 2,048 tokens."""
+    keys, local, reads = keys_for(128), local_blocks(128), []
+    local.copy_in(keys, contents(keys))
+    local.storage.block_bytes = 16 * 147456
+    tier = SimpleNamespace(prolong=lambda keys: keys, write=lambda keys, data: not reads.append(len(data)))
+    writer = RedisWriter(tier, local, KvMetrics(CollectorRegistry()), lambda: True)
+    writer.offer(keys)
+    wait_until(lambda: not writer.backlog)
+    writer.close(10)
+    assert sum(reads) == 128 and len(reads) <= 10
+
+
+def test_only_the_blocks_that_are_lacking_are_written():
+    keys, local = keys_for(6), local_blocks(6)
+    local.copy_in(keys[2:3], contents(keys[2:3]))
+    local.copy_in(keys, contents(keys))
+    assert torch.equal(local.copy_out(keys), contents(keys))

@@ -12,8 +12,10 @@ from foredraft.errors import SetupError
 from foredraft.rules import SamplingRules
 from foredraft_cli.flags import BackendName
 from foredraft_engine.backends.cpu.backend import CpuBackend
+from foredraft_engine.feature_spec import FeatureSpec
 from foredraft_engine.sampling import Draw, Transcript
-from foredraft_engine.step import Segment
+from foredraft_engine.step import Segment, slots_of
+from foredraft_kv.transfer.link import RECEIVER, SENDER
 from foredraft_verifier.controller import FixedController
 from foredraft_verifier.metrics import VerifierMetrics
 from foredraft_verifier.request import Request
@@ -138,6 +140,35 @@ def test_other_threads_read_blocks_while_steps_run(model):
     assert intact == [True] * 6
 
 
+def test_a_transfer_that_fails_on_the_ranks_harms_no_step_and_the_next_one_works(model):
+    before = our_logits(model, TOKENS)
+
+    def connect():
+        ends, entries, up = [model.open_link("gloo", role) for role in (SENDER, RECEIVER)], {}, []
+        while up[-2:] != [True, True]:
+            entries, is_up = ends[len(up) % 2].meet(entries)
+            up.append(is_up)
+        return ends
+
+    sender, receiver = connect()
+    arrival = receiver.receive(2, model.block_bytes, 1)
+    # Steps go on while the ranks wait for a piece.
+    assert torch.equal(our_logits(model, TOKENS), before)
+    sender.close()
+    with pytest.raises(RuntimeError, match=r"rank \d: "):
+        arrival()
+    receiver.close()
+
+    sender, receiver = connect()
+    arrival = receiver.receive(3, model.block_bytes, 1)
+    sender.send(model.stage_blocks(BLOCKS[:4])[:3], 1)
+    arrival()[[0, 2]].write_to([20, 21])
+    assert torch.equal(model.read_blocks([20, 21]), model.read_blocks([BLOCKS[0], BLOCKS[2]]))
+    assert not model.problem()
+    for end in (sender, receiver):
+        end.close()
+
+
 def test_bad_blocks_are_refused_without_harm_to_the_ranks(model):
     with pytest.raises(IndexError, match="no such KV block"):
         model.storage.read_blocks([model.blocks])
@@ -218,3 +249,10 @@ def test_two_gpus_match_the_cpu_and_keep_their_bits(target):
         alone = logits_in_chunks(model, TOKENS, 1)
         assert torch.equal(logits_in_chunks(model, TOKENS, 70), alone)
         assert error(alone, our_logits(load(target, None), TOKENS)) < 0.03
+
+
+@pytest.mark.full
+def test_real_ranks_start_when_the_last_layer_is_captured(target):
+    with on_ranks(target, features=FeatureSpec((0, 2), 128)) as model:
+        model.forward([Segment(TOKENS, BLOCKS, 0, 0, 1)])
+        assert model.read_features(slots_of(BLOCKS, 0, 70)).float().norm(dim=1).min() > 0

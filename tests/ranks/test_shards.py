@@ -1,12 +1,16 @@
 import functools
+from datetime import timedelta
 
 import pytest
 import torch
 
 from foredraft.errors import SetupError
-from foredraft_engine.backends.cpu.backend import kernel_paths
+from foredraft_engine.backends.cpu.backend import CpuBackend, kernel_paths
 from foredraft_engine.config import ModelConfig
+from foredraft_engine.feature_spec import FeatureSpec
+from foredraft_engine.runner import Runner
 from foredraft_engine.step import Segment
+from foredraft_verifier.ranks import groups
 from support.logits import BACKENDS, BLOCKS, error, load, logits_in_chunks, our_logits
 from support.rig import random_tokens
 from support.shards import Shards, join_ranks, on_each
@@ -71,3 +75,14 @@ def test_a_size_that_cannot_shard_is_refused_with_those_that_can(heads, kv_heads
     attention = {"num_attention_heads": heads, "num_key_value_heads": kv_heads}
     with pytest.raises(SetupError, match=f"--tp {size} cannot shard.* are {possible}$"):
         ModelConfig.parse({"model_type": "llama"} | sizes | attention).check_ranks(size)
+
+
+def test_ranks_exchange_the_same_rows_when_the_last_layer_is_captured(target, monkeypatch):
+    monkeypatch.setattr(groups, "STEP_TIMEOUT", timedelta(seconds=20))
+    spec, step = FeatureSpec((0, 2), 128), [Segment(random_tokens(9), [0], 0, 0, 1)]
+    shards = [Runner(target, CpuBackend(), 2, ranks=ranks, features=spec) for ranks in join_ranks(2)]
+    whole = Runner(target, CpuBackend(), 2, features=spec)
+    logits = on_each(lambda runner: runner.forward(step), shards)
+    assert error(logits[1], whole.forward(step)) < 0.01
+    assert error(shards[0].read_features(range(9)).float(), whole.read_features(range(9)).float()) < 0.01
+    assert shards[1].storage.block_bytes < shards[0].storage.block_bytes

@@ -18,7 +18,7 @@ from foredraft_verifier.ranks.link import Link
 
 store, address = groups.open_store("127.0.0.2")
 with ThreadPoolExecutor(2) as threads:
-    rank, verifier = threads.map(lambda member: Link(address, member, 1, f"127.0.0.{3 + member}"), (0, 1))
+    rank, verifier = threads.map(lambda at: Link("steps", address, at, 1, f"127.0.0.{3 + at}"), (0, 1))
     for message in (b"", b"x" * 4088, b"y" * 4089, bytes(range(256)) * 999):
         received = threads.submit(rank.receive, 1, idle=True)
         verifier.send({0: message})

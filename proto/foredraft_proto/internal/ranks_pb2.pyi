@@ -188,7 +188,9 @@ class AgentCommand(_message.Message):
     POLL_FIELD_NUMBER: _builtins.int
     DOWNLOAD_FIELD_NUMBER: _builtins.int
     after: _builtins.int
-    """How many RankCommands must have taken effect first."""
+    """The events to wait for first. A RankCommand is one once its changes to the cache are made, and its step is
+    another once it has run. Rank 0 can answer a step without outputs before the others have stored its keys.
+    """
     link: _builtins.int
     """The link that the action concerns, if any."""
     job: _builtins.int

@@ -27,14 +27,14 @@ class TransferAgent:
         self._jobs: dict[int, Future[Any]] = {}
         # Enough that a frozen peer delays no other, nor the reads for Redis and for the scheduler.
         self._threads = ThreadPoolExecutor(SENDING_PIECES + STAGED_PIECES + 2, "kv job")
-        self._progress = threading.Condition()
-        self._commands_applied = 0
+        self._advanced = threading.Condition()
+        self._progress = 0
 
-    def count_command(self) -> None:
-        """The steps' thread calls it when a `RankCommand` can no longer change a committed block."""
-        with self._progress:
-            self._commands_applied += 1
-            self._progress.notify_all()
+    def advance(self) -> None:
+        """The steps' thread calls it for each of the events that `AgentCommand.after` counts."""
+        with self._advanced:
+            self._progress += 1
+            self._advanced.notify_all()
 
     def install(self, installation: Installation) -> None:
         """For the steps' thread."""
@@ -46,9 +46,9 @@ class TransferAgent:
             self._answer(channel, verifier, AgentCommand.FromString(channel.receive(verifier, idle=True)))
 
     def _answer(self, channel: Link, verifier: int, command: AgentCommand) -> None:
-        with self._progress:
-            if not self._progress.wait_for(
-                lambda: self._commands_applied >= command.after, STEP_TIMEOUT.total_seconds()
+        with self._advanced:
+            if not self._advanced.wait_for(
+                lambda: self._progress >= command.after, STEP_TIMEOUT.total_seconds()
             ):
                 raise TimeoutError("the steps' thread is stuck")
         for job in command.discarded:

@@ -63,13 +63,14 @@ class ParallelModel:
         self._launch = launch
         self._courier = courier
         self._unsent: deque[KeepNodes] = deque()
-        self._commands_sent = 0
+        # What a read must wait for on each rank. See `AgentCommand.after`.
+        self._progress = 0
         self.gpus: Sequence[str] = [rank.gpu for rank in self.ranks]
         place = (ready.store_address, len(self.ranks), len(self.ranks), ready.verifier_host)
         self._link = courier.call(partial(Link, "steps", *place))
         channel = agents_courier.call(partial(Link, "agents", *place))
         self._agents = Agents(
-            agents_courier, channel, self._shard_bytes, lambda: self._commands_sent, self._install
+            agents_courier, channel, self._shard_bytes, lambda: self._progress, self._install
         )
 
     @property
@@ -87,7 +88,9 @@ class ParallelModel:
 
         def exchange() -> bytes:
             self._send(command, sampling)
-            return self._link.receive(0)
+            answer = self._link.receive(0)
+            self._progress += 1
+            return answer
 
         answer = self._courier.start(exchange)
         return lambda: wire.unpack_choices(answer())
@@ -100,6 +103,7 @@ class ParallelModel:
         def exchange() -> None:
             self._send(command, RankStep(return_logits=True))
             self._link.receive_tensors({0: logits})
+            self._progress += 1
 
         self._courier.call(exchange)
         return logits
@@ -172,7 +176,7 @@ class ParallelModel:
 
     def _send(self, command: RankCommand, only_for_first: RankStep | None = None) -> None:
         # Counted first, so that a reader who finds nothing unsent has the agents wait for this command.
-        self._commands_sent += 1
+        self._progress += 1
         while self._unsent:
             command.keep_nodes.append(self._unsent.popleft())
         messages = dict.fromkeys(range(len(self.ranks)), command.SerializeToString())

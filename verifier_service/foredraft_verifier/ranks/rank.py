@@ -95,10 +95,11 @@ class Rank:
         while True:
             command = RankCommand.FromString(link.receive(self._verifier, idle=True))
             self._change_cache(link, agent, command)
-            agent.count_command()
+            agent.advance()
             match command.WhichOneof("action"):
                 case "step":
                     self._step(link, command.step)
+                    agent.advance()
                 case "read_features" if self._index == 0:
                     features = self._runner.read_features(list(command.read_features.slots))
                     link.send_tensors({self._verifier: features.view(torch.uint8)})

@@ -34,16 +34,16 @@ class Agents:
         courier: Courier,
         channel: Link,
         shard_bytes: Sequence[int],
-        commands_sent: Callable[[], int],
+        progress: Callable[[], int],
         install: Callable[[Installation], None],
     ) -> None:
-        """`install` and `commands_sent` concern the channel that carries the steps."""
+        """`install` and `progress` concern the channel that carries the steps."""
         self.shard_bytes = shard_bytes
         self.install = install
         self.ids = itertools.count(1)
         self._courier = courier
         self._channel = channel
-        self._commands_sent = commands_sent
+        self._progress = progress
         self._discarded: deque[int] = deque()
 
     def post(self, commands: AgentCommand | Sequence[AgentCommand]) -> Callable[[], list[AgentReply]]:
@@ -95,7 +95,7 @@ class Agents:
         # In this order, so that a buffer's installation counts among the commands before its end.
         discarded = [self._discarded.popleft() for _ in range(len(self._discarded))]
         # Messages that are joined merge.
-        common = AgentCommand(discarded=discarded, after=self._commands_sent()).SerializeToString()
+        common = AgentCommand(discarded=discarded, after=self._progress()).SerializeToString()
         self._channel.send({rank: common + one.SerializeToString() for rank, one in enumerate(commands)})
         return [AgentReply.FromString(self._channel.receive(rank)) for rank in range(len(commands))]
 

@@ -151,6 +151,9 @@ class Gpu(Device):
             graph.replay()
             event.record()
         self.fence()()
+        # Its memory would otherwise stay reserved, out of the next capture's reach.
+        del graph
+        torch.cuda.empty_cache()
         # The least, because another process on the GPU can only add time.
         return min(start.elapsed_time(end) for start, end in itertools.pairwise(events)) / 1000
 

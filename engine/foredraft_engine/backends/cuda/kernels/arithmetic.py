@@ -19,7 +19,16 @@ def is_hopper(device: torch.device) -> bool:
 @triton.jit
 def dot(left: tl.tensor, right: tl.tensor, total: tl.tensor) -> tl.tensor:
     """Returns the float32 `total + left @ right` for bfloat16 operands."""
-    if _INTERPRETED:
+    if _INTERPRETED and left.shape[1] > 64:
+        # Tensor cores round at fixed steps, whatever a tile's depth. So must this.
+        early, late = tl.split(
+            tl.permute(tl.reshape(left, (left.shape[0], 2, left.shape[1] // 2)), (0, 2, 1))
+        )
+        upper, lower = tl.split(
+            tl.permute(tl.reshape(right, (2, right.shape[0] // 2, right.shape[1])), (1, 2, 0))
+        )
+        total = dot(late, lower, dot(early, upper, total))
+    elif _INTERPRETED:
         # In float64, so that the order in which the host's BLAS adds does not show.
         left, right = left.to(tl.float32).to(tl.float64), right.to(tl.float32).to(tl.float64)
         total += tl.dot(left, right, out_dtype=tl.float64).to(tl.float32)

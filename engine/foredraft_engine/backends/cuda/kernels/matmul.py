@@ -162,6 +162,8 @@ def matmul(rows: torch.Tensor, matrix: Matrix, tile: Tile | None = None) -> torc
         *(matrix.gated, tile.rows, tile.outputs, tile.depth, parts == matrix.spans),
         num_warps=tile.warps,
         num_stages=tile.stages,
+        # Left free, the assembler spills a little of int4's unpacking to reach a round number of registers.
+        maxnreg=255 if packing and packing.kind == "int4" else None,
         **STRICT,
     )
     return out

@@ -31,7 +31,7 @@ DEFAULT_TILES: Tiles = (
     *[Tile(64, 128, 64, 8, 4, split=False)] * 3,
 )
 # Few rows wait for memory, and narrower weights need more tiles under way to keep it as busy.
-DEFAULT_PACKED_TILES: Tiles = (Tile(16, 64, 64, 4, 8), *[Tile(64, 128, 64, 8, 4)] * 2, *DEFAULT_TILES[3:])
+DEFAULT_PACKED_TILES: Tiles = (Tile(16, 64, 64, 4, 8), *DEFAULT_TILES[1:])
 
 _SHAPES = (
     (16, 64, 64, 4, 5),
