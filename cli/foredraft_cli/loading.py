@@ -55,6 +55,7 @@ class Compute:
     tp: int = 1
     ray: str | None = None
     insecure: bool = False
+    link_host: str = "127.0.0.1"
     # These three are for the served model alone.
     kv_dtype: Weights = Weights.bfloat16
     budget: KvBudget | None = None
@@ -126,6 +127,7 @@ def plan_ranks(folder: Path, compute: Compute) -> Plan:
         compute.insecure,
         compute.features,
         compute.budget,
+        compute.link_host,
     )
     if compute.ray:
         plan.check_nodes([compute.ray.rpartition(":")[0]])

@@ -19,6 +19,7 @@ from foredraft_drafter.lookup import LookupProposer
 from foredraft_drafter.server import Drafter, serve_drafter
 from foredraft_engine.backends.choice import GPU_MAX_OUTPUTS
 from foredraft_engine.feature_wire import read_terms
+from foredraft_engine.pod import link_host
 from foredraft_engine.proposer import Proposer
 from foredraft_engine.runner import Model
 from foredraft_engine.step_costs import StepCosts
@@ -86,7 +87,8 @@ async def run_verifier(
     offer = None
     if files.features and not colocated:
         offer = FeatureOffer(read_terms(files.features, folder), parcels)
-    with load_target(folder, replace(compute, insecure=endpoint.insecure)) as runner:
+    compute = replace(compute, insecure=endpoint.insecure, link_host=link_host(endpoint, settings))
+    with load_target(folder, compute) as runner:
         costs, metrics = StepCosts.measure(runner), VerifierMetrics()
         controller: Controller = (
             AdaptiveController(costs) if draft_tokens is None else FixedController(draft_tokens)

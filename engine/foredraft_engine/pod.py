@@ -60,6 +60,11 @@ class Duty(Protocol):
     def add_state(self, description: member_pb2.DescribeResponse) -> None: ...
 
 
+def link_host(endpoint: rpc.Endpoint, settings: PodSettings) -> str:
+    """Where a pod's KV transfer links listen. It is one address, because each end tells the other of it."""
+    return (settings.advertise or endpoint.reachable_host()) if endpoint.is_wildcard else endpoint.host
+
+
 class Pod:
     """Make it in the event loop, add the role's service to `server`, then enter `running`."""
 
@@ -95,7 +100,7 @@ class Pod:
             LocalBlocks(computer.pool, computer.runner.storage),
             computer.prefill_pace,
             post=worker.post,
-            host=self._host if endpoint.is_wildcard else endpoint.host,
+            host=link_host(endpoint, settings),
             redis=self._redis,
             switches=self.switches,
             registry=registry,

@@ -37,7 +37,11 @@ def ranks_of(verifier):
 @contextmanager
 def two_verifiers(model, *flags):
     flags = ("--tp=2", "--port=0", "--threads=2", *flags)
-    with Role("verifier", model, *flags) as first, Role("verifier", model, *flags) as second:
+    # Addresses that their private Rays do not have, as in pods.
+    with (
+        Role("verifier", model, "--host=127.0.0.2", *flags) as first,
+        Role("verifier", model, "--host=127.0.0.3", *flags) as second,
+    ):
         yield first, second
 
 
@@ -73,6 +77,9 @@ def assert_hands_over_from_rank_to_rank(first, second):
     taker = scrape(f"{second.url}/metrics")
     assert taker("prefix_tokens_total", tier="peer") >= 203
     assert taker("recomputed_tokens_total") == 0
+    for verifier, rank in ((one, rank) for one in (first, second) for rank in ranks_of(one)):
+        listening = {one.laddr.ip for one in rank.net_connections() if one.status == psutil.CONN_LISTEN}
+        assert verifier.address.partition(":")[0] in listening
     pairs = [[connected(one, other) for other in ranks_of(second)] for one in ranks_of(first)]
     assert pairs in ([[True, False], [False, True]], [[False, True], [True, False]])
 

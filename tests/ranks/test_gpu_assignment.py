@@ -66,3 +66,9 @@ def test_ranks_get_a_gpu_each_and_no_nvls_whatever_a_clusters_nodes_say():
     with placed("127.0.0.1:1", **nodes) as (_, ranks):
         assert {rank["NCCL_NVLS_ENABLE"] for rank in ranks} == {"0"}
         assert {rank["CUDA_VISIBLE_DEVICES"] for rank in ranks} == {"GPU-f00", "7"}
+
+
+def test_nccl_is_held_to_loopback_only_where_the_pod_is(tmp_path, monkeypatch):
+    monkeypatch.setenv("NCCL_SOCKET_IFNAME", "eth1")
+    hosts = ("127.0.0.2", "192.0.2.1")
+    assert [private_ray.environment(tmp_path, host)["NCCL_SOCKET_IFNAME"] for host in hosts] == ["lo", "eth1"]

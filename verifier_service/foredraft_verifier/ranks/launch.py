@@ -46,7 +46,9 @@ class Launch:
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=None if os.environ.get("FOREDRAFT_DEBUG") else self._log,
-            env=_joining_environment(address) if address else private_ray.environment(self._home),
+            env=_joining_environment(address)
+            if address
+            else private_ray.environment(self._home, plan.link_host),
             start_new_session=True,
         )
         self._listener = threading.Thread(target=self._listen, name="ranks-watch", daemon=True)

@@ -26,6 +26,7 @@ class Plan:
         ray_address: Of an existing cluster's head. Without it the driver starts a private Ray.
         insecure: Whether that cluster's nodes may lie beyond loopback.
         features: What rank 0 keeps for a drafter.
+        link_host: Where the verifier's own ends of KV transfer links listen.
     """
 
     folder: str
@@ -37,6 +38,7 @@ class Plan:
     insecure: bool = False
     features: FeatureSpec | None = None
     budget: KvBudget | None = None
+    link_host: str = "127.0.0.1"
 
     def check_nodes(self, hosts: Iterable[str]) -> None:
         """The ranks and the verifier listen on their nodes' addresses, without authentication."""

@@ -6,6 +6,8 @@ import site
 import tempfile
 from pathlib import Path
 
+from foredraft.hosts import is_loopback
+
 LOOPBACK = "127.0.0.1"
 # Otherwise Ray swaps a loopback address for the one that faces the internet, and listens everywhere.
 KEEP_LOOPBACK = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
@@ -31,7 +33,7 @@ def make_home() -> Path:
     return home
 
 
-def environment(home: Path) -> dict[str, str]:
+def environment(home: Path, link_host: str = LOOPBACK) -> dict[str, str]:
     """For a process that starts a Ray node. Settings meant for some other Ray are dropped."""
     inherited = {name: value for name, value in os.environ.items() if not name.startswith("RAY_")}
     real_home = {"PYTHONUSERBASE": site.getuserbase(), "TRITON_HOME": os.path.expanduser("~")}
@@ -44,6 +46,8 @@ def environment(home: Path) -> dict[str, str]:
         "RAY_memory_monitor_refresh_ms": "0",
         # Ray would fold lines of several ranks that differ only in their numbers.
         "RAY_DEDUP_LOGS": "0",
-        "NCCL_SOCKET_IFNAME": "lo",
     }
+    # NCCL takes one interface for the whole process, and a pod's ranks must reach other pods' through it.
+    if is_loopback(link_host):
+        private["NCCL_SOCKET_IFNAME"] = "lo"
     return real_home | inherited | private | KEEP_LOOPBACK | NO_REPORTS | NO_NVLS

@@ -8,6 +8,7 @@ from typing import NoReturn
 
 import torch
 
+from foredraft.hosts import is_loopback
 from foredraft_engine.backends import factory
 from foredraft_engine.config import ModelConfig
 from foredraft_engine.machine import count_cores
@@ -28,6 +29,8 @@ class Rank:
         self._plan = plan
         self._index = index
         self._host = host
+        # A Ray on loopback is on the verifier's machine, which other pods reach by another address.
+        self._link_host = plan.link_host if is_loopback(host) else host
         self._node_id = node_id
         self._verifier = plan.size
         self._agent_thread: Future[NoReturn] | None = None
@@ -45,7 +48,9 @@ class Rank:
         device = torch.device(self._choice.device)
         self._store_address = store_address
         store = groups.reach_store(store_address)
-        group = groups.join_group(store, "collectives", self._index, plan.size, self._host, device)
+        # The first NCCL group sets the interface for the links too.
+        host = self._link_host if device.type == "cuda" else self._host
+        group = groups.join_group(store, "collectives", self._index, plan.size, host, device)
         self._collectives = Collectives(group)
         # NCCL connects on first use. Its buffers must exist before the free memory is measured.
         for count in (1, 1 << 18):
@@ -88,7 +93,7 @@ class Rank:
 
     def serve(self) -> NoReturn:
         place = (self._store_address, self._index, self._plan.size, self._host)
-        link, agent = Link("steps", *place), TransferAgent(self._runner.storage, self._host)
+        link, agent = Link("steps", *place), TransferAgent(self._runner.storage, self._link_host)
         self._agent_thread = ThreadPoolExecutor(1, "transfer agent").submit(
             agent.serve, Link("agents", *place), self._verifier
         )
