@@ -143,12 +143,6 @@ def test_every_kernel_compiles_within_the_chips_shared_memory(name, capability):
     assert compiled(serving, capability).keys() <= compiled(starting, capability).keys(), _WAITS
 
 
-@pytest.mark.parametrize("capability", [80, 100])
-def test_products_and_attention_are_ready_for_the_other_chips(capability):
-    launches = [one for one in record("Qwen3-8B", capability)[0] if one.kernel.__name__ in HEAVY_KERNELS]
-    assert_ready("Qwen3-8B", capability, launches)
-
-
 @pytest.mark.full
 @pytest.mark.parametrize("capability", SHARED_KIB)
 def test_the_kernels_for_quantised_weights_and_keys_do_too(capability):

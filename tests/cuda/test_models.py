@@ -50,7 +50,7 @@ class TakingTurns:
 
     def __init__(self, ranks):
         self.rank, self.size = ranks.rank, ranks.size
-        self.sum, self.join = self._unlocked(ranks.sum), self._unlocked(ranks.join)
+        self.sum, self.partials, self.join = map(self._unlocked, (ranks.sum, ranks.partials, ranks.join))
 
     @staticmethod
     def _unlocked(exchange):
