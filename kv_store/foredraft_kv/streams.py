@@ -34,6 +34,12 @@ def wait_for_steps(device: torch.device) -> None:
         fence(torch.cuda.default_stream(device))()
 
 
+def lend_to_steps(data: torch.Tensor) -> None:
+    """For a tensor of the copy stream, whose memory must not be reused while queued steps may read it."""
+    if data.is_cuda:
+        data.record_stream(torch.cuda.default_stream(data.device))
+
+
 @functools.cache
 def _copy_stream(device: torch.device) -> torch.cuda.Stream:
     # Just one, because torch hands out 32 streams in turn, and a later one could be that of the collectives.
@@ -64,9 +70,8 @@ class WriteEvents:
             self._events |= dict.fromkeys(blocks, torch.cuda.current_stream(self._device).record_event())
 
     def record_copy(self, blocks: Iterable[int], source: torch.Tensor) -> None:
-        """The same for a copy from a tensor of the copy stream, which must not reuse the memory meanwhile."""
-        if self._on_gpu and source.is_cuda:
-            source.record_stream(torch.cuda.current_stream(self._device))
+        if self._on_gpu:
+            lend_to_steps(source)
         self.record(blocks)
 
     @contextmanager

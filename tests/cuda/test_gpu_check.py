@@ -7,11 +7,16 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
+import torch
 from packaging.requirements import Requirement
 
+from foredraft_cli.doctor.random_model import RandomTensors
 from foredraft_cli.gpu_check.__main__ import PARTS, run_part
+from foredraft_engine.backends.reference.backend import ReferenceBackend
+from support.fake_gpu import fake_gpu
 
 ROOT = Path(__file__).parents[2]
 
@@ -82,3 +87,13 @@ def test_without_a_gpu_it_says_so(bare, tmp_path):
 def test_a_part_that_hangs_is_ended():
     part = run_part("machine", dict(os.environ), 0.01)
     assert (part["ok"], part["checks"][-1]["detail"]) == (False, "it did not end within 0.01 s")
+
+
+def test_the_reference_gets_the_gpus_weights_on_the_host():
+    with (
+        fake_gpu() as gpu,
+        mock.patch.object(torch, "Generator"),
+        mock.patch.object(torch.Tensor, "normal_", lambda self, **_: self),
+    ):
+        weight = RandomTensors(gpu.where, ReferenceBackend().device).read("head", 4, 4)
+    assert weight.device.type == "cpu"

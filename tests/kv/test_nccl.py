@@ -176,3 +176,9 @@ def test_a_silent_peer_holds_up_no_stream_and_a_group_that_comes_up_late_is_abor
     with pytest.raises(RuntimeError, match="did not take part"):
         late.receive(1, 1, 1)()
     assert not group.recv().wait.called
+    # NCCL calls aborted work completed, whatever has arrived.
+    arrival = late.receive(1, 1, 2)
+    late.close()
+    group.recv().is_completed.return_value = True
+    with pytest.raises(RuntimeError, match="closed during a transfer"):
+        arrival()

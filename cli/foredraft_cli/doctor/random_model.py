@@ -37,8 +37,10 @@ class RandomTensors:
 
     digest = "random"
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, for_device: torch.device | None = None) -> None:
+        """Each kind of device draws its own values, so a back end elsewhere gets them moved."""
         self._device = device
+        self._for_device = for_device or device
 
     def read(
         self, name: str, *shape: int, rows: range | None = None, columns: range | None = None
@@ -49,7 +51,7 @@ class RandomTensors:
             return torch.linspace(0.5, 1.5, part[0])
         generator = torch.Generator(self._device).manual_seed(zlib.crc32(name.encode()))
         matrix = torch.empty(part, dtype=torch.bfloat16, device=self._device)
-        return matrix.normal_(std=1 / math.sqrt(shape[1]), generator=generator)
+        return matrix.normal_(std=1 / math.sqrt(shape[1]), generator=generator).to(self._for_device)
 
 
 class RandomModel:

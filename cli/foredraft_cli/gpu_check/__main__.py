@@ -29,7 +29,10 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
     parser.add_argument(
         "--timeout", type=float, default=_PART_SECONDS, help="seconds for each part; default: %(default)s"
     )
-    return parser.parse_args(arguments)
+    options = parser.parse_args(arguments)
+    if not options.timeout > 0:
+        parser.error("--timeout must be positive")
+    return options
 
 
 def run_part(name: str, environment: dict[str, str], seconds: float) -> dict[str, Any]:
@@ -67,7 +70,10 @@ def main(arguments: list[str]) -> int | str:
     environment = os.environ | {"TRITON_INTERPRET": str(int(options.interpret)), "HF_HUB_OFFLINE": "1"}
     machine = run_part("machine", environment, options.timeout)
     if not machine["ok"]:
-        return f"error: {machine['checks'][-1]['detail']}. --interpret runs the check without a GPU"
+        failure = machine["checks"][-1]
+        if "output" in failure:
+            return f"{failure['output']}error: cannot look for a GPU: {failure['detail']}"
+        return f"error: {failure['detail']}. --interpret runs the check without a GPU"
     print(machine["checks"][0]["detail"], flush=True)
     parts: list[dict[str, Any]] = []
     report = {

@@ -1,4 +1,4 @@
-"""Moves bytes over a KV transfer link to another process, and outlives a peer that stops answering.
+"""Moves bytes over a KV transfer link to another process, and outlives a peer that stops answering or dies.
 
 The link is NCCL's, or Gloo's under the interpreter. With one GPU both ends share it, and NCCL is told that
 they are on two hosts, so it sends through loopback sockets: that tries our code, and says nothing of speed.
@@ -7,7 +7,7 @@ they are on two hosts, so it sends through loopback sockets: that tries our code
 import multiprocessing
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from multiprocessing.connection import Connection
@@ -17,7 +17,7 @@ import torch
 
 from foredraft_cli.gpu_check.part import Checks, Finding
 from foredraft_engine.backends.cuda.checks.compare import Mismatch, require_same_bits
-from foredraft_kv.limits import PIECE_BYTES
+from foredraft_kv.limits import NCCL_LIBRARY_BYTES, NCCL_LINK_BYTES, PIECE_BYTES
 from foredraft_kv.streams import wait_for_steps
 from foredraft_kv.transfer.link import GLOO, NCCL, RECEIVER, SENDER, LocalLink
 
@@ -59,14 +59,16 @@ def _connect(role: int, device: torch.device, pipe: Connection) -> LocalLink:
 def _be_sender(device: torch.device, pipe: Connection) -> None:
     pieces = [_piece(number, device) for number in range(_PIECES)]
     pipe.send("ready")
+    links = []
     while _hear(pipe) == "connect":
-        link = _connect(SENDER, device, pipe)
+        links.append(_connect(SENDER, device, pipe))
         for number in range(_hear(pipe)):
-            link.send(pieces[number], number + 1)
+            links[-1].send(pieces[number], number + 1)
 
 
 class _Peer:
-    def __init__(self, device: torch.device, pipe: Connection) -> None:
+    def __init__(self, device: torch.device, pipe: Connection, kill: Callable[[], None]) -> None:
+        self.kill = kill
         self._device = device
         self._pipe = pipe
         _hear(pipe)
@@ -101,27 +103,44 @@ def _peer(device: torch.device) -> Iterator[_Peer]:
     process.start()
     theirs.close()
     try:
-        yield _Peer(device, ours)
+        yield _Peer(device, ours, process.kill)
     finally:
         process.kill()
 
 
+def _require_failure(link: LocalLink, meanwhile: Callable[[], None]) -> None:
+    arrival = link.receive(1, 1, _PIECES + 1)
+    meanwhile()
+    try:
+        arrival()
+    except RuntimeError:
+        link.close()
+    else:
+        raise Mismatch("a piece arrived that was never sent")
+
+
 def _check_link(device: torch.device) -> Finding:
+    def kill_peer() -> None:
+        peer.kill()
+        # So that torch's watchdog meets the error before we do.
+        time.sleep(1)
+
     with _peer(device) as peer:
         link, first = peer.pull(_PIECES)
-        try:
-            link.receive(1, 1, _PIECES + 1)()
-        except RuntimeError:
-            link.close()
-        else:
-            raise Mismatch("a piece arrived that was never sent")
-        time.sleep(_SURVIVAL_SECONDS if device.type == "cuda" else 0)
-        link, second = peer.pull(_PIECES)
-        link.close()
+        spare, second = peer.pull(_PIECES)
+        _require_failure(link, lambda: None)
+        _require_failure(spare, kill_peer)
+    time.sleep(_SURVIVAL_SECONDS if device.type == "cuda" else 0)
+    # No kernel may be left waiting for the peer.
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+    for taken, reserved in ((first, NCCL_LIBRARY_BYTES + NCCL_LINK_BYTES), (second, NCCL_LINK_BYTES)):
+        if taken["bytes_taken"] > reserved:
+            raise Mismatch(f"a link took {taken['bytes_taken'] >> 20} MiB, and {reserved >> 20} are reserved")
     return Finding(
         f"{link.transport} connects in {first['connect_seconds']:.1f} s and carries "
         f"{second['bytes_per_s'] / 1e9:.1f} GB/s; the first link takes {first['bytes_taken'] >> 20} MiB "
-        f"and the next {second['bytes_taken'] >> 20}; a silent peer ended only its link",
+        f"and the next {second['bytes_taken'] >> 20}; a silent peer and a dead one ended only their links",
         {"transport": link.transport, "first_link": first, "second_link": second},
     )
 

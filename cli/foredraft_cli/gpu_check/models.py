@@ -39,4 +39,4 @@ def load(shape: Mapping[str, Any], backend: Backend[Any], blocks: int, device: t
         folder = Path(name)
         (folder / "config.json").write_text(json.dumps(shape))
         Tokenizer(BPE()).save(str(folder / "tokenizer.json"))
-        return Runner(folder, backend, blocks, tensors=RandomTensors(device))
+        return Runner(folder, backend, blocks, tensors=RandomTensors(device, backend.device))

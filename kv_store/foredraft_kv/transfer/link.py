@@ -5,6 +5,7 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
+from contextlib import nullcontext
 from datetime import timedelta
 from typing import Any
 
@@ -56,6 +57,10 @@ class LocalLink(Link):
     def __init__(self, transport: str, role: int, host: str, device: torch.device) -> None:
         super().__init__(transport)
         self._device = device if transport == NCCL else torch.device("cpu")
+        # Of high priority, because that pool of streams has none that steps or copies use.
+        self._waiting_stream = None
+        if self._device.type == "cuda":
+            self._waiting_stream = torch.cuda.Stream(self._device, priority=-1)  # type: ignore[no-untyped-call]
         self._peer = SENDER + RECEIVER - role
         self._store: Any = distributed.HashStore()  # type: ignore[attr-defined]
         self._store.set_timeout(timedelta(seconds=CONNECT_SECONDS[transport]))
@@ -107,8 +112,12 @@ class LocalLink(Link):
                 if time.monotonic() > deadline:
                     raise RuntimeError(f"the peer did not take part within {seconds:g} s")
                 time.sleep(_POLL_SECONDS)
-        with on_copy_stream(self._device):
+        # After an error the work counts as completed while its kernel still spins, so hold up no copies.
+        with torch.cuda.stream(self._waiting_stream) if self._waiting_stream else nullcontext():
             work.wait(timedelta(seconds=seconds))
+        if self.closed:
+            # NCCL reports aborted work as done.
+            raise RuntimeError("the link was closed during a transfer")
 
     def _connect(self, group: Future[Group], role: int, host: str) -> None:
         try:

@@ -15,6 +15,7 @@ from foredraft.credentials import pod_metadata
 from foredraft.errors import ForedraftError, UnavailableError
 from foredraft.status import from_rpc_error
 from foredraft_kv.storage import Piece
+from foredraft_kv.streams import lend_to_steps
 from foredraft_kv.transfer.connector import Connector
 from foredraft_kv.transfer.link import CONNECT_SECONDS, DEADLINE_SECONDS, GLOO, NCCL, RECEIVER, Link
 from foredraft_proto.internal import transfer_pb2, transfer_pb2_grpc
@@ -95,6 +96,7 @@ class Receiver:
         """Returns up to that many rows, and none if the peer has no such parcel."""
         piece = self._pull([key], rows)
         assert isinstance(piece, torch.Tensor)
+        lend_to_steps(piece)
         return piece
 
     def wait_for_nccl(self) -> None:
