@@ -161,7 +161,9 @@ def test_every_tile_that_may_be_chosen_uses_the_same_instructions(capability, in
         for rows in ROW_CLASSES:
             for tile in tiles_for(matrix, rows):
                 matmul(torch.empty(rows, 4096, dtype=torch.bfloat16, device=gpu.where), matrix, tile)
-    binaries = compiled(set(gpu.launches), capability).values()
+    binaries = compiled(
+        {one for one in gpu.launches if one.kernel.__name__ == "_matmul"}, capability
+    ).values()
     assert len(binaries) > 10
     assert all(tensor_cores(binary) == {TENSOR_CORES[capability]} for binary in binaries)
     assert len(operand_widths(binaries)) <= 1
