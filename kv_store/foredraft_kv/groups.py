@@ -12,7 +12,7 @@ from foredraft.hosts import is_loopback
 # A ProcessGroupGloo or a ProcessGroupNCCL. torch's stubs leave out their methods.
 Group = Any
 
-# NCCL has been seen to take 55 s.
+# NCCL's users report up to 55 s.
 NCCL_CONNECT_SECONDS = 60
 # torch reads these when a process makes its first group. We keep our own deadlines, so nothing is lost.
 _NCCL_ENVIRONMENT = {

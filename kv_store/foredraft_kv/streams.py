@@ -70,6 +70,7 @@ class WriteEvents:
             self._events |= dict.fromkeys(blocks, torch.cuda.current_stream(self._device).record_event())
 
     def record_copy(self, blocks: Iterable[int], source: torch.Tensor) -> None:
+        """Like `record`, for a write that reads `source` after this call has returned."""
         if self._on_gpu:
             lend_to_steps(source)
         self.record(blocks)

@@ -24,6 +24,7 @@ from foredraft_kv.transfer.link import GLOO, NCCL, SENDER, Link
 from foredraft_kv.transfer.parcels import Parcels
 from foredraft_proto.internal import transfer_pb2, transfer_pb2_grpc
 
+# A peer may hold one link of each transport.
 _MAX_LINKS = 64
 
 

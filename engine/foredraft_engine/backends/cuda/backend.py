@@ -50,7 +50,8 @@ class CudaBackend:
             matrix = self._tuned(self._placer.matrix(weight, bias))
             if self._device.compiles:
                 # It may be meant for `multiply`, whose kernels no graph would compile.
-                for rows in ROW_CLASSES:
+                fewest_rows = {matrix.tile(rows): rows for rows in reversed(ROW_CLASSES)}
+                for rows in fewest_rows.values():
                     self.multiply(torch.zeros(rows, matrix.shape[1], device=self.device), matrix)
         return matrix
 

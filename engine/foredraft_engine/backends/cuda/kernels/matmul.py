@@ -70,7 +70,7 @@ class Matrix:
 
     @property
     def spans(self) -> int:
-        return -(-self.shape[1] // self.span)
+        return int(triton.cdiv(self.shape[1], self.span))
 
     def tile(self, rows: int) -> Tile:
         return (self.tiles or (DEFAULT_PACKED_TILES if self.packing else DEFAULT_TILES))[row_class(rows)]
@@ -156,7 +156,7 @@ def matmul(rows: torch.Tensor, matrix: Matrix, tile: Tile | None = None) -> torc
         out = rows.new_empty(1, count, outputs // 2)
     else:
         out = rows.new_empty(parts, count, outputs, dtype=torch.float32)
-    _matmul[-(-count // tile.rows), -(-outputs // tile.outputs), parts](
+    _matmul[triton.cdiv(count, tile.rows), triton.cdiv(outputs, tile.outputs), parts](
         *(rows, matrix.weight, matrix.bias, out, count, outputs, inputs, matrix.span, matrix.spans // parts),
         *((packing.scales, packing.group, packing.kind) if packing else (None, None, None)),
         *(matrix.gated, tile.rows, tile.outputs, tile.depth, parts == matrix.spans),
