@@ -1,21 +1,20 @@
 """llguidance, set up in one way for the router that checks a grammar and the verifier that follows it."""
 
-import asyncio
 import functools
 import threading
 from collections.abc import Callable, Collection
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TypeVar
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from foredraft.errors import InvalidRequestError, grammar_error
+from foredraft.fair_executor import FairExecutor
 from foredraft.model_files import read_tokenizer
 
 # Verbose errors would quote the answer so far.
 _LIMITS = LLParserLimits(verbose_errors=False)
-_THREADS = 2
+_THREADS = 4
 _GRAMMARS_KEPT = 16
 # llguidance recurses along a schema's references, and a stack that overflows ends the process.
 _STACK_BYTES = 256 << 20
@@ -27,7 +26,7 @@ class Grammars:
 
     def __init__(self, folder: Path) -> None:
         threading.stack_size(_STACK_BYTES)
-        self._threads = ThreadPoolExecutor(_THREADS, "grammar")
+        self._threads = FairExecutor("grammar", _THREADS)
         self._compiled = functools.lru_cache(_GRAMMARS_KEPT)(_compile)
         self._folder = folder
         self._lock = threading.Lock()
@@ -39,9 +38,9 @@ class Grammars:
         with self._lock:
             return self._cached_tokenizer(vocab_size, tuple(sorted(end_token_ids)))
 
-    async def run(self, work: Callable[[], _Result]) -> _Result:
+    async def run(self, tenant: str, work: Callable[[], _Result]) -> _Result:
         """Does work with grammars on threads of their own, so that a costly one holds up no other request."""
-        return await asyncio.get_running_loop().run_in_executor(self._threads, work)
+        return await self._threads.run(tenant, work)
 
     def matcher(
         self, tokenizer: LLTokenizer, grammar: str, scope: bytes, field: str | None = None

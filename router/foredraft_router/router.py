@@ -8,7 +8,6 @@ from collections import Counter
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from dataclasses import replace
-from functools import partial
 
 from foredraft import rpc
 from foredraft.errors import (
@@ -18,7 +17,6 @@ from foredraft.errors import (
     OverloadedError,
     UnavailableError,
 )
-from foredraft.grammars import Grammars
 from foredraft.rules import check_fits
 from foredraft.switches import FEATURES
 from foredraft.telemetry import about, gauge
@@ -44,7 +42,7 @@ class Router:
         self,
         model: str,
         encoder: PromptEncoder,
-        grammars: Grammars,
+        planner: ReplyPlanner,
         fleet: Fleet,
         tenants: Tenants,
         request_seconds: float,
@@ -61,8 +59,7 @@ class Router:
         self._running_by_tenant: Counter[str] = Counter()
         self._fleet = fleet
         self._encoder = encoder
-        self._grammars = grammars
-        self._planner = ReplyPlanner(encoder, grammars)
+        self._planner = planner
         self._token_text = TokenText(encoder.tokenizer)
         self._request_seconds = request_seconds
         gauge(self.metrics.registry, "foredraft_open_requests", "Requests under way.", lambda: self.running)
@@ -145,9 +142,7 @@ class Router:
         style, grammar = self._planner.style(request, prompt), ""
         if request.HasField("output_format") or requires_calls(request.chat):
             model = self.members.ready_verifiers()[0].description
-            grammar = await self._grammars.run(
-                partial(self._planner.grammar, request, style, model, tenant.name.encode())
-            )
+            grammar = await self._planner.grammar(request, style, model, tenant.name)
         return prompt, style, grammar
 
     def _place(

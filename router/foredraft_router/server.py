@@ -12,7 +12,6 @@ from typing import TYPE_CHECKING, NoReturn
 import uvicorn
 
 from foredraft import rpc
-from foredraft.grammars import Grammars
 from foredraft.lifecycle import Service, until
 from foredraft.membership import Directory, Leases, StaticDirectory
 from foredraft.model_files import tokenizer_hash
@@ -29,6 +28,7 @@ from foredraft_router.members import Members
 from foredraft_router.metrics import RouterMetrics
 from foredraft_router.placement import Placement
 from foredraft_router.prompts import PromptEncoder
+from foredraft_router.replies.planner import ReplyPlanner
 from foredraft_router.router import Router
 from foredraft_router.tenants import Tenants
 
@@ -119,7 +119,8 @@ async def serve_router(
     server = rpc.Server(
         grpc_endpoint, [GenerationService.NAME], connection_seconds, tenants.identify if api_keys else None
     )
-    router = Router(model, PromptEncoder(folder), Grammars(folder), fleet, tenants, request_seconds)
+    encoder = PromptEncoder(folder)
+    router = Router(model, encoder, ReplyPlanner(encoder, folder), fleet, tenants, request_seconds)
     router.standing_by = pods is not None
     service = GenerationService(router, server.address)
     generation_pb2_grpc.add_GenerationServiceServicer_to_server(service, server.grpc)

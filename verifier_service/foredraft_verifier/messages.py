@@ -52,6 +52,7 @@ def read_request(
         drafter_kv_source=message.drafter_kv_source,
         call_id=message.request_id,
         batch=message.batch,
+        tenant=message.tenant,
     )
     if message.HasField("handover"):
         request.computed_before, request.interruption = message.handover.computed, "handover"

@@ -37,6 +37,7 @@ class Request:
     speculation: Speculation = "auto"
     drafter: str = ""
     constraint: Constraint | None = None
+    tenant: str = ""
     # Whether it gives way to other requests.
     batch: bool = False
     traceparent: str = ""

@@ -145,7 +145,8 @@ class _VerifierService(verifier_pb2_grpc.VerifierServiceServicer):
     async def _constrain(self, request: Request, grammar: str, context: Any) -> None:
         try:
             request.constraint = await self._grammars.run(
-                partial(read_constraint, grammar, request.transcript, self._verifier.runner, self._grammars)
+                request.tenant,
+                partial(read_constraint, grammar, request.transcript, self._verifier.runner, self._grammars),
             )
         except ForedraftError as error:
             await rpc.abort(context, error)

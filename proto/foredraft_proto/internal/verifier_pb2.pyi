@@ -46,6 +46,9 @@ class DecodeRequest(_message.Message):
     GRAMMAR_FIELD_NUMBER: _builtins.int
     BATCH_FIELD_NUMBER: _builtins.int
     TRACEPARENT_FIELD_NUMBER: _builtins.int
+    TENANT_FIELD_NUMBER: _builtins.int
+    PROMPT_LOGPROBS_FIELD_NUMBER: _builtins.int
+    SCORED_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     """Shared by the choices of one public call."""
     fingerprint: _builtins.str
@@ -71,11 +74,17 @@ class DecodeRequest(_message.Message):
     prefill_only: _builtins.bool
     """Asks for a hand-over as soon as the prompt has been read."""
     grammar: _builtins.str
-    """A Lark grammar, in llguidance's dialect, that the output must follow. From protocol version 2."""
+    """A Lark grammar, in llguidance's dialect, that the output must follow."""
     batch: _builtins.bool
     """Whether it gives way to other requests."""
     traceparent: _builtins.str
     """The W3C trace context of the router's span, if it has one."""
+    tenant: _builtins.str
+    """Whose share of the verifier it uses."""
+    prompt_logprobs: _builtins.int
+    """If set, the prompt is scored, with this many alternatives for each token."""
+    scored: _builtins.int
+    """How many of those scores the router holds already."""
     @_builtins.property
     def versions(self) -> _member_pb2.Versions:
         """The protocol versions that the router speaks."""
@@ -119,14 +128,22 @@ class DecodeRequest(_message.Message):
         grammar: _builtins.str = ...,
         batch: _builtins.bool = ...,
         traceparent: _builtins.str = ...,
+        tenant: _builtins.str = ...,
+        prompt_logprobs: _builtins.int | None = ...,
+        scored: _builtins.int = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs", "handover", b"handover", "logprobs", b"logprobs", "rules", b"rules", "versions", b"versions"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs", "_prompt_logprobs", b"_prompt_logprobs", "handover", b"handover", "logprobs", b"logprobs", "prompt_logprobs", b"prompt_logprobs", "rules", b"rules", "versions", b"versions"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs", "batch", b"batch", "cache_scope", b"cache_scope", "call_id", b"call_id", "drafter_address", b"drafter_address", "drafter_kv_source", b"drafter_kv_source", "fingerprint", b"fingerprint", "grammar", b"grammar", "handover", b"handover", "kv_source", b"kv_source", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "moved", b"moved", "output_token_ids", b"output_token_ids", "prefill_only", b"prefill_only", "prompt_token_ids", b"prompt_token_ids", "request_id", b"request_id", "rules", b"rules", "speculation", b"speculation", "traceparent", b"traceparent", "versions", b"versions"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs", "_prompt_logprobs", b"_prompt_logprobs", "batch", b"batch", "cache_scope", b"cache_scope", "call_id", b"call_id", "drafter_address", b"drafter_address", "drafter_kv_source", b"drafter_kv_source", "fingerprint", b"fingerprint", "grammar", b"grammar", "handover", b"handover", "kv_source", b"kv_source", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "moved", b"moved", "output_token_ids", b"output_token_ids", "prefill_only", b"prefill_only", "prompt_logprobs", b"prompt_logprobs", "prompt_token_ids", b"prompt_token_ids", "request_id", b"request_id", "rules", b"rules", "scored", b"scored", "speculation", b"speculation", "tenant", b"tenant", "traceparent", b"traceparent", "versions", b"versions"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__logprobs: _TypeAlias = _typing.Literal["logprobs"]  # noqa: Y015
     _WhichOneofArgType__logprobs: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs"]  # noqa: Y015
+    _WhichOneofReturnType__prompt_logprobs: _TypeAlias = _typing.Literal["prompt_logprobs"]  # noqa: Y015
+    _WhichOneofArgType__prompt_logprobs: _TypeAlias = _typing.Literal["_prompt_logprobs", b"_prompt_logprobs"]  # noqa: Y015
+    @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__logprobs) -> _WhichOneofReturnType__logprobs | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__prompt_logprobs) -> _WhichOneofReturnType__prompt_logprobs | None: ...
 
 Global___DecodeRequest: _TypeAlias = DecodeRequest  # noqa: Y015
 
@@ -261,6 +278,7 @@ class DecodeResponse(_message.Message):
     FINISH_REASON_FIELD_NUMBER: _builtins.int
     HANDOVER_FIELD_NUMBER: _builtins.int
     TAKEN_OVER_FIELD_NUMBER: _builtins.int
+    PROMPT_LOGPROBS_FIELD_NUMBER: _builtins.int
     drafted: _builtins.int
     """Draft tokens verified in this step."""
     accepted: _builtins.int
@@ -283,6 +301,10 @@ class DecodeResponse(_message.Message):
     def handover(self) -> Global___Handover:
         """Set alone, on the last response, if the choice is to go on elsewhere."""
 
+    @_builtins.property
+    def prompt_logprobs(self) -> _containers.RepeatedCompositeFieldContainer[_generation_pb2.TokenLogprobs]:
+        """The next scores of the prompt, without text."""
+
     def __init__(
         self,
         *,
@@ -294,10 +316,11 @@ class DecodeResponse(_message.Message):
         finish_reason: _generation_pb2.FinishReason.ValueType = ...,
         handover: Global___Handover | None = ...,
         taken_over: _builtins.bool = ...,
+        prompt_logprobs: _abc.Iterable[_generation_pb2.TokenLogprobs] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["handover", b"handover"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted", b"accepted", "cached_tokens", b"cached_tokens", "drafted", b"drafted", "finish_reason", b"finish_reason", "handover", b"handover", "logprobs", b"logprobs", "taken_over", b"taken_over", "token_ids", b"token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted", b"accepted", "cached_tokens", b"cached_tokens", "drafted", b"drafted", "finish_reason", b"finish_reason", "handover", b"handover", "logprobs", b"logprobs", "prompt_logprobs", b"prompt_logprobs", "taken_over", b"taken_over", "token_ids", b"token_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

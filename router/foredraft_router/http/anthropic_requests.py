@@ -9,6 +9,7 @@ from pydantic import Field
 from foredraft.errors import ForedraftError, InvalidRequestError
 from foredraft.requests import Options, PriorityName, SpeculationMode
 from foredraft_proto.v1 import generation_pb2
+from foredraft_router.generation import Generation
 from foredraft_router.http.anthropic_answers import MessageShape, error_body
 from foredraft_router.http.dialect import (
     Body,
@@ -113,8 +114,8 @@ class CountBody(Body):
             messages = messages if options["continue_last"] else messages[:-1]
         return checked_request(messages, options)
 
-    def shape(self, start: generation_pb2.StreamStart) -> Shape:
-        return MessageShape(start)
+    def shape(self, run: Generation) -> Shape:
+        return MessageShape(run.start)
 
     def _options(self) -> Options:
         choice, tools = self.tool_choice, [tool for tool in self.tools if tool.type == "custom"]

@@ -108,7 +108,7 @@ class _Answering(Response):
         body = self._body
         try:
             async with self._router.generate(self._request, self._caller, clamp=body.CLAMPS) as run:
-                shape = body.shape(run.start)
+                shape = body.shape(run)
                 if body.stream:
                     headers = {"Cache-Control": "no-cache"}
                     await StreamingResponse(

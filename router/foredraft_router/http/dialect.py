@@ -121,8 +121,12 @@ class Body(Fields):
     @abstractmethod
     def to_request(self) -> generation_pb2.GenerateRequest: ...
 
+    def to_requests(self) -> list[generation_pb2.GenerateRequest]:
+        """One for each prompt."""
+        return [self.to_request()]
+
     @abstractmethod
-    def shape(self, start: generation_pb2.StreamStart) -> Shape: ...
+    def shape(self, run: Generation) -> Shape: ...
 
 
 class Part(Fields):

@@ -8,6 +8,7 @@ from foredraft.errors import ForedraftError, InvalidRequestError
 from foredraft.requests import Options, PriorityName, SpeculationMode
 from foredraft.rules import MAX_LOGPROBS
 from foredraft_proto.v1 import generation_pb2
+from foredraft_router.generation import Generation
 from foredraft_router.http.dialect import (
     Body,
     Fields,
@@ -214,8 +215,8 @@ class ChatBody(_OpenAiBody):
             [one.to_message(f"messages.{at}") for at, one in enumerate(self.messages)], options
         )
 
-    def shape(self, start: generation_pb2.StreamStart) -> Shape:
-        return ChatShape(start, self.stream_options.include_usage)
+    def shape(self, run: Generation) -> Shape:
+        return ChatShape(run.start, self.stream_options.include_usage)
 
 
 class CompletionBody(_OpenAiBody):
@@ -239,5 +240,5 @@ class CompletionBody(_OpenAiBody):
         options["logprobs"] = self.logprobs
         return checked_request(self.prompt, options)
 
-    def shape(self, start: generation_pb2.StreamStart) -> Shape:
-        return CompletionShape(start, self.stream_options.include_usage)
+    def shape(self, run: Generation) -> Shape:
+        return CompletionShape(run.start, self.stream_options.include_usage)

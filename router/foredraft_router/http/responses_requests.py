@@ -10,6 +10,7 @@ from pydantic import Field
 from foredraft.errors import ForedraftError, InvalidRequestError
 from foredraft.requests import Options, PriorityName, SpeculationMode
 from foredraft_proto.v1 import generation_pb2
+from foredraft_router.generation import Generation
 from foredraft_router.http.dialect import (
     Body,
     Fields,
@@ -139,7 +140,7 @@ class ResponsesBody(Body):
         )
         return checked_request(self._messages(), options)
 
-    def shape(self, start: generation_pb2.StreamStart) -> Shape:
+    def shape(self, run: Generation) -> Shape:
         tools = {
             _flat_name(namespace, tool.name): ClientTool(namespace, tool.name, tool.type == "custom")
             for namespace, tool in self._client_tools
@@ -149,7 +150,7 @@ class ResponsesBody(Body):
         )
         echoed |= {"tools": [], "tool_choice": "auto"}
         echoed |= self.model_dump(include={"tools", "tool_choice"}, exclude_unset=True)
-        return ResponseShape(start, tools, echoed)
+        return ResponseShape(run.start, tools, echoed)
 
     @cached_property
     def _client_tools(self) -> list[tuple[str, _Tool]]:

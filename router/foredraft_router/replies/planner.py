@@ -1,6 +1,8 @@
 """Works out what a request's answers may look like, and the grammar that makes them so."""
 
 from dataclasses import replace
+from functools import partial
+from pathlib import Path
 
 from foredraft.errors import InvalidRequestError
 from foredraft.grammars import Grammars
@@ -17,9 +19,9 @@ def requires_calls(chat: generation_pb2.Chat) -> bool:
 
 
 class ReplyPlanner:
-    def __init__(self, encoder: PromptEncoder, grammars: Grammars) -> None:
+    def __init__(self, encoder: PromptEncoder, folder: Path) -> None:
         self._encoder = encoder
-        self._grammars = grammars
+        self._grammars = Grammars(folder)
 
     def style(self, request: generation_pb2.GenerateRequest, prompt: list[int]) -> ReplyStyle:
         if not request.HasField("chat"):
@@ -37,7 +39,16 @@ class ReplyPlanner:
             constrained_text=request.HasField("output_format"),
         )
 
-    def grammar(
+    async def grammar(
+        self,
+        request: generation_pb2.GenerateRequest,
+        style: ReplyStyle,
+        model: member_pb2.DescribeResponse,
+        tenant: str,
+    ) -> str:
+        return await self._grammars.run(tenant, partial(self._write, request, style, model, tenant.encode()))
+
+    def _write(
         self,
         request: generation_pb2.GenerateRequest,
         style: ReplyStyle,
