@@ -9,10 +9,15 @@ from typing import Any
 
 from tokenizers import Tokenizer, pre_tokenizers
 
-from foredraft.errors import SetupError
+from foredraft.errors import InvalidRequestError, SetupError
+from foredraft.rules import SamplingRules
 
 _TEXT_FILES = ["*.json", "*.jinja"]
 TORCH_WEIGHTS = "pytorch_model.bin"
+_SAMPLING_SETTINGS = (
+    *("temperature", "top_k", "top_p", "min_p"),
+    *("repetition_penalty", "presence_penalty", "frequency_penalty"),
+)
 
 
 def locate(model: str, *, weights: bool, revision: str | None = None, tensors: Sequence[str] = ()) -> Path:
@@ -174,3 +179,27 @@ def read_eos_token_ids(folder: Path) -> frozenset[int]:
     if token := setting("tokenizer_config.json", "eos_token"):
         ids.append(read_vocabulary(folder).get(token["content"] if isinstance(token, dict) else token))
     return frozenset(token_id for token_id in ids if token_id is not None)
+
+
+def read_sampling_defaults(folder: Path) -> dict[str, float | int]:
+    """Returns the sampling settings that generation_config.json itself sets, as a request would give them."""
+    path = folder / "generation_config.json"
+    given = read_json(path) if path.exists() else {}
+    defaults: dict[str, Any] = {}
+    for name in _SAMPLING_SETTINGS:
+        if (value := given.get(name)) is None:
+            continue
+        if type(value) not in (int, float) or (name == "top_k" and value % 1):
+            wanted = "an integer" if name == "top_k" else "a number"
+            raise SetupError(f"{name} in {path} must be {wanted}, got {value!r}")
+        defaults[name] = int(value) if name == "top_k" else float(value)
+    if defaults.get("top_k") == -1:
+        # vLLM's spelling of "keep all".
+        defaults["top_k"] = 0
+    if given.get("do_sample") is False:
+        defaults["temperature"] = 0.0
+    try:
+        SamplingRules(**defaults)
+    except InvalidRequestError as error:
+        raise SetupError(f"cannot use {path}: {error}. Pass --generation-config none to ignore it") from error
+    return defaults

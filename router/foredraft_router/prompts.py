@@ -67,11 +67,13 @@ class PromptEncoder:
         # Marks places in a prompt in a way that no user's text can imitate.
         self._nonce = secrets.token_hex(16)
 
-    def encode_text(self, text: str, context_length: int | None = None) -> list[int]:
+    def encode_text(
+        self, text: str, context_length: int | None = None, *, add_special_tokens: bool = True
+    ) -> list[int]:
         """With a `context_length`, a text far beyond it is refused before all of it is read."""
         check_prompt_size(len(text))
         self._check_fits(text, context_length)
-        return _encode(self.tokenizer, text, add_special_tokens=True) if text else []
+        return _encode(self.tokenizer, text, add_special_tokens=add_special_tokens) if text else []
 
     def encode_chat(self, chat: generation_pb2.Chat, context_length: int | None = None) -> list[int]:
         conversation = read_conversation(chat, self._native_format)
