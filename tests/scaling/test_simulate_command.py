@@ -42,7 +42,7 @@ def test_copies_share_prefixes_only_within_themselves():
     [
         ("", "holds no requests"),
         (HEADER, "holds no requests"),
-        (b"\xff\xfe\x00", "not UTF-8"),
+        (b"PK\x03\x04" + bytes(range(256)), "not text"),
         ("time,tokens\n1,2", "lacks TIMESTAMP"),
         (HEADER + "yesterday,1,2", "line 2: TIMESTAMP must be a date"),
         (HEADER + "2023-11-16,-1,2", "line 2: ContextTokens must be"),

@@ -1,20 +1,26 @@
 """Reads request traces: Mooncake's JSON lines, and Azure's CSV."""
 
 import csv
+import io
 import json
 import math
 import random
-from collections.abc import Callable, Sequence
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from datetime import UTC, datetime
 from pathlib import Path
 
+import charset_normalizer
+
 from foredraft.errors import SetupError
+from foredraft_cli.simulate.trace_values import Dates, read_number, read_tokens
 
 TRACE_BLOCK_TOKENS = 512
 _AZURE_COLUMNS = ("TIMESTAMP", "ContextTokens", "GeneratedTokens")
 _MOONCAKE_FIELDS = ("timestamp", "input_length", "output_length")
-_MOST_TOKENS = 2**31 - 1
+_DELIMITERS = ",;\t|"
+_JSON_KEY = re.compile(r'"(timestamp|input_length|output_length|hash_ids)"\s*:')
 _LONGEST_DAYS = 31
 _KEY_MASK = 2**64 - 1
 
@@ -30,25 +36,18 @@ class Arrival:
 
 
 def read_trace(path: Path) -> list[Arrival]:
-    """In order of time, from 0. The first line tells the format."""
+    """In order of time, from 0."""
     try:
-        text = path.read_text(encoding="utf-8-sig")
+        text = charset_normalizer.from_path(path).best()
     except OSError as error:
         raise SetupError(f"cannot read the trace {path}: {error.strerror}") from error
-    except UnicodeDecodeError as error:
-        raise SetupError(f"the trace {path} is not UTF-8 text") from error
-    lines = [(number, line) for number, line in enumerate(text.split("\n"), start=1) if line.strip()]
-    parse = (
-        _parse_mooncake
-        if not lines or lines[0][1].lstrip().startswith("{")
-        else _azure_parser(path, lines.pop(0)[1])
-    )
-    arrivals = []
-    for number, line in lines:
-        try:
-            arrivals.append(parse(line))
-        except (ValueError, OverflowError, RecursionError, csv.Error) as error:
-            raise SetupError(f"{path}, line {number}: {str(error)[:200]}") from error
+    if text is None:
+        raise SetupError(f"the trace {path} is not text: export it as CSV")
+    lines = io.StringIO(str(text), newline=None).readlines()
+    try:
+        arrivals = _read_lines(lines)
+    except _BadLineError as error:
+        raise SetupError(f"{path}, {error}") from error
     if not arrivals:
         raise SetupError(f"the trace {path} holds no requests")
     arrivals.sort(key=lambda arrival: arrival.at)
@@ -69,53 +68,119 @@ def multiply(trace: Sequence[Arrival], copies: int) -> list[Arrival]:
     return sorted([*trace, *more], key=lambda arrival: arrival.at)
 
 
-def _count(name: str, value: object) -> int:
-    if isinstance(value, str) and value.strip().isdecimal():
-        value = int(value)
-    if type(value) is not int or not 0 <= value <= _MOST_TOKENS:
-        raise ValueError(f"{name} must be a number of tokens, not {value!r}")
-    # Some published traces have empty prompts or answers. The engine computes a token for them.
-    return max(1, value)
+class _BadLineError(Exception):
+    def __init__(self, number: int, cause: object) -> None:
+        super().__init__(f"line {number}: {str(cause)[:300]}")
+
+
+@contextmanager
+def _on_line(number: int) -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, OverflowError, RecursionError, csv.Error) as error:
+        raise _BadLineError(number, error) from error
+
+
+def _plain(name: str) -> str:
+    """Without what varies in a column's name: letter case, spaces and punctuation."""
+    return re.sub(r"[\W_]", "", name).casefold()
+
+
+def _read_lines(lines: list[str]) -> list[Arrival]:
+    """Lines above the first JSON object or the header are a title."""
+    nearest = (0, 0, _AZURE_COLUMNS[0])
+    for index, line in enumerate(lines):
+        # A record that was cut short must not pass for a title.
+        if line.lstrip().startswith(("{", "[{")) or _JSON_KEY.search(line):
+            return list(_read_mooncake(lines, index))
+        missing = [name for name in _AZURE_COLUMNS if _plain(name) not in _plain(line)]
+        if not missing and any(mark in line for mark in _DELIMITERS):
+            return list(_read_azure(lines, index))
+        if line.strip() and (found := len(_AZURE_COLUMNS) - len(missing) + 1) > nearest[0]:
+            nearest = (found, index + 1, missing[0] if missing else "commas, semicolons or tabs")
+    if nearest[0]:
+        raise _BadLineError(
+            nearest[1],
+            f"it lacks {nearest[2]}. A trace is CSV with the columns {', '.join(_AZURE_COLUMNS)}, "
+            f"or JSON lines with {', '.join(_MOONCAKE_FIELDS)}",
+        )
+    return []
+
+
+def _read_mooncake(lines: list[str], start: int) -> Iterator[Arrival]:
+    for number, line in enumerate(lines[start:], start + 1):
+        if line.strip():
+            with _on_line(number):
+                yield _parse_mooncake(line)
+
+
+def _hash_id(value: object) -> int:
+    # A larger float has lost the digits that tell blocks apart.
+    if type(value) is float and value.is_integer() and abs(value) < 2**53:
+        return int(value)
+    if type(value) is int or (isinstance(value, str) and value.isdecimal()):
+        return int(value)
+    raise ValueError(f"hash_ids must be a list of integers, and holds {value!r}")
 
 
 def _parse_mooncake(line: str) -> Arrival:
     try:
         record = json.loads(line)
     except json.JSONDecodeError as error:
-        raise ValueError(f"it is not JSON ({error.msg})") from error
+        raise ValueError(f"it is not JSON ({error.msg}): write one whole request on each line") from error
     if not isinstance(record, dict):
-        raise ValueError("it is not a JSON object")
-    if missing := [name for name in _MOONCAKE_FIELDS if name not in record]:
+        raise ValueError("it is not a JSON object: write one request on each line")
+    fields = {_plain(name): value for name, value in record.items()}
+    if missing := [name for name in _MOONCAKE_FIELDS if _plain(name) not in fields]:
         raise ValueError(f"it has no {missing[0]}")
-    at, ids = record["timestamp"], record.get("hash_ids", [])
-    if type(at) not in (int, float) or not math.isfinite(at):
-        raise ValueError(f"timestamp must be a number of milliseconds, not {at!r}")
-    if not isinstance(ids, list) or any(type(one) is not int for one in ids):
-        raise ValueError("hash_ids must be a list of integers")
-    prompt, output = (_count(name, record[name]) for name in _MOONCAKE_FIELDS[1:])
+    at = float(read_number("timestamp", fields["timestamp"], "a number of milliseconds"))
+    if not math.isfinite(at):
+        raise ValueError(f"timestamp {fields['timestamp']!r} is too large")
+    if not isinstance(ids := fields.get(_plain("hash_ids"), []), list):
+        raise ValueError(f"hash_ids must be a list of integers, not {ids!r}")
+    prompt, output = (read_tokens(name, fields[_plain(name)]) for name in _MOONCAKE_FIELDS[1:])
+    blocks = tuple(_hash_id(one) & _KEY_MASK for one in ids)
     # A cache never supplies the last token.
-    reusable = ids[: (prompt - 1) // TRACE_BLOCK_TOKENS]
-    return Arrival(at / 1000, prompt, output, tuple(one & _KEY_MASK for one in reusable))
+    return Arrival(at / 1000, prompt, output, blocks[: (prompt - 1) // TRACE_BLOCK_TOKENS])
 
 
-def _azure_parser(path: Path, header: str) -> Callable[[str], Arrival]:
-    names = [name.strip().strip('"') for name in header.split(",")]
-    if missing := [name for name in _AZURE_COLUMNS if name not in names]:
-        raise SetupError(
-            f"the trace {path} is neither JSON lines with {', '.join(_MOONCAKE_FIELDS)}, nor CSV with the "
-            f"columns {', '.join(_AZURE_COLUMNS)}: its first line lacks {missing[0]}"
-        )
+def _rows(lines: list[str], start: int, delimiter: str) -> Iterator[tuple[int, list[str]]]:
+    """Each row that is not empty, with the number of its first line."""
+    # Strict, or an open quote would swallow the rows after it.
+    reader = csv.reader(lines[start:], delimiter=delimiter, skipinitialspace=True, strict=True)
+    while True:
+        with _on_line(number := start + reader.line_num + 1):
+            row = next(reader, None)
+        if row is None:
+            return
+        if any(cells := [cell.strip() for cell in row]):
+            yield number, cells
 
-    def parse(line: str) -> Arrival:
-        cells = next(csv.reader([line]))
-        if len(cells) != len(names):
-            raise ValueError(f"it has {len(cells)} columns, not {len(names)}")
-        row = dict(zip(names, cells, strict=True))
-        try:
-            at = datetime.fromisoformat(row["TIMESTAMP"].strip())
-        except ValueError:
-            raise ValueError(f"TIMESTAMP must be a date and time, not {row['TIMESTAMP']!r}") from None
-        prompt, output = (_count(name, row[name]) for name in _AZURE_COLUMNS[1:])
-        return Arrival(at.replace(tzinfo=at.tzinfo or UTC).timestamp(), prompt, output)
 
-    return parse
+def _read_azure(lines: list[str], start: int) -> Iterator[Arrival]:
+    with _on_line(start + 1):
+        delimiter = csv.Sniffer().sniff(lines[start].replace('"', ""), _DELIMITERS).delimiter
+        (_, header), *rows = _rows(lines, start, delimiter)
+        names = [_plain(name) for name in header]
+        for name in _AZURE_COLUMNS:
+            if (count := names.count(_plain(name))) != 1:
+                raise ValueError(f"the header must have one column named {name}, and has {count}")
+    when, prompt, output = (names.index(_plain(name)) for name in _AZURE_COLUMNS)
+    # Sorting a sheet can move its header down among the requests.
+    for number, line in enumerate(lines[:start], 1):
+        cells = [cell.strip(' "\n') for cell in line.split(delimiter)]
+        if len(cells) == len(names) and cells[prompt][:1].isdecimal() and cells[output][:1].isdecimal():
+            raise _BadLineError(number, f"it is a request above the header: move line {start + 1} to the top")
+    dates = Dates(_AZURE_COLUMNS[0], (cells[when] for _, cells in rows if len(cells) == len(names)))
+    for number, cells in rows:
+        # Files that were joined repeat the header.
+        if cells == header:
+            continue
+        with _on_line(number):
+            if len(cells) != len(names):
+                raise ValueError(f"it has {len(cells)} columns, not {len(names)}")
+            yield Arrival(
+                dates.seconds(cells[when]),
+                read_tokens(_AZURE_COLUMNS[1], cells[prompt]),
+                read_tokens(_AZURE_COLUMNS[2], cells[output]),
+            )
