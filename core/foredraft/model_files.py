@@ -7,12 +7,21 @@ from http import HTTPStatus
 from pathlib import Path
 from typing import Any
 
-from tokenizers import Tokenizer, pre_tokenizers
+from tokenizers import Tokenizer
 
 from foredraft.errors import InvalidRequestError, SetupError
 from foredraft.rules import SamplingRules
+from foredraft.transformers_link import Call, RefusedError, result_of
 
-_TEXT_FILES = ["*.json", "*.jinja"]
+_TEMPLATE, _MORE_TEMPLATES = "chat_template.jinja", "additional_chat_templates"
+_TEXT_FILES = ["*.json", _TEMPLATE, f"{_MORE_TEMPLATES}/*.jinja"]
+# A pattern's star also matches slashes, and subfolders hold other forms of the model.
+_IN_SUBFOLDERS = ["*/*.json", "*/*.safetensors"]
+_TOKENIZER_FILES = [
+    *("tokenizer*", "special_tokens_map.json", "added_tokens.json", "vocab.*", "merges.txt", "tekken.json"),
+    *_TEXT_FILES[1:],
+]
+WEIGHTS = "model.safetensors"
 TORCH_WEIGHTS = "pytorch_model.bin"
 _SAMPLING_SETTINGS = (
     *("temperature", "top_k", "top_p", "min_p"),
@@ -40,7 +49,7 @@ def locate(model: str, *, weights: bool, revision: str | None = None, tensors: S
     if tensors:
         shards = read_weight_map(folder)
         wanted = {file for name, file in shards.items() if name.startswith(tuple(tensors))}
-        _download(model, folder.name, [*_TEXT_FILES, *(sorted(wanted) if shards else ["model.safetensors"])])
+        _download(model, folder.name, [*_TEXT_FILES, *(sorted(wanted) if shards else [WEIGHTS])])
     if needs_torch_weights(folder):
         _download(model, folder.name, [TORCH_WEIGHTS])
     return folder
@@ -49,7 +58,9 @@ def locate(model: str, *, weights: bool, revision: str | None = None, tensors: S
 def read_weight_map(folder: Path) -> dict[str, str]:
     """Returns the file of each tensor of a sharded checkpoint, and nothing for one that is not sharded."""
     index = folder / "model.safetensors.index.json"
-    files = read_json(index).get("weight_map", {}) if index.exists() else {}
+    # transformers prefers the single file too: an index beside it is left from an earlier save.
+    sharded = index.exists() and not (folder / WEIGHTS).exists()
+    files = read_json(index).get("weight_map", {}) if sharded else {}
     if not isinstance(files, dict) or not all(isinstance(file, str) for file in files.values()):
         raise SetupError(f"cannot read {index}: its weight_map must name a file for each tensor")
     return files
@@ -70,7 +81,9 @@ def _download(model: str, revision: str | None, patterns: list[str]) -> Path:
     from huggingface_hub.errors import HfHubHTTPError, LocalEntryNotFoundError
 
     def snapshot(at: str | None) -> Path:
-        return Path(snapshot_download(model, revision=at, allow_patterns=patterns, ignore_patterns=["*/*"]))
+        return Path(
+            snapshot_download(model, revision=at, allow_patterns=patterns, ignore_patterns=_IN_SUBFOLDERS)
+        )
 
     try:
         try:
@@ -114,34 +127,95 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
-def read_tokenizer(folder: Path) -> Tokenizer:
-    path = folder / "tokenizer.json"
+def _read_optional_json(path: Path) -> dict[str, Any]:
+    return read_json(path) if path.exists() else {}
+
+
+def _tokenizer_files(folder: Path) -> list[Path]:
+    return sorted(path for pattern in _TOKENIZER_FILES for path in folder.glob(pattern) if not path.is_dir())
+
+
+def _tokenizer_call(folder: Path) -> Call:
+    config = _read_optional_json(folder / "config.json")
     try:
-        tokenizer: Tokenizer = Tokenizer.from_file(str(path))
-    except Exception as error:  # The library raises plain Exception.
-        raise SetupError(f"cannot read {path}: {error}") from error
-    tokenizer.no_truncation()
-    tokenizer.no_padding()
-    if (
-        getattr(tokenizer.model, "byte_fallback", False)
-        and (file := folder / "tokenizer_config.json").exists()
-    ):
-        _place_spaces_as_transformers(tokenizer, read_json(file))
+        digests = {
+            str(path.relative_to(folder)): hashlib.sha256(path.read_bytes()).hexdigest()
+            for path in _tokenizer_files(folder)
+        }
+    except OSError as error:
+        raise SetupError(f"cannot read {error.filename}: {error}") from error
+    return Call("tokenizer", {"folder": str(folder.absolute()), "config": config}, [config, digests])
+
+
+def _generation_call(folder: Path) -> Call:
+    """Settings that are not served stay out, so that a fault in them stops nothing."""
+    given = _read_optional_json(folder / "generation_config.json")
+    values = {
+        name: given[name] for name in (*_SAMPLING_SETTINGS, "do_sample", "eos_token_id") if name in given
+    }
+    return Call("generation_config", values, values)
+
+
+def _folder_calls(folder: Path | None) -> list[Call]:
+    """A role that reads one of a model's files soon reads the others."""
+    if folder is None or not (folder / "tokenizer.json").exists():
+        return []
+    return [_tokenizer_call(folder), _generation_call(folder)]
+
+
+def complete_config(values: dict[str, Any], source: str, folder: Path | None = None) -> dict[str, Any]:
+    """Returns a config.json's values as `AutoConfig` has them, with its defaults and in its spelling."""
+    try:
+        return dict(result_of(Call("config", values, values), *_folder_calls(folder)))
+    except RefusedError as error:
+        raise SetupError(f"transformers cannot read {source}: {error}") from error
+
+
+def _resolve_tokenizer(folder: Path) -> dict[str, Any]:
+    # Without this file, transformers may make up a tokenizer that has no vocabulary.
+    if not (folder / "tokenizer.json").exists():
+        raise SetupError(f"cannot read {folder / 'tokenizer.json'}: there is no such file")
+    try:
+        return result_of(*_folder_calls(folder))
+    except RefusedError as error:
+        # Its errors name no file.
+        files = [path for path in _tokenizer_files(folder) if path.suffix in (".json", ".jinja")]
+        for path in files:
+            try:
+                text = path.read_text(encoding="utf-8")
+                if path.suffix == ".json":
+                    json.loads(text)
+            except ValueError as cause:
+                raise SetupError(f"cannot read {path}: {cause}") from error
+        names = ", ".join(str(path.relative_to(folder)) for path in files)
+        raise SetupError(f"transformers cannot read the tokenizer in {folder} ({names}): {error}") from error
+
+
+def _resolve_generation_config(folder: Path) -> dict[str, Any]:
+    try:
+        return result_of(_generation_call(folder), *_folder_calls(folder)[:1])
+    except RefusedError as error:
+        raise SetupError(f"transformers cannot read {folder / 'generation_config.json'}: {error}") from error
+
+
+def read_tokenizer(folder: Path) -> Tokenizer:
+    """Returns the one that `AutoTokenizer` builds from the folder's files."""
+    resolved = _resolve_tokenizer(folder)
+    tokenizer: Tokenizer = Tokenizer.from_str(resolved["spec"])
+    tokenizer.encode_special_tokens = resolved["split_special_tokens"]
     return tokenizer
 
 
-def _place_spaces_as_transformers(tokenizer: Tokenizer, settings: dict[str, Any]) -> None:
-    """For Llama 2 and Mistral, transformers lets the settings overrule the file on where a space is added."""
-    if settings.get("tokenizer_class") in ("LlamaTokenizer", "LlamaTokenizerFast"):
-        scheme = (
-            "never"
-            if settings.get("add_prefix_space") is False
-            else "always"
-            if settings.get("legacy")
-            else "first"
-        )
-        tokenizer.normalizer = None
-        tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)
+def read_chat_settings(folder: Path) -> tuple[dict[str, str], dict[str, Any]]:
+    """Returns the chat templates, such as `default`, and the tokens that they know by name."""
+    resolved = _resolve_tokenizer(folder)
+    return dict(resolved["templates"]), dict(resolved["named_tokens"])
+
+
+def template_file(folder: Path, name: str) -> Path:
+    """Where to mend a chat template."""
+    files = [f"{_MORE_TEMPLATES}/{name}.jinja", *([_TEMPLATE] if name == "default" else [])]
+    return folder / next((file for file in files if (folder / file).exists()), "tokenizer_config.json")
 
 
 def read_vocabulary(folder: Path) -> dict[str, int]:
@@ -168,23 +242,24 @@ def check_same_tokenizer(target: Path, draft: Path) -> None:
 
 def read_eos_token_ids(folder: Path) -> frozenset[int]:
     """Returns every end-of-sequence id that the model's or the tokenizer's settings name."""
-
-    def setting(file: str, key: str) -> Any:
-        return read_json(folder / file).get(key) if (folder / file).exists() else None
-
-    ids: list[int | None] = []
-    for file in ("config.json", "generation_config.json"):
-        value = setting(file, "eos_token_id")
+    ids = [_resolve_tokenizer(folder)["eos_token_id"]]
+    # Not `AutoConfig`'s default, which in another vocabulary is an ordinary token.
+    config = _read_optional_json(folder / "config.json")
+    for file, values in (
+        ("config.json", config),
+        ("generation_config.json", _resolve_generation_config(folder)),
+    ):
+        value = values.get("eos_token_id")
         ids += value if isinstance(value, list) else [value]
-    if token := setting("tokenizer_config.json", "eos_token"):
-        ids.append(read_vocabulary(folder).get(token["content"] if isinstance(token, dict) else token))
+        if not all(one is None or type(one) is int for one in ids):
+            raise SetupError(f"eos_token_id in {folder / file} must be one token id or a list, got {value!r}")
     return frozenset(token_id for token_id in ids if token_id is not None)
 
 
 def read_sampling_defaults(folder: Path) -> dict[str, float | int]:
     """Returns the sampling settings that generation_config.json itself sets, as a request would give them."""
     path = folder / "generation_config.json"
-    given = read_json(path) if path.exists() else {}
+    given = _resolve_generation_config(folder)
     defaults: dict[str, Any] = {}
     for name in _SAMPLING_SETTINGS:
         if (value := given.get(name)) is None:

@@ -9,7 +9,8 @@ import torch
 from safetensors import SafetensorError, safe_open
 
 from foredraft.errors import SetupError
-from foredraft.model_files import TORCH_WEIGHTS, needs_torch_weights, read_weight_map
+from foredraft.model_files import TORCH_WEIGHTS, WEIGHTS, needs_torch_weights, read_json, read_weight_map
+from foredraft_engine.tying import EMBEDDING_WEIGHT, HEAD_WEIGHT
 
 # Called with the bytes of the tensors visited so far, and the bytes in all.
 Progress = Callable[[int, int], None]
@@ -58,11 +59,23 @@ def _load_torch_file(path: Path) -> dict[str, torch.Tensor]:
     return {name: one.detach() for name, one in content.items() if isinstance(one, torch.Tensor)}
 
 
+def _single_file(folder: Path) -> Path:
+    if (folder / WEIGHTS).exists():
+        return folder / WEIGHTS
+    if any(folder.glob("*.safetensors")):
+        raise SetupError(f"{folder} has neither {WEIGHTS} nor {WEIGHTS}.index.json, which lists the shards")
+    raise SetupError(
+        f"{folder} has no {WEIGHTS}. Weights in other formats, such as {TORCH_WEIGHTS} or GGUF, are not "
+        "read: convert them to safetensors with transformers, by "
+        "AutoModelForCausalLM.from_pretrained(MODEL).save_pretrained(FOLDER), and keep the tokenizer's files"
+    )
+
+
 class Checkpoint:
     """A shard that was not downloaded is missed only when one of its tensors is read."""
 
     def __init__(self, folder: Path, progress: Progress | None = None) -> None:
-        self._folder = folder
+        self.folder = folder
         self._mapped: dict[str, torch.Tensor] = {}
         if needs_torch_weights(folder):
             paths = [folder / TORCH_WEIGHTS]
@@ -71,27 +84,39 @@ class Checkpoint:
         else:
             self._paths = {name: folder / file for name, file in read_weight_map(folder).items()}
             shards = sorted(set(self._paths.values()))
-            paths = [path for path in shards if path.exists()] if shards else [folder / "model.safetensors"]
+            paths = [path for path in shards if path.exists()] if shards else [_single_file(folder)]
             self._paths = {name: path for name, path in self._paths.items() if path not in paths}
             for path in paths:
                 self._paths |= dict.fromkeys(_list_safetensors(path), path)
+        self._unread = set(self._paths)
+        # Of two tied tensors, a file may hold either.
+        only_head = HEAD_WEIGHT in self._paths and EMBEDDING_WEIGHT not in self._paths
+        config = folder / "config.json"
+        tied = only_head and config.exists() and read_json(config).get("tie_word_embeddings")
+        self._stored_as = {EMBEDDING_WEIGHT: HEAD_WEIGHT} if tied else {}
         self._progress = progress
         self._bytes_read = 0
         self._total_bytes = sum(path.stat().st_size for path in paths)
         self._hash = hashlib.sha256()
 
     def __contains__(self, name: str) -> bool:
-        return name in self._paths
+        return name in self._paths or name in self._stored_as
+
+    @property
+    def unread(self) -> list[str]:
+        """The tensors of which no part has been read."""
+        return sorted(self._unread)
 
     def describe(self, name: str) -> tuple[str, tuple[int, ...]]:
         """Returns a tensor's type, as safetensors names it, and its shape."""
+        name = self._stored_as.get(name, name)
         if name not in self._paths:
-            raise SetupError(f"the weights in {self._folder} lack {name}")
+            raise SetupError(f"the weights in {self.folder} lack {name}")
         if name in self._mapped:
             tensor = self._mapped[name]
             return _DTYPE_NAMES.get(tensor.dtype, str(tensor.dtype)), tuple(tensor.shape)
         if not (path := self._paths[name]).exists():
-            raise SetupError(f"the weights in {self._folder} lack the file {path.name}, which holds {name}")
+            raise SetupError(f"the weights in {self.folder} lack the file {path.name}, which holds {name}")
         with safe_open(path, "pt") as file:
             stored = file.get_slice(name)
             return stored.get_dtype(), tuple(stored.get_shape())
@@ -107,10 +132,12 @@ class Checkpoint:
         stored_dtype, stored_shape = self.describe(name)
         if stored_shape != shape or stored_dtype not in dtypes:
             raise SetupError(
-                f"{name} in {self._folder} is {stored_dtype} of shape {stored_shape}, "
+                f"{name} in {self.folder} is {stored_dtype} of shape {stored_shape}, "
                 f"and config.json calls for {' or '.join(dtypes)} of shape {shape}"
             )
-        whole = self._map(name)
+        stored_name = self._stored_as.get(name, name)
+        self._unread.discard(stored_name)
+        whole = self._map(stored_name)
         tensor = whole if rows is None else whole[rows.start : rows.stop]
         tensor = (tensor if columns is None else tensor[:, columns.start : columns.stop]).contiguous()
         self._hash.update(f"{name} {tensor.dtype} {shape}".encode())

@@ -6,11 +6,12 @@ from pathlib import Path
 from typing import Any, Self
 
 from foredraft.errors import SetupError
-from foredraft.model_files import read_json
+from foredraft.model_files import complete_config, read_json
 from foredraft_engine.models import FAMILIES
 from foredraft_engine.models.family import Attention, Family
 from foredraft_engine.options import Options
-from foredraft_engine.rope import Rope
+from foredraft_engine.rope import Rope, check_rope_form
+from foredraft_engine.tying import stores_own_head
 from foredraft_engine.weight_scheme import (
     ATTENTION_OUT,
     DOWN,
@@ -32,6 +33,7 @@ _ONLY_VALUES: dict[str, Any] = {
     "dual_chunk_attention_config": None,
     "per_layer_config": None,
 }
+_SIZES = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
 _MAX_HEAD_DIM = 256
 _BFLOAT16_BYTES = 2
 _SCALE_BYTES = 4
@@ -75,16 +77,26 @@ class ModelConfig:
     @classmethod
     def read(cls, folder: Path) -> "ModelConfig":
         path = folder / "config.json"
-        return cls.parse(read_json(path), str(path))
+        return cls.parse(read_json(path), str(path), folder)
 
     @classmethod
-    def parse(cls, raw: Mapping[str, Any], source: str = "config.json") -> "ModelConfig":
-        family = _find_family(raw, source)
-        options = Options({**family.defaults, **raw}, source)
+    def parse(
+        cls, raw: Mapping[str, Any], source: str = "config.json", folder: Path | None = None
+    ) -> "ModelConfig":
+        """With a `folder`, its weights have the last word on whether the head is the embedding."""
+        family, given = _find_family(raw, source), Options(raw, source)
         for option, value in _ONLY_VALUES.items():
-            options.only(option, value)
+            given.only(option, value)
+        # transformers would fill these in with the sizes of some published model.
+        for option in _SIZES:
+            given.integer(option)
+        check_rope_form(given)
+        values = {**raw, "model_type": family.model_type}
+        values.pop("quantization_config", None)
+        options = Options(complete_config(values, source, folder), source)
+        tied = options.flag("tie_word_embeddings") and not (folder and stores_own_head(folder))
         hidden_size, heads = options.integer("hidden_size"), options.integer("num_attention_heads")
-        kv_heads = options.integer("num_key_value_heads", heads)
+        kv_heads = options.integer("num_key_value_heads")
         head_dim = options.integer("head_dim", hidden_size // heads)
         if heads % kv_heads:
             raise SetupError(f"num_key_value_heads in {source} must divide num_attention_heads")
@@ -99,12 +111,12 @@ class ModelConfig:
             heads=heads,
             kv_heads=kv_heads,
             head_dim=head_dim,
-            norm_epsilon=options.number("rms_norm_eps", 1e-6),
-            tied_embeddings=options.flag("tie_word_embeddings"),
+            norm_epsilon=options.number("rms_norm_eps"),
+            tied_embeddings=tied,
             rope=Rope.read(options, head_dim),
             attention=family.read_attention(options),
         )
-        scheme = read_weight_scheme(options)
+        scheme = read_weight_scheme(given, tied=tied)
         return _QuantisedConfig(**vars(config), scheme=scheme) if scheme else config
 
     @property
@@ -217,7 +229,8 @@ def _find_family(raw: Mapping[str, Any], source: str) -> Family:
     name = named[0] if isinstance(named, list) else named
     for family in FAMILIES.values():
         if name in (family.architecture, family.model_type):
-            return family
+            # Where the two disagree, transformers goes by the type.
+            return next((one for one in FAMILIES.values() if one.model_type == raw.get("model_type")), family)
     raise SetupError(
         f"unsupported architecture {name} in {source}; supported: {', '.join(ARCHITECTURES)}",
         reason="UNSUPPORTED_ARCHITECTURE",

@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Any, Literal, NoReturn
 
 from foredraft.errors import SetupError
-from foredraft.model_files import read_json
+from foredraft.model_files import complete_config, read_json
 from foredraft_engine.config import ModelConfig
 from foredraft_engine.options import Options
-from foredraft_engine.rope import Rope
+from foredraft_engine.rope import ROPE_OPTIONS, Rope, check_rope_form
 
 Kind = Literal["dflash", "eagle3"]
 TapNorm = Literal["none", "joint", "each"]
@@ -171,12 +171,18 @@ def read_drafter_config(folder: Path, target: ModelConfig) -> DrafterConfig | No
         head_norms=is_dflash or options.only("model_type", "llama", "qwen3") == "qwen3",
         attention_bias=options.flag("attention_bias"),
         norm_epsilon=options.number("rms_norm_eps", 1e-6),
-        rope=Rope.read(
-            Options({"max_position_embeddings": target.context_length} | options.values, source), head_dim
-        ),
+        rope=_rope(options, target, head_dim),
         sights=_sights(options, always_causal=not is_dflash),
         record=_record(top.section("foredraft"), target) if "foredraft" in top.values else None,
     )
+
+
+def _rope(options: Options, target: ModelConfig, head_dim: int) -> Rope:
+    """transformers does not know these drafters, but they spell RoPE as Llama does."""
+    check_rope_form(options)
+    given = {name: options.values[name] for name in ROPE_OPTIONS if name in options.values}
+    values = {"model_type": "llama", "max_position_embeddings": target.context_length} | given
+    return Rope.read(Options(complete_config(values, options.source), options.source), head_dim)
 
 
 def _unsupported(what: str, supported: str) -> NoReturn:

@@ -112,6 +112,8 @@ class Runner:
         identity = {
             "weights": checkpoint.digest,
             "config": asdict(self.config),
+            # Torch computes it, and may round otherwise on another host.
+            "rope": [self.config.rope.frequencies, self.config.rope.scale],
             "tokenizer": self.tokenizer_hash,
             "eos": sorted(self.eos_token_ids),
             "backend": backend.identity,

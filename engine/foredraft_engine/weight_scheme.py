@@ -62,7 +62,7 @@ class WeightScheme:
         return None if part % SMALLEST_GROUP else part
 
 
-def read_weight_scheme(config: Options) -> WeightScheme | None:
+def read_weight_scheme(config: Options, *, tied: bool) -> WeightScheme | None:
     """What concerns activations or the KV cache is passed over, since it changes no stored weight."""
     if not (options := _find_section(config)):
         return None
@@ -72,7 +72,9 @@ def read_weight_scheme(config: Options) -> WeightScheme | None:
     if scheme.group and scheme.group % SMALLEST_GROUP:
         options.refuse(f"a group_size or block of {scheme.group} inputs is no multiple of {SMALLEST_GROUP}")
     try:
-        return replace(scheme, floats=_list_floats(config, options, selected))
+        # A tied head is not stored at all.
+        floats = _list_floats(config, options, lambda name: selected(name) and not (tied and name == HEAD))
+        return replace(scheme, floats=floats)
     except re.error as error:
         options.refuse(f"{error.pattern!r} is no regular expression: {error}")
 
@@ -90,8 +92,6 @@ def _find_section(config: Options) -> Options | None:
 def _list_floats(config: Options, options: Options, selected: _Selection) -> tuple[str, ...]:
     if selected(EMBEDDING):
         options.refuse(f"{EMBEDDING} is quantised")
-    if selected(HEAD) and config.flag("tie_word_embeddings"):
-        options.refuse(f"{HEAD} is quantised, and tied to the embedding")
     floats = [name for name in (EMBEDDING, HEAD) if not selected(name)]
     for layer in range(config.integer("num_hidden_layers")):
         for fused in (QKV, ATTENTION_OUT, GATE_UP, DOWN):

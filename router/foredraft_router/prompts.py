@@ -9,32 +9,17 @@ from pathlib import Path
 from typing import Any
 
 from tokenizers import AddedToken, Tokenizer
-from transformers.utils.chat_template_utils import render_jinja_template
 
 from foredraft.errors import InvalidRequestError
-from foredraft.model_files import read_json, read_tokenizer
+from foredraft.model_files import read_tokenizer
 from foredraft_proto.v1 import generation_pb2
+from foredraft_router.chat_templates import ChatTemplates, take_variables
 from foredraft_router.conversation import Conversation, check_prompt_size, read_conversation
 from foredraft_router.replies.formats import END_THINK, HERMES, THINK, Reasoning, format_of
 
 _SLICE_CHARACTERS = 16_384
 # Enough for a marker and the line breaks after it, even at a token a byte.
 _MARKER_TOKENS = 16
-
-
-def _read_templates(folder: Path, settings: dict[str, Any]) -> dict[str, str]:
-    """By name: `default`, and for some models `tool_use`."""
-    given = settings.get("chat_template")
-    templates = (
-        {entry["name"]: entry["template"] for entry in given}
-        if isinstance(given, list)
-        else {"default": given}
-    )
-    files = {"default": "chat_template.jinja", "tool_use": "additional_chat_templates/tool_use.jinja"}
-    for name, file in files.items():
-        if (folder / file).exists():
-            templates[name] = (folder / file).read_text(encoding="utf-8")
-    return {name: template for name, template in templates.items() if isinstance(template, str)}
 
 
 def _encode(tokenizer: Tokenizer, text: str, *, add_special_tokens: bool) -> list[int]:
@@ -46,19 +31,9 @@ def _encode(tokenizer: Tokenizer, text: str, *, add_special_tokens: bool) -> lis
 class PromptEncoder:
     def __init__(self, folder: Path) -> None:
         self.tokenizer = read_tokenizer(folder)
-        settings: dict[str, Any] = {}
-        for file in (folder / "special_tokens_map.json", folder / "tokenizer_config.json"):
-            settings |= read_json(file) if file.exists() else {}
-        templates = _read_templates(folder, settings)
-        self._template = templates.get("default")
-        self._tool_template = templates.get("tool_use", self._template)
-        self._native_format = format_of(self._tool_template or "")
+        self._templates = ChatTemplates(folder)
+        self._native_format = format_of(self._templates.for_tools or "")
         self.tool_format = self._native_format or HERMES
-        self._named_tokens: dict[str, Any] = {
-            name: value["content"] if isinstance(value, dict) else value
-            for name, value in settings.items()
-            if name.endswith("_token") and isinstance(value, str | dict)
-        }
         added = self.tokenizer.get_added_tokens_decoder()
         self._controls = {token_id: token for token_id, token in added.items() if token.special}
         self._control_ids = {token.content: token_id for token_id, token in self._controls.items()}
@@ -76,10 +51,12 @@ class PromptEncoder:
         return _encode(self.tokenizer, text, add_special_tokens=add_special_tokens) if text else []
 
     def encode_chat(self, chat: generation_pb2.Chat, context_length: int | None = None) -> list[int]:
+        """It sets `chat.continue_last` if `chat_template_kwargs` asks for that."""
+        variables = take_variables(chat)
         conversation = read_conversation(chat, self._native_format)
         # Hide the control tokens that messages quote, rename the template's own, and restore the quotes.
         hidden = Conversation(self._hide(conversation.messages), self._hide(conversation.tools))
-        text = self._render(hidden, chat)
+        text = self._templates.render(hidden, chat, self._hide(variables))
         # The template supplies the special tokens, so the tokenizer must add none.
         if self._nonce not in text:
             self._check_fits(text, context_length)
@@ -96,7 +73,7 @@ class PromptEncoder:
 
     def reasoning_after(self, prompt: Sequence[int]) -> Reasoning:
         """For a prompt from `encode_chat` that starts a new message."""
-        if THINK not in (self._template or ""):
+        if THINK not in (self._templates.default or ""):
             return Reasoning.NONE
         end = self.tokenizer.decode(prompt[-_MARKER_TOKENS:], skip_special_tokens=False).rstrip()
         return (
@@ -156,31 +133,3 @@ class PromptEncoder:
         tokenizer.add_tokens(list(marks.values()))
         vocabulary = tokenizer.get_vocab()
         return tokenizer, {vocabulary[mark.content]: token_id for token_id, mark in marks.items()}
-
-    def _render(self, conversation: Conversation, chat: generation_pb2.Chat) -> str:
-        template = self._tool_template if conversation.tools else self._template
-        if template is None:
-            raise InvalidRequestError(
-                "this model has no chat template: send text or token ids",
-                reason="NO_CHAT_TEMPLATE",
-                field="messages",
-            )
-        variables: dict[str, Any] = self._named_tokens | (
-            {"enable_thinking": chat.thinking} if chat.HasField("thinking") else {}
-        )
-        try:
-            # It runs the template in Jinja's immutable sandbox.
-            rendered = render_jinja_template(
-                [conversation.messages],
-                tools=conversation.tools,  # type: ignore[arg-type]
-                chat_template=template,
-                add_generation_prompt=not chat.continue_last,
-                continue_final_message=chat.continue_last,
-                **variables,
-            )
-        except Exception as error:  # A template is a program, and can raise anything.
-            raise InvalidRequestError(
-                f"the chat template refused the messages: {error}", field="messages"
-            ) from error
-        check_prompt_size(len(rendered[0][0]))
-        return rendered[0][0]

@@ -91,6 +91,7 @@ def test_old_spellings_mean_what_the_new_ones_do(case, tmp_path):
         {"rope_type": "yarn", "factor": 4.0},
         {"rope_type": "yarn", "factor": 8.0, "beta_fast": 16, "beta_slow": 2, "truncate": False},
         {"rope_type": "yarn", "factor": 2.0, "attention_factor": 1.5},
+        {"rope_type": "yarn", "factor": 4.0, "attn_factor": 0.878},
     ],
 )
 def test_rope_at_real_sizes_is_transformers(rope):
@@ -136,7 +137,6 @@ def test_windows_that_a_config_leaves_unsaid_are_transformers(options, windows):
         ({"dual_chunk_attention_config": {"chunk_size": 9}}, "dual_chunk_attention_config"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"rope_scaling": {"rope_type": "longrope"}}, "rope_type is 'longrope'"),
-        ({"rope_scaling": {"type": "yarn", "factor": 4, "mscale": 1}}, "parameter mscale"),
         ({"rope_scaling": {"type": "llama3", "factor": 8}}, "low_freq_factor"),
         ({"rope_parameters": {"full_attention": {"rope_theta": 9}}}, "parameter full_attention"),
         ({"rope_scaling": "yarn"}, "RoPE's parameters"),

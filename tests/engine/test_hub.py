@@ -18,7 +18,8 @@ from support.processes import run
 TOKEN = "hf_test"
 COMMITS = {"main": "a" * 40, "v1": "b" * 40, "mirrored": "c" * 40}
 UNMIRRORED = "d" * 40
-FILES = ["config.json", "model.safetensors", "consolidated.safetensors", "original/params.json"]
+NEEDED = {"config.json", "model.safetensors", "additional_chat_templates/tool_use.jinja"}
+FILES = [*NEEDED, "consolidated.safetensors", "original/params.json", "original/chat_template.jinja"]
 LOCATE = """
 import sys
 from foredraft.errors import SetupError
@@ -97,7 +98,7 @@ def fetch(tmp_path):
 def test_a_gated_model_asks_for_a_token_and_takes_it_from_the_environment(fetch):
     assert "is gated" in (refusal := fetch()) and "HF_TOKEN" in refusal
     folder = Path(fetch(HF_TOKEN=TOKEN))
-    assert {one.name for one in folder.iterdir()} == {"config.json", "model.safetensors"}
+    assert {str(one.relative_to(folder)) for one in folder.rglob("*.*")} == NEEDED
     assert (folder / "config.json").read_text() == COMMITS["main"]
 
 

@@ -47,7 +47,10 @@ def test_a_config_that_cannot_be_served_is_refused_by_name(folder, changes, caus
         load(folder)
 
 
-@pytest.mark.parametrize("name", ["model.safetensors", "config.json", "tokenizer.json"])
+@pytest.mark.parametrize(
+    "name",
+    ["model.safetensors", "config.json", "tokenizer.json", "tokenizer_config.json", "generation_config.json"],
+)
 def test_a_truncated_file_is_named(folder, name):
     (folder / name).write_bytes((folder / name).read_bytes()[:-40])
     with pytest.raises(SetupError, match=name):
@@ -135,7 +138,7 @@ def test_torchs_format_is_taken_for_no_other_model_and_with_nothing_but_tensors(
     plain = save_torch_file(tmp_path / "plain", {"lm_head.weight": torch.ones(2, 2)}, model_type="llama")
     publish(plain)
     assert not (locate("lab/plain", weights=True) / "pytorch_model.bin").exists()
-    with pytest.raises(SetupError, match=r"model\.safetensors"):
+    with pytest.raises(SetupError, match=r"no model\.safetensors.*pytorch_model\.bin.*save_pretrained"):
         Checkpoint(plain)
     with pytest.raises(SetupError, match="plain tensors"):
         Checkpoint(save_torch_file(tmp_path / "eagle", {"d2t": Fraction(1, 2)}, draft_vocab_size=5))

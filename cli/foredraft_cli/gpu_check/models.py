@@ -39,4 +39,6 @@ def load(shape: Mapping[str, Any], backend: Backend[Any], blocks: int, device: t
         folder = Path(name)
         (folder / "config.json").write_text(json.dumps(shape))
         Tokenizer(BPE()).save(str(folder / "tokenizer.json"))
+        # The family's own class would add an end token, and cut the measured answers short.
+        (folder / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": "TokenizersBackend"}))
         return Runner(folder, backend, blocks, tensors=RandomTensors(device, backend.device))

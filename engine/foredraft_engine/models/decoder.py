@@ -27,6 +27,7 @@ class Decoder(Generic[Matrix]):
         self._head = self._embedding if config.tied_embeddings else load.table("lm_head")
         self._layers = [load.layer(f"model.layers.{index}") for index in range(config.layers)]
         self._final_norm = load.norm("model.norm", config.hidden_size)
+        load.check_nothing_is_left()
 
     def forward(self, ops: Operations[Matrix, Rows]) -> Rows:
         hidden = ops.embed(self._embedding)

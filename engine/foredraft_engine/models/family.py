@@ -1,8 +1,7 @@
 """What a family says about itself."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 from foredraft_engine.options import Options
 
@@ -25,9 +24,19 @@ class Attention:
 
 @dataclass(frozen=True)
 class Family:
-    """The `defaults` are what transformers assumes for options that a config.json leaves out."""
+    """One architecture that the decoder runs.
+
+    Attributes:
+        read_attention: Takes the config as transformers has completed it.
+        harmless_tensors: Patterns for the names of tensors that a checkpoint may hold, and nothing reads.
+    """
 
     architecture: str
     model_type: str
-    defaults: Mapping[str, Any]
     read_attention: Callable[[Options], Attention]
+    # Older releases of transformers saved RoPE's tables, which follow from the config.
+    harmless_tensors: tuple[str, ...] = (
+        "*.rotary_emb.inv_freq",
+        "*.rotary_emb.cos_cached",
+        "*.rotary_emb.sin_cached",
+    )

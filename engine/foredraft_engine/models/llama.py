@@ -11,4 +11,4 @@ def _read_attention(options: Options) -> Attention:
     return Attention(qkv_bias=biased, output_bias=biased)
 
 
-LLAMA = Family("LlamaForCausalLM", "llama", {"max_position_embeddings": 2048}, _read_attention)
+LLAMA = Family("LlamaForCausalLM", "llama", _read_attention)

@@ -1,6 +1,7 @@
 """Reads one shard of a decoder's weights into a back end."""
 
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from typing import Generic
 
 import torch
@@ -9,8 +10,12 @@ from foredraft.errors import SetupError
 from foredraft_engine.backends.interface import Backend, HeadNorms, Matrix
 from foredraft_engine.checkpoint import Checkpoint, Tensors
 from foredraft_engine.config import ModelConfig, Shard
-from foredraft_engine.models.unpacker import Unpacker
+from foredraft_engine.models import FAMILIES
+from foredraft_engine.models.unpacker import UNUSED_TENSORS, Unpacker
 from foredraft_engine.quantised import Weight, join_rows, pad_rows
+from foredraft_engine.tying import HEAD_WEIGHT
+
+_NAMES_SHOWN = 3
 
 
 @dataclass(frozen=True)
@@ -68,6 +73,29 @@ class Loader(Generic[Matrix]):
             gate_up=self._backend.gated_matrix(*gate_up),
             down=self._backend.matrix(self.weight(f"{name}.mlp.down_proj", hidden, inner, columns=ours)),
         )
+
+    def check_nothing_is_left(self) -> None:
+        """A tensor that was trained and is not applied would make the text silently wrong."""
+        if not isinstance(self._tensors, Checkpoint):
+            return
+        config = self._config
+        harmless = [*FAMILIES[config.architecture].harmless_tensors]
+        if config.quantisation:
+            harmless += UNUSED_TENSORS
+        if config.tied_embeddings:
+            # It was found to equal the embedding.
+            harmless.append(HEAD_WEIGHT)
+        if config.attention.output_bias and self._shard.rank:
+            # Rank 0 reads these, and misses none.
+            harmless.append("model.layers.*.self_attn.o_proj.bias")
+        left = [name for name in self._tensors.unread if not any(fnmatchcase(name, one) for one in harmless)]
+        if left:
+            more = f" and {len(left) - _NAMES_SHOWN} more" if len(left) > _NAMES_SHOWN else ""
+            raise SetupError(
+                f"the weights in {self._tensors.folder} hold {', '.join(left[:_NAMES_SHOWN])}{more}, which "
+                f"{config.architecture} does not use with this config.json: correct it, or remove them",
+                reason="UNSUPPORTED_OPTION",
+            )
 
     def _dimensions(self, heads: range) -> range:
         return range(heads.start * self._config.head_dim, heads.stop * self._config.head_dim)

@@ -3,8 +3,6 @@
 from foredraft_engine.models.family import Attention, Family
 from foredraft_engine.options import Options
 
-_DEFAULTS = {"max_position_embeddings": 131072, "num_key_value_heads": 8, "sliding_window": 4096}
-
 
 def _read_attention(options: Options) -> Attention:
     options.only("attention_bias", False)
@@ -14,4 +12,4 @@ def _read_attention(options: Options) -> Attention:
     return Attention(windows=(options.integer("sliding_window"),) * options.integer("num_hidden_layers"))
 
 
-MISTRAL = Family("MistralForCausalLM", "mistral", _DEFAULTS, _read_attention)
+MISTRAL = Family("MistralForCausalLM", "mistral", _read_attention)

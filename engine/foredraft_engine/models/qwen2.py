@@ -3,20 +3,17 @@
 from foredraft_engine.models.family import Attention, Family
 from foredraft_engine.options import Options
 
-DEFAULTS = {"max_position_embeddings": 32768, "num_key_value_heads": 32, "sliding_window": 4096}
 _FULL, _SLIDING = "full_attention", "sliding_attention"
 
 
 def read_windows(options: Options) -> tuple[int | None, ...]:
     layers = options.integer("num_hidden_layers")
-    used = options.flag("use_sliding_window") and "sliding_window" in options.values
-    first = options.integer("max_window_layers", 28, least=0) if used else layers
-    kinds = options.values.get("layer_types", [_FULL if at < first else _SLIDING for at in range(layers)])
+    kinds = options.values.get("layer_types")
     if not isinstance(kinds, list) or len(kinds) != layers or any(k not in (_FULL, _SLIDING) for k in kinds):
         options.refuse(f"layer_types must name {_FULL} or {_SLIDING} for each of the {layers} layers")
     if _SLIDING not in kinds:
         return ()
-    if not used:
+    if "sliding_window" not in options.values:
         options.refuse(f"layer_types names {_SLIDING} without use_sliding_window and a sliding_window")
     return tuple(options.integer("sliding_window") if kind == _SLIDING else None for kind in kinds)
 
@@ -26,4 +23,4 @@ def _read_attention(options: Options) -> Attention:
     return Attention(qkv_bias=True, windows=read_windows(options))
 
 
-QWEN2 = Family("Qwen2ForCausalLM", "qwen2", DEFAULTS, _read_attention)
+QWEN2 = Family("Qwen2ForCausalLM", "qwen2", _read_attention)

@@ -10,4 +10,4 @@ def _read_attention(options: Options) -> Attention:
     return Attention(biased, biased, head_norms=True, windows=qwen2.read_windows(options))
 
 
-QWEN3 = Family("Qwen3ForCausalLM", "qwen3", qwen2.DEFAULTS | {"head_dim": 128}, _read_attention)
+QWEN3 = Family("Qwen3ForCausalLM", "qwen3", _read_attention)

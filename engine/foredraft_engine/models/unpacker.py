@@ -9,6 +9,12 @@ from foredraft_engine.checkpoint import FLOATS, Checkpoint
 from foredraft_engine.quantised import Quantised
 from foredraft_engine.weight_scheme import WeightScheme
 
+# What quantisers also store. It concerns activations or the KV cache, or repeats a shape.
+UNUSED_TENSORS = (
+    *("*.weight_shape", "*.input_scale", "*.input_scale_ub", "*.input_zero_point", "*.activation_scale"),
+    *("*.[qkv]_scale", "*.[qkv]_zero_point", "*.kv_scale", "*.prob_scale"),
+    *("*.[kv]_proj.output_scale", "*.[kv]_proj.output_zero_point"),
+)
 # In a word.
 _NIBBLES, _BYTES = 8, 4
 # Where in a word, from the lowest nibble, each of eight neighbouring values lies.
@@ -68,6 +74,8 @@ class Unpacker:
             "pack-quantized": self._pack_quantized,
         }
         values, scales, zeros = readers[self._scheme.layout]()
+        self._check_order()
+        self._check_symmetry()
         group = self._scheme.group_within(self._columns)
         assert group, "ModelConfig.check_ranks refuses such a shard"
         owners = _owners(self._columns[::group], self._stored_group)
@@ -124,7 +132,6 @@ class Unpacker:
 
     def _pack_quantized(self) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
         """A word of the weights holds eight inputs, and a word of the zero points eight outputs."""
-        self._check_order()
         shape, words = (self._outputs, math.ceil(self._inputs / _NIBBLES)), _covering(self._columns, _NIBBLES)
         values = _unpack(self._part("weight_packed", shape, self._rows, words, "I32"), self._columns)
         scales = self._part("weight_scale", (self._outputs, self._group_count), self._rows, self._groups)
@@ -136,6 +143,17 @@ class Unpacker:
         )
         zeros = self._part("weight_zero_point", shape, words, self._groups, "I32")
         return values, scales, _unpack(zeros.T, self._rows).T
+
+    def _check_symmetry(self) -> None:
+        """Early releases of compressed-tensors stored the zero points of symmetric weights too."""
+        if (
+            not self._scheme.symmetric
+            or (name := f"{self._module}.weight_zero_point") not in self._checkpoint
+        ):
+            return
+        dtype, shape = self._checkpoint.describe(name)
+        if self._checkpoint.read(name, *shape, dtypes=(dtype,)).float().any():
+            raise SetupError(f"{name} is not zero, and config.json says that the weights are symmetric")
 
     def _check_order(self) -> None:
         """compressed-tensors heeds this tensor whatever config.json says. A -1 in it means unset."""
