@@ -5,8 +5,11 @@ model:
   name: ""
   # A branch, tag or commit. It is resolved to a commit once, for every pod of the release.
   revision: ""
-  # The name in the APIs. Default: `name`. Set it, and a change of model does not concern clients.
+  # The name in the APIs, or a list with the main one first. Default: `name`.
+  # Set it, and a change of model does not concern clients.
   servedName: ""
+  # auto: the sampling defaults are those of the model's generation_config.json. none: they are neutral.
+  generationConfig: auto
   # A Secret whose key `token` is a Hugging Face token.
   tokenSecret: ""
   # A volume source, such as {persistentVolumeClaim: {claimName: models}}, mounted at /models.
@@ -46,8 +49,10 @@ image:
 
 # A Secret with the keys `cluster-secret` and, for the bundled Redis, `redis-password`. Default: made at install.
 existingSecret: ""
-# A Secret whose key `api-keys.toml` lists the tenants. With it, pods need a token from each other too.
+# A Secret whose key `api-keys.toml` lists the tenants. Default: one key, made at install in RELEASE-api-key.
 apiKeysSecret: ""
+# Run with no API key, and no token between pods.
+insecure: false
 # A Secret of type kubernetes.io/tls, for the routers' two ports.
 tlsSecret: ""
 # The longest that a pod waits for its streams before it ends.
@@ -64,6 +69,9 @@ podSecurityContext:
 # resources, nodeSelector, tolerations, affinity, topologySpreadConstraints, priorityClassName,
 # runtimeClassName, podAnnotations, podLabels, volumes and volumeMounts.
 # `replicas` holds while autoscaling.mode is off, and the minimum and maximum hold otherwise.
+# Routers prefer different nodes, unless you give router.topologySpreadConstraints.
+# On `cuda` a verifier requests 1 core and 4Gi, plus 2 cores and 8Gi for each GPU, and a drafter 2 cores and 8Gi.
+# A request or limit of your own for `cpu` or `memory` replaces that one.
 
 router:
   replicas: 2
@@ -139,3 +147,5 @@ monitoring:
   dashboard: false
   # For all three.
   labels: {}
+  # A Secret whose key `api-key` the ServiceMonitor sends to routers. Without one, tenants' tokens are summed.
+  apiKeySecret: ""

@@ -4,9 +4,10 @@
   labels: {severity: critical}
   annotations: {summary: No router has a ready verifier.}
 - alert: ForedraftRequestsFail
+  # A flood of refused calls must not hide the others' failures.
   expr: >-
     sum(rate(foredraft_requests_total{$series,outcome=~"no_verifier|verifier_lost|verifier_failed|failover_limit|overloaded|draining|internal"}[5m]))
-    / sum(rate(foredraft_requests_total{$series}[5m])) > 0.01
+    / sum(rate(foredraft_requests_total{$series,outcome!~"bad_key|tenant_limit"}[5m])) > 0.01
   for: 5m
   labels: {severity: critical}
   annotations: {summary: More than 1% of requests fail through no fault of their own.}

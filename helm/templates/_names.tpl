@@ -46,9 +46,12 @@ labels:
 {{- toJson $flags }}
 {{- end }}
 
-{{/* Stands for the release and its text. A router calls only pods that share it. */}}
+{{/* Stands for the release and its text. A router calls only pods that share it. Pods with the token refuse
+those without, so the token is part of it too, and turning it on or off rolls out as a change of model does. */}}
 {{- define "foredraft.deployment" -}}
-{{ include "foredraft.nameFor" (list . .Values.model (include "foredraft.memoryFlags" . | fromJsonArray)) }}
+{{- $settings := include "foredraft.memoryFlags" . | fromJsonArray }}
+{{- if not .Values.insecure }}{{ $settings = append $settings "pod-token" }}{{ end -}}
+{{ include "foredraft.nameFor" (list . .Values.model $settings) }}
 {{- end }}
 
 {{/* (root, a model's values): where the ConfigMap holds its commit. */}}
@@ -64,6 +67,17 @@ labels:
 
 {{- define "foredraft.secret" -}}
 {{ .Values.existingSecret | default (print .Release.Name "-secrets") }}
+{{- end }}
+
+{{/* The Secret that the Job puts an API key in. Empty if the user brings keys, or wants none. */}}
+{{- define "foredraft.madeKeySecret" -}}
+{{ if not (or .Values.insecure .Values.apiKeysSecret) }}{{ .Release.Name }}-api-key{{ end }}
+{{- end }}
+
+{{/* The model's names in the APIs, the main one first. */}}
+{{- define "foredraft.servedNames" -}}
+{{- $names := .Values.model.servedName | default .Values.model.name }}
+{{- kindIs "slice" $names | ternary $names (list $names) | toJson }}
 {{- end }}
 
 {{- define "foredraft.mode" -}}

@@ -9,7 +9,7 @@ container and spec (further fields), account (it calls the Kubernetes API) and i
 {{- $mounts := .mounts | default list }}
 {{- if not .image }}
 {{- $env = concat (include "foredraft.commonEnv" $ | fromYamlArray) $env $.Values.env }}
-{{- if and $.Values.apiKeysSecret (not (has .component (list "prepare" "test"))) }}
+{{- if not (or $.Values.insecure (has .component (list "prepare" "test"))) }}
 {{- $source := dict "secretKeyRef" (dict "name" (include "foredraft.secret" $) "key" "cluster-secret") }}
 {{- $env = append $env (dict "name" "FOREDRAFT_POD_TOKEN" "valueFrom" $source) }}
 {{- end }}
@@ -125,7 +125,7 @@ env:
 
 {{- define "foredraft.servedModel" -}}
 {{- $parts := include "foredraft.namedModel" (list . "model" list "--revision") | fromYaml }}
-{{- $name := print "--served-name=" (.Values.model.servedName | default .Values.model.name) }}
+{{- $name := print "--served-name=" (include "foredraft.servedNames" . | fromJsonArray | first) }}
 {{- set $parts "args" (concat (slice $parts.args 0 1) (list $name) (rest $parts.args)) | toYaml }}
 {{- end }}
 
@@ -139,7 +139,9 @@ labels:
 args:
   - --port={{ $port }}
   - --http-port=8000
+  {{- if $.Values.insecure }}
   - --insecure
+  {{- end }}
   - --deployment={{ include "foredraft.deployment" $ }}
   - --drain-timeout={{ int $.Values.drainSeconds }}
 spec:

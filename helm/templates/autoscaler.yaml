@@ -6,7 +6,9 @@ args:
   - --namespace={{ .Release.Namespace }}
   - --host=$(POD_IP)
   - --port=50081
+  {{- if .Values.insecure }}
   - --insecure
+  {{- end }}
   {{- range $component, $flag := include "foredraft.scaledPools" . | fromYaml }}
   {{- $pool := get $.Values $component }}
   - --{{ $flag }}={{ int $pool.minReplicas }}:{{ int $pool.maxReplicas }}

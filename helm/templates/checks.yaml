@@ -23,6 +23,12 @@
 {{- if and (eq (toString .Values.draftModel.placement) "colocated") (not .Values.draftModel.name) }}
 {{- fail "draftModel.placement colocated needs draftModel.name" }}
 {{- end }}
+{{- if and .Values.insecure .Values.apiKeysSecret }}
+{{- fail "set insecure or apiKeysSecret, not both" }}
+{{- end }}
+{{- if and .Values.monitoring.apiKeySecret (not .Values.monitoring.serviceMonitor) }}
+{{- fail "monitoring.apiKeySecret needs monitoring.serviceMonitor" }}
+{{- end }}
 {{- if and .Values.redis.url .Values.redis.urlSecret }}
 {{- fail "set redis.url or redis.urlSecret, not both" }}
 {{- end }}

@@ -21,14 +21,24 @@ spec:
   selector:
     matchLabels: {{- include "foredraft.selector" $id | nindent 6 }}
   endpoints:
+    # Routers are scraped apart, since only they speak TLS and only they should see a key.
     - port: http
       interval: 15s
-      {{- if .Values.tlsSecret }}
-      # Only routers speak TLS, and they are scraped by address, which their certificate does not name.
-      tlsConfig: {insecureSkipVerify: true}
       relabelings:
-        - {sourceLabels: [__meta_kubernetes_pod_container_name], regex: router, targetLabel: __scheme__, replacement: https}
+        - {sourceLabels: [__meta_kubernetes_pod_container_name], regex: router, action: keep}
+      {{- if .Values.tlsSecret }}
+      scheme: https
+      # They are scraped by address, which their certificate does not name.
+      tlsConfig: {insecureSkipVerify: true}
       {{- end }}
+      {{- with .Values.monitoring.apiKeySecret }}
+      authorization:
+        credentials: {name: {{ quote . }}, key: api-key}
+      {{- end }}
+    - port: http
+      interval: 15s
+      relabelings:
+        - {sourceLabels: [__meta_kubernetes_pod_container_name], regex: router, action: drop}
 {{- end }}
 {{- if .Values.monitoring.alerts }}
 ---

@@ -1,5 +1,6 @@
 {{- /* The pools that run a model: verifier, prefill and drafter. */}}
 
+{{- /* (root, component, its values) */}}
 {{- define "foredraft.poolParts" -}}
 {{- $ := first . }}
 {{- $pool := last . -}}
@@ -25,8 +26,18 @@ volumes:
 mounts:
   - {name: shm, mountPath: /dev/shm}
 {{- if eq $pool.device "cuda" }}
-{{- $gpus := dict $pool.gpuResource ($pool.tensorParallel | default 1 | int) }}
-resources: {{ mergeOverwrite (deepCopy ($pool.resources | default dict)) (dict "limits" $gpus) | toJson }}
+{{- $gpus := $pool.tensorParallel | default 1 | int }}
+{{- $resources := deepCopy ($pool.resources | default dict) }}
+{{- $limits := set ($resources.limits | default dict) $pool.gpuResource $gpus }}
+{{- $requests := $resources.requests | default dict }}
+{{- /* Each rank is a process with its own CUDA context. One GPU's pod fits a node of 4 cores and 16 GB. */}}
+{{- $defaults := dict "cpu" (mul 2 $gpus | add 1) "memory" (printf "%dGi" (mul 8 $gpus | add 4)) }}
+{{- if eq (index . 1) "drafter" }}{{ $defaults = dict "cpu" 2 "memory" "8Gi" }}{{ end }}
+{{- range $name, $amount := $defaults }}
+{{- /* Kubernetes takes a lone limit as the request, and refuses a request above it. */}}
+{{- if not (or (hasKey $requests $name) (hasKey $limits $name)) }}{{ $_ := set $requests $name $amount }}{{ end }}
+{{- end }}
+resources: {{ dict "requests" $requests "limits" $limits | toJson }}
 {{- end }}
 {{- end }}
 
@@ -94,7 +105,7 @@ spec:
     {{- end }}
     {{- include "foredraft.podOf" (concat $parts (list
       (include "foredraft.modelFiles" $ | fromYaml)
-      (include "foredraft.poolParts" (list $ $pool) | fromYaml))) | nindent 4 }}
+      (include "foredraft.poolParts" (list $ $component $pool) | fromYaml))) | nindent 4 }}
 ---
 {{ include "foredraft.disruptionBudget" $id }}
 {{- end }}

@@ -12,6 +12,15 @@ apiVersion: v1
 kind: Secret
 metadata: {{- include "foredraft.metadata" (append $id "secrets") | nindent 2 }}
 {{- end }}
+{{- with include "foredraft.madeKeySecret" . }}
+{{- $args = append $args (print "--api-key-secret=" .) }}
+{{- $rules = append $rules (merge (dict "resources" (list "secrets") "resourceNames" (list .)) $rule) }}
+---
+# Apart from the pods' secrets, so that someone may be allowed to read only this.
+apiVersion: v1
+kind: Secret
+metadata: {{- include "foredraft.metadata" (append $id "api-key") | nindent 2 }}
+{{- end }}
 ---
 # It stays whatever the model is, so that a rollback finds its commit.
 apiVersion: v1

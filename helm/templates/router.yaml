@@ -1,7 +1,8 @@
 {{- define "foredraft.routerSecurity" -}}
-{{- $secrets := dict "api-keys" .Values.apiKeysSecret "tls" .Values.tlsSecret }}
+{{- $made := include "foredraft.madeKeySecret" . }}
+{{- $secrets := dict "api-keys" (.Values.apiKeysSecret | default $made) "tls" .Values.tlsSecret }}
 args:
-  {{- if .Values.apiKeysSecret }}
+  {{- if not .Values.insecure }}
   - --api-keys=/secrets/api-keys/api-keys.toml
   {{- end }}
   {{- if .Values.tlsSecret }}
@@ -10,12 +11,31 @@ args:
   {{- end }}
 volumes:
   {{- range $name, $secret := $secrets }}{{ if $secret }}
-  - {name: {{ $name }}, secret: {secretName: {{ quote $secret }}}}
+  - name: {{ $name }}
+    secret:
+      secretName: {{ quote $secret }}
+      {{- if eq $secret $made }}
+      # Naming the file holds the pod back until the Job has written it.
+      items: [{key: api-keys.toml, path: api-keys.toml}]
+      {{- end }}
   {{- end }}{{ end }}
 mounts:
   {{- range $name, $secret := $secrets }}{{ if $secret }}
   - {name: {{ $name }}, mountPath: /secrets/{{ $name }}, readOnly: true}
   {{- end }}{{ end }}
+{{- end }}
+
+{{- define "foredraft.routerSpread" -}}
+spec:
+  topologySpreadConstraints:
+    - topologyKey: kubernetes.io/hostname
+      maxSkew: 1
+      # A cluster of one node must still run them all.
+      whenUnsatisfiable: ScheduleAnyway
+      labelSelector:
+        matchLabels: {{- include "foredraft.selector" (list . "router") | nindent 10 }}
+      # The old routers of a rollout are about to go, so they do not count.
+      matchLabelKeys: [pod-template-hash]
 {{- end }}
 
 {{- $serving := include "foredraft.serving" (list . 50051 (include "foredraft.routerLinger" .)) | fromYaml }}
@@ -27,8 +47,10 @@ mounts:
 {{- end }}
 {{- end }}
 {{- $security := dict }}
-{{- if or .Values.apiKeysSecret .Values.tlsSecret }}{{ $security = include "foredraft.routerSecurity" . | fromYaml }}{{ end }}
+{{- if or (not .Values.insecure) .Values.tlsSecret }}{{ $security = include "foredraft.routerSecurity" . | fromYaml }}{{ end }}
 {{- $router := .Values.router }}
+{{- $spread := dict }}
+{{- if not (hasKey $router "topologySpreadConstraints") }}{{ $spread = include "foredraft.routerSpread" . | fromYaml }}{{ end }}
 {{- $id := list . "router" }}
 {{- $scaled := ne (include "foredraft.mode" .) "off" }}
 {{- $verifiers := ternary .Values.verifier.maxReplicas .Values.verifier.replicas $scaled }}
@@ -53,12 +75,19 @@ spec:
       (print "--namespace=" .Release.Namespace)
       (print "--pods=" (include "foredraft.releaseSelector" .))
       (print "--max-connection-age=" (int $router.maxConnectionAgeSeconds)) }}
+    {{- range include "foredraft.servedNames" . | fromJsonArray | rest }}
+    {{- $flags = append $flags (print "--served-name=" .) }}
+    {{- end }}
+    {{- if eq (toString .Values.model.generationConfig) "none" }}
+    {{- $flags = append $flags "--generation-config=none" }}
+    {{- end }}
     {{- include "foredraft.podOf" (list
       (dict "root" . "component" "router" "values" $router "account" true "args" (list "foredraft" "router"))
       (include "foredraft.modelFiles" . | fromYaml)
       (include "foredraft.servedModel" . | fromYaml)
       $serving
       $security
+      $spread
       (dict "args" $flags)) | nindent 4 }}
 {{- range $name := list "router" "router-headless" }}
 ---

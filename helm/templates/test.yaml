@@ -2,8 +2,8 @@
 {{- $env := list }}
 {{- $volumes := list }}
 {{- $mounts := list }}
-{{- with .Values.apiKeysSecret }}
-{{- $source := dict "secretKeyRef" (dict "name" . "key" "test-key") }}
+{{- with .Values.apiKeysSecret | default (include "foredraft.madeKeySecret" .) }}
+{{- $source := dict "secretKeyRef" (dict "name" . "key" (empty $.Values.apiKeysSecret | ternary "api-key" "test-key")) }}
 {{- $env = append $env (dict "name" "FOREDRAFT_API_KEY" "valueFrom" $source) }}
 {{- end }}
 {{- with .Values.tlsSecret }}

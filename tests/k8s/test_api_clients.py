@@ -203,6 +203,7 @@ def test_each_account_may_do_only_its_own_work(plane, namespace, monkeypatch, tm
     monkeypatch.setattr(incluster_config, "SERVICE_TOKEN_FILENAME", str(tmp_path / "token"))
     kinds = (
         "secrets/{}-secrets",
+        "secrets/{}-api-key",
         "deployments/{}-verifier/scale",
         "leases/{}-autoscaler",
         "deployments/{}-verifier",
@@ -220,7 +221,7 @@ def test_each_account_may_do_only_its_own_work(plane, namespace, monkeypatch, tm
                 assert error.status == 403
 
     assert list(readable("router")) == ["pods"]
-    assert list(readable("prepare")) == ["secrets/chat-secrets"]
+    assert list(readable("prepare")) == ["secrets/chat-secrets", "secrets/chat-api-key"]
     assert list(readable("autoscaler")) == [
         "pods",
         "deployments/chat-verifier/scale",

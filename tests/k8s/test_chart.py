@@ -119,6 +119,11 @@ def test_an_example_passes_lint_and_a_dry_run_at_the_restricted_level(
         (f"{MODEL},autoscaling.mode=hpa", "autoscaling/mode"),
         (f"{MODEL},autoscaling.mode=keda", "autoscaling.prometheusUrl"),
         (f"{MODEL},redis.url=redis://a,redis.urlSecret=b", "not both"),
+        (f"{MODEL},insecure=true,apiKeysSecret=keys", "insecure or apiKeysSecret"),
+        (f"{MODEL},insecure=no", "insecure"),
+        (f"{MODEL},monitoring.apiKeySecret=key", "needs monitoring.serviceMonitor"),
+        (f"{MODEL},model.generationConfig=vllm", "model/generationConfig"),
+        (f"{MODEL},model.servedName={{a,a}}", "model/servedName"),
         (f"{MODEL},model.weights=int4", "model/weights"),
         (f"{MODEL},model.kvStatistics=/models/s", "model.kvStatistics needs model.kvBudget"),
         (f"{MODEL},draftModel.placement=colocated", "needs draftModel.name"),
@@ -133,7 +138,9 @@ def test_a_bad_value_is_named(helm, settings, named):
 def test_rendering_is_deterministic_and_holds_no_secret(helm, render):
     arguments = ("template", "chat", CHART, "--set", ",".join(EVERYTHING))
     assert helm(*arguments).stdout == helm(*arguments).stdout != ""
-    assert not {"data", "stringData"} & render(MODEL)["Secret", "secrets"].keys()
+    objects = render(MODEL)
+    for name in ("secrets", "api-key"):
+        assert not {"data", "stringData"} & objects["Secret", name].keys()
     assert yaml.safe_load((CHART / "Chart.yaml").read_text())["appVersion"] == version("foredraft")
 
 
@@ -141,7 +148,7 @@ def test_with_a_commit_and_secrets_of_ones_own_nothing_is_left_to_prepare(render
     commit, digest = "c" * 40, f"sha256:{'d' * 64}"
     objects = render(
         *(MODEL, f"model.revision={commit}", "existingSecret=mine", "redis.urlSecret=cache"),
-        *(f"image.digest={digest}", "image.pullSecrets={registry}"),
+        *(f"image.digest={digest}", "image.pullSecrets={registry}", "apiKeysSecret=keys"),
     )
     assert not {"Job", "Secret"} & {kind for kind, _ in objects} and ("Deployment", "redis") not in objects
     verifier = container_of(objects, "verifier")
@@ -152,6 +159,7 @@ def test_with_a_commit_and_secrets_of_ones_own_nothing_is_left_to_prepare(render
     assert [(one["name"], one["key"]) for one in sources if one] == [
         ("mine", "cluster-secret"),
         ("cache", "url"),
+        ("mine", "cluster-secret"),
     ]
     for pod in pods_of(objects):
         assert pod["spec"]["imagePullSecrets"] == [{"name": "registry"}]
@@ -209,9 +217,7 @@ def test_a_setting_that_changes_the_text_makes_another_deployment_of_the_same_co
         "kv_statistics": (f"model.kvBudget=2000000,model.kvStatistics={statistics}", statistics),
     }
     default = render(*EVERYTHING)
-    # What earlier releases of the chart called it.
-    names = {"chat-a534dfb96608"}
-    assert {flags_of(container_of(default, "router"))["--deployment"]} == names
+    names = {flags_of(container_of(default, "router"))["--deployment"]}
     for flag, (setting, value) in changes.items():
         objects = render(*EVERYTHING, setting)
         router, *verifiers = (container_of(objects, name) for name in ("router", "verifier", "prefill"))
@@ -273,10 +279,15 @@ def test_keys_and_tls_reach_the_routers_and_the_pod_token_every_pod_that_calls_o
         return {one["name"] for one in container["env"]}
 
     models, roles = ("model.name=m", "draftModel.name=d"), ("router", "verifier", "drafter", "autoscaler")
-    plain, guarded = render(*models), render(*models, "apiKeysSecret=keys", "tlsSecret=certificate")
-    for objects in (plain, guarded):
-        found = {"FOREDRAFT_POD_TOKEN" in variables(container_of(objects, role)) for role in roles}
-        assert found == {objects is guarded}
+    plain = render(*models, "insecure=true")
+    guarded = render(*models, "apiKeysSecret=keys", "tlsSecret=certificate")
+    # `helm upgrade --reuse-values` leaves a new value unset.
+    for objects in (plain, guarded, render(*models), render(*models, "insecure=null")):
+        containers = [container_of(objects, role) for role in roles]
+        assert {"FOREDRAFT_POD_TOKEN" in variables(one) for one in containers} == {objects is not plain}
+        assert {"--insecure" in one["args"] for one in containers} == {objects is plain}
+        assert ("--api-keys" in flags_of(containers[0])) == (objects is not plain)
+    assert ("Secret", "api-key") not in plain | guarded
     router = container_of(guarded, "router")
     volumes = pod_of(guarded["Deployment", "router"])["spec"]["volumes"]
     secrets = {one["name"]: one["secret"]["secretName"] for one in volumes if "secret" in one}
@@ -289,6 +300,72 @@ def test_keys_and_tls_reach_the_routers_and_the_pod_token_every_pod_that_calls_o
         "FOREDRAFT_API_KEY",
         "FOREDRAFT_TLS",
     }
+
+
+def test_pods_with_and_without_the_token_are_different_deployments(render):
+    plain, guarded = (
+        flags_of(container_of(render(MODEL, f"insecure={value}"), "router"))["--deployment"]
+        for value in ("true", "false")
+    )
+    # The first is what earlier releases of the chart called it.
+    assert plain == "chat-a534dfb96608" != guarded
+
+
+def test_a_key_is_made_even_if_nothing_else_is_left_to_prepare(render):
+    objects = render("model.name=/models/a", "existingSecret=mine")
+    (job,) = (one for (kind, _), one in objects.items() if kind == "Job")
+    asked = parse(pod_of(job)["spec"]["containers"][0]["args"])
+    assert (asked["api_key_secret"], asked["secret"]) == ("chat-api-key", None)
+    assert [rule["resourceNames"] for rule in objects["Role", "prepare"]["rules"]] == [["chat-api-key"]]
+
+
+@pytest.mark.parametrize(
+    ("settings", "verifier", "drafter"),
+    [
+        ((), {"cpu": 3, "memory": "12Gi"}, {"cpu": 2, "memory": "8Gi"}),
+        (("verifier.tensorParallel=4",), {"cpu": 9, "memory": "36Gi"}, {"cpu": 2, "memory": "8Gi"}),
+        (
+            ("verifier.resources.requests.cpu=0", "drafter.resources.limits.memory=1Gi"),
+            {"cpu": 0, "memory": "12Gi"},
+            {"cpu": 2},
+        ),
+    ],
+)
+def test_gpu_pods_request_what_the_values_leave_open(render, settings, verifier, drafter):
+    objects = render(*EVERYTHING, *settings)
+    pools = (container_of(objects, name) for name in ("verifier", "prefill", "drafter"))
+    assert [one["resources"]["requests"] for one in pools] == [verifier, verifier, drafter]
+
+
+def test_routers_prefer_different_nodes_unless_told_otherwise(render):
+    router = render(MODEL)["Deployment", "router"]
+    (spread,) = pod_of(router)["spec"]["topologySpreadConstraints"]
+    assert spread["labelSelector"] == router["spec"]["selector"]
+    assert spread["topologyKey"] == "kubernetes.io/hostname"
+    assert spread["whenUnsatisfiable"] == "ScheduleAnyway"
+    for own in ([], [{"topologyKey": "zone"}]):
+        objects = render(MODEL, flags=[f"--set-json=router.topologySpreadConstraints={json.dumps(own)}"])
+        assert pod_of(objects["Deployment", "router"])["spec"]["topologySpreadConstraints"] == own
+
+
+def test_more_names_and_neutral_sampling_concern_only_routers(render):
+    before = render(*EVERYTHING, "model.servedName=chat")
+    after = render(*EVERYTHING, "model.servedName={chat,gpt-4o}", "model.generationConfig=none")
+    assert [key for key in before if before[key] != after[key]] == [("Deployment", "router")]
+    given = parse(container_of(after, "router")["args"])
+    assert (list(given["served_name"]), given["generation_config"]) == (["chat", "gpt-4o"], "none")
+
+
+def test_only_routers_are_scraped_with_a_key_and_only_if_one_is_named(render):
+    def endpoints(*settings):
+        listed = render(*EVERYTHING, *settings)["ServiceMonitor", "monitoring"]["spec"]["endpoints"]
+        assert [one["relabelings"][0]["regex"] for one in listed] == ["router", "router"]
+        return {one["relabelings"][0]["action"]: one for one in listed}
+
+    plain, keyed = endpoints(), endpoints("monitoring.apiKeySecret=chat-api-key", "tlsSecret=tls")
+    assert not {"authorization", "scheme"} & plain["keep"].keys() and keyed["drop"] == plain["drop"]
+    assert keyed["keep"]["authorization"] == {"credentials": {"name": "chat-api-key", "key": "api-key"}}
+    assert keyed["keep"]["scheme"] == "https"
 
 
 def test_every_selector_names_the_release(render):

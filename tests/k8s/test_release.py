@@ -57,6 +57,20 @@ def assert_keeps_to_loopback(kubelet):
     assert hosts and all(host.startswith("127.") for host in hosts)
 
 
+def assert_refuses_strangers(release):
+    with release.client(api_key="") as stranger, pytest.raises(UnauthenticatedError):
+        ask(stranger)
+    assert_verifiers_need_the_token(release)
+
+
+def assert_verifiers_need_the_token(release):
+    (verifier,) = release.pods("verifier")
+    with grpc.insecure_channel(f"{verifier.host}:{verifier.port('grpc')}") as channel:
+        with pytest.raises(grpc.RpcError) as refusal:
+            member_pb2_grpc.MemberServiceStub(channel).Describe(member_pb2.DescribeRequest(), timeout=30)
+        assert refusal.value.code() == grpc.StatusCode.UNAUTHENTICATED
+
+
 def leftovers(release):
     plane, found = release.kubelet.plane, []
     groups = [
@@ -79,8 +93,9 @@ def test_install_upgrade_under_load_and_uninstall(release, kubelet, models):
         draftModel={"name": "/models/first"},
         verifier={"env": paced(0.02), "args": [*POD_FLAGS, "--draft-tokens=2"]},
     )
-    assert "port-forward service/chat-router" in notes
+    assert "port-forward service/chat-router" in notes and "get secret chat-api-key" in notes
     release.settle()
+    assert_refuses_strangers(release)
     with release.client() as client:
         release.wait(lambda: ask(client).speculation.accepted > 8)
         assert "Phase:          Succeeded" in release.helm("test")
@@ -88,7 +103,8 @@ def test_install_upgrade_under_load_and_uninstall(release, kubelet, models):
         release.wait(lambda: release.metrics(release.pods("verifier")[0])("redis_up") == 1, 60)
         assert_monitored_metrics_exist(release)
         assert_keeps_to_loopback(kubelet)
-        listing = httpx.get(f"http://{release.host}:8000/v1/models", trust_env=False)
+        key = {"x-api-key": release.api_key}
+        listing = httpx.get(f"http://{release.host}:8000/v1/models", headers=key, trust_env=False)
         assert (listing.json()["data"][0]["id"], listing.headers["connection"]) == ("acme/tiny", "close")
 
         publish(models, "second", "b" * 40)
@@ -113,6 +129,7 @@ def test_install_upgrade_under_load_and_uninstall(release, kubelet, models):
     assert {tuple(answer.token_ids) for answer in load.answers} == {tuple(plain(models / "first"))}
     assert received[:500] == plain(models / "first", min(500, len(received)))
     assert release.get("secrets/chat-secrets")["data"] == secrets
+    assert release.api_key == key["x-api-key"]
 
     release.helm("uninstall")
     release.wait(lambda: all(pod.ended for pod in kubelet.selected({})))
@@ -151,6 +168,7 @@ def test_two_releases_do_not_meet_and_one_clients_load_spreads_over_new_routers(
             hosts = [member.address.partition(":")[0] for member in client.status().members]
         assert hosts == [one.pods("router")[0].host, one.pods("verifier")[0].host]
     assert release.get("secrets/chat-secrets")["data"] != other.get("secrets/other-secrets")["data"]
+    assert release.api_key != other.api_key
     other.helm("uninstall")
 
     with release.client() as client, Load(partial(ask, client, 4)), ThreadPoolExecutor(1) as pool:
@@ -198,9 +216,23 @@ def test_keys_and_a_certificate_from_secrets_guard_a_release(release, kubelet, p
         release.wait(lambda: ask(client).speculation.accepted > 8)
     with Client(address, tls=chain) as stranger, pytest.raises(UnauthenticatedError):
         ask(stranger)
-    (verifier,) = release.pods("verifier")
-    with grpc.insecure_channel(f"{verifier.host}:{verifier.port('grpc')}") as channel:
-        with pytest.raises(grpc.RpcError) as refusal:
-            member_pb2_grpc.MemberServiceStub(channel).Describe(member_pb2.DescribeRequest(), timeout=30)
-        assert refusal.value.code() == grpc.StatusCode.UNAUTHENTICATED
+    assert_verifiers_need_the_token(release)
     assert "Phase:          Succeeded" in release.helm("test")
+
+
+@pytest.mark.full
+def test_credentials_are_turned_on_under_load_and_fail_no_request(release):
+    release.apply(insecure=True, verifier={"env": paced(0.02)})
+    release.settle()
+    api_key = "the-key-of-ada-0123456789"
+    data = {"api-keys.toml": f'version = 1\ntenants.ada.keys = ["{api_key}"]'}
+    secret = {"metadata": {"name": "keys"}, "stringData": data}
+    release.kubelet.plane.call("POST", release.kubelet.namespace, "secrets", secret)
+    with release.client(api_key="") as stranger:
+        assert len(ask(stranger).token_ids) == 24
+    with release.client(api_key) as client, Load(partial(ask, client)) as load:
+        release.apply(insecure=False, apiKeysSecret="keys")
+        release.settle()
+        count = len(load.answers)
+        release.wait(lambda: len(load.answers) > count + 2)
+    assert_refuses_strangers(release)

@@ -1,5 +1,6 @@
 """A Helm release of a tiny model, and a client that keeps it busy."""
 
+import base64
 import json
 import sys
 import threading
@@ -79,9 +80,16 @@ class Release:
     def host(self):
         return self.kubelet.service_hosts[f"{self.name}-router.{self.kubelet.namespace}.svc"]
 
-    def client(self):
+    @property
+    def api_key(self):
+        """The one that the chart makes, once its Job has run."""
+        data = self.wait(lambda: self.get(f"secrets/{self.name}-api-key").get("data", {}).get("api-key"))
+        return base64.b64decode(data).decode()
+
+    def client(self, api_key=None):
         """It does not resume, so that it hides no failure."""
-        return Client(f"{self.host}:50051", timeout=240, resume_timeout=0)
+        key = self.api_key if api_key is None else api_key
+        return Client(f"{self.host}:50051", api_key=key, timeout=240, resume_timeout=0)
 
     def wait(self, condition, seconds=240):
         """Fails at once if a pod has crashed."""
