@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 from foredraft import rpc
+from foredraft.credentials import pod_token
 from foredraft.errors import SetupError
 from foredraft_cli import flags
 from foredraft_cli.flags import LogStyle
@@ -62,7 +63,7 @@ def autoscaler(
         scale_down_seconds=scale_down_seconds,
         utilization=utilization,
     )
-    endpoint = rpc.Endpoint(host, port, insecure)
+    endpoint = rpc.Endpoint(host, port, insecure or bool(pod_token()))
     begin("autoscaler", log_format, False, endpoint)
     from foredraft_router.kubernetes.api import Api
     from foredraft_router.kubernetes.autoscaler import serve_autoscaler
