@@ -108,7 +108,8 @@ def test_tenants_share_no_cache_and_no_earlier_answers_while_pods_work_together(
 def test_a_tenant_has_a_limit_of_its_own_and_pays_for_a_cancelled_stream(guarded):
     def completion_tokens():
         line = 'foredraft_tenant_tokens_total{kind="completion",tenant="bob"} '
-        return float(guarded.http.get("/metrics").text.partition(line)[2].partition("\n")[0] or 0)
+        text = guarded.http.get("/metrics", headers={"x-api-key": KEYS["ops"]}).text
+        return float(text.partition(line)[2].partition("\n")[0] or 0)
 
     before = completion_tokens()
     with guarded.client("ada") as ada, guarded.client("bob") as bob:

@@ -91,3 +91,19 @@ def test_ignore_eos_leaves_stop_tokens_in_force(real):
     a, b = ids(real, "a", "b")
     pieces, reason = stream(real, [9], [a, EOS, a, b, a], ignore_eos=True, stop_token_ids=[b])
     assert (pieces, reason) == (["a", "", "a", ""], FINISH_REASON_STOP)
+
+
+def test_a_stop_string_may_spell_a_control_token(real):
+    tokens = ids(real, "a", "\n", "<|im_start|>", "user", "b")
+    assert stream(real, [9], tokens, stop="<|im_start|>") == (["a", "\n", ""], FINISH_REASON_STOP)
+    assert stream(real, [9], tokens, stop="\n<|im_start|>user") == (["a", "", "", ""], FINISH_REASON_STOP)
+    for missed in ("<|im_start|>system", "start"):
+        assert "".join(stream(real, [9], tokens, stop=missed)[0]) == "a\nuserb"
+    assert "".join(stream(real, [9], ids(real, "a", "<|im_", "start|>", "b"), stop="<|im_start|>")[0]) == "a"
+
+
+def test_control_tokens_and_the_stop_string_can_be_kept(real):
+    tokens = ids(real, "a", "<|im_start|>", "b", ";", "<|im_end|>")
+    assert "".join(stream(real, [9], tokens, skip_special_tokens=False)[0]) == "a<|im_start|>b;"
+    for stop, text in (("b", "ab"), ("<|im_start|>", "a<|im_start|>")):
+        assert "".join(stream(real, [9], tokens, stop=stop, include_stop_string=True)[0]) == text

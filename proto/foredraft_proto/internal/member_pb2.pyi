@@ -241,6 +241,7 @@ class DescribeResponse(_message.Message):
     PREFIXES_FIELD_NUMBER: _builtins.int
     FAILED_FIELD_NUMBER: _builtins.int
     COMPACTS_AFTER_FIELD_NUMBER: _builtins.int
+    MAX_REQUESTS_FIELD_NUMBER: _builtins.int
     LOAD_FIELD_NUMBER: _builtins.int
     instance_id: _builtins.str
     """Differs after a restart."""
@@ -264,6 +265,8 @@ class DescribeResponse(_message.Message):
     """Whether it will never run a step again."""
     compacts_after: _builtins.int
     """Under a KV budget, the tokens before the first compaction. No later ones are cached or sent. Otherwise 0."""
+    max_requests: _builtins.int
+    """The most sequences that a verifier holds, queued ones included."""
     @_builtins.property
     def versions(self) -> Global___Versions:
         """The protocol versions that it speaks."""
@@ -286,7 +289,7 @@ class DescribeResponse(_message.Message):
 
     @_builtins.property
     def load(self) -> Global___Load:
-        """What scaling and placement go by. Older releases leave it unset."""
+        """What scaling and placement go by."""
 
     def __init__(
         self,
@@ -307,11 +310,12 @@ class DescribeResponse(_message.Message):
         prefixes: Global___PrefixNews | None = ...,
         failed: _builtins.bool = ...,
         compacts_after: _builtins.int = ...,
+        max_requests: _builtins.int = ...,
         load: Global___Load | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["load", b"load", "member", b"member", "prefixes", b"prefixes", "versions", b"versions"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_fingerprint", b"cache_fingerprint", "compacts_after", b"compacts_after", "context_length", b"context_length", "deployment", b"deployment", "draining", b"draining", "eos_token_ids", b"eos_token_ids", "failed", b"failed", "instance_id", b"instance_id", "load", b"load", "member", b"member", "prefill_only", b"prefill_only", "prefixes", b"prefixes", "switches", b"switches", "tokenizer_hash", b"tokenizer_hash", "uses_redis", b"uses_redis", "versions", b"versions", "vocab_size", b"vocab_size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_fingerprint", b"cache_fingerprint", "compacts_after", b"compacts_after", "context_length", b"context_length", "deployment", b"deployment", "draining", b"draining", "eos_token_ids", b"eos_token_ids", "failed", b"failed", "instance_id", b"instance_id", "load", b"load", "max_requests", b"max_requests", "member", b"member", "prefill_only", b"prefill_only", "prefixes", b"prefixes", "switches", b"switches", "tokenizer_hash", b"tokenizer_hash", "uses_redis", b"uses_redis", "versions", b"versions", "vocab_size", b"vocab_size"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
