@@ -10,7 +10,7 @@ import grpc
 from foredraft.client_base import DEFAULT_ADDRESS, ClientBase, tokenize_request
 from foredraft.progress import Progress, closed_early
 from foredraft.requests import Options, Prompt
-from foredraft.results import Chunk, ClusterStatus, Completion, ModelInfo, read_message, read_status
+from foredraft.results import Chunk, ClusterStatus, Completion, ModelInfo, read_model_info, read_status
 from foredraft.rpc import CHANNEL_OPTIONS
 from foredraft_proto.v1 import generation_pb2, generation_pb2_grpc
 
@@ -109,7 +109,7 @@ class AsyncClient(ClientBase):
         return list((await self._ask("Tokenize", tokenize_request(prompt))).token_ids)
 
     async def model_info(self) -> ModelInfo:
-        return read_message(ModelInfo, await self._ask("GetModelInfo", generation_pb2.GetModelInfoRequest()))
+        return read_model_info(await self._ask("GetModelInfo", generation_pb2.GetModelInfoRequest()))
 
     async def status(self) -> ClusterStatus:
         return read_status(await self._ask("GetClusterStatus", generation_pb2.GetClusterStatusRequest()))

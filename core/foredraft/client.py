@@ -10,7 +10,7 @@ import grpc
 from foredraft.client_base import DEFAULT_ADDRESS, ClientBase, tokenize_request
 from foredraft.progress import Progress, closed_early
 from foredraft.requests import Options, Prompt
-from foredraft.results import Chunk, ClusterStatus, Completion, ModelInfo, read_message, read_status
+from foredraft.results import Chunk, ClusterStatus, Completion, ModelInfo, read_model_info, read_status
 from foredraft.rpc import CHANNEL_OPTIONS
 from foredraft_proto.v1 import generation_pb2, generation_pb2_grpc
 
@@ -114,7 +114,7 @@ class Client(ClientBase):
         return list(self._ask("Tokenize", tokenize_request(prompt)).token_ids)
 
     def model_info(self) -> ModelInfo:
-        return read_message(ModelInfo, self._ask("GetModelInfo", generation_pb2.GetModelInfoRequest()))
+        return read_model_info(self._ask("GetModelInfo", generation_pb2.GetModelInfoRequest()))
 
     def status(self) -> ClusterStatus:
         return read_status(self._ask("GetClusterStatus", generation_pb2.GetClusterStatusRequest()))

@@ -18,6 +18,7 @@ from foredraft.results import (
     Usage,
     read_choice,
     read_chunk,
+    read_logprobs,
     read_message,
 )
 from foredraft.routers import Routers
@@ -64,6 +65,7 @@ class Progress:
         self._resume_timeout = resume_timeout
         self._start: generation_pb2.StreamStart | None = None
         self._chunks: dict[int, list[generation_pb2.Chunk]] = {}
+        self._prompt_logprobs = generation_pb2.PromptLogprobs()
         self._timeout = timeout
         self._call: Any = None
         self._called_at = self._first_token_at = self._last_token_at = 0.0
@@ -108,13 +110,19 @@ class Progress:
     def take(self, event: generation_pb2.GenerateStreamResponse) -> Chunk | None:
         if event.HasField("start"):
             self._start = self._start or event.start
+        elif event.HasField("prompt_logprobs"):
+            self._prompt_logprobs = event.prompt_logprobs
         elif event.HasField("end"):
             self.completion = self._complete(event.end)
         elif event.HasField("chunk"):
             self._broken_at, self._last_token_at = None, time.monotonic()
             if not self._chunks:
                 self._first_token_at = self._last_token_at
-            self._chunks.setdefault(event.chunk.index, []).append(event.chunk)
+            chunks = self._chunks.setdefault(event.chunk.index, [])
+            # With max_tokens 0, a resumed call cannot tell that a choice's one empty chunk has come.
+            if chunks and chunks[-1].finish_reason:
+                return None
+            chunks.append(event.chunk)
             return read_chunk(event.chunk)
         return None
 
@@ -151,6 +159,7 @@ class Progress:
             Completion,
             self._start,
             choices=choices,
+            prompt_logprobs=read_logprobs(self._prompt_logprobs.logprobs),
             usage=read_message(Usage, end.usage),
             speculation=read_message(SpeculationStats, end.speculation),
             timing=Timing(

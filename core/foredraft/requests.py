@@ -28,7 +28,15 @@ _TOOL_MODES = {
 }
 _ENUMS: dict[str, Mapping[str, int]] = {"speculation": _SPECULATION, "priority": _PRIORITIES}
 _FORMATS = ("json_schema", "json_object", "regex", "choice")
-_CHAT_OPTIONS = ("tools", "tool_choice", "parallel_tool_calls", "thinking", "continue_last")
+_CHAT_OPTIONS = (
+    "tools",
+    "tool_choice",
+    "parallel_tool_calls",
+    "thinking",
+    "continue_last",
+    "add_generation_prompt",
+    "chat_template_kwargs",
+)
 
 
 class Options(TypedDict, total=False):
@@ -49,8 +57,13 @@ class Options(TypedDict, total=False):
     stop: str | Sequence[str] | None
     stop_token_ids: Sequence[int] | None
     ignore_eos: bool | None
+    include_stop_string: bool | None
     n: int | None
     logprobs: int | None
+    prompt_logprobs: int | None
+    skip_special_tokens: bool | None
+    add_special_tokens: bool | None
+    truncate_prompt_tokens: int | None
     speculation: SpeculationMode | None
     cache_salt: str | None
     priority: PriorityName | None
@@ -66,6 +79,8 @@ class Options(TypedDict, total=False):
     parallel_tool_calls: bool | None
     thinking: bool | None
     continue_last: bool | None
+    add_generation_prompt: bool | None
+    chat_template_kwargs: Mapping[str, Any] | None
 
 
 def _json_text(value: Any) -> str:
@@ -96,6 +111,8 @@ def _prompt_field(prompt: Any) -> dict[str, Any]:
 def _chat_field(name: str, value: Any) -> dict[str, Any]:
     if name == "tools":
         return {name: [{**tool, "parameters": _json_text(tool.get("parameters") or "")} for tool in value]}
+    if name == "chat_template_kwargs":
+        return {name: _json_text(dict(value))}
     if name != "tool_choice":
         return {name: value}
     if isinstance(value, Mapping) and value.get("name"):

@@ -108,6 +108,8 @@ class Completion:
     usage: Usage
     speculation: SpeculationStats
     timing: Timing
+    # One entry for each prompt token after the first, if the request asked for them.
+    prompt_logprobs: list[TokenLogprobs] = field(default_factory=list)
 
     @property
     def text(self) -> str:
@@ -137,6 +139,9 @@ class ModelInfo:
     vocab_size: int
     eos_token_ids: list[int]
     fingerprints: list[str]
+    # The settings of a request that gives none, named as in `Options`.
+    default_sampling: dict[str, float] = field(default_factory=dict)
+    names: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -184,19 +189,22 @@ def read_message(kind: type[_Result], message: Any, **converted: Any) -> _Result
     return kind(**converted)
 
 
-def _read_piece(
-    kind: type[_Result], call_kind: type, piece: generation_pb2.Chunk | generation_pb2.Choice
-) -> _Result:
-    logprobs = [
+def read_logprobs(positions: Sequence[generation_pb2.TokenLogprobs]) -> list[TokenLogprobs]:
+    return [
         TokenLogprobs(
             chosen=read_message(Logprob, at.chosen), top=[read_message(Logprob, one) for one in at.top]
         )
-        for at in piece.logprobs
+        for at in positions
     ]
+
+
+def _read_piece(
+    kind: type[_Result], call_kind: type, piece: generation_pb2.Chunk | generation_pb2.Choice
+) -> _Result:
     return read_message(
         kind,
         piece,
-        logprobs=logprobs,
+        logprobs=read_logprobs(piece.logprobs),
         tool_calls=[read_message(call_kind, call) for call in piece.tool_calls],
         finish_reason=finish_reason_name(piece.finish_reason),
     )
@@ -208,6 +216,11 @@ def read_chunk(chunk: generation_pb2.Chunk) -> Chunk:
 
 def read_choice(choice: generation_pb2.Choice) -> Choice:
     return _read_piece(Choice, ToolCall, choice)
+
+
+def read_model_info(info: generation_pb2.GetModelInfoResponse) -> ModelInfo:
+    defaults = {setting.name: value for setting, value in info.default_sampling.ListFields()}
+    return read_message(ModelInfo, info, default_sampling=defaults)
 
 
 def read_status(status: generation_pb2.GetClusterStatusResponse) -> ClusterStatus:

@@ -253,15 +253,15 @@ def test_each_sdk_raises_its_own_errors_before_and_during_a_stream(servers, endl
             ),
         ),
     ]
+    for sdk, start in starts:
+        with pytest.raises(sdk.NotFoundError):
+            start("other", "Hi")
+        with pytest.raises(sdk.BadRequestError):
+            start("tiny", "x" * 9000)
     streams = [(sdk, start("tiny", "Hi")) for sdk, start in starts]
     for sdk, start in starts:
-        for error, model, text in [
-            (sdk.NotFoundError, "other", "Hi"),
-            (sdk.BadRequestError, "tiny", "x" * 9000),
-            (sdk.RateLimitError, "tiny", "Hi"),
-        ]:
-            with pytest.raises(error):
-                start(model, text)
+        with pytest.raises(sdk.RateLimitError):
+            start("tiny", "Hi")
     servers.stop(address)
     for sdk, stream in streams:
         with pytest.raises(sdk.APIError, match="lost the verifier"):

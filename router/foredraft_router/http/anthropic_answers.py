@@ -3,7 +3,7 @@
 from collections.abc import AsyncIterator
 from contextlib import suppress
 
-from foredraft.errors import ForedraftError, InvalidRequestError
+from foredraft.errors import ContextLengthError, ForedraftError, InvalidRequestError
 from foredraft_proto.v1 import generation_pb2
 from foredraft_router.generation import Generation
 from foredraft_router.http.blocks import Block, Blocks, Change, blocks_of
@@ -25,9 +25,14 @@ _DELTAS = {
 
 
 def error_body(error: ForedraftError) -> Json:
+    message = str(error)
+    if isinstance(error, ContextLengthError):
+        # In Anthropic's words, which its agents look for.
+        most = min(error.context_length - (error.max_tokens or 0), error.prompt_tokens - 1)
+        message = f"prompt is too long: {error.prompt_tokens} tokens > {most} maximum"
     return {
         "type": "error",
-        "error": {"type": _ERROR_TYPES.get(http_status(error), "api_error"), "message": str(error)},
+        "error": {"type": _ERROR_TYPES.get(http_status(error), "api_error"), "message": message},
     }
 
 

@@ -2,72 +2,37 @@
 
 import logging
 from collections.abc import Iterator
-from typing import ClassVar, Literal
+from typing import Any, ClassVar, Literal
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from foredraft.errors import ForedraftError, InvalidRequestError
-from foredraft.requests import Options, PriorityName, SpeculationMode
+from foredraft.requests import Options
 from foredraft_proto.v1 import generation_pb2
 from foredraft_router.generation import Generation
 from foredraft_router.http.anthropic_answers import MessageShape, error_body
+from foredraft_router.http.content import PARAGRAPH, Part, text_of
 from foredraft_router.http.dialect import (
-    Body,
+    CallId,
     Fields,
+    Integer,
     Items,
     Json,
-    Part,
     Shape,
     checked_request,
-    text_of,
     unsupported,
 )
-from foredraft_router.http.openai_requests import Schema
+from foredraft_router.http.settings import Constraint, Schema, SettingsBody
 
 _log = logging.getLogger(__name__)
 # Claude Code's first system line. It changes with every request, which would defeat the prefix cache.
 _BILLING = "x-anthropic-billing-header:"
-_BETWEEN_BLOCKS = "\n\n"
+# What only Anthropic can read, and the traces of its hosted tools, whose results end in `_tool_result`.
+_SKIPPED = ("redacted_thinking", "fallback", "server_tool_use", "mcp_tool_use", "mcp_tool_listing")
 
 
-class _Block(Part):
-    thinking: str = ""
-    id: str = ""
-    name: str = ""
-    input: Json = Field(default_factory=dict)
-    tool_use_id: str = ""
-    content: str | Items[Part] = ""
-    is_error: bool = False
-
-
-class _Message(Fields):
-    role: Literal["user", "assistant", "system"]
-    content: str | Items[_Block]
-
-    def to_messages(self, place: str) -> Iterator[Json]:
-        blocks = [_Block(text=self.content)] if isinstance(self.content, str) else self.content
-        texts, thoughts, calls, has_results = [], [], [], False
-        for index, block in enumerate(blocks):
-            if block.type == "text":
-                texts.append(block.text or "")
-            elif block.type == "thinking":
-                thoughts.append(block.thinking)
-            elif block.type == "tool_use":
-                calls.append({"id": block.id, "name": block.name, "arguments": block.input})
-            elif block.type == "tool_result":
-                result = text_of(block.content, f"{place}.content.{index}.content", _BETWEEN_BLOCKS)
-                result, has_results = f"Error: {result}" if block.is_error else result, True
-                yield {"role": "tool", "content": result, "tool_call_id": block.tool_use_id}
-            elif block.type != "redacted_thinking":
-                raise unsupported(f"{place}.content.{index}.type", block.type)
-        text = _without_billing(texts) if self.role == "system" else _BETWEEN_BLOCKS.join(texts)
-        if text or calls or not (has_results or self.role == "system"):
-            yield {"role": self.role, "content": text, "tool_calls": calls, "reasoning": "".join(thoughts)}
-
-
-def _without_billing(texts: list[str]) -> str:
-    kept = (text.partition("\n")[2] if text.startswith(_BILLING) else text for text in texts)
-    return _BETWEEN_BLOCKS.join(filter(None, kept))
+def _is_skipped(kind: Any) -> bool:
+    return isinstance(kind, str) and (kind in _SKIPPED or kind.endswith("_tool_result"))
 
 
 class _Tool(Fields):
@@ -75,6 +40,58 @@ class _Tool(Fields):
     name: str = ""
     description: str = ""
     input_schema: Json = Field(default_factory=dict)
+
+
+class _ToolChange(Fields):
+    name: str = ""
+    definition: _Tool | None = None
+
+
+class _Block(Part):
+    id: CallId = ""
+    input: Json = Field(default_factory=dict)
+    tool_use_id: CallId = ""
+    is_error: bool = False
+    tool: _ToolChange = _ToolChange()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _empty_if_skipped(cls, data: Any) -> Any:
+        """Such blocks use the same keys for other shapes."""
+        return {"type": data["type"]} if isinstance(data, dict) and _is_skipped(data.get("type")) else data
+
+
+class _Message(Fields):
+    role: Literal["user", "assistant", "system"]
+    content: str | Items[_Block] = ""
+
+    @property
+    def blocks(self) -> list[_Block]:
+        return [_Block(text=self.content)] if isinstance(self.content, str) else self.content
+
+    def to_messages(self, place: str) -> Iterator[Json]:
+        texts, thoughts, calls, has_results = [], [], [], False
+        for index, block in enumerate(self.blocks):
+            if block.type == "text":
+                texts.append(block.text or "")
+            elif block.type == "thinking":
+                thoughts.append(block.thinking)
+            elif block.type == "tool_use":
+                calls.append({"id": block.id, "name": block.name, "arguments": block.input})
+            elif block.type == "tool_result":
+                result = text_of(block.content, f"{place}.content.{index}.content", PARAGRAPH)
+                result, has_results = f"Error: {result}" if block.is_error else result, True
+                yield {"role": "tool", "content": result, "tool_call_id": block.tool_use_id}
+            elif block.type not in ("tool_addition", "tool_removal") and not _is_skipped(block.type):
+                texts.append(block.to_text(f"{place}.content.{index}"))
+        text = _without_billing(texts) if self.role == "system" else PARAGRAPH.join(texts)
+        if text or calls or not (has_results or self.role == "system"):
+            yield {"role": self.role, "content": text, "tool_calls": calls, "reasoning": "".join(thoughts)}
+
+
+def _without_billing(texts: list[str]) -> str:
+    kept = (text.partition("\n")[2] if text.startswith(_BILLING) else text for text in texts)
+    return PARAGRAPH.join(filter(None, kept))
 
 
 class _ToolChoice(Fields):
@@ -91,19 +108,21 @@ class _OutputConfig(Fields):
     format: Schema | None = None
 
 
-class CountBody(Body):
-    model: str = ""
+class CountBody(SettingsBody):
     messages: Items[_Message]
     system: str | Items[_Block] = ""
     tools: Items[_Tool] = Field(default_factory=list)
     tool_choice: _ToolChoice = _ToolChoice()
-    thinking: _Thinking = _Thinking()
+    thinking: _Thinking | None = None
+    thread: Json = Field(default_factory=dict)
 
     @staticmethod
     def error_body(error: ForedraftError) -> Json:
         return error_body(error)
 
     def to_request(self) -> generation_pb2.GenerateRequest:
+        if self.thread.get("type") == "continue":
+            raise unsupported("thread", "continuing a stored conversation")
         messages = list(_Message(role="system", content=self.system).to_messages("system"))
         for index, message in enumerate(self.messages):
             messages += message.to_messages(f"messages.{index}")
@@ -117,20 +136,38 @@ class CountBody(Body):
     def shape(self, run: Generation) -> Shape:
         return MessageShape(run.start)
 
+    def _tools(self) -> list[_Tool]:
+        """Those on offer after the history's additions and removals."""
+        added: dict[str, _Tool] = {}
+        removed = set()
+        for block in (block for message in self.messages for block in message.blocks):
+            definition = block.tool.definition
+            if block.type == "tool_removal":
+                removed.add(block.tool.name)
+            elif block.type == "tool_addition":
+                added |= {definition.name: definition} if definition else {}
+                removed.discard(definition.name if definition else block.tool.name)
+        every = [*(tool for tool in self.tools if tool.name not in added), *added.values()]
+        return [tool for tool in every if tool.name not in removed]
+
     def _options(self) -> Options:
-        choice, tools = self.tool_choice, [tool for tool in self.tools if tool.type == "custom"]
-        if skipped := len(self.tools) - len(tools):
+        choice, every = self.tool_choice, self._tools()
+        tools = [tool for tool in every if tool.type == "custom"]
+        if skipped := len(every) - len(tools):
             _log.warning(
                 "skipping %d of a request's tools, which only Anthropic can run or describe", skipped
             )
-        options = Options(
-            model=self.model,
+        options = super()._options() | self._template_options(
+            self.thinking.type != "disabled" if self.thinking else None
+        )
+        options |= Options(
             tools=[
                 {"name": one.name, "description": one.description, "parameters": one.input_schema}
                 for one in tools
             ],
             parallel_tool_calls=not choice.disable_parallel_tool_use,
-            thinking=self.thinking.type != "disabled",
+            # Off unless it is asked for.
+            thinking=bool(options["thinking"]),
         )
         if choice.type == "tool":
             if not choice.name:
@@ -144,30 +181,22 @@ class CountBody(Body):
 class MessagesBody(CountBody):
     CLAMPS: ClassVar[bool] = True
     OWN_NAMES: ClassVar[dict[str, str]] = {"stop": "stop_sequences"}
+    UNSERVED: ClassVar = {"compaction": ()}
 
-    max_tokens: int
-    temperature: float | None = None
-    top_k: int | None = None
-    top_p: float | None = None
+    max_tokens: Integer
     stop_sequences: Items[str] | None = None
     output_config: _OutputConfig = _OutputConfig()
     output_format: Schema | None = None
-    seed: int | None = None
-    speculation: SpeculationMode | None = None
-    cache_salt: str | None = None
-    priority: PriorityName | None = None
+
+    def _constraints(self) -> Iterator[Constraint]:
+        if form := self.output_config.format or self.output_format:
+            yield "output_config", "json_schema", form.schema_
+        yield from super()._constraints()
 
     def _options(self) -> Options:
-        form = self.output_config.format or self.output_format
         return super()._options() | Options(
             max_tokens=self.max_tokens,
-            temperature=self.temperature,
-            top_k=self.top_k,
-            top_p=self.top_p,
-            stop=self.stop_sequences,
-            json_schema=form.schema_ if form else None,
-            seed=self.seed,
-            speculation=self.speculation,
-            cache_salt=self.cache_salt,
-            priority=self.priority,
+            # Clients warm the cache with max_tokens 0, which needs a scored prompt.
+            prompt_logprobs=0 if self.max_tokens == 0 else None,
+            stop=self.stop_sequences or self.stop,
         )

@@ -3,11 +3,12 @@
 import json
 import re
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Collection, Mapping
 from typing import Annotated, Any, ClassVar, Self, TypeVar
 
 import grpc
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic_core import PydanticCustomError
 
 from foredraft.errors import ForedraftError, InvalidRequestError
 from foredraft.requests import Options, build_request
@@ -20,6 +21,12 @@ Json = dict[str, Any]
 _Item = TypeVar("_Item")
 # A list whose check ends at the first bad item. An error for each of a million would take seconds.
 Items = Annotated[list[_Item], Field(fail_fast=True)]
+# Some clients write every number as a float.
+Integer = Annotated[
+    int, BeforeValidator(lambda one: int(one) if type(one) is float and one.is_integer() else one)
+]
+# Agents' stores often number what they keep.
+CallId = Annotated[str, BeforeValidator(lambda one: str(one) if type(one) is int else one)]
 
 _HTTP_STATUS = {
     grpc.StatusCode.INVALID_ARGUMENT: 400,
@@ -31,7 +38,7 @@ _HTTP_STATUS = {
     grpc.StatusCode.DEADLINE_EXCEEDED: 504,
 }
 # How pydantic names an alternative of a union in an error's path.
-_ALTERNATIVE = re.compile(r"str|int|bool|_[A-Z]\w*|.*\[.*\]")
+_ALTERNATIVE = re.compile(r"str|int|float|bool|_[A-Z]\w*|.*\[.*\]")
 _COUNTED = {"messages": MAX_MESSAGES, "input": MAX_MESSAGES, "tools": MAX_TOOLS}
 
 
@@ -64,15 +71,25 @@ class Fields(BaseModel):
     """A JSON object in which null means unset, and unknown fields are ignored."""
 
     model_config = ConfigDict(strict=True)
+    # Known fields that cannot change an answer, for an object that refuses unknown ones.
+    IGNORED: ClassVar[Collection[str]] = ()
+    # Known fields that cannot be honoured, each with the values that ask for nothing.
+    UNSERVED: ClassVar[Mapping[str, Collection[Any]]] = {}
 
     @model_validator(mode="before")
     @classmethod
-    def _drop_nulls(cls, data: Any) -> Any:
-        return (
-            {key: value for key, value in data.items() if value is not None}
-            if isinstance(data, dict)
-            else data
-        )
+    def _drop_idle(cls, data: Any) -> Any:
+        if not isinstance(data, dict):
+            return data
+        kept = {}
+        for name, value in data.items():
+            if value is None or name in cls.IGNORED:
+                continue
+            if name not in cls.UNSERVED:
+                kept[name] = value
+            elif value not in cls.UNSERVED[name]:
+                raise PydanticCustomError("unserved", "this field is not supported", {"name": name})
+        return kept
 
 
 class Shape(ABC):
@@ -108,7 +125,9 @@ class Body(Fields):
         except ValidationError as error:
             # Of a union's alternatives, the one that got furthest is the one that was meant.
             first = max(error.errors(include_input=False), key=lambda one: len(one["loc"]))
-            path = (str(part) for part in first["loc"] if not _ALTERNATIVE.fullmatch(str(part)))
+            path = [str(part)[:200] for part in first["loc"] if not _ALTERNATIVE.fullmatch(str(part))]
+            if first["type"] == "unserved":
+                raise unsupported(".".join([*path, first["ctx"]["name"]]), "this field") from None
             place = ".".join(path)[:200] or "the body"
             problem = "this field is not supported" if first["type"] == "extra_forbidden" else first["msg"]
             field = str(first["loc"][0])[:200] if first["loc"] else None
@@ -127,19 +146,3 @@ class Body(Fields):
 
     @abstractmethod
     def shape(self, run: Generation) -> Shape: ...
-
-
-class Part(Fields):
-    type: str = "text"
-    text: str | None = None
-
-
-def text_of(content: str | list[Part], place: str, separator: str = "") -> str:
-    if isinstance(content, str):
-        return content
-    for index, part in enumerate(content):
-        if part.type not in ("text", "input_text", "output_text"):
-            raise unsupported(f"{place}.{index}.type", part.type)
-        if part.text is None:
-            raise InvalidRequestError(f"{place}.{index}.text is missing", field=place.partition(".")[0])
-    return separator.join(part.text or "" for part in content)

@@ -1,17 +1,17 @@
 """Answers in the shapes of OpenAI's Responses route."""
 
 import itertools
-import json
 import time
 from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
-from contextlib import suppress
 from typing import NamedTuple
 
 from foredraft.errors import ForedraftError
 from foredraft_proto.v1 import generation_pb2
 from foredraft_router.generation import Generation
 from foredraft_router.http.blocks import Block, Blocks, Change, blocks_of
+from foredraft_router.http.custom_tools import free_text
 from foredraft_router.http.dialect import Json, Shape, event
+from foredraft_router.http.logprobs import chat_logprobs
 from foredraft_router.http.openai_answers import error_body
 
 
@@ -23,25 +23,16 @@ class ClientTool(NamedTuple):
     custom: bool
 
 
-def _free_text(arguments: str) -> str:
-    with suppress(ValueError, TypeError, KeyError, RecursionError):
-        if isinstance(text := json.loads(arguments)["input"], str):
-            return text
-    return arguments
-
-
-def _part(block: Block) -> Json:
-    if block.kind == "reasoning":
-        return {"type": "reasoning_text", "text": block.content}
-    return {"type": "output_text", "text": block.content, "annotations": []}
-
-
 class ResponseShape(Shape):
     def __init__(
         self, start: generation_pb2.StreamStart, tools: Mapping[str, ClientTool], echoed: Json
     ) -> None:
         self._id = start.request_id
         self._tools = tools
+        # Of all tokens, as in chat completions. They go with the first text, and `_sent` have gone in deltas.
+        self._logprobs: list[Json] = []
+        self._sent = 0
+        self._first_text: int | None = None
         self._head: Json = echoed | {
             "id": f"resp_{start.request_id}",
             "object": "response",
@@ -56,6 +47,7 @@ class ResponseShape(Shape):
 
     def whole(self, response: generation_pb2.GenerateResponse) -> Json:
         choice = response.choices[0]
+        self._logprobs = chat_logprobs(choice.logprobs)
         return self._finished(blocks_of(choice), choice.finish_reason, response.usage)
 
     async def stream(self, run: Generation) -> AsyncIterator[str]:
@@ -69,6 +61,7 @@ class ResponseShape(Shape):
         blocks = Blocks()
         try:
             async for one in run.events():
+                self._logprobs += chat_logprobs(one.chunk.logprobs)
                 for change in blocks.take(one.chunk):
                     for content in self._change(change):
                         yield content
@@ -97,6 +90,14 @@ class ResponseShape(Shape):
             },
         }
 
+    def _part(self, block: Block) -> Json:
+        if block.kind == "reasoning":
+            return {"type": "reasoning_text", "text": block.content}
+        if self._first_text is None:
+            self._first_text = block.index
+        logprobs = self._logprobs if block.content and block.index == self._first_text else []
+        return {"type": "output_text", "text": block.content, "annotations": [], "logprobs": logprobs}
+
     def _item(self, block: Block, *, done: bool) -> Json:
         item: Json = {
             "id": f"item_{self._id}_{block.index}",
@@ -108,12 +109,12 @@ class ResponseShape(Shape):
                 if block.kind == "reasoning"
                 else {"type": "message", "role": "assistant"}
             )
-            return item | own | {"content": [_part(block)] if done else []}
+            return item | own | {"content": [self._part(block)] if done else []}
         tool = self._tools.get(block.name, ClientTool("", block.name, False))
         item |= {"call_id": f"call_{block.call_id}", "name": tool.name}
         item |= {"namespace": tool.namespace} if tool.namespace else {}
         if tool.custom:
-            return item | {"type": "custom_tool_call", "input": _free_text(block.content) if done else ""}
+            return item | {"type": "custom_tool_call", "input": free_text(block.content) if done else ""}
         return item | {"type": "function_call", "arguments": block.content if done else ""}
 
     def _change(self, change: Change) -> Iterator[Json]:
@@ -139,14 +140,20 @@ class ResponseShape(Shape):
         if what == "close":
             yield {"type": "response.output_item.done", "output_index": block.index, "item": item}
 
-    @staticmethod
-    def _text_change(change: Change, place: Json) -> Iterator[Json]:
+    def _text_change(self, change: Change, place: Json) -> Iterator[Json]:
         what, block, text = change
         stem = "response.reasoning_text" if block.kind == "reasoning" else "response.output_text"
         if what == "open":
-            yield place | {"type": "response.content_part.added", "part": _part(block)}
+            yield place | {"type": "response.content_part.added", "part": self._part(block)}
         elif what == "grow":
-            yield place | {"type": f"{stem}.delta", "delta": text, "logprobs": []}
+            logprobs = self._logprobs[self._sent :] if block.kind == "text" else []
+            self._sent += len(logprobs)
+            yield place | {"type": f"{stem}.delta", "delta": text, "logprobs": logprobs}
         else:
-            yield place | {"type": f"{stem}.done", "text": block.content, "logprobs": []}
-            yield place | {"type": "response.content_part.done", "part": _part(block)}
+            part = self._part(block)
+            yield place | {
+                "type": f"{stem}.done",
+                "text": block.content,
+                "logprobs": part.get("logprobs", []),
+            }
+            yield place | {"type": "response.content_part.done", "part": part}

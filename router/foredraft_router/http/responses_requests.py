@@ -3,64 +3,28 @@
 import logging
 from collections.abc import Iterator
 from functools import cached_property
-from typing import Any, ClassVar, Literal
+from typing import ClassVar, Literal
 
 from pydantic import Field
 
-from foredraft.errors import ForedraftError, InvalidRequestError
-from foredraft.requests import Options, PriorityName, SpeculationMode
+from foredraft.errors import ForedraftError
+from foredraft.requests import Options
+from foredraft.rules import MAX_LOGPROBS
 from foredraft_proto.v1 import generation_pb2
 from foredraft_router.generation import Generation
-from foredraft_router.http.dialect import (
-    Body,
-    Fields,
-    Items,
-    Json,
-    Part,
-    Shape,
-    checked_request,
-    text_of,
-    unsupported,
-)
+from foredraft_router.http.custom_tools import TEXT_INPUT
+from foredraft_router.http.dialect import Fields, Integer, Items, Json, Shape, checked_request, unsupported
 from foredraft_router.http.openai_answers import error_body
-from foredraft_router.http.openai_requests import Schema
 from foredraft_router.http.responses_answers import ClientTool, ResponseShape
+from foredraft_router.http.responses_items import Item, Tool, flat_name, to_messages
+from foredraft_router.http.settings import Constraint, Schema, SettingsBody
+from foredraft_router.http.unserved import OFF
 
 _log = logging.getLogger(__name__)
-# A custom tool takes free text, which the model passes as this one argument.
-_TEXT_INPUT = {
-    "type": "object",
-    "properties": {"input": {"type": "string"}},
-    "required": ["input"],
-    "additionalProperties": False,
-}
 
 
-def _flat_name(namespace: str, name: str) -> str:
-    return f"{namespace}__{name}" if namespace else name
-
-
-class _Item(Fields):
-    type: str = "message"
-    role: Literal["system", "developer", "user", "assistant"] = "user"
-    content: str | Items[Part] = ""
-    call_id: str = ""
-    namespace: str = ""
-    name: str = ""
-    arguments: str | Json = ""
-    input: str = ""
-    output: str | Items[Part] = ""
-
-
-class _Tool(Fields):
-    """A tool, a namespace of them, or the choice of one."""
-
-    type: str
-    namespace: str = ""
-    name: str = ""
-    description: str = ""
-    parameters: Json = Field(default_factory=dict)
-    tools: "Items[_Tool]" = Field(default_factory=list)
+class _ToolChoice(Tool):
+    mode: Literal["auto", "required"] = "auto"
 
 
 class _Format(Schema):
@@ -75,74 +39,48 @@ class _Reasoning(Fields):
     effort: str | None = None
 
 
-class ResponsesBody(Body):
+class ResponsesBody(SettingsBody):
     CLAMPS: ClassVar[bool] = True
     OWN_NAMES: ClassVar[dict[str, str]] = {"max_tokens": "max_output_tokens"}
+    # These need a server that stores or computes more than this one does.
+    UNSERVED: ClassVar = dict.fromkeys(
+        (
+            "previous_response_id",
+            "previous_input_messages",
+            "conversation",
+            "prompt",
+            "background",
+            "moderation",
+        ),
+        OFF,
+    )
 
-    model: str = ""
-    input: str | Items[_Item]
+    input: str | Items[Item] = Field(default_factory=list)
     instructions: str = ""
-    tools: Items[_Tool] = Field(default_factory=list)
-    tool_choice: Literal["auto", "none", "required"] | _Tool = "auto"
+    tools: Items[Tool] = Field(default_factory=list)
+    tool_choice: Literal["auto", "none", "required"] | _ToolChoice = "auto"
     parallel_tool_calls: bool = True
     text: _Text = _Text()
     reasoning: _Reasoning = _Reasoning()
-    max_output_tokens: int | None = None
-    temperature: float | None = None
-    top_p: float | None = None
-    seed: int | None = None
-    speculation: SpeculationMode | None = None
-    cache_salt: str | None = None
-    priority: PriorityName | None = None
-    # These need a server that stores or computes more than this one does.
-    previous_response_id: Any = None
-    conversation: Any = None
-    prompt: Any = None
-    background: Any = None
-    top_logprobs: Any = None
+    max_output_tokens: Integer | None = None
+    include: Items[str] = Field(default_factory=list)
+    top_logprobs: Integer = Field(0, ge=0, le=MAX_LOGPROBS)
 
     @staticmethod
     def error_body(error: ForedraftError) -> Json:
         return error_body(error)
 
     def to_request(self) -> generation_pb2.GenerateRequest:
-        for name in ("previous_response_id", "conversation", "prompt", "background", "top_logprobs"):
-            if getattr(self, name):
-                raise unsupported(name, "this field")
-        choice, form, effort = self.tool_choice, self.text.format, self.reasoning.effort
-        if not isinstance(choice, str) and choice.type not in ("function", "custom"):
-            raise unsupported("tool_choice.type", choice.type)
-        tools = [
-            {
-                "name": _flat_name(namespace, tool.name),
-                "description": tool.description,
-                "parameters": _TEXT_INPUT if tool.type == "custom" else tool.parameters,
-            }
-            for namespace, tool in self._client_tools
-        ]
-        options = Options(
-            model=self.model,
-            tools=tools,
-            tool_choice=choice
-            if isinstance(choice, str)
-            else {"name": _flat_name(choice.namespace, choice.name)},
-            parallel_tool_calls=self.parallel_tool_calls,
-            json_schema=form.schema_ if form.type == "json_schema" else None,
-            json_object=form.type == "json_object",
-            thinking=None if effort is None else effort != "none",
-            max_tokens=self.max_output_tokens,
-            temperature=self.temperature,
-            top_p=self.top_p,
-            seed=self.seed,
-            speculation=self.speculation,
-            cache_salt=self.cache_salt,
-            priority=self.priority,
-        )
-        return checked_request(self._messages(), options)
+        effort = self.reasoning.effort
+        options = self._options() | self._template_options(None if effort is None else effort != "none")
+        options |= self._tool_options() | Options(max_tokens=self.max_output_tokens)
+        if self.top_logprobs or "message.output_text.logprobs" in self.include:
+            options["logprobs"] = self.top_logprobs
+        return checked_request(to_messages(self.instructions, self._items), options)
 
     def shape(self, run: Generation) -> Shape:
         tools = {
-            _flat_name(namespace, tool.name): ClientTool(namespace, tool.name, tool.type == "custom")
+            flat_name(namespace, tool.name): ClientTool(namespace, tool.name, tool.type == "custom")
             for namespace, tool in self._client_tools
         }
         echoed = self.model_dump(
@@ -152,58 +90,53 @@ class ResponsesBody(Body):
         echoed |= self.model_dump(include={"tools", "tool_choice"}, exclude_unset=True)
         return ResponseShape(run.start, tools, echoed)
 
+    def _constraints(self) -> Iterator[Constraint]:
+        form = self.text.format
+        if form.type != "text":
+            yield "text", form.type, form.schema_ if form.type == "json_schema" else True
+        yield from super()._constraints()
+
+    def _tool_options(self) -> Options:
+        choice = self.tool_choice
+        tools: list[Json] = [
+            {
+                "name": flat_name(namespace, tool.name),
+                "description": tool.description,
+                "parameters": TEXT_INPUT if tool.type == "custom" else tool.parameters,
+            }
+            for namespace, tool in self._client_tools
+        ]
+        options = Options(tools=tools, parallel_tool_calls=self.parallel_tool_calls)
+        if isinstance(choice, str):
+            return options | Options(tool_choice=choice)
+        if choice.type == "allowed_tools":
+            names = {flat_name(tool.namespace, tool.name) for tool in choice.tools}
+            return options | Options(
+                tools=[one for one in tools if one["name"] in names], tool_choice=choice.mode
+            )
+        if choice.type not in ("function", "custom"):
+            raise unsupported("tool_choice.type", choice.type)
+        return options | Options(tool_choice={"name": flat_name(choice.namespace, choice.name)})
+
+    @property
+    def _items(self) -> list[Item]:
+        return [Item(content=self.input)] if isinstance(self.input, str) else self.input
+
     @cached_property
-    def _client_tools(self) -> list[tuple[str, _Tool]]:
+    def _client_tools(self) -> list[tuple[str, Tool]]:
         """The tools that the client runs itself, each with its namespace."""
 
-        def flatten() -> Iterator[tuple[str, _Tool]]:
-            for tool in self.tools:
+        def flatten(tools: list[Tool]) -> Iterator[tuple[str, Tool]]:
+            for tool in tools:
                 yield from (
                     ((tool.name, one) for one in tool.tools) if tool.type == "namespace" else [("", tool)]
                 )
 
-        every = list(flatten())
+        # A history may add a tool that the request has already, or add one twice.
+        added = {(space, tool.name): tool for item in self._items for space, tool in flatten(item.tools)}
+        every = [(space, tool) for space, tool in flatten(self.tools) if (space, tool.name) not in added]
+        every += [(space, tool) for (space, _), tool in added.items()]
         ours = [(namespace, tool) for namespace, tool in every if tool.type in ("function", "custom")]
         if skipped := len(every) - len(ours):
             _log.warning("skipping %d of a request's tools, which only OpenAI can run or describe", skipped)
         return ours
-
-    def _messages(self) -> list[Json]:
-        messages: list[Json] = [{"role": "system", "content": self.instructions}] if self.instructions else []
-
-        def assistant() -> Json:
-            """One turn's reasoning, text and calls come as separate items."""
-            if not messages or messages[-1]["role"] != "assistant":
-                messages.append({"role": "assistant", "content": [], "tool_calls": []})
-            return messages[-1]
-
-        for index, item in enumerate(
-            [_Item(content=self.input)] if isinstance(self.input, str) else self.input
-        ):
-            place = f"input.{index}"
-            if item.type == "message" and item.role == "assistant":
-                assistant()["content"].append(text_of(item.content, f"{place}.content"))
-            elif item.type == "message":
-                role = "user" if item.role == "user" else "system"
-                messages.append({"role": role, "content": text_of(item.content, f"{place}.content", "\n\n")})
-            elif item.type == "reasoning":
-                parts = [] if isinstance(item.content, str) else item.content
-                assistant()["reasoning"] = "".join(part.text or "" for part in parts)
-            elif item.type in ("function_call", "custom_tool_call"):
-                arguments = item.arguments if item.type == "function_call" else {"input": item.input}
-                call = {
-                    "id": item.call_id,
-                    "name": _flat_name(item.namespace, item.name),
-                    "arguments": arguments,
-                }
-                assistant()["tool_calls"].append(call)
-            elif item.type in ("function_call_output", "custom_tool_call_output"):
-                result = text_of(item.output, f"{place}.output", "\n\n")
-                messages.append({"role": "tool", "content": result, "tool_call_id": item.call_id})
-            else:
-                raise unsupported(f"{place}.type", item.type)
-        if not messages:
-            raise InvalidRequestError("input is empty", reason="EMPTY_PROMPT", field="input")
-        return [
-            one | {"content": "".join(one["content"])} if "tool_calls" in one else one for one in messages
-        ]

@@ -1,0 +1,66 @@
+"""The parts of a message's content, in all dialects, as the text that a chat template gets."""
+
+import json
+from typing import Any
+
+from pydantic import model_validator
+
+from foredraft.errors import InvalidRequestError
+from foredraft_router.http.dialect import Fields, Items, unsupported
+
+PARAGRAPH = "\n\n"
+
+
+class Part(Fields):
+    type: str = "text"
+    text: str | None = None
+    refusal: str = ""
+    thinking: str = ""
+    # Of a reference to a tool, as SGLang and as Anthropic call it.
+    name: str = ""
+    tool_name: str = ""
+    # Of a document, a search result or a summary.
+    title: str = ""
+    context: str = ""
+    source: "str | Part" = ""
+    data: str = ""
+    content: "str | Items[Part]" = ""
+    tabs: Any = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_string(cls, data: Any) -> Any:
+        return {"text": data} if isinstance(data, str) else data
+
+    def to_text(self, place: str) -> str:
+        match self.type:
+            case "text" | "input_text" | "output_text":
+                if self.text is None:
+                    raise InvalidRequestError(f"{place}.text is missing", field=place.partition(".")[0])
+                return self.text
+            case "refusal":
+                return self.refusal
+            case "tool_reference":
+                # The model sees every tool of a request, deferred or not.
+                return f"The tool {self.tool_name or self.name} is available."
+            case "browser_state":
+                return json.dumps({"tabs": self.tabs}, ensure_ascii=False)
+            case "compaction":
+                return text_of(self.content, f"{place}.content", PARAGRAPH)
+            case "search_result" if isinstance(self.source, str):
+                return self._titled(self.source, text_of(self.content, f"{place}.content", PARAGRAPH))
+            case "document" if isinstance(self.source, Part):
+                if self.source.type not in ("text", "content"):
+                    raise unsupported(f"{place}.source.type", f"a {self.source.type} document")
+                inner = text_of(self.source.content, f"{place}.source.content", PARAGRAPH)
+                return self._titled(self.context, self.source.data or inner)
+        raise unsupported(f"{place}.type", self.type)
+
+    def _titled(self, *lines: str) -> str:
+        return "\n".join(filter(None, [self.title, *lines]))
+
+
+def text_of(content: str | list[Part], place: str, separator: str = "") -> str:
+    if isinstance(content, str):
+        return content
+    return separator.join(part.to_text(f"{place}.{index}") for index, part in enumerate(content))
