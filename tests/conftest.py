@@ -14,6 +14,7 @@ torch.set_num_threads(1)
 # So that no process of the tests makes a secret in the user's home, or uses the user's Redis.
 os.environ["FOREDRAFT_CLUSTER_SECRET"] = SECRET
 os.environ.pop("FOREDRAFT_REDIS_URL", None)
+os.environ["FOREDRAFT_CACHE_DIR"] = str(Path(__file__).parents[1] / ".pytest_cache" / "foredraft")
 
 
 @pytest.fixture(scope="session")

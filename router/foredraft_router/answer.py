@@ -1,6 +1,8 @@
 """One choice's text and ending, worked out a token at a time so that step sizes cannot matter."""
 
 import codecs
+import functools
+from collections.abc import Mapping
 
 from foredraft_proto.v1 import generation_pb2
 from foredraft_router.job import Job
@@ -10,6 +12,25 @@ from foredraft_router.token_text import TokenText
 
 # A UTF-8 character has at most this many bytes before its last.
 _CONTEXT_TOKENS = 3
+# While stop strings are matched, a control token that one of them spells is a lone surrogate from here on.
+_FIRST_PLACEHOLDER = 0xD810
+
+
+@functools.lru_cache(64)
+def _with_placeholders(
+    stops: tuple[str, ...], token_text: TokenText
+) -> tuple[Mapping[str, str], Mapping[str, str]]:
+    """Returns each such token's placeholder, and the stop string for each text that is looked for."""
+    placeholders: dict[str, str] = {}
+    patterns = {stop: stop for stop in stops}
+    for stop in stops:
+        pattern = stop
+        for spelling in token_text.control_spellings:
+            if spelling in pattern:
+                placeholder = placeholders.setdefault(spelling, chr(_FIRST_PLACEHOLDER + len(placeholders)))
+                pattern = pattern.replace(spelling, placeholder)
+        patterns[pattern] = stop
+    return placeholders, patterns
 
 
 class Answer:
@@ -32,10 +53,17 @@ class Answer:
         tools = job.style.tools
         self._markers = {THINK: THINK, END_THINK: END_THINK} if job.style.reasoning != Reasoning.NONE else {}
         self._markers |= {tools.opener: OPENER, tools.closer: CLOSER} if tools else {}
+        self._placeholders, self._stops = _with_placeholders(tuple(job.stop), token_text)
+        self._without_placeholders = {
+            ord(placeholder): self._control_text(spelling)
+            for spelling, placeholder in self._placeholders.items()
+        }
 
     def add(self, token: int) -> Delta:
         """Takes the next token, and returns what is now certain."""
         text = self._add_text(token)
+        if self._placeholders:
+            text = text.translate(self._without_placeholders)
         if not self._parser:
             return Delta(text)
         delta = self._parser.feed(text, final=bool(self.finish_reason))
@@ -44,6 +72,9 @@ class Answer:
         if self._parser.is_full or (ended and self._parser.calls):
             self.finish_reason = generation_pb2.FINISH_REASON_TOOL_CALLS
         return delta
+
+    def _control_text(self, spelling: str) -> str:
+        return self._markers.get(spelling, "" if self._job.skip_special_tokens else spelling)
 
     def _add_text(self, token: int) -> str:
         job = self._job
@@ -56,7 +87,7 @@ class Answer:
         added = b"" if is_end_token else self._token_text.bytes_of(token)
         text = self._held + self._decoder.decode(added, final=bool(self.finish_reason))
         if not added and not is_end_token and (spelling := self._token_text.label(token)):
-            text += self._markers.get(spelling, "")
+            text += self._placeholders.get(spelling) or self._control_text(spelling)
 
         if self._parser and self._parser.awaits_text:
             # Stop strings are meant for the answer, not for the reasoning.
@@ -64,8 +95,11 @@ class Answer:
             return text
         if len(self.token_ids) > job.rules.min_tokens and (found := self._find_stop(text)):
             end, start = found
-            self.finish_reason, self.stop_string = generation_pb2.FINISH_REASON_STOP, text[start:end]
-            return text[:start]
+            self.finish_reason, self.stop_string = (
+                generation_pb2.FINISH_REASON_STOP,
+                self._stops[text[start:end]],
+            )
+            return text[:start] + (self.stop_string if job.include_stop_string else "")
         certain = len(text) if self.finish_reason else self._find_unfinished_stop(text)
         self._held = text[certain:]
         return text[:certain]
@@ -74,7 +108,7 @@ class Answer:
         """Returns the end and the start of the stop string that ends first in the new text."""
         matches = [
             (start + len(stop), start)
-            for stop in self._job.stop
+            for stop in self._stops
             if (start := text.find(stop, max(0, len(self._held) - len(stop) + 1))) >= 0
         ]
         return min(matches, default=None)
@@ -82,6 +116,6 @@ class Answer:
     def _find_unfinished_stop(self, text: str) -> int:
         for start in range(len(text)):
             tail = text[start:]
-            if any(len(stop) > len(tail) and stop.startswith(tail) for stop in self._job.stop):
+            if any(len(stop) > len(tail) and stop.startswith(tail) for stop in self._stops):
                 return start
         return len(text)

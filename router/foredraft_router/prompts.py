@@ -10,7 +10,7 @@ from typing import Any
 
 from tokenizers import AddedToken, Tokenizer
 
-from foredraft.errors import InvalidRequestError
+from foredraft.errors import ContextLengthError
 from foredraft.model_files import read_tokenizer
 from foredraft_proto.v1 import generation_pb2
 from foredraft_router.chat_templates import ChatTemplates, take_variables
@@ -93,11 +93,7 @@ class PromptEncoder:
             # Each cut can add a few tokens.
             tokens += len(_encode(self.tokenizer, piece, add_special_tokens=False)) - _MARKER_TOKENS
             if tokens > context_length:
-                raise InvalidRequestError(
-                    f"the prompt is too long: it has more tokens than the context's {context_length}",
-                    reason="PROMPT_TOO_LONG",
-                    field="prompt",
-                )
+                raise ContextLengthError(context_length, tokens)
 
     def _hide(self, value: Any) -> Any:
         if isinstance(value, dict):

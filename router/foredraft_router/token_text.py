@@ -24,6 +24,8 @@ class TokenText:
         self._anchor = tokenizer.encode("a", add_special_tokens=False).ids
         self._anchor_length = len(tokenizer.decode(self._anchor))
         self._known: dict[int, bytes] = {}
+        controls = (token.content for token in tokenizer.get_added_tokens_decoder().values() if token.special)
+        self.control_spellings: list[str] = sorted(controls, key=len, reverse=True)
 
     def bytes_of(self, token: int) -> bytes:
         """Empty for control tokens, and for the padding at the end of a model's table."""
