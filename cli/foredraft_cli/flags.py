@@ -41,6 +41,11 @@ class LogStyle(enum.StrEnum):
     json = "json"
 
 
+class GenerationConfigSource(enum.StrEnum):
+    auto = "auto"
+    none = "none"
+
+
 class BackendName(enum.StrEnum):
     cpu = "cpu"
     cuda = "cuda"
@@ -76,7 +81,13 @@ def draft_backend(backend: BackendName | None, draft_device: str | None) -> Back
 
 
 Model = Annotated[str, typer.Argument(metavar="MODEL", help="A Hugging Face name or a folder.")]
-ServedName = Annotated[str | None, typer.Option(help="The model's name in the APIs. Default: MODEL.")]
+ServedName = Annotated[
+    list[str] | None, typer.Option(help="The model's name in the APIs. Repeat it for more. Default: MODEL.")
+]
+GenerationConfig = Annotated[
+    GenerationConfigSource,
+    typer.Option(help="`auto` takes sampling defaults from generation_config.json, and `none` neutral ones."),
+]
 Host = Annotated[str, typer.Option(help="The address to listen on.")]
 Port = Annotated[int, typer.Option(min=0, max=65535, help="The gRPC port. 0 takes a free one.")]
 HttpPort = Annotated[int, typer.Option(min=0, max=65535, help="The HTTP port. 0 takes a free one.")]
@@ -201,7 +212,7 @@ Address = Annotated[str, typer.Option(metavar="HOST:PORT", callback=check_addres
 MaxTokens = Annotated[
     int | None, typer.Option(help="The longest answer. Default: until the context is full.")
 ]
-Temperature = Annotated[float | None, typer.Option(help="0 is greedy. Default: 1.")]
+Temperature = Annotated[float | None, typer.Option(help="0 is greedy. Default: the server's.")]
 Seed = Annotated[int | None, typer.Option(help="Fixes the randomness. Default: a fresh seed.")]
 SpeculationMode = Annotated[Speculation, typer.Option(help="Where drafts come from.")]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]

@@ -72,7 +72,7 @@ class Launcher:
                 await show_sample(self._router.addresses[0])
             except ForedraftError as error:
                 say(f"the sample failed: {error}")
-        show_usage(str(self._router.flags["served-name"]), *self._router.addresses)
+        show_usage(str(self._workers[0].flags["served-name"]), *self._router.addresses)
         await asyncio.gather(*self._tasks)
 
     async def _start_redis(self, folder: Path) -> dict[str, str]:

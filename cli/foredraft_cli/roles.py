@@ -32,6 +32,7 @@ def router(
     ] = None,
     revision: flags.Revision = None,
     served_name: flags.ServedName = None,
+    generation_config: flags.GenerationConfig = flags.GenerationConfigSource.auto,
     host: flags.Host = flags.HOST,
     port: flags.Port = flags.PORT,
     http_port: flags.HttpPort = flags.HTTP_PORT,
@@ -83,7 +84,7 @@ def router(
             directory = PodDirectory(stack.enter_context(PodWatch(Api(namespace), pods)), deployment)
         serving = serve_router(
             folder,
-            served_name or model,
+            list(dict.fromkeys(served_name or [model])),
             verifiers=verifier or [],
             drafters=drafter or [],
             redis=shared,
@@ -93,6 +94,7 @@ def router(
             failover_seconds=failover_timeout,
             pods=directory,
             api_keys=api_keys,
+            generation_config=generation_config == flags.GenerationConfigSource.auto,
             connection_seconds=max_connection_age,
         )
         run(serving, drain_timeout)

@@ -61,6 +61,7 @@ def serve(
     failover_timeout: flags.FailoverTimeout = flags.FAILOVER_TIMEOUT,
     stall_timeout: flags.StallTimeout = flags.STALL_TIMEOUT,
     served_name: flags.ServedName = None,
+    generation_config: flags.GenerationConfig = flags.GenerationConfigSource.auto,
     host: flags.Host = flags.HOST,
     port: flags.Port = flags.PORT,
     http_port: flags.HttpPort = flags.HTTP_PORT,
@@ -127,6 +128,7 @@ def serve(
     )
     folder, draft_folder = str(files.target), str(files.draft) if files.draft else None
 
+    names = served_name or [model]
     every_role = {
         "secret-file": secret_file if redis else None,
         "deployment": deployment,
@@ -145,7 +147,7 @@ def serve(
         "kernels": kernels,
     }
     verifier_flags = shared | {
-        "served-name": served_name or model,
+        "served-name": names[0],
         "step-tokens": step_tokens,
         "draft-tokens": draft_tokens,
         "no-lookup": no_lookup,
@@ -180,7 +182,8 @@ def serve(
             RoleChild("drafter", draft_folder, drafter_flags, seat.environment) for seat in drafter_seats
         ]
     router_flags = every_role | {
-        "served-name": served_name or model,
+        "served-name": names,
+        "generation-config": generation_config,
         "host": host,
         "port": port,
         "http-port": http_port,

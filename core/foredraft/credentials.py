@@ -3,18 +3,16 @@
 import hmac
 import os
 import re
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
 import grpc
 
-from foredraft.errors import ForedraftError, SetupError, UnauthenticatedError
-from foredraft.status import to_status
+from foredraft.errors import SetupError, UnauthenticatedError
 
 POD_TOKEN_VARIABLE = "FOREDRAFT_POD_TOKEN"
 MIN_KEY_CHARACTERS = 16
-_HEALTH = "/grpc.health.v1.Health/"
 
 Metadata = tuple[tuple[str, str], ...]
 # Takes a call's bearer token, empty if it has none, and raises if that will not do.
@@ -75,27 +73,3 @@ def client_credentials(
     except OSError as error:
         raise SetupError(f"cannot read the certificate authority for TLS: {error}") from error
     return bearer(key), grpc.ssl_channel_credentials(authorities) if tls else None
-
-
-class Gatekeeper(grpc.aio.ServerInterceptor):
-    """Refuses every call but health checks that fails the check, before its message is read."""
-
-    def __init__(self, check: Check) -> None:
-        self._check = check
-
-    async def intercept_service(
-        self,
-        continuation: Callable[[grpc.HandlerCallDetails], Awaitable[Any]],
-        details: grpc.HandlerCallDetails,
-    ) -> Any:
-        try:
-            if not details.method.startswith(_HEALTH):
-                self._check(bearer_in(details.invocation_metadata))
-        except ForedraftError as error:
-            status = to_status(error)
-
-            async def refuse(_: object, context: Any) -> None:
-                await context.abort(*status)
-
-            return grpc.stream_stream_rpc_method_handler(refuse)
-        return await continuation(details)

@@ -42,6 +42,28 @@ class InvalidRequestError(ForedraftError):
     _default_reason = "INVALID_FIELD"
 
 
+class ContextLengthError(InvalidRequestError):
+    """The context cannot hold the prompt, or the prompt with `max_tokens` if that is given."""
+
+    def __init__(self, context_length: int, prompt_tokens: int, max_tokens: int | None = None) -> None:
+        if max_tokens is None:
+            super().__init__(
+                f"the prompt is too long: it has at least {prompt_tokens} tokens, and the context holds "
+                f"{context_length} with the answer",
+                reason="PROMPT_TOO_LONG",
+                field="prompt",
+            )
+        else:
+            super().__init__(
+                f"max_tokens must be between 1 and {context_length - prompt_tokens} (a context of "
+                f"{context_length} less a prompt of {prompt_tokens}), got {max_tokens}",
+                field="max_tokens",
+            )
+        self.context_length = context_length
+        self.prompt_tokens = prompt_tokens
+        self.max_tokens = max_tokens
+
+
 class UnauthenticatedError(ForedraftError):
     """The call has no API key, or a wrong one."""
 

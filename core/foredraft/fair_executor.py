@@ -1,6 +1,8 @@
 """Threads that tenants take turns on. Internal."""
 
 import asyncio
+import os
+import sys
 import threading
 from collections import Counter, deque
 from collections.abc import Callable, Hashable
@@ -10,11 +12,18 @@ from typing import Any, TypeVar
 _Result = TypeVar("_Result")
 
 
+def _lower_priority() -> None:
+    # Only Linux gives each thread a priority of its own.
+    if sys.platform == "linux":
+        os.nice(10)
+
+
 class FairExecutor:
     """One owner's work takes at most `per_owner` threads, and the rest of it waits behind other owners'."""
 
-    def __init__(self, name: str, threads: int, per_owner: int = 1) -> None:
-        self._threads = ThreadPoolExecutor(threads, name)
+    def __init__(self, name: str, threads: int, per_owner: int = 1, *, background: bool = False) -> None:
+        """Threads in the `background` give way to the process's other threads."""
+        self._threads = ThreadPoolExecutor(threads, name, _lower_priority if background else None)
         self._per_owner = per_owner
         self._lock = threading.Lock()
         self._waiting: dict[Hashable, deque[tuple[Future[Any], Callable[[], Any]]]] = {}

@@ -13,15 +13,14 @@ import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
-from foredraft.credentials import Check, Gatekeeper
+from foredraft.credentials import Check
 from foredraft.errors import ForedraftError, SetupError
+from foredraft.interceptor import OnRefusal, RefusingInterceptor
 from foredraft.status import to_status
 from foredraft_proto.internal import member_pb2
 from foredraft_proto.v1 import generation_pb2
 
-VERSIONS = member_pb2.Versions(oldest=1, newest=2)
-# For a request with a grammar, which an older verifier would ignore without a word.
-GRAMMAR_VERSIONS = member_pb2.Versions(oldest=2, newest=VERSIONS.newest)
+VERSIONS = member_pb2.Versions(oldest=3, newest=3)
 # What a caller sees when its peer dies or shuts down.
 BROKEN_CONNECTION = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED)
 
@@ -80,7 +79,8 @@ def check_versions(peer: member_pb2.Versions) -> None:
 
 
 async def abort(context: "grpc.aio.ServicerContext[Any, Any]", error: ForedraftError) -> NoReturn:
-    await context.abort(*to_status(error))
+    code, details, metadata = to_status(error)
+    await context.abort(code, details, (*metadata, *context.trailing_metadata()))
 
 
 @dataclass(frozen=True)
@@ -149,12 +149,13 @@ class Server:
         service_names: Sequence[str],
         connection_seconds: int = 0,
         check: Check | None = None,
+        on_refusal: OnRefusal | None = None,
     ) -> None:
         """After `connection_seconds`, if set, a client is asked to reconnect. Its calls under way go on."""
         endpoint.check()
         ageing = [("grpc.max_connection_age_ms", 1000 * connection_seconds)] if connection_seconds else []
         self.grpc = grpc.aio.server(
-            options=[*_SERVER_OPTIONS, *ageing], interceptors=[Gatekeeper(check)] if check else None
+            options=[*_SERVER_OPTIONS, *ageing], interceptors=[RefusingInterceptor(check, on_refusal)]
         )
         self._health = health.aio.HealthServicer()
         self._service_names = service_names

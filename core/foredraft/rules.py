@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
-from foredraft.errors import InvalidRequestError
+from foredraft.errors import ContextLengthError, InvalidRequestError
 
 MAX_LOGPROBS = 20
 
@@ -34,26 +34,23 @@ def check_token_ids(name: str, ids: Collection[int], vocab_size: int) -> None:
             )
 
 
-def check_fits(prompt_length: int, max_tokens: int | None, context_length: int) -> int:
-    """Returns the output limit of a request, which is all the room left if it names none."""
-    room = context_length - prompt_length
+def check_fits(
+    prompt_length: int, max_tokens: int | None, context_length: int, *, scoring: bool = False
+) -> int:
+    """Returns the output limit of a request, which is all the room left if it names none.
+
+    A request that is `scoring` its prompt may ask for no output.
+    """
+    room, least = context_length - prompt_length, 0 if scoring and max_tokens == 0 else 1
     if prompt_length == 0:
         raise InvalidRequestError("the prompt is empty", reason="EMPTY_PROMPT", field="prompt")
-    if room < 1:
-        raise InvalidRequestError(
-            f"the prompt is too long: it has {prompt_length} tokens, and the context holds "
-            f"{context_length} with the answer",
-            reason="PROMPT_TOO_LONG",
-            field="prompt",
-        )
+    if room < least:
+        raise ContextLengthError(context_length, prompt_length)
     if max_tokens is None:
         return room
-    if not 1 <= max_tokens <= room:
-        raise InvalidRequestError(
-            f"max_tokens must be between 1 and {room} (a context of {context_length} less a prompt of "
-            f"{prompt_length}), got {max_tokens}",
-            field="max_tokens",
-        )
+    if max_tokens > room:
+        raise ContextLengthError(context_length, prompt_length, max_tokens)
+    check_range("max_tokens", max_tokens, least, room)
     return max_tokens
 
 

@@ -9,11 +9,10 @@ from typing import Any
 from urllib.parse import unquote
 
 from foredraft import rpc
-from foredraft.credentials import pod_metadata
+from foredraft.credentials import bearer_in, pod_metadata
 from foredraft.errors import ForedraftError, InvalidRequestError, SetupError
 from foredraft.telemetry import about
 from foredraft_proto.internal import admin_pb2, admin_pb2_grpc, verifier_pb2
-from foredraft_router.caller import Caller
 from foredraft_router.journey import Fleet
 from foredraft_router.tenants import Tenants
 
@@ -71,7 +70,7 @@ class AdminService(admin_pb2_grpc.AdminServiceServicer):
         if not is_local_caller(context.peer(), self._own_addresses):
             refusal = SetupError("run this command on the router's own machine", reason="NOT_LOCAL")
             await rpc.abort(context, refusal)
-        if not Caller.of(context.invocation_metadata(), self._tenants).tenant.admin:
+        if not self._tenants.identify(bearer_in(context.invocation_metadata())).admin:
             await rpc.abort(
                 context, SetupError("this needs the key of a tenant with admin = true", reason="NOT_ADMIN")
             )

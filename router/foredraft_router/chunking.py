@@ -1,6 +1,6 @@
 """Turns one step's tokens into chunks."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from foredraft_proto.internal import verifier_pb2
 from foredraft_proto.v1 import generation_pb2
@@ -18,6 +18,12 @@ def _runs(deltas: Sequence[Delta]) -> Iterator[slice]:
             start, has_calls = at, False
         has_calls |= bool(delta.tool_calls)
     yield slice(start, len(deltas))
+
+
+def add_spellings(positions: Iterable[generation_pb2.TokenLogprobs], spelling: TokenText) -> None:
+    for position in positions:
+        for entry in (position.chosen, *position.top):
+            entry.text, entry.utf8 = spelling.label(entry.token_id), spelling.bytes_of(entry.token_id)
 
 
 def make_chunks(
@@ -46,7 +52,5 @@ def make_chunks(
                 chunk.tool_calls[-1].arguments += piece.arguments
             else:
                 chunk.tool_calls.append(piece)
-        for position in chunk.logprobs:
-            for entry in (position.chosen, *position.top):
-                entry.text, entry.utf8 = spelling.label(entry.token_id), spelling.bytes_of(entry.token_id)
+        add_spellings(chunk.logprobs, spelling)
         yield chunk

@@ -1,31 +1,44 @@
 """The public gRPC service."""
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterable
 from contextlib import asynccontextmanager
 from typing import Any
 
 from foredraft import rpc
+from foredraft.credentials import Metadata
 from foredraft.errors import ForedraftError, InvalidRequestError
 from foredraft.status import to_status
 from foredraft_proto.v1 import generation_pb2, generation_pb2_grpc
+from foredraft_router.admission import Admission, Call
 from foredraft_router.caller import Caller
 from foredraft_router.router import Router
 
 
 @asynccontextmanager
-async def _errors_as_status(context: Any) -> AsyncIterator[None]:
+async def _errors_as_status(context: Any) -> AsyncIterator[Caller]:
     """It may swallow the error. Whatever the call then returns, its client gets the status."""
+    caller = Caller(context.invocation_metadata())
+    # A client's retry policy applies only to a call that was refused before any header or message.
+    context.set_trailing_metadata(caller.response_headers)
     try:
-        yield
+        yield caller
     except InvalidRequestError as error:
         # Not `abort`: gRPC keeps its exception in a cycle, and with it a request of up to 32 MiB.
         code, details, metadata = to_status(error)
         context.set_code(code)
         context.set_details(details)
-        context.set_trailing_metadata(metadata)
+        context.set_trailing_metadata((*metadata, *caller.response_headers))
     except ForedraftError as error:
-        # A client's retry policy applies only to a call that was aborted before any message.
         await rpc.abort(context, error)
+
+
+def record_refusal(
+    admission: Admission, headers: Iterable[tuple[str, Any]] | None, error: ForedraftError
+) -> Metadata:
+    """For a call that never reaches a method."""
+    caller = Caller(headers)
+    admission.record_refusal(caller, error)
+    return caller.response_headers
 
 
 class GenerationService(generation_pb2_grpc.GenerationServiceServicer):
@@ -39,8 +52,8 @@ class GenerationService(generation_pb2_grpc.GenerationServiceServicer):
         self, request: generation_pb2.GenerateRequest, context: Any
     ) -> generation_pb2.GenerateResponse:
         async with (
-            _errors_as_status(context),
-            self._router.generate(request, self._caller(context), context.time_remaining()) as run,
+            self._admit(context) as call,
+            self._router.generate([request], call, context.time_remaining()) as run,
         ):
             return await run.whole()
         return generation_pb2.GenerateResponse()
@@ -50,8 +63,8 @@ class GenerationService(generation_pb2_grpc.GenerationServiceServicer):
         self, request: generation_pb2.GenerateRequest, context: Any
     ) -> None:
         async with (
-            _errors_as_status(context),
-            self._router.generate(request, self._caller(context), context.time_remaining()) as run,
+            self._admit(context) as call,
+            self._router.generate([request], call, context.time_remaining()) as run,
         ):
             async for event in run.events():
                 await context.write(event)
@@ -59,10 +72,8 @@ class GenerationService(generation_pb2_grpc.GenerationServiceServicer):
     async def Tokenize(
         self, request: generation_pb2.TokenizeRequest, context: Any
     ) -> generation_pb2.TokenizeResponse:
-        async with _errors_as_status(context):
-            return generation_pb2.TokenizeResponse(
-                token_ids=await self._router.tokenize(request, self._caller(context))
-            )
+        async with self._admit(context) as call:
+            return generation_pb2.TokenizeResponse(token_ids=await self._router.tokenize(request, call))
         return generation_pb2.TokenizeResponse()
 
     async def GetModelInfo(
@@ -77,5 +88,8 @@ class GenerationService(generation_pb2_grpc.GenerationServiceServicer):
     ) -> generation_pb2.GetClusterStatusResponse:
         return await self._router.status(self._address)
 
-    def _caller(self, context: Any) -> Caller:
-        return Caller.of(context.invocation_metadata(), self._router.tenants)
+    @asynccontextmanager
+    async def _admit(self, context: Any) -> AsyncIterator[Call]:
+        async with _errors_as_status(context) as caller:
+            with self._router.admission.admit(caller) as call:
+                yield call

@@ -4,8 +4,8 @@ import hashlib
 import secrets
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
-from foredraft import rpc
 from foredraft.errors import InvalidRequestError
 from foredraft.rules import MAX_LOGPROBS, SamplingRules, check_fits, check_range, check_token_ids
 from foredraft_kv.keys import cache_scope
@@ -45,11 +45,10 @@ class Job:
     traceparent: str = ""
     style: ReplyStyle = PLAIN
     grammar: str = ""
-
-    @property
-    def versions(self) -> member_pb2.Versions:
-        """The protocol versions in which a verifier would understand all of it."""
-        return rpc.GRAMMAR_VERSIONS if self.grammar else rpc.VERSIONS
+    tenant: str = ""
+    prompt_logprobs: int | None = None
+    skip_special_tokens: bool = True
+    include_stop_string: bool = False
 
     def rules_of(self, choice: int) -> SamplingRules:
         """The first choice uses the request's seed, so that `n` does not change it."""
@@ -59,11 +58,16 @@ class Job:
         return replace(self.rules, seed=int.from_bytes(digest[:8], "little"))
 
 
-def _read_rules(request: generation_pb2.GenerateRequest, model: member_pb2.DescribeResponse) -> SamplingRules:
+def _read_rules(
+    request: generation_pb2.GenerateRequest, model: member_pb2.DescribeResponse, defaults: Mapping[str, float]
+) -> SamplingRules:
     stopping = request.stopping
     check_count("logit_bias", len(request.sampling.logit_bias), MAX_BIASES, "ids")
     check_count("stop_token_ids", len(stopping.stop_token_ids), MAX_STOP_TOKENS, "ids")
-    given = {field.name: value for field, value in request.sampling.ListFields()}
+    given: dict[str, Any] = {
+        **defaults,
+        **{field.name: value for field, value in request.sampling.ListFields()},
+    }
     given["logit_bias"] = dict(request.sampling.logit_bias)
     given.setdefault("seed", secrets.randbits(_DRAWN_SEED_BITS))
     ends = frozenset(stopping.stop_token_ids).union(() if stopping.ignore_eos else model.eos_token_ids)
@@ -95,6 +99,7 @@ def read_job(
     request: generation_pb2.GenerateRequest,
     prompt: Sequence[int],
     model: member_pb2.DescribeResponse,
+    sampling_defaults: Mapping[str, float] | None = None,
     *,
     tenant: Tenant = ANYONE,
     clamp: bool = False,
@@ -104,7 +109,9 @@ def read_job(
     asked = stopping.max_tokens if stopping.HasField("max_tokens") else None
     if clamp and asked is not None and len(prompt) + asked > model.context_length:
         asked = None
-    max_tokens = check_fits(len(prompt), asked, model.context_length)
+    scoring = request.HasField("prompt_logprobs")
+    max_tokens = check_fits(len(prompt), asked, model.context_length, scoring=scoring)
+    check_range("prompt_logprobs", request.prompt_logprobs, 0, MAX_LOGPROBS)
     check_token_ids("token_ids", prompt, model.vocab_size)
     check_range("min_tokens", stopping.min_tokens, 0, max_tokens)
     check_count("stop", len(stopping.stop), MAX_STOP_STRINGS, "strings")
@@ -120,16 +127,24 @@ def read_job(
     if request.priority not in generation_pb2.Priority.values():
         raise InvalidRequestError(f"priority has no level {request.priority}", field="priority")
     check_count("cache_salt", len(request.cache_salt), MAX_SALT_CHARACTERS, "characters")
+    received = _read_received(request, choices, model.vocab_size)
+    if not max_tokens and any(received.values()):
+        raise InvalidRequestError("resume holds tokens, and max_tokens is 0", field="resume")
     return Job(
         prompt=prompt,
-        rules=_read_rules(request, model),
+        rules=_read_rules(request, model, sampling_defaults or {}),
         max_tokens=max_tokens,
         batch=tenant.batch or request.priority == generation_pb2.PRIORITY_BATCH,
         open_ended=asked is None,
         stop=list(stopping.stop),
         choices=choices,
         logprobs=request.logprobs if request.HasField("logprobs") else None,
-        speculation=request.speculation,
+        speculation=request.speculation if max_tokens else generation_pb2.SPECULATION_OFF,
         cache_scope=cache_scope(tenant.name, request.cache_salt),
-        received=_read_received(request, choices, model.vocab_size),
+        received=received,
+        tenant=tenant.name,
+        # A client that holds a token has had the scores.
+        prompt_logprobs=request.prompt_logprobs if scoring and not any(received.values()) else None,
+        skip_special_tokens=request.skip_special_tokens or not request.HasField("skip_special_tokens"),
+        include_stop_string=stopping.include_stop_string,
     )

@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection
 from contextlib import aclosing
 from dataclasses import dataclass, field
 
+from foredraft import rpc
 from foredraft.errors import (
     DeadlineExceededError,
     FingerprintMismatchError,
@@ -50,18 +51,21 @@ class Fleet:
 
 @dataclass
 class Party:
-    """What a request's choices share. They move together, so that a poisonous one spreads no further."""
+    """What a prompt's choices share. They move together, so that a poisonous one spreads no further."""
 
     job: Job
     start: generation_pb2.StreamStart
-    # The process ids of the verifiers that failed under it.
-    lost: set[str] = field(default_factory=set)
+    # The process ids of the verifiers that failed under any prompt of the request.
+    lost: set[str]
+    # The first choice gathers them.
+    prompt_logprobs: list[generation_pb2.TokenLogprobs] = field(default_factory=list)
     # Where the latest choice to move has gone.
     refuge: Peer | None = None
 
 
 class Journey:
-    def __init__(self, fleet: Fleet, party: Party, index: int, answer: Answer) -> None:
+    def __init__(self, fleet: Fleet, party: Party, index: int, answer: Answer, *, admitted: bool) -> None:
+        """One whose request has been `admitted` already is not refused for lack of room."""
         self._fleet = fleet
         self._party = party
         self._job = party.job
@@ -72,12 +76,12 @@ class Journey:
         # The leg that handed the choice over. Its verifier stays up until it is closed.
         self._held: Leg | None = None
         self._drafter: Peer | None = None
-        self._admitted = False
+        self._admitted = admitted
         self._stay_until = 0.0
 
     async def run(
         self,
-        first: Peer,
+        first: Peer | None,
         prefix: Prefix,
         deadline: float,
         on_admitted: Callable[[], None],
@@ -85,9 +89,10 @@ class Journey:
     ) -> None:
         """Returns when the answer is whole. `on_step` must add the step's tokens to the answer."""
         self._fleet.journeys.add(self)
-        verifier, stranded_until = first, None
+        stranded_until = None
         refused: set[Peer] = set()
         try:
+            verifier = first or await self._place(prefix, deadline)
             while True:
                 leg = self._leg = self._set_out(verifier, prefix, deadline)
                 try:
@@ -118,6 +123,11 @@ class Journey:
             for open_leg in filter(None, (self._leg, self._held)):
                 open_leg.close()
 
+    async def _place(self, prefix: Prefix, deadline: float) -> Peer:
+        error = UnavailableError("no verifier is ready for this prompt")
+        until = time.monotonic() + self._fleet.failover_seconds
+        return self._fleet.placement.best(await self._await_candidates(set(), error, until, deadline), prefix)
+
     def review(self) -> None:
         """Moves the choice if its verifier or its drafter is no longer the one to be at."""
         leg = self._leg
@@ -141,7 +151,7 @@ class Journey:
         job, placement = self._job, self._fleet.placement
         self._answer.max_tokens = min(job.max_tokens, verifier.description.context_length - len(job.prompt))
         request = verifier_pb2.DecodeRequest(
-            versions=job.versions,
+            versions=rpc.VERSIONS,
             request_id=self._start.request_id,
             fingerprint=self._start.fingerprint,
             prompt_token_ids=job.prompt,
@@ -153,6 +163,9 @@ class Journey:
             cache_scope=job.cache_scope,
             grammar=job.grammar,
             batch=job.batch,
+            tenant=job.tenant,
+            prompt_logprobs=job.prompt_logprobs if self._index == 0 else None,
+            scored=len(self._party.prompt_logprobs),
             traceparent=job.traceparent,
             kv_source=self._held.verifier.address if self._held else placement.kv_source(verifier, prefix),
             handover=self._held.handover if self._held else None,
@@ -182,7 +195,7 @@ class Journey:
                 if self._held and (response.taken_over or response.token_ids):
                     self._held.close()
                     self._held = None
-                if response.token_ids:
+                if response.token_ids or response.prompt_logprobs or response.finish_reason:
                     on_step(response)
                     if self._answer.finish_reason:
                         return
@@ -219,7 +232,6 @@ class Journey:
             if peer not in refused
             and peer.fingerprint == self._start.fingerprint
             and peer.description.context_length >= length
-            and peer.description.versions.newest >= self._job.versions.oldest
             and not peer.description.prefill_only
         ]
         ready = [peer for peer in fitting if not peer.problem]

@@ -23,6 +23,11 @@ MAX_REGEX_CHARACTERS = 4000
 MAX_MEMBERS = 20_000
 MAX_ALTERNATIVES = 10_000
 MAX_CHOICES = 64
+# The choices of all prompts in a request, and how many of them are under way at once.
+MAX_SEQUENCES = 2048
+MAX_OPEN_SEQUENCES = 128
+# Prompt tokens that are scored, with their alternatives.
+MAX_PROMPT_LOGPROBS = 500_000
 MAX_STOP_STRINGS = 32
 MAX_STOP_CHARACTERS = 256
 MAX_STOP_TOKENS = 1024

@@ -1,6 +1,6 @@
 """A router's metrics."""
 
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
 
 from foredraft.telemetry import SECONDS_BUCKETS
 
@@ -12,15 +12,24 @@ class RouterMetrics:
         self.moves = Counter(
             "foredraft_moves", "Choices that went on at another pod.", ["cause"], registry=registry
         )
-        self.tokens = Counter(
-            "foredraft_tenant_tokens", "Tokens used.", ["tenant", "kind"], registry=registry
-        )
+        self._tokens = {
+            named: Counter("foredraft_tenant_tokens", "Tokens used.", ["tenant", "kind"], registry=None)
+            for named in (False, True)
+        }
         self.members = Gauge("foredraft_members", "Known pods.", ["role", "state"], registry=registry)
         self.first_token_seconds = self._histogram("first_token_seconds", "The time to the first token.")
         self.token_seconds = self._histogram("token_seconds", "A request's mean time for each later token.")
         self.request_seconds = self._histogram("request_seconds", "The time to a whole answer.")
         for cause in ("failover", "drain", "prefill", "drafter"):
             self.moves.labels(cause)
+
+    def count_tokens(self, tenant: str, kind: str, tokens: int) -> None:
+        self._tokens[True].labels(tenant, kind).inc(tokens)
+        self._tokens[False].labels("", kind).inc(tokens)
+
+    def render(self, *, tenant_names: bool) -> bytes:
+        """Without `tenant_names`, the tenants' tokens are summed under an empty name."""
+        return generate_latest(self.registry) + generate_latest(self._tokens[tenant_names])
 
     def _histogram(self, name: str, meaning: str) -> Histogram:
         return Histogram(f"foredraft_{name}", meaning, buckets=SECONDS_BUCKETS, registry=self.registry)

@@ -6,6 +6,7 @@ import socket
 from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import asynccontextmanager, contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 
@@ -14,14 +15,15 @@ import uvicorn
 from foredraft import rpc
 from foredraft.lifecycle import Service, until
 from foredraft.membership import Directory, Leases, StaticDirectory
-from foredraft.model_files import tokenizer_hash
+from foredraft.model_files import read_sampling_defaults, tokenizer_hash
 from foredraft.redis_link import RedisLink
 from foredraft.settings import RedisSettings
 from foredraft.telemetry import add_common_metrics
 from foredraft_proto.internal import admin_pb2_grpc
 from foredraft_proto.v1 import generation_pb2_grpc
 from foredraft_router.admin import AdminService
-from foredraft_router.grpc_api import GenerationService
+from foredraft_router.admission import Admission
+from foredraft_router.grpc_api import GenerationService, record_refusal
 from foredraft_router.http.app import create_app
 from foredraft_router.journey import Fleet
 from foredraft_router.members import Members
@@ -93,7 +95,7 @@ async def _supervise(
 @asynccontextmanager
 async def serve_router(
     folder: Path,
-    model: str,
+    names: Sequence[str],
     *,
     verifiers: Sequence[str],
     drafters: Sequence[str],
@@ -105,8 +107,13 @@ async def serve_router(
     pods: "PodDirectory | None" = None,
     connection_seconds: int = 0,
     api_keys: Path | None = None,
+    generation_config: bool = True,
 ) -> AsyncIterator[Service]:
-    """Serves until the context is left."""
+    """Serves until the context is left. With `generation_config`, the model's file sets sampling defaults."""
+    defaults = read_sampling_defaults(folder) if generation_config else {}
+    if defaults:
+        settings = ", ".join(f"{name} {value:g}" for name, value in defaults.items())
+        _log.info("sampling defaults from generation_config.json: %s", settings)
     metrics, tenants = RouterMetrics(), Tenants(api_keys)
     directories: list[Directory] = [StaticDirectory(verifiers, drafters)]
     if pods:
@@ -116,11 +123,17 @@ async def serve_router(
     members = Members(directories, tokenizer_hash(folder))
     add_common_metrics(metrics.registry, members.switches)
     fleet = Fleet(members, Placement(members), metrics, failover_seconds, set())
-    server = rpc.Server(
-        grpc_endpoint, [GenerationService.NAME], connection_seconds, tenants.identify if api_keys else None
+    admission, encoder = Admission(tenants, members, metrics), PromptEncoder(folder)
+    router = Router(
+        names, encoder, ReplyPlanner(encoder, folder), fleet, admission, request_seconds, defaults
     )
-    encoder = PromptEncoder(folder)
-    router = Router(model, encoder, ReplyPlanner(encoder, folder), fleet, tenants, request_seconds)
+    server = rpc.Server(
+        grpc_endpoint,
+        [GenerationService.NAME],
+        connection_seconds,
+        tenants.identify if api_keys else None,
+        partial(record_refusal, admission),
+    )
     router.standing_by = pods is not None
     service = GenerationService(router, server.address)
     generation_pb2_grpc.add_GenerationServiceServicer_to_server(service, server.grpc)
@@ -130,9 +143,9 @@ async def serve_router(
 
     async def drain() -> None:
         _log.info("draining")
-        router.draining = True
+        admission.draining = True
         await server.set_serving(False)
-        await until(lambda: not router.running)
+        await until(lambda: not admission.running)
         await server.grpc.stop(_LAST_WRITES_SECONDS)
 
     async with (

@@ -77,12 +77,22 @@ class Servers:
         )
         return self._start(serving).address
 
-    def router(self, folder, verifiers=(), drafters=(), redis=None, request_seconds=60, failover_seconds=15):
+    def router(
+        self,
+        folder,
+        verifiers=(),
+        drafters=(),
+        redis=None,
+        request_seconds=60,
+        failover_seconds=15,
+        names=("tiny",),
+        **options,
+    ):
         """Returns a client that does not resume, so that it hides no failure."""
         service = self._start(
             serve_router(
                 folder,
-                "tiny",
+                names,
                 verifiers=verifiers,
                 drafters=drafters,
                 redis=redis,
@@ -90,6 +100,7 @@ class Servers:
                 http_endpoint=Endpoint(),
                 request_seconds=request_seconds,
                 failover_seconds=failover_seconds,
+                **options,
             )
         )
         self.address, self.url = service.address, service.url

@@ -117,6 +117,8 @@ class Rig:
             controller or FixedController(k), vocab_size, lookup, model, self.metrics, max_outputs
         )
         self.verifier = Verifier(self.runner, speculator, step_tokens, 64, self.metrics, halves)
+        # So that counts of drafts do not depend on timing.
+        self.verifier.mask_threads.MIN_WAIT_SECONDS = 20
         self.scheduler = self.verifier.scheduler
         self._results, self._pause = {}, None
         remove = self.scheduler.remove
@@ -139,15 +141,35 @@ class Rig:
         return self
 
     def submit(
-        self, prompt, max_tokens, *, scope=b"", logprobs=None, drafter="", grammar="", batch=False, **rules
+        self,
+        prompt,
+        max_tokens,
+        *,
+        scope=b"",
+        logprobs=None,
+        drafter="",
+        grammar="",
+        batch=False,
+        tenant="",
+        prompt_logprobs=None,
+        **rules,
     ):
         result = Result()
         transcript = Transcript(list(prompt), len(prompt), SamplingRules(**{"temperature": 0} | rules), scope)
         result.request = Request(
-            transcript, max_tokens, result.steps.append, logprobs, drafter=drafter, batch=batch
+            transcript,
+            max_tokens,
+            result.steps.append,
+            logprobs,
+            drafter=drafter,
+            batch=batch,
+            tenant=tenant,
+            prompt_logprobs=prompt_logprobs,
         )
         if grammar:
-            result.request.constraint = read_constraint(grammar, transcript, self.runner, self.grammars)
+            result.request.constraint = read_constraint(
+                grammar, result.request, self.runner, self.grammars, self.verifier.mask_threads
+            )
         self._results[result.request] = result
         self.verifier.add(result.request)
         return result

@@ -2,6 +2,8 @@
 
 import json
 import random
+import threading
+import time
 
 import pytest
 import torch
@@ -16,9 +18,10 @@ from foredraft_engine.proposer import Draft
 from foredraft_engine.sampling import Draw, Transcript
 from foredraft_router.replies.formats import Reasoning, ReplyStyle
 from foredraft_router.replies.grammar import write_grammar
-from foredraft_verifier.constraint import Constraint, allows
+from foredraft_verifier.constraint import Constraint, MaskThreads, allows
+from foredraft_verifier.halves import Halves
 from support.processes import SMALL
-from support.rig import Double, Rig, hostile_drafter, perfect_drafter
+from support.rig import Double, Rig, SteadyCosts, hostile_drafter, perfect_drafter
 from support.tiny_models import EOS
 
 RULES = {"temperature": 1, "seed": 5, "end_token_ids": frozenset([EOS])}
@@ -96,9 +99,14 @@ def test_a_mask_does_not_depend_on_the_drafts_that_were_masked_before():
         encode(text).ids[0] for text in ('{"', "a", '":', ' ["', ' {"', '",', '"]', '"}', ' "', "1", "}")
     ]
 
+    threads = MaskThreads()
+    threads.start_step(600)
+
     def fresh(tokens):
         return Constraint(
-            grammars.matcher(tokenizer, grammar, b""), Transcript([5, *tokens], 1, SamplingRules(), b"")
+            grammars.matcher(tokenizer, grammar, b""),
+            Transcript([5, *tokens], 1, SamplingRules(), b""),
+            threads,
         )
 
     for _ in range(40):
@@ -118,3 +126,49 @@ def test_a_grammar_that_leads_nowhere_ends_its_own_request_only(target):
     rig.finish()
     assert isinstance(lost.steps[-1], InvalidRequestError)
     assert other.tokens == Rig(target, k=0).generate([6], 30).tokens
+
+
+class Gated:
+    """A matcher whose masks cost CPU time, and then wait for a gate, once it has taken `after` tokens."""
+
+    def __init__(self, matcher, gate, after):
+        self._matcher, self._gate, self._after = matcher, gate, after
+
+    def __getattr__(self, name):
+        return getattr(self._matcher, name)
+
+    def deep_copy(self):
+        return Gated(self._matcher.deep_copy(), self._gate, self._after)
+
+    def consume_tokens(self, tokens):
+        self._after -= len(tokens)
+        self._matcher.consume_tokens(tokens)
+
+    def compute_bitmask(self):
+        if self._after <= 0:
+            began = time.thread_time()
+            while time.thread_time() - began < 0.008:
+                pass
+            assert self._gate.wait(60)
+        return self._matcher.compute_bitmask()
+
+
+@pytest.mark.parametrize("halves", [False, True])
+def test_a_slow_mask_delays_only_its_own_request_and_changes_no_token(target, halves):
+    rig, gate, grammar = Rig(target, k=8), threading.Event(), f"start: {OBJECT}"
+    rig.verifier.mask_threads.MIN_WAIT_SECONDS = 0.01
+    if halves:
+        rig.verifier._halves = Halves(SteadyCosts({1: 0.0, 48: 0.0}))
+        rig.verifier._halves.pay = lambda requests: requests > 1
+    matcher = rig.grammars.matcher
+    rig.grammars.matcher = lambda *arguments: Gated(matcher(*arguments), gate, after=3)
+    slow = rig.submit([5], 99, grammar=grammar, tenant="slow", **RULES)
+    rig.grammars.matcher = matcher
+    other = rig.submit([6], 99, grammar=grammar, tenant="other", **RULES)
+    while not (other.steps and other.steps[-1].finish_reason):
+        rig.verifier.step()
+    assert len(slow.tokens) == 3
+    gate.set()
+    rig.finish()
+    assert slow.tokens == Rig(target, k=0).generate([5], 99, grammar=grammar, **RULES).tokens
+    assert other.tokens == Rig(target, k=0).generate([6], 99, grammar=grammar, **RULES).tokens

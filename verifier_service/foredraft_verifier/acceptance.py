@@ -2,10 +2,15 @@
 
 from collections.abc import Sequence
 
+from foredraft.rules import SamplingRules
 from foredraft_engine.proposer import Draft
-from foredraft_engine.sampling import Choice, Draw
+from foredraft_engine.sampling import Choice, Draw, Transcript
 from foredraft_engine.step import Segment
+from foredraft_verifier.constraint import mask_of
 from foredraft_verifier.request import Request, StepOutput
+
+# Scoring draws a token that a mask forces, for the sake of its log probability.
+_GREEDY = Transcript([], 0, SamplingRules(temperature=0), b"")
 
 
 class Trial:
@@ -15,7 +20,14 @@ class Trial:
         self.request = request
         self._rows = rows
         self._draft = draft
-        self.outputs = 1 + len(draft) if rows == request.pending else 0
+        self._is_last = rows == request.pending
+        # The prompt tokens that these rows predict, and that await a score.
+        self._to_score = (
+            request.transcript.tokens[request.scored + 1 : request.computed + rows + 1]
+            if request.is_scoring
+            else []
+        )
+        self.outputs = len(self._to_score) + (1 + len(draft) if self._is_last else 0)
 
     def segment(self) -> Segment:
         request, rows, start = self.request, self._rows, self.request.computed
@@ -28,16 +40,21 @@ class Trial:
             parents=[*range(-1, rows - 1), *(rows + parent for parent in self._draft.parents)],
         )
 
-    def draws(self, first_row: int) -> list[Draw]:
-        paths: list[tuple[int, ...]] = [()] if self.outputs else []
+    def draws(self, first_row: int, vocab_size: int) -> list[Draw]:
+        request = self.request
+        draws = [
+            Draw(first_row + at, _GREEDY, (), request.prompt_logprobs, allowed=mask_of(token, vocab_size))
+            for at, token in enumerate(self._to_score)
+        ]
+        paths: list[tuple[int, ...]] = [()] if self._is_last else []
         for token, parent in zip(self._draft.tokens, self._draft.parents, strict=True):
             paths.append((*paths[parent + 1], token))
-        request = self.request
-        masks = list(map(request.constraint.mask, paths)) if request.constraint else [b""] * len(paths)
-        return [
-            Draw(first_row + at, request.transcript, path, request.logprobs, allowed=mask)
-            for at, (path, mask) in enumerate(zip(paths, masks, strict=True))
-        ]
+        for path in paths:
+            mask = request.constraint.mask(path) if request.constraint else b""
+            draws.append(
+                Draw(first_row + len(draws), request.transcript, path, request.logprobs, allowed=mask)
+            )
+        return draws
 
     def accept(self, choices: Sequence[Choice]) -> tuple[list[int], StepOutput | None]:
         """Commits tokens one at a time, as plain decoding would, for as long as the draft foresaw them.
@@ -48,6 +65,11 @@ class Trial:
         kept = list(range(self._rows))
         if not self.outputs:
             return kept, None
+        scores, choices = choices[: len(self._to_score)], choices[len(self._to_score) :]
+        request.scored += len(scores)
+        cached = request.cached_tokens or 0
+        if not (self._is_last and request.room):
+            return kept, StepOutput((), 0, 0, cached, "length" if self._is_last else None, scores)
         children = {pair: node for node, pair in enumerate(zip(draft.parents, draft.tokens, strict=True))}
         emitted = []
         node: int | None = -1
@@ -60,6 +82,4 @@ class Trial:
             if request.finish_reason():
                 break
         accepted = len(kept) - self._rows
-        return kept, StepOutput(
-            emitted, len(draft), accepted, request.cached_tokens or 0, request.finish_reason()
-        )
+        return kept, StepOutput(emitted, len(draft), accepted, cached, request.finish_reason(), scores)

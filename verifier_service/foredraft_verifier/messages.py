@@ -11,7 +11,7 @@ from foredraft_engine.runner import Model
 from foredraft_engine.sampling import Choice, Transcript
 from foredraft_proto.internal import verifier_pb2
 from foredraft_proto.v1 import generation_pb2
-from foredraft_verifier.constraint import Constraint
+from foredraft_verifier.constraint import Constraint, MaskThreads
 from foredraft_verifier.request import Request, Speculation, StepOutput
 
 _SPECULATIONS: dict[int, Speculation] = {
@@ -34,13 +34,17 @@ def read_request(
         raise FingerprintMismatchError(f"this verifier's fingerprint is {runner.fingerprint}")
     rules = unpack_rules(message.rules)
     rules.check_vocabulary(runner.config.vocab_size)
-    prompt_length = len(message.prompt_token_ids)
-    check_fits(prompt_length, message.max_tokens, runner.context_length)
-    if len(message.output_token_ids) >= message.max_tokens:
+    prompt_length, scoring = len(message.prompt_token_ids), message.HasField("prompt_logprobs")
+    check_fits(prompt_length, message.max_tokens, runner.context_length, scoring=scoring)
+    if len(message.output_token_ids) >= max(1, message.max_tokens):
         raise InvalidRequestError("the answer already has max_tokens tokens", field="resume")
     tokens = [*message.prompt_token_ids, *message.output_token_ids]
     check_token_ids("token_ids", tokens, runner.config.vocab_size)
     check_range("logprobs", message.logprobs, 0, MAX_LOGPROBS)
+    check_range("prompt_logprobs", message.prompt_logprobs, 0, MAX_LOGPROBS)
+    # The prompt's scores all come before the first token.
+    unscored = 0 if scoring and message.output_token_ids else prompt_length - 1
+    check_range("scored", message.scored, prompt_length - 1 - unscored, prompt_length - 1)
     check_range("handover", message.handover.computed, 0, len(tokens) - 1)
     request = Request(
         Transcript(tokens, prompt_length, rules, message.cache_scope),
@@ -53,6 +57,8 @@ def read_request(
         call_id=message.request_id,
         batch=message.batch,
         tenant=message.tenant,
+        prompt_logprobs=message.prompt_logprobs if scoring else None,
+        scored=message.scored,
     )
     if message.HasField("handover"):
         request.computed_before, request.interruption = message.handover.computed, "handover"
@@ -61,14 +67,18 @@ def read_request(
     return request
 
 
-def read_constraint(grammar: str, transcript: Transcript, runner: Model, grammars: Grammars) -> Constraint:
+def read_constraint(
+    grammar: str, request: Request, runner: Model, grammars: Grammars, threads: MaskThreads
+) -> Constraint:
     """It can take a while, so call it through `grammars.run`."""
-    rules = transcript.rules
+    transcript, rules = request.transcript, request.transcript.rules
     # Either could leave no token to choose.
     if rules.min_tokens or rules.end_token_ids != runner.eos_token_ids:
         raise InvalidRequestError("a grammar needs the model's own end tokens, and no min_tokens")
     tokenizer = grammars.tokenizer(runner.config.vocab_size, runner.eos_token_ids)
-    return Constraint(grammars.matcher(tokenizer, grammar, transcript.cache_scope), transcript)
+    return Constraint(
+        grammars.matcher(tokenizer, grammar, transcript.cache_scope), transcript, threads, request.tenant
+    )
 
 
 def _logprobs(choice: Choice) -> generation_pb2.TokenLogprobs:
@@ -82,6 +92,7 @@ def to_response(output: StepOutput, with_logprobs: bool) -> verifier_pb2.DecodeR
     return verifier_pb2.DecodeResponse(
         token_ids=[choice.token for choice in output.choices],
         logprobs=map(_logprobs, output.choices) if with_logprobs else None,
+        prompt_logprobs=map(_logprobs, output.prompt_logprobs),
         drafted=output.drafted,
         accepted=output.accepted,
         cached_tokens=output.cached_tokens,

@@ -26,6 +26,7 @@ class StepOutput:
     accepted: int
     cached_tokens: int
     finish_reason: FinishReason | None
+    prompt_logprobs: Sequence[Choice] = ()
 
 
 @dataclass(eq=False)
@@ -38,6 +39,9 @@ class Request:
     drafter: str = ""
     constraint: Constraint | None = None
     tenant: str = ""
+    # If set, the prompt's tokens after the first are scored, with this many alternatives. `scored` have been.
+    prompt_logprobs: int | None = None
+    scored: int = 0
     # Whether it gives way to other requests.
     batch: bool = False
     traceparent: str = ""
@@ -70,6 +74,15 @@ class Request:
     def stored(self) -> int:
         """The slots that hold committed tokens."""
         return self.computed - self.evicted
+
+    @property
+    def is_scoring(self) -> bool:
+        return self.prompt_logprobs is not None and self.scored < self.transcript.prompt_length - 1
+
+    @property
+    def reusable(self) -> int:
+        """How many tokens may come from a cache. Those whose logits are needed may not."""
+        return self.scored if self.is_scoring else len(self.transcript.tokens) - 1
 
     @property
     def room(self) -> int:

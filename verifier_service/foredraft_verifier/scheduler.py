@@ -12,13 +12,20 @@ from foredraft_kv.keys import root_key
 from foredraft_kv.pool import BlockPool
 from foredraft_kv.table import BlockTable
 from foredraft_verifier.request import Request
+from foredraft_verifier.tenant_shares import TenantShares, share_rows
 
 if TYPE_CHECKING:
     from foredraft_verifier.metrics import VerifierMetrics
 
 
+# Each scored row needs logits, which take far more memory than its other activations.
+_MAX_SCORED_ROWS = 256
+
+
 class Scheduler:
-    """Interactive before batch, then first come, first served. When blocks run out, the last gives way.
+    """Interactive before batch, then the tenant with the least, then first come, first served.
+
+    When slots or blocks run out, the last in that order gives way.
 
     Under a KV budget no step takes a request past `slot_limit`, and one that has reached it is compacted
     before its next step. So compactions fall at the same token counts however the tokens were computed.
@@ -34,7 +41,10 @@ class Scheduler:
         copy_block: Callable[[int, int], None],
         budget: KvBudget | None,
         compact: Callable[[Sequence[int], int], None],
+        max_outputs: int | None = None,
     ) -> None:
+        self._max_outputs = max_outputs or sys.maxsize
+        self._tenants: Counter[str] = Counter()
         self._metrics = metrics
         self._copy_block = copy_block
         self._compact_slots = compact
@@ -70,11 +80,13 @@ class Scheduler:
         """The request, at its longest, must fit the pool."""
         request.table = BlockTable(self.pool, root_key(self._fingerprint, request.transcript.cache_scope))
         self._waiting.append(request)
+        self._tenants[request.tenant] += 1
 
     def remove(self, request: Request) -> None:
         for group in (self.running, self._waiting):
             if request in group:
                 group.remove(request)
+                self._tenants -= Counter([request.tenant])
                 request.table.offer()
                 request.table.shrink(0)
 
@@ -97,25 +109,25 @@ class Scheduler:
     def plan(self, busy: Container[Request] = ()) -> dict[Request, int]:
         """Returns how many pending tokens of each running request to compute. Their slots are reserved.
 
-        The `busy` ones get none. There may be such only if the plan would not preempt.
+        The `busy` ones get none. There may be such only if the plan would not preempt. Those that wait for a
+        grammar's mask get none either.
         """
-        for request in self.running:
+        for request in self.running.copy():
             while request in self.running and not self._make_room(request):
-                self._preempt_youngest()
-        while (newcomer := self._next_in_line()) and self._has_budget_for(newcomer):
-            if not self._admit(newcomer):
-                last = self.running[-1] if self.running else newcomer
-                if newcomer.batch or not last.batch or last in busy:
-                    break
-                self._preempt_youngest()
+                self._preempt(self._last_in_order(self._shares()))
+        self._admit_waiting(busy)
 
         # Every request gets one row, so that a long prefill stops nobody's decoding.
-        ready = [request for request in self.running if request not in busy]
-        spare = self.step_tokens - len(ready)
-        rows = {}
-        for request in ready:
-            rows[request] = 1 + min(self._rows_wanted(request) - 1, spare)
-            spare -= rows[request] - 1
+        rows = {
+            request: 1
+            for request in self.running
+            if request not in busy and (not request.constraint or request.constraint.is_ready)
+        }
+        wanted = {request: more for request in rows if (more := self._rows_wanted(request) - 1)}
+        scoring = {request: more for request, more in wanted.items() if request.is_scoring}
+        wanted |= share_rows(scoring, max(0, min(_MAX_SCORED_ROWS, self._max_outputs - len(rows))))
+        for request, more in share_rows(wanted, self.step_tokens - len(rows)).items():
+            rows[request] += more
         return rows
 
     def reserve_draft(self, request: Request, rows: int) -> int:
@@ -161,8 +173,8 @@ class Scheduler:
         self._metrics.compactions.inc()
         return True
 
-    def _preempt_youngest(self) -> None:
-        request = self.running.pop()
+    def _preempt(self, request: Request) -> None:
+        self.running.remove(request)
         request.table.shrink(0)
         request.computed_before = max(request.computed_before, request.computed)
         request.computed, request.evicted, request.interruption = 0, 0, "preemption"
@@ -170,18 +182,57 @@ class Scheduler:
         self.preemptions += 1
         self._metrics.preemptions.inc()
 
-    def _next_in_line(self) -> Request | None:
-        # A batch that is full of interactive requests has no place to give.
-        if not self._waiting or (len(self.running) >= self._max_running and not self.running[-1].batch):
-            return None
+    def _shares(self) -> TenantShares:
+        def blocks_of(request: Request) -> int:
+            return blocks_for(self.slots_wanted(request))
+
+        return TenantShares(self.running, self._max_running, self.pool.size, blocks_of)
+
+    def _last_in_order(self, shares: TenantShares) -> Request:
+        return max(reversed(self.running), key=lambda one: (one.batch, shares.of(one)))
+
+    def _admit_waiting(self, busy: Container[Request]) -> None:
+        # The tenants whose next request must wait, and whether one of those waits for room.
+        passed: set[str] = set()
+        short_of_room = False
+        while self._waiting and self._may_have_slot():
+            shares = self._shares()
+            if not (newcomer := self._next_in_line(shares, passed)):
+                return
+            # Room that comes free is kept for that one, unless another tenant is within its equal share.
+            jumps_queue = short_of_room and (
+                newcomer.batch or shares.of(newcomer, 1) > 1 / len(self._tenants)
+            )
+            if jumps_queue or not self._has_budget_for(newcomer):
+                passed.add(newcomer.tenant)
+            elif not self._admit(newcomer):
+                last = self._last_in_order(shares) if self.running else newcomer
+                fairer = shares.of(last, -1) >= shares.of(newcomer, 1)
+                if last not in busy and (fairer if last.batch == newcomer.batch else last.batch):
+                    self._preempt(last)
+                else:
+                    passed.add(newcomer.tenant)
+                    short_of_room = True
+
+    def _may_have_slot(self) -> bool:
+        return len(self.running) < self._max_running or self.running[-1].batch or len(self._tenants) > 1
+
+    def _next_in_line(self, shares: TenantShares, passed: Container[str]) -> Request | None:
         # One call's choices take half of the places at most, so that they cannot shut others out.
         places = Counter(request.call_id for request in self.running if request.call_id)
-        allowed = (one for one in self._waiting if 2 * places[one.call_id] < self._max_running)
-        return min(allowed, key=lambda one: one.batch, default=None)
+        first: dict[tuple[bool, str], Request] = {}
+        for one in self._waiting:
+            if one.tenant not in passed and 2 * places[one.call_id] < self._max_running:
+                first.setdefault((one.batch, one.tenant), one)
+        return min(first.values(), key=lambda one: (one.batch, shares.of(one)), default=None)
 
     def _has_budget_for(self, request: Request) -> bool:
-        rows = sum(self._rows_wanted(one) for one in self.running if one.batch <= request.batch)
-        return rows < self.step_tokens
+        ahead = (
+            one
+            for one in self.running
+            if one.batch < request.batch or (one.batch == request.batch and one.tenant == request.tenant)
+        )
+        return sum(map(self._rows_wanted, ahead)) < self.step_tokens
 
     def _blocks_ahead(self, request: Request) -> int:
         """The blocks that a request will take by the time that it is full and shares none."""
@@ -201,13 +252,12 @@ class Scheduler:
         if len(self.running) >= self._max_running:
             return False
         tokens = request.transcript.tokens
-        cached = request.table.adopt_prefix(tokens[: self.slot_limit])
+        cached = request.table.adopt_prefix(tokens[: min(self.slot_limit, request.reusable + 1)])
         if not self._has_blocks_for(request):
             request.table.shrink(0)
             return False
-        if request.interruption == "handover" and request.table.adopt_tail(
-            tokens, request.computed_before, self._copy_block
-        ):
+        has_tail = request.interruption == "handover" and request.computed_before <= request.reusable
+        if has_tail and request.table.adopt_tail(tokens, request.computed_before, self._copy_block):
             cached = request.computed_before
         request.table.reserve(self.slots_wanted(request))
         request.computed = cached

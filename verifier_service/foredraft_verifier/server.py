@@ -4,7 +4,7 @@ import asyncio
 import logging
 import time
 import uuid
-from collections import deque
+from collections import Counter, deque
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
@@ -13,6 +13,7 @@ from typing import Any
 
 from foredraft import rpc
 from foredraft.errors import ForedraftError, InvalidRequestError, OverloadedError, UnavailableError, aborted
+from foredraft.fair_share import has_room
 from foredraft.grammars import Grammars
 from foredraft.lifecycle import Service
 from foredraft.settings import PodSettings
@@ -63,6 +64,7 @@ class _VerifierService(verifier_pb2_grpc.VerifierServiceServicer):
         self._prefill_only = prefill_only
         self._places = min(max_requests, verifier.max_running, verifier.scheduler.step_tokens)
         self._calls: dict[str, _Call] = {}
+        self._calls_by_tenant: Counter[str] = Counter()
         self._fetching = self._generated = self._accepted = 0
         # A cancelled choice may be on its way here from another verifier.
         self._cancelled: deque[str] = deque(maxlen=_CANCELLED_IDS_KEPT)
@@ -83,7 +85,7 @@ class _VerifierService(verifier_pb2_grpc.VerifierServiceServicer):
         return self._verifier.pool.used + unplaced
 
     def add_state(self, description: member_pb2.DescribeResponse) -> None:
-        description.prefill_only = self._prefill_only
+        description.prefill_only, description.max_requests = self._prefill_only, self._max_requests
         if budget := self._verifier.runner.budget:
             description.compacts_after = budget.limit
         member = description.member
@@ -104,7 +106,10 @@ class _VerifierService(verifier_pb2_grpc.VerifierServiceServicer):
         if self._pod.draining and not message.moved:
             raise UnavailableError("the verifier is draining", reason="DRAINING")
         # An answer under way comes before a new one, and batch work leaves room for the rest.
-        if len(self._calls) >= self._max_requests * (2 if message.moved else 0.5 if message.batch else 1):
+        limit = self._max_requests * (2 if message.moved else 0.5 if message.batch else 1)
+        if len(self._calls) >= 2 * self._max_requests or not has_room(
+            self._calls_by_tenant, message.tenant, 1, limit
+        ):
             raise OverloadedError(f"the verifier already holds its limit of {self._max_requests} requests")
 
     # It writes instead of yielding: a generator that is cancelled during a write is never closed.
@@ -123,6 +128,7 @@ class _VerifierService(verifier_pb2_grpc.VerifierServiceServicer):
 
         call_id = request.call_id or uuid.uuid4().hex
         self._calls[call_id] = call
+        self._calls_by_tenant[request.tenant] += 1
         span = Span("decode", request.traceparent)
         call.request.traceparent = span.traceparent
         try:
@@ -140,13 +146,14 @@ class _VerifierService(verifier_pb2_grpc.VerifierServiceServicer):
                 tokens=call.request.transcript.output_length, cached_tokens=call.request.cached_tokens or 0
             )
             del self._calls[call_id]
+            self._calls_by_tenant[request.tenant] -= 1
             self._post(partial(self._verifier.remove, call.request))
 
     async def _constrain(self, request: Request, grammar: str, context: Any) -> None:
+        runner, threads = self._verifier.runner, self._verifier.mask_threads
         try:
             request.constraint = await self._grammars.run(
-                request.tenant,
-                partial(read_constraint, grammar, request.transcript, self._verifier.runner, self._grammars),
+                request.tenant, partial(read_constraint, grammar, request, runner, self._grammars, threads)
             )
         except ForedraftError as error:
             await rpc.abort(context, error)
@@ -157,7 +164,7 @@ class _VerifierService(verifier_pb2_grpc.VerifierServiceServicer):
         if length >= (limit := self._verifier.scheduler.slot_limit):
             length = 0
         root = root_key(self._verifier.runner.fingerprint, request.transcript.cache_scope)
-        keys = chain_keys(root, tokens[: length or reusable_length(min(len(tokens), limit))])
+        keys = chain_keys(root, tokens[: length or reusable_length(min(request.reusable + 1, limit))])
         if fetch := self._pod.exchange.fetch(keys, peer, handover=handover):
             self._fetching += 1
             try:

@@ -45,7 +45,7 @@ class Speculator:
         max_outputs: int | None = None,
     ) -> None:
         """Drafts never bring a step above `max_outputs` rows of logits."""
-        self._max_outputs = max_outputs
+        self.max_outputs = max_outputs
         self.is_on: Callable[[], bool] = lambda: True
         self._metrics = metrics
         self._controller = controller
@@ -103,8 +103,9 @@ class Speculator:
         drafts = {}
         if step.trees:
             spare = scheduler.step_tokens - step.base_rows
-            if self._max_outputs:
-                spare = min(spare, self._max_outputs - len(rows))
+            if self.max_outputs:
+                outputs = sum(count if request.is_scoring else 1 for request, count in rows.items())
+                spare = min(spare, self.max_outputs - outputs)
             effort = self._controller.effort(step.base_rows, len(rows), spare)
             self._gather(effort)
             for request, nodes in self._select(effort).items():

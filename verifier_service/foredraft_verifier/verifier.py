@@ -16,6 +16,7 @@ from foredraft_kv import BLOCK_SIZE
 from foredraft_kv.costs import PrefillPace
 from foredraft_kv.pool import BlockPool
 from foredraft_verifier.acceptance import Trial
+from foredraft_verifier.constraint import MaskThreads
 from foredraft_verifier.halves import Halves
 from foredraft_verifier.request import Request
 from foredraft_verifier.scheduler import Scheduler
@@ -72,12 +73,14 @@ class Verifier:
             self._copy_block,
             runner.budget,
             runner.compact,
+            speculator.max_outputs,
         )
+        self.mask_threads = MaskThreads()
         self.speculator = speculator
         self.metrics = metrics
         self._halves = halves
         self._flight: _Flight | None = None
-        self._last_ended = 0.0
+        self._last_ended = self._step_seconds = 0.0
 
     def add(self, request: Request) -> None:
         if self.runner.features:
@@ -90,6 +93,8 @@ class Verifier:
             self._land()
         self.scheduler.remove(request)
         self.speculator.release(request)
+        if request.constraint:
+            request.constraint.cancel()
 
     def hand_over(self, request: Request) -> int | None:
         """Stops a request and leaves its blocks for a peer.
@@ -110,8 +115,9 @@ class Verifier:
         storage = self.runner.storage
         storage.write_blocks([target], storage.read_blocks([source]))
 
-    def _fail_dead_ends(self) -> None:
-        """Every request is checked here after its last step, before it can be preempted."""
+    def _await_masks(self) -> None:
+        """Waits briefly for the next tokens' masks, and ends the requests whose grammar leads nowhere."""
+        self.mask_threads.start_step(self._step_seconds)
         for request in self.scheduler.running.copy():
             try:
                 if request.constraint and not self._is_in_flight(request):
@@ -124,9 +130,16 @@ class Verifier:
         """Returns False if there was nothing to do. It may leave half of the batch in flight."""
         running = self.scheduler.running
         if self._halves and self._halves.pay(len(running)) and not self.scheduler.would_preempt():
-            return self._step_half(self._halves)
+            worked = self._step_half(self._halves)
+        else:
+            worked = self._step_whole()
+        if not worked and running:
+            self.mask_threads.wait_for_any(one.constraint for one in running if one.constraint)
+        return worked or bool(running)
+
+    def _step_whole(self) -> bool:
         self._land()
-        self._fail_dead_ends()
+        self._await_masks()
         began = time.perf_counter()
         rows = self.speculator.take_turns(self.scheduler.plan())
         if not rows:
@@ -137,7 +150,7 @@ class Verifier:
 
     def _step_half(self, halves: Halves) -> bool:
         """Starts one half behind the one in flight, and then commits that."""
-        self._fail_dead_ends()
+        self._await_masks()
         began, earlier = time.perf_counter(), self._flight
         planned = self.scheduler.plan(earlier.batch.rows if earlier else ())
         self._flight = None
@@ -164,7 +177,8 @@ class Verifier:
         firsts = itertools.accumulate((trial.outputs for trial in trials), initial=0)
         placed = list(zip(trials, firsts, strict=False))
         segments = [trial.segment() for trial in trials]
-        draws = [draw for trial, first in placed for draw in trial.draws(first)]
+        vocab_size = self.runner.config.vocab_size
+        draws = [draw for trial, first in placed for draw in trial.draws(first, vocab_size)]
         row_count = sum(len(segment.tokens) for segment in segments)
         return _Batch(rows, placed, row_count, half, began, time.perf_counter()), segments, draws
 
@@ -172,6 +186,7 @@ class Verifier:
         rows, row_count, ended = batch.rows, batch.row_count, time.perf_counter()
         # A half's time on the device begins when the one before it ends.
         seconds, self._last_ended = ended - max(batch.started, self._last_ended), ended
+        self._step_seconds = seconds
         self.metrics.step_seconds.observe(seconds)
         self.metrics.load.count_step(seconds, sum(rows.values()), row_count, self.scheduler.step_tokens)
         if max(rows.values()) >= BLOCK_SIZE:
@@ -185,13 +200,15 @@ class Verifier:
             self.scheduler.commit(request, len(kept))
             if output:
                 outputs[request] = output
+                if request.constraint and not output.finish_reason:
+                    request.constraint.advance()
         self.speculator.learn(outputs, row_count, seconds)
         for request, output in outputs.items():
             if output.finish_reason:
                 self.remove(request)
             self.metrics.generated_tokens.inc(len(output.choices))
             request.emit(output)
-            if request.on_prefilled and not output.finish_reason:
+            if request.on_prefilled and output.choices and not output.finish_reason:
                 request.on_prefilled(self._give_up(request))
         if self._halves:
             host_seconds = batch.started - batch.began + time.perf_counter() - ended

@@ -3,18 +3,20 @@
 import asyncio
 import json
 import math
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Coroutine
 from typing import TypeVar
 
 from fastapi import Depends, FastAPI, Request, Response
 from fastapi.responses import StreamingResponse
-from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from prometheus_client import CONTENT_TYPE_LATEST
+from starlette.datastructures import Headers, MutableHeaders
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
-from starlette.types import Receive, Scope, Send
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from foredraft.errors import ForedraftError, InvalidRequestError
 from foredraft_proto.v1 import generation_pb2
+from foredraft_router.admission import Call
 from foredraft_router.caller import Caller
 from foredraft_router.http.anthropic_requests import CountBody, MessagesBody
 from foredraft_router.http.dialect import Body, Json, http_status
@@ -32,8 +34,8 @@ _ROUTES: dict[str, type[Body]] = {
     "/v1/completions": CompletionBody,
     "/v1/responses": ResponsesBody,
     "/v1/messages": MessagesBody,
+    "/v1/messages/count_tokens": CountBody,
 }
-_OPEN_ROUTES = ("/health", "/metrics")
 _Body = TypeVar("_Body", bound=Body)
 
 
@@ -55,14 +57,18 @@ async def _read_bytes(request: Request) -> bytearray:
     return body
 
 
-async def _read(request: Request, kind: type[_Body]) -> tuple[_Body, generation_pb2.GenerateRequest]:
+async def _read(
+    router: Router, call: Call, request: Request, kind: type[_Body]
+) -> tuple[_Body, list[generation_pb2.GenerateRequest]]:
     raw = await _read_bytes(request)
 
-    def parse() -> tuple[_Body, generation_pb2.GenerateRequest]:
+    def parse() -> tuple[_Body, list[generation_pb2.GenerateRequest]]:
         body = kind.parse(raw)
-        return body, body.to_request()
+        return body, body.to_requests()
 
-    return parse() if len(raw) < _SMALL_BODY_BYTES else await asyncio.to_thread(parse)
+    if len(raw) < _SMALL_BODY_BYTES:
+        return parse()
+    return await router.preprocessor.run(call.tenant.name, len(raw), parse)
 
 
 def _json(content: Json, status: int = 200, headers: dict[str, str] | None = None) -> Response:
@@ -72,7 +78,7 @@ def _json(content: Json, status: int = 200, headers: dict[str, str] | None = Non
 
 def _refusal(error: ForedraftError, kind: type[Body]) -> Response:
     if error.field and (name := kind.OWN_NAMES.get(error.field)):
-        error = InvalidRequestError(str(error).replace(error.field, name, 1), reason=error.reason, field=name)
+        error.args, error.field = (str(error).replace(error.field, name, 1),), name
     headers = {} if error.retry_after is None else {"Retry-After": str(math.ceil(error.retry_after))}
     if error.code.name == "ABORTED":
         # The SDKs would otherwise send a cancelled or poisonous request again.
@@ -80,55 +86,94 @@ def _refusal(error: ForedraftError, kind: type[Body]) -> Response:
     return _json(kind.error_body(error), http_status(error), headers)
 
 
-class _Answering(Response):
-    """Generates while it is being sent, so that a disconnect cancels the request at any stage."""
+class _IdentifyRequests:
+    """Gives every request a `Caller`, and every response its id."""
 
-    def __init__(
-        self, router: Router, caller: Caller, body: Body, request: generation_pb2.GenerateRequest
-    ) -> None:
-        super().__init__()
-        self._router = router
-        self._caller = caller
-        self._body = body
-        self._request = request
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async def disconnect() -> None:
-            while (await receive())["type"] != "http.disconnect":
-                pass
+        caller = scope["caller"] = Caller(Headers(scope=scope).items())
 
-        async with asyncio.TaskGroup() as group:
-            answering = group.create_task(self._answer(scope, receive, send))
-            watching = group.create_task(disconnect())
-            await asyncio.wait([answering, watching], return_when=asyncio.FIRST_COMPLETED)
-            answering.cancel()
-            watching.cancel()
+        async def send_with_id(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                MutableHeaders(scope=message).update(dict(caller.response_headers))
+            await send(message)
 
-    async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
-        body = self._body
+        await self._app(scope, receive, send_with_id)
+
+
+async def _until_disconnected(receive: Receive, work: Coroutine[None, None, None]) -> None:
+    async def disconnect() -> None:
+        while (await receive())["type"] != "http.disconnect":
+            pass
+
+    tasks = [asyncio.create_task(work), asyncio.create_task(disconnect())]
+    try:
+        await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.wait(tasks)
+    if not tasks[0].cancelled():
+        tasks[0].result()
+
+
+class _Answering(Response):
+    """Does all its work while it is being sent, so that a disconnect cancels the request at any stage."""
+
+    def __init__(self, router: Router, kind: type[Body]) -> None:
+        super().__init__()
+        self._router = router
+        self._kind = kind
+        # Unless the answer was streamed.
+        self._response: Response | None = None
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
-            async with self._router.generate(self._request, self._caller, clamp=body.CLAMPS) as run:
-                shape = body.shape(run)
-                if body.stream:
-                    headers = {"Cache-Control": "no-cache"}
-                    await StreamingResponse(
-                        shape.stream(run), 200, headers, "text/event-stream"
-                    ).stream_response(send)
-                    return
-                response = _json(shape.whole(await run.whole()))
+            # Before the body is read, so that a refusal costs next to nothing.
+            with self._router.admission.admit(scope["caller"]) as call:
+                body, requests = await _read(self._router, call, Request(scope, receive), self._kind)
+                await _until_disconnected(receive, self._answer(call, body, requests, send))
         except ForedraftError as error:
-            response = _refusal(error, type(body))
-        await response(scope, receive, send)
+            self._response = _refusal(error, self._kind)
+        if self._response:
+            await self._response(scope, receive, send)
+
+    async def _answer(
+        self, call: Call, body: Body, requests: list[generation_pb2.GenerateRequest], send: Send
+    ) -> None:
+        if self._kind is CountBody:
+            self._response = _json({"input_tokens": len(await self._router.tokenize(requests[0], call))})
+            return
+        async with self._router.generate(requests, call, clamp=body.CLAMPS) as run:
+            shape = body.shape(run)
+            if body.stream:
+                headers = {"Cache-Control": "no-cache"}
+                stream = StreamingResponse(shape.stream(run), 200, headers, "text/event-stream")
+                await stream.stream_response(send)
+                return
+            whole = await run.whole()
+            size = whole.ByteSize() * len(requests)
+            if size < _SMALL_BODY_BYTES:
+                self._response = _json(shape.whole(whole))
+            else:
+                preprocessor, tenant = self._router.preprocessor, call.tenant.name
+                self._response = await preprocessor.run(tenant, size, lambda: _json(shape.whole(whole)))
 
 
 def create_app(router: Router) -> FastAPI:
     async def identify(request: Request) -> None:
-        # Before any route reads a body.
-        if request.scope["path"] not in _OPEN_ROUTES:
-            request.state.caller = Caller.of(request.headers.items(), router.tenants)
+        caller = request.scope["caller"]
+        try:
+            router.admission.tenants.identify(caller.key)
+        except ForedraftError as error:
+            router.admission.record_refusal(caller, error)
+            raise
 
-    app = FastAPI(openapi_url=None, dependencies=[Depends(identify)])
+    app = FastAPI(openapi_url=None)
     app.add_middleware(DiscardUnreadBodies)
+    app.add_middleware(_IdentifyRequests)
 
     def dialect(request: Request) -> type[Body]:
         anthropic = request.url.path.startswith("/v1/messages") or "anthropic-version" in request.headers
@@ -147,39 +192,35 @@ def create_app(router: Router) -> FastAPI:
 
     def generating(kind: type[Body]) -> Callable[[Request], Awaitable[Response]]:
         async def answer(request: Request) -> Response:
-            return _Answering(router, request.state.caller, *await _read(request, kind))
+            return _Answering(router, kind)
 
         return answer
 
     for path, kind in _ROUTES.items():
         app.post(path)(generating(kind))
 
-    @app.post("/v1/messages/count_tokens")
-    async def count_tokens(request: Request) -> Response:
-        _, message = await _read(request, CountBody)
-        return _json({"input_tokens": len(await router.tokenize(message, request.state.caller))})
-
-    def describe_model() -> Json:
+    def describe_model(name: str) -> Json:
         """With the fields of both dialects, which share the route."""
-        theirs = {"type": "model", "display_name": router.model, "created_at": "1970-01-01T00:00:00Z"}
-        return {"id": router.model, "object": "model", "created": 0, "owned_by": "foredraft"} | theirs
+        theirs = {"type": "model", "display_name": name, "created_at": "1970-01-01T00:00:00Z"}
+        return {"id": name, "object": "model", "created": 0, "owned_by": "foredraft"} | theirs
 
-    @app.get("/v1/models")
+    @app.get("/v1/models", dependencies=[Depends(identify)])
     async def models() -> Response:
-        page = {"has_more": False, "first_id": router.model, "last_id": router.model}
-        return _json({"object": "list", "data": [describe_model()], **page})
+        page = {"has_more": False, "first_id": router.names[0], "last_id": router.names[-1]}
+        return _json({"object": "list", "data": list(map(describe_model, router.names)), **page})
 
-    @app.get("/v1/models/{name:path}")
+    @app.get("/v1/models/{name:path}", dependencies=[Depends(identify)])
     async def model(name: str) -> Response:
-        router.check_model(name)
-        return _json(describe_model())
+        return _json(describe_model(router.check_model(name)))
 
     @app.get("/health")
     async def health() -> Response:
         return Response(status_code=503 if router.problem or router.standing_by else 200)
 
     @app.get("/metrics")
-    async def metrics() -> Response:
-        return Response(generate_latest(router.metrics.registry), media_type=CONTENT_TYPE_LATEST)
+    async def metrics(request: Request) -> Response:
+        if has_key := bool(request.scope["caller"].key):
+            await identify(request)
+        return Response(router.metrics.render(tenant_names=has_key), media_type=CONTENT_TYPE_LATEST)
 
     return app

@@ -1,0 +1,53 @@
+"""Tenants share a verifier's slots, blocks and rows."""
+
+from support.rig import Rig, random_tokens
+
+
+def steps_until_first_token(rig, result):
+    for steps in range(1, 1000):
+        rig.verifier.step()
+        if result.tokens:
+            return steps
+    raise AssertionError("it never started")
+
+
+def test_a_full_batch_gives_way_until_the_shares_are_equal_and_no_text_changes(target):
+    rig = Rig(target, k=0, step_tokens=8)
+    greedy = [rig.submit([10 + at], 40, tenant="greedy") for at in range(20)]
+    rig.verifier.step()
+    modest = [rig.submit([50 + at], 40, tenant="modest") for at in range(6)]
+    for _ in range(5):
+        rig.verifier.step()
+    assert [len(one.tokens) for one in modest] == [5, 5, 5, 5, 0, 0]
+    assert rig.scheduler.preemptions == 4
+    rig.finish()
+    alone = Rig(target, k=0)
+    for result in (*greedy[:9], *modest):
+        assert result.tokens == alone.generate(result.request.transcript.tokens[:1], 40).tokens
+
+
+def test_long_prompts_leave_another_tenant_half_of_a_step(target):
+    rig = Rig(target, k=0, step_tokens=32)
+    for seed in range(4):
+        rig.submit(random_tokens(400, seed), 2, tenant="greedy")
+    rig.verifier.step()
+    assert steps_until_first_token(rig, rig.submit(random_tokens(30, 9), 2, tenant="modest")) == 2
+
+
+def test_a_full_cache_gives_way(target):
+    rig = Rig(target, k=0, blocks=24)
+    for seed in range(8):
+        rig.submit(random_tokens(100, seed), 12, tenant="greedy")
+    rig.verifier.step()
+    assert steps_until_first_token(rig, rig.submit(random_tokens(60, 9), 2, tenant="modest")) == 1
+    rig.finish()
+
+
+def test_a_request_that_waits_for_blocks_holds_up_no_small_one_of_another_tenant(target):
+    rig = Rig(target, k=0, blocks=24)
+    first = rig.submit(random_tokens(100), 60, tenant="first")
+    huge = rig.submit(random_tokens(340, 1), 2, tenant="huge")
+    rig.verifier.step()
+    assert steps_until_first_token(rig, rig.submit([7], 2, tenant="modest")) == 1
+    rig.finish()
+    assert (len(first.tokens), len(huge.tokens), rig.scheduler.preemptions) == (60, 2, 0)
