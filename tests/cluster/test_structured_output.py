@@ -114,6 +114,8 @@ def test_regular_expressions_choices_and_any_object(client):
         ({"json_schema": {"description": "x" * 200_000}}, "json_schema", "at most 200000"),
         ({"json_schema": {"anyOf": [{}] * 4000}}, "json_schema", "at most 4000 objects"),
         ({"json_schema": {"pattern": "a?" * 2001}}, "json_schema", "characters of patterns"),
+        ({"json_schema": {"$ref": "#"}}, "json_schema", "no answer fits it"),
+        ({"regex": "[^\\s\\S]"}, "regex", "no answer fits it"),
         ({"regex": "a?" * 2001}, "regex", "at most 4000 characters"),
         ({"regex": "(a"}, "regex", "unclosed group"),
         ({"choice": []}, "choice", "one text or more"),
@@ -132,6 +134,19 @@ def test_a_format_that_cannot_be_enforced_is_refused_by_name(client, options, fi
 def test_the_longest_chain_of_references_overflows_no_stack(client):
     chain = {str(at): {"$ref": f"#/$defs/{at + 1}"} for at in range(3990)} | {"3990": {"const": 7}}
     assert client.generate("abc", json_schema={"$defs": chain, "$ref": "#/$defs/0"}).text == "7"
+
+
+def test_a_large_object_of_machine_numbers_is_answered(client):
+    int64 = {"type": "integer", "minimum": -(2**63), "maximum": 2**63 - 1}
+    schema = {
+        "type": "object",
+        "properties": {f"p{at}": int64 for at in range(510)},
+        "additionalProperties": False,
+    }
+    answers = client.generate("abc", json_schema=schema, n=4, seed=1, max_tokens=2000).choices
+    for answer in answers:
+        jsonschema.validate(json.loads(answer.text), schema)
+    assert any(json.loads(answer.text) for answer in answers)
 
 
 def test_resuming_with_tokens_that_the_format_forbids_is_refused(client):

@@ -1,7 +1,6 @@
 """Writes the grammar that an answer must follow, in llguidance's dialect of Lark."""
 
 import json
-import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -18,13 +17,12 @@ from foredraft_router.limits import (
     read_json_text,
 )
 from foredraft_router.replies.formats import END_THINK, THINK, Reasoning, ReplyStyle, ToolFormat
+from foredraft_router.replies.schemas import adapt_schema
 
 # Fixed white space leaves a model no room to stall in, and makes more tokens free drafts.
 _SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": False}
 _ANY_TEXT = r"(.|\n)*"
-# Look-arounds, word boundaries and back-references, which llguidance's regular expressions lack.
-_IRREGULAR = re.compile(r"\(\?<?[=!]|\\[bB1-9]")
 
 # Gives the id of the control token with this spelling, if there is one.
 ControlToken = Callable[[str], int | None]
@@ -44,33 +42,33 @@ def _objects(value: Any) -> Iterator[dict[str, Any]]:
 def _json(schema: Any, field: str, *, lenient: bool = False) -> str:
     if not isinstance(schema, dict):
         raise InvalidRequestError(f"{field} needs a JSON schema that is an object", field=field)
-    objects = list(_objects(schema))
-    check_count(field, len(objects), MAX_SCHEMA_OBJECTS, "objects")
-    patterns = sum(len(one["pattern"]) for one in objects if isinstance(one.get("pattern"), str))
-    check_count(field, patterns, MAX_REGEX_CHARACTERS, "characters of patterns")
-    for one in objects if lenient else ():
-        if isinstance(pattern := one.get("pattern"), str) and _IRREGULAR.search(pattern):
-            del one["pattern"]
+    check_count(field, sum(1 for _ in _objects(schema)), MAX_SCHEMA_OBJECTS, "objects")
+    adapt_schema(schema, field, lenient=lenient)
     return "%json " + json.dumps(schema | {"x-guidance": _SPACING | {"lenient": lenient}})
 
 
-def format_rule(output: generation_pb2.OutputFormat) -> tuple[str, str] | None:
-    """Returns the field that constrains the text, and the rule for it."""
-    match field := output.WhichOneof("format"):
+def format_field(output: generation_pb2.OutputFormat) -> str | None:
+    """The field that constrains the text, if one does."""
+    field: str | None = output.WhichOneof("format")
+    return None if field == "json_object" and not output.json_object else field
+
+
+def format_rule(output: generation_pb2.OutputFormat) -> str | None:
+    match field := format_field(output):
         case "json_schema":
-            return field, _json(read_json_text(field, output.json_schema, MAX_SCHEMA_CHARACTERS), field)
-        case "json_object" if output.json_object:
-            return field, _json({"type": "object"}, field)
+            return _json(read_json_text(field, output.json_schema, MAX_SCHEMA_CHARACTERS), field)
+        case "json_object":
+            return _json({"type": "object"}, field)
         case "regex":
             check_count(field, len(output.regex), MAX_REGEX_CHARACTERS, "characters")
-            return field, f"/{regex_to_lark(output.regex, 'd')}/" if output.regex else '""'
+            return f"/{regex_to_lark(output.regex, 'd')}/" if output.regex else '""'
         case "choice":
             texts = output.choice.texts
             check_count(field, len(texts), MAX_ALTERNATIVES, "texts")
             check_count(field, sum(map(len, texts)), MAX_SCHEMA_CHARACTERS, "characters")
             if not texts or not all(texts):
                 raise InvalidRequestError("choice needs one text or more, and none empty", field=field)
-            return field, "CHOICE\nCHOICE: " + " | ".join(map(_literal, texts))
+            return "CHOICE\nCHOICE: " + " | ".join(map(_literal, texts))
     return None
 
 

@@ -1,17 +1,17 @@
 """Works out what a request's answers may look like, and the grammar that makes them so."""
 
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 
 from foredraft.errors import InvalidRequestError
-from foredraft.grammars import Grammars
 from foredraft_proto.internal import member_pb2
 from foredraft_proto.v1 import generation_pb2
 from foredraft_router.conversation import offered_tools
 from foredraft_router.prompts import PromptEncoder
-from foredraft_router.replies.formats import PLAIN, Reasoning, ReplyStyle
-from foredraft_router.replies.grammar import format_rule, write_grammar
+from foredraft_router.replies.formats import END_THINK, PLAIN, THINK, Reasoning, ReplyStyle
+from foredraft_router.replies.grammar import format_field
+from foredraft_router.replies.grammar_compiler import GrammarCompiler
+from foredraft_router.replies.grammar_task import GrammarTask
 
 
 def requires_calls(chat: generation_pb2.Chat) -> bool:
@@ -21,7 +21,7 @@ def requires_calls(chat: generation_pb2.Chat) -> bool:
 class ReplyPlanner:
     def __init__(self, encoder: PromptEncoder, folder: Path) -> None:
         self._encoder = encoder
-        self._grammars = Grammars(folder)
+        self._compiler = GrammarCompiler(folder)
 
     def style(self, request: generation_pb2.GenerateRequest, prompt: list[int]) -> ReplyStyle:
         if not request.HasField("chat"):
@@ -46,34 +46,22 @@ class ReplyPlanner:
         model: member_pb2.DescribeResponse,
         tenant: str,
     ) -> str:
-        return await self._grammars.run(tenant, partial(self._write, request, style, model, tenant.encode()))
-
-    def _write(
-        self,
-        request: generation_pb2.GenerateRequest,
-        style: ReplyStyle,
-        model: member_pb2.DescribeResponse,
-        scope: bytes,
-    ) -> str:
-        """Empty for none. It can take a while, so call it through `Grammars.run`."""
-        chat, stopping = request.chat, request.stopping
-        field, text_rule = format_rule(request.output_format) or ("tools", None)
-        if requires_calls(chat):
-            field, text_rule = "tools", None
-        elif not text_rule:
+        """Empty for none. Raises if the grammar cannot be enforced, or is too costly."""
+        chat = request.chat
+        field = "tools" if requires_calls(chat) else format_field(request.output_format)
+        if field is None:
             return ""
         for name in ("ignore_eos", "min_tokens", "stop_token_ids"):
-            if getattr(stopping, name):
+            if getattr(request.stopping, name):
                 raise InvalidRequestError(
                     f"{name} cannot be used where {field} constrains the answer", field=name
                 )
-        tokenizer = self._grammars.tokenizer(model.vocab_size, model.eos_token_ids)
-
-        def control(spelling: str) -> int | None:
-            token: int | None = self._encoder.tokenizer.token_to_id(spelling)
-            return token if token is not None and tokenizer.is_special_token(token) else None
-
-        tools = [tool for tool in offered_tools(chat) if chat.tool_name in ("", tool.name)]
-        grammar = write_grammar(style, text_rule, tools, control)
-        self._grammars.matcher(tokenizer, grammar, scope, field)
-        return grammar
+        spellings = [THINK, END_THINK, *((style.tools.opener, style.tools.closer) if style.tools else ())]
+        task = GrammarTask(
+            field,
+            style,
+            {spelling: self._encoder.tokenizer.token_to_id(spelling) for spelling in spellings},
+            request.output_format,
+            [tool for tool in offered_tools(chat) if chat.tool_name in ("", tool.name)],
+        )
+        return await self._compiler.compile(task, model.vocab_size, model.eos_token_ids, tenant)
