@@ -3,7 +3,6 @@
 import json
 import random
 import threading
-import time
 
 import pytest
 import torch
@@ -128,42 +127,29 @@ def test_a_grammar_that_leads_nowhere_ends_its_own_request_only(target):
     assert other.tokens == Rig(target, k=0).generate([6], 30).tokens
 
 
-class Gated:
-    """A matcher whose masks cost CPU time, and then wait for a gate, once it has taken `after` tokens."""
-
-    def __init__(self, matcher, gate, after):
-        self._matcher, self._gate, self._after = matcher, gate, after
-
-    def __getattr__(self, name):
-        return getattr(self._matcher, name)
-
-    def deep_copy(self):
-        return Gated(self._matcher.deep_copy(), self._gate, self._after)
-
-    def consume_tokens(self, tokens):
-        self._after -= len(tokens)
-        self._matcher.consume_tokens(tokens)
-
-    def compute_bitmask(self):
-        if self._after <= 0:
-            began = time.thread_time()
-            while time.thread_time() - began < 0.008:
-                pass
-            assert self._gate.wait(60)
-        return self._matcher.compute_bitmask()
-
-
 @pytest.mark.parametrize("halves", [False, True])
-def test_a_slow_mask_delays_only_its_own_request_and_changes_no_token(target, halves):
+def test_a_slow_mask_delays_only_its_own_request_and_changes_no_token(target, halves, monkeypatch):
     rig, gate, grammar = Rig(target, k=8), threading.Event(), f"start: {OBJECT}"
     rig.verifier.mask_threads.MIN_WAIT_SECONDS = 0.01
     if halves:
         rig.verifier._halves = Halves(SteadyCosts({1: 0.0, 48: 0.0}))
         rig.verifier._halves.pay = lambda requests: requests > 1
-    matcher = rig.grammars.matcher
-    rig.grammars.matcher = lambda *arguments: Gated(matcher(*arguments), gate, after=3)
     slow = rig.submit([5], 99, grammar=grammar, tenant="slow", **RULES)
-    rig.grammars.matcher = matcher
+    submit = rig.verifier.mask_threads.submit
+
+    def gated(tenant, work, **options):
+        def late():
+            assert gate.wait(60)
+            return work()._replace(cpu_seconds=0.1)
+
+        return submit(
+            tenant,
+            late if tenant == "slow" and slow.request.transcript.output_length >= 3 else work,
+            **options,
+        )
+
+    slow.request.speculation = "off"
+    monkeypatch.setattr(rig.verifier.mask_threads, "submit", gated)
     other = rig.submit([6], 99, grammar=grammar, tenant="other", **RULES)
     while not (other.steps and other.steps[-1].finish_reason):
         rig.verifier.step()

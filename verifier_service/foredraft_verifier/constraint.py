@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import time
 from collections.abc import Callable, Iterable
 from concurrent import futures
-from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
 from foredraft.errors import InvalidRequestError, grammar_error
@@ -13,7 +13,7 @@ from foredraft.fair_executor import FairExecutor
 from foredraft_engine.sampling import Transcript
 
 if TYPE_CHECKING:
-    from llguidance import LLMatcher
+    from llguidance import LLExecutor, LLMatcher
 
 # Uncommitted tokens after the transcript.
 Path = tuple[int, ...]
@@ -44,9 +44,23 @@ class _State(NamedTuple):
     cpu_seconds: float
 
 
+@functools.cache
+def _executor() -> LLExecutor:
+    # Imported late, because the step loop also runs where llguidance is not installed.
+    from llguidance import LLExecutor
+
+    return LLExecutor(1)
+
+
+def _consume(matcher: LLMatcher, tokens: Iterable[int]) -> None:
+    # Copies of a matcher share a lock, and `consume_tokens` would wait for it while holding the GIL.
+    for token in tokens:
+        _executor().consume_token_par([(matcher, token)])
+
+
 def _advance(parent: LLMatcher, tokens: Path) -> _State:
     began, matcher = time.thread_time(), parent.deep_copy()
-    matcher.consume_tokens(list(tokens))
+    _consume(matcher, tokens)
     mask = matcher.compute_bitmask()
     usable = not matcher.is_error() and mask.strip(b"\0")
     return _State(matcher, mask if usable else b"", time.thread_time() - began)
@@ -98,7 +112,7 @@ class Constraint:
         self, matcher: LLMatcher, transcript: Transcript, threads: MaskThreads, tenant: str = ""
     ) -> None:
         """It computes the first mask on the caller's thread."""
-        matcher.consume_tokens(transcript.tokens[transcript.prompt_length :])
+        _consume(matcher, transcript.tokens[transcript.prompt_length :])
         if matcher.is_error():
             raise InvalidRequestError("resume holds tokens that the output format forbids", field="resume")
         self._transcript = transcript
@@ -157,6 +171,6 @@ class Constraint:
             known = len(path) - 1
             while known and not (path[:known] in self._states and self._states[path[:known]].done()):
                 known -= 1
-            work = partial(_advance, self._states[path[:known]].result().matcher, path[known:])
+            work = functools.partial(_advance, self._states[path[:known]].result().matcher, path[known:])
             self._states[path] = self._threads.submit(self._tenant, work, slow=self._slow)
         return self._states[path]

@@ -153,7 +153,9 @@ class _VerifierService(verifier_pb2_grpc.VerifierServiceServicer):
         runner, threads = self._verifier.runner, self._verifier.mask_threads
         try:
             request.constraint = await self._grammars.run(
-                request.tenant, partial(read_constraint, grammar, request, runner, self._grammars, threads)
+                request.tenant,
+                partial(read_constraint, grammar, request, runner, self._grammars, threads),
+                grammar,
             )
         except ForedraftError as error:
             await rpc.abort(context, error)
