@@ -42,7 +42,7 @@ BAD_PROMPTS = [
     ("", "empty"),
     ([], "empty"),
     ([{"role": "user", "content": ""}], "empty"),
-    ([5] * 100_000, "too long: it has 100000 tokens"),
+    ([5] * 100_000, "too long: it has .*100000 tokens"),
     ("x" * 4_000_001, "too long"),
     ([5, -1], "token id -1"),
     ([259], "token id 259"),

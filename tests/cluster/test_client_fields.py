@@ -283,10 +283,16 @@ def test_a_replayed_chat_keeps_its_text_and_loses_what_the_client_added():
         "annotations": [{"url": "u"}],
         "audio": None,
     }
+    stored |= {
+        "function_call": {"name": None},
+        "reasoning": {"effort": "low"},
+        "tools": "all",
+        "refusal": False,
+    }
     made = {"id": 3, "index": 0, "function": {"name": "f", "arguments": "{}", "parsed_arguments": {}}}
     thought = {"type": "thinking", "thinking": "so", "signature": "s"}
     history = [
-        {"role": "User", "content": ["A", {"type": "text", "text": "B", "cache_control": {}}]},
+        {"role": "User", "content": ["A", {"type": "text", "text": "B", "source": 7}]},
         {"role": "assistant", "content": None, "refusal": "No"},
         {
             "role": "assistant",
@@ -295,7 +301,7 @@ def test_a_replayed_chat_keeps_its_text_and_loses_what_the_client_added():
         },
         {"role": "tool", "tool_call_id": 3, "content": [{"type": "tool_reference", "name": "g"}]},
     ]
-    changes = {"messages": [message | stored for message in history]}
+    changes = {"messages": [stored | message for message in history]}
     assert turns(CHAT, changes)[0] == [
         ("user", "AB"),
         ("assistant", "No"),

@@ -52,7 +52,7 @@ class _Block(Part):
     input: Json = Field(default_factory=dict)
     tool_use_id: CallId = ""
     is_error: bool = False
-    tool: _ToolChange = _ToolChange()
+    tool: _ToolChange | None = None
 
     @model_validator(mode="before")
     @classmethod
@@ -141,10 +141,10 @@ class CountBody(SettingsBody):
         added: dict[str, _Tool] = {}
         removed = set()
         for block in (block for message in self.messages for block in message.blocks):
-            definition = block.tool.definition
-            if block.type == "tool_removal":
+            if block.tool and block.type == "tool_removal":
                 removed.add(block.tool.name)
-            elif block.type == "tool_addition":
+            elif block.tool and block.type == "tool_addition":
+                definition = block.tool.definition
                 added |= {definition.name: definition} if definition else {}
                 removed.discard(definition.name if definition else block.tool.name)
         every = [*(tool for tool in self.tools if tool.name not in added), *added.values()]

@@ -9,6 +9,15 @@ from foredraft.errors import InvalidRequestError
 from foredraft_router.http.dialect import Fields, Items, unsupported
 
 PARAGRAPH = "\n\n"
+_TEXT = ("text", "input_text", "output_text")
+
+
+class Source(Fields):
+    """Of one of Anthropic's documents."""
+
+    type: str = ""
+    data: str = ""
+    content: "str | Items[Part]" = ""
 
 
 class Part(Fields):
@@ -22,19 +31,20 @@ class Part(Fields):
     # Of a document, a search result or a summary.
     title: str = ""
     context: str = ""
-    source: "str | Part" = ""
-    data: str = ""
+    source: "str | Source" = ""
     content: "str | Items[Part]" = ""
     tabs: Any = None
 
     @model_validator(mode="before")
     @classmethod
-    def _from_string(cls, data: Any) -> Any:
-        return {"text": data} if isinstance(data, str) else data
+    def _only_text(cls, data: Any) -> Any:
+        """A client's own keys on a text may have the names of those above."""
+        is_text = isinstance(data, dict) and data.get("type") in _TEXT
+        return {"type": data["type"], "text": data.get("text")} if is_text else data
 
     def to_text(self, place: str) -> str:
         match self.type:
-            case "text" | "input_text" | "output_text":
+            case kind if kind in _TEXT:
                 if self.text is None:
                     raise InvalidRequestError(f"{place}.text is missing", field=place.partition(".")[0])
                 return self.text
@@ -49,7 +59,7 @@ class Part(Fields):
                 return text_of(self.content, f"{place}.content", PARAGRAPH)
             case "search_result" if isinstance(self.source, str):
                 return self._titled(self.source, text_of(self.content, f"{place}.content", PARAGRAPH))
-            case "document" if isinstance(self.source, Part):
+            case "document" if isinstance(self.source, Source):
                 if self.source.type not in ("text", "content"):
                     raise unsupported(f"{place}.source.type", f"a {self.source.type} document")
                 inner = text_of(self.source.content, f"{place}.source.content", PARAGRAPH)

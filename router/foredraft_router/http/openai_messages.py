@@ -1,8 +1,9 @@
 """Messages and tools in OpenAI's chat bodies. Unknown keys are ignored, as clients replay all they stored."""
 
-from typing import Annotated, Literal
+from itertools import groupby
+from typing import Any, Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import Field, model_validator
 
 from foredraft.errors import InvalidRequestError
 from foredraft_router.http.content import Part
@@ -58,10 +59,7 @@ class ToolChoice(Tool):
 
 
 class Message(Fields):
-    role: Annotated[
-        Literal["system", "developer", "latest_reminder", "user", "assistant", "tool", "function"],
-        BeforeValidator(lambda role: role.lower() if isinstance(role, str) else role),
-    ]
+    role: Literal["system", "developer", "latest_reminder", "user", "assistant", "tool", "function"]
     content: str | Items[Part] = ""
     refusal: str = ""
     tool_calls: Items[Tool] = Field(default_factory=list)
@@ -71,6 +69,29 @@ class Message(Fields):
     reasoning: str = ""
     # SGLang lets a system message offer more tools.
     tools: Items[Tool] = Field(default_factory=list)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _as_stored(cls, data: Any) -> Any:
+        """Stores fill a message's unused keys with empty values of any type."""
+        if not isinstance(data, dict):
+            return data
+        kept = {key: value for key, value in data.items() if value not in ("", [], {}) and value is not False}
+        if isinstance(role := kept.get("role"), str):
+            kept["role"] = role.lower()
+        if kept.get("role") not in ("system", "developer"):
+            kept.pop("tools", None)
+        if isinstance(call := kept.get("function_call"), dict) and not call.get("name"):
+            del kept["function_call"]
+        if not isinstance(kept.get("reasoning", ""), str):
+            del kept["reasoning"]
+        if isinstance(content := kept.get("content"), list):
+            # vLLM takes bare strings as parts. Joined, they stay within the limit on objects.
+            runs = groupby(content, lambda part: isinstance(part, str))
+            kept["content"] = [
+                part for bare, run in runs for part in ([{"text": "".join(run)}] if bare else run)
+            ]
+        return kept
 
     def to_message(self, place: str) -> Json:
         texts, thoughts = [], []

@@ -141,8 +141,7 @@ class ChatBody(_OpenAiBody):
         if not self.tools:
             yield from ((f"functions.{at}", Tool(function=one)) for at, one in enumerate(self.functions))
         for index, message in enumerate(self.messages):
-            if message.role in ("system", "developer"):
-                yield from ((f"messages.{index}.tools.{at}", tool) for at, tool in enumerate(message.tools))
+            yield from ((f"messages.{index}.tools.{at}", tool) for at, tool in enumerate(message.tools))
 
     def _tool_options(self) -> Options:
         tools, choice = [tool.to_tool(place) for place, tool in self._tools()], self.tool_choice
