@@ -169,7 +169,6 @@ def main(model: str, *names: str) -> None:
     with (
         cluster(model) as (address, http_port),
         Client(address, api_key=KEYS["other"], timeout=120) as client,
-        ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as presser,
     ):
         router = psutil.Process(client.status().members[0].pid)
         for name in names or LOADS:
@@ -178,10 +177,12 @@ def main(model: str, *names: str) -> None:
                 time.sleep(0.2)
             calm = statistics.median(first_token_seconds(client, constrained=constrained) for _ in range(11))
             memory, times = [router.memory_info().rss], []
-            load = presser.submit(press, name, Target(address, http_port, LOADS[name][0]))
-            while not load.done():
-                times.append(first_token_seconds(client, constrained=constrained))
-                memory.append(router.memory_info().rss)
+            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as presser:
+                presser.submit(int).result()
+                load = presser.submit(press, name, Target(address, http_port, LOADS[name][0]))
+                while not load.done():
+                    times.append(first_token_seconds(client, constrained=constrained))
+                    memory.append(router.memory_info().rss)
             outcomes, refusal = load.result()
             figures = (
                 f"calm {calm:.2f} s, median {statistics.median(times):.2f} s",

@@ -18,6 +18,16 @@ def _lower_priority() -> None:
         os.nice(10)
 
 
+def _run(future: Future[Any], work: Callable[[], Any]) -> None:
+    if future.set_running_or_notify_cancel():
+        try:
+            future.set_result(work())
+        except BaseException as error:  # A panic in a Rust library is no Exception.
+            future.set_exception(error)
+            # The error's traceback holds this frame, and a cycle would keep a large input alive.
+            del future
+
+
 class FairExecutor:
     """One owner's work takes at most `per_owner` threads, and the rest of it waits behind other owners'."""
 
@@ -45,12 +55,10 @@ class FairExecutor:
     def _take_turn(self, owner: Hashable) -> None:
         with self._lock:
             waiting = self._waiting[owner]
-            task = waiting.popleft() if waiting else None
-        if task and task[0].set_running_or_notify_cancel():
-            try:
-                task[0].set_result(task[1]())
-            except BaseException as error:  # A panic in a Rust library is no Exception.
-                task[0].set_exception(error)
+            # In a list, so that this frame can let go of it.
+            task = [waiting.popleft()] if waiting else []
+        if task:
+            _run(*task.pop())
         with self._lock:
             if waiting:
                 self._threads.submit(self._take_turn, owner)

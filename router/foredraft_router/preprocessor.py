@@ -57,7 +57,9 @@ def _tokens_kept(request: generation_pb2.GenerateRequest, context_length: int) -
         return None
     if request.truncate_prompt_tokens == -1:
         stopping = request.stopping
-        return max(1, context_length - (stopping.max_tokens if stopping.HasField("max_tokens") else 1))
+        room = context_length - (stopping.max_tokens if stopping.HasField("max_tokens") else 1)
+        # Such a max_tokens is refused or lowered later.
+        return room if room > 0 else max(1, context_length - 1)
     if request.truncate_prompt_tokens < 1:
         raise InvalidRequestError(
             "truncate_prompt_tokens must be at least 1, or -1", field="truncate_prompt_tokens"

@@ -34,6 +34,22 @@ def test_long_prompts_leave_another_tenant_half_of_a_step(target):
     assert steps_until_first_token(rig, rig.submit(random_tokens(30, 9), 2, tenant="modest")) == 2
 
 
+def test_slow_steps_are_kept_short_once_a_second_tenant_has_called(target):
+    rig = Rig(target, k=0)
+    rig.slowed(0).verifier.prefill_pace.seconds_per_token = 0.1 / 64.5
+
+    def read_in_one_step(seed):
+        result = rig.submit(random_tokens(400, seed), 1, tenant="greedy")
+        rig.verifier.step()
+        computed = result.request.computed
+        rig.finish()
+        return computed
+
+    assert read_in_one_step(0) == 256
+    rig.generate([5], 1, tenant="modest")
+    assert read_in_one_step(1) == 64
+
+
 def test_a_full_cache_gives_way(target):
     rig = Rig(target, k=0, blocks=24)
     for seed in range(8):

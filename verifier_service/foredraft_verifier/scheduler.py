@@ -51,6 +51,8 @@ class Scheduler:
         self.slot_limit = budget.limit if budget else sys.maxsize
         self.pool = pool
         self.step_tokens = step_tokens
+        # How many rows prompts may fill a step to. The verifier lowers it while tenants share it.
+        self.prefill_tokens = step_tokens
         self.preemptions = 0
         self.running: list[Request] = []
         self._waiting: deque[Request] = deque()
@@ -126,7 +128,10 @@ class Scheduler:
         wanted = {request: more for request in rows if (more := self._rows_wanted(request) - 1)}
         scoring = {request: more for request, more in wanted.items() if request.is_scoring}
         wanted |= share_rows(scoring, max(0, min(_MAX_SCORED_ROWS, self._max_outputs - len(rows))))
-        for request, more in share_rows(wanted, self.step_tokens - len(rows)).items():
+        spare = min(
+            self.step_tokens - len(rows), max(self.prefill_tokens - len(rows), self.prefill_tokens // 2)
+        )
+        for request, more in share_rows(wanted, spare).items():
             rows[request] += more
         return rows
 
@@ -232,7 +237,8 @@ class Scheduler:
             for one in self.running
             if one.batch < request.batch or (one.batch == request.batch and one.tenant == request.tenant)
         )
-        return sum(map(self._rows_wanted, ahead)) < self.step_tokens
+        rows = list(map(self._rows_wanted, ahead))
+        return sum(rows) < self.step_tokens and sum(rows) - len(rows) < self.prefill_tokens
 
     def _blocks_ahead(self, request: Request) -> int:
         """The blocks that a request will take by the time that it is full and shares none."""

@@ -26,6 +26,12 @@ if TYPE_CHECKING:
     from foredraft_verifier.metrics import VerifierMetrics
 
 
+# A new request waits for the step under way and then for its own. So for a while after two tenants have
+# called, prompts may make a step only this long. A GPU's steps are shorter anyway.
+_SHARED_STEP_SECONDS = 0.1
+_SHARED_FOR_SECONDS = 60
+
+
 @dataclass(frozen=True, slots=True)
 class _Batch:
     rows: dict[Request, int]
@@ -80,12 +86,16 @@ class Verifier:
         self.metrics = metrics
         self._halves = halves
         self._flight: _Flight | None = None
-        self._last_ended = self._step_seconds = 0.0
+        self._last_ended = self._step_seconds = self._shared_until = 0.0
+        self._last_tenant: str | None = None
 
     def add(self, request: Request) -> None:
         if self.runner.features:
             request.read_features = self.runner.read_features
         self.scheduler.add(request)
+        if self._last_tenant not in (None, request.tenant):
+            self._shared_until = time.monotonic() + _SHARED_FOR_SECONDS
+        self._last_tenant = request.tenant
 
     def remove(self, request: Request) -> None:
         """Cancels or retires a request. Doing so twice is fine."""
@@ -129,6 +139,7 @@ class Verifier:
     def step(self) -> bool:
         """Returns False if there was nothing to do. It may leave half of the batch in flight."""
         running = self.scheduler.running
+        self.scheduler.prefill_tokens = self._prefill_tokens()
         if self._halves and self._halves.pay(len(running)) and not self.scheduler.would_preempt():
             worked = self._step_half(self._halves)
         else:
@@ -136,6 +147,13 @@ class Verifier:
         if not worked and running:
             self.mask_threads.wait_for_any(one.constraint for one in running if one.constraint)
         return worked or bool(running)
+
+    def _prefill_tokens(self) -> int:
+        most = self.scheduler.step_tokens
+        if time.monotonic() > self._shared_until:
+            return most
+        # Very few rows would waste a pass over the weights.
+        return min(most, max(3 * BLOCK_SIZE, int(_SHARED_STEP_SECONDS / self.prefill_pace.seconds_per_token)))
 
     def _step_whole(self) -> bool:
         self._land()

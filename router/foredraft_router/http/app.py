@@ -29,6 +29,7 @@ from foredraft_router.router import Router
 _BODY_SECONDS = 60
 # A larger body is parsed on a thread, so that streams get turns meanwhile.
 _SMALL_BODY_BYTES = 32 << 10
+_ECHOED_TOKEN_BYTES = 100
 _ROUTES: dict[str, type[Body]] = {
     "/v1/chat/completions": ChatBody,
     "/v1/completions": CompletionBody,
@@ -154,7 +155,7 @@ class _Answering(Response):
                 await stream.stream_response(send)
                 return
             whole = await run.whole()
-            size = whole.ByteSize() * len(requests)
+            size = whole.ByteSize() + _ECHOED_TOKEN_BYTES * sum(map(len, run.prompt_logprobs))
             if size < _SMALL_BODY_BYTES:
                 self._response = _json(shape.whole(whole))
             else:
