@@ -1,6 +1,6 @@
 """A drafter alone against plain decoding, remote and colocated, through real clusters with lookup off.
 
-The runs take turns on every prompt. Plain decoding has a cluster of its own, which keeps no features.
+The runs take turns on every prompt. Plain decoding has a cluster of its own, which keeps no hidden states.
 Flags that it does not know go to the two clusters with the drafter, as in --draft-tokens=4.
 """
 

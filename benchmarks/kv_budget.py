@@ -14,7 +14,7 @@ import torch
 
 from foredraft.errors import ForedraftError, SetupError
 from foredraft.model_files import locate, read_tokenizer
-from foredraft.rules import SamplingRules
+from foredraft.sampling_params import SamplingParams
 from foredraft_cli.flags import STEP_TOKENS
 from foredraft_cli.loading import Compute, choose_backend
 from foredraft_drafter.lookup import LookupProposer
@@ -23,13 +23,13 @@ from foredraft_engine.backends.interface import Backend
 from foredraft_engine.eviction.calibration import calibrate
 from foredraft_engine.kv_budget import INTERVAL, KvBudget
 from foredraft_engine.runner import Runner
-from foredraft_engine.sampling import Transcript
+from foredraft_engine.sampling import SequenceData
 from foredraft_engine.step import Segment
 from foredraft_kv import blocks_for
-from foredraft_verifier.controller import FixedController
 from foredraft_verifier.metrics import VerifierMetrics
-from foredraft_verifier.request import Request
-from foredraft_verifier.speculator import Speculator
+from foredraft_verifier.scheduling.request import Request
+from foredraft_verifier.spec_decode.controller import FixedController
+from foredraft_verifier.spec_decode.speculator import Speculator
 from foredraft_verifier.verifier import Verifier
 
 _PROMPT_TOKENS = 32
@@ -117,13 +117,13 @@ def serve(
 
     # At every allocation, since a peak may lie within a step.
     verifier.pool.allocate = allocate_and_count  # type: ignore[method-assign]
-    transcripts = [Transcript(list(one), len(one), SamplingRules(temperature=0), b"") for one in prompts]
-    for transcript in transcripts:
-        verifier.add(Request(transcript, tokens, lambda _: None))
+    sequences = [SequenceData(list(one), len(one), SamplingParams(temperature=0), b"") for one in prompts]
+    for seq_data in sequences:
+        verifier.add(Request(seq_data, tokens, lambda _: None))
     began = time.perf_counter()
     while verifier.step():
         pass
-    seconds, generated = time.perf_counter() - began, sum(one.output_length for one in transcripts)
+    seconds, generated = time.perf_counter() - began, sum(one.output_length for one in sequences)
     print(
         f"{f'budget {runner.budget.tokens}' if runner.budget else 'full cache'}: {generated} tokens in "
         f"{seconds:.1f} s, {generated / seconds:.1f} a second; at most {peak} of {runner.blocks} blocks; "

@@ -12,12 +12,12 @@ from pathlib import Path
 
 from foredraft.errors import ForedraftError
 from foredraft.model_files import locate
-from foredraft.rules import SamplingRules
+from foredraft.sampling_params import SamplingParams
 from foredraft_cli.loading import Compute, choose_backend
 from foredraft_engine.backends.choice import BackendChoice
 from foredraft_engine.backends.factory import DEFAULT_KV_BYTES, create_backend
 from foredraft_engine.runner import Runner
-from foredraft_engine.sampling import Draw, Transcript
+from foredraft_engine.sampling import SamplingMetadata, SequenceData
 from foredraft_engine.step import Segment
 from foredraft_kv import BLOCK_SIZE, blocks_for
 
@@ -27,14 +27,14 @@ _PROMPT_TOKENS = 64
 def decoding_speed(runner: Runner, count: int) -> float:
     """Tokens a second for one greedy request, its prompt aside."""
     tokens = [at % runner.config.vocab_size for at in range(_PROMPT_TOKENS)]
-    transcript, blocks = (
-        Transcript(tokens, len(tokens), SamplingRules(temperature=0), b""),
+    seq_data, blocks = (
+        SequenceData(tokens, len(tokens), SamplingParams(temperature=0), b""),
         list(range(runner.blocks)),
     )
-    runner.execute([Segment(tokens[:-1], blocks, 0, 0, 1)], [Draw(0, transcript)])
+    runner.execute([Segment(tokens[:-1], blocks, 0, 0, 1)], [SamplingMetadata(0, seq_data)])
     began = time.perf_counter()
     for at in range(len(tokens) - 1, len(tokens) - 1 + count):
-        (choice,) = runner.execute([Segment(tokens[-1:], blocks, at, at, 1)], [Draw(0, transcript)])
+        (choice,) = runner.execute([Segment(tokens[-1:], blocks, at, at, 1)], [SamplingMetadata(0, seq_data)])
         tokens.append(choice.token)
     return count / (time.perf_counter() - began)
 

@@ -19,7 +19,7 @@ from local_cluster import serving
 
 from foredraft import AsyncClient
 from foredraft.model_files import locate
-from foredraft.rules import SamplingRules
+from foredraft.sampling_params import SamplingParams
 from foredraft_cli.display import print_table
 from foredraft_cli.flags import STEP_TOKENS
 from foredraft_cli.loading import Compute, load_target
@@ -27,7 +27,7 @@ from foredraft_cli.simulate.cluster import Cluster, Setup
 from foredraft_cli.simulate.costs import BUILT_IN, CostModel, PodCost, StepCost, read_costs
 from foredraft_cli.simulate.trace import Arrival
 from foredraft_engine.runner import Model
-from foredraft_engine.sampling import Draw, Transcript
+from foredraft_engine.sampling import SamplingMetadata, SequenceData
 from foredraft_engine.step import Segment
 from foredraft_kv import blocks_for
 
@@ -50,11 +50,11 @@ Latency = tuple[float, float]
 def time_step(model: Model, requests: int, rows: int, start: int) -> float:
     size = blocks_for(start + rows)
     blocks = [list(range(index * size, (index + 1) * size)) for index in range(requests)]
-    transcript = Transcript([1], 1, SamplingRules(temperature=0), b"")
+    seq_data = SequenceData([1], 1, SamplingParams(temperature=0), b"")
     started = time.perf_counter()
     model.execute(
         [Segment([1] * rows, own, start, start, 1) for own in blocks],
-        [Draw(row, transcript) for row in range(requests)],
+        [SamplingMetadata(row, seq_data) for row in range(requests)],
     )
     return time.perf_counter() - started
 
@@ -86,19 +86,21 @@ def to_costs(step: StepCost, name: str) -> CostModel:
 
 
 def make_trace(costs: CostModel, seconds: float) -> list[Arrival]:
-    draw, at, trace = random.Random(0), 0.0, []
+    sampler_input, at, trace = random.Random(0), 0.0, []
     gap = costs.verifier.read_seconds(0, sum(PROMPT_TOKENS) // 2) / READING_SHARE
     while at < seconds:
-        trace.append(Arrival(at, draw.randint(*PROMPT_TOKENS), draw.randint(*OUTPUT_TOKENS)))
-        at += draw.expovariate(1 / gap)
+        trace.append(
+            Arrival(at, sampler_input.randint(*PROMPT_TOKENS), sampler_input.randint(*OUTPUT_TOKENS))
+        )
+        at += sampler_input.expovariate(1 / gap)
     return trace
 
 
 async def send(trace: list[Arrival], address: str, vocab_size: int) -> list[Latency]:
-    draw = random.Random(0)
+    sampler_input = random.Random(0)
 
     async def one(arrival: Arrival) -> Latency:
-        prompt = draw.choices(range(vocab_size), k=arrival.prompt_tokens)
+        prompt = sampler_input.choices(range(vocab_size), k=arrival.prompt_tokens)
         await asyncio.sleep(arrival.at)
         stream = client.stream(
             prompt, max_tokens=arrival.output_tokens, temperature=0, ignore_eos=True, speculation="off"

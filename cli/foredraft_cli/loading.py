@@ -10,14 +10,14 @@ import torch
 
 from foredraft.errors import SetupError
 from foredraft_cli.flags import STEP_TOKENS, BackendName, Weights, draft_backend
-from foredraft_drafter.features.loading import load_feature_proposer
-from foredraft_drafter.features.proposer import FeatureProposer
+from foredraft_drafter.hidden_states.loading import load_hidden_state_proposer
+from foredraft_drafter.hidden_states.proposer import HiddenStateProposer
 from foredraft_engine.backends.choice import GPU_MAX_RUNNING, GPU_STEP_TOKENS, BackendChoice
 from foredraft_engine.backends.driver import has_gpu
 from foredraft_engine.backends.factory import DEFAULT_KV_BYTES, MAX_RUNNING, count_blocks, create_backend
 from foredraft_engine.checkpoint import Progress
 from foredraft_engine.config import ModelConfig
-from foredraft_engine.feature_spec import FeatureSpec
+from foredraft_engine.hidden_state_spec import HiddenStateSpec
 from foredraft_engine.kv_budget import KvBudget
 from foredraft_engine.machine import count_cores
 from foredraft_engine.runner import Model, Runner
@@ -29,7 +29,7 @@ __all__ = [
     "Compute",
     "choose_backend",
     "choose_batch",
-    "load_feature_drafter",
+    "load_hidden_state_drafter",
     "load_runner",
     "load_target",
     "plan_ranks",
@@ -59,7 +59,7 @@ class Compute:
     # These three are for the served model alone.
     kv_dtype: Weights = Weights.bfloat16
     budget: KvBudget | None = None
-    features: FeatureSpec | None = None
+    hidden_states: HiddenStateSpec | None = None
 
 
 def _progress_logger() -> Progress:
@@ -125,7 +125,7 @@ def plan_ranks(folder: Path, compute: Compute) -> Plan:
         compute.kv_cache_tokens,
         compute.ray,
         compute.insecure,
-        compute.features,
+        compute.hidden_states,
         compute.budget,
         compute.link_host,
     )
@@ -142,12 +142,17 @@ def _log_cache(model: Model) -> None:
 def _load_here(folder: Path, compute: Compute, *, draft: bool = False) -> Runner:
     choice, config = choose_backend(compute), ModelConfig.read(folder)
     backend = create_backend(choice)
-    blocks = count_blocks(config, choice, compute.kv_cache_tokens, features=compute.features)
+    blocks = count_blocks(config, choice, compute.kv_cache_tokens, hidden_states=compute.hidden_states)
     if draft and choice.on_gpu and not compute.kv_cache_tokens:
         # A draft model loads first, and must leave a shared GPU's memory to the served model.
         blocks = min(blocks, DEFAULT_KV_BYTES // (BLOCK_SIZE * config.kv_bytes_per_token))
     runner = Runner(
-        folder, backend, blocks, _progress_logger(), features=compute.features, budget=compute.budget
+        folder,
+        backend,
+        blocks,
+        _progress_logger(),
+        hidden_states=compute.hidden_states,
+        budget=compute.budget,
     )
     _log.info("loaded on %s, %d threads", backend.identity, choice.threads)
     _log_cache(runner)
@@ -159,7 +164,7 @@ def for_drafter(compute: Compute) -> Compute:
     backend = draft_backend(compute.backend, compute.draft_device)
     device = compute.draft_device or compute.device
     own = replace(
-        compute, backend=backend, device=device, kv_dtype=Weights.bfloat16, budget=None, features=None
+        compute, backend=backend, device=device, kv_dtype=Weights.bfloat16, budget=None, hidden_states=None
     )
     return replace(own, weights=Weights.bfloat16) if backend == BackendName.reference else own
 
@@ -169,11 +174,11 @@ def load_runner(folder: Path, compute: Compute) -> Runner:
     return _load_here(folder, for_drafter(compute), draft=True)
 
 
-def load_feature_drafter(folder: Path, target_folder: Path, compute: Compute) -> FeatureProposer:
+def load_hidden_state_drafter(folder: Path, target_folder: Path, compute: Compute) -> HiddenStateProposer:
     """Loads a DFlash or EAGLE-3 drafter, as `load_runner` does an ordinary one."""
     choice = choose_backend(for_drafter(compute))
     backend = create_backend(choice)
-    proposer = load_feature_proposer(folder, target_folder, backend, compute.kv_cache_tokens)
+    proposer = load_hidden_state_proposer(folder, target_folder, backend, compute.kv_cache_tokens)
     _log.info("loaded the drafter on %s, %d threads", backend.identity, choice.threads)
     _log.info("its cache holds %d tokens", proposer.pool.size * BLOCK_SIZE)
     return proposer

@@ -232,7 +232,7 @@ def verifier(
         ray=ray,
         kv_dtype=kv_cache_dtype,
         budget=budget,
-        features=files.features,
+        hidden_states=files.hidden_states,
     )
     run(
         run_verifier(

@@ -105,7 +105,7 @@ def serve(
     with endpoints[0].bind():
         endpoints[1].check()
     if api_keys:
-        from foredraft_router.tenants import Tenants
+        from foredraft_router.admission.tenants import Tenants
 
         # Read now, so that nobody waits for the models only to learn of a slip in it.
         Tenants(api_keys)
@@ -151,7 +151,7 @@ def serve(
         "step-tokens": step_tokens,
         "draft-tokens": draft_tokens,
         "no-lookup": no_lookup,
-        "features-for": draft_folder if files.features else None,
+        "features-for": draft_folder if files.hidden_states else None,
         "weights": weights,
         "kv-cache-dtype": kv_cache_dtype,
         "kv-budget": kv_budget,

@@ -23,7 +23,7 @@ _log = logging.getLogger(__name__)
 
 def _encode(path: Path, target: Path) -> list[list[int]]:
     """Gives the tokens that a router would send to a verifier."""
-    from foredraft_router.prompts import PromptEncoder
+    from foredraft_router.inputs.prompts import PromptEncoder
 
     prompts, context = read_prompts(path, (), None), ModelConfig.read(target).context_length
     encoder = PromptEncoder(target)
@@ -53,7 +53,7 @@ def _choose_backend(device: str, threads: int | None, weights: flags.Weights) ->
     import torch
 
     from foredraft_cli.loading import Compute, choose_backend
-    from foredraft_drafter.training.team import local_place
+    from foredraft_drafter.training.training_group import local_place
 
     place, processes = local_place()
     threads = threads or max(1, count_cores() // processes)
@@ -109,5 +109,7 @@ def train_drafter(
     choice = _choose_backend(device, threads, weights)
     from foredraft_drafter.training import run
 
-    job = run.Job(target, folder, out, choice, max_tokens, limit, layers, block_size, steps, minutes)
+    job = run.TrainingArguments(
+        target, folder, out, choice, max_tokens, limit, layers, block_size, steps, minutes
+    )
     run.train_drafter(job, encoded)

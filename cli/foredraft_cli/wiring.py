@@ -11,26 +11,26 @@ from foredraft.lifecycle import Service
 from foredraft.settings import PodSettings
 from foredraft_cli.fetching import DrafterFiles, VerifierFiles
 from foredraft_cli.flags import Weights
-from foredraft_cli.loading import Compute, choose_batch, load_feature_drafter, load_runner, load_target
-from foredraft_drafter.draft_model import DraftModelProposer
-from foredraft_drafter.feature_drafter import FeatureDrafter
-from foredraft_drafter.features.proposer import FeatureProposer
+from foredraft_cli.loading import Compute, choose_batch, load_hidden_state_drafter, load_runner, load_target
+from foredraft_drafter.draft_model.proposer import DraftModelProposer
+from foredraft_drafter.hidden_states.proposer import HiddenStateProposer
 from foredraft_drafter.lookup import LookupProposer
-from foredraft_drafter.server import Drafter, serve_drafter
+from foredraft_drafter.serving.hidden_state_drafter import HiddenStateDrafter
+from foredraft_drafter.serving.server import Drafter, serve_drafter
 from foredraft_engine.backends.choice import GPU_MAX_OUTPUTS
-from foredraft_engine.feature_wire import read_terms
+from foredraft_engine.hidden_state_wire import read_terms
 from foredraft_engine.pod import link_host
 from foredraft_engine.proposer import Proposer
 from foredraft_engine.runner import Model
 from foredraft_engine.step_costs import StepCosts
-from foredraft_kv.transfer.parcels import Parcels
-from foredraft_verifier.controller import AdaptiveController, Controller, FixedController
-from foredraft_verifier.feature_feed import FeatureOffer
-from foredraft_verifier.halves import Halves
+from foredraft_kv.transfer.buffers import TransferBuffers
 from foredraft_verifier.metrics import VerifierMetrics
-from foredraft_verifier.remote_proposer import RemoteProposer
-from foredraft_verifier.server import serve_verifier
-from foredraft_verifier.speculator import Speculator
+from foredraft_verifier.scheduling.halves import Halves
+from foredraft_verifier.serving.server import serve_verifier
+from foredraft_verifier.spec_decode.controller import AdaptiveController, Controller, FixedController
+from foredraft_verifier.spec_decode.hidden_state_feed import HiddenStateOffer
+from foredraft_verifier.spec_decode.remote_proposer import RemoteProposer
+from foredraft_verifier.spec_decode.speculator import Speculator
 from foredraft_verifier.verifier import Verifier
 
 _PROBED_PREFILL_TOKENS = 64
@@ -47,23 +47,27 @@ def run_drafter(
 ) -> AbstractAsyncContextManager[Service]:
     drafter: Drafter
     if files.target:
-        drafter = FeatureDrafter(load_feature_drafter(files.draft, files.target, compute), files.target)
+        drafter = HiddenStateDrafter(
+            load_hidden_state_drafter(files.draft, files.target, compute), files.target
+        )
     else:
         drafter = DraftModelProposer(load_runner(files.draft, compute))
     return serve_drafter(drafter, name, endpoint, settings, overlap=overlap)
 
 
-def _load_colocated(files: VerifierFiles, compute: Compute) -> DraftModelProposer | FeatureProposer | None:
-    if files.draft and files.features:
-        return load_feature_drafter(files.draft, files.target, compute)
+def _load_colocated(
+    files: VerifierFiles, compute: Compute
+) -> DraftModelProposer | HiddenStateProposer | None:
+    if files.draft and files.hidden_states:
+        return load_hidden_state_drafter(files.draft, files.target, compute)
     return DraftModelProposer(load_runner(files.draft, compute)) if files.draft else None
 
 
 def can_overlap(model: Model, colocated: Model | None) -> bool:
     """Whether planning can go on during a step. It must need neither the step's cores nor its GPU's queue."""
     shares_gpu = colocated and colocated.on_gpu and colocated.storage.device == model.storage.device
-    # Reading a request's features waits in that queue.
-    return model.on_gpu and not shares_gpu and not model.features
+    # Reading a request's hidden states waits in that queue.
+    return model.on_gpu and not shares_gpu and not model.hidden_states
 
 
 @asynccontextmanager
@@ -82,11 +86,11 @@ async def run_verifier(
     prefill_only: bool,
 ) -> AsyncIterator[Service]:
     """Serves until the context is left."""
-    folder, parcels = files.target, Parcels()
+    folder, transfer_buffers = files.target, TransferBuffers()
     colocated = _load_colocated(files, replace(compute, weights=draft_weights))
     offer = None
-    if files.features and not colocated:
-        offer = FeatureOffer(read_terms(files.features, folder), parcels)
+    if files.hidden_states and not colocated:
+        offer = HiddenStateOffer(read_terms(files.hidden_states, folder), transfer_buffers)
     compute = replace(compute, insecure=endpoint.insecure, link_host=link_host(endpoint, settings))
     with load_target(folder, compute) as runner:
         costs, metrics = StepCosts.measure(runner), VerifierMetrics()
@@ -118,6 +122,6 @@ async def run_verifier(
                 settings,
                 max_requests=max_requests,
                 prefill_only=prefill_only,
-                parcels=parcels,
+                transfer_buffers=transfer_buffers,
             ) as service:
                 yield service

@@ -10,7 +10,7 @@ from typing import Any
 from tokenizers import Tokenizer
 
 from foredraft.errors import InvalidRequestError, SetupError
-from foredraft.rules import SamplingRules
+from foredraft.sampling_params import SamplingParams
 from foredraft.transformers_link import Call, RefusedError, result_of
 
 _TEMPLATE, _MORE_TEMPLATES = "chat_template.jinja", "additional_chat_templates"
@@ -274,7 +274,7 @@ def read_sampling_defaults(folder: Path) -> dict[str, float | int]:
     if given.get("do_sample") is False:
         defaults["temperature"] = 0.0
     try:
-        SamplingRules(**defaults)
+        SamplingParams(**defaults)
     except InvalidRequestError as error:
         raise SetupError(f"cannot use {path}: {error}. Pass --generation-config none to ignore it") from error
     return defaults

@@ -4,8 +4,8 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
-from foredraft_engine.proposer import Draft, DraftRequest, Effort
-from foredraft_engine.sampling import Transcript
+from foredraft_engine.proposer import Draft, DraftBudget, DraftRequest
+from foredraft_engine.sampling import SequenceData
 
 _MAX_MATCH = 64
 # Only the latest occurrences are compared, so that repetitive text costs no more than any other.
@@ -21,12 +21,12 @@ _AnswerKey = tuple[bytes, int, int, int]
 
 @dataclass
 class _Session:
-    transcript: Transcript
+    seq_data: SequenceData
     after_pair: dict[tuple[int, int], list[int]] = field(default_factory=dict)
     indexed: int = 2
 
     def occurrences(self) -> list[_Place]:
-        tokens = self.transcript.tokens
+        tokens = self.seq_data.tokens
         for place in range(self.indexed, len(tokens)):
             self.after_pair.setdefault((tokens[place - 2], tokens[place - 1]), []).append(place)
         self.indexed = max(self.indexed, len(tokens))
@@ -63,9 +63,9 @@ class _Answers:
                 if not self._after_triple[key]:
                     del self._after_triple[key]
 
-    def occurrences(self, transcript: Transcript) -> list[_Place]:
-        first, second, third = transcript.tokens[-3:]
-        return self._after_triple.get((transcript.cache_scope, first, second, third), [])[-_OCCURRENCES:]
+    def occurrences(self, seq_data: SequenceData) -> list[_Place]:
+        first, second, third = seq_data.tokens[-3:]
+        return self._after_triple.get((seq_data.cache_scope, first, second, third), [])[-_OCCURRENCES:]
 
 
 def _match_length(tokens: Sequence[int], source: Sequence[int], place: int) -> int:
@@ -83,20 +83,20 @@ class LookupProposer:
     def read_ahead(self, requests: Sequence[DraftRequest]) -> None:
         pass
 
-    def propose(self, requests: Sequence[DraftRequest], effort: Effort) -> list[Draft]:
+    def propose(self, requests: Sequence[DraftRequest], draft_budget: DraftBudget) -> list[Draft]:
         return [self._draft(request) for request in requests]
 
     def release(self, request_id: int) -> None:
         if session := self._sessions.pop(request_id, None):
-            transcript = session.transcript
-            self._answers.add(transcript.cache_scope, transcript.tokens[transcript.prompt_length :])
+            seq_data = session.seq_data
+            self._answers.add(seq_data.cache_scope, seq_data.tokens[seq_data.prompt_length :])
 
     def _draft(self, request: DraftRequest) -> Draft:
-        tokens = request.transcript.tokens
-        session = self._sessions.setdefault(request.id, _Session(request.transcript))
+        tokens = request.seq_data.tokens
+        session = self._sessions.setdefault(request.id, _Session(request.seq_data))
         if len(tokens) < 3:
             return Draft()
-        places = self._answers.occurrences(request.transcript) + session.occurrences()
+        places = self._answers.occurrences(request.seq_data) + session.occurrences()
         if not places:
             return Draft()
         # The longest match wins, then the most recent.

@@ -1,26 +1,28 @@
-"""Drafts and efforts, to and from their messages."""
+"""Drafts and draft budgets, to and from their messages."""
 
-from foredraft_engine.proposer import Draft, Effort
-from foredraft_proto.internal.drafter_pb2 import DraftEffort, DraftTree
-
-
-def pack_draft(draft: Draft) -> DraftTree:
-    return DraftTree(token_ids=draft.tokens, parents=draft.parents, confidences=draft.confidences)
+from foredraft_engine.proposer import Draft, DraftBudget
+from foredraft_proto.internal import drafter_pb2
 
 
-def unpack_draft(message: DraftTree) -> Draft:
+def pack_draft(draft: Draft) -> drafter_pb2.DraftTree:
+    return drafter_pb2.DraftTree(token_ids=draft.tokens, parents=draft.parents, confidences=draft.confidences)
+
+
+def unpack_draft(message: drafter_pb2.DraftTree) -> Draft:
     return Draft(list(message.token_ids), list(message.parents), list(message.confidences))
 
 
-def pack_effort(effort: Effort) -> DraftEffort:
-    return DraftEffort(**{name: getattr(effort, name) for name in effort.__dataclass_fields__})
+def pack_draft_budget(draft_budget: DraftBudget) -> drafter_pb2.DraftBudget:
+    return drafter_pb2.DraftBudget(
+        **{name: getattr(draft_budget, name) for name in draft_budget.__dataclass_fields__}
+    )
 
 
-def unpack_effort(message: DraftEffort) -> Effort:
-    return Effort(
+def unpack_draft_budget(message: drafter_pb2.DraftBudget) -> DraftBudget:
+    return DraftBudget(
         message.seconds,
         message.tokens_per_second,
-        list(message.row_prices),
+        list(message.min_accept_probs),
         list(message.first_guess_chances),
         list(message.later_guess_chances),
         message.hit_rate,

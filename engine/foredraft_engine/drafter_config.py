@@ -12,14 +12,14 @@ from foredraft_engine.options import Options
 from foredraft_engine.rope import ROPE_OPTIONS, Rope, check_rope_form
 
 Kind = Literal["dflash", "eagle3"]
-TapNorm = Literal["none", "joint", "each"]
+CaptureNorm = Literal["none", "joint", "each"]
 
 # Of the `foredraft` object, which the drafters that we train carry.
 RECORD_VERSION = 1
 
 _SPECULATORS: dict[str, Kind] = {"dflash": "dflash", "dflash2": "dflash", "eagle3": "eagle3"}
 _SECTIONS: dict[Kind, str] = {"dflash": "dflash_config", "eagle3": "eagle_config"}
-_EAGLE_TAPS = "eagle_aux_hidden_state_layer_ids"
+_EAGLE_CAPTURED_LAYERS = "eagle_aux_hidden_state_layer_ids"
 _EAGLE_NAMES = ("LlamaForCausalLMEagle3", "Eagle3LlamaForCausalLM", "Eagle3Speculator", "Eagle3DraftModel")
 _DFLASH_NAMES = ("DFlashDraftModel", "DFlash2DraftModel", "DFlashSpeculator", "DFlash2Speculator")
 # Options that would change the mathematics, with the one value that is implemented.
@@ -49,7 +49,7 @@ _LARGEST_BLOCK = 256
 
 
 @dataclass(frozen=True)
-class Sight:
+class AttentionMask:
     """Which keys a layer's rows see: none as far off as `window`, and if `causal` no later ones."""
 
     window: int | None
@@ -92,11 +92,11 @@ class TrainingRecord:
 
 @dataclass(frozen=True)
 class DrafterConfig:
-    """`taps` and `tap_norm` are a `FeatureSpec`'s `layers` and `norm`. There is a sight for each layer."""
+    """`captured_layers` and `capture_norm` are a `HiddenStateSpec`'s `layers` and `norm`. There is a sight for each layer."""
 
     method: DFlashConfig | EagleConfig
-    taps: tuple[int, ...]
-    tap_norm: TapNorm
+    captured_layers: tuple[int, ...]
+    capture_norm: CaptureNorm
     vocab_size: int
     draft_vocab_size: int
     hidden_size: int
@@ -108,7 +108,7 @@ class DrafterConfig:
     attention_bias: bool
     norm_epsilon: float
     rope: Rope
-    sights: tuple[Sight, ...]
+    attention_masks: tuple[AttentionMask, ...]
     record: TrainingRecord | None
 
 
@@ -141,7 +141,11 @@ def read_drafter_config(folder: Path, target: ModelConfig) -> DrafterConfig | No
         return None
     top = Options(raw, source)
     # Those ids mean other layers at the top level, so they stay in their section.
-    own = {name: one for name, one in top.section(_SECTIONS[kind]).values.items() if name != _EAGLE_TAPS}
+    own = {
+        name: one
+        for name, one in top.section(_SECTIONS[kind]).values.items()
+        if name != _EAGLE_CAPTURED_LAYERS
+    }
     options = Options(top.values | top.section("transformer_layer_config").values | own, source)
     for option, value in _ONLY_VALUES.items():
         options.only(option, value)
@@ -159,8 +163,10 @@ def read_drafter_config(folder: Path, target: ModelConfig) -> DrafterConfig | No
     is_dflash = kind == "dflash"
     return DrafterConfig(
         method=_dflash(options, target, draft_vocab_size) if is_dflash else _eagle(options),
-        taps=_dflash_taps(options, target) if is_dflash else _eagle_taps(options, target),
-        tap_norm=_tap_norm(options),
+        captured_layers=_dflash_captured_layers(options, target)
+        if is_dflash
+        else _eagle_captured_layers(options, target),
+        capture_norm=_capture_norm(options),
         vocab_size=target.vocab_size,
         draft_vocab_size=draft_vocab_size,
         hidden_size=hidden_size,
@@ -172,7 +178,7 @@ def read_drafter_config(folder: Path, target: ModelConfig) -> DrafterConfig | No
         attention_bias=options.flag("attention_bias"),
         norm_epsilon=options.number("rms_norm_eps", 1e-6),
         rope=_rope(options, target, head_dim),
-        sights=_sights(options, always_causal=not is_dflash),
+        attention_masks=_attention_masks(options, always_causal=not is_dflash),
         record=_record(top.section("foredraft"), target) if "foredraft" in top.values else None,
     )
 
@@ -235,38 +241,44 @@ def _eagle(options: Options) -> EagleConfig:
     return EagleConfig(options.flag("norm_before_residual"), options.flag("norm_output"))
 
 
-def _tap_norm(options: Options) -> TapNorm:
+def _capture_norm(options: Options) -> CaptureNorm:
     joint, each = options.flag("norm_before_fc"), options.flag("fc_norm")
     if joint and each:
         options.refuse("norm_before_fc and fc_norm exclude each other")
     return "joint" if joint else "each" if each else "none"
 
 
-def _taps(options: Options, name: str, ids: list[int], shift: int, target: ModelConfig) -> tuple[int, ...]:
+def _captured_layers(
+    options: Options, name: str, ids: list[int], shift: int, target: ModelConfig
+) -> tuple[int, ...]:
     """`shift` is 1 where an id names the layer that the stream leaves."""
     if not all(0 <= one <= target.layers - shift for one in ids):
         _mismatch(options, f"{name} is {ids}, and this target has {target.layers} layers")
     return tuple(one + shift for one in ids)
 
 
-def _dflash_taps(options: Options, target: ModelConfig) -> tuple[int, ...]:
+def _dflash_captured_layers(options: Options, target: ModelConfig) -> tuple[int, ...]:
     for name, shift in (("aux_hidden_state_layer_ids", 0), ("target_layer_ids", 1)):
         if ids := options.integers(name):
-            return _taps(options, name, ids, shift, target)
+            return _captured_layers(options, name, ids, shift, target)
     count = options.integer("num_hidden_layers")
     spread = [round(1 + index * (target.layers - 4) / (count - 1)) for index in range(count) if count > 1]
-    return _taps(options, "the default of target_layer_ids", spread or [target.layers // 2], 1, target)
+    return _captured_layers(
+        options, "the default of target_layer_ids", spread or [target.layers // 2], 1, target
+    )
 
 
-def _eagle_taps(options: Options, target: ModelConfig) -> tuple[int, ...]:
-    name = _EAGLE_TAPS
+def _eagle_captured_layers(options: Options, target: ModelConfig) -> tuple[int, ...]:
+    name = _EAGLE_CAPTURED_LAYERS
     for place, shift in ((options, 0), (options.section("eagle_config"), 1)):
         if ids := place.integers(name):
-            return _taps(options, name, ids, shift, target)
-    return _taps(options, f"the default of {name}", [2, target.layers // 2, target.layers - 3], 0, target)
+            return _captured_layers(options, name, ids, shift, target)
+    return _captured_layers(
+        options, f"the default of {name}", [2, target.layers // 2, target.layers - 3], 0, target
+    )
 
 
-def _sights(options: Options, *, always_causal: bool) -> tuple[Sight, ...]:
+def _attention_masks(options: Options, *, always_causal: bool) -> tuple[AttentionMask, ...]:
     count = options.integer("num_hidden_layers")
     full, sliding = "full_attention", "sliding_attention"
     first_sliding = count
@@ -289,7 +301,7 @@ def _sights(options: Options, *, always_causal: bool) -> tuple[Sight, ...]:
         usual = kind == sliding and not both_ways
         return always_causal or options.flag("is_causal", options.flag("causal", usual))
 
-    return tuple(Sight(window if kind == sliding else None, is_causal(kind)) for kind in kinds)
+    return tuple(AttentionMask(window if kind == sliding else None, is_causal(kind)) for kind in kinds)
 
 
 def _record(record: Options, target: ModelConfig) -> TrainingRecord:

@@ -30,8 +30,8 @@ class KvBudget:
         """A request that fills this many slots is cut back to `tokens` before it computes more."""
         return self.tokens + INTERVAL
 
-    def check(self, config: ModelConfig, *, features: bool) -> None:
-        if features:
+    def check(self, config: ModelConfig, *, hidden_states: bool) -> None:
+        if hidden_states:
             raise SetupError(
                 "--kv-budget cannot be combined with a DFlash or EAGLE-3 drafter: it reads the features of "
                 "every token, and those are evicted with their blocks"

@@ -24,7 +24,7 @@ from foredraft_kv.costs import PrefillPace
 from foredraft_kv.exchange import Exchange
 from foredraft_kv.local_blocks import LocalBlocks
 from foredraft_kv.pool import BlockPool
-from foredraft_kv.transfer.parcels import Parcels
+from foredraft_kv.transfer.buffers import TransferBuffers
 from foredraft_kv.transfer.sender import TransferService
 from foredraft_proto.internal import member_pb2
 from foredraft_proto.v1 import generation_pb2
@@ -38,7 +38,7 @@ _LINGER_SECONDS = 0.5
 _FLUSH_SECONDS = 10
 
 
-class Computer(Protocol):
+class Engine(Protocol):
     """The part of a pod that runs the model."""
 
     @property
@@ -51,7 +51,7 @@ class Computer(Protocol):
     def prefill_pace(self) -> PrefillPace: ...
 
 
-class Duty(Protocol):
+class RoleService(Protocol):
     """The part of a pod that takes calls."""
 
     @property
@@ -70,13 +70,13 @@ class Pod:
 
     def __init__(
         self,
-        computer: Computer,
+        engine: Engine,
         worker: Worker,
         endpoint: rpc.Endpoint,
         service_name: str,
         settings: PodSettings,
         registry: CollectorRegistry,
-        parcels: Parcels | None = None,
+        transfer_buffers: TransferBuffers | None = None,
     ) -> None:
         self.worker = worker
         self.server = rpc.Server(
@@ -85,43 +85,43 @@ class Pod:
         self.switches = Switches()
         self.draining = False
         self.failure = ""
-        self._computer = computer
+        self._engine = engine
         self._endpoint = endpoint
         self._settings = settings
         self._registry = registry
         self._host = settings.advertise or endpoint.reachable_host()
-        if parcels:
-            parcels.address = str(rpc.Endpoint(self._host, self.server.port))
+        if transfer_buffers:
+            transfer_buffers.address = str(rpc.Endpoint(self._host, self.server.port))
         self._url = ""
         redis = settings.redis
         self._redis = RedisLink(redis.url, redis.secret, registry) if redis else None
         self._deployment = redis.deployment if redis else ""
         self.exchange = Exchange(
-            LocalBlocks(computer.pool, computer.runner.storage),
-            computer.prefill_pace,
+            LocalBlocks(engine.pool, engine.runner.storage),
+            engine.prefill_pace,
             post=worker.post,
             host=link_host(endpoint, settings),
             redis=self._redis,
             switches=self.switches,
             registry=registry,
-            parcels=parcels,
+            transfer_buffers=transfer_buffers,
         )
         self.exchange.service.add_to(self.server)
-        self._add_metrics(registry, computer.pool)
+        self._add_metrics(registry, engine.pool)
 
     @asynccontextmanager
     async def running(
-        self, role: generation_pb2.Role.ValueType, model: str, duty: Duty
+        self, role: generation_pb2.Role.ValueType, model: str, role_service: RoleService
     ) -> AsyncIterator[Service]:
         def add_state(description: member_pb2.DescribeResponse) -> None:
-            duty.add_state(description)
+            role_service.add_state(description)
             description.deployment, description.draining = self._deployment, self.draining
             description.uses_redis, description.failed = self.exchange.uses_redis, bool(self.failure)
             description.member.problem = self.failure or ("it is draining" if self.draining else "")
             description.member.metrics_url = f"{self._url}/metrics"
 
-        computer = self._computer
-        member = MemberService(role, model, computer.runner, computer.pool, self.switches, add_state)
+        engine = self._engine
+        member = MemberService(role, model, engine.runner, engine.pool, self.switches, add_state)
         member.add_to(self.server)
         async with AsyncExitStack() as stack:
             metrics_endpoint = replace(self._endpoint, port=self._settings.http_port)
@@ -137,16 +137,16 @@ class Pod:
             if self._redis and self._deployment:
                 leases = Leases(self._redis, self._deployment)
                 stack.callback(asyncio.create_task(self._hold_lease(leases, member)).cancel)
-            yield Service(self.server.address, self._url, lambda: self._drain(duty))
+            yield Service(self.server.address, self._url, lambda: self._drain(role_service))
 
-    async def _drain(self, duty: Duty) -> None:
+    async def _drain(self, role_service: RoleService) -> None:
         _log.info("draining")
         self.draining = True
         await self.server.set_serving(False)
         quiet_since = time.monotonic()
         while time.monotonic() - max(quiet_since, self.exchange.service.last_pulled_at) < _LINGER_SECONDS:
             await asyncio.sleep(_WATCH_SECONDS)
-            if not duty.is_idle:
+            if not role_service.is_idle:
                 quiet_since = time.monotonic()
         with suppress(TimeoutError):
             await asyncio.wait_for(until(lambda: not self.exchange.backlog), _FLUSH_SECONDS)
@@ -161,7 +161,7 @@ class Pod:
 
     async def _watch(self) -> NoReturn:
         limit, stalled = self._settings.stall_seconds, 0.0
-        while not (failure := self._computer.runner.problem()) and stalled <= limit:
+        while not (failure := self._engine.runner.problem()) and stalled <= limit:
             await asyncio.sleep(_WATCH_SECONDS)
             # Counted in ticks, so that time for which the whole process was paused is no stall.
             stalled = min(stalled + _WATCH_SECONDS, self.worker.busy_seconds)

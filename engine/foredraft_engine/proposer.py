@@ -6,7 +6,7 @@ from typing import Protocol, Self
 
 import torch
 
-from foredraft_engine.sampling import Transcript
+from foredraft_engine.sampling import SequenceData
 from foredraft_engine.step import slots_of
 
 MAX_DRAFT_NODES = 256
@@ -45,8 +45,8 @@ class Draft:
         )
 
 
-class Features(Protocol):
-    """The target's features of a request's tokens, for the duration of the call that they come with."""
+class HiddenStates(Protocol):
+    """The target's hidden states of a request's tokens, for the duration of the call that they come with."""
 
     @property
     def count(self) -> int:
@@ -56,16 +56,16 @@ class Features(Protocol):
         """Returns bfloat16 `[token, width]`, on any device. A proposer reads each token once, in order."""
 
 
-ReadFeatures = Callable[[Sequence[int]], torch.Tensor]
+ReadHiddenStates = Callable[[Sequence[int]], torch.Tensor]
 
 
 @dataclass(frozen=True, slots=True)
-class StoredFeatures:
+class StoredHiddenStates:
     """Those in the target's cache. Preemption takes the blocks, so `count` may be lower than it once was."""
 
     count: int
     blocks: Sequence[int]
-    read_slots: ReadFeatures
+    read_slots: ReadHiddenStates
 
     def slots(self, start: int, stop: int) -> list[int]:
         assert 0 <= start <= stop <= self.count, "those tokens have no features yet"
@@ -75,9 +75,9 @@ class StoredFeatures:
         return self.read_slots(self.slots(start, stop))
 
 
-def read_together(spans: Sequence[tuple[Features, int, int]], device: torch.device) -> torch.Tensor:
+def read_together(spans: Sequence[tuple[HiddenStates, int, int]], device: torch.device) -> torch.Tensor:
     """Reads each from a start to a stop. What the target holds costs one call and one copy for the batch."""
-    stored = [(one, start, stop) for one, start, stop in spans if isinstance(one, StoredFeatures)]
+    stored = [(one, start, stop) for one, start, stop in spans if isinstance(one, StoredHiddenStates)]
     if len(stored) < len(spans):
         return torch.cat([one.read(start, stop).to(device) for one, start, stop in spans])
     slots = [slot for one, start, stop in stored for slot in one.slots(start, stop)]
@@ -86,7 +86,7 @@ def read_together(spans: Sequence[tuple[Features, int, int]], device: torch.devi
 
 @dataclass(frozen=True, slots=True)
 class DraftRequest:
-    """Asks for a draft of what follows a transcript.
+    """Asks for a draft of what follows a sequence.
 
     Attributes:
         id: Names the request until it is released. Never reused.
@@ -94,27 +94,27 @@ class DraftRequest:
         drafter: The address of the drafter that the router chose, if any.
         hint: A chain that another proposer expects, with calibrated confidences.
         kv_source: The address of a drafter that may have more of the prefix, if any.
-        features: Set if the verifier keeps features for its drafter.
+        hidden states: Set if the verifier keeps hidden states for its drafter.
     """
 
     id: int
-    transcript: Transcript
+    seq_data: SequenceData
     max_depth: int = 0
     drafter: str = ""
     hint: Draft = field(default_factory=Draft)
     kv_source: str = ""
     traceparent: str = ""
-    features: Features | None = None
+    hidden_states: HiddenStates | None = None
 
 
 @dataclass(frozen=True, slots=True)
-class Effort:
+class DraftBudget:
     """What a proposer needs in order to decide how much work is worth doing.
 
     Attributes:
         seconds: How long drafting may take: a plain step of the verifier.
         tokens_per_second: What the proposer's time costs.
-        row_prices: The chance of acceptance that the batch's first, second, ... draft token needs in
+        min_accept_probs: The chance of acceptance that the batch's first, second, ... draft token needs in
             order to be verified. No more tokens than these are.
         first_guess_chances: The observed acceptance of first guesses, at evenly spaced confidences.
         later_guess_chances: The same for second and later guesses.
@@ -124,7 +124,7 @@ class Effort:
 
     seconds: float
     tokens_per_second: float
-    row_prices: Sequence[float]
+    min_accept_probs: Sequence[float]
     first_guess_chances: Sequence[float] = (0.0, 1.0)
     later_guess_chances: Sequence[float] = (0.0, 1.0)
     hit_rate: float = 1.0
@@ -138,8 +138,8 @@ def interpolate(knots: Sequence[float], confidence: float) -> float:
     return knots[below] + (knots[below + 1] - knots[below]) * (place - below)
 
 
-def count_worth_verifying(falling_chances: Sequence[float], row_prices: Sequence[float]) -> int:
-    return sum(chance > price for chance, price in zip(falling_chances, row_prices, strict=False))
+def count_worth_verifying(falling_chances: Sequence[float], min_accept_probs: Sequence[float]) -> int:
+    return sum(chance > price for chance, price in zip(falling_chances, min_accept_probs, strict=False))
 
 
 class Proposer(Protocol):
@@ -155,7 +155,7 @@ class Proposer(Protocol):
         Every step calls it, also with none, so that a proposer without a thread of its own can read on.
         """
 
-    def propose(self, requests: Sequence[DraftRequest], effort: Effort) -> list[Draft]:
+    def propose(self, requests: Sequence[DraftRequest], draft_budget: DraftBudget) -> list[Draft]:
         """Returns one draft for each request, empty where there is none."""
 
     def release(self, request_id: int) -> None:

@@ -15,12 +15,12 @@ from foredraft_engine.backends.interface import Backend, Collect, QueueingBacken
 from foredraft_engine.checkpoint import Checkpoint, Progress, Tensors
 from foredraft_engine.config import ModelConfig
 from foredraft_engine.eviction.compactor import Compactor
-from foredraft_engine.feature_spec import FeatureSpec
-from foredraft_engine.feature_store import FeatureStore, Fusion
+from foredraft_engine.hidden_state_spec import HiddenStateSpec
+from foredraft_engine.hidden_state_store import Fusion, HiddenStateStore
 from foredraft_engine.kv_budget import KvBudget, longest_context
 from foredraft_engine.machine import return_freed_memory
 from foredraft_engine.models.decoder import Decoder
-from foredraft_engine.sampling import NOISE_VERSION, Choice, Draw
+from foredraft_engine.sampling import NOISE_VERSION, SamplerOutput, SamplingMetadata
 from foredraft_engine.step import Segment, slots_of
 from foredraft_kv.groups import gpu_name
 from foredraft_kv.storage import BlockStorage
@@ -38,21 +38,23 @@ class Model(Protocol):
     on_gpu: bool
     # The `gpu_name` of each rank.
     gpus: Sequence[str]
-    features: FeatureSpec | None
+    hidden_states: HiddenStateSpec | None
     budget: KvBudget | None
 
     @property
     def storage(self) -> BlockStorage: ...
 
-    def execute(self, segments: Sequence[Segment], draws: Sequence[Draw]) -> list[Choice]: ...
+    def execute(
+        self, segments: Sequence[Segment], sampler_inputs: Sequence[SamplingMetadata]
+    ) -> list[SamplerOutput]: ...
 
-    def start(self, segments: Sequence[Segment], draws: Sequence[Draw]) -> Collect:
+    def start(self, segments: Sequence[Segment], sampler_inputs: Sequence[SamplingMetadata]) -> Collect:
         """Like `execute`, but on a GPU it returns before the step ends. Calls take effect in their order."""
 
     def keep_nodes(self, blocks: Sequence[int], start: int, nodes: Sequence[int]) -> None: ...
 
-    def read_features(self, slots: Sequence[int]) -> torch.Tensor:
-        """With `features`, returns those of some slots: a new bfloat16 `[slot, width]`."""
+    def read_hidden_states(self, slots: Sequence[int]) -> torch.Tensor:
+        """With `hidden_states`, returns those of some slots: a new bfloat16 `[slot, width]`."""
 
     def compact(self, blocks: Sequence[int], position: int) -> None:
         """With a `budget`, moves the best of a sequence's `limit` slots into its first `tokens` slots.
@@ -83,7 +85,7 @@ class Runner:
         progress: Progress | None = None,
         ranks: Ranks | None = None,
         *,
-        features: FeatureSpec | None = None,
+        hidden_states: HiddenStateSpec | None = None,
         budget: KvBudget | None = None,
         tensors: Tensors | None = None,
     ) -> None:
@@ -96,14 +98,17 @@ class Runner:
         shard = self.config.shard(ranks.rank, ranks.size) if ranks else self.config.shard()
         self._compactor = None
         if budget:
-            budget.check(self.config, features=features is not None)
+            budget.check(self.config, hidden_states=hidden_states is not None)
             self._compactor = Compactor(budget, folder, self.config, shard)
-        taps = features.layers if features else ()
+        captured_layers = hidden_states.layers if hidden_states else ()
         if shard.rank:
-            # Only rank 0 keeps features. But a tap after the last layer changes the rows that ranks exchange.
-            features, taps = None, tuple(layer for layer in taps if layer == self.config.layers)
-        model = Decoder(self.config, shard, checkpoint, backend, taps)
-        self.features = features
+            # Only rank 0 keeps hidden states. But a captured layer after the last layer changes the rows that ranks exchange.
+            hidden_states, captured_layers = (
+                None,
+                tuple(layer for layer in captured_layers if layer == self.config.layers),
+            )
+        model = Decoder(self.config, shard, checkpoint, backend, captured_layers)
+        self.hidden_states = hidden_states
         self.budget = budget
         self._backend = backend
         self.executable = backend.compile(model.forward, self.config.narrowed(shard), blocks, ranks)
@@ -122,9 +127,9 @@ class Runner:
             "grammars": next((one.version for one in distributions(name="llguidance")), None),
         }
         self._store = None
-        if features:
-            fusion = Fusion(features, self.config.hidden_size, backend)
-            self._store = FeatureStore(self.executable, fusion, features.width, blocks)
+        if hidden_states:
+            fusion = Fusion(hidden_states, self.config.hidden_size, backend)
+            self._store = HiddenStateStore(self.executable, fusion, hidden_states.width, blocks)
             # They change no text, but they are part of every block.
             identity["features"] = fusion.identity
         if self._compactor:
@@ -146,7 +151,7 @@ class Runner:
             self._store.record(segments)
         return logits
 
-    def read_features(self, slots: Sequence[int]) -> torch.Tensor:
+    def read_hidden_states(self, slots: Sequence[int]) -> torch.Tensor:
         assert self._store, "this model keeps no features"
         return self._store.read(slots)
 
@@ -165,11 +170,13 @@ class Runner:
         assert self._compactor, "this model has no budget"
         self._compactor.compact(self.executable, blocks, position)
 
-    def execute(self, segments: Sequence[Segment], draws: Sequence[Draw]) -> list[Choice]:
-        return self._backend.sample(self.forward(segments), draws)
+    def execute(
+        self, segments: Sequence[Segment], sampler_inputs: Sequence[SamplingMetadata]
+    ) -> list[SamplerOutput]:
+        return self._backend.sample(self.forward(segments), sampler_inputs)
 
-    def start(self, segments: Sequence[Segment], draws: Sequence[Draw]) -> Collect:
+    def start(self, segments: Sequence[Segment], sampler_inputs: Sequence[SamplingMetadata]) -> Collect:
         if isinstance(self._backend, QueueingBackend):
-            return self._backend.start_sampling(self.forward(segments), draws)
-        choices = self.execute(segments, draws)
+            return self._backend.start_sampling(self.forward(segments), sampler_inputs)
+        choices = self.execute(segments, sampler_inputs)
         return lambda: choices

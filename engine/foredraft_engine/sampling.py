@@ -4,19 +4,19 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from foredraft.rules import SamplingRules
+from foredraft.sampling_params import SamplingParams
 
 # Part of the fingerprint: raise it when the noise changes.
 NOISE_VERSION = 1
 
 
 @dataclass(slots=True)
-class Transcript:
+class SequenceData:
     """A request's committed tokens, prompt first, and the rules for choosing more. Tokens only grow."""
 
     tokens: list[int]
     prompt_length: int
-    rules: SamplingRules
+    params: SamplingParams
     cache_scope: bytes
 
     @property
@@ -25,8 +25,8 @@ class Transcript:
 
 
 @dataclass(frozen=True, slots=True)
-class Draw:
-    """Asks for the token that follows a transcript and then the uncommitted tokens in `path`.
+class SamplingMetadata:
+    """Asks for the token that follows a sequence and then the uncommitted tokens in `path`.
 
     Attributes:
         row: The row of logits to use.
@@ -37,7 +37,7 @@ class Draw:
     """
 
     row: int
-    transcript: Transcript
+    seq_data: SequenceData
     path: Sequence[int] = ()
     logprobs: int | None = None
     guesses: int = 0
@@ -46,22 +46,22 @@ class Draw:
     @property
     def index(self) -> int:
         """The token's place in the output, which selects its noise."""
-        return self.transcript.output_length + len(self.path)
+        return self.seq_data.output_length + len(self.path)
 
     @property
     def history(self) -> list[int]:
         """The tokens that penalties count."""
-        return [*self.transcript.tokens, *self.path] if self.transcript.rules.has_penalties else []
+        return [*self.seq_data.tokens, *self.path] if self.seq_data.params.has_penalties else []
 
     @property
     def bias(self) -> list[tuple[int, float]]:
-        rules = self.transcript.rules
-        banned = rules.end_token_ids if self.index < rules.min_tokens else ()
-        return [*rules.logit_bias.items(), *((token, -math.inf) for token in banned)]
+        params = self.seq_data.params
+        banned = params.end_token_ids if self.index < params.min_tokens else ()
+        return [*params.logit_bias.items(), *((token, -math.inf) for token in banned)]
 
 
 @dataclass(frozen=True, slots=True)
-class Choice:
+class SamplerOutput:
     """A sampled token.
 
     Attributes:

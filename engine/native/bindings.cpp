@@ -95,12 +95,12 @@ auto resume_program(Program& program, int result) {
 
 auto view_register(const Program& program, int index) { return to_array(program.view(index)); }
 
-std::vector<Choice> sample_rows(Device& device, const Logits& logits, const std::vector<Draw>& draws) {
-  for (const Draw& draw : draws) {
-    if (draw.row < 0 || size_t(draw.row) >= logits.shape(0)) throw std::out_of_range("no such row of logits");
+std::vector<SamplerOutput> sample_rows(Device& device, const Logits& logits, const std::vector<SamplingMetadata>& sampler_inputs) {
+  for (const SamplingMetadata& sampler_input : sampler_inputs) {
+    if (sampler_input.row < 0 || size_t(sampler_input.row) >= logits.shape(0)) throw std::out_of_range("no such row of logits");
   }
-  if (!draws.empty() && logits.stride(1) != 1) throw std::invalid_argument("rows of logits must be contiguous");
-  return sample(device, logits.data(), logits.stride(0), int(logits.shape(1)), draws);
+  if (!sampler_inputs.empty() && logits.stride(1) != 1) throw std::invalid_argument("rows of logits must be contiguous");
+  return sample(device, logits.data(), logits.stride(0), int(logits.shape(1)), sampler_inputs);
 }
 
 }  // namespace
@@ -129,20 +129,20 @@ NB_MODULE(_native, module) {
       .value("swiglu", Epilogue::swiglu);
 
   nb::class_<Segment>(module, "Segment").def(nb::init<Integers, Integers, Integers, int, int, int>());
-  nb::class_<Draw>(module, "Draw")
-      .def("__init__", [](Draw* self, int row, double temperature, int top_k, double top_p, double min_p,
+  nb::class_<SamplingMetadata>(module, "SamplingMetadata")
+      .def("__init__", [](SamplingMetadata* self, int row, double temperature, int top_k, double top_p, double min_p,
                           uint64_t seed, uint32_t index, float repetition, float presence, float frequency,
                           Integers history, int prompt_length, std::vector<Scored> bias, int logprobs, int guesses,
                           const nb::bytes& allowed) {
-        new (self) Draw{row, temperature, top_k, top_p, min_p, seed, index, repetition, presence, frequency,
+        new (self) SamplingMetadata{row, temperature, top_k, top_p, min_p, seed, index, repetition, presence, frequency,
                         std::move(history), prompt_length, std::move(bias), logprobs, guesses,
                         std::string(allowed.c_str(), allowed.size())};
       });
-  nb::class_<Choice>(module, "Choice")
-      .def_ro("token", &Choice::token)
-      .def_ro("logprob", &Choice::logprob)
-      .def_ro("top_logprobs", &Choice::top_logprobs)
-      .def_ro("guesses", &Choice::guesses);
+  nb::class_<SamplerOutput>(module, "SamplerOutput")
+      .def_ro("token", &SamplerOutput::token)
+      .def_ro("logprob", &SamplerOutput::logprob)
+      .def_ro("top_logprobs", &SamplerOutput::top_logprobs)
+      .def_ro("guesses", &SamplerOutput::guesses);
 
   nb::class_<Device>(module, "Device")
       .def(nb::init<const std::string&, int, bool>())
@@ -166,12 +166,7 @@ NB_MODULE(_native, module) {
       .def("write_pages", &copy_pages<&KvCache::write_page>)
       .def("copy_slot", &KvCache::copy_slot)
       .def("read_keys", read_keys, Unlocked())
-      .def("gather_slots", gather_slots, Unlocked())
-      .def("read_slot", [](const KvCache& cache, int slot) {
-        std::vector<float> values(size_t(cache.layers) * cache.heads * 2 * cache.head_dim);
-        cache.read_slot(slot, values.data());
-        return nb::bytes(values.data(), values.size() * sizeof(float));
-      });
+      .def("gather_slots", gather_slots, Unlocked());
 
   nb::class_<HeadNorms>(module, "HeadNorms").def(nb::init<std::vector<float>, std::vector<float>, float>());
   nb::class_<Program>(module, "Program")

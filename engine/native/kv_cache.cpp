@@ -105,30 +105,9 @@ void KvCache::read_key(const Slot& source, float* out) const {
   }
 }
 
-void KvCache::read_value(const Slot& source, float* out) const {
-  if (int8) {
-    for (int at = 0; at < head_dim; ++at) out[at] = int8_t(source.value[at]) * source.scales[kPageTokens];
-    return;
-  }
-  float padded[kMaxHeadDim];
-  for (int word = 0, words = value_width_ / 2; word < words; ++word) {
-    widen_pair(source.value + word * sizeof(uint32_t), padded[word], padded[words + word]);
-  }
-  std::memcpy(out, padded, head_dim * sizeof(float));
-}
-
 void KvCache::copy_slot(int from, int to) {
   for (int layer = 0; layer < layers; ++layer) {
     for (int head = 0; head < heads; ++head) copy(slot(layer, head, from), slot(layer, head, to));
-  }
-}
-
-void KvCache::read_slot(int from, float* out) const {
-  for (int layer = 0; layer < layers; ++layer) {
-    for (int head = 0; head < heads; ++head, out += 2 * head_dim) {
-      const Slot source = slot(layer, head, from);
-      read_key(source, out), read_value(source, out + head_dim);
-    }
   }
 }
 

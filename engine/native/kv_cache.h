@@ -20,8 +20,6 @@ class KvCache {
 
   // Slots count through the whole cache: page * kPageTokens + offset.
   void copy_slot(int from, int to);
-  // Writes [layer][head][key, value][head_dim].
-  void read_slot(int from, float* out) const;
 
   // Writes a sequence's first keys as [head][count][head_dim].
   void read_keys(int layer, const std::vector<int32_t>& table, int count, float* out) const;
@@ -48,7 +46,6 @@ class KvCache {
   char* page_of(int layer, int head, int page) const;
   void copy(const Slot& source, const Slot& target);
   void read_key(const Slot& source, float* out) const;
-  void read_value(const Slot& source, float* out) const;
 
   const int runs_, value_width_, item_bytes_;
   const size_t head_bytes_;

@@ -13,7 +13,7 @@ namespace foredraft {
 using Scored = std::pair<int32_t, float>;
 
 // Mirrors foredraft_engine.sampling.Draw.
-struct Draw {
+struct SamplingMetadata {
   int row;
   double temperature;
   int top_k;
@@ -29,7 +29,7 @@ struct Draw {
   std::string allowed;  // A bit for each token. Empty allows all.
 };
 
-struct Choice {
+struct SamplerOutput {
   int32_t token = 0;
   float logprob = 0;
   std::vector<Scored> top_logprobs;
@@ -39,7 +39,7 @@ struct Choice {
 // Philox4x32-10 keyed by the seed, at counter (token, index, 0, 0): 23 bits, strictly inside (0, 1).
 float uniform_noise(uint64_t seed, uint32_t index, uint32_t token);
 
-std::vector<Choice> sample(Device& device, const float* logits, size_t stride, int vocab_size,
-                           const std::vector<Draw>& draws);
+std::vector<SamplerOutput> sample(Device& device, const float* logits, size_t stride, int vocab_size,
+                           const std::vector<SamplingMetadata>& sampler_inputs);
 
 }  // namespace foredraft

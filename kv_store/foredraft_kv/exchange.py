@@ -14,8 +14,8 @@ from foredraft_kv.local_blocks import LocalBlocks
 from foredraft_kv.metrics import KvMetrics
 from foredraft_kv.redis_tier import RedisTier
 from foredraft_kv.redis_writer import RedisWriter
+from foredraft_kv.transfer.buffers import TransferBuffers
 from foredraft_kv.transfer.connector import Connector, RankStorage
-from foredraft_kv.transfer.parcels import Parcels
 from foredraft_kv.transfer.peers import Peers
 from foredraft_kv.transfer.sender import TransferService
 
@@ -34,7 +34,7 @@ class Exchange:
         redis: RedisLink | None,
         switches: Switches,
         registry: CollectorRegistry,
-        parcels: Parcels | None = None,
+        transfer_buffers: TransferBuffers | None = None,
     ) -> None:
         """`post` hands a call to the thread that runs the steps. Links listen on `host`."""
         metrics = KvMetrics(registry)
@@ -43,7 +43,7 @@ class Exchange:
             host, storage.device, storage if isinstance(storage, RankStorage) else None
         )
         self.service = TransferService(
-            local, self.connector, metrics, partial(switches.is_on, TRANSFER), parcels
+            local, self.connector, metrics, partial(switches.is_on, TRANSFER), transfer_buffers
         )
         self._switches = switches
         self._fetcher = PrefixFetcher(local, prefill, post, metrics)

@@ -10,27 +10,27 @@ from functools import partial
 from typing import Any
 
 from foredraft.errors import FingerprintMismatchError, ForedraftError, ModelNotFoundError
-from foredraft.rules import SamplingRules
+from foredraft.sampling_params import SamplingParams
 from foredraft.switches import FEATURES
 from foredraft.tracing import Span
 from foredraft_proto.v1 import generation_pb2
-from foredraft_router.admission import Admission, Call
-from foredraft_router.generation import Generation
-from foredraft_router.job import Job, read_job
-from foredraft_router.journey import Fleet
-from foredraft_router.limits import (
+from foredraft_router.admission.controller import Admission, Call
+from foredraft_router.admission.limits import (
     MAX_CHOICES,
     MAX_OPEN_SEQUENCES,
     MAX_PROMPT_LOGPROBS,
     MAX_SEQUENCES,
     check_count,
 )
-from foredraft_router.peer import Peer
-from foredraft_router.prefix_index import Prefix
-from foredraft_router.preprocessor import Preprocessor
-from foredraft_router.prompts import PromptEncoder
-from foredraft_router.replies.planner import ReplyPlanner, requires_calls
-from foredraft_router.token_text import TokenText
+from foredraft_router.execution.generation import Generation
+from foredraft_router.execution.sequence_run import ClusterState
+from foredraft_router.inputs.preprocessor import Preprocessor
+from foredraft_router.inputs.prompts import PromptEncoder
+from foredraft_router.inputs.validation import ValidatedRequest, validate_request
+from foredraft_router.outputs.token_text import TokenText
+from foredraft_router.routing.peer import Peer
+from foredraft_router.routing.prefix_index import Prefix
+from foredraft_router.structured_output.planner import ReplyPlanner, requires_calls
 
 _log = logging.getLogger(__name__)
 _Request = generation_pb2.GenerateRequest
@@ -43,20 +43,20 @@ class Router:
         names: Sequence[str],
         encoder: PromptEncoder,
         planner: ReplyPlanner,
-        fleet: Fleet,
+        cluster: ClusterState,
         admission: Admission,
         request_seconds: float,
         sampling_defaults: Mapping[str, float],
     ) -> None:
         self.names = names
-        self.members = fleet.members
-        self.metrics = fleet.metrics
+        self.members = cluster.members
+        self.metrics = cluster.metrics
         self.admission = admission
         self.preprocessor = Preprocessor(encoder)
         self.url = ""
         # Whether it has a verifier, but should not be given traffic yet.
         self.standing_by = False
-        self._fleet = fleet
+        self._cluster = cluster
         self._planner = planner
         self._token_text = TokenText(encoder.tokenizer)
         self._request_seconds = request_seconds
@@ -80,26 +80,26 @@ class Router:
         caller, tenant = call.caller, call.tenant
         generation, outcome, span = None, "cancelled", Span("generate", caller.traceparent)
         try:
-            jobs, model = (
+            validated_requests, model = (
                 await self._prepare(requests, call, clamp, span),
                 self.check_model(requests[0].model),
             )
-            job, verifier, prefix = self._place(requests[0], jobs[0])
-            checked = [job, *(job_for(verifier) for job_for in jobs[1:])]
+            validated, verifier, prefix = self._place(requests[0], validated_requests[0])
+            checked = [validated, *(validate_for(verifier) for validate_for in validated_requests[1:])]
             scores = sum(
                 len(one.prompt) * (1 + one.prompt_logprobs)
                 for one in checked
                 if one.prompt_logprobs is not None
             )
             check_count("prompt_logprobs", scores, MAX_PROMPT_LOGPROBS, "tokens and alternatives")
-            self.admission.reserve(call, min(len(checked) * job.choices, MAX_OPEN_SEQUENCES))
+            self.admission.reserve(call, min(len(checked) * validated.choices, MAX_OPEN_SEQUENCES))
             start = generation_pb2.StreamStart(
                 request_id=caller.request_id,
                 model=model,
-                seed=job.rules.seed,
+                seed=validated.params.seed,
                 fingerprint=verifier.fingerprint,
             )
-            run = Generation(checked, start, self._token_text, self._fleet)
+            run = Generation(checked, start, self._token_text, self._cluster)
             limit = self._request_seconds if seconds is None else min(seconds, self._request_seconds)
             with closing(run):
                 await run.admit(verifier, prefix, limit)
@@ -121,7 +121,7 @@ class Router:
 
     async def _prepare(
         self, requests: Sequence[_Request], call: Call, clamp: bool, span: Span
-    ) -> list[Callable[[Peer], Job]]:
+    ) -> list[Callable[[Peer], ValidatedRequest]]:
         """For each prompt, a function that checks it against a verifier, and fills in the defaults."""
         first, tenant = requests[0], call.tenant
         self.check_model(first.model)
@@ -133,16 +133,18 @@ class Router:
             model = self.members.ready_verifiers()[0].description
             grammar = await self._planner.grammar(first, style, model, tenant.name)
 
-        def job_for(prompt: list[int], peer: Peer) -> Job:
-            job = read_job(
+        def validate_for(prompt: list[int], peer: Peer) -> ValidatedRequest:
+            validated = validate_request(
                 first, prompt, peer.description, self._sampling_defaults, tenant=tenant, clamp=clamp
             )
-            return replace(job, style=style, grammar=grammar, traceparent=span.traceparent)
+            return replace(validated, style=style, grammar=grammar, traceparent=span.traceparent)
 
-        return [partial(job_for, prompt) for prompt in prompts]
+        return [partial(validate_for, prompt) for prompt in prompts]
 
-    def _place(self, request: _Request, job_for: Callable[[Peer], Job]) -> tuple[Job, Peer, Prefix]:
-        fingerprint, placement = request.resume.fingerprint, self._fleet.placement
+    def _place(
+        self, request: _Request, validate_for: Callable[[Peer], ValidatedRequest]
+    ) -> tuple[ValidatedRequest, Peer, Prefix]:
+        fingerprint, placement = request.resume.fingerprint, self._cluster.placement
         candidates = [
             peer for peer in self.members.ready_verifiers() if fingerprint in ("", peer.fingerprint)
         ]
@@ -150,17 +152,17 @@ class Router:
             raise FingerprintMismatchError(f"no ready verifier has the fingerprint {fingerprint[:64]!r}")
         # The roomiest has the last word on what is too long, and it checks the ids before they are hashed.
         roomiest = max(candidates, key=lambda peer: peer.description.context_length)
-        job = job_for(roomiest)
-        prompt = job.prompt
-        length = len(prompt) + job.max_tokens
-        prefix = Prefix([*prompt, *job.received.get(0, ())], job.cache_scope)
+        validated = validate_for(roomiest)
+        prompt = validated.prompt
+        length = len(prompt) + validated.max_tokens
+        prefix = Prefix([*prompt, *validated.received.get(0, ())], validated.cache_scope)
         needed = length if request.stopping.HasField("max_tokens") else prefix.length + 1
         fitting = [peer for peer in candidates if peer.description.context_length >= needed]
         verifier = placement.best(fitting or [roomiest], prefix)
         if verifier is not roomiest:
-            job = job_for(verifier)
-        reader = placement.prefill_verifier(verifier, prefix, len(prompt) + job.max_tokens)
-        return job, reader or verifier, prefix
+            validated = validate_for(verifier)
+        reader = placement.prefill_verifier(verifier, prefix, len(prompt) + validated.max_tokens)
+        return validated, reader or verifier, prefix
 
     def _record_end(self, generation: Generation, call: Call, outcome: str) -> str:
         arrived, tokens = call.caller.arrived, generation.generated_tokens
@@ -187,7 +189,7 @@ class Router:
         return await self.preprocessor.tokenize(request, call.tenant.name)
 
     def model_info(self, model: str) -> generation_pb2.GetModelInfoResponse:
-        name, neutral = self.check_model(model), SamplingRules()
+        name, neutral = self.check_model(model), SamplingParams()
         defaults: dict[str, Any] = {
             key: self._sampling_defaults.get(key, getattr(neutral, key)) for key in _SAMPLING_SETTINGS
         }

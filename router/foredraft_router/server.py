@@ -21,18 +21,18 @@ from foredraft.settings import RedisSettings
 from foredraft.telemetry import add_common_metrics
 from foredraft_proto.internal import admin_pb2_grpc
 from foredraft_proto.v1 import generation_pb2_grpc
-from foredraft_router.admin import AdminService
-from foredraft_router.admission import Admission
-from foredraft_router.grpc_api import GenerationService, record_refusal
-from foredraft_router.http.app import create_app
-from foredraft_router.journey import Fleet
-from foredraft_router.members import Members
+from foredraft_router.admission.controller import Admission
+from foredraft_router.admission.tenants import Tenants
+from foredraft_router.entrypoints.admin import AdminService
+from foredraft_router.entrypoints.grpc_api import GenerationService, record_refusal
+from foredraft_router.entrypoints.http.app import create_app
+from foredraft_router.execution.sequence_run import ClusterState
+from foredraft_router.inputs.prompts import PromptEncoder
 from foredraft_router.metrics import RouterMetrics
-from foredraft_router.placement import Placement
-from foredraft_router.prompts import PromptEncoder
-from foredraft_router.replies.planner import ReplyPlanner
 from foredraft_router.router import Router
-from foredraft_router.tenants import Tenants
+from foredraft_router.routing.members import Members
+from foredraft_router.routing.placement import Placement
+from foredraft_router.structured_output.planner import ReplyPlanner
 
 if TYPE_CHECKING:
     from foredraft_router.kubernetes.directory import PodDirectory
@@ -76,19 +76,19 @@ async def _serve_http(router: Router, endpoint: rpc.Endpoint, keep_alive: bool) 
 
 
 async def _supervise(
-    router: Router, fleet: Fleet, server: rpc.Server, pods: "PodDirectory | None"
+    router: Router, cluster: ClusterState, server: rpc.Server, pods: "PodDirectory | None"
 ) -> NoReturn:
     # A new router that reports ready ends an old one, so it waits until its model can bear the load.
     while True:
         if pods and router.standing_by:
             router.standing_by = not pods.has_half_the_verifiers()
         await server.set_serving(not router.standing_by and not router.problem)
-        for journey in list(fleet.journeys):
-            journey.review()
-        for role, peers in (("verifier", fleet.members.verifiers), ("drafter", fleet.members.drafters)):
+        for sequence_run in list(cluster.sequence_runs):
+            sequence_run.rebalance()
+        for role, peers in (("verifier", cluster.members.verifiers), ("drafter", cluster.members.drafters)):
             states = ["draining" if one.is_draining else "down" if one.problem else "ready" for one in peers]
             for state in ("ready", "draining", "down"):
-                fleet.metrics.members.labels(role, state).set(states.count(state))
+                cluster.metrics.members.labels(role, state).set(states.count(state))
         await asyncio.sleep(_REVIEW_SECONDS)
 
 
@@ -122,10 +122,10 @@ async def serve_router(
         directories.append(Leases(RedisLink(redis.url, redis.secret, metrics.registry), redis.deployment))
     members = Members(directories, tokenizer_hash(folder))
     add_common_metrics(metrics.registry, members.switches)
-    fleet = Fleet(members, Placement(members), metrics, failover_seconds, set())
+    cluster = ClusterState(members, Placement(members), metrics, failover_seconds, set())
     admission, encoder = Admission(tenants, members, metrics), PromptEncoder(folder)
     router = Router(
-        names, encoder, ReplyPlanner(encoder, folder), fleet, admission, request_seconds, defaults
+        names, encoder, ReplyPlanner(encoder, folder), cluster, admission, request_seconds, defaults
     )
     server = rpc.Server(
         grpc_endpoint,
@@ -138,7 +138,7 @@ async def serve_router(
     service = GenerationService(router, server.address)
     generation_pb2_grpc.add_GenerationServiceServicer_to_server(service, server.grpc)
     admin_pb2_grpc.add_AdminServiceServicer_to_server(
-        AdminService(fleet, tenants, grpc_endpoint.host), server.grpc
+        AdminService(cluster, tenants, grpc_endpoint.host), server.grpc
     )
 
     async def drain() -> None:
@@ -154,7 +154,7 @@ async def serve_router(
         server.running(serving=members.ready and not pods),
         asyncio.TaskGroup() as group,
     ):
-        supervising = group.create_task(_supervise(router, fleet, server, pods))
+        supervising = group.create_task(_supervise(router, cluster, server, pods))
         try:
             yield Service(server.address, router.url, drain)
         finally:

@@ -9,7 +9,7 @@ import pytest
 from foredraft import Client
 from foredraft.rpc import Endpoint
 from foredraft_cli.fetching import Named, VerifierFiles, fetch_for_verifier
-from support.feature_drafters import change_config, save_drafter
+from support.hidden_state_drafters import change_config, save_drafter
 from support.processes import Cluster, Process, Role, is_alive, run, wait_until
 from support.tiny_models import save_model
 
@@ -97,7 +97,7 @@ def test_models_that_cannot_be_served_are_refused_by_cause(target, tmp_path):
     assert "unsupported architecture GPT2LMHeadModel" in refusal("serve", other, *FREE_PORTS)
 
 
-def test_a_drafter_that_reads_features_is_checked_before_any_weights_are_needed(target, tmp_path):
+def test_a_drafter_that_reads_hidden_states_is_checked_before_any_weights_are_needed(target, tmp_path):
     drafter = save_drafter(tmp_path, target)
     (drafter / "model.safetensors").unlink()
     assert "name that model with --target" in refusal("drafter", drafter, "--port=0")
@@ -119,7 +119,7 @@ def test_a_verifier_needs_nothing_of_an_ordinary_draft_model_that_runs_elsewhere
     files = fetch_for_verifier(
         Named(str(target), None), Named(str(tmp_path), None), 1, None, runs_draft=False
     )
-    assert files == VerifierFiles(target, draft=None, features=None)
+    assert files == VerifierFiles(target, draft=None, hidden_states=None)
 
 
 @pytest.mark.parametrize(

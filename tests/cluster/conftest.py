@@ -13,4 +13,4 @@ def servers():
 @pytest.fixture(scope="session")
 def plain(target):
     """The tokens of undisturbed plain decoding, past any end token."""
-    return lambda prompt, count, **rules: Rig(target, k=0).generate(prompt, count, **rules).tokens
+    return lambda prompt, count, **params: Rig(target, k=0).generate(prompt, count, **params).tokens

@@ -11,7 +11,7 @@ import pytest
 from foredraft import Client, OverloadedError
 from foredraft.status import from_rpc_error
 from foredraft_proto.v1 import generation_pb2, generation_pb2_grpc
-from foredraft_router.prompts import PromptEncoder
+from foredraft_router.inputs.prompts import PromptEncoder
 from support.metrics import scrape
 from support.processes import wait_until
 from support.rig import Rig

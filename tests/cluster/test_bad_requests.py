@@ -15,8 +15,8 @@ from foredraft import (
 )
 from foredraft.requests import build_request
 from foredraft.rpc import VERSIONS
-from foredraft.rules import SamplingRules
-from foredraft.rules_wire import pack_rules
+from foredraft.sampling_params import SamplingParams
+from foredraft.sampling_params_wire import pack_params
 from foredraft_proto.internal import member_pb2, verifier_pb2, verifier_pb2_grpc
 from foredraft_proto.v1.generation_pb2 import GenerateRequest
 from foredraft_proto.v1.generation_pb2_grpc import GenerationServiceStub
@@ -88,7 +88,7 @@ def test_the_verifier_does_not_trust_its_router(cluster, changes, code):
         "versions": VERSIONS,
         "prompt_token_ids": [5],
         "max_tokens": 2,
-        "rules": pack_rules(SamplingRules()),
+        "rules": pack_params(SamplingParams()),
     }
     with grpc.insecure_channel(cluster.member("verifier").address) as channel:
         decode = verifier_pb2_grpc.VerifierServiceStub(channel).Decode

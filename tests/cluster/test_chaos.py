@@ -47,7 +47,7 @@ main()
 """
 
 
-class Fleet:
+class ClusterState:
     def __init__(self, stack, model, redis, flags, generator):
         self._stack, self._model, self._redis, self._generator = stack, model, redis, generator
         pod = ("--port=0", "--threads=1")
@@ -151,7 +151,7 @@ def run_chaos(model, redis, rounds, count, *flags):
     generator = random.Random(4)
     requests, rounds, answers = make_requests(count, generator), generator.sample(rounds, len(rounds)), {}
     with ExitStack() as stack, ThreadPoolExecutor(64) as load, ThreadPoolExecutor(4) as harms:
-        fleet = Fleet(stack, model, redis, flags, generator)
+        fleet = ClusterState(stack, model, redis, flags, generator)
         fleet.wait_until_whole()
         with clients_of(fleet) as (client, _):
             calm = list(

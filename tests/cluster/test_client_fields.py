@@ -8,9 +8,9 @@ from openai.types import completion_create_params as completion_params
 from openai.types.chat import completion_create_params as chat_params
 
 from foredraft.requests import build_request
-from foredraft_router.http.anthropic_requests import MessagesBody
-from foredraft_router.http.openai_requests import ChatBody, CompletionBody
-from foredraft_router.http.responses_requests import ResponsesBody
+from foredraft_router.entrypoints.http.anthropic_requests import MessagesBody
+from foredraft_router.entrypoints.http.openai_requests import ChatBody, CompletionBody
+from foredraft_router.entrypoints.http.responses_requests import ResponsesBody
 from support.local_cluster import Servers
 from support.scripts import Actor, save_family
 

@@ -9,8 +9,8 @@ import pytest
 
 from foredraft import Client, ForedraftError
 from foredraft.model_files import tokenizer_hash
-from foredraft_router.admin import is_local_caller
-from foredraft_verifier.remote_proposer import RemoteProposer
+from foredraft_router.entrypoints.admin import is_local_caller
+from foredraft_verifier.spec_decode.remote_proposer import RemoteProposer
 from support.metrics import scrape
 from support.processes import Process, run, run_json, wait_until
 from support.rig import Rig, draft_model, random_tokens

@@ -10,11 +10,11 @@ import pytest
 
 from foredraft.model_files import tokenizer_hash
 from foredraft.rpc import VERSIONS
-from foredraft_drafter.server import can_work_ahead
+from foredraft_drafter.serving.server import can_work_ahead
 from foredraft_engine.step_costs import StepCosts
 from foredraft_proto.internal import drafter_pb2, drafter_pb2_grpc
-from foredraft_verifier.controller import AdaptiveController, FixedController
-from foredraft_verifier.remote_proposer import RemoteProposer
+from foredraft_verifier.spec_decode.controller import AdaptiveController, FixedController
+from foredraft_verifier.spec_decode.remote_proposer import RemoteProposer
 from support.processes import wait_until
 from support.rig import PatientController, Rig, draft_model, random_tokens
 from support.tiny_models import save_model
@@ -85,10 +85,10 @@ def test_a_drafter_with_another_tokenizer_is_reported_and_never_used(servers, ta
     ],
 )
 def test_a_malformed_session_ends_its_own_stream_only(cluster, client, endless, update):
-    greeting = drafter_pb2.Greeting(versions=VERSIONS, tokenizer_hash=tokenizer_hash(endless))
+    handshake = drafter_pb2.Handshake(versions=VERSIONS, tokenizer_hash=tokenizer_hash(endless))
 
     def messages():
-        yield drafter_pb2.DraftRequest(greeting=greeting)
+        yield drafter_pb2.DraftRequest(handshake=handshake)
         yield drafter_pb2.DraftRequest(batch_id=1, updates=[update])
         time.sleep(5)
 
@@ -102,7 +102,7 @@ def test_a_malformed_session_ends_its_own_stream_only(cluster, client, endless, 
 
 
 def test_a_question_interrupts_the_step_that_works_ahead(servers, target, remote, monkeypatch):
-    monkeypatch.setattr("foredraft_drafter.server.usable_cores", lambda: frozenset(["elsewhere/0"]))
+    monkeypatch.setattr("foredraft_drafter.serving.server.usable_cores", lambda: frozenset(["elsewhere/0"]))
     drafter, interrupted = draft_model(target), []
     execute, work_ahead = drafter.runner.execute, drafter.work_ahead
 
@@ -134,7 +134,9 @@ def test_a_question_interrupts_the_step_that_works_ahead(servers, target, remote
 @pytest.mark.parametrize("own_cores", [True, False])
 def test_a_drafter_works_ahead_only_on_cores_of_its_own(servers, target, remote, monkeypatch, own_cores):
     if own_cores:
-        monkeypatch.setattr("foredraft_drafter.server.usable_cores", lambda: frozenset(["elsewhere/0"]))
+        monkeypatch.setattr(
+            "foredraft_drafter.serving.server.usable_cores", lambda: frozenset(["elsewhere/0"])
+        )
     drafter, worked = draft_model(target), []
     work_ahead = drafter.work_ahead
     drafter.work_ahead = lambda batches, seconds: work_ahead(batches, seconds) and not worked.append(batches)
@@ -162,15 +164,17 @@ def test_a_drafter_works_ahead_only_on_cores_of_its_own(servers, target, remote,
     ],
 )
 def test_a_drafter_works_ahead_on_a_gpu_of_its_own(monkeypatch, gpu, their_gpus, their_cores, works_ahead):
-    monkeypatch.setattr("foredraft_drafter.server.usable_cores", lambda: frozenset("0123"))
-    assert can_work_ahead(gpu, drafter_pb2.Greeting(gpus=their_gpus, cores=list(their_cores))) == works_ahead
+    monkeypatch.setattr("foredraft_drafter.serving.server.usable_cores", lambda: frozenset("0123"))
+    assert can_work_ahead(gpu, drafter_pb2.Handshake(gpus=their_gpus, cores=list(their_cores))) == works_ahead
 
 
 def test_the_wait_for_a_draft_is_two_plain_steps_however_short_they_are(remote, monkeypatch):
     link, waits = mock.Mock(), []
     link.collect = lambda seconds: waits.append(seconds) or []
     monkeypatch.setattr(remote, "_by_free_link", lambda requests: {link: requests})
-    monkeypatch.setattr("foredraft_verifier.remote_proposer.time", SimpleNamespace(monotonic=lambda: 0))
+    monkeypatch.setattr(
+        "foredraft_verifier.spec_decode.remote_proposer.time", SimpleNamespace(monotonic=lambda: 0)
+    )
     for step in (0.003, 0.2):
-        remote.propose([], AdaptiveController(StepCosts({1: step})).effort(1, 1, 8))
+        remote.propose([], AdaptiveController(StepCosts({1: step})).draft_budget(1, 1, 8))
     assert waits == [0.006, 0.4]

@@ -10,7 +10,7 @@ from foredraft import AsyncClient, Client, UnavailableError
 from support.processes import Cluster, wait_until
 from support.rig import Rig
 
-RULES = {"temperature": 1, "seed": 11, "frequency_penalty": 0.01}
+PARAMS = {"temperature": 1, "seed": 11, "frequency_penalty": 0.01}
 
 
 @pytest.fixture(scope="module")
@@ -44,12 +44,12 @@ def read_until_undrafted(stream, tokens):
 
 
 def assert_plain(endless, tokens):
-    assert tokens == Rig(endless, k=0, blocks=6300).generate([5, 6], len(tokens), **RULES).tokens
+    assert tokens == Rig(endless, k=0, blocks=6300).generate([5, 6], len(tokens), **PARAMS).tokens
 
 
 def test_killing_the_drafter_changes_only_the_speed_and_drafting_resumes(mortal, client, endless):
     tokens, drafter, verifier = [], mortal.member("drafter"), mortal.member("verifier")
-    with client.stream([5, 6], ignore_eos=True, **RULES) as stream:
+    with client.stream([5, 6], ignore_eos=True, **PARAMS) as stream:
         read_until(stream, tokens, lambda chunk: chunk.accepted == 4)
         os.kill(drafter.pid, signal.SIGKILL)
         read_until_undrafted(stream, tokens)
@@ -70,7 +70,7 @@ def test_killing_the_drafter_changes_only_the_speed_and_drafting_resumes(mortal,
 
 def test_a_frozen_drafter_is_skipped_but_not_for_good(mortal, client, endless):
     tokens, drafter = [], mortal.member("drafter")
-    with client.stream([5, 6], ignore_eos=True, **RULES) as stream:
+    with client.stream([5, 6], ignore_eos=True, **PARAMS) as stream:
         read_until(stream, tokens, lambda chunk: chunk.accepted == 4)
         os.kill(drafter.pid, signal.SIGSTOP)
         try:
@@ -84,7 +84,7 @@ def test_a_frozen_drafter_is_skipped_but_not_for_good(mortal, client, endless):
 @pytest.mark.parametrize("role", ["router", "verifier"])
 def test_the_client_resumes_when_a_process_comes_back(mortal, client, endless, role):
     victim = mortal.member(role).pid
-    stream = client.stream([5, 6], ignore_eos=True, max_tokens=4000, **RULES)
+    stream = client.stream([5, 6], ignore_eos=True, max_tokens=4000, **PARAMS)
     next(stream)
     os.kill(victim, signal.SIGKILL)
     answer = stream.result()

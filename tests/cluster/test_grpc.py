@@ -23,7 +23,7 @@ def stub(cluster):
 
 
 @pytest.mark.parametrize(
-    "rules",
+    "params",
     [
         {"temperature": 0},
         {"temperature": 0.8, "seed": 2**64 - 1, "top_k": 40, "top_p": 0.9, "min_p": 0.02},
@@ -31,10 +31,10 @@ def stub(cluster):
         {"temperature": 0, "presence_penalty": 1, "frequency_penalty": 0.5},
     ],
 )
-def test_every_setting_reaches_verifier_and_drafter(client, endless, rules):
-    expected = Rig(endless, k=0).generate(client.tokenize(CHAT), 60, **rules).tokens
+def test_every_setting_reaches_verifier_and_drafter(client, endless, params):
+    expected = Rig(endless, k=0).generate(client.tokenize(CHAT), 60, **params).tokens
     answers = [
-        client.generate(CHAT, speculation=mode, **SETTINGS, **rules) for mode in ("auto", "lookup", "off")
+        client.generate(CHAT, speculation=mode, **SETTINGS, **params) for mode in ("auto", "lookup", "off")
     ]
     assert [answer.token_ids for answer in answers] == [expected] * 3
     assert answers[0].speculation.accepted > 35

@@ -11,8 +11,8 @@ from foredraft.progress import Progress
 from foredraft.requests import build_request
 from foredraft.routers import Routers
 from foredraft_proto.v1 import generation_pb2
-from foredraft_router.http.logprobs import TextCursor
-from foredraft_router.token_text import TokenText
+from foredraft_router.entrypoints.http.logprobs import TextCursor
+from foredraft_router.outputs.token_text import TokenText
 from support.logits import their_logits
 
 TEXTS = [

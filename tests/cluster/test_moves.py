@@ -8,13 +8,13 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from foredraft import Client, FingerprintMismatchError, ForedraftError, UnavailableError
-from foredraft_router.journey import MAX_FAILOVERS
+from foredraft_router.execution.sequence_run import MAX_FAILOVERS
 from support.health import is_serving
 from support.processes import wait_until
 from support.rig import Rig, random_tokens
 from support.tiny_models import save_model, save_reciter
 
-RULES = {"temperature": 1, "seed": 3, "frequency_penalty": 0.5, "repetition_penalty": 1.2}
+PARAMS = {"temperature": 1, "seed": 3, "frequency_penalty": 0.5, "repetition_penalty": 1.2}
 
 
 def busy(client):
@@ -30,7 +30,7 @@ def pace(rigs, seconds):
 def test_a_death_changes_no_choice_of_a_sampled_and_penalised_answer(servers, target):
     rigs = [Rig(target, step_tokens=40).slowed(0) for _ in range(2)]
     client = servers.router(target, [servers.verifier(rig) for rig in rigs])
-    settings = {"max_tokens": 80, "ignore_eos": True, "n": 2, "logprobs": 2, **RULES}
+    settings = {"max_tokens": 80, "ignore_eos": True, "n": 2, "logprobs": 2, **PARAMS}
     undisturbed = client.generate("abc", **settings)
     pace(rigs, 0.1)
     stream = client.stream("abc", **settings)
@@ -75,11 +75,11 @@ def test_an_answer_without_a_limit_goes_on_in_a_smaller_pool_until_that_is_full(
         servers.verifier(Rig(target, blocks=size).slowed(seconds)) for size, seconds in ((12, 0.2), (10, 0))
     )
     servers.router(target, [large]).generate(prompt := random_tokens(100), max_tokens=1)
-    stream = servers.router(target, [large, small]).stream(prompt, ignore_eos=True, **RULES)
+    stream = servers.router(target, [large, small]).stream(prompt, ignore_eos=True, **PARAMS)
     next(stream)
     servers.stop(large)
     answer = stream.result()
-    assert (answer.token_ids, answer.finish_reason) == (plain(prompt, 60, **RULES), "length")
+    assert (answer.token_ids, answer.finish_reason) == (plain(prompt, 60, **PARAMS), "length")
 
 
 def test_a_drain_does_not_bounce_requests_off_a_full_verifier(servers, target):
@@ -107,22 +107,22 @@ def test_a_request_that_is_cancelled_while_its_prefix_is_pulled_leaves_nothing(s
         assert reading.wait(30)
     wait_until(lambda: not any(one.running or one.kv_blocks_used for one in client.status().members))
     # The blocks arrive late, when another request has the receiver.
-    other = client.stream([5, 6], max_tokens=400, ignore_eos=True, **RULES)
+    other = client.stream([5, 6], max_tokens=400, ignore_eos=True, **PARAMS)
     next(other)
     go_on.set()
-    assert other.result().token_ids == plain([5, 6], 400, **RULES)
-    assert client.generate(prompt, max_tokens=9, ignore_eos=True, **RULES).token_ids == plain(
-        prompt, 9, **RULES
+    assert other.result().token_ids == plain([5, 6], 400, **PARAMS)
+    assert client.generate(prompt, max_tokens=9, ignore_eos=True, **PARAMS).token_ids == plain(
+        prompt, 9, **PARAMS
     )
 
 
 def test_a_stream_waits_for_the_last_verifier_to_come_back(servers, target, plain):
     address = servers.verifier(Rig(target).slowed())
-    stream = servers.router(target, [address]).stream([5, 6], max_tokens=100, ignore_eos=True, **RULES)
+    stream = servers.router(target, [address]).stream([5, 6], max_tokens=100, ignore_eos=True, **PARAMS)
     next(stream)
     servers.stop(address)
     servers.verifier(Rig(target), port=int(address.rpartition(":")[2]))
-    assert stream.result().token_ids == plain([5, 6], 100, **RULES)
+    assert stream.result().token_ids == plain([5, 6], 100, **PARAMS)
 
 
 @pytest.mark.parametrize("choices", [1, 8])
@@ -132,7 +132,7 @@ def test_a_poisonous_request_cannot_take_down_the_fleet(servers, target, choices
         rig = Rig(target)
         add = rig.verifier.add
         rig.verifier.add = lambda request, index=index, add=add: (
-            poisoned.put(index) if request.transcript.tokens == [66] else add(request)
+            poisoned.put(index) if request.seq_data.tokens == [66] else add(request)
         )
         addresses.append(servers.verifier(rig))
     servers.router(target, addresses)
@@ -159,7 +159,7 @@ def test_a_drained_verifier_s_requests_go_on_with_nothing_recomputed(servers, ta
     next(gate)
     client = servers.router(target, addresses)
     prompt = random_tokens(400 if stage == "prefill" else 37)
-    stream = client.stream(prompt, max_tokens=100, ignore_eos=True, **RULES)
+    stream = client.stream(prompt, max_tokens=100, ignore_eos=True, **PARAMS)
     reading = ThreadPoolExecutor(1).submit(stream.result)
     wait_until(lambda: any(request.computed > 40 for request in old.scheduler.running))
     servers.drain(addresses[0]).result(60)
@@ -167,7 +167,7 @@ def test_a_drained_verifier_s_requests_go_on_with_nothing_recomputed(servers, ta
     read_by_old = servers.metrics(addresses[0])("prefill_tokens_total")
     servers.stop(addresses[0])
 
-    assert reading.result(60).token_ids == plain(prompt, 100, **RULES)
+    assert reading.result(60).token_ids == plain(prompt, 100, **PARAMS)
     metrics = servers.metrics(addresses[1])
     assert metrics("handovers_total", direction="in") == 1
     assert metrics("recomputed_tokens_total") == 0
@@ -179,7 +179,7 @@ def test_a_drained_verifier_s_requests_go_on_with_nothing_recomputed(servers, ta
 def test_a_draining_verifier_with_nobody_to_hand_over_to_finishes_its_work(servers, target, plain):
     address = servers.verifier(Rig(target).slowed(0.02))
     client = servers.router(target, [address])
-    stream = client.stream([5, 6], max_tokens=100, ignore_eos=True, **RULES)
+    stream = client.stream([5, 6], max_tokens=100, ignore_eos=True, **PARAMS)
     next(stream)
     draining = servers.drain(address)
     wait_until(lambda: not is_serving(address))
@@ -187,15 +187,15 @@ def test_a_draining_verifier_with_nobody_to_hand_over_to_finishes_its_work(serve
         client.generate("abc")
     draining.result(60)
     servers.stop(address)
-    assert stream.result().token_ids == plain([5, 6], 100, **RULES)
+    assert stream.result().token_ids == plain([5, 6], 100, **PARAMS)
 
 
 def test_a_prefill_verifier_reads_long_prompts_and_passes_them_on(servers, target, plain):
     reader, decoder = servers.verifier(Rig(target), prefill_only=True), servers.verifier(Rig(target))
     client = servers.router(target, [reader, decoder])
     for prompt in (random_tokens(333), random_tokens(20, seed=1)):
-        answer = client.generate(prompt, max_tokens=30, n=3, ignore_eos=True, **RULES)
-        assert (answer.token_ids, answer.usage.cached_tokens) == (plain(prompt, 30, **RULES), 0)
+        answer = client.generate(prompt, max_tokens=30, n=3, ignore_eos=True, **PARAMS)
+        assert (answer.token_ids, answer.usage.cached_tokens) == (plain(prompt, 30, **PARAMS), 0)
     counts = [
         [servers.metrics(address)(f"{name}_tokens_total") for name in ("prefill", "generated", "recomputed")]
         for address in (reader, decoder)

@@ -9,8 +9,8 @@ import psutil
 import pytest
 
 from foredraft import Client, rpc
-from foredraft.rules import SamplingRules
-from foredraft.rules_wire import pack_rules
+from foredraft.sampling_params import SamplingParams
+from foredraft.sampling_params_wire import pack_params
 from foredraft_proto.internal.verifier_pb2 import DecodeRequest
 from foredraft_proto.internal.verifier_pb2_grpc import VerifierServiceStub
 from support.health import is_serving
@@ -51,13 +51,13 @@ def connected(one, other):
 
 
 def assert_hands_over_from_rank_to_rank(first, second):
-    rules = pack_rules(SamplingRules(seed=5))
+    params = pack_params(SamplingParams(seed=5))
     # Its last block is not full.
     asked = {
         "versions": rpc.VERSIONS,
         "prompt_token_ids": random_tokens(203, 7),
         "max_tokens": 9,
-        "rules": rules,
+        "params": params,
     }
 
     def decode(verifier, **fields):

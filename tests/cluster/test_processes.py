@@ -22,7 +22,7 @@ from support.metrics import scrape
 from support.processes import Cluster, Role, is_alive, refusing_port, run, wait_until
 from support.rig import Rig, random_tokens
 
-RULES = {"temperature": 1, "seed": 11}
+PARAMS = {"temperature": 1, "seed": 11}
 POD = ("--port=0", "--threads=1")
 ROUTER = ("--port=0", "--http-port=0")
 
@@ -54,7 +54,7 @@ def test_sigterm_to_every_role_in_one_stream_cuts_nothing(endless, step_seconds)
         ) as router,
         Client(router.address, resume_timeout=0) as client,
     ):
-        stream = client.stream([5, 6], max_tokens=1000, ignore_eos=True, **RULES)
+        stream = client.stream([5, 6], max_tokens=1000, ignore_eos=True, **PARAMS)
         wait_until(lambda: next(stream).accepted)
         roles = (router, verifier, drafter)
         for role in roles:
@@ -67,7 +67,7 @@ def test_sigterm_to_every_role_in_one_stream_cuts_nothing(endless, step_seconds)
         answer = stream.result()
         assert [role.popen.wait(30) for role in roles] == [0, 0, 0]
         assert not any("Traceback" in role.output for role in roles)
-    assert answer.token_ids == Rig(endless, k=0).generate([5, 6], 1000, **RULES).tokens
+    assert answer.token_ids == Rig(endless, k=0).generate([5, 6], 1000, **PARAMS).tokens
     assert answer.speculation.accepted > 600
 
 
@@ -100,7 +100,7 @@ def test_pools_of_processes_grow_and_shrink_under_load_with_no_prompt_read_twice
         )
         client = stack.enter_context(Client(router.address, resume_timeout=0))
         wait_until(lambda: (running("verifier"), running("drafter")) == ([0, 0, 0], [0]), 120)
-        streams = [client.stream(prompt, max_tokens=9000, ignore_eos=True, **RULES) for prompt in prompts]
+        streams = [client.stream(prompt, max_tokens=9000, ignore_eos=True, **PARAMS) for prompt in prompts]
         tokens = [next(stream).token_ids for stream in streams]
         wait_until(lambda: scrape(f"{drafters[0].url}/metrics")("verifiers_served") == 3)
 
@@ -123,7 +123,7 @@ def test_pools_of_processes_grow_and_shrink_under_load_with_no_prompt_read_twice
             assert sum(accepted[-20:]) > 40
         client.close()
         for prompt, received in zip(prompts, tokens, strict=True):
-            assert received == Rig(endless, k=0, blocks=600).generate(prompt, len(received), **RULES).tokens
+            assert received == Rig(endless, k=0, blocks=600).generate(prompt, len(received), **PARAMS).tokens
 
 
 def test_a_message_beyond_grpcs_default_size_is_sent_and_received(cluster, client):
@@ -137,12 +137,12 @@ def test_a_verifier_whose_steps_stop_fails_its_liveness_check_and_exits(servers,
             client = servers.router(target, [stuck.address, f"127.0.0.1:{port}"])
             assert is_serving(stuck.address, "liveness")
             reading = ThreadPoolExecutor(1).submit(
-                client.generate, [5], max_tokens=9, ignore_eos=True, **RULES
+                client.generate, [5], max_tokens=9, ignore_eos=True, **PARAMS
             )
             wait_until(lambda: not is_serving(stuck.address, "liveness"))
             assert "a step has not ended in 1 s" in client.status().members[1].problem
         servers.verifier(spare, port=port)
-        assert reading.result(60).token_ids == plain([5], 9, **RULES)
+        assert reading.result(60).token_ids == plain([5], 9, **PARAMS)
         assert stuck.popen.wait(30) == 1
 
 
@@ -187,10 +187,10 @@ def test_a_client_with_several_routers_leaves_one_that_is_gone(servers, target, 
         servers.stop(routers[0])
         assert client.status().members[0].address == routers[1]
         servers.stop(routers[1])
-        stream = client.stream([5, 6], max_tokens=100, ignore_eos=True, **RULES)
+        stream = client.stream([5, 6], max_tokens=100, ignore_eos=True, **PARAMS)
         next(stream)
         servers.stop(routers[2])
-        assert stream.result().token_ids == plain([5, 6], 100, **RULES)
+        assert stream.result().token_ids == plain([5, 6], 100, **PARAMS)
 
 
 def test_serve_runs_a_private_redis_restarts_it_and_drains_on_sigterm(endless, program):

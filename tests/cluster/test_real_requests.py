@@ -14,7 +14,7 @@ from urllib.parse import urlsplit
 import httpx
 import pytest
 
-from foredraft_router.prompts import PromptEncoder
+from foredraft_router.inputs.prompts import PromptEncoder
 from support.local_cluster import Servers
 from support.scripts import Actor, save_family
 
@@ -284,7 +284,7 @@ def test_what_is_not_supported_is_refused_by_name(stage, route, changes, cause):
 @pytest.mark.parametrize("route", BODIES)
 def test_no_mutation_of_a_request_gives_a_500(stage, route, monkeypatch):
     # The pods share this process, and a stall of it on a busy machine would pass for a frozen verifier.
-    monkeypatch.setattr("foredraft_router.peer._DESCRIBE_SECONDS", 60)
+    monkeypatch.setattr("foredraft_router.routing.peer._DESCRIBE_SECONDS", 60)
     odd = [
         None,
         True,

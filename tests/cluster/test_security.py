@@ -14,7 +14,7 @@ from foredraft.errors import SetupError
 from foredraft_cli.endpoints import pod_endpoints, router_endpoints
 from foredraft_proto.internal import admin_pb2, drafter_pb2, member_pb2, transfer_pb2, verifier_pb2
 from foredraft_proto.v1 import generation_pb2
-from foredraft_router.tenants import Tenants
+from foredraft_router.admission.tenants import Tenants
 from support.certificates import self_signed
 from support.health import is_serving
 from support.metrics import scrape

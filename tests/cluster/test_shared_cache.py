@@ -12,7 +12,7 @@ from foredraft.model_files import tokenizer_hash
 from foredraft.secret import ClusterSecret
 from foredraft_kv.keys import cache_scope, chain_keys, root_key
 from foredraft_kv.redis_tier import EXPIRY_SECONDS, FORMAT_VERSION
-from foredraft_verifier.remote_proposer import RemoteProposer
+from foredraft_verifier.spec_decode.remote_proposer import RemoteProposer
 from support.processes import wait_until
 from support.redis_server import SECRET
 from support.rig import PatientController, Rig, draft_model, random_tokens

@@ -45,7 +45,7 @@ def test_random_schemas_validate_and_do_not_change_with_speculation_or_a_failove
     servers, target, draft, monkeypatch, count
 ):
     # All servers share this process's interpreter lock, so under this load one can seem frozen.
-    monkeypatch.setattr("foredraft_router.peer._DESCRIBE_SECONDS", 60)
+    monkeypatch.setattr("foredraft_router.routing.peer._DESCRIBE_SECONDS", 60)
     generator = random.Random(7)
     cases = [
         {
@@ -72,7 +72,7 @@ def test_random_schemas_validate_and_do_not_change_with_speculation_or_a_failove
         rigs[0].slowed(0.3)
         disturbed = pool.map(lambda case: client.generate(**case), cases)
         wait_until(
-            lambda: sum(one.transcript.output_length >= 10 for one in rigs[0].scheduler.running.copy()) > 10
+            lambda: sum(one.seq_data.output_length >= 10 for one in rigs[0].scheduler.running.copy()) > 10
         )
         servers.stop(addresses[0])
         assert (

@@ -7,11 +7,12 @@ import pytest
 import torch
 
 from foredraft_engine.backends.cuda.backend import CudaBackend
-from foredraft_engine.feature_spec import FeatureSpec
+from foredraft_engine.hidden_state_spec import HiddenStateSpec
 from foredraft_engine.runner import Runner
 from foredraft_engine.step import Segment, written_blocks
 from foredraft_kv import streams
 from support.rig import random_tokens
+from support.slots import read_slot
 
 
 def test_batched_copies_equal_copies_made_one_by_one(device, target):
@@ -21,7 +22,7 @@ def test_batched_copies_equal_copies_made_one_by_one(device, target):
         source, destination = generator.randrange(10, 20), generator.randrange(10, 20)
         cache.copy_slot(source, destination)
         expected[:, destination] = expected[:, source]
-    assert torch.equal(cache.read_slot(destination), expected[:, destination])
+    assert torch.equal(read_slot(cache, destination), expected[:, destination])
     assert torch.equal(cache.layers.cpu(), expected)
 
 
@@ -32,8 +33,8 @@ def test_reads_and_writes_of_blocks_come_after_the_copies_asked_for(device, targ
     data = cache.read_blocks([0])
     cache.copy_slot(16, 33)
     cache.write_blocks([1], data)
-    assert torch.equal(cache.read_slot(17), before[:, 40])
-    assert torch.equal(cache.read_slot(33), before[:, 16])
+    assert torch.equal(read_slot(cache, 17), before[:, 40])
+    assert torch.equal(read_slot(cache, 33), before[:, 16])
 
 
 def test_blocks_read_beside_running_steps_continue_exactly_elsewhere(device, target):
@@ -80,9 +81,9 @@ def test_a_read_waits_for_the_work_that_last_wrote_its_blocks_and_for_no_other()
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("features", [None, FeatureSpec((0, 1), 128)])
-def test_blocks_reach_the_host_while_a_later_step_still_runs(target, features):
-    runner = Runner(target, CudaBackend(torch.device("cuda", 0)), 4, features=features)
+@pytest.mark.parametrize("hidden_states", [None, HiddenStateSpec((0, 1), 128)])
+def test_blocks_reach_the_host_while_a_later_step_still_runs(target, hidden_states):
+    runner = Runner(target, CudaBackend(torch.device("cuda", 0)), 4, hidden_states=hidden_states)
     tokens = list(range(3, 19))
     for block in (0, 1):
         runner.forward([Segment(tokens, [block], 0, 0, 1)])

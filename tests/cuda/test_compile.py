@@ -14,7 +14,7 @@ import pytest
 import torch
 import triton
 
-from foredraft.rules import SamplingRules
+from foredraft.sampling_params import SamplingParams
 from foredraft_cli.doctor.random_model import QWEN3_8B, RandomModel
 from foredraft_engine.backends.cuda import executable, kernels
 from foredraft_engine.backends.cuda.backend import CudaBackend
@@ -27,7 +27,7 @@ from foredraft_engine.backends.cuda.kernels.tiles import ROW_CLASSES
 from foredraft_engine.backends.cuda.tuning import tiles_for
 from foredraft_engine.config import ModelConfig
 from foredraft_engine.quantised import Quantised
-from foredraft_engine.sampling import Draw, Transcript
+from foredraft_engine.sampling import SamplingMetadata, SequenceData
 from foredraft_engine.step import Segment
 from support.fake_gpu import fake_gpu, recording
 
@@ -111,12 +111,15 @@ def record(name, capability=90, exact=True, narrow=False):
             config, backend, 900, torch.device("cpu"), FakeRanks(ranks) if ranks > 1 else None
         )
         starting, gpu.launches, gpu.downloads = gpu.launches, [], 0
-        rules = SamplingRules(top_p=0.9, repetition_penalty=1.1)
+        params = SamplingParams(top_p=0.9, repetition_penalty=1.1)
         for rows, outputs in ((1, 1), (7, 7), (601, 3), (1100, 150)):
             logits = model.executable.run([Segment([5] * rows, range(69), 0, 0, outputs)])
             assert logits.shape == (outputs, config.vocab_size)
-            draws = [Draw(row, Transcript([5], 1, rules, b""), logprobs=row % 3) for row in range(outputs)]
-            backend.start_sampling(logits, draws)
+            sampler_inputs = [
+                SamplingMetadata(row, SequenceData([5], 1, params, b""), logprobs=row % 3)
+                for row in range(outputs)
+            ]
+            backend.start_sampling(logits, sampler_inputs)
             for slot in range(outputs):
                 model.executable.copy_slot(slot + 1, slot)
         model.executable.write_blocks([1, 2, 3], model.executable.read_blocks([4, 5, 6]).cpu())

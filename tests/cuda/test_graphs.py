@@ -5,14 +5,14 @@ from unittest import mock
 import pytest
 import torch
 
-from foredraft.rules import SamplingRules
+from foredraft.sampling_params import SamplingParams
 from foredraft_engine.backends.choice import GPU_MAX_OUTPUTS
 from foredraft_engine.backends.cuda import executable as executables
 from foredraft_engine.backends.cuda.backend import CudaBackend
 from foredraft_engine.backends.cuda.device import Device
 from foredraft_engine.backends.cuda.executable import ROW_BUCKETS, bucket
 from foredraft_engine.runner import Runner
-from foredraft_engine.sampling import Draw, Transcript
+from foredraft_engine.sampling import SamplingMetadata, SequenceData
 from foredraft_engine.step import Segment
 from support.interpreter import freeze
 from support.rig import random_tokens
@@ -65,11 +65,11 @@ def test_a_step_that_outgrows_a_static_buffer_gets_its_own(device, tmp_path, buf
 def test_a_second_step_may_be_queued_before_the_first_is_collected(device, tmp_path):
     backend = CudaBackend(device)
     runner = Runner(save_model(tmp_path, num_hidden_layers=1), backend, 6)
-    draws = [Draw(0, Transcript([3], 1, SamplingRules(seed=1), b""), logprobs=2)]
+    sampler_inputs = [SamplingMetadata(0, SequenceData([3], 1, SamplingParams(seed=1), b""), logprobs=2)]
     halves = [[Segment([3, 4], [0], 0, 0, 1)], [Segment([5, 6], [1], 0, 0, 1)]]
-    pending = [backend.start_sampling(runner.forward(half), draws) for half in halves]
+    pending = [backend.start_sampling(runner.forward(half), sampler_inputs) for half in halves]
     first, second = (collect() for collect in pending)
-    assert [first, second] == [runner.execute(half, draws) for half in halves]
+    assert [first, second] == [runner.execute(half, sampler_inputs) for half in halves]
     assert first != second
 
 

@@ -5,13 +5,13 @@ from unittest import mock
 import pytest
 import torch
 
-from foredraft_drafter.features.loading import load_feature_proposer
+from foredraft_drafter.hidden_states.loading import load_hidden_state_proposer
 from foredraft_engine.backends.cuda.backend import CudaBackend
 from foredraft_engine.runner import Runner
-from foredraft_verifier.controller import FixedController
+from foredraft_verifier.spec_decode.controller import FixedController
 from support import rig as rigs
 from support.budgets import calibrated_budget
-from support.feature_drafters import save_wheel_drafter, save_wheel_target, wheel
+from support.hidden_state_drafters import save_wheel_drafter, save_wheel_target, wheel
 from support.rig import perfect_drafter, random_tokens
 from support.tiny_models import save_model
 
@@ -24,11 +24,11 @@ class Patient(FixedController):
 
 
 @pytest.mark.parametrize("kind", ["dflash2", "eagle3"])
-def test_a_drafter_that_reads_the_features_is_never_wrong(device, tmp_path, kind):
+def test_a_drafter_that_reads_the_hidden_states_is_never_wrong(device, tmp_path, kind):
     target = save_wheel_target(tmp_path / "target", num_hidden_layers=1)
     drafter = save_wheel_drafter(tmp_path / "drafter", target, kind)
-    proposer = load_feature_proposer(drafter, target, CudaBackend(device, int8=True), 256)
-    runner = Runner(target, CudaBackend(device), 8, features=proposer.spec)
+    proposer = load_hidden_state_proposer(drafter, target, CudaBackend(device, int8=True), 256)
+    runner = Runner(target, CudaBackend(device), 8, hidden_states=proposer.spec)
     runner.stored = lambda blocks, count: None
     with mock.patch.object(rigs, "RecordingRunner", lambda *_, **__: runner):
         rig = rigs.Rig(target, model=proposer, controller=Patient(4))
@@ -53,7 +53,7 @@ def test_drafts_and_chunks_change_no_bit_across_a_compaction(device, tmp_path):
             return rigs.Rig(folder, budget=budget, blocks=12, **settings).generate(prompt, 9)
 
     plain = generate(k=0, step_tokens=128)
-    drafted = generate(model=perfect_drafter(plain.request.transcript.tokens), step_tokens=96)
+    drafted = generate(model=perfect_drafter(plain.request.seq_data.tokens), step_tokens=96)
     assert len(plain.kv) == budget.tokens + 5
     assert drafted.accepted >= 4
     assert drafted.tokens == plain.tokens

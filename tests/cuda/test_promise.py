@@ -5,10 +5,10 @@ from unittest import mock
 import pytest
 import torch
 
-from foredraft_drafter.draft_model import DraftModelProposer
+from foredraft_drafter.draft_model.proposer import DraftModelProposer
 from foredraft_engine.backends.cuda.backend import CudaBackend
 from foredraft_engine.runner import Runner
-from foredraft_verifier.halves import Halves
+from foredraft_verifier.scheduling.halves import Halves
 from support import rig as rigs
 from support.rig import SteadyCosts, draft_model, hostile_drafter, perfect_drafter, random_tokens
 from support.tiny_models import save_model
@@ -20,11 +20,11 @@ class OnHost(rigs.RecordingRunner):
     def forward(self, segments):
         return super().forward(segments).cpu()
 
-    def start(self, segments, draws):
+    def start(self, segments, sampler_inputs):
         # Running a step twice stores the same keys twice.
-        self.recorded_forward(segments, draws)
+        self.recorded_forward(segments, sampler_inputs)
         with mock.patch.object(self, "execute", side_effect=AssertionError("it waited for the step")):
-            return super().start(segments, draws)
+            return super().start(segments, sampler_inputs)
 
 
 def cuda_rig(folder, device, narrow=False, **settings):
@@ -38,7 +38,7 @@ def cuda_rig(folder, device, narrow=False, **settings):
 def assert_identical(rig, result, plain_rig, plain):
     assert result.tokens == plain.tokens
     assert torch.equal(result.kv, plain.kv)
-    sequence = result.request.transcript
+    sequence = result.request.seq_data
     for length in range(sequence.prompt_length, len(sequence.tokens)):
         key = tuple(sequence.tokens[:length])
         assert rig.runner.logits[key] == plain_rig.runner.logits[key]
@@ -59,14 +59,14 @@ def test_trees_batches_chunks_and_a_warm_cache_change_no_bit(device, tmp_path, s
     prefix, count = random_tokens(shared, 2), 10
     requests = [(prefix + random_tokens(17), {}), (prefix + random_tokens(13, 1), SAMPLED)]
     plain_rig = cuda_rig(folder, device, narrow, k=0)
-    plain = [plain_rig.generate(prompt, count, **rules) for prompt, rules in requests]
+    plain = [plain_rig.generate(prompt, count, **params) for prompt, params in requests]
     assert sum(one.drafted for one in plain) == 0
 
-    drafter = hostile_drafter(*(one.request.transcript.tokens for one in plain), seed=1)
+    drafter = hostile_drafter(*(one.request.seq_data.tokens for one in plain), seed=1)
     rig = cuda_rig(folder, device, narrow, model=drafter, k=7, step_tokens=16)
     executable = rig.runner.executable
     with mock.patch.object(executable, "copy_slot", wraps=executable.copy_slot) as copy_slot:
-        batched = [rig.submit(prompt, count, **rules) for prompt, rules in requests]
+        batched = [rig.submit(prompt, count, **params) for prompt, params in requests]
         rig.finish()
     assert all(one.accepted >= 2 for one in batched)
     assert copy_slot.called, "no accepted token lay on a branch"
@@ -79,16 +79,16 @@ def test_trees_batches_chunks_and_a_warm_cache_change_no_bit(device, tmp_path, s
 @pytest.mark.parametrize("drafts_on", ["cuda", "cpu"])
 def test_a_draft_model_on_either_back_end_is_accepted_and_changes_no_bit(device, tmp_path, drafts_on):
     folder, prompt = save_model(tmp_path, num_hidden_layers=1), random_tokens(4)
-    rules, costs = {"temperature": 0.8, "seed": 11}, SteadyCosts({1: 0.002, 8: 0.003})
+    params, costs = {"temperature": 0.8, "seed": 11}, SteadyCosts({1: 0.002, 8: 0.003})
     plain_rig = cuda_rig(folder, device, k=0)
-    plain = plain_rig.generate(prompt, 9, **rules)
+    plain = plain_rig.generate(prompt, 9, **params)
 
     if drafts_on == "cuda":
         drafter = DraftModelProposer(Runner(folder, CudaBackend(device), 16), costs)
     else:
         drafter = draft_model(folder, costs=costs)
     rig = cuda_rig(folder, device, model=drafter, k=4)
-    result = rig.generate(prompt, 9, **rules)
+    result = rig.generate(prompt, 9, **params)
     assert result.accepted >= 4
     assert_identical(rig, result, plain_rig, plain)
 
@@ -97,12 +97,12 @@ def test_halves_that_are_queued_behind_each_other_change_no_bit(device, tmp_path
     folder = save_model(tmp_path, num_hidden_layers=1)
     requests = [(random_tokens(4), {}), (random_tokens(3, 1), SAMPLED)]
     plain_rig = cuda_rig(folder, device, k=0)
-    plain = [plain_rig.generate(prompt, 5, **rules) for prompt, rules in requests]
+    plain = [plain_rig.generate(prompt, 5, **params) for prompt, params in requests]
 
-    drafter = perfect_drafter(*(one.request.transcript.tokens for one in plain))
+    drafter = perfect_drafter(*(one.request.seq_data.tokens for one in plain))
     rig = cuda_rig(folder, device, model=drafter, k=1, halves=Halves(SteadyCosts({1: 1e-9})))
     with mock.patch.object(rig.runner, "start", wraps=rig.runner.start) as start:
-        halved = [rig.submit(prompt, 5, **rules) for prompt, rules in requests]
+        halved = [rig.submit(prompt, 5, **params) for prompt, params in requests]
         rig.finish()
     assert start.call_count >= 4
     for result, expected in zip(halved, plain, strict=True):

@@ -16,6 +16,7 @@ from foredraft_engine.runner import Runner
 from foredraft_engine.step import Segment
 from support.logits import error
 from support.rig import random_tokens
+from support.slots import read_slot
 from support.tiny_models import save_model
 
 PREFILL = [Segment(random_tokens(16), [1], 0, 0, 16)]
@@ -91,6 +92,6 @@ def test_an_int8_cache_holds_more_and_stays_close(device, tmp_path):
     folder = save_model(tmp_path, family="qwen3", head_dim=64, num_hidden_layers=1)
     narrow, wide = (Runner(folder, CudaBackend(device, kv_int8=kv_int8), 2) for kv_int8 in (True, False))
     assert 0 < error(narrow.forward(PREFILL).cpu(), wide.forward(PREFILL).cpu()) < 0.02
-    assert 0 < error(narrow.executable.read_slot(20).float(), wide.executable.read_slot(20).float()) < 0.01
+    assert 0 < error(read_slot(narrow.executable, 20).float(), read_slot(wide.executable, 20).float()) < 0.01
     assert narrow.storage.read_blocks([1]).shape == (1, narrow.storage.block_bytes)
     assert 1.8 * narrow.storage.block_bytes <= wide.storage.block_bytes

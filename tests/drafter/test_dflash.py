@@ -11,9 +11,9 @@ from transformers import Qwen3Config
 
 from foredraft_engine.backends.reference.sampler import choose
 from foredraft_engine.proposer import Draft
-from foredraft_engine.sampling import Draw
-from support.feature_drafters import change_config
-from support.feature_feed import (
+from foredraft_engine.sampling import SamplingMetadata
+from support.hidden_state_drafters import change_config
+from support.hidden_state_feed import (
     CHAIN,
     TREES,
     ask,
@@ -169,18 +169,18 @@ def test_the_block_size_may_stand_at_the_top_level(tmp_path, deep_target, model,
 
 
 @pytest.mark.parametrize(
-    "rules",
+    "params",
     [
         {},
         {"temperature": 0.8, "seed": 4},
         {"temperature": 1.5, "seed": 9, "top_k": 5, "top_p": 0.9, "min_p": 0.05},
     ],
 )
-def test_the_selector_scores_each_node_given_its_own_parent(tmp_path, deep_target, model, states, rules):
+def test_the_selector_scores_each_node_given_its_own_parent(tmp_path, deep_target, model, states, params):
     theirs = save_theirs(tmp_path, {}, SECOND)
     ours, selector = load(tmp_path, deep_target), theirs.candidate_selector
     hint = Draft.chain([11, 12], [0.9, 0.9])
-    request = ask(TOKENS[:30], fuse(ours.spec, states), hint=hint, **rules)
+    request = ask(TOKENS[:30], fuse(ours.spec, states), hint=hint, **params)
     nodes = paths(ours.propose([request], TREES)[0])
     hidden = their_block(theirs, model, states, 30)[0, 1:]
     unary, candidates = model.lm_head(hidden).topk(SECOND["selector_top_k"])
@@ -189,7 +189,7 @@ def test_the_selector_scores_each_node_given_its_own_parent(tmp_path, deep_targe
         paired = selector.predecessor_codebook(parent) * selector.hidden_projection(hidden[row])
         scores = unary[row] + selector.successor_codebook(candidates[row]) @ paired
         logits = torch.full((259,), -torch.inf).scatter(0, candidates[row], scores)
-        expected = dict(choose(logits, Draw(0, request.transcript, before, guesses=6)).guesses)
+        expected = dict(choose(logits, SamplingMetadata(0, request.seq_data, before, guesses=6)).guesses)
         assert confidence == pytest.approx(expected.get(token, 0), abs=1e-3)
     assert len({path[:-1] for path in nodes if len(path) == 3}) > 1
     assert any(path[:2] == (11, 12) and len(path) > 2 for path in nodes)

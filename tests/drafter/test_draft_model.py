@@ -3,30 +3,32 @@ from unittest import mock
 
 import pytest
 
-from foredraft.rules import SamplingRules
-from foredraft_drafter.draft_model import Batch, DraftModelProposer
-from foredraft_drafter.session import Session
+from foredraft.sampling_params import SamplingParams
+from foredraft_drafter.draft_model.proposer import Batch, DraftModelProposer
+from foredraft_drafter.draft_model.session import Session
 from foredraft_engine.backends.cpu.backend import CpuBackend
-from foredraft_engine.proposer import DraftRequest, Effort
+from foredraft_engine.proposer import DraftBudget, DraftRequest
 from foredraft_engine.runner import Runner
-from foredraft_engine.sampling import Transcript
-from foredraft_verifier.controller import FixedController
+from foredraft_engine.sampling import SequenceData
+from foredraft_verifier.spec_decode.controller import FixedController
 from support.rig import Rig, SteadyCosts, draft_model, random_tokens
 from support.tiny_models import save_model
 
 COSTS = {1: 0.004, 16: 0.006}
-EFFORT = Effort(seconds=60, tokens_per_second=20, row_prices=[0.05] * 24)
+DRAFT_BUDGET = DraftBudget(seconds=60, tokens_per_second=20, min_accept_probs=[0.05] * 24)
 
 
 def request(number=0, length=20):
     return DraftRequest(
-        number, Transcript(random_tokens(length, number), length, SamplingRules(temperature=0), b""), 12
+        number, SequenceData(random_tokens(length, number), length, SamplingParams(temperature=0), b""), 12
     )
 
 
 def count_steps(proposer):
     steps, execute = [], proposer.runner.execute
-    proposer.runner.execute = lambda segments, draws: steps.append(len(segments)) or execute(segments, draws)
+    proposer.runner.execute = lambda segments, sampler_inputs: (
+        steps.append(len(segments)) or execute(segments, sampler_inputs)
+    )
     return steps
 
 
@@ -35,11 +37,11 @@ def sharpened(folder, factor):
 
 
 @pytest.mark.parametrize(
-    "rules", [{}, {"temperature": 1, "seed": 3, "top_p": 0.9, "frequency_penalty": 1, "logit_bias": {7: 3}}]
+    "params", [{}, {"temperature": 1, "seed": 3, "top_p": 0.9, "frequency_penalty": 1, "logit_bias": {7: 3}}]
 )
-def test_a_model_drafting_for_itself_is_never_wrong_since_it_shares_rules_and_noise(target, rules):
+def test_a_model_drafting_for_itself_is_never_wrong_since_it_shares_rules_and_noise(target, params):
     rig = Rig(target, k=6, model=DraftModelProposer(Runner(target, CpuBackend(), 64)))
-    results = [rig.submit(random_tokens(length), 120, **rules) for length in (3, 16, 41)]
+    results = [rig.submit(random_tokens(length), 120, **params) for length in (3, 16, 41)]
     rig.finish()
     assert [(one.drafted, one.accepted) for one in results] == [(102, 102)] * 3
 
@@ -67,7 +69,7 @@ def test_it_stops_when_unsure(tmp_path):
     def steps_taken(factor):
         proposer = draft_model(sharpened(tmp_path / str(factor), factor), costs=SteadyCosts(COSTS))
         steps = count_steps(proposer)
-        proposer.propose([request()], EFFORT)
+        proposer.propose([request()], DRAFT_BUDGET)
         return len(steps)
 
     assert (steps_taken(0.1), steps_taken(50)) == (1, 12)
@@ -78,47 +80,47 @@ def test_requests_of_several_verifiers_share_steps(tmp_path):
     proposer = draft_model(folder, costs=SteadyCosts(COSTS))
     steps = count_steps(proposer)
     first, second = proposer.propose_batches(
-        [Batch([request(0), request(1)], EFFORT), Batch([request(2)], EFFORT)]
+        [Batch([request(0), request(1)], DRAFT_BUDGET), Batch([request(2)], DRAFT_BUDGET)]
     )
     assert steps[:3] == [3, 3, 3]
     for number, draft in enumerate(first + second):
-        alone = draft_model(folder, costs=SteadyCosts(COSTS)).propose([request(number)], EFFORT)[0]
+        alone = draft_model(folder, costs=SteadyCosts(COSTS)).propose([request(number)], DRAFT_BUDGET)[0]
         assert draft.tokens[:3] == alone.tokens[:3]
 
 
 def test_working_ahead_leaves_nothing_to_compute_when_the_guess_comes_true(tmp_path):
     folder, asked = sharpened(tmp_path, 50), request()
-    truth = Rig(folder, k=0, int8=True).generate(asked.transcript.tokens, 25).tokens
+    truth = Rig(folder, k=0, int8=True).generate(asked.seq_data.tokens, 25).tokens
     proposer = draft_model(folder, costs=SteadyCosts(COSTS))
-    proposer.propose([asked], EFFORT)
-    while proposer.work_ahead([Batch([asked], EFFORT)], 60):
+    proposer.propose([asked], DRAFT_BUDGET)
+    while proposer.work_ahead([Batch([asked], DRAFT_BUDGET)], 60):
         pass
     steps = count_steps(proposer)
-    asked.transcript.tokens += truth[:5]
-    (draft,) = proposer.propose([asked], EFFORT)
+    asked.seq_data.tokens += truth[:5]
+    (draft,) = proposer.propose([asked], DRAFT_BUDGET)
     assert not steps
     assert set(truth[5:17]) <= set(draft.tokens)
 
 
 def test_a_claim_cuts_a_step_ahead_short_and_leaves_no_trace(tmp_path):
     folder, asked = sharpened(tmp_path, 50), request()
-    truth = Rig(folder, k=0, int8=True).generate(asked.transcript.tokens, 14).tokens
+    truth = Rig(folder, k=0, int8=True).generate(asked.seq_data.tokens, 14).tokens
     proposer, undisturbed = (draft_model(folder, costs=SteadyCosts(COSTS)) for _ in range(2))
     execute, finished = proposer.runner.execute, []
 
     def execute_under_claim(*step):
-        proposer.right_of_way.claim()
+        proposer.interrupt_guard.claim()
         finished.append(execute(*step))
         return finished[-1]
 
     proposer.runner.execute = execute_under_claim
     for tokens in ([], truth[:5], truth[5:]):
-        asked.transcript.tokens += tokens
-        draft = proposer.propose([asked], EFFORT)
-        assert draft == undisturbed.propose([asked], EFFORT)
+        asked.seq_data.tokens += tokens
+        draft = proposer.propose([asked], DRAFT_BUDGET)
+        assert draft == undisturbed.propose([asked], DRAFT_BUDGET)
         assert len(draft[0]) >= 12
         finished.clear()
-        assert proposer.work_ahead([Batch([asked], EFFORT)], 60)
+        assert proposer.work_ahead([Batch([asked], DRAFT_BUDGET)], 60)
         assert not finished
 
 
@@ -126,40 +128,40 @@ def test_a_claim_from_just_before_the_step_counts_and_the_prompt_is_read_again(t
     folder, asked = sharpened(tmp_path, 50), request(length=100)
     proposer, undisturbed = (draft_model(folder, costs=SteadyCosts(COSTS)) for _ in range(2))
     proposer.read_ahead([asked])
-    proposer.right_of_way.claim()
-    assert proposer.work_ahead([Batch([asked], EFFORT)], 60)
+    proposer.interrupt_guard.claim()
+    assert proposer.work_ahead([Batch([asked], DRAFT_BUDGET)], 60)
     assert proposer.catch_up()
-    assert proposer.propose([asked], EFFORT) == undisturbed.propose([asked], EFFORT)
+    assert proposer.propose([asked], DRAFT_BUDGET) == undisturbed.propose([asked], DRAFT_BUDGET)
 
 
 def test_work_ahead_is_bounded_and_gives_up_its_blocks_before_a_prompt_does(tmp_path):
     proposer = draft_model(sharpened(tmp_path, 50), blocks=40, costs=SteadyCosts(COSTS))
     idle, eager = request(1, length=200), replace(request(2), max_depth=256)
     for asked in (idle, eager):
-        proposer.propose([asked], EFFORT)
-    while proposer.work_ahead([Batch([eager], EFFORT)], 60):
+        proposer.propose([asked], DRAFT_BUDGET)
+    while proposer.work_ahead([Batch([eager], DRAFT_BUDGET)], 60):
         pass
     assert 30 < proposer.pool.used < 40
-    assert proposer.propose([request(3, length=200)], EFFORT)[0]
+    assert proposer.propose([request(3, length=200)], DRAFT_BUDGET)[0]
     steps = count_steps(proposer)
-    assert proposer.propose([replace(idle, max_depth=1)], EFFORT)[0]
+    assert proposer.propose([replace(idle, max_depth=1)], DRAFT_BUDGET)[0]
     assert len(steps) == 1
 
 
 def test_new_tokens_end_what_a_session_takes_to_be_under_verification(target):
-    proposer, transcript = draft_model(target, costs=SteadyCosts(COSTS)), request().transcript
-    session = Session(transcript, proposer.runner, proposer.pool)
-    session.follow_transcript()
+    proposer, seq_data = draft_model(target, costs=SteadyCosts(COSTS)), request().seq_data
+    session = Session(seq_data, proposer.runner, proposer.pool)
+    session.follow_sequence()
     assert session.verifying == {session.tree.root}
-    transcript.tokens.append(5)
-    session.follow_transcript()
+    seq_data.tokens.append(5)
+    session.follow_sequence()
     assert not session.verifying
 
 
 def test_no_work_is_done_ahead_on_guesses_that_seldom_come_true(tmp_path):
     asked, doubtful = (
         request(),
-        replace(EFFORT, first_guess_chances=[0.002] * 2, later_guess_chances=[0.002] * 2),
+        replace(DRAFT_BUDGET, first_guess_chances=[0.002] * 2, later_guess_chances=[0.002] * 2),
     )
     proposer = draft_model(sharpened(tmp_path, 0.1), costs=SteadyCosts(COSTS))
     proposer.propose([asked], doubtful)
@@ -169,10 +171,12 @@ def test_no_work_is_done_ahead_on_guesses_that_seldom_come_true(tmp_path):
 
 @pytest.mark.parametrize(("chance", "rows"), [(0.0, 0), (0.5, 3), (1.0, 12)])
 def test_the_time_for_working_ahead_grows_with_the_rows_that_will_be_verified(target, chance, rows):
-    effort = Effort(60, 20, [0.1] * 24, first_guess_chances=[chance] * 2, later_guess_chances=[0] * 2)
+    draft_budget = DraftBudget(
+        60, 20, [0.1] * 24, first_guess_chances=[chance] * 2, later_guess_chances=[0] * 2
+    )
     proposer, asked = draft_model(target, costs=SteadyCosts({1: 1e-6})), request()
-    proposer.propose([asked], effort)
-    assert proposer.seconds_to_verify(Batch([asked], effort)) == pytest.approx(60 + rows * 0.1 / 20)
+    proposer.propose([asked], draft_budget)
+    assert proposer.seconds_to_verify(Batch([asked], draft_budget)) == pytest.approx(60 + rows * 0.1 / 20)
 
 
 def test_a_full_pool_costs_drafts_and_nothing_else(target):
@@ -191,5 +195,5 @@ def test_a_gpu_reads_more_of_a_prompt_in_a_step(target, on_gpu, rows):
     runner.on_gpu = on_gpu
     proposer = DraftModelProposer(runner, SteadyCosts({1: 0.002}))
     with mock.patch.object(runner, "execute", wraps=runner.execute) as execute:
-        proposer.read_ahead([DraftRequest(1, Transcript(random_tokens(400), 400, SamplingRules(), b""))])
+        proposer.read_ahead([DraftRequest(1, SequenceData(random_tokens(400), 400, SamplingParams(), b""))])
     assert [len(call.args[0][0].tokens) for call in execute.call_args_list] == [rows]

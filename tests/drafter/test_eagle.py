@@ -4,9 +4,9 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from foredraft_engine.proposer import Draft, Effort
-from support.feature_drafters import save_drafter
-from support.feature_feed import (
+from foredraft_engine.proposer import Draft, DraftBudget
+from support.hidden_state_drafters import save_drafter
+from support.hidden_state_feed import (
     CHAIN,
     TREES,
     ask,
@@ -73,10 +73,12 @@ class Formulas:
     def linear(self, name, rows):
         return rows @ self.weights[f"{name}.weight"].T
 
-    def features(self, taps):
+    def hidden_states(self, captured_layers):
         if self.options.get("fc_norm"):
-            taps = [self.norm(f"fc_norm.{at}", tap) for at, tap in enumerate(taps)]
-        joined = torch.cat(taps, dim=1)
+            captured_layers = [
+                self.norm(f"fc_norm.{at}", capture_layer) for at, capture_layer in enumerate(captured_layers)
+            ]
+        joined = torch.cat(captured_layers, dim=1)
         return self.linear(
             "fc", self.norm("input_norm", joined) if self.options.get("norm_before_fc") else joined
         )
@@ -119,17 +121,19 @@ class Formulas:
         normed = self.norm("norm", states[-1])
         return self.linear("lm_head", normed), normed if self.options.get("norm_output") else states[-1]
 
-    def logits(self, taps, tokens, path):
-        states, following = self.features(taps)[: len(tokens) - 1], tokens[1:]
+    def logits(self, captured_layers, tokens, path):
+        states, following = self.hidden_states(captured_layers)[: len(tokens) - 1], tokens[1:]
         logits, state = self.step(states, following)
         for token in path:
             states, following = torch.cat([states, state[None]]), [*following, token]
             logits, state = self.step(states, following)
         return logits
 
-    def chances(self, taps, tokens, path):
+    def chances(self, captured_layers, tokens, path):
         ids = torch.arange(len(self.offsets)) + self.offsets
-        return dict(zip(ids.tolist(), self.logits(taps, tokens, path).softmax(0).tolist(), strict=True))
+        return dict(
+            zip(ids.tolist(), self.logits(captured_layers, tokens, path).softmax(0).tolist(), strict=True)
+        )
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
@@ -137,20 +141,27 @@ def test_chains_and_trees_follow_the_formulas_over_steps(tmp_path, deep_target, 
     options, layers = VARIANTS[variant]
     ours = load(save_drafter(tmp_path, deep_target, "eagle3", edit=sharpen(3), **options), deep_target)
     plain, states = Formulas(tmp_path, model, options), hidden_states(model, TOKENS)
-    rows, taps, seen = fuse(ours.spec, states), [states[layer] for layer in layers], record_scores(ours)
+    rows, captured_layers, seen = (
+        fuse(ours.spec, states),
+        [states[layer] for layer in layers],
+        record_scores(ours),
+    )
     ours.read_ahead([ask(TOKENS[:15], rows, count=9)])
     for length in (15, 16, 20, 22):
         seen.clear()
         path = best_path(ours.propose([ask(TOKENS[:length], rows, depth=3)], CHAIN)[0])
         assert len(seen) == len(path) == 3
         for depth, scores in enumerate(seen):
-            expected = plain.logits(taps, TOKENS[:length], path[:depth])
+            expected = plain.logits(captured_layers, TOKENS[:length], path[:depth])
             torch.testing.assert_close(scores.logits[0, 0], expected, atol=5e-4, rtol=0)
 
     ours.read_ahead([ask(TOKENS[:30], rows)])
     hint = Draft.chain([11, 12, 13], [0.98] * 3)
     nodes = paths(ours.propose([ask(TOKENS[:30], rows, depth=4, hint=hint)], TREES)[0])
-    chances = {before: plain.chances(taps, TOKENS[:30], before) for before in {path[:-1] for path in nodes}}
+    chances = {
+        before: plain.chances(captured_layers, TOKENS[:30], before)
+        for before in {path[:-1] for path in nodes}
+    }
     for path, confidence in nodes.items():
         if confidence:
             assert confidence == pytest.approx(chances[path[:-1]][path[-1]], abs=1e-4)
@@ -164,7 +175,7 @@ def test_it_stops_when_unsure_or_late(tmp_path, target):
         ours = load(folder, target)
         ours.drafter.costs, seen = SteadyCosts({1: 0.004, 16: 0.006}), record_scores(ours)
         rows = torch.randn(40, 64, generator=torch.Generator().manual_seed(0))
-        assert ours.propose([ask(TOKENS, rows)], Effort(seconds, 20, [0.05] * 24))[0]
+        assert ours.propose([ask(TOKENS, rows)], DraftBudget(seconds, 20, [0.05] * 24))[0]
         return len(seen)
 
     assert (levels(0.1), levels(50), levels(50, seconds=0)) == (1, 8, 1)

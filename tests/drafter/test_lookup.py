@@ -1,15 +1,17 @@
-from foredraft.rules import SamplingRules
+from foredraft.sampling_params import SamplingParams
 from foredraft_drafter.lookup import LookupProposer
-from foredraft_engine.proposer import DraftRequest, Effort
-from foredraft_engine.sampling import Transcript
+from foredraft_engine.proposer import DraftBudget, DraftRequest
+from foredraft_engine.sampling import SequenceData
 
 
 def request(tokens, number=0, scope=b"", prompt_length=1):
-    return DraftRequest(number, Transcript(list(tokens), prompt_length, SamplingRules(), scope), max_depth=5)
+    return DraftRequest(
+        number, SequenceData(list(tokens), prompt_length, SamplingParams(), scope), max_depth=5
+    )
 
 
 def propose(asked, lookup=None):
-    return (lookup or LookupProposer()).propose([asked], Effort(1, 0, []))[0]
+    return (lookup or LookupProposer()).propose([asked], DraftBudget(1, 0, []))[0]
 
 
 def test_the_longest_match_wins_then_the_latest():
@@ -33,7 +35,7 @@ def test_a_longer_match_is_believed_more():
 def test_the_index_follows_new_tokens():
     lookup, asked = LookupProposer(), request(b"start ")
     assert not propose(asked, lookup)
-    asked.transcript.tokens += b"hello world, hel"
+    asked.seq_data.tokens += b"hello world, hel"
     assert bytes(propose(asked, lookup).tokens) == b"lo wo"
 
 

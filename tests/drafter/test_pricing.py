@@ -2,13 +2,13 @@ import sys
 
 import pytest
 
-from foredraft_drafter.guess_tree import GuessTree, Node
-from foredraft_drafter.outlook import Outlook
-from foredraft_drafter.pricing import count_worth_a_step_ahead, likely_verified
-from foredraft_engine.proposer import Draft, Effort
+from foredraft_drafter.draft_model.guess_tree import GuessTree, Node
+from foredraft_drafter.draft_model.lookahead import Lookahead
+from foredraft_drafter.draft_model.pricing import count_worth_a_step_ahead, likely_verified
+from foredraft_engine.proposer import Draft, DraftBudget
 from foredraft_engine.step_costs import StepCosts
 
-EFFORT = Effort(seconds=1, tokens_per_second=1, row_prices=[0.3] * 8)
+DRAFT_BUDGET = DraftBudget(seconds=1, tokens_per_second=1, min_accept_probs=[0.3] * 8)
 
 
 def expand(tree, node, guesses):
@@ -16,8 +16,8 @@ def expand(tree, node, guesses):
     node.set_guesses(guesses)
 
 
-def uses(outlook):
-    return {node.token: chance for node, chance in outlook.chances_of_use()}
+def uses(lookahead):
+    return {node.token: chance for node, chance in lookahead.chances_of_use()}
 
 
 def forked_tree():
@@ -26,32 +26,32 @@ def forked_tree():
     expand(tree, tree.root, [(1, 0.75), (2, 0.25)])
     for token in (1, 2):
         expand(tree, tree.root.child(token), [(10 * token, 0.5), (10 * token + 1, 0.125)])
-    return tree, list(tree.walk(EFFORT, 8, 0.0))
+    return tree, list(tree.walk(DRAFT_BUDGET, 8, 0.0))
 
 
 def test_a_node_is_worth_as_much_as_the_outcome_whose_draft_needs_it():
     tree, walk = forked_tree()
-    (verifying,) = likely_verified([walk], EFFORT)
+    (verifying,) = likely_verified([walk], DRAFT_BUDGET)
     assert {node.token for node in verifying} == {0, 1, 10}
-    outlook = Outlook(tree.root, verifying, EFFORT)
+    lookahead = Lookahead(tree.root, verifying, DRAFT_BUDGET)
     # 20 is needed whenever 2 comes. 11 would be an outcome itself, and 21 only a weak guess.
-    assert uses(outlook) == {10: 0.375, 11: 0.09375, 20: 0.25}
+    assert uses(lookahead) == {10: 0.375, 11: 0.09375, 20: 0.25}
     expand(tree, tree.root.child(1).child(10), [(100, 0.5)])
     expand(tree, tree.root.child(2).child(20), [(200, 0.5), (201, 0.25)])
-    assert uses(outlook) == {100: 0.1875, 11: 0.09375, 200: 0.25}
+    assert uses(lookahead) == {100: 0.1875, 11: 0.09375, 200: 0.25}
 
 
 def test_once_the_outcome_is_known_only_its_draft_is_needed():
     tree, _ = forked_tree()
     tree.advance([1])
-    assert uses(Outlook(tree.root, set(), EFFORT)) == {10: 1}
+    assert uses(Lookahead(tree.root, set(), DRAFT_BUDGET)) == {10: 1}
 
 
 def test_a_hint_can_be_read_in_one_step_ahead():
     tree = GuessTree(0)
     tree.set_hint(Draft.chain([1, 2, 3], [0.5] * 3))
-    (verifying,) = likely_verified([list(tree.walk(EFFORT, 8, 0.0))], EFFORT)
-    found = uses(Outlook(tree.root, verifying, EFFORT))
+    (verifying,) = likely_verified([list(tree.walk(DRAFT_BUDGET, 8, 0.0))], DRAFT_BUDGET)
+    found = uses(Lookahead(tree.root, verifying, DRAFT_BUDGET))
     assert list(found.items()) == [(0, 1), (1, 0.5), (2, 0.25), (3, 0.25)]
 
 

@@ -14,7 +14,7 @@ from foredraft.errors import SetupError
 from foredraft.model_files import read_eos_token_ids, read_sampling_defaults, read_tokenizer, tokenizer_hash
 from foredraft.requests import build_request
 from foredraft_engine.config import ModelConfig
-from foredraft_router.prompts import PromptEncoder
+from foredraft_router.inputs.prompts import PromptEncoder
 from support.logits import error, load, our_logits, their_logits
 from support.processes import run
 from support.quantised_models import save_quantised
@@ -222,7 +222,7 @@ def test_a_process_without_torch_reads_the_same_and_stays_without(target, tmp_pa
 import sys, pathlib
 from foredraft.model_files import read_sampling_defaults, tokenizer_hash
 from foredraft_engine.config import ModelConfig
-from foredraft_router.prompts import PromptEncoder
+from foredraft_router.inputs.prompts import PromptEncoder
 folder = pathlib.Path(sys.argv[1])
 PromptEncoder(folder), read_sampling_defaults(folder)
 print(ModelConfig.read(folder), tokenizer_hash(folder), "torch" in sys.modules)

@@ -10,13 +10,14 @@ from foredraft_engine.backends.reference.backend import ReferenceBackend
 from foredraft_engine.config import ModelConfig
 from foredraft_engine.step import Segment
 from support.logits import error
+from support.slots import read_slot
 from support.tiny_models import save_model
 
 PAGES = [4, 1, 3]
 
 
 def attention_layer(backend, folder, blocks=8, **shape):
-    """Two layers that attend to rows of a random table. The first one's input and output are tapped."""
+    """Two layers that attend to rows of a random table. The first one's input and output are captured."""
     config = ModelConfig.read(save_model(folder, **shape))
     torch.manual_seed(0)
     width = (config.heads + 2 * config.kv_heads) * config.head_dim
@@ -24,8 +25,8 @@ def attention_layer(backend, folder, blocks=8, **shape):
 
     def forward(ops):
         qkv = ops.embed(table)
-        ops.tap(qkv)
-        ops.tap(ops.attention(qkv, 0))
+        ops.capture_layer(qkv)
+        ops.capture_layer(ops.attention(qkv, 0))
         return ops.select_outputs(ops.attention(ops.embed(table), 1))
 
     executable = backend.compile(forward, config, blocks)
@@ -46,11 +47,11 @@ def test_an_eager_product_has_no_padding(path):
         backend.multiply(rows[:, 1:], matrix)
 
 
-def test_taps_and_keys_match_the_reference(tmp_path):
+def test_captured_layers_and_keys_match_the_reference(tmp_path):
     ours, theirs = (attention_layer(backend, tmp_path) for backend in (CpuBackend(), ReferenceBackend()))
-    assert torch.equal(ours.taps()[0], theirs.taps()[0])
+    assert torch.equal(ours.captured_layers()[0], theirs.captured_layers()[0])
     # One rounding to bfloat16, which keys, values and on some paths queries and weights undergo.
-    assert error(ours.taps()[1], theirs.taps()[1]) < 2**-9
+    assert error(ours.captured_layers()[1], theirs.captured_layers()[1]) < 2**-9
     assert error(ours.read_keys(1, PAGES, 37), theirs.read_keys(1, PAGES, 37)) < 0.001
 
 
@@ -59,9 +60,9 @@ def test_taps_and_keys_match_the_reference(tmp_path):
 def test_an_8_bit_cache_stays_close_and_gives_keys_in_the_models_basis(tmp_path, path, head_dim):
     backends = CpuBackend(path, kv_int8=True), ReferenceBackend()
     ours, theirs = (attention_layer(backend, tmp_path, head_dim=head_dim) for backend in backends)
-    assert error(ours.taps()[1], theirs.taps()[1]) < 0.015
+    assert error(ours.captured_layers()[1], theirs.captured_layers()[1]) < 0.015
     assert error(ours.read_keys(1, PAGES, 37), theirs.read_keys(1, PAGES, 37)) < 0.01
-    assert error(ours.read_slot(21).float(), theirs.read_slot(21).float()) < 0.01
+    assert error(read_slot(ours, 21).float(), read_slot(theirs, 21).float()) < 0.01
     assert ours.block_bytes * (1.8 if head_dim == 64 else 1) < theirs.block_bytes
 
 
@@ -142,7 +143,7 @@ def test_each_head_gathers_its_own_slots_of_one_layer(tmp_path, target, kv_int8)
     model = attention_layer(CpuBackend(kv_int8=kv_int8), tmp_path)
 
     def slots(pages, count):
-        return torch.stack([model.read_slot(pages[at // 16] * 16 + at % 16) for at in range(count)])
+        return torch.stack([read_slot(model, pages[at // 16] * 16 + at % 16) for at in range(count)])
 
     before, replaced = slots(PAGES, 40), slots(target, 25)
     kept = torch.stack([torch.randperm(40)[:25].sort().values for _ in range(before.shape[2])])

@@ -78,12 +78,12 @@ def test_quantised_matrices_embed_and_gate_within_a_step(target, path, kind, gro
     def forward(ops):
         rows = ops.embed(backend.matrix(table))
         for other in (up, up.dequantise()):
-            ops.tap(ops.swiglu(rows, backend.gated_matrix(gate, other)))
+            ops.capture_layer(ops.swiglu(rows, backend.gated_matrix(gate, other)))
         return rows
 
     model = backend.compile(forward, config, 1)
     assert torch.equal(model.run([Segment(list(range(30, 46)), [0], 0, 0, 16)]), exact)
-    alike, mixed = model.taps()
+    alike, mixed = model.captured_layers()
     assert error(alike[:, :75], gated) < tolerance(path, kind, 300)
     assert error(mixed[:, :75], gated) < 0.01
 

@@ -23,13 +23,14 @@ from foredraft_engine.config import ModelConfig
 from foredraft_engine.eviction.calibration import calibrate
 from foredraft_engine.eviction.scoring import Scorer, score
 from foredraft_engine.eviction.statistics import QueryStatistics, identify_weights
-from foredraft_engine.feature_spec import FeatureSpec
+from foredraft_engine.hidden_state_spec import HiddenStateSpec
 from foredraft_engine.kv_budget import KvBudget
 from foredraft_engine.runner import Runner
 from foredraft_engine.step import Segment
 from foredraft_engine.step_costs import StepCosts
 from support.budgets import calibrated_budget
 from support.rig import random_tokens
+from support.slots import read_slot
 from support.tiny_models import FAMILY_SETTINGS, save_model
 
 
@@ -50,7 +51,7 @@ def filled(target, budget, blocks=range(10), backend=None):
 
 def slots(runner, count, blocks=range(10)):
     """`[layer, kv head, slot, key and value]`."""
-    stored = [runner.executable.read_slot(blocks[at // 16] * 16 + at % 16) for at in range(count)]
+    stored = [read_slot(runner.executable, blocks[at // 16] * 16 + at % 16) for at in range(count)]
     return torch.stack(stored, dim=2).flatten(3)
 
 
@@ -216,7 +217,7 @@ def test_what_a_budget_cannot_work_with_is_refused(target, tmp_path):
         with pytest.raises(SetupError, match=f"a multiple of 16 and at least 32, not {tokens}"):
             KvBudget(tokens)
     with pytest.raises(SetupError, match="cannot be combined with a DFlash or EAGLE-3 drafter"):
-        Runner(target, CpuBackend(), 10, budget=KvBudget(32), features=FeatureSpec((1,), 64))
+        Runner(target, CpuBackend(), 10, budget=KvBudget(32), hidden_states=HiddenStateSpec((1,), 64))
     with pytest.raises(SetupError, match="sliding-window"):
         Runner(save_model(tmp_path, **FAMILY_SETTINGS["mistral"]), CpuBackend(), 10, budget=KvBudget(32))
 

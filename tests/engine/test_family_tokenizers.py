@@ -17,8 +17,8 @@ from transformers import AutoTokenizer, Qwen2Tokenizer
 
 from foredraft.model_files import read_eos_token_ids
 from foredraft.requests import build_request
-from foredraft_router.prompts import PromptEncoder
-from foredraft_router.token_text import TokenText
+from foredraft_router.inputs.prompts import PromptEncoder
+from foredraft_router.outputs.token_text import TokenText
 
 CORPUS = ["Good morning to you. [INST] user system assistant hi  there"] * 9
 TEXT = "Good morning,  naïve 🙂 世界\n\tto you �"

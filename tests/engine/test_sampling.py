@@ -6,17 +6,17 @@ import torch
 from scipy import stats
 from transformers.generation import logits_process
 
-from foredraft.rules import SamplingRules
+from foredraft.sampling_params import SamplingParams
 from foredraft_engine.backends.cpu import _native
 from foredraft_engine.backends.cpu.backend import CpuBackend, kernel_paths
 from foredraft_engine.backends.reference.backend import ReferenceBackend
 from foredraft_engine.backends.reference.sampler import uniform_noise
-from foredraft_engine.sampling import Draw, Transcript
+from foredraft_engine.sampling import SamplingMetadata, SequenceData
 
 
-def draw(history=(), output=(), logprobs=None, **rules):
-    transcript = Transcript([*history, *output], len(history), SamplingRules(**rules), b"")
-    return Draw(0, transcript, logprobs=logprobs)
+def sampler_input(history=(), output=(), logprobs=None, **params):
+    seq_data = SequenceData([*history, *output], len(history), SamplingParams(**params), b"")
+    return SamplingMetadata(0, seq_data, logprobs=logprobs)
 
 
 def test_noise_is_philox_on_every_back_end():
@@ -35,7 +35,7 @@ def test_native_sampling_agrees_with_the_reference_under_every_setting(path):
     for seed in range(300):
         logits = torch.randn(1, 203) * generator.choice([0.5, 3, 12])
         likely = logits[0].topk(8).indices.tolist()
-        asked = draw(
+        asked = sampler_input(
             generator.choices(likely, k=3),
             generator.choices(likely, k=5),
             logprobs=4,
@@ -58,7 +58,7 @@ def test_native_sampling_agrees_with_the_reference_under_every_setting(path):
 
 
 @pytest.mark.parametrize(
-    ("rules", "warpers"),
+    ("params", "warpers"),
     [
         ({"temperature": 1.0}, []),
         ({"temperature": 0.7, "top_k": 3}, [logits_process.TopKLogitsWarper(3)]),
@@ -66,13 +66,13 @@ def test_native_sampling_agrees_with_the_reference_under_every_setting(path):
         ({"temperature": 0.9, "min_p": 0.15}, [logits_process.MinPLogitsWarper(0.15)]),
     ],
 )
-def test_samples_follow_the_distribution_that_transformers_defines(rules, warpers):
+def test_samples_follow_the_distribution_that_transformers_defines(params, warpers):
     logits = torch.tensor([[1.2, -0.5, 2.0, 0.1, 1.7, -2.0, 0.9, 0.0]])
-    scores = logits.double() / rules["temperature"]
+    scores = logits.double() / params["temperature"]
     for warper in warpers:
         scores = warper(None, scores)
     expected = scores.softmax(1)[0] * 50_000
-    choices = CpuBackend().sample(logits, [draw(seed=seed, **rules) for seed in range(50_000)])
+    choices = CpuBackend().sample(logits, [sampler_input(seed=seed, **params) for seed in range(50_000)])
     counts = torch.tensor([choice.token for choice in choices]).bincount(minlength=8)
     assert counts[expected == 0].sum() == 0
     assert stats.chisquare(counts[expected > 0], expected[expected > 0]).pvalue > 0.001
@@ -83,8 +83,12 @@ def test_the_lower_id_wins_a_tie(path):
     backend = ReferenceBackend() if path == "reference" else CpuBackend(path)
     logits = torch.zeros(1, 100)
     logits[0, [97, 41, 70]] = 3
-    draws = [draw(temperature=0, logprobs=3), draw(top_k=1, seed=5), draw(top_p=0.01, seed=6)]
-    choices = backend.sample(logits, draws)
+    sampler_inputs = [
+        sampler_input(temperature=0, logprobs=3),
+        sampler_input(top_k=1, seed=5),
+        sampler_input(top_p=0.01, seed=6),
+    ]
+    choices = backend.sample(logits, sampler_inputs)
     assert [choice.token for choice in choices] == [41, 41, 41]
     assert [token for token, _ in choices[0].top_logprobs] == [41, 70, 97]
     assert choices[0].logprob == pytest.approx(3 - math.log(3 * math.exp(3) + 97))
@@ -92,7 +96,11 @@ def test_the_lower_id_wins_a_tie(path):
 
 def test_penalties_and_bias_have_their_documented_size():
     def winner(rival, **settings):
-        return CpuBackend().sample(torch.tensor([[4.0, rival]]), [draw(temperature=0, **settings)])[0].token
+        return (
+            CpuBackend()
+            .sample(torch.tensor([[4.0, rival]]), [sampler_input(temperature=0, **settings)])[0]
+            .token
+        )
 
     for settings, lowered_to in (
         ({"history": [0], "repetition_penalty": 2}, 2),

@@ -12,7 +12,7 @@ from foredraft.errors import SetupError
 from foredraft_router.kubernetes import autoscaler
 from foredraft_router.kubernetes.api import Api, ApiError
 from foredraft_router.kubernetes.directory import PodDirectory
-from foredraft_router.kubernetes.leader import Candidate
+from foredraft_router.kubernetes.leader import LeaderElector
 from foredraft_router.kubernetes.pods import PodWatch
 from foredraft_router.scaling import Bounds, Decision, Pool, ScalingSettings
 from support.control_plane import CHART, bare_environment
@@ -114,7 +114,7 @@ def test_discovery_survives_an_expired_watch(api, monkeypatch, caplog):
 
 def test_one_candidate_leads_until_it_resigns_or_falls_silent(api):
     api.create("leases", {"metadata": {"name": "lead"}})
-    first, second = (Candidate(api, "lead", name, 3) for name in ("first", "second"))
+    first, second = (LeaderElector(api, "lead", name, 3) for name in ("first", "second"))
     wait_until(first.campaign)
     for _ in range(8):
         time.sleep(0.5)

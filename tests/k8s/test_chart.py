@@ -187,7 +187,7 @@ def models_named(objects, name):
     }
 
 
-def test_every_pool_names_a_drafter_that_may_read_features_and_its_target_at_one_commit(render):
+def test_every_pool_names_a_drafter_that_may_read_hidden_states_and_its_target_at_one_commit(render):
     settings = (*EVERYTHING, "model.revision=v1", "draftModel.revision=v2")
     large, small = ("acme/large", "acme/large@v1"), ("acme/small", "acme/small@v2")
     remote = render(*settings, "draftModel.kind=auto")
@@ -391,7 +391,7 @@ def test_only_the_releases_own_pods_reach_the_internal_ports(render):
     internal, clients = (objects["NetworkPolicy", name]["spec"] for name in ("internal", "clients"))
     ours, scrapers = internal["ingress"]
     assert "ports" not in ours
-    # A drafter pulls features from a verifier, and either may be the one to open the link.
+    # A drafter pulls hidden states from a verifier, and either may be the one to open the link.
     assert {"verifier", "drafter"} <= set(ours["from"][0]["podSelector"]["matchExpressions"][0]["values"])
     assert [peer["podSelector"]["matchLabels"] for peer in ours["from"]] == [
         internal["podSelector"]["matchLabels"]

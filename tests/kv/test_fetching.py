@@ -12,7 +12,7 @@ from foredraft_kv.fetcher import PrefixFetcher, Source
 from foredraft_kv.keys import short_key
 from foredraft_kv.metrics import KvMetrics
 from foredraft_kv.redis_writer import RedisWriter
-from foredraft_router.prefix_index import PrefixIndex
+from foredraft_router.routing.prefix_index import PrefixIndex
 from support.blocks import contents, keys_for, local_blocks
 from support.processes import wait_until
 

@@ -24,7 +24,7 @@ from support.processes import refusing_port, wait_until
 from support.redis_server import SECRET, RedisServer
 
 SECURITY = (Path(__file__).parents[2] / "docs" / "security.md").read_text()
-RULES = re.search(r"ACL SETUSER foredraft on >PASSWORD (.*)", SECURITY)[1].split()
+PARAMS = re.search(r"ACL SETUSER foredraft on >PASSWORD (.*)", SECURITY)[1].split()
 
 
 def link_to(url):
@@ -32,8 +32,8 @@ def link_to(url):
 
 
 def add_user(redis, without=None):
-    rules = [rule for rule in RULES if rule != without]
-    redis.client.execute_command("ACL", "SETUSER", "pod", "reset", "on", ">a/b@c", *rules)
+    params = [rule for rule in PARAMS if rule != without]
+    redis.client.execute_command("ACL", "SETUSER", "pod", "reset", "on", ">a/b@c", *params)
     return redis.url.replace("//", "//pod:a%2Fb%40c@", 1)
 
 
@@ -55,7 +55,7 @@ def test_the_documented_user_may_do_all_that_pods_and_the_doctor_do(redis):
 
 
 def test_the_doctor_notices_any_rule_that_is_missing(redis):
-    for rule in RULES:
+    for rule in PARAMS:
         with pytest.raises(NoPermissionError):
             check_redis(add_user(redis, without=rule))
         assert all(redis.client.ttl(key) > 0 for key in redis.client.scan_iter()), rule

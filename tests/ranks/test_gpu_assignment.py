@@ -18,7 +18,7 @@ import ray
 from foredraft_engine.backends.choice import BackendChoice
 from foredraft_verifier.ranks import driver
 from foredraft_verifier.ranks.plan import Plan
-from foredraft_verifier.ranks.team import Team
+from foredraft_verifier.ranks.rank_group import Team
 
 def look(actor):
     os.write(1, f"NCCL INFO from process {os.getpid()} ends\\n".encode())

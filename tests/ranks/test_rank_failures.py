@@ -140,12 +140,12 @@ def test_a_cluster_without_room_says_what_it_has(target, monkeypatch):
 
 
 def test_a_node_beyond_loopback_is_refused_before_any_rank_listens(monkeypatch):
-    from foredraft_verifier.ranks import team
+    from foredraft_verifier.ranks import rank_group
 
-    ranks = team.Team(Plan("", 1, BackendChoice("cpu"), ray_address="127.0.0.1:1"), print)
+    ranks = rank_group.RankGroup(Plan("", 1, BackendChoice("cpu"), ray_address="127.0.0.1:1"), print)
     actor = mock.Mock(**{"address.remote.return_value": "192.0.2.1"})
     ranks._actors, ranks._place, ranks._finish = [actor], lambda: None, list
-    monkeypatch.setattr(team, "node_address", lambda: "127.0.0.1")
+    monkeypatch.setattr(rank_group, "node_address", lambda: "127.0.0.1")
     with pytest.raises(SetupError, match=r"at 192\.0\.2\.1: .* Pass --insecure"):
         ranks.start("")
     assert not actor.start.remote.called

@@ -9,17 +9,17 @@ import pytest
 import torch
 
 from foredraft.errors import SetupError
-from foredraft.rules import SamplingRules
+from foredraft.sampling_params import SamplingParams
 from foredraft_cli.flags import BackendName
 from foredraft_engine.backends.cpu.backend import CpuBackend
-from foredraft_engine.feature_spec import FeatureSpec
-from foredraft_engine.sampling import Draw, Transcript
+from foredraft_engine.hidden_state_spec import HiddenStateSpec
+from foredraft_engine.sampling import SamplingMetadata, SequenceData
 from foredraft_engine.step import Segment, slots_of
 from foredraft_kv.transfer.link import RECEIVER, SENDER
-from foredraft_verifier.controller import FixedController
 from foredraft_verifier.metrics import VerifierMetrics
-from foredraft_verifier.request import Request
-from foredraft_verifier.speculator import Speculator
+from foredraft_verifier.scheduling.request import Request
+from foredraft_verifier.spec_decode.controller import FixedController
+from foredraft_verifier.spec_decode.speculator import Speculator
 from foredraft_verifier.verifier import Verifier
 from support.logits import BLOCKS, error, load, logits_in_chunks, our_logits
 from support.processes import run
@@ -64,21 +64,21 @@ def test_every_sampling_option_reaches_the_rank_that_samples(model):
         {"seed": 2**64 - 1, "top_k": 40, "top_p": 0.9, "min_p": 0.01, "logit_bias": {7: 3.5}},
         {"seed": 5, "repetition_penalty": 1.7, "presence_penalty": 2, "frequency_penalty": 2},
     ]
-    transcripts = [Transcript(TOKENS, 62, SamplingRules(**one), b"") for one in settings]
-    draws = [
-        Draw(row, transcript, TOKENS[: row % 3], [None, 0, 20][row % 3], guesses=row % 4)
-        for transcript in transcripts
+    sequences = [SequenceData(TOKENS, 62, SamplingParams(**one), b"") for one in settings]
+    sampler_inputs = [
+        SamplingMetadata(row, seq_data, TOKENS[: row % 3], [None, 0, 20][row % 3], guesses=row % 4)
+        for seq_data in sequences
         for row in range(30)
     ]
     step = [Segment(TOKENS, BLOCKS, 0, 0, 30)]
-    assert model.execute(step, draws) == CpuBackend().sample(model.forward(step), draws)
+    assert model.execute(step, sampler_inputs) == CpuBackend().sample(model.forward(step), sampler_inputs)
 
 
 def test_steps_that_are_started_together_answer_in_their_order(model):
     steps = [[Segment(TOKENS[:9], BLOCKS, 0, 0, 1)], [Segment(TOKENS[9:20], BLOCKS, 9, 9, 1)]]
-    draws = [Draw(0, Transcript(TOKENS, 62, SamplingRules(seed=1), b""), logprobs=3)]
-    first, second = [model.start(step, draws) for step in steps]
-    assert [second(), first()][::-1] == [model.execute(step, draws) for step in steps]
+    sampler_inputs = [SamplingMetadata(0, SequenceData(TOKENS, 62, SamplingParams(seed=1), b""), logprobs=3)]
+    first, second = [model.start(step, sampler_inputs) for step in steps]
+    assert [second(), first()][::-1] == [model.execute(step, sampler_inputs) for step in steps]
 
 
 def generate(model, prompts, drafter=None):
@@ -86,8 +86,8 @@ def generate(model, prompts, drafter=None):
     verifier = Verifier(model, Speculator(FixedController(8), 259, None, drafter, metrics), 256, 64, metrics)
     results = [Result() for _ in prompts]
     for seed, (prompt, result) in enumerate(zip(prompts, results, strict=True)):
-        transcript = Transcript(list(prompt), len(prompt), SamplingRules(seed=seed), b"")
-        verifier.add(Request(transcript, 20, result.steps.append, logprobs=1))
+        seq_data = SequenceData(list(prompt), len(prompt), SamplingParams(seed=seed), b"")
+        verifier.add(Request(seq_data, 20, result.steps.append, logprobs=1))
     while verifier.step():
         pass
     return results
@@ -237,8 +237,8 @@ def test_ranks_run_the_cuda_back_end_under_tritons_interpreter(target, monkeypat
         logits = our_logits(model, tokens)
         assert error(logits, our_logits(load(target, None), tokens)) < 0.03
         model.storage.write_blocks([1, 4], model.storage.read_blocks(BLOCKS[:2]))
-        transcript = Transcript(tokens, 21, SamplingRules(temperature=0), b"")
-        (choice,) = model.execute([Segment(tokens[-1:], [1, 4], 20, 20, 1)], [Draw(0, transcript)])
+        seq_data = SequenceData(tokens, 21, SamplingParams(temperature=0), b"")
+        (choice,) = model.execute([Segment(tokens[-1:], [1, 4], 20, 20, 1)], [SamplingMetadata(0, seq_data)])
         assert choice.token == logits[-1].argmax()
 
 
@@ -253,6 +253,6 @@ def test_two_gpus_match_the_cpu_and_keep_their_bits(target):
 
 @pytest.mark.full
 def test_real_ranks_start_when_the_last_layer_is_captured(target):
-    with on_ranks(target, features=FeatureSpec((0, 2), 128)) as model:
+    with on_ranks(target, hidden_states=HiddenStateSpec((0, 2), 128)) as model:
         model.forward([Segment(TOKENS, BLOCKS, 0, 0, 1)])
-        assert model.read_features(slots_of(BLOCKS, 0, 70)).float().norm(dim=1).min() > 0
+        assert model.read_hidden_states(slots_of(BLOCKS, 0, 70)).float().norm(dim=1).min() > 0

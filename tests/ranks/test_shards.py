@@ -7,7 +7,7 @@ import torch
 from foredraft.errors import SetupError
 from foredraft_engine.backends.cpu.backend import CpuBackend, kernel_paths
 from foredraft_engine.config import ModelConfig
-from foredraft_engine.feature_spec import FeatureSpec
+from foredraft_engine.hidden_state_spec import HiddenStateSpec
 from foredraft_engine.runner import Runner
 from foredraft_engine.step import Segment
 from foredraft_verifier.ranks import groups
@@ -48,11 +48,11 @@ def test_a_step_without_outputs_keeps_the_ranks_together(target):
 @pytest.mark.parametrize("size", [2, 3, 4])
 def test_sums_run_in_rank_order_whatever_their_size(size):
     torch.manual_seed(0)
-    partials, team = torch.randn(size, 301, 509), join_ranks(size)
+    partials, rank_group = torch.randn(size, 301, 509), join_ranks(size)
     expected = functools.reduce(torch.add, partials)
     for rows in (0, 1, 7, 301):
         given = partials[:, :rows, :500]
-        for total in on_each(lambda ranks, given=given: ranks.sum(given[ranks.rank]), team):
+        for total in on_each(lambda ranks, given=given: ranks.sum(given[ranks.rank]), rank_group):
             assert torch.equal(total, expected[:rows, :500])
 
 
@@ -79,10 +79,13 @@ def test_a_size_that_cannot_shard_is_refused_with_those_that_can(heads, kv_heads
 
 def test_ranks_exchange_the_same_rows_when_the_last_layer_is_captured(target, monkeypatch):
     monkeypatch.setattr(groups, "STEP_TIMEOUT", timedelta(seconds=20))
-    spec, step = FeatureSpec((0, 2), 128), [Segment(random_tokens(9), [0], 0, 0, 1)]
-    shards = [Runner(target, CpuBackend(), 2, ranks=ranks, features=spec) for ranks in join_ranks(2)]
-    whole = Runner(target, CpuBackend(), 2, features=spec)
+    spec, step = HiddenStateSpec((0, 2), 128), [Segment(random_tokens(9), [0], 0, 0, 1)]
+    shards = [Runner(target, CpuBackend(), 2, ranks=ranks, hidden_states=spec) for ranks in join_ranks(2)]
+    whole = Runner(target, CpuBackend(), 2, hidden_states=spec)
     logits = on_each(lambda runner: runner.forward(step), shards)
     assert error(logits[1], whole.forward(step)) < 0.01
-    assert error(shards[0].read_features(range(9)).float(), whole.read_features(range(9)).float()) < 0.01
+    assert (
+        error(shards[0].read_hidden_states(range(9)).float(), whole.read_hidden_states(range(9)).float())
+        < 0.01
+    )
     assert shards[1].storage.block_bytes < shards[0].storage.block_bytes

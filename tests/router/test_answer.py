@@ -6,9 +6,9 @@ from foredraft.model_files import locate, read_tokenizer
 from foredraft.requests import build_request
 from foredraft_proto.internal.member_pb2 import DescribeResponse
 from foredraft_proto.v1.generation_pb2 import FINISH_REASON_LENGTH, FINISH_REASON_STOP
-from foredraft_router.answer import Answer
-from foredraft_router.job import read_job
-from foredraft_router.token_text import TokenText
+from foredraft_router.inputs.validation import validate_request
+from foredraft_router.outputs.sequence_output import SequenceOutput
+from foredraft_router.outputs.token_text import TokenText
 from support.processes import SMALL
 
 EOS = 2
@@ -17,8 +17,8 @@ MODEL = DescribeResponse(vocab_size=50_000, context_length=1000, eos_token_ids=[
 
 def stream(tokenizer, prompt, tokens, **options):
     """Returns the text of each token up to the answer's end, and why it ended."""
-    job = read_job(build_request(prompt, {"max_tokens": len(tokens)} | options), prompt, MODEL)
-    answer, pieces = Answer(job, TokenText(tokenizer)), []
+    validated = validate_request(build_request(prompt, {"max_tokens": len(tokens)} | options), prompt, MODEL)
+    answer, pieces = SequenceOutput(validated, TokenText(tokenizer)), []
     while not answer.finish_reason:
         pieces.append(answer.add(tokens[len(pieces)]).text)
     return pieces, answer.finish_reason

@@ -12,9 +12,9 @@ from foredraft import InvalidRequestError, OverloadedError
 from foredraft.grammars import SLOW_MARK, Grammars
 from foredraft.model_files import read_eos_token_ids, read_tokenizer
 from foredraft_proto.v1 import generation_pb2
-from foredraft_router.replies import grammar_compiler
-from foredraft_router.replies.formats import HERMES, PLAIN, ReplyStyle
-from foredraft_router.replies.grammar_task import GrammarTask
+from foredraft_router.outputs.formats import HERMES, PLAIN, ReplyStyle
+from foredraft_router.structured_output import grammar_compiler
+from foredraft_router.structured_output.grammar_task import GrammarTask
 
 
 class Compiling:

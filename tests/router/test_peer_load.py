@@ -7,7 +7,7 @@ from foredraft.membership import Listing
 from foredraft.switches import Switches
 from foredraft_proto.internal import member_pb2
 from foredraft_proto.v1.generation_pb2 import ROLE_VERIFIER
-from foredraft_router.peer import Peer
+from foredraft_router.routing.peer import Peer
 
 
 @pytest.mark.parametrize(("before", "after", "others"), [(2, 2, 3), (2, 0, 3), (0, 2, 3), (5, 0, 0)])

@@ -10,7 +10,7 @@ from foredraft import InvalidRequestError
 from foredraft.errors import SetupError
 from foredraft.model_files import locate
 from foredraft.requests import build_request
-from foredraft_router.prompts import PromptEncoder
+from foredraft_router.inputs.prompts import PromptEncoder
 from support.processes import SMALL
 from support.tiny_models import CHAT_TEMPLATE, EOS
 

@@ -20,8 +20,8 @@ from foredraft import InvalidRequestError
 from foredraft.grammars import Grammars, compile_grammar, make_tokenizer
 from foredraft.model_files import read_eos_token_ids, read_tokenizer
 from foredraft_proto.v1 import generation_pb2
-from foredraft_router.replies.formats import END_THINK, HERMES, LLAMA3, PLAIN, Reasoning, ReplyStyle
-from foredraft_router.replies.grammar_task import GrammarTask
+from foredraft_router.outputs.formats import END_THINK, HERMES, LLAMA3, PLAIN, Reasoning, ReplyStyle
+from foredraft_router.structured_output.grammar_task import GrammarTask
 
 DOUBLE = sys.float_info.max
 CALL = '{"name": "f", "parameters": '

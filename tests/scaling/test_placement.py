@@ -5,10 +5,10 @@ from collections import Counter
 from foredraft.membership import Listing
 from foredraft_proto.internal import member_pb2
 from foredraft_proto.v1.generation_pb2 import ROLE_DRAFTER, ROLE_VERIFIER
-from foredraft_router.members import Members
-from foredraft_router.peer import Peer
-from foredraft_router.placement import Placement
-from foredraft_router.prefix_index import Prefix
+from foredraft_router.routing.members import Members
+from foredraft_router.routing.peer import Peer
+from foredraft_router.routing.placement import Placement
+from foredraft_router.routing.prefix_index import Prefix
 
 
 def pool(role, *descriptions):

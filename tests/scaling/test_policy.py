@@ -71,7 +71,7 @@ class Cluster:
             for name in CALM:
                 setattr(pod.load.totals, name, getattr(pod.load.totals, name) + load.get(name, 0) / ready)
             pod.member.running, pod.member.kv_blocks_total = load.get("running", 0) // ready, 1000
-            pod.load.places, pod.load.backlog_tokens = 64, load.get("backlog", 0) // ready
+            pod.load.batch_slots, pod.load.backlog_tokens = 64, load.get("backlog", 0) // ready
             pod.load.kv_blocks_wanted = load.get("kv", 0) // ready
         return pods
 

@@ -10,8 +10,8 @@ from foredraft import AsyncClient, rpc
 from foredraft_engine.proposer import Draft
 from foredraft_proto.internal import member_pb2, member_pb2_grpc
 from foredraft_router.scaling import Bounds, Policy, Pool, PoolState, ScalingSettings
-from foredraft_verifier.controller import AdaptiveController
 from foredraft_verifier.load_meter import LoadMeter
+from foredraft_verifier.spec_decode.controller import AdaptiveController
 from support.local_cluster import Servers
 from support.processes import wait_until
 from support.rig import MEMORY_BOUND, Double, Rig, SteadyCosts, perfect_drafter, random_tokens
@@ -95,7 +95,12 @@ def test_describe_and_the_metrics_tell_the_same_load(target):
         verifier = servers.verifier(Rig(target))
         servers.router(target, [verifier]).generate(random_tokens(300), max_tokens=11, ignore_eos=True)
         load, metrics = describe(verifier).load, servers.metrics(verifier)
-    assert (load.totals.rows, load.totals.turns, load.totals.turn_tokens, load.places) == (310, 10, 10, 64)
+    assert (load.totals.rows, load.totals.turns, load.totals.turn_tokens, load.batch_slots) == (
+        310,
+        10,
+        10,
+        64,
+    )
     assert metrics("turns_total") == 10
     assert 0 < metrics("work_seconds_total") == load.totals.work_seconds < load.totals.step_seconds
 

@@ -12,7 +12,7 @@ from foredraft_cli.simulate.hpa import Hpa
 from foredraft_cli.simulate.outcome import Outcome
 from foredraft_cli.simulate.trace import Arrival, multiply
 from foredraft_proto.internal import member_pb2
-from foredraft_router.placement import Placement
+from foredraft_router.routing.placement import Placement
 from foredraft_router.scaling import Bounds, Pool, PoolState, ScalingSettings
 from support.rig import Rig, random_tokens
 
@@ -25,10 +25,10 @@ def with_verifier(**changes):
 
 
 def steady(start, end, rate, prompt=2000, output=30):
-    draw = random.Random(start).uniform
+    sampler_input = random.Random(start).uniform
     return [
         Arrival(at, prompt, output)
-        for at in sorted(draw(start, end) for _ in range(int((end - start) * rate)))
+        for at in sorted(sampler_input(start, end) for _ in range(int((end - start) * rate)))
     ]
 
 
@@ -50,16 +50,21 @@ def test_times_are_those_of_the_steps_worked_out_by_hand():
 def test_it_schedules_as_a_real_verifier_does(target):
     """A real verifier, on a clock that each of its steps advances by the modelled cost."""
     step = StepCost(fixed=0.01, row=0.001, output=0.0005, read=0.0, pair=0.0)
-    draw = random.Random(0)
-    trace = [Arrival(one.at, draw.randint(10, 300), draw.randint(2, 30)) for one in steady(0, 8, 4)]
+    sampler_input = random.Random(0)
+    trace = [
+        Arrival(one.at, sampler_input.randint(10, 300), sampler_input.randint(2, 30))
+        for one in steady(0, 8, 4)
+    ]
     rig, clock = Rig(target, k=0, blocks=1024, step_tokens=64), SimpleNamespace(now=0.0)
     execute = rig.runner.execute
 
-    def timed(segments, draws):
+    def timed(segments, sampler_inputs):
         clock.now += (
-            step.fixed + step.row * sum(len(one.tokens) for one in segments) + step.output * len(draws)
+            step.fixed
+            + step.row * sum(len(one.tokens) for one in segments)
+            + step.output * len(sampler_inputs)
         )
-        return execute(segments, draws)
+        return execute(segments, sampler_inputs)
 
     rig.runner.execute, times, coming = timed, [[] for _ in trace], list(enumerate(trace))
     while coming or len(rig.scheduler):

@@ -6,9 +6,9 @@ import threading
 from foredraft import Client
 from foredraft.rpc import Endpoint
 from foredraft.settings import PodSettings
-from foredraft_drafter.server import serve_drafter
+from foredraft_drafter.serving.server import serve_drafter
 from foredraft_router.server import serve_router
-from foredraft_verifier.server import serve_verifier
+from foredraft_verifier.serving.server import serve_verifier
 from support.metrics import scrape
 
 

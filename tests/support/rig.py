@@ -7,20 +7,21 @@ from dataclasses import dataclass, field
 import torch
 
 from foredraft.grammars import Grammars
-from foredraft.rules import SamplingRules
-from foredraft_drafter.draft_model import DraftModelProposer
+from foredraft.sampling_params import SamplingParams
+from foredraft_drafter.draft_model.proposer import DraftModelProposer
 from foredraft_engine.backends.cpu.backend import CpuBackend
 from foredraft_engine.proposer import Draft
 from foredraft_engine.runner import Runner
-from foredraft_engine.sampling import Transcript
+from foredraft_engine.sampling import SequenceData
 from foredraft_engine.step_costs import StepCosts
 from foredraft_kv import BLOCK_SIZE
-from foredraft_verifier.controller import FixedController
-from foredraft_verifier.messages import read_constraint
 from foredraft_verifier.metrics import VerifierMetrics
-from foredraft_verifier.request import Request
-from foredraft_verifier.speculator import Speculator
+from foredraft_verifier.scheduling.request import Request
+from foredraft_verifier.serving.messages import read_constraint
+from foredraft_verifier.spec_decode.controller import FixedController
+from foredraft_verifier.spec_decode.speculator import Speculator
 from foredraft_verifier.verifier import Verifier
+from support.slots import read_slot
 
 # Free rows, as on a real model, so that the controller verifies wide trees.
 MEMORY_BOUND = {1: 0.1, 24: 0.1, 48: 0.2}
@@ -55,19 +56,19 @@ class RecordingRunner(Runner):
         # The bits of the logits that followed each sequence of tokens, once for each time computed.
         self.logits = {}
 
-    def recorded_forward(self, segments, draws):
+    def recorded_forward(self, segments, sampler_inputs):
         logits = self.forward(segments)
-        for draw in draws:
-            key = (*draw.transcript.tokens, *draw.path)
-            self.logits.setdefault(key, set()).add(logits[draw.row].numpy().tobytes())
+        for sampler_input in sampler_inputs:
+            key = (*sampler_input.seq_data.tokens, *sampler_input.path)
+            self.logits.setdefault(key, set()).add(logits[sampler_input.row].numpy().tobytes())
         return logits
 
-    def execute(self, segments, draws):
-        return self._backend.sample(self.recorded_forward(segments, draws), draws)
+    def execute(self, segments, sampler_inputs):
+        return self._backend.sample(self.recorded_forward(segments, sampler_inputs), sampler_inputs)
 
     def stored(self, blocks, count):
         slots = (blocks[at // BLOCK_SIZE] * BLOCK_SIZE + at % BLOCK_SIZE for at in range(count))
-        return torch.stack([self.executable.read_slot(slot) for slot in slots]).view(torch.int16)
+        return torch.stack([read_slot(self.executable, slot) for slot in slots]).view(torch.int16)
 
 
 @dataclass
@@ -107,10 +108,12 @@ class Rig:
         halves=None,
         max_outputs=None,
         budget=None,
-        features=None,
+        hidden_states=None,
         **backend,
     ):
-        self.runner = RecordingRunner(folder, CpuBackend(**backend), blocks, budget=budget, features=features)
+        self.runner = RecordingRunner(
+            folder, CpuBackend(**backend), blocks, budget=budget, hidden_states=hidden_states
+        )
         self.grammars, self.metrics = Grammars(folder), VerifierMetrics()
         vocab_size = self.runner.config.vocab_size
         speculator = Speculator(
@@ -125,7 +128,7 @@ class Rig:
 
         def keep_kv_and_remove(request):
             if request in self._results and request.finish_reason() and request.table.blocks:
-                count = len(request.transcript.tokens) - 1 - request.evicted
+                count = len(request.seq_data.tokens) - 1 - request.evicted
                 self._results[request].kv = self.runner.stored(request.table.blocks, count)
             remove(request)
 
@@ -152,12 +155,14 @@ class Rig:
         batch=False,
         tenant="",
         prompt_logprobs=None,
-        **rules,
+        **params,
     ):
         result = Result()
-        transcript = Transcript(list(prompt), len(prompt), SamplingRules(**{"temperature": 0} | rules), scope)
+        seq_data = SequenceData(
+            list(prompt), len(prompt), SamplingParams(**{"temperature": 0} | params), scope
+        )
         result.request = Request(
-            transcript,
+            seq_data,
             max_tokens,
             result.steps.append,
             logprobs,
@@ -197,7 +202,7 @@ class Double:
     def read_ahead(self, requests):
         pass
 
-    def propose(self, requests, effort):
+    def propose(self, requests, draft_budget):
         return [self.draft(request) for request in requests]
 
     def release(self, request_id):
@@ -205,7 +210,7 @@ class Double:
 
 
 def _future(request, sequences):
-    tokens = request.transcript.tokens
+    tokens = request.seq_data.tokens
     return next((one[len(tokens) :] for one in sequences if one[: len(tokens)] == tokens), [])
 
 

@@ -63,15 +63,18 @@ class Actor(Rig):
         )
         execute, add = self.runner.execute, self.verifier.add
 
-        def recite(segments, draws):
-            choices = execute(segments, draws)
+        def recite(segments, sampler_inputs):
+            choices = execute(segments, sampler_inputs)
             if self.line is None:
                 return choices
             tokens = [*self.tokenizer.encode(self.line).ids, *[EOS] * 100]
-            return [replace(one, token=tokens[draw.index]) for one, draw in zip(choices, draws, strict=True)]
+            return [
+                replace(one, token=tokens[sampler_input.index])
+                for one, sampler_input in zip(choices, sampler_inputs, strict=True)
+            ]
 
         def note(request):
-            prompt = request.transcript.tokens[: request.transcript.prompt_length]
+            prompt = request.seq_data.tokens[: request.seq_data.prompt_length]
             self.prompts.append(self.tokenizer.decode(prompt, skip_special_tokens=False))
             add(request)
 

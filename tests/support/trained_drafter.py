@@ -5,9 +5,9 @@ import random
 
 import torch
 
-from foredraft_drafter.training.run import Job, train_drafter
+from foredraft_drafter.training.run import TrainingArguments, train_drafter
 from foredraft_engine.backends.choice import BackendChoice
-from foredraft_router.prompts import PromptEncoder
+from foredraft_router.inputs.prompts import PromptEncoder
 from support.tiny_models import save_model
 
 ANSWER_TOKENS = 40
@@ -33,7 +33,7 @@ def write_prompts(path, prompts):
 def save_learnable_target(folder, **settings):
     """Its greedy answers never end, whatever the prompt. Each letter follows from the token two before it.
 
-    So a block's first guess needs the features: with wrong ones, hardly a draft is accepted.
+    So a block's first guess needs the hidden states: with wrong ones, hardly a draft is accepted.
     """
 
     def interleave(model):
@@ -61,7 +61,7 @@ def train_toy(target, out, prompts=None, **settings):
     """Returns the run's `History`."""
     encoder = PromptEncoder(target)
     settings = {"max_tokens": ANSWER_TOKENS, "block_size": 4, "steps": 45} | settings
-    job = Job(str(target), target, out, BackendChoice("cpu"), **settings)
+    job = TrainingArguments(str(target), target, out, BackendChoice("cpu"), **settings)
     return train_drafter(job, [encoder.encode_text(prompt) for prompt in prompts or make_prompts(160)])
 
 

@@ -1,12 +1,12 @@
-"""The engine's answers and taps, against transformers."""
+"""The engine's answers and captured layers, against transformers."""
 
 import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
 from foredraft_drafter.training import answering
-from foredraft_drafter.training.answering import load_engine, recompute_taps, write_answers
-from foredraft_drafter.training.target import Tables, choose_taps, engine_taps
+from foredraft_drafter.training.answering import load_engine, recompute_captured_layers, write_answers
+from foredraft_drafter.training.target import Tables, choose_captured_layers, engine_captured_layers
 from foredraft_engine.backends.choice import BackendChoice
 from foredraft_engine.config import ModelConfig
 from support.logits import error
@@ -20,10 +20,12 @@ PROMPTS = {7: [*SHARED, 50], 3: [9], 4: [*SHARED, 60, 61], 9: SHARED[:32], 1: li
 def engine(learnable, monkeypatch):
     # Prompts are cut into pieces, and wait for blocks.
     monkeypatch.setitem(answering._STEP_TOKENS, False, 24)
-    return load_engine(learnable, BackendChoice("cpu"), engine_taps(ModelConfig.read(learnable)), 80, 2)
+    return load_engine(
+        learnable, BackendChoice("cpu"), engine_captured_layers(ModelConfig.read(learnable)), 80, 2
+    )
 
 
-def test_answers_and_taps_are_the_targets_own(learnable, engine):
+def test_answers_and_captured_layers_are_the_targets_own(learnable, engine):
     config = ModelConfig.read(learnable)
     tables = Tables.read(learnable, config, torch.device("cpu"))
     oracle = AutoModelForCausalLM.from_pretrained(learnable, dtype=torch.float32)
@@ -34,11 +36,13 @@ def test_answers_and_taps_are_the_targets_own(learnable, engine):
         with torch.no_grad():
             theirs = oracle(answer.tokens[None, :-1], output_hidden_states=True)
         assert theirs.logits[0, -10:].argmax(dim=1).tolist() == answer.tokens[-10:].tolist()
-        *taps, last = answer.taps.float().split(config.hidden_size, dim=1)
-        for tap, layer in zip(taps, choose_taps(config), strict=True):
-            assert error(tap, theirs.hidden_states[layer + 1][0]) < 0.01
+        *captured_layers, last = answer.captured_layers.float().split(config.hidden_size, dim=1)
+        for capture_layer, layer in zip(captured_layers, choose_captured_layers(config), strict=True):
+            assert error(capture_layer, theirs.hidden_states[layer + 1][0]) < 0.01
         assert error(tables.head_input(last) @ tables.head.float().T, theirs.logits[0]) < 0.01
-        assert torch.equal(recompute_taps(engine, answer.tokens[:-1].tolist()), answer.taps)
+        assert torch.equal(
+            recompute_captured_layers(engine, answer.tokens[:-1].tolist()), answer.captured_layers
+        )
 
 
 def test_a_shared_prefix_is_computed_once(engine, monkeypatch):

@@ -84,12 +84,12 @@ def run_on_two(command):
         "GLOO_SOCKET_IFNAME": "lo",
     }
     with ExitStack() as stack:
-        team = [
+        group = [
             stack.enter_context(Process(*command, env=common | {"RANK": rank, "LOCAL_RANK": rank}))
             for rank in "01"
         ]
-        assert [one.popen.wait(240) for one in team] == [0, 0], [one.output for one in team]
-        return [one.output for one in team]
+        assert [one.popen.wait(240) for one in group] == [0, 0], [one.output for one in group]
+        return [one.output for one in group]
 
 
 @pytest.mark.full

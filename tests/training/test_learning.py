@@ -9,11 +9,11 @@ from dflash.model import DFlashDraftModel, dflash_generate
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
-from foredraft_drafter.training.beginning import choose_vocabulary
 from foredraft_drafter.training.corpus import Corpus, Entry
+from foredraft_drafter.training.example import TrainingExample, Vocabulary
 from foredraft_drafter.training.export import export
 from foredraft_drafter.training.guide import find_sources
-from foredraft_drafter.training.lesson import Lesson, Vocabulary
+from foredraft_drafter.training.initialisation import choose_vocabulary
 from foredraft_drafter.training.network import Network
 from foredraft_drafter.training.recipe import Shape, choose_recipe
 from foredraft_drafter.training.target import Tables
@@ -64,14 +64,18 @@ def test_overlapping_blocks_get_the_logits_that_the_authors_compute_one_by_one(l
         network.tap_scales.copy_(2.0 ** torch.randint(-2, 3, (2, 64)))
     export(tmp_path, network, Vocabulary(torch.arange(3), 0), "tiny", config, tables)
     theirs, head = load_theirs(tmp_path), tables.head.float()
-    taps, blocks, anchors = torch.randn(30, 2, 64), torch.randn(4, 5, 64), torch.tensor([17, 1, 30, 18])
+    captured_layers, blocks, anchors = (
+        torch.randn(30, 2, 64),
+        torch.randn(4, 5, 64),
+        torch.tensor([17, 1, 30, 18]),
+    )
     with torch.no_grad():
-        ours = network(taps, blocks, anchors).rows @ head.T
+        ours = network(captured_layers, blocks, anchors).rows @ head.T
         for logits, block, anchor in zip(ours, blocks, anchors, strict=True):
             hidden = theirs(
                 torch.arange(anchor + 5)[None],
                 noise_embedding=block[None],
-                target_hidden=taps[None, :anchor].flatten(2),
+                target_hidden=captured_layers[None, :anchor].flatten(2),
             )
             assert error(logits, hidden[0, 1:] @ head.T) < 1e-5
 
@@ -103,15 +107,17 @@ def test_the_shortlist_leaves_out_what_prompts_supply_and_the_mask_is_no_empty_r
 def test_a_guess_counts_only_if_a_server_could_have_scored_its_token():
     tokens, table = torch.tensor([0, 1, 2, 3, 2, 3, 4, 5]), torch.eye(8, dtype=torch.bfloat16)
 
-    def seer(taps, blocks, anchors):
+    def seer(captured_layers, blocks, anchors):
         return table[tokens[(anchors[:, None] + torch.arange(1, 4)).clamp(max=7)]].float(), None, None
 
     seer.shape = Shape(1, 4, 8, 8, 1, 1, 8, (0,))
     tables = Tables(table, table, torch.ones(8), 1e-6)
 
     def steps(shortlist):
-        lesson = Lesson(tokens, 1, torch.zeros(7, 2, 8), tables, Vocabulary(torch.tensor(shortlist), 7))
-        return lesson.count_steps(seer, 2)
+        example = TrainingExample(
+            tokens, 1, torch.zeros(7, 2, 8), tables, Vocabulary(torch.tensor(shortlist), 7)
+        )
+        return example.count_steps(seer, 2)
 
     assert steps([2, 3, 4, 5]) == 2
     # 2 | 3 | 2 3 4 | 5

@@ -1,4 +1,4 @@
-"""Resuming, refusing, and taps that are not stored."""
+"""Resuming, refusing, and captured layers that are not stored."""
 
 import json
 import shutil
@@ -62,7 +62,7 @@ def test_a_run_interrupted_in_both_phases_ends_with_the_same_bits(learnable, fin
     assert len(steps) == 8 + 6
 
 
-def test_taps_too_large_to_store_are_recomputed(learnable, finished, tmp_path, monkeypatch):
+def test_captured_layers_too_large_to_store_are_recomputed(learnable, finished, tmp_path, monkeypatch):
     monkeypatch.setattr(collecting, "_STORED_TAP_BYTES", 1000)
     recomputed = watch(monkeypatch, run, "recompute_taps")
     assert short_run(learnable, tmp_path) == finished[1]

@@ -7,8 +7,8 @@ import pytest
 
 from foredraft_drafter.lookup import LookupProposer
 from foredraft_engine.proposer import Draft
-from foredraft_verifier.calibration import Calibration
-from foredraft_verifier.controller import AdaptiveController, StepReport
+from foredraft_verifier.spec_decode.calibration import Calibration
+from foredraft_verifier.spec_decode.controller import AdaptiveController, StepReport
 from support.rig import MEMORY_BOUND, Double, Rig, SteadyCosts, draft_model, perfect_drafter, random_tokens
 
 PROMPT = random_tokens(12)
@@ -48,12 +48,12 @@ def test_drafts_shrink_as_the_batch_grows(target, draft):
 
 def test_a_probe_of_a_poor_drafter_does_not_have_it_read_whole_prompts():
     controller = adaptive({1: 0.1, 64: 0.73})
-    assert controller.effort(1, 1, 63).worth_reading
+    assert controller.draft_budget(1, 1, 63).worth_reading
     for _ in range(50):
         controller.observe_model(False)
     for _ in range(30):
         controller.observe_step(StepReport(1, 1, 0.1, 1, 1, None, 0, half=False))
-    probe = controller.effort(1, 1, 63)
+    probe = controller.draft_budget(1, 1, 63)
     assert (probe.hit_rate, controller.wants_model(probe), probe.worth_reading) == (1, True, False)
 
 
@@ -61,7 +61,7 @@ def test_a_confident_useless_drafter_is_written_off_and_can_recover(target, sequ
     asked = []
 
     def wrong(request):
-        asked.append(request.transcript.output_length)
+        asked.append(request.seq_data.output_length)
         time.sleep(0.01)
         return Draft.chain([0] * 10, [0.99] * 10)
 
@@ -79,9 +79,9 @@ def test_a_poor_drafter_that_declines_to_guess_is_asked_only_to_probe_and_can_re
     drafter, asked = Double(lambda request: Draft.chain([0], [0.5])), []
     propose = drafter.propose
 
-    def unless_seldom_right(requests, effort):
-        asked.append(effort.hit_rate)
-        return propose(requests, effort) if effort.hit_rate > 0.2 else [Draft() for _ in requests]
+    def unless_seldom_right(requests, draft_budget):
+        asked.append(draft_budget.hit_rate)
+        return propose(requests, draft_budget) if draft_budget.hit_rate > 0.2 else [Draft() for _ in requests]
 
     drafter.propose = unless_seldom_right
     rig = Rig(target, controller=adaptive(), model=drafter)
@@ -94,7 +94,7 @@ def test_a_poor_drafter_that_declines_to_guess_is_asked_only_to_probe_and_can_re
 
 def test_second_guesses_fill_the_free_rows(target, sequence):
     def second_guess_is_right(request):
-        return Draft([0, sequence[len(request.transcript.tokens)]], [-1, -1], [0.6, 0.3])
+        return Draft([0, sequence[len(request.seq_data.tokens)]], [-1, -1], [0.6, 0.3])
 
     result = Rig(target, controller=adaptive(), model=Double(second_guess_is_right)).generate(PROMPT, 101)
     assert (result.tokens, result.accepted) == (sequence[12:113], 50)
@@ -135,10 +135,10 @@ def test_under_load_half_of_the_batch_is_drafted_while_the_other_is_verified(tar
     drafter = perfect_drafter(*(prompt + tokens for prompt, tokens in zip(prompts, plain, strict=True)))
     asked, announced, propose = [], [], drafter.propose
 
-    def slowly(requests, effort):
+    def slowly(requests, draft_budget):
         time.sleep(0.02)
         asked.append({request.id for request in requests})
-        return propose(requests, effort)
+        return propose(requests, draft_budget)
 
     def read_ahead(requests):
         if ids := {request.id for request in requests if request.max_depth}:

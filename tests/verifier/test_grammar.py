@@ -10,20 +10,20 @@ import torch
 from foredraft import InvalidRequestError
 from foredraft.grammars import Grammars
 from foredraft.model_files import locate, read_tokenizer
-from foredraft.rules import SamplingRules
+from foredraft.sampling_params import SamplingParams
 from foredraft_engine.backends.cpu.backend import CpuBackend
 from foredraft_engine.backends.reference.backend import ReferenceBackend
 from foredraft_engine.proposer import Draft
-from foredraft_engine.sampling import Draw, Transcript
-from foredraft_router.replies.formats import Reasoning, ReplyStyle
-from foredraft_router.replies.grammar import write_grammar
+from foredraft_engine.sampling import SamplingMetadata, SequenceData
+from foredraft_router.outputs.formats import Reasoning, ReplyStyle
+from foredraft_router.structured_output.grammar import write_grammar
 from foredraft_verifier.constraint import Constraint, MaskThreads, allows
-from foredraft_verifier.halves import Halves
+from foredraft_verifier.scheduling.halves import Halves
 from support.processes import SMALL
 from support.rig import Double, Rig, SteadyCosts, hostile_drafter, perfect_drafter
 from support.tiny_models import EOS
 
-RULES = {"temperature": 1, "seed": 5, "end_token_ids": frozenset([EOS])}
+PARAMS = {"temperature": 1, "seed": 5, "end_token_ids": frozenset([EOS])}
 OBJECT = r'"{\"key\": \"" /[a-z]{12}/ "\", \"n\": " /[0-9]{3}/ "}"'
 
 
@@ -36,21 +36,21 @@ def test_a_mask_bans_the_same_tokens_on_both_back_ends_and_leaves_logprobs_alone
     for seed in range(200):
         allowed = generator.sample(range(259), generator.choice([1, 3, 200]))
         mask = sum(1 << token for token in allowed).to_bytes(36, "little")
-        rules = SamplingRules(
+        params = SamplingParams(
             seed=seed, top_k=seed % 3, top_p=generator.choice([0.5, 1]), logit_bias={7: 100}
         )
-        draw = Draw(0, Transcript([5], 1, rules, b""), logprobs=1, allowed=mask)
+        sampler_input = SamplingMetadata(0, SequenceData([5], 1, params, b""), logprobs=1, allowed=mask)
         (ours,), (oracle,) = (
-            backend.sample(logits, [draw]) for backend in (CpuBackend(), ReferenceBackend())
+            backend.sample(logits, [sampler_input]) for backend in (CpuBackend(), ReferenceBackend())
         )
         assert ours.token == oracle.token and ours.token in allowed
         assert ours.top_logprobs[0][0] == logits.argmax()
 
 
 def test_forced_tokens_are_drafts_that_need_no_drafter(target):
-    plain = Rig(target, k=0).generate([5], 99, grammar=f"start: {OBJECT}", **RULES)
+    plain = Rig(target, k=0).generate([5], 99, grammar=f"start: {OBJECT}", **PARAMS)
     rig = Rig(target, k=16)
-    fast = rig.generate([5], 99, grammar=f"start: {OBJECT}", **RULES)
+    fast = rig.generate([5], 99, grammar=f"start: {OBJECT}", **PARAMS)
     assert json.loads(text_of(target, plain)).keys() == {"key", "n"}
     assert fast.tokens == plain.tokens and torch.equal(fast.kv, plain.kv)
     assert fast.accepted == fast.drafted == len('{"key": "", "n": }')
@@ -63,9 +63,9 @@ def test_one_draft_can_hold_the_end_of_reasoning_and_the_opening_brace(target, d
 
     def answer(**rig):
         built = Rig(target, **rig)
-        result = built.submit([5], 99, grammar=grammar, logit_bias={ids[-1]: 100}, **RULES)
+        result = built.submit([5], 99, grammar=grammar, logit_bias={ids[-1]: 100}, **PARAMS)
         # As if the reasoning had been written so far, and read.
-        result.request.transcript.tokens += ids[:-1]
+        result.request.seq_data.tokens += ids[:-1]
         built.finish()
         return result
 
@@ -78,13 +78,13 @@ def test_one_draft_can_hold_the_end_of_reasoning_and_the_opening_brace(target, d
 
 def test_an_illegal_third_token_is_an_ordinary_rejection(target):
     grammar, illegal = "start: /[a-z]{40}/", read_tokenizer(target).encode("7").ids[0]
-    plain = Rig(target, k=0).generate([5], 99, grammar=grammar, **RULES)
+    plain = Rig(target, k=0).generate([5], 99, grammar=grammar, **PARAMS)
 
     def draft(request):
-        future = plain.tokens[request.transcript.output_length :]
+        future = plain.tokens[request.seq_data.output_length :]
         return Draft.chain([*future[:2], illegal, *future[3:5]], [1] * 5) if len(future) > 5 else Draft()
 
-    fast = Rig(target, k=5, model=Double(draft)).generate([5], 99, grammar=grammar, **RULES)
+    fast = Rig(target, k=5, model=Double(draft)).generate([5], 99, grammar=grammar, **PARAMS)
     assert fast.tokens == plain.tokens
     assert {(step.drafted, step.accepted) for step in fast.steps[1:10]} == {(2, 2)}
 
@@ -104,13 +104,13 @@ def test_a_mask_does_not_depend_on_the_drafts_that_were_masked_before():
     def fresh(tokens):
         return Constraint(
             grammars.matcher(tokenizer, grammar, b""),
-            Transcript([5, *tokens], 1, SamplingRules(), b""),
+            SequenceData([5, *tokens], 1, SamplingParams(), b""),
             threads,
         )
 
     for _ in range(40):
         constraint = fresh([])
-        output = constraint._transcript.tokens
+        output = constraint._seq_data.tokens
         while len(output) < 12 and (legal := [one for one in pieces if allows(constraint.mask(()), one)]):
             for token in generator.sample(legal, len(legal)):
                 assert constraint.mask((token,)) == fresh([*output[1:], token]).mask(())
@@ -120,7 +120,7 @@ def test_a_mask_does_not_depend_on_the_drafts_that_were_masked_before():
 
 def test_a_grammar_that_leads_nowhere_ends_its_own_request_only(target):
     rig = Rig(target)
-    lost = rig.submit([5], 99, grammar='start: "ab" loop\nloop: loop "c"', **RULES)
+    lost = rig.submit([5], 99, grammar='start: "ab" loop\nloop: loop "c"', **PARAMS)
     other = rig.submit([6], 30)
     rig.finish()
     assert isinstance(lost.steps[-1], InvalidRequestError)
@@ -134,7 +134,7 @@ def test_a_slow_mask_delays_only_its_own_request_and_changes_no_token(target, ha
     if halves:
         rig.verifier._halves = Halves(SteadyCosts({1: 0.0, 48: 0.0}))
         rig.verifier._halves.pay = lambda requests: requests > 1
-    slow = rig.submit([5], 99, grammar=grammar, tenant="slow", **RULES)
+    slow = rig.submit([5], 99, grammar=grammar, tenant="slow", **PARAMS)
     submit = rig.verifier.mask_threads.submit
 
     def gated(tenant, work, **options):
@@ -144,17 +144,17 @@ def test_a_slow_mask_delays_only_its_own_request_and_changes_no_token(target, ha
 
         return submit(
             tenant,
-            late if tenant == "slow" and slow.request.transcript.output_length >= 3 else work,
+            late if tenant == "slow" and slow.request.seq_data.output_length >= 3 else work,
             **options,
         )
 
     slow.request.speculation = "off"
     monkeypatch.setattr(rig.verifier.mask_threads, "submit", gated)
-    other = rig.submit([6], 99, grammar=grammar, tenant="other", **RULES)
+    other = rig.submit([6], 99, grammar=grammar, tenant="other", **PARAMS)
     while not (other.steps and other.steps[-1].finish_reason):
         rig.verifier.step()
     assert len(slow.tokens) == 3
     gate.set()
     rig.finish()
-    assert slow.tokens == Rig(target, k=0).generate([5], 99, grammar=grammar, **RULES).tokens
-    assert other.tokens == Rig(target, k=0).generate([6], 99, grammar=grammar, **RULES).tokens
+    assert slow.tokens == Rig(target, k=0).generate([5], 99, grammar=grammar, **PARAMS).tokens
+    assert other.tokens == Rig(target, k=0).generate([6], 99, grammar=grammar, **PARAMS).tokens

@@ -8,7 +8,7 @@ import torch
 
 from foredraft_cli.wiring import can_overlap
 from foredraft_kv.local_blocks import LocalBlocks
-from foredraft_verifier.halves import Halves
+from foredraft_verifier.scheduling.halves import Halves
 from support.rig import Rig, SteadyCosts, hostile_drafter, random_tokens
 from support.tiny_models import EOS
 
@@ -30,20 +30,20 @@ class Queue:
             release(block)
             assert pool._holders[block] or not any(block in blocks for blocks in self.in_flight)
 
-        def checked_execute(segments, draws):
+        def checked_execute(segments, sampler_inputs):
             assert not self.in_flight
-            return execute(segments, draws)
+            return execute(segments, sampler_inputs)
 
         pool.release, rig.runner.execute = checked_release, checked_execute
 
-    def start(self, segments, draws):
+    def start(self, segments, sampler_inputs):
         self.overlapped += bool(self.in_flight)
         blocks = [block for segment in segments for block in segment.blocks]
         self.in_flight.append(blocks)
 
         def collect():
             assert self.in_flight.pop(0) is blocks
-            return self._execute(segments, draws)
+            return self._execute(segments, sampler_inputs)
 
         return collect
 
@@ -61,13 +61,13 @@ def test_halves_change_no_bit_whatever_happens_between_steps(target, seed, block
         for at in range(9)
     ]
     requests[2][2].update(grammar="start: /[a-z]{60}/", end_token_ids=frozenset([EOS]))
-    plain = [plain_rig.generate(prompt, count, **rules) for prompt, count, rules in requests]
-    drafter = hostile_drafter(*(one.request.transcript.tokens for one in plain), seed=seed)
+    plain = [plain_rig.generate(prompt, count, **params) for prompt, count, params in requests]
+    drafter = hostile_drafter(*(one.request.seq_data.tokens for one in plain), seed=seed)
     rig, queue = halved_rig(target, model=drafter, k=7, blocks=blocks, step_tokens=24)
     local = LocalBlocks(rig.scheduler.pool, rig.runner.storage)
     junk = torch.full((3, local.storage.block_bytes), 255, dtype=torch.uint8)
 
-    results = [rig.submit(prompt, count, **rules) for prompt, count, rules in requests]
+    results = [rig.submit(prompt, count, **params) for prompt, count, params in requests]
     cancelled = None
     while rig.verifier.step():
         local.copy_in([generator.randbytes(32) for _ in junk], junk)
@@ -113,7 +113,7 @@ def test_halves_pay_when_the_host_takes_longer_than_a_second_pass(requests, host
 
 def test_only_a_gpu_that_the_draft_model_leaves_alone_runs_halves():
     cpu, first, second = (
-        mock.Mock(on_gpu=name != "cpu", features=None, **{"storage.device": name})
+        mock.Mock(on_gpu=name != "cpu", hidden_states=None, **{"storage.device": name})
         for name in ("cpu", "cuda:0", "cuda:1")
     )
     assert all(can_overlap(first, draft) for draft in (None, cpu, second))

@@ -11,7 +11,7 @@ from foredraft_engine.kv_budget import KvBudget
 from foredraft_engine.step import Segment
 from foredraft_kv.keys import chain_keys, root_key
 from foredraft_kv.local_blocks import LocalBlocks
-from foredraft_verifier.halves import Halves
+from foredraft_verifier.scheduling.halves import Halves
 from support.budgets import calibrated_budget
 from support.rig import Rig, SteadyCosts, hostile_drafter, perfect_drafter, random_tokens
 
@@ -44,7 +44,7 @@ def plain(target, budget):
 
 
 def texts(results):
-    return [one.request.transcript.tokens for one in results]
+    return [one.request.seq_data.tokens for one in results]
 
 
 def assert_same(result, expected):
@@ -180,7 +180,7 @@ def test_a_request_goes_on_at_another_verifier(target, budget, plain, computed):
     keys = list(old.scheduler.pool._publications)
     receiver.copy_in(keys, source.copy_out(keys))
     after = submit(new, 1)
-    after.request.transcript.tokens += before.tokens
+    after.request.seq_data.tokens += before.tokens
     after.request.computed_before, after.request.interruption = computed, "handover"
     new.finish()
     assert before.choices + after.choices == plain[1].choices

@@ -10,7 +10,7 @@ from scipy import stats
 from foredraft_drafter.lookup import LookupProposer
 from foredraft_engine.backends.cpu.backend import kernel_paths
 from foredraft_engine.step import Segment
-from foredraft_verifier.controller import AdaptiveController
+from foredraft_verifier.spec_decode.controller import AdaptiveController
 from support.budgets import calibrated_budget
 from support.quantised_models import FORMATS, save_quantised
 from support.rig import (
@@ -31,9 +31,9 @@ def random_requests(generator, longer_by=0):
     for number in range(4):
         # A small alphabet, so that answers repeat themselves and lookup has something to find.
         alphabet = random_tokens(3, generator.random())
-        rules = {"logit_bias": dict.fromkeys(alphabet, 12)} if number in (0, 1) else {}
+        params = {"logit_bias": dict.fromkeys(alphabet, 12)} if number in (0, 1) else {}
         if number % 2:
-            rules |= {
+            params |= {
                 "temperature": generator.choice([0.5, 1]),
                 "seed": generator.getrandbits(64),
                 "top_k": generator.choice([0, 20]),
@@ -41,16 +41,16 @@ def random_requests(generator, longer_by=0):
                 "min_p": generator.choice([0, 0.05]),
             }
         if number >= 2:
-            rules |= {"repetition_penalty": 1.2, "presence_penalty": 0.3, "frequency_penalty": 0.4}
-            rules |= {"end_token_ids": frozenset(random_tokens(9, number)), "min_tokens": 25}
-        requests.append((shared + generator.choices(alphabet, k=5 + 7 * number), rules))
+            params |= {"repetition_penalty": 1.2, "presence_penalty": 0.3, "frequency_penalty": 0.4}
+            params |= {"end_token_ids": frozenset(random_tokens(9, number)), "min_tokens": 25}
+        requests.append((shared + generator.choices(alphabet, k=5 + 7 * number), params))
     return requests
 
 
 def assert_identical(rig, result, plain_rig, plain):
     assert result.tokens == plain.tokens
     assert torch.equal(result.kv, plain.kv)
-    sequence = result.request.transcript
+    sequence = result.request.seq_data
     for length in range(sequence.prompt_length, len(sequence.tokens)):
         key = tuple(sequence.tokens[:length])
         assert rig.runner.logits[key] == plain_rig.runner.logits[key]
@@ -63,7 +63,7 @@ def assert_no_bit_changes(target, draft, proposer, seed, **setting):
     longer_by = budget.limit - 40 if budget else 0
     path, requests = kernel_paths()[seed % len(kernel_paths())], random_requests(generator, longer_by)
     plain_rig = Rig(target, path=path, k=0, **setting)
-    plain = [plain_rig.generate(p, 50, scope=bytes(at), **rules) for at, (p, rules) in enumerate(requests)]
+    plain = [plain_rig.generate(p, 50, scope=bytes(at), **params) for at, (p, params) in enumerate(requests)]
     assert sum(one.drafted + one.steps[0].cached_tokens for one in plain) == 0
     assert all(bool(one.request.evicted) == bool(budget) for one in plain)
 
@@ -71,7 +71,7 @@ def assert_no_bit_changes(target, draft, proposer, seed, **setting):
     if "model" in proposer:
         model = draft_model(draft, costs=SteadyCosts({1: 0.002, 8: 0.003}))
     elif proposer == "hostile":
-        model = hostile_drafter(*(one.request.transcript.tokens for one in plain), seed=seed)
+        model = hostile_drafter(*(one.request.seq_data.tokens for one in plain), seed=seed)
     pressed = seed % 4 == 0
     rig = Rig(
         target,
@@ -86,10 +86,10 @@ def assert_no_bit_changes(target, draft, proposer, seed, **setting):
         blocks=(13 if budget else 11) if pressed else 256,
         **setting,
     )
-    batched = [rig.submit(prompt, 50, **rules) for prompt, rules in requests]
+    batched = [rig.submit(prompt, 50, **params) for prompt, params in requests]
     rig.finish()
     assert bool(rig.scheduler.preemptions) == pressed
-    alone_and_warm = [rig.generate(prompt, 50, **rules) for prompt, rules in requests]
+    alone_and_warm = [rig.generate(prompt, 50, **params) for prompt, params in requests]
     # Compacted requests let go of the prefix, so a batch of them may push it out of a small pool.
     warm = alone_and_warm[1:] if budget and pressed else alone_and_warm
     assert all(one.steps[0].cached_tokens >= 16 for one in warm)
@@ -111,12 +111,12 @@ def test_no_way_of_running_changes_a_bit(target, draft, proposer, seed):
 
 @pytest.fixture(scope="module", params=["int8", "awq", "fp8 block", "kv_int8", "budget", "all"])
 def lossy(request, target, tmp_path_factory):
-    """A model, and the settings of a feature that changes its text."""
-    feature, scratch = request.param, tmp_path_factory.mktemp("lossy")
-    published = "w4a16" if feature == "all" else feature
+    """A model, and the settings of a hidden state that changes its text."""
+    hidden_state, scratch = request.param, tmp_path_factory.mktemp("lossy")
+    published = "w4a16" if hidden_state == "all" else hidden_state
     folder = save_quantised(scratch, published)[0] if published in FORMATS else target
-    setting = {name: True for name in ("int8", "kv_int8") if feature in (name, "all")}
-    if feature in ("budget", "all"):
+    setting = {name: True for name in ("int8", "kv_int8") if hidden_state in (name, "all")}
+    if hidden_state in ("budget", "all"):
         setting["budget"] = calibrated_budget(folder, scratch / "statistics.safetensors")
     return folder, setting
 

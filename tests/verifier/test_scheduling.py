@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from foredraft_engine.proposer import Draft
-from foredraft_verifier.controller import FixedController
+from foredraft_verifier.spec_decode.controller import FixedController
 from support.rig import Double, Rig, draft_model, random_tokens
 
 

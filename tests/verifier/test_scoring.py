@@ -32,9 +32,9 @@ def test_scores_are_those_of_transformers(target, cold):
 @pytest.mark.parametrize("options", [{}, {"step_tokens": 7}, {"max_outputs": 5}])
 def test_a_warm_cache_chunks_drafts_and_sampling_settings_change_no_bit(target, draft, cold, options):
     rig = Rig(target, model=draft_model(draft), **options)
-    rules = {"temperature": 1, "seed": 3, "repetition_penalty": 2, "logit_bias": {PROMPT[5]: -100}}
-    plain = rig.generate(PROMPT, 20, **rules)
-    scored = rig.generate(PROMPT, 20, prompt_logprobs=3, **rules)
+    params = {"temperature": 1, "seed": 3, "repetition_penalty": 2, "logit_bias": {PROMPT[5]: -100}}
+    plain = rig.generate(PROMPT, 20, **params)
+    scored = rig.generate(PROMPT, 20, prompt_logprobs=3, **params)
     assert scores_of(scored) == cold and scored.tokens == plain.tokens and scored.accepted
     widest = max(len(step.prompt_logprobs) + bool(step.choices) + step.drafted for step in scored.steps)
     assert widest <= options.get("max_outputs", 256)

@@ -23,7 +23,7 @@ def test_a_full_batch_gives_way_until_the_shares_are_equal_and_no_text_changes(t
     rig.finish()
     alone = Rig(target, k=0)
     for result in (*greedy[:9], *modest):
-        assert result.tokens == alone.generate(result.request.transcript.tokens[:1], 40).tokens
+        assert result.tokens == alone.generate(result.request.seq_data.tokens[:1], 40).tokens
 
 
 def test_long_prompts_leave_another_tenant_half_of_a_step(target):

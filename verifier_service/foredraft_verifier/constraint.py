@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from foredraft.errors import InvalidRequestError, grammar_error
 from foredraft.fair_executor import FairExecutor
-from foredraft_engine.sampling import Transcript
+from foredraft_engine.sampling import SequenceData
 
 if TYPE_CHECKING:
     from llguidance import LLExecutor, LLMatcher
 
-# Uncommitted tokens after the transcript.
+# Uncommitted tokens after the sequence.
 Path = tuple[int, ...]
 
 
@@ -102,23 +102,23 @@ class MaskThreads:
 
 
 class Constraint:
-    """It follows the transcript, so only committed tokens advance it.
+    """It follows the sequence, so only committed tokens advance it.
 
     Each path gets a copy of its parent's matcher. Rolling one matcher back would be cheaper, but llguidance
     can then answer with the mask of the branch that it left.
     """
 
     def __init__(
-        self, matcher: LLMatcher, transcript: Transcript, threads: MaskThreads, tenant: str = ""
+        self, matcher: LLMatcher, seq_data: SequenceData, threads: MaskThreads, tenant: str = ""
     ) -> None:
         """It computes the first mask on the caller's thread."""
-        _consume(matcher, transcript.tokens[transcript.prompt_length :])
+        _consume(matcher, seq_data.tokens[seq_data.prompt_length :])
         if matcher.is_error():
             raise InvalidRequestError("resume holds tokens that the output format forbids", field="resume")
-        self._transcript = transcript
+        self._seq_data = seq_data
         self._threads = threads
         self._tenant = tenant
-        self._committed = len(transcript.tokens)
+        self._committed = len(seq_data.tokens)
         self._states: dict[Path, futures.Future[_State]] = {(): futures.Future()}
         self._states[()].set_result(_advance(matcher, ()))
         # After a slow mask, the step waits for no other, and the request gets no drafts.
@@ -133,7 +133,7 @@ class Constraint:
 
     def advance(self) -> futures.Future[_State]:
         """Starts on the mask after the committed tokens, unless that has been done."""
-        tokens = self._transcript.tokens
+        tokens = self._seq_data.tokens
         if len(tokens) > self._committed:
             state = self._state(tuple(tokens[self._committed :]))
             self.cancel(keep=state)

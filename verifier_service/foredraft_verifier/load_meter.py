@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from foredraft_proto.internal import member_pb2
 
 # A row is cheap if a guess with this chance of acceptance would pay for it.
-_CHEAP_ROW_PRICE = 0.5
+_LOW_ACCEPT_PROB = 0.5
 
 
 class LoadMeter:
@@ -31,7 +31,7 @@ class LoadMeter:
         totals.step_seconds += steps * seconds
         totals.rows += steps * base_rows
 
-    def count_turns(self, turns: int, step_seconds: float, tokens: float, draft_gain: float) -> None:
+    def count_decode_steps(self, turns: int, step_seconds: float, tokens: float, draft_gain: float) -> None:
         totals = self.totals
         totals.turns += turns
         totals.turn_seconds += turns * step_seconds
@@ -39,9 +39,9 @@ class LoadMeter:
         totals.draft_gain_tokens += draft_gain
 
     def count_drafting(
-        self, requests: int, row_prices: Sequence[float], drafted: int, waited: float, steps: int = 1
+        self, requests: int, min_accept_probs: Sequence[float], drafted: int, waited: float, steps: int = 1
     ) -> None:
-        totals, cheap_rows = self.totals, bisect.bisect(row_prices, _CHEAP_ROW_PRICE)
+        totals, cheap_rows = self.totals, bisect.bisect(min_accept_probs, _LOW_ACCEPT_PROB)
         totals.draftable_turns += steps * max(drafted, min(requests, cheap_rows))
         totals.drafted_turns += steps * drafted
         totals.draft_wait_seconds += steps * waited

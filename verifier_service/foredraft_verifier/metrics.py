@@ -7,9 +7,9 @@ from prometheus_client import CollectorRegistry, Counter, Histogram
 
 from foredraft.telemetry import SECONDS_BUCKETS
 from foredraft_engine.load_metrics import LoadMetrics
-from foredraft_verifier.candidates import Source
 from foredraft_verifier.load_meter import LoadMeter
-from foredraft_verifier.request import Interruption
+from foredraft_verifier.scheduling.request import Interruption
+from foredraft_verifier.spec_decode.candidates import Source
 
 # Deeper positions share one label.
 _LAST_POSITION = 16

@@ -10,17 +10,17 @@ from foredraft.errors import ForedraftError
 from foredraft_engine.backends.interface import Collect
 from foredraft_engine.proposer import Draft
 from foredraft_engine.runner import Model
-from foredraft_engine.sampling import Choice, Draw
+from foredraft_engine.sampling import SamplerOutput, SamplingMetadata
 from foredraft_engine.step import Segment
 from foredraft_kv import BLOCK_SIZE
 from foredraft_kv.costs import PrefillPace
 from foredraft_kv.pool import BlockPool
-from foredraft_verifier.acceptance import Trial
 from foredraft_verifier.constraint import MaskThreads
-from foredraft_verifier.halves import Halves
-from foredraft_verifier.request import Request
-from foredraft_verifier.scheduler import Scheduler
-from foredraft_verifier.speculator import Speculator
+from foredraft_verifier.scheduling.halves import Halves
+from foredraft_verifier.scheduling.request import Request
+from foredraft_verifier.scheduling.scheduler import Scheduler
+from foredraft_verifier.spec_decode.acceptance import Verification
+from foredraft_verifier.spec_decode.speculator import Speculator
 
 if TYPE_CHECKING:
     from foredraft_verifier.metrics import VerifierMetrics
@@ -36,7 +36,7 @@ _SHARED_FOR_SECONDS = 60
 class _Batch:
     rows: dict[Request, int]
     # Each with the place of its first choice.
-    trials: list[tuple[Trial, int]]
+    verifications: list[tuple[Verification, int]]
     row_count: int
     half: bool
     # When its planning began, and when the model got it.
@@ -45,7 +45,7 @@ class _Batch:
 
 
 @dataclass(frozen=True, slots=True)
-class _Flight:
+class _PendingStep:
     batch: _Batch
     collect: Collect
 
@@ -85,13 +85,13 @@ class Verifier:
         self.speculator = speculator
         self.metrics = metrics
         self._halves = halves
-        self._flight: _Flight | None = None
+        self._pending_step: _PendingStep | None = None
         self._last_ended = self._step_seconds = self._shared_until = 0.0
         self._last_tenant: str | None = None
 
     def add(self, request: Request) -> None:
-        if self.runner.features:
-            request.read_features = self.runner.read_features
+        if self.runner.hidden_states:
+            request.read_hidden_states = self.runner.read_hidden_states
         self.scheduler.add(request)
         if self._last_tenant not in (None, request.tenant):
             self._shared_until = time.monotonic() + _SHARED_FOR_SECONDS
@@ -100,7 +100,7 @@ class Verifier:
     def remove(self, request: Request) -> None:
         """Cancels or retires a request. Doing so twice is fine."""
         if self._is_in_flight(request):
-            self._land()
+            self._finish_pending()
         self.scheduler.remove(request)
         self.speculator.release(request)
         if request.constraint:
@@ -112,7 +112,7 @@ class Verifier:
         Returns how many tokens they cover, or None if the request is not here, or no longer.
         """
         if self._is_in_flight(request):
-            self._land()
+            self._finish_pending()
         return self._give_up(request) if request in self.scheduler else None
 
     def _give_up(self, request: Request) -> int:
@@ -156,51 +156,57 @@ class Verifier:
         return min(most, max(3 * BLOCK_SIZE, int(_SHARED_STEP_SECONDS / self.prefill_pace.seconds_per_token)))
 
     def _step_whole(self) -> bool:
-        self._land()
+        self._finish_pending()
         self._await_masks()
         began = time.perf_counter()
-        rows = self.speculator.take_turns(self.scheduler.plan())
+        rows = self.speculator.split_batch(self.scheduler.plan())
         if not rows:
             return False
-        batch, segments, draws = self._prepare(rows, began, half=False)
-        self._commit(batch, self.runner.execute(segments, draws))
+        batch, segments, sampler_inputs = self._prepare(rows, began, half=False)
+        self._commit(batch, self.runner.execute(segments, sampler_inputs))
         return True
 
     def _step_half(self, halves: Halves) -> bool:
         """Starts one half behind the one in flight, and then commits that."""
         self._await_masks()
-        began, earlier = time.perf_counter(), self._flight
+        began, earlier = time.perf_counter(), self._pending_step
         planned = self.scheduler.plan(earlier.batch.rows if earlier else ())
-        self._flight = None
+        self._pending_step = None
         if rows := halves.pick(planned, len(self.scheduler.running)):
-            batch, segments, draws = self._prepare(rows, began, half=True)
-            self._flight = _Flight(batch, self.runner.start(segments, draws))
+            batch, segments, sampler_inputs = self._prepare(rows, began, half=True)
+            self._pending_step = _PendingStep(batch, self.runner.start(segments, sampler_inputs))
         if earlier:
             self._commit(earlier.batch, earlier.collect())
         return bool(rows or earlier)
 
     def _is_in_flight(self, request: Request) -> bool:
-        return self._flight is not None and request in self._flight.batch.rows
+        return self._pending_step is not None and request in self._pending_step.batch.rows
 
-    def _land(self) -> None:
-        flight, self._flight = self._flight, None
-        if flight:
-            self._commit(flight.batch, flight.collect())
+    def _finish_pending(self) -> None:
+        pending_step, self._pending_step = self._pending_step, None
+        if pending_step:
+            self._commit(pending_step.batch, pending_step.collect())
 
     def _prepare(
         self, rows: dict[Request, int], began: float, *, half: bool
-    ) -> tuple[_Batch, list[Segment], list[Draw]]:
+    ) -> tuple[_Batch, list[Segment], list[SamplingMetadata]]:
         drafts = self.speculator.draft(rows, self.scheduler, half=half)
-        trials = [Trial(request, count, drafts.get(request, Draft())) for request, count in rows.items()]
-        firsts = itertools.accumulate((trial.outputs for trial in trials), initial=0)
-        placed = list(zip(trials, firsts, strict=False))
-        segments = [trial.segment() for trial in trials]
+        verifications = [
+            Verification(request, count, drafts.get(request, Draft())) for request, count in rows.items()
+        ]
+        firsts = itertools.accumulate((verification.outputs for verification in verifications), initial=0)
+        placed = list(zip(verifications, firsts, strict=False))
+        segments = [verification.segment() for verification in verifications]
         vocab_size = self.runner.config.vocab_size
-        draws = [draw for trial, first in placed for draw in trial.draws(first, vocab_size)]
+        sampler_inputs = [
+            sampler_input
+            for verification, first in placed
+            for sampler_input in verification.sampler_inputs(first, vocab_size)
+        ]
         row_count = sum(len(segment.tokens) for segment in segments)
-        return _Batch(rows, placed, row_count, half, began, time.perf_counter()), segments, draws
+        return _Batch(rows, placed, row_count, half, began, time.perf_counter()), segments, sampler_inputs
 
-    def _commit(self, batch: _Batch, choices: Sequence[Choice]) -> None:
+    def _commit(self, batch: _Batch, choices: Sequence[SamplerOutput]) -> None:
         rows, row_count, ended = batch.rows, batch.row_count, time.perf_counter()
         # A half's time on the device begins when the one before it ends.
         seconds, self._last_ended = ended - max(batch.started, self._last_ended), ended
@@ -211,9 +217,9 @@ class Verifier:
             self.prefill_pace.record(row_count, seconds)
 
         outputs = {}
-        for trial, first in batch.trials:
-            request = trial.request
-            kept, output = trial.accept(choices[first : first + trial.outputs])
+        for verification, first in batch.verifications:
+            request = verification.request
+            kept, output = verification.accept(choices[first : first + verification.outputs])
             self.runner.keep_nodes(request.table.blocks, request.stored, kept)
             self.scheduler.commit(request, len(kept))
             if output:

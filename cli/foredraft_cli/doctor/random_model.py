@@ -9,11 +9,11 @@ from typing import Any
 
 import torch
 
-from foredraft.rules import SamplingRules
+from foredraft.sampling_params import SamplingParams
 from foredraft_engine.backends.interface import Backend, Ranks
 from foredraft_engine.config import ModelConfig
 from foredraft_engine.models.decoder import Decoder
-from foredraft_engine.sampling import Draw, Transcript
+from foredraft_engine.sampling import SamplingMetadata, SequenceData
 from foredraft_engine.step import Segment
 from foredraft_kv import blocks_for
 
@@ -77,7 +77,7 @@ class RandomModel:
         decoder = Decoder(config, shard, RandomTensors(made_on), backend)
         self.executable = backend.compile(decoder.forward, config.narrowed(shard), len(self.blocks), ranks)
         prompt = self._tokens(context)
-        self._transcript = Transcript(prompt, context, SamplingRules(temperature=0), b"")
+        self._seq_data = SequenceData(prompt, context, SamplingParams(temperature=0), b"")
         self.executable.run([Segment(prompt, self.blocks, 0, 0, 0)])
 
     @property
@@ -91,7 +91,9 @@ class RandomModel:
         """Verifies a chain as a verifier would, from planning to the choices' arrival on the host."""
         tokens = self._tokens(rows)
         logits = self.executable.run([Segment(tokens, self.blocks, self.context, self.context, rows)])
-        self._backend.sample(logits, [Draw(row, self._transcript, tokens[:row]) for row in range(rows)])
+        self._backend.sample(
+            logits, [SamplingMetadata(row, self._seq_data, tokens[:row]) for row in range(rows)]
+        )
 
     def _tokens(self, count: int) -> list[int]:
         return [at % self.config.vocab_size for at in range(count)]

@@ -46,10 +46,10 @@ def _run(
     """Reads the prompts first, so that in the timed pass they are cached and all decode together."""
     workload = Workload(runner, costs, "auto" if drafter else "off", drafter)
     requests = make_requests(runner, count, sizes.prompt + 1, [{"temperature": 1}])
-    for prompt, rules in requests:
-        workload.submit(prompt, rules, 1)
+    for prompt, params in requests:
+        workload.submit(prompt, params, 1)
     prefill_seconds = workload.finish()
-    answers = [workload.submit(prompt, rules, sizes.answer) for prompt, rules in requests]
+    answers = [workload.submit(prompt, params, sizes.answer) for prompt, params in requests]
     seconds, tokens = workload.finish(), count * sizes.answer
     return answers, {
         "prefill_tokens_per_s": count * (sizes.prompt + 1) / prefill_seconds,

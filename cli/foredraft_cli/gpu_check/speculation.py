@@ -8,7 +8,7 @@ import torch
 from foredraft_cli.gpu_check.models import load, shape_for
 from foredraft_cli.gpu_check.part import Checks, Finding
 from foredraft_cli.gpu_check.workload import Answer, ScriptedProposer, Workload, make_requests
-from foredraft_drafter.draft_model import DraftModelProposer
+from foredraft_drafter.draft_model.proposer import DraftModelProposer
 from foredraft_engine.backends.cuda.backend import CudaBackend
 from foredraft_engine.backends.cuda.checks.compare import Mismatch
 from foredraft_engine.proposer import Proposer
@@ -34,9 +34,9 @@ class _Comparison:
         self._blocks = count * blocks_for(2 * length + self._tokens + 32)
         self._runner = load(self._shape, CudaBackend(device, int8=int8, kv_int8=int8), self._blocks, device)
         self.plain: list[Answer] = []
-        for prompt, rules in make_requests(self._runner, count, length, _SETTINGS):
+        for prompt, params in make_requests(self._runner, count, length, _SETTINGS):
             workload = Workload(self._runner, StepCosts(_COSTS), "off", halves=False)
-            self.plain.append(workload.submit(prompt, rules, self._tokens, logprobs=2))
+            self.plain.append(workload.submit(prompt, params, self._tokens, logprobs=2))
             workload.finish()
 
     def with_trees(self) -> Finding:
@@ -49,7 +49,7 @@ class _Comparison:
 
     def _compare(self, drafter: Proposer, *, halves: bool) -> Finding:
         workload = Workload(self._runner, StepCosts(_COSTS), "auto", drafter, draft_tokens=8, halves=halves)
-        answers = [workload.submit(one.prompt, one.rules, self._tokens, logprobs=2) for one in self.plain]
+        answers = [workload.submit(one.prompt, one.params, self._tokens, logprobs=2) for one in self.plain]
         workload.finish()
         return require_same_answers(answers, self.plain)
 
@@ -58,7 +58,7 @@ def require_same_answers(answers: Sequence[Answer], plain: Sequence[Answer]) -> 
     for answer, expected in zip(answers, plain, strict=True):
         for at, (ours, theirs) in enumerate(zip(answer.choices, expected.choices, strict=True)):
             if ours != theirs:
-                raise Mismatch(f"token {at} under {answer.rules} is {ours}, and in plain decoding {theirs}")
+                raise Mismatch(f"token {at} under {answer.params} is {ours}, and in plain decoding {theirs}")
     tokens, accepted = sum(len(one.choices) for one in answers), sum(one.accepted for one in answers)
     # Right text would hide a drafter that is never used.
     if accepted < tokens / 4:

@@ -8,17 +8,17 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from foredraft.errors import ForedraftError
-from foredraft.rules import SamplingRules
+from foredraft.sampling_params import SamplingParams
 from foredraft_drafter.lookup import LookupProposer
 from foredraft_engine.backends.choice import GPU_MAX_OUTPUTS, GPU_MAX_RUNNING, GPU_STEP_TOKENS
-from foredraft_engine.proposer import Draft, DraftRequest, Effort, Proposer
+from foredraft_engine.proposer import Draft, DraftBudget, DraftRequest, Proposer
 from foredraft_engine.runner import Runner
-from foredraft_engine.sampling import Choice, Transcript
+from foredraft_engine.sampling import SamplerOutput, SequenceData
 from foredraft_engine.step_costs import StepCosts
-from foredraft_verifier.controller import AdaptiveController, FixedController
-from foredraft_verifier.halves import Halves
-from foredraft_verifier.request import Request, Speculation, StepOutput
-from foredraft_verifier.speculator import Speculator
+from foredraft_verifier.scheduling.halves import Halves
+from foredraft_verifier.scheduling.request import Request, Speculation, StepOutput
+from foredraft_verifier.spec_decode.controller import AdaptiveController, FixedController
+from foredraft_verifier.spec_decode.speculator import Speculator
 from foredraft_verifier.verifier import Verifier
 
 _SCRIPTED_DEPTH = 6
@@ -38,8 +38,8 @@ class _NoMetrics:
 @dataclass
 class Answer:
     prompt: Sequence[int]
-    rules: SamplingRules
-    choices: list[Choice] = field(default_factory=list)
+    params: SamplingParams
+    choices: list[SamplerOutput] = field(default_factory=list)
     accepted: int = 0
     turns: int = 0
 
@@ -62,7 +62,7 @@ class ScriptedProposer:
 
     def __init__(self, answers: Sequence[Answer], accuracy: float, *, trees: bool = False) -> None:
         """With `trees`, the right token has a likelier, wrong sibling. Seeds tell the answers apart."""
-        self._tokens = {answer.rules.seed: answer.tokens for answer in answers}
+        self._tokens = {answer.params.seed: answer.tokens for answer in answers}
         self._accuracy = accuracy
         self._trees = trees
         self._random = random.Random(0)
@@ -73,12 +73,12 @@ class ScriptedProposer:
     def release(self, request_id: int) -> None:
         pass
 
-    def propose(self, requests: Sequence[DraftRequest], effort: Effort) -> list[Draft]:
+    def propose(self, requests: Sequence[DraftRequest], draft_budget: DraftBudget) -> list[Draft]:
         return [self._draft(request) for request in requests]
 
     def _draft(self, request: DraftRequest) -> Draft:
-        transcript, draft, parent = request.transcript, Draft(), -1
-        future = self._tokens[transcript.rules.seed][transcript.output_length :]
+        seq_data, draft, parent = request.seq_data, Draft(), -1
+        future = self._tokens[seq_data.params.seed][seq_data.output_length :]
         for token in future[: min(request.max_depth, _SCRIPTED_DEPTH)]:
             if self._trees:
                 draft.add(token ^ 1, parent, self._accuracy)
@@ -91,13 +91,13 @@ class ScriptedProposer:
 
 def make_requests(
     runner: Runner, count: int, length: int, settings: Sequence[Mapping[str, Any]]
-) -> list[tuple[list[int], SamplingRules]]:
+) -> list[tuple[list[int], SamplingParams]]:
     """Random prompts. The settings take turns, and each request has its own seed."""
     generator = random.Random(count)
     return [
         (
             generator.choices(range(runner.config.vocab_size), k=length),
-            SamplingRules(seed=at, **settings[at % len(settings)]),
+            SamplingParams(seed=at, **settings[at % len(settings)]),
         )
         for at in range(count)
     ]
@@ -126,10 +126,10 @@ class Workload:
         self.verifier = Verifier(runner, speculator, GPU_STEP_TOKENS, GPU_MAX_RUNNING, metrics, overlap)
 
     def submit(
-        self, prompt: Sequence[int], rules: SamplingRules, max_tokens: int, logprobs: int | None = None
+        self, prompt: Sequence[int], params: SamplingParams, max_tokens: int, logprobs: int | None = None
     ) -> Answer:
-        answer, transcript = Answer(prompt, rules), Transcript(list(prompt), len(prompt), rules, b"")
-        self.verifier.add(Request(transcript, max_tokens, answer.take, logprobs, self._speculation))
+        answer, seq_data = Answer(prompt, params), SequenceData(list(prompt), len(prompt), params, b"")
+        self.verifier.add(Request(seq_data, max_tokens, answer.take, logprobs, self._speculation))
         return answer
 
     def finish(self) -> float:

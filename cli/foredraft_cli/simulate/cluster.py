@@ -13,8 +13,8 @@ from foredraft_cli.simulate.request import Request
 from foredraft_cli.simulate.timeline import Timeline
 from foredraft_cli.simulate.trace import Arrival
 from foredraft_cli.simulate.verifier import Verifier
-from foredraft_router.members import Members
-from foredraft_router.placement import Placement
+from foredraft_router.routing.members import Members
+from foredraft_router.routing.placement import Placement
 from foredraft_router.scaling import Decision, Pool, PoolState
 
 # As often as a router asks its pods, and as the autoscaler does.

@@ -101,7 +101,7 @@ def simulate(
     comparison = Comparison(multiply(arrivals, copies), model, settings)
 
     # The router's code would log each simulated pod that comes and goes.
-    logging.getLogger("foredraft_router.peer").setLevel(logging.ERROR)
+    logging.getLogger("foredraft_router.routing.peer").setLevel(logging.ERROR)
     print(f"Simulating {len(arrivals) * copies:,} requests over {arrivals[-1].at:,.0f} s", file=sys.stderr)
     start = start or comparison.peak_verifiers()
     outcomes = {AUTOSCALER: comparison.autoscaled(start)}

@@ -12,8 +12,8 @@ from foredraft_cli.simulate.trace import TRACE_BLOCK_TOKENS, Arrival
 from foredraft_kv import blocks_for
 from foredraft_proto.internal import member_pb2
 from foredraft_proto.v1 import generation_pb2
-from foredraft_router.peer import Peer
-from foredraft_router.prefix_index import Prefix
+from foredraft_router.routing.peer import Peer
+from foredraft_router.routing.prefix_index import Prefix
 
 
 class TracePrefix(Prefix):

@@ -32,7 +32,7 @@ class _Stride:
     chunks: dict[Request, int]
     decoding: list[Request]
     drafts: Drafts
-    row_prices: list[float]
+    min_accept_probs: list[float]
 
 
 class Verifier(Pod):
@@ -49,7 +49,7 @@ class Verifier(Pod):
     ) -> None:
         super().__init__(name, costs.verifier, timeline, switches)
         self._costs, self._colocated, self._on_end = costs, colocated, on_end
-        self._places = min(self.cost.places, self.cost.step_tokens)
+        self._batch_slots = min(self.cost.places, self.cost.step_tokens)
         self._meter = LoadMeter()
         self._waiting: deque[Request] = deque()
         self._running: list[Request] = []
@@ -66,7 +66,7 @@ class Verifier(Pod):
         load, waiting = description.load, sum(request.unread for request in self._waiting)
         load.totals.CopyFrom(self._meter.totals)
         load.backlog_tokens = waiting + sum(request.unread or 1 for request in self._running)
-        load.kv_blocks_wanted, load.places = blocks_for(self.held_tokens + waiting), self._places
+        load.kv_blocks_wanted, load.batch_slots = blocks_for(self.held_tokens + waiting), self._batch_slots
 
     def _add(self, request: Request) -> None:
         self._waiting.append(request)
@@ -79,7 +79,7 @@ class Verifier(Pod):
 
     def _admit(self) -> None:
         demand = sum(request.unread or 1 for request in self._running)
-        while self._waiting and demand < self.cost.step_tokens and len(self._running) < self._places:
+        while self._waiting and demand < self.cost.step_tokens and len(self._running) < self._batch_slots:
             arrival = self._waiting[0].arrival
             # The answer's room is taken at once, in place of preempting later.
             if self.held_tokens + arrival.prompt_tokens + arrival.output_tokens > self.cost.kv_tokens:
@@ -168,8 +168,8 @@ class Verifier(Pod):
         meter.count_step(
             stride.model_seconds, base_rows, base_rows + drafted * drafts.depth, self.cost.step_tokens, steps
         )
-        meter.count_turns(steps * turns, stride.model_seconds, steps * turns + gain, gain)
-        meter.count_drafting(turns, stride.row_prices, drafted, drafts.wait, steps)
+        meter.count_decode_steps(steps * turns, stride.model_seconds, steps * turns + gain, gain)
+        meter.count_drafting(turns, stride.min_accept_probs, drafted, drafts.wait, steps)
         for drafter, (requests, row_seconds) in drafts.shares.items():
             levels, fixed = steps * drafts.depth, drafter.cost.step_seconds.fixed
             drafter.count_drafts(levels * row_seconds, levels * (fixed + row_seconds), requests)

@@ -15,21 +15,21 @@ import torch
 from foredraft.errors import SetupError
 from foredraft_drafter.training.answering import Answer, load_engine, write_answers
 from foredraft_drafter.training.corpus import Corpus
-from foredraft_drafter.training.target import digest_files, engine_taps
-from foredraft_drafter.training.team import Team
+from foredraft_drafter.training.target import digest_files, engine_captured_layers
+from foredraft_drafter.training.training_group import TrainingGroup
 from foredraft_engine.backends.choice import BackendChoice
 from foredraft_engine.config import ModelConfig
 
 _log = logging.getLogger(__name__)
 _MOST_HELD_OUT = 48
-# Beyond this, the engine computes an answer's taps again whenever it is trained on.
-_STORED_TAP_BYTES = 16 << 30
+# Beyond this, the engine computes an answer's captured layers again whenever it is trained on.
+_STORED_CAPTURE_BYTES = 16 << 30
 _FILE_ANSWERS = 256
 _FILE_SECONDS = 30
 
 
 @dataclass(frozen=True)
-class Syllabus:
+class PromptSet:
     """The prompts in a fixed random order, the first `held_out` of which are never trained on."""
 
     prompts: Sequence[Sequence[int]]
@@ -38,9 +38,9 @@ class Syllabus:
     made_for: dict[str, Any]
 
 
-def plan_syllabus(
+def plan_prompts(
     target: Path, prompts: Sequence[Sequence[int]], max_tokens: int, limit: int | None
-) -> Syllabus:
+) -> PromptSet:
     """`limit` changes neither the order nor what is held out, so a later run may raise it."""
     # A prompt that came twice could be both trained on and held out.
     distinct = sorted({tuple(prompt) for prompt in prompts})
@@ -52,41 +52,50 @@ def plan_syllabus(
         "the target": digest_files(target),
         "the prompts": hashlib.sha256(json.dumps(distinct).encode()).hexdigest()[:16],
         "--max-tokens": max_tokens,
-        "the taps": engine_taps(ModelConfig.read(target)),
+        "the taps": engine_captured_layers(ModelConfig.read(target)),
     }
-    return Syllabus(distinct[: held_out + limit] if limit else distinct, held_out, max_tokens, made_for)
+    return PromptSet(distinct[: held_out + limit] if limit else distinct, held_out, max_tokens, made_for)
 
 
 def collect_answers(
-    target: Path, choice: BackendChoice, syllabus: Syllabus, corpus: Corpus, team: Team
+    target: Path, choice: BackendChoice, prompt_set: PromptSet, corpus: Corpus, group: TrainingGroup
 ) -> None:
-    missing = [index for index in range(len(syllabus.prompts)) if index not in corpus.entries]
-    if team.leads and len(missing) < len(syllabus.prompts):
-        _log.info("%d of %d answers are stored", len(syllabus.prompts) - len(missing), len(syllabus.prompts))
+    missing = [index for index in range(len(prompt_set.prompts)) if index not in corpus.entries]
+    if group.leads and len(missing) < len(prompt_set.prompts):
+        _log.info(
+            "%d of %d answers are stored", len(prompt_set.prompts) - len(missing), len(prompt_set.prompts)
+        )
     # Nobody adds an answer before all have seen which are missing.
-    team.meet()
-    if ours := {index: syllabus.prompts[index] for index in team.share(missing)}:
+    group.meet()
+    if ours := {index: prompt_set.prompts[index] for index in group.share(missing)}:
         config = ModelConfig.read(target)
-        taps = engine_taps(config)
-        most_tokens = sum(len(prompt) + syllabus.max_tokens for prompt in syllabus.prompts)
-        with_taps = most_tokens * len(taps) * config.hidden_size * 2 <= _STORED_TAP_BYTES
-        length = min(max(map(len, ours.values())) + syllabus.max_tokens, config.context_length)
-        runner = load_engine(target, choice, taps, length, len(ours))
+        captured_layers = engine_captured_layers(config)
+        most_tokens = sum(len(prompt) + prompt_set.max_tokens for prompt in prompt_set.prompts)
+        with_captured_layers = (
+            most_tokens * len(captured_layers) * config.hidden_size * 2 <= _STORED_CAPTURE_BYTES
+        )
+        length = min(max(map(len, ours.values())) + prompt_set.max_tokens, config.context_length)
+        runner = load_engine(target, choice, captured_layers, length, len(ours))
         unsaved: list[Answer] = []
         began = saved = time.monotonic()
         tokens, cpu_began = 0, time.process_time()
-        for done, answer in enumerate(write_answers(runner, ours, syllabus.max_tokens), start=1):
-            unsaved.append(replace(answer, taps=answer.taps.cpu() if with_taps else torch.empty(0)))
+        for done, answer in enumerate(write_answers(runner, ours, prompt_set.max_tokens), start=1):
+            unsaved.append(
+                replace(
+                    answer,
+                    captured_layers=answer.captured_layers.cpu() if with_captured_layers else torch.empty(0),
+                )
+            )
             tokens += len(answer.tokens) - answer.prompt_length
             now = time.monotonic()
             if done == len(ours) or len(unsaved) == _FILE_ANSWERS or now - saved > _FILE_SECONDS:
-                corpus.add(unsaved, with_taps=with_taps)
+                corpus.add(unsaved, with_captured_layers=with_captured_layers)
                 unsaved, saved = [], now
                 _log.info(
                     "answered %d of %d prompts: %d tokens in %.0f s (%.0f s of CPU)",
                     *(done, len(ours), tokens, now - began, time.process_time() - cpu_began),
                 )
-    team.meet()
+    group.meet()
     corpus.refresh()
     if any(index not in corpus.entries for index in missing):
         raise SetupError(

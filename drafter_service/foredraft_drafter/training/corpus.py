@@ -17,13 +17,13 @@ class Entry:
     index: int
     tokens: torch.Tensor
     prompt_length: int
-    # The file that holds its taps, if they were kept.
-    taps_file: Path | None
+    # The file that holds its captured layers, if they were kept.
+    captured_layers_file: Path | None
 
-    def stored_taps(self) -> torch.Tensor:
-        with safe_open(self.taps_file, "pt") as file:
-            taps: torch.Tensor = file.get_tensor(f"taps.{self.index}")
-        return taps
+    def stored_captured_layers(self) -> torch.Tensor:
+        with safe_open(self.captured_layers_file, "pt") as file:
+            captured_layers: torch.Tensor = file.get_tensor(f"taps.{self.index}")
+        return captured_layers
 
 
 class Corpus:
@@ -39,17 +39,20 @@ class Corpus:
     def refresh(self) -> None:
         for path in sorted(set(self._folder.glob("answers-*.safetensors")) - self._known):
             notes = read_notes(path, self._made_for, f"choose another --out, or delete {self._folder}")
-            taps_file = path if notes["taps"] else None
+            captured_layers_file = path if notes["taps"] else None
             with safe_open(path, "pt") as file:
                 for index, prompt_length in notes["prompt_lengths"].items():
                     tokens = file.get_tensor(f"tokens.{index}").long()
-                    self.entries[int(index)] = Entry(int(index), tokens, prompt_length, taps_file)
+                    self.entries[int(index)] = Entry(int(index), tokens, prompt_length, captured_layers_file)
             self._known.add(path)
 
-    def add(self, answers: Sequence[Answer], *, with_taps: bool) -> None:
+    def add(self, answers: Sequence[Answer], *, with_captured_layers: bool) -> None:
         tensors = {f"tokens.{one.index}": one.tokens.int() for one in answers}
-        if with_taps:
-            tensors |= {f"taps.{one.index}": one.taps for one in answers}
-        notes = {"prompt_lengths": {one.index: one.prompt_length for one in answers}, "taps": with_taps}
+        if with_captured_layers:
+            tensors |= {f"taps.{one.index}": one.captured_layers for one in answers}
+        notes = {
+            "prompt_lengths": {one.index: one.prompt_length for one in answers},
+            "taps": with_captured_layers,
+        }
         path = self._folder / f"answers-{answers[0].index:07}.safetensors"
         write_record(path, tensors, self._made_for, notes)

@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 
 from foredraft.errors import SetupError
-from foredraft_drafter.training.lesson import Vocabulary
+from foredraft_drafter.training.example import Vocabulary
 from foredraft_drafter.training.network import Network
 from foredraft_drafter.training.records import write_tensors
 from foredraft_drafter.training.target import Tables
@@ -37,7 +37,7 @@ def export(
         "max_position_embeddings": target.context_length,
         "num_target_layers": target.layers,
         "block_size": shape.block_size,
-        "dflash_config": {"target_layer_ids": shape.taps, "mask_token_id": vocabulary.mask_token},
+        "dflash_config": {"target_layer_ids": shape.captured_layers, "mask_token_id": vocabulary.mask_token},
         "foredraft": {
             "version": 1,
             "target": name,

@@ -88,7 +88,7 @@ class Layer(nn.Module):
 
 
 class Network(nn.Module):
-    """`fc` is held as one matrix for each tap, over taps scaled to unit size. `checkpoint` undoes both."""
+    """`fc` is held as one matrix for each captured layer, over captured layers scaled to unit size. `checkpoint` undoes both."""
 
     tap_scales: Tensor
 
@@ -96,8 +96,9 @@ class Network(nn.Module):
         super().__init__()
         self.shape = shape
         hidden = shape.hidden_size
-        self.register_buffer("tap_scales", torch.ones(len(shape.taps), hidden))
-        self.fc = nn.ParameterList(torch.empty(hidden, hidden) for _ in shape.taps)
+        # Saved training state holds it under this name.
+        self.register_buffer("tap_scales", torch.ones(len(shape.captured_layers), hidden))
+        self.fc = nn.ParameterList(torch.empty(hidden, hidden) for _ in shape.captured_layers)
         self.hidden_norm = Norm(hidden, shape.epsilon)
         self.layers = nn.ModuleList(Layer(shape) for _ in range(shape.layers))
         self.norm = Norm(hidden, shape.epsilon)
@@ -107,16 +108,16 @@ class Network(nn.Module):
         angles = positions[:, None] * self.shape.rope_theta ** (-pairs / self.shape.head_dim)
         return torch.cat([angles.cos(), angles.sin()], dim=1)
 
-    def forward(self, taps: Tensor, blocks: Tensor, anchors: Tensor) -> Pass:
+    def forward(self, captured_layers: Tensor, blocks: Tensor, anchors: Tensor) -> Pass:
         """Returns the head's input for every row after an anchor: `[block, row - 1, hidden]`.
 
         Args:
-            taps: `[position, tap, hidden]`, up to the last anchor at least.
+            captured layers: `[position, capture_layer, hidden]`, up to the last anchor at least.
             blocks: The embeddings, `[block, row, hidden]`.
             anchors: The position of each block's first row.
         """
         count, width, _ = blocks.shape
-        scaled = taps[: int(anchors.max())] * self.tap_scales
+        scaled = captured_layers[: int(anchors.max())] * self.tap_scales
         context = self.hidden_norm(
             sum(functional.linear(scaled[:, at], part) for at, part in enumerate(self.fc))
         )
@@ -124,7 +125,7 @@ class Network(nn.Module):
         every = torch.arange(count * width, device=anchors.device)
         block, place = every // width, every % width
         turns = self._turns(torch.cat([earlier, anchors[block] + place]))
-        # The target has not yet read the anchor when a block is drafted, so its own taps are hidden too.
+        # The target has not yet read the anchor when a block is drafted, so its own captured layers are hidden too.
         visible = torch.cat([earlier < anchors[block, None], block == block[:, None]], dim=1)
         guesses = every.view(count, width)[:, 1:].flatten()
         rows = blocks.flatten(0, 1)

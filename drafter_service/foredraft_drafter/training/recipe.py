@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from foredraft_drafter.training.target import choose_taps
+from foredraft_drafter.training.target import choose_captured_layers
 from foredraft_engine.config import ModelConfig
 
 # A target narrower than this is served from a CPU, where few rows are cheap and a draft must be quick.
@@ -11,7 +11,7 @@ _LARGE_HIDDEN_SIZE = 2048
 
 @dataclass(frozen=True)
 class Shape:
-    """`taps` are the target's layers whose outputs are read. A block is the anchor and its guesses."""
+    """`captured_layers` are the target's layers whose outputs are read. A block is the anchor and its guesses."""
 
     layers: int
     block_size: int
@@ -20,7 +20,7 @@ class Shape:
     heads: int
     kv_heads: int
     head_dim: int
-    taps: tuple[int, ...]
+    captured_layers: tuple[int, ...]
     # So high that half of each head hardly turns, and can match tokens wherever they lie.
     rope_theta: float = 1e6
     epsilon: float = 1e-6
@@ -36,12 +36,16 @@ class Recipe:
 
 
 def choose_recipe(target: ModelConfig, layers: int | None, block_size: int | None) -> Recipe:
-    hidden, heads, taps = target.hidden_size, target.heads, choose_taps(target)
+    hidden, heads, captured_layers = target.hidden_size, target.heads, choose_captured_layers(target)
     if hidden >= _LARGE_HIDDEN_SIZE:
         # The shape of the published drafters.
         inner, kv_heads = target.intermediate_size, target.kv_heads
-        shape = Shape(layers or 5, block_size or 16, hidden, inner, heads, kv_heads, target.head_dim, taps)
+        shape = Shape(
+            layers or 5, block_size or 16, hidden, inner, heads, kv_heads, target.head_dim, captured_layers
+        )
         return Recipe(shape, answers=32, rows=4096)
     # All that a block knows comes through the values, so they are as wide as the queries.
-    shape = Shape(layers or 2, block_size or 6, hidden, 2 * hidden, heads, heads, target.head_dim, taps)
+    shape = Shape(
+        layers or 2, block_size or 6, hidden, 2 * hidden, heads, heads, target.head_dim, captured_layers
+    )
     return Recipe(shape, answers=4, rows=288)

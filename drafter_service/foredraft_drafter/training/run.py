@@ -13,15 +13,15 @@ from pathlib import Path
 import torch
 
 from foredraft.errors import SetupError
-from foredraft_drafter.training.answering import load_engine, recompute_taps
-from foredraft_drafter.training.collecting import collect_answers, plan_syllabus
+from foredraft_drafter.training.answering import load_engine, recompute_captured_layers
+from foredraft_drafter.training.collecting import collect_answers, plan_prompts
 from foredraft_drafter.training.corpus import Corpus, Entry
 from foredraft_drafter.training.export import export
 from foredraft_drafter.training.recipe import choose_recipe
 from foredraft_drafter.training.records import read_notes
-from foredraft_drafter.training.target import Tables, engine_taps
-from foredraft_drafter.training.team import Team, join_team
+from foredraft_drafter.training.target import Tables, engine_captured_layers
 from foredraft_drafter.training.trainer import History, Trainer
+from foredraft_drafter.training.training_group import TrainingGroup, join_group
 from foredraft_engine.backends.choice import BackendChoice
 from foredraft_engine.config import ModelConfig
 
@@ -34,7 +34,7 @@ _SAVE_SECONDS, _SAVE_SHARE = 60, 0.02
 
 
 @dataclass(frozen=True)
-class Job:
+class TrainingArguments:
     """The command's flags. None stands for the default."""
 
     name: str
@@ -49,33 +49,39 @@ class Job:
     minutes: float | None = None
 
 
-def train_drafter(job: Job, prompts: Sequence[Sequence[int]]) -> History:
+def train_drafter(job: TrainingArguments, prompts: Sequence[Sequence[int]]) -> History:
     config = ModelConfig.read(job.target)
     recipe = choose_recipe(config, job.layers, job.block_size)
-    syllabus = plan_syllabus(job.target, prompts, job.max_tokens, job.limit)
+    prompt_set = plan_prompts(job.target, prompts, job.max_tokens, job.limit)
     folder = _make_folder(job.out)
-    corpus = Corpus(folder, syllabus.made_for)
+    corpus = Corpus(folder, prompt_set.made_for)
     state = folder / "state.safetensors"
-    made_for = syllabus.made_for | {f"a drafter with {key}": one for key, one in asdict(recipe.shape).items()}
+    shape = asdict(recipe.shape)
+    # Its name in saved training state.
+    shape["taps"] = shape.pop("captured_layers")
+    made_for = prompt_set.made_for | {f"a drafter with {key}": one for key, one in shape.items()}
     remedy = "choose another --out, or delete that file to train anew on the stored answers"
     notes = read_notes(state, made_for, remedy) if state.exists() else None
-    with join_team(torch.device(job.choice.device)) as team, _claim(folder, team):
-        tables = Tables.read(job.target, config, team.device)
-        collect_answers(job.target, job.choice, syllabus, corpus, team)
+    with join_group(torch.device(job.choice.device)) as group, _claim(folder, group):
+        tables = Tables.read(job.target, config, group.device)
+        collect_answers(job.target, job.choice, prompt_set, corpus, group)
         # The engine's cache took much of the memory.
         gc.collect()
         torch.cuda.empty_cache()
-        entries = [corpus.entries[index] for index in range(len(syllabus.prompts))]
-        held_out, taught = _draftable(entries[: syllabus.held_out]), _draftable(entries[syllabus.held_out :])
-        trainer = Trainer(recipe, tables, team, taught, held_out, _tap_reader(job, config, entries))
+        entries = [corpus.entries[index] for index in range(len(prompt_set.prompts))]
+        held_out, taught = (
+            _draftable(entries[: prompt_set.held_out]),
+            _draftable(entries[prompt_set.held_out :]),
+        )
+        trainer = Trainer(recipe, tables, group, taught, held_out, _capture_reader(job, config, entries))
         torch.set_num_threads(job.choice.threads)
-        if team.device.type == "cuda":
+        if group.device.type == "cuda":
             torch.set_float32_matmul_precision("high")
         if notes:
             trainer.resume(state, notes)
         else:
             trainer.begin()
-        if team.leads:
+        if group.leads:
             _log.info(
                 "training %.1f million weights on %d answers of %d tokens, from step %d; %d are held out",
                 sum(weight.numel() for weight in trainer.network.parameters()) / 1e6,
@@ -84,11 +90,11 @@ def train_drafter(job: Job, prompts: Sequence[Sequence[int]]) -> History:
             )
         default = math.inf if job.minutes else math.ceil(_EPOCHS * len(taught) / trainer.answers_a_step)
         seconds = job.minutes * 60 if job.minutes else math.inf
-        _train(trainer, team, job.steps or default, seconds, lambda: trainer.save(state, made_for))
-        if team.leads:
+        _train(trainer, group, job.steps or default, seconds, lambda: trainer.save(state, made_for))
+        if group.leads:
             export(job.out, trainer.network, trainer.vocabulary, job.name, config, tables)
             _log.info("wrote the drafter to %s", job.out)
-        team.meet()
+        group.meet()
     return trainer.history
 
 
@@ -106,10 +112,10 @@ def _make_folder(out: Path) -> Path:
 
 
 @contextmanager
-def _claim(folder: Path, team: Team) -> Iterator[None]:
+def _claim(folder: Path, group: TrainingGroup) -> Iterator[None]:
     with (folder / "lock").open("w") as file:
         try:
-            if team.leads:
+            if group.leads:
                 fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             raise SetupError(f"another run is using {folder}") from None
@@ -124,17 +130,23 @@ def _draftable(entries: Sequence[Entry]) -> list[Entry]:
     raise SetupError("the target ends its answers at their first token, so there is nothing to draft")
 
 
-def _tap_reader(job: Job, config: ModelConfig, entries: Sequence[Entry]) -> Callable[[Entry], torch.Tensor]:
-    if all(entry.taps_file for entry in entries):
-        return Entry.stored_taps
+def _capture_reader(
+    job: TrainingArguments, config: ModelConfig, entries: Sequence[Entry]
+) -> Callable[[Entry], torch.Tensor]:
+    if all(entry.captured_layers_file for entry in entries):
+        return Entry.stored_captured_layers
     longest = max(len(entry.tokens) for entry in entries)
-    runner = load_engine(job.target, job.choice, engine_taps(config), longest, 1)
+    runner = load_engine(job.target, job.choice, engine_captured_layers(config), longest, 1)
     return lambda entry: (
-        entry.stored_taps() if entry.taps_file else recompute_taps(runner, entry.tokens[:-1].tolist())
+        entry.stored_captured_layers()
+        if entry.captured_layers_file
+        else recompute_captured_layers(runner, entry.tokens[:-1].tolist())
     )
 
 
-def _train(trainer: Trainer, team: Team, steps: float, seconds: float, save: Callable[[], None]) -> None:
+def _train(
+    trainer: Trainer, group: TrainingGroup, steps: float, seconds: float, save: Callable[[], None]
+) -> None:
     """Ends at whichever limit comes first. The time of earlier runs counts."""
     history = trainer.history
     began, cpu_began, earlier_cpu = (
@@ -154,7 +166,7 @@ def _train(trainer: Trainer, team: Team, steps: float, seconds: float, save: Cal
         measuring = int(progress * _MEASUREMENTS) > int(measured * _MEASUREMENTS)
         if measuring:
             history.curve.append((history.step, history.seconds, trainer.measure()))
-        if team.leads and (measuring or history.seconds >= report_at):
+        if group.leads and (measuring or history.seconds >= report_at):
             facts = [f"step {history.step}", f"{progress:.0%}"]
             facts.append(f"{history.seconds:.0f} s ({history.cpu_seconds:.0f} s of CPU)")
             facts += [f"loss {sum(losses) / len(losses):.3f}"] if losses else []
@@ -165,10 +177,10 @@ def _train(trainer: Trainer, team: Team, steps: float, seconds: float, save: Cal
             before = time.monotonic()
             save()
             save_at = history.seconds + max(
-                _SAVE_SECONDS, team.leaders(time.monotonic() - before) / _SAVE_SHARE
+                _SAVE_SECONDS, group.leaders(time.monotonic() - before) / _SAVE_SHARE
             )
         if progress == 1:
             return
         losses.append(trainer.step(progress))
-        history.seconds = team.leaders(time.monotonic() - began)
-        history.cpu_seconds = earlier_cpu + team.total(time.process_time() - cpu_began)[0]
+        history.seconds = group.leaders(time.monotonic() - began)
+        history.cpu_seconds = earlier_cpu + group.total(time.process_time() - cpu_began)[0]

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from foredraft_drafter.training.team import Team
+from foredraft_drafter.training.training_group import TrainingGroup
 
 _MOMENTUM, _MEMORY = 0.9, 0.99
 _EPSILON = 1e-12
@@ -27,11 +27,11 @@ def _facing(name: str, tensor: Tensor) -> Tensor:
 class Soap:
     """Vectors get plain Adam. Each weight is updated by one process of the team, which sends it round."""
 
-    def __init__(self, weights: Mapping[str, Tensor], team: Team) -> None:
+    def __init__(self, weights: Mapping[str, Tensor], group: TrainingGroup) -> None:
         self._weights = weights
-        self._team = team
+        self._group = group
         by_size = sorted(weights, key=lambda name: -weights[name].numel())
-        self._owners = {name: place % team.size for place, name in enumerate(by_size)}
+        self._owners = {name: place % group.size for place, name in enumerate(by_size)}
         self._states: dict[str, dict[str, Tensor]] = {}
         for name, weight in weights.items():
             shape = _facing(name, weight).shape
@@ -43,7 +43,7 @@ class Soap:
         """The whole team calls it. Writing to the tensors sets the state."""
         tensors: dict[str, Tensor] = {}
         for name, state in self._states.items():
-            self._team.send_round((tensor, self._owners[name]) for tensor in state.values())
+            self._group.send_round((tensor, self._owners[name]) for tensor in state.values())
             tensors |= {f"{name}.{part}": tensor for part, tensor in state.items()}
         return tensors
 
@@ -52,7 +52,7 @@ class Soap:
         """Steps count from 0."""
         correction = (1 - _MEMORY ** (step + 1)) ** 0.5 / (1 - _MOMENTUM ** (step + 1))
         for name, weight in self._weights.items():
-            if self._owners[name] != self._team.rank:
+            if self._owners[name] != self._group.rank:
                 continue
             assert weight.grad is not None
             state, gradient = self._states[name], _facing(name, weight.grad)
@@ -63,7 +63,7 @@ class Soap:
             update, basis = _adam(state, gradient @ state["basis"]), state["basis"]
             decay = 1 - matrix_rate * _WEIGHT_DECAY
             _facing(name, weight).addmm_(update, basis.T, beta=decay, alpha=-matrix_rate * correction)
-        self._team.send_round((weight.data, self._owners[name]) for name, weight in self._weights.items())
+        self._group.send_round((weight.data, self._owners[name]) for name, weight in self._weights.items())
 
 
 def _adam(state: Mapping[str, Tensor], gradient: Tensor) -> Tensor:

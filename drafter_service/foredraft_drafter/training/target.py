@@ -11,21 +11,28 @@ from torch.nn import functional
 from foredraft_engine.checkpoint import Checkpoint
 from foredraft_engine.config import ModelConfig
 
-_TAPS = 5
+_CAPTURED_LAYERS = 5
 
 
-def choose_taps(config: ModelConfig) -> tuple[int, ...]:
+def choose_captured_layers(config: ModelConfig) -> tuple[int, ...]:
     """The layers whose outputs the drafter reads: spread from the first to the last but one.
 
     Not the last, because transformers hands other runtimes its output with the final norm applied.
     """
     last = max(config.layers - 2, 0)
-    return tuple(sorted({round(tap * last / (_TAPS - 1)) for tap in range(_TAPS)}))
+    return tuple(
+        sorted(
+            {
+                round(capture_layer * last / (_CAPTURED_LAYERS - 1))
+                for capture_layer in range(_CAPTURED_LAYERS)
+            }
+        )
+    )
 
 
-def engine_taps(config: ModelConfig) -> tuple[int, ...]:
-    """Those taps as a `FeatureSpec` counts them, and then the stream that gives the target's own logits."""
-    return (*(layer + 1 for layer in choose_taps(config)), config.layers)
+def engine_captured_layers(config: ModelConfig) -> tuple[int, ...]:
+    """Those captured layers as a `HiddenStateSpec` counts them, and then the stream that gives the target's own logits."""
+    return (*(layer + 1 for layer in choose_captured_layers(config)), config.layers)
 
 
 def digest_files(folder: Path) -> str:

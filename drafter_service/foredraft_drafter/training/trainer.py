@@ -12,15 +12,15 @@ from safetensors import safe_open
 from torch import Tensor
 
 from foredraft.errors import SetupError
-from foredraft_drafter.training.beginning import choose_vocabulary, initialise
 from foredraft_drafter.training.corpus import Entry
-from foredraft_drafter.training.lesson import Lesson, Vocabulary
+from foredraft_drafter.training.example import TrainingExample, Vocabulary
+from foredraft_drafter.training.initialisation import choose_vocabulary, initialise
 from foredraft_drafter.training.network import Network
 from foredraft_drafter.training.recipe import Recipe
 from foredraft_drafter.training.records import write_record
 from foredraft_drafter.training.soap import Soap
 from foredraft_drafter.training.target import Tables
-from foredraft_drafter.training.team import Team
+from foredraft_drafter.training.training_group import TrainingGroup
 
 # A matrix's learning rate, in units of its weights' first size.
 _MATRIX_RATE = 0.06
@@ -57,44 +57,52 @@ class Trainer:
         self,
         recipe: Recipe,
         tables: Tables,
-        team: Team,
+        group: TrainingGroup,
         taught: Sequence[Entry],
         held_out: Sequence[Entry],
-        read_taps: Callable[[Entry], Tensor],
+        read_captured_layers: Callable[[Entry], Tensor],
     ) -> None:
         self._recipe = recipe
         self._tables = tables
-        self._team = team
+        self._group = group
         self._taught = taught
         self._held_out = held_out
-        self._read_taps = read_taps
-        self.answers_a_step = -(-recipe.answers // team.size) * team.size
+        self._read_captured_layers = read_captured_layers
+        self.answers_a_step = -(-recipe.answers // group.size) * group.size
         self.history = History()
         self.vocabulary = Vocabulary(torch.empty(0), 0)
-        with team.device:
+        with group.device:
             self.network = Network(recipe.shape)
-        self._optimiser = Soap(dict(self.network.named_parameters()), team)
+        self._optimiser = Soap(dict(self.network.named_parameters()), group)
 
-    def _taps(self, entry: Entry) -> Tensor:
+    def _captured_layers(self, entry: Entry) -> Tensor:
         return torch.unflatten(
-            self._read_taps(entry).to(self._team.device), 1, (-1, self._recipe.shape.hidden_size)
+            self._read_captured_layers(entry).to(self._group.device), 1, (-1, self._recipe.shape.hidden_size)
         )
 
-    def _lesson(self, entry: Entry) -> Lesson:
-        tokens = entry.tokens.to(self._team.device)
-        return Lesson(tokens, entry.prompt_length, self._taps(entry), self._tables, self.vocabulary)
+    def _example(self, entry: Entry) -> TrainingExample:
+        tokens = entry.tokens.to(self._group.device)
+        return TrainingExample(
+            tokens, entry.prompt_length, self._captured_layers(entry), self._tables, self.vocabulary
+        )
 
     def begin(self) -> None:
         self.vocabulary = choose_vocabulary(self._taught, self._tables)
-        tokens, taps, room = [], [], _SAMPLE_TOKENS_A_CHANNEL * self._recipe.shape.hidden_size
+        tokens, captured_layers, room = [], [], _SAMPLE_TOKENS_A_CHANNEL * self._recipe.shape.hidden_size
         for entry in self._taught:
-            taps.append(self._taps(entry)[:room, :-1])
-            tokens.append(entry.tokens[: len(taps[-1])].to(self._team.device))
-            if (room := room - len(taps[-1])) == 0:
+            captured_layers.append(self._captured_layers(entry)[:room, :-1])
+            tokens.append(entry.tokens[: len(captured_layers[-1])].to(self._group.device))
+            if (room := room - len(captured_layers[-1])) == 0:
                 break
         torch.manual_seed(0)
-        initialise(self.network, torch.cat(tokens), torch.cat(taps), self._tables, self.vocabulary.shortlist)
-        self._team.send_round((tensor, 0) for tensor in self.network.state_dict().values())
+        initialise(
+            self.network,
+            torch.cat(tokens),
+            torch.cat(captured_layers),
+            self._tables,
+            self.vocabulary.shortlist,
+        )
+        self._group.send_round((tensor, 0) for tensor in self.network.state_dict().values())
 
     def step(self, progress: float) -> float:
         """Takes how much of the run is done, from 0 to 1. Returns the loss of a block."""
@@ -102,34 +110,38 @@ class Trainer:
         width = max(2, round(shape.block_size * min(1.0, 0.5 + 0.5 * progress / _GROWTH)))
         guidance = 1 - max(progress / _GUIDED_SHARE, step / _GUIDED_STEPS)
         self.network.zero_grad()
-        loss, blocks = torch.zeros((), device=self._team.device), 0
-        for draw in self._team.share(range(step * self.answers_a_step, (step + 1) * self.answers_a_step)):
-            epoch, place = divmod(draw, len(self._taught))
-            lesson = self._lesson(self._taught[_shuffled(len(self._taught), epoch)[place]])
-            count = len(lesson.anchors)
-            chosen = random.Random(draw).sample(range(count), min(count, max(1, self._recipe.rows // width)))
-            part, astray = lesson.loss(self.network, lesson.anchors[chosen], width, guided=guidance > 0)
+        loss, blocks = torch.zeros((), device=self._group.device), 0
+        for sampler_input in self._group.share(
+            range(step * self.answers_a_step, (step + 1) * self.answers_a_step)
+        ):
+            epoch, place = divmod(sampler_input, len(self._taught))
+            example = self._example(self._taught[_shuffled(len(self._taught), epoch)[place]])
+            count = len(example.anchors)
+            chosen = random.Random(sampler_input).sample(
+                range(count), min(count, max(1, self._recipe.rows // width))
+            )
+            part, astray = example.loss(self.network, example.anchors[chosen], width, guided=guidance > 0)
             torch.autograd.backward(
                 (part + guidance * astray) * width / (self._recipe.rows * self.answers_a_step)
             )
             loss, blocks = loss + part.detach(), blocks + len(chosen)
-        self._team.add_up(weight.grad for weight in self.network.parameters() if weight.grad is not None)
+        self._group.add_up(weight.grad for weight in self.network.parameters() if weight.grad is not None)
         if not torch.nn.utils.clip_grad_norm_(self.network.parameters(), 1.0).isfinite():
             raise SetupError(f"training diverged at step {step}: a gradient is not finite")
         rate = min((step + 1) / _WARM_UP_STEPS, 1.0, (1 - progress) / _COOLING)
         self._optimiser.step(step, rate * _MATRIX_RATE * shape.hidden_size**-0.5, rate * _VECTOR_RATE)
         self.history.step += 1
-        total, all_blocks = self._team.total(float(loss), blocks)
+        total, all_blocks = self._group.total(float(loss), blocks)
         return total / all_blocks
 
     def measure(self) -> float:
         """The tokens a step on the held-out answers, with chains that are verified whole."""
         tokens = steps = 0
         at_once = max(1, self._recipe.rows // self._recipe.shape.block_size)
-        for entry in self._team.share(self._held_out):
-            lesson = self._lesson(entry)
-            tokens, steps = tokens + len(lesson.anchors), steps + lesson.count_steps(self.network, at_once)
-        all_tokens, all_steps = self._team.total(tokens, steps)
+        for entry in self._group.share(self._held_out):
+            example = self._example(entry)
+            tokens, steps = tokens + len(example.anchors), steps + example.count_steps(self.network, at_once)
+        all_tokens, all_steps = self._group.total(tokens, steps)
         return all_tokens / all_steps
 
     def _tensors(self) -> dict[str, Tensor]:
@@ -138,13 +150,13 @@ class Trainer:
     def save(self, path: Path, made_for: Mapping[str, Any]) -> None:
         notes = {"history": asdict(self.history), "mask_token": self.vocabulary.mask_token}
         tensors = self._tensors() | {"shortlist": self.vocabulary.shortlist}
-        if self._team.leads:
+        if self._group.leads:
             write_record(path, tensors, made_for, notes)
 
     def resume(self, path: Path, notes: Mapping[str, Any]) -> None:
         with safe_open(path, "pt") as file:
             self.vocabulary = Vocabulary(
-                file.get_tensor("shortlist").to(self._team.device), notes["mask_token"]
+                file.get_tensor("shortlist").to(self._group.device), notes["mask_token"]
             )
             for name, tensor in self._tensors().items():
                 tensor.copy_(file.get_tensor(name))

@@ -12,7 +12,7 @@ from foredraft_engine.backends.driver import require_gpu
 from foredraft_engine.backends.interface import Backend
 from foredraft_engine.backends.reference.backend import ReferenceBackend
 from foredraft_engine.config import ModelConfig
-from foredraft_engine.feature_spec import FeatureSpec
+from foredraft_engine.hidden_state_spec import HiddenStateSpec
 from foredraft_engine.machine import memory_bytes
 from foredraft_kv import BLOCK_SIZE, blocks_for
 
@@ -52,7 +52,7 @@ def count_blocks(
     *,
     ranks: int = 1,
     ranks_here: int = 1,
-    features: FeatureSpec | None = None,
+    hidden_states: HiddenStateSpec | None = None,
 ) -> int:
     """Call it after `create_backend`, before loading. `ranks_here` of the `ranks` share this machine."""
     if choice.on_gpu:
@@ -65,7 +65,7 @@ def count_blocks(
             ranks,
             int8=choice.int8,
             kv_int8=choice.kv_int8,
-            features=features,
+            hidden_states=hidden_states,
         )
     memory = memory_bytes()
     weights = config.weight_bytes(ranks, int8=choice.int8) * ranks_here
@@ -73,7 +73,7 @@ def count_blocks(
         weights = config.weight_count(ranks) * torch.float32.itemsize * ranks_here
     ours = config.narrowed(config.shard(0, ranks))
     token_bytes = (ours.int8_kv_bytes_per_token if choice.kv_int8 else ours.kv_bytes_per_token) * ranks_here
-    token_bytes += features.bytes_per_token if features else 0
+    token_bytes += hidden_states.bytes_per_token if hidden_states else 0
     if weights + BLOCK_SIZE * token_bytes > memory:
         raise SetupError(
             f"the model does not fit: its weights need {weights / 1e9:.1f} GB on this machine, and there are "

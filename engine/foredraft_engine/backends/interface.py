@@ -15,7 +15,7 @@ import torch
 
 from foredraft_engine.config import ModelConfig
 from foredraft_engine.quantised import Weight
-from foredraft_engine.sampling import Choice, Draw
+from foredraft_engine.sampling import SamplerOutput, SamplingMetadata
 from foredraft_engine.step import Segment
 from foredraft_kv.storage import BlockStorage
 
@@ -23,7 +23,7 @@ Matrix = TypeVar("Matrix")
 Operand = TypeVar("Operand", contravariant=True)
 Rows = TypeVar("Rows")
 # Waits for a step that was started, and returns its choices.
-Collect = Callable[[], list[Choice]]
+Collect = Callable[[], list[SamplerOutput]]
 
 
 class Ranks(Protocol):
@@ -85,8 +85,8 @@ class Operations(Protocol[Operand, Rows]):
         It may overwrite `qkv`.
         """
 
-    def tap(self, rows: Rows) -> None:
-        """Keeps a copy of the rows as they are now, for `Executable.taps`. It precedes `select_outputs`."""
+    def capture_layer(self, rows: Rows) -> None:
+        """Keeps a copy of the rows as they are now, for `Executable.captured_layers`. It precedes `select_outputs`."""
 
     def select_outputs(self, rows: Rows) -> Rows:
         """Keeps the rows whose logits are wanted."""
@@ -104,8 +104,8 @@ class Executable(BlockStorage, Protocol):
     def run(self, segments: Sequence[Segment]) -> torch.Tensor:
         """Returns float32 logits, one row for each output, valid until the next run."""
 
-    def taps(self) -> list[torch.Tensor]:
-        """Returns float32 `[row, width]` on `device` for each tap of the last run, valid until the next."""
+    def captured_layers(self) -> list[torch.Tensor]:
+        """Returns float32 `[row, width]` on `device` for each captured layer of the last run, valid until the next."""
 
     def copy_slot(self, source: int, target: int) -> None: ...
 
@@ -120,9 +120,6 @@ class Executable(BlockStorage, Protocol):
         `kept` is int64 `[kv head, count]` on `device`, rising in each row. The two lists may have blocks in
         common, at the same places.
         """
-
-    def read_slot(self, slot: int) -> torch.Tensor:
-        """Returns bfloat16 `[layer, kv head, key or value, head_dim]`."""
 
 
 class Backend(Protocol[Matrix]):
@@ -146,14 +143,16 @@ class Backend(Protocol[Matrix]):
     ) -> Executable:
         """With `ranks`, `config` is narrowed to this rank's shard, and every rank runs the same steps."""
 
-    def sample(self, logits: torch.Tensor, draws: Sequence[Draw]) -> list[Choice]: ...
+    def sample(
+        self, logits: torch.Tensor, sampler_inputs: Sequence[SamplingMetadata]
+    ) -> list[SamplerOutput]: ...
 
 
 @runtime_checkable
 class QueueingBackend(Protocol):
     """A back end whose `Executable.run` only queues its work, and which can queue the sampling too."""
 
-    def start_sampling(self, logits: torch.Tensor, draws: Sequence[Draw]) -> Collect: ...
+    def start_sampling(self, logits: torch.Tensor, sampler_inputs: Sequence[SamplingMetadata]) -> Collect: ...
 
 
 @runtime_checkable

@@ -20,8 +20,8 @@ _PASSAGE_TOKENS = 2048
 _STEP_TOKENS = 256
 
 
-class _Tapping:
-    """A back end's operations, which also tap the input of every attention and note its norms."""
+class _Capturing:
+    """A back end's operations, which also captured layer the input of every attention and note its norms."""
 
     def __init__(self, ops: Operations[Any, Any], norms: dict[int, HeadNorms | None]) -> None:
         self._ops = ops
@@ -31,7 +31,7 @@ class _Tapping:
         return getattr(self._ops, name)
 
     def attention(self, qkv: Any, layer: int, norms: HeadNorms | None = None) -> Any:
-        self._ops.tap(qkv)
+        self._ops.capture_layer(qkv)
         self._norms[layer] = norms
         return self._ops.attention(qkv, layer, norms)
 
@@ -59,14 +59,14 @@ def calibrate(
     blocks = list(range(blocks_for(length)))
     norms: dict[int, HeadNorms | None] = {}
     executable = backend.compile(
-        lambda ops: model.forward(cast("Operations[Any, Any]", _Tapping(ops, norms))), config, len(blocks)
+        lambda ops: model.forward(cast("Operations[Any, Any]", _Capturing(ops, norms))), config, len(blocks)
     )
     sums = torch.zeros(config.layers, 3, config.heads, config.head_dim // 2, dtype=torch.float64)
     for first in range(0, len(tokens), length):
         passage = tokens[first : first + length]
         for start in range(0, len(passage), _STEP_TOKENS):
             executable.run([Segment(passage[start : start + _STEP_TOKENS], blocks, start, start, 0)])
-            for layer, qkv in enumerate(executable.taps()):
+            for layer, qkv in enumerate(executable.captured_layers()):
                 sums[layer] += _sum_queries(qkv, norms[layer], config)
         if progress:
             progress(first + len(passage), len(tokens))

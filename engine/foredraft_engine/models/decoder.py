@@ -10,7 +10,7 @@ from foredraft_engine.models.loader import Loader
 
 
 class Decoder(Generic[Matrix]):
-    """One shard of a model. `config` is the whole model's, and `taps` is a `FeatureSpec`'s layers."""
+    """One shard of a model. `config` is the whole model's, and `captured_layers` is a `HiddenStateSpec`'s layers."""
 
     def __init__(
         self,
@@ -18,9 +18,9 @@ class Decoder(Generic[Matrix]):
         shard: Shard,
         tensors: Tensors,
         backend: Backend[Matrix],
-        taps: Sequence[int] = (),
+        captured_layers: Sequence[int] = (),
     ) -> None:
-        self._taps = sorted(set(taps))
+        self._captured_layers = sorted(set(captured_layers))
         load = Loader(config, shard, tensors, backend)
         self._epsilon = config.norm_epsilon
         self._embedding = load.table("model.embed_tokens")
@@ -31,19 +31,19 @@ class Decoder(Generic[Matrix]):
 
     def forward(self, ops: Operations[Matrix, Rows]) -> Rows:
         hidden = ops.embed(self._embedding)
-        taps_last = len(self._layers) in self._taps
+        captures_last = len(self._layers) in self._captured_layers
         for index, layer in enumerate(self._layers):
-            if index in self._taps:
-                ops.tap(hidden)
+            if index in self._captured_layers:
+                ops.capture_layer(hidden)
             qkv = ops.linear(ops.rms_norm(hidden, layer.attention_norm, self._epsilon), layer.qkv)
             attended = ops.attention(qkv, index, layer.head_norms)
-            if layer is self._layers[-1] and not taps_last:
+            if layer is self._layers[-1] and not captures_last:
                 # Every key and value is stored by now, so the other rows have done their work.
                 hidden, attended = ops.select_outputs(hidden), ops.select_outputs(attended)
             hidden = ops.add_linear(hidden, attended, layer.attention_out)
             inner = ops.swiglu(ops.rms_norm(hidden, layer.mlp_norm, self._epsilon), layer.gate_up)
             hidden = ops.add_linear(hidden, inner, layer.down)
-        if taps_last:
-            ops.tap(hidden)
+        if captures_last:
+            ops.capture_layer(hidden)
             hidden = ops.select_outputs(hidden)
         return ops.logits(ops.rms_norm(hidden, self._final_norm, self._epsilon), self._head)

@@ -1,4 +1,4 @@
-"""Pulls blocks or parcels from one peer, over links made on demand."""
+"""Pulls blocks or transfer buffers from one peer, over links made on demand."""
 
 import logging
 import threading
@@ -65,14 +65,14 @@ class Receiver:
         connector: Connector,
         *,
         probe: bool = False,
-        parcels: bool = False,
+        transfer_buffers: bool = False,
     ) -> None:
         self._address = address
         self._block_bytes = block_bytes
         self._connector = connector
         self._probe = probe
-        self._parcels = parcels
-        self._on_ranks = connector.ranks is not None and not (probe or parcels)
+        self._transfer_buffers = transfer_buffers
+        self._on_ranks = connector.ranks is not None and not (probe or transfer_buffers)
         self._gpus = connector.gpus(on_ranks=self._on_ranks)
         self._channel = grpc.insecure_channel(address, options=rpc.CHANNEL_OPTIONS)
         self._stub = transfer_pb2_grpc.TransferServiceStub(self._channel)
@@ -92,8 +92,8 @@ class Receiver:
         """Returns a staging buffer with the blocks of as many keys, from the first, as the peer has."""
         return self._pull(keys, len(keys))
 
-    def pull_parcel(self, key: bytes, rows: int) -> torch.Tensor:
-        """Returns up to that many rows, and none if the peer has no such parcel."""
+    def pull_transfer_buffer(self, key: bytes, rows: int) -> torch.Tensor:
+        """Returns up to that many rows, and none if the peer has no such transfer buffer."""
         piece = self._pull([key], rows)
         assert isinstance(piece, torch.Tensor)
         lend_to_steps(piece)
@@ -173,7 +173,7 @@ class Receiver:
             block_bytes=self._block_bytes,
             gpus=self._gpus if transport == NCCL else (),
             probe=self._probe,
-            parcels=self._parcels,
+            transfer_buffers=self._transfer_buffers,
             ranks=len(self._gpus) if self._on_ranks else 0,
         )
         # This end first, so that the peer spends nothing on a link for which there is no room here.

@@ -1,4 +1,4 @@
-"""Serves this process's cached blocks and its parcels to its peers."""
+"""Serves this process's cached blocks and its transfer buffers to its peers."""
 
 import asyncio
 import itertools
@@ -19,9 +19,9 @@ from foredraft_kv.local_blocks import LocalBlocks
 from foredraft_kv.metrics import KvMetrics
 from foredraft_kv.storage import Piece
 from foredraft_kv.streams import wait_for_steps
+from foredraft_kv.transfer.buffers import TransferBuffers
 from foredraft_kv.transfer.connector import Connector
 from foredraft_kv.transfer.link import GLOO, NCCL, SENDER, Link
-from foredraft_kv.transfer.parcels import Parcels
 from foredraft_proto.internal import transfer_pb2, transfer_pb2_grpc
 
 # A peer may hold one link of each transport.
@@ -29,11 +29,11 @@ _MAX_LINKS = 64
 
 
 @dataclass
-class _Outlet:
+class _OpenLink:
     link: Link
     block_bytes: int
     probe: bool
-    parcels: bool
+    transfer_buffers: bool
     busy: bool = False
     transfer_ids: "itertools.count[int]" = field(default_factory=lambda: itertools.count(1))
 
@@ -55,16 +55,16 @@ class TransferService(transfer_pb2_grpc.TransferServiceServicer):
         connector: Connector,
         metrics: KvMetrics,
         enabled: Callable[[], bool],
-        parcels: Parcels | None = None,
+        transfer_buffers: TransferBuffers | None = None,
     ) -> None:
-        self._parcels = parcels or Parcels()
+        self._transfer_buffers = transfer_buffers or TransferBuffers()
         self.last_pulled_at = 0.0
         self._local = local
         self._connector = connector
         self._metrics = metrics
         self._enabled = enabled
         # The longest unused first.
-        self._outlets: OrderedDict[str, _Outlet] = OrderedDict()
+        self._open_links: OrderedDict[str, _OpenLink] = OrderedDict()
         self._threads = ThreadPoolExecutor(SENDING_PIECES, "kv send")
         self._places = asyncio.Semaphore(SENDING_PIECES)
 
@@ -72,7 +72,7 @@ class TransferService(transfer_pb2_grpc.TransferServiceServicer):
         transfer_pb2_grpc.add_TransferServiceServicer_to_server(self, server.grpc)
 
     def close(self) -> None:
-        for link_id in list(self._outlets):
+        for link_id in list(self._open_links):
             self._drop(link_id)
         self._threads.shutdown(wait=False, cancel_futures=True)
 
@@ -85,14 +85,16 @@ class TransferService(transfer_pb2_grpc.TransferServiceServicer):
             link = self._open(request)
         except ForedraftError as error:
             await rpc.abort(context, error)
-        if len(self._outlets) >= _MAX_LINKS:
-            self._drop(next(iter(self._outlets)))
+        if len(self._open_links) >= _MAX_LINKS:
+            self._drop(next(iter(self._open_links)))
         link_id = uuid.uuid4().hex
-        self._outlets[link_id] = _Outlet(link, request.block_bytes, request.probe, request.parcels)
+        self._open_links[link_id] = _OpenLink(
+            link, request.block_bytes, request.probe, request.transfer_buffers
+        )
         return transfer_pb2.OpenLinkResponse(link_id=link_id)
 
     def _open(self, request: transfer_pb2.OpenLinkRequest) -> Link:
-        carries_blocks = not (request.probe or request.parcels)
+        carries_blocks = not (request.probe or request.transfer_buffers)
         on_ranks = carries_blocks and self._connector.ranks is not None
         gpus = self._connector.gpus(on_ranks=on_ranks)
         ours = (self._local.storage.block_bytes, len(gpus) if on_ranks else 0)
@@ -115,7 +117,9 @@ class TransferService(transfer_pb2_grpc.TransferServiceServicer):
     async def Meet(self, request: transfer_pb2.MeetRequest, context: Any) -> transfer_pb2.MeetResponse:
         try:
             # On a thread, because a link on ranks has to ask them.
-            entries, is_up = await asyncio.to_thread(self._outlet(request.link_id).link.meet, request.entries)
+            entries, is_up = await asyncio.to_thread(
+                self._find_link(request.link_id).link.meet, request.entries
+            )
             return transfer_pb2.MeetResponse(up=is_up, entries=entries)
         except RuntimeError as error:
             self._drop(request.link_id)
@@ -127,43 +131,43 @@ class TransferService(transfer_pb2_grpc.TransferServiceServicer):
     async def Pull(self, request: transfer_pb2.PullRequest, context: Any) -> None:  # type: ignore[override]
         try:
             self._check_enabled()
-            outlet = self._outlet(request.link_id)
+            open_link = self._find_link(request.link_id)
         except ForedraftError as error:
             await rpc.abort(context, error)
-        outlet.busy = True
+        open_link.busy = True
         try:
             async with self._places:
-                await self._send(outlet, list(request.keys), context)
-            outlet.busy = False
+                await self._send(open_link, list(request.keys), context)
+            open_link.busy = False
         except Exception as error:  # Whatever it was, the receiver must hear of it.
             await rpc.abort(context, UnavailableError(f"sending failed: {error}", reason="LINK_FAILED"))
         finally:
             self.last_pulled_at = time.monotonic()
-            self._metrics.transfers.labels("out", "failed" if outlet.busy else "done").inc()
-            if outlet.busy:
+            self._metrics.transfers.labels("out", "failed" if open_link.busy else "done").inc()
+            if open_link.busy:
                 # Its two ends may no longer agree on what is in flight.
                 self._drop(request.link_id)
 
-    async def _send(self, outlet: _Outlet, keys: list[bytes], context: Any) -> None:
+    async def _send(self, open_link: _OpenLink, keys: list[bytes], context: Any) -> None:
         loop = asyncio.get_running_loop()
         self.last_pulled_at = time.monotonic()
-        data = await loop.run_in_executor(self._threads, self._stage, outlet, keys)
-        transfer_id = next(outlet.transfer_ids)
+        data = await loop.run_in_executor(self._threads, self._stage, open_link, keys)
+        transfer_id = next(open_link.transfer_ids)
         await context.write(transfer_pb2.PullResponse(transfer_id=transfer_id, blocks=len(data)))
         if len(data):
-            await loop.run_in_executor(self._threads, outlet.link.send, data, transfer_id)
-            self._metrics.moved("features" if outlet.parcels else "peer", "out", data.nbytes)
+            await loop.run_in_executor(self._threads, open_link.link.send, data, transfer_id)
+            self._metrics.moved("features" if open_link.transfer_buffers else "peer", "out", data.nbytes)
 
-    def _stage(self, outlet: _Outlet, keys: list[bytes]) -> Piece:
-        keys = keys[: max(1, PIECE_BYTES // outlet.block_bytes)]
-        if not (outlet.probe or outlet.parcels):
+    def _stage(self, open_link: _OpenLink, keys: list[bytes]) -> Piece:
+        keys = keys[: max(1, PIECE_BYTES // open_link.block_bytes)]
+        if not (open_link.probe or open_link.transfer_buffers):
             return self._local.stage(keys)
-        if outlet.probe:
+        if open_link.probe:
             data = torch.zeros(
-                len(keys), outlet.block_bytes, dtype=torch.uint8, device=self._connector.device
+                len(keys), open_link.block_bytes, dtype=torch.uint8, device=self._connector.device
             )
         else:
-            data = self._parcels.take(keys[0] if keys else b"", outlet.block_bytes)
+            data = self._transfer_buffers.take(keys[0] if keys else b"", open_link.block_bytes)
         wait_for_steps(data.device)
         return data
 
@@ -171,14 +175,14 @@ class TransferService(transfer_pb2_grpc.TransferServiceServicer):
         if not self._enabled():
             raise UnavailableError("transfer is switched off", reason="SWITCHED_OFF")
 
-    def _outlet(self, link_id: str) -> _Outlet:
-        outlet = self._outlets.get(link_id)
-        if outlet is None or outlet.busy or outlet.link.closed:
+    def _find_link(self, link_id: str) -> _OpenLink:
+        open_link = self._open_links.get(link_id)
+        if open_link is None or open_link.busy or open_link.link.closed:
             raise InvalidRequestError("there is no such link, or it is in use", reason="UNKNOWN_LINK")
-        self._outlets.move_to_end(link_id)
-        outlet.link.used_at = time.monotonic()
-        return outlet
+        self._open_links.move_to_end(link_id)
+        open_link.link.used_at = time.monotonic()
+        return open_link
 
     def _drop(self, link_id: str) -> None:
-        if outlet := self._outlets.pop(link_id, None):
-            outlet.link.close()
+        if open_link := self._open_links.pop(link_id, None):
+            open_link.link.close()

@@ -20,7 +20,7 @@ else:
 DESCRIPTOR: _descriptor.FileDescriptor
 
 @_typing.final
-class Greeting(_message.Message):
+class Handshake(_message.Message):
     """Says what the verifier runs."""
 
     DESCRIPTOR: _descriptor.Descriptor
@@ -28,13 +28,13 @@ class Greeting(_message.Message):
     VERSIONS_FIELD_NUMBER: _builtins.int
     TOKENIZER_HASH_FIELD_NUMBER: _builtins.int
     CORES_FIELD_NUMBER: _builtins.int
-    FEATURES_FIELD_NUMBER: _builtins.int
-    PARCEL_ADDRESS_FIELD_NUMBER: _builtins.int
+    HIDDEN_STATES_FIELD_NUMBER: _builtins.int
+    TRANSFER_BUFFER_ADDRESS_FIELD_NUMBER: _builtins.int
     GPUS_FIELD_NUMBER: _builtins.int
     tokenizer_hash: _builtins.str
     """A hash of the tokenizer's token-to-id map."""
-    parcel_address: _builtins.str
-    """Where its TransferService holds parcels of features, as host:port. Empty if it sends none."""
+    transfer_buffer_address: _builtins.str
+    """Where its TransferService holds transfer buffers of hidden states, as host:port. Empty if it sends none."""
     @_builtins.property
     def versions(self) -> _member_pb2.Versions:
         """The protocol versions that the verifier speaks."""
@@ -44,8 +44,8 @@ class Greeting(_message.Message):
         """The cores that the verifier computes on, each named so that no other machine's core is alike."""
 
     @_builtins.property
-    def features(self) -> Global___FeatureTerms:
-        """Set if the verifier keeps features."""
+    def hidden_states(self) -> Global___HiddenStateTerms:
+        """Set if the verifier keeps hidden states."""
 
     @_builtins.property
     def gpus(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
@@ -57,21 +57,21 @@ class Greeting(_message.Message):
         versions: _member_pb2.Versions | None = ...,
         tokenizer_hash: _builtins.str = ...,
         cores: _abc.Iterable[_builtins.str] | None = ...,
-        features: Global___FeatureTerms | None = ...,
-        parcel_address: _builtins.str = ...,
+        hidden_states: Global___HiddenStateTerms | None = ...,
+        transfer_buffer_address: _builtins.str = ...,
         gpus: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["features", b"features", "versions", b"versions"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["hidden_states", b"hidden_states", "versions", b"versions"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cores", b"cores", "features", b"features", "gpus", b"gpus", "parcel_address", b"parcel_address", "tokenizer_hash", b"tokenizer_hash", "versions", b"versions"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cores", b"cores", "gpus", b"gpus", "hidden_states", b"hidden_states", "tokenizer_hash", b"tokenizer_hash", "transfer_buffer_address", b"transfer_buffer_address", "versions", b"versions"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___Greeting: _TypeAlias = Greeting  # noqa: Y015
+Global___Handshake: _TypeAlias = Handshake  # noqa: Y015
 
 @_typing.final
-class FeatureTerms(_message.Message):
-    """What a token's feature is made from. A drafter that reads features needs the very same."""
+class HiddenStateTerms(_message.Message):
+    """What a token's hidden state is made from. A drafter that reads hidden states needs the very same."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -80,14 +80,14 @@ class FeatureTerms(_message.Message):
     FUSION_FIELD_NUMBER: _builtins.int
     TARGET_FIELD_NUMBER: _builtins.int
     width: _builtins.int
-    """The numbers in one feature. Each is a little-endian bfloat16."""
+    """The numbers in one hidden state. Each is a little-endian bfloat16."""
     fusion: _builtins.str
-    """A hash of what fuses the taps."""
+    """A hash of what fuses the captured layers."""
     target: _builtins.str
     """A hash of the target's shape and of a part of its embedding."""
     @_builtins.property
     def layers(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """The target's layers whose incoming residual streams are tapped."""
+        """The target's layers whose incoming residual streams are captured."""
 
     def __init__(
         self,
@@ -103,47 +103,47 @@ class FeatureTerms(_message.Message):
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___FeatureTerms: _TypeAlias = FeatureTerms  # noqa: Y015
+Global___HiddenStateTerms: _TypeAlias = HiddenStateTerms  # noqa: Y015
 
 @_typing.final
-class FeatureRun(_message.Message):
-    """The features of consecutive tokens. A receipt answers each run."""
+class HiddenStateRun(_message.Message):
+    """The hidden states of consecutive tokens. A receipt answers each run."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
     START_FIELD_NUMBER: _builtins.int
     COUNT_FIELD_NUMBER: _builtins.int
     DATA_FIELD_NUMBER: _builtins.int
-    PARCEL_FIELD_NUMBER: _builtins.int
+    TRANSFER_BUFFER_FIELD_NUMBER: _builtins.int
     start: _builtins.int
     """The first token's position."""
     count: _builtins.int
     """How many tokens."""
     data: _builtins.bytes
     """Here, token after token."""
-    parcel: _builtins.bytes
-    """In the parcel with this key."""
+    transfer_buffer: _builtins.bytes
+    """In the transfer buffer with this key."""
     def __init__(
         self,
         *,
         start: _builtins.int = ...,
         count: _builtins.int = ...,
         data: _builtins.bytes = ...,
-        parcel: _builtins.bytes = ...,
+        transfer_buffer: _builtins.bytes = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "parcel", b"parcel", "source", b"source"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "source", b"source", "transfer_buffer", b"transfer_buffer"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["count", b"count", "data", b"data", "parcel", b"parcel", "source", b"source", "start", b"start"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["count", b"count", "data", b"data", "source", b"source", "start", b"start", "transfer_buffer", b"transfer_buffer"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_source: _TypeAlias = _typing.Literal["data", "parcel"]  # noqa: Y015
+    _WhichOneofReturnType_source: _TypeAlias = _typing.Literal["data", "transfer_buffer"]  # noqa: Y015
     _WhichOneofArgType_source: _TypeAlias = _typing.Literal["source", b"source"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_source) -> _WhichOneofReturnType_source | None: ...
 
-Global___FeatureRun: _TypeAlias = FeatureRun  # noqa: Y015
+Global___HiddenStateRun: _TypeAlias = HiddenStateRun  # noqa: Y015
 
 @_typing.final
-class FeatureReceipt(_message.Message):
-    """What became of a run of features."""
+class HiddenStateReceipt(_message.Message):
+    """What became of a run of hidden states."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -153,9 +153,9 @@ class FeatureReceipt(_message.Message):
     session_id: _builtins.int
     """The run's session."""
     covered: _builtins.int
-    """How many of the session's first tokens the drafter now has the features of."""
+    """How many of the session's first tokens the drafter now has the hidden states of."""
     link_failed: _builtins.bool
-    """Whether the run's parcel could not be pulled."""
+    """Whether the run's transfer buffer could not be pulled."""
     def __init__(
         self,
         *,
@@ -169,7 +169,7 @@ class FeatureReceipt(_message.Message):
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___FeatureReceipt: _TypeAlias = FeatureReceipt  # noqa: Y015
+Global___HiddenStateReceipt: _TypeAlias = HiddenStateReceipt  # noqa: Y015
 
 @_typing.final
 class SessionStart(_message.Message):
@@ -178,7 +178,7 @@ class SessionStart(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     CACHE_SCOPE_FIELD_NUMBER: _builtins.int
-    RULES_FIELD_NUMBER: _builtins.int
+    PARAMS_FIELD_NUMBER: _builtins.int
     PROMPT_LENGTH_FIELD_NUMBER: _builtins.int
     KV_SOURCE_FIELD_NUMBER: _builtins.int
     TRACEPARENT_FIELD_NUMBER: _builtins.int
@@ -191,21 +191,21 @@ class SessionStart(_message.Message):
     traceparent: _builtins.str
     """The W3C trace context of the verifier's span, if it has one."""
     @_builtins.property
-    def rules(self) -> _member_pb2.SamplingRules:
+    def params(self) -> _member_pb2.SamplingParams:
         """How the verifier chooses tokens."""
 
     def __init__(
         self,
         *,
         cache_scope: _builtins.bytes = ...,
-        rules: _member_pb2.SamplingRules | None = ...,
+        params: _member_pb2.SamplingParams | None = ...,
         prompt_length: _builtins.int = ...,
         kv_source: _builtins.str = ...,
         traceparent: _builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["rules", b"rules"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["params", b"params"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_scope", b"cache_scope", "kv_source", b"kv_source", "prompt_length", b"prompt_length", "rules", b"rules", "traceparent", b"traceparent"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_scope", b"cache_scope", "kv_source", b"kv_source", "params", b"params", "prompt_length", b"prompt_length", "traceparent", b"traceparent"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -222,7 +222,7 @@ class SessionUpdate(_message.Message):
     NEW_TOKEN_IDS_FIELD_NUMBER: _builtins.int
     MAX_DEPTH_FIELD_NUMBER: _builtins.int
     HINT_FIELD_NUMBER: _builtins.int
-    FEATURES_FIELD_NUMBER: _builtins.int
+    HIDDEN_STATES_FIELD_NUMBER: _builtins.int
     session_id: _builtins.int
     """Unique on this stream."""
     max_depth: _builtins.int
@@ -240,8 +240,8 @@ class SessionUpdate(_message.Message):
         """A chain that another proposer expects, with calibrated confidences."""
 
     @_builtins.property
-    def features(self) -> Global___FeatureRun:
-        """Features that the drafter lacks. Only an update that asks for no draft may name a parcel."""
+    def hidden_states(self) -> Global___HiddenStateRun:
+        """Hidden states that the drafter lacks. Only an update that asks for no draft may name a transfer buffer."""
 
     def __init__(
         self,
@@ -251,25 +251,25 @@ class SessionUpdate(_message.Message):
         new_token_ids: _abc.Iterable[_builtins.int] | None = ...,
         max_depth: _builtins.int = ...,
         hint: Global___DraftTree | None = ...,
-        features: Global___FeatureRun | None = ...,
+        hidden_states: Global___HiddenStateRun | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["features", b"features", "hint", b"hint", "start", b"start"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["hidden_states", b"hidden_states", "hint", b"hint", "start", b"start"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["features", b"features", "hint", b"hint", "max_depth", b"max_depth", "new_token_ids", b"new_token_ids", "session_id", b"session_id", "start", b"start"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["hidden_states", b"hidden_states", "hint", b"hint", "max_depth", b"max_depth", "new_token_ids", b"new_token_ids", "session_id", b"session_id", "start", b"start"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___SessionUpdate: _TypeAlias = SessionUpdate  # noqa: Y015
 
 @_typing.final
-class DraftEffort(_message.Message):
+class DraftBudget(_message.Message):
     """How much drafting is worth doing."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
     SECONDS_FIELD_NUMBER: _builtins.int
     TOKENS_PER_SECOND_FIELD_NUMBER: _builtins.int
-    ROW_PRICES_FIELD_NUMBER: _builtins.int
+    MIN_ACCEPT_PROBS_FIELD_NUMBER: _builtins.int
     FIRST_GUESS_CHANCES_FIELD_NUMBER: _builtins.int
     LATER_GUESS_CHANCES_FIELD_NUMBER: _builtins.int
     HIT_RATE_FIELD_NUMBER: _builtins.int
@@ -283,7 +283,7 @@ class DraftEffort(_message.Message):
     worth_reading: _builtins.bool
     """Whether a new session's text is worth reading to its end, between questions too."""
     @_builtins.property
-    def row_prices(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]:
+    def min_accept_probs(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]:
         """The chance of acceptance that the batch's first, second, ... draft token needs to be verified."""
 
     @_builtins.property
@@ -299,7 +299,7 @@ class DraftEffort(_message.Message):
         *,
         seconds: _builtins.float = ...,
         tokens_per_second: _builtins.float = ...,
-        row_prices: _abc.Iterable[_builtins.float] | None = ...,
+        min_accept_probs: _abc.Iterable[_builtins.float] | None = ...,
         first_guess_chances: _abc.Iterable[_builtins.float] | None = ...,
         later_guess_chances: _abc.Iterable[_builtins.float] | None = ...,
         hit_rate: _builtins.float = ...,
@@ -307,11 +307,11 @@ class DraftEffort(_message.Message):
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["first_guess_chances", b"first_guess_chances", "hit_rate", b"hit_rate", "later_guess_chances", b"later_guess_chances", "row_prices", b"row_prices", "seconds", b"seconds", "tokens_per_second", b"tokens_per_second", "worth_reading", b"worth_reading"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["first_guess_chances", b"first_guess_chances", "hit_rate", b"hit_rate", "later_guess_chances", b"later_guess_chances", "min_accept_probs", b"min_accept_probs", "seconds", b"seconds", "tokens_per_second", b"tokens_per_second", "worth_reading", b"worth_reading"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___DraftEffort: _TypeAlias = DraftEffort  # noqa: Y015
+Global___DraftBudget: _TypeAlias = DraftBudget  # noqa: Y015
 
 @_typing.final
 class DraftRequest(_message.Message):
@@ -319,15 +319,15 @@ class DraftRequest(_message.Message):
 
     DESCRIPTOR: _descriptor.Descriptor
 
-    GREETING_FIELD_NUMBER: _builtins.int
+    HANDSHAKE_FIELD_NUMBER: _builtins.int
     BATCH_ID_FIELD_NUMBER: _builtins.int
     UPDATES_FIELD_NUMBER: _builtins.int
     RELEASED_FIELD_NUMBER: _builtins.int
-    EFFORT_FIELD_NUMBER: _builtins.int
+    DRAFT_BUDGET_FIELD_NUMBER: _builtins.int
     batch_id: _builtins.int
     """Echoed in the response. 0 asks for none: the drafter only reads ahead."""
     @_builtins.property
-    def greeting(self) -> Global___Greeting:
+    def handshake(self) -> Global___Handshake:
         """Set on the first message only."""
 
     @_builtins.property
@@ -339,21 +339,21 @@ class DraftRequest(_message.Message):
         """Sessions that have ended."""
 
     @_builtins.property
-    def effort(self) -> Global___DraftEffort:
+    def draft_budget(self) -> Global___DraftBudget:
         """How much drafting is worth doing."""
 
     def __init__(
         self,
         *,
-        greeting: Global___Greeting | None = ...,
+        handshake: Global___Handshake | None = ...,
         batch_id: _builtins.int = ...,
         updates: _abc.Iterable[Global___SessionUpdate] | None = ...,
         released: _abc.Iterable[_builtins.int] | None = ...,
-        effort: Global___DraftEffort | None = ...,
+        draft_budget: Global___DraftBudget | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["effort", b"effort", "greeting", b"greeting"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["draft_budget", b"draft_budget", "handshake", b"handshake"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["batch_id", b"batch_id", "effort", b"effort", "greeting", b"greeting", "released", b"released", "updates", b"updates"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["batch_id", b"batch_id", "draft_budget", b"draft_budget", "handshake", b"handshake", "released", b"released", "updates", b"updates"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -406,20 +406,20 @@ class DraftResponse(_message.Message):
     BATCH_ID_FIELD_NUMBER: _builtins.int
     TREES_FIELD_NUMBER: _builtins.int
     WORKS_AHEAD_FIELD_NUMBER: _builtins.int
-    FEATURE_RUN_TOKENS_FIELD_NUMBER: _builtins.int
+    HIDDEN_STATE_RUN_TOKENS_FIELD_NUMBER: _builtins.int
     RECEIPTS_FIELD_NUMBER: _builtins.int
     batch_id: _builtins.int
-    """The batch answered. 0 after the greeting's answer: it holds only receipts."""
+    """The batch answered. 0 after the handshake's answer: it holds only receipts."""
     works_ahead: _builtins.bool
-    """In the answer to the greeting: whether the drafter will work while this verifier computes."""
-    feature_run_tokens: _builtins.int
-    """In the answer to the greeting: the most tokens in one run of features. 0 if the drafter reads none."""
+    """In the answer to the handshake: whether the drafter will work while this verifier computes."""
+    hidden_state_run_tokens: _builtins.int
+    """In the answer to the handshake: the most tokens in one run of hidden states. 0 if the drafter reads none."""
     @_builtins.property
     def trees(self) -> _containers.RepeatedCompositeFieldContainer[Global___DraftTree]:
         """One tree for each update, in order."""
 
     @_builtins.property
-    def receipts(self) -> _containers.RepeatedCompositeFieldContainer[Global___FeatureReceipt]:
+    def receipts(self) -> _containers.RepeatedCompositeFieldContainer[Global___HiddenStateReceipt]:
         """For the runs that have been dealt with."""
 
     def __init__(
@@ -428,12 +428,12 @@ class DraftResponse(_message.Message):
         batch_id: _builtins.int = ...,
         trees: _abc.Iterable[Global___DraftTree] | None = ...,
         works_ahead: _builtins.bool = ...,
-        feature_run_tokens: _builtins.int = ...,
-        receipts: _abc.Iterable[Global___FeatureReceipt] | None = ...,
+        hidden_state_run_tokens: _builtins.int = ...,
+        receipts: _abc.Iterable[Global___HiddenStateReceipt] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["batch_id", b"batch_id", "feature_run_tokens", b"feature_run_tokens", "receipts", b"receipts", "trees", b"trees", "works_ahead", b"works_ahead"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["batch_id", b"batch_id", "hidden_state_run_tokens", b"hidden_state_run_tokens", "receipts", b"receipts", "trees", b"trees", "works_ahead", b"works_ahead"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -330,12 +330,12 @@ class Load(_message.Message):
     TOTALS_FIELD_NUMBER: _builtins.int
     BACKLOG_TOKENS_FIELD_NUMBER: _builtins.int
     KV_BLOCKS_WANTED_FIELD_NUMBER: _builtins.int
-    PLACES_FIELD_NUMBER: _builtins.int
+    BATCH_SLOTS_FIELD_NUMBER: _builtins.int
     backlog_tokens: _builtins.int
     """Tokens that await computation."""
     kv_blocks_wanted: _builtins.int
     """KV blocks that its requests hold, or will once they have a place."""
-    places: _builtins.int
+    batch_slots: _builtins.int
     """The most requests in one batch."""
     @_builtins.property
     def totals(self) -> Global___LoadTotals:
@@ -347,11 +347,11 @@ class Load(_message.Message):
         totals: Global___LoadTotals | None = ...,
         backlog_tokens: _builtins.int = ...,
         kv_blocks_wanted: _builtins.int = ...,
-        places: _builtins.int = ...,
+        batch_slots: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["totals", b"totals"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["backlog_tokens", b"backlog_tokens", "kv_blocks_wanted", b"kv_blocks_wanted", "places", b"places", "totals", b"totals"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["backlog_tokens", b"backlog_tokens", "batch_slots", b"batch_slots", "kv_blocks_wanted", b"kv_blocks_wanted", "totals", b"totals"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -416,7 +416,7 @@ class LoadTotals(_message.Message):
 Global___LoadTotals: _TypeAlias = LoadTotals  # noqa: Y015
 
 @_typing.final
-class SamplingRules(_message.Message):
+class SamplingParams(_message.Message):
     """Everything besides the logits and the earlier tokens that decides a token. No field has a default."""
 
     DESCRIPTOR: _descriptor.Descriptor
@@ -499,4 +499,4 @@ class SamplingRules(_message.Message):
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___SamplingRules: _TypeAlias = SamplingRules  # noqa: Y015
+Global___SamplingParams: _TypeAlias = SamplingParams  # noqa: Y015

@@ -29,7 +29,7 @@ class RankCommand(_message.Message):
     STEP_FIELD_NUMBER: _builtins.int
     INSTALL_FIELD_NUMBER: _builtins.int
     WRITE_BLOCKS_FIELD_NUMBER: _builtins.int
-    READ_FEATURES_FIELD_NUMBER: _builtins.int
+    READ_HIDDEN_STATES_FIELD_NUMBER: _builtins.int
     COMPACT_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def keep_nodes(self) -> _containers.RepeatedCompositeFieldContainer[Global___KeepNodes]:
@@ -37,7 +37,7 @@ class RankCommand(_message.Message):
 
     @_builtins.property
     def step(self) -> Global___RankStep:
-        """Rank 0 answers with a RankChoices, or with the logits if they are asked for."""
+        """Rank 0 answers with a RankSamplerOutputs, or with the logits if they are asked for."""
 
     @_builtins.property
     def install(self) -> Global___Installation:
@@ -48,8 +48,8 @@ class RankCommand(_message.Message):
         """Followed by the rank's shard of these blocks."""
 
     @_builtins.property
-    def read_features(self) -> Global___SlotList:
-        """Rank 0, which alone keeps features, answers with those of these slots."""
+    def read_hidden_states(self) -> Global___SlotList:
+        """Rank 0, which alone keeps hidden states, answers with those of these slots."""
 
     @_builtins.property
     def compact(self) -> Global___Compaction:
@@ -62,14 +62,14 @@ class RankCommand(_message.Message):
         step: Global___RankStep | None = ...,
         install: Global___Installation | None = ...,
         write_blocks: Global___BlockList | None = ...,
-        read_features: Global___SlotList | None = ...,
+        read_hidden_states: Global___SlotList | None = ...,
         compact: Global___Compaction | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["action", b"action", "compact", b"compact", "install", b"install", "read_features", b"read_features", "step", b"step", "write_blocks", b"write_blocks"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["action", b"action", "compact", b"compact", "install", b"install", "read_hidden_states", b"read_hidden_states", "step", b"step", "write_blocks", b"write_blocks"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["action", b"action", "compact", b"compact", "install", b"install", "keep_nodes", b"keep_nodes", "read_features", b"read_features", "step", b"step", "write_blocks", b"write_blocks"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["action", b"action", "compact", b"compact", "install", b"install", "keep_nodes", b"keep_nodes", "read_hidden_states", b"read_hidden_states", "step", b"step", "write_blocks", b"write_blocks"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_action: _TypeAlias = _typing.Literal["step", "install", "write_blocks", "read_features", "compact"]  # noqa: Y015
+    _WhichOneofReturnType_action: _TypeAlias = _typing.Literal["step", "install", "write_blocks", "read_hidden_states", "compact"]  # noqa: Y015
     _WhichOneofArgType_action: _TypeAlias = _typing.Literal["action", b"action"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_action) -> _WhichOneofReturnType_action | None: ...
 
@@ -500,18 +500,18 @@ class RankStep(_message.Message):
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
     @_typing.final
-    class Transcript(_message.Message):
+    class SequenceData(_message.Message):
         """What a request's draws share."""
 
         DESCRIPTOR: _descriptor.Descriptor
 
-        RULES_FIELD_NUMBER: _builtins.int
+        PARAMS_FIELD_NUMBER: _builtins.int
         OUTPUT_LENGTH_FIELD_NUMBER: _builtins.int
         TOKENS_FIELD_NUMBER: _builtins.int
         output_length: _builtins.int
         """The tokens committed after the prompt."""
         @_builtins.property
-        def rules(self) -> _member_pb2.SamplingRules:
+        def params(self) -> _member_pb2.SamplingParams:
             """The request's."""
 
         @_builtins.property
@@ -521,31 +521,31 @@ class RankStep(_message.Message):
         def __init__(
             self,
             *,
-            rules: _member_pb2.SamplingRules | None = ...,
+            params: _member_pb2.SamplingParams | None = ...,
             output_length: _builtins.int = ...,
             tokens: _abc.Iterable[_builtins.int] | None = ...,
         ) -> None: ...
-        _HasFieldArgType: _TypeAlias = _typing.Literal["rules", b"rules"]  # noqa: Y015
+        _HasFieldArgType: _TypeAlias = _typing.Literal["params", b"params"]  # noqa: Y015
         def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["output_length", b"output_length", "rules", b"rules", "tokens", b"tokens"]  # noqa: Y015
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["output_length", b"output_length", "params", b"params", "tokens", b"tokens"]  # noqa: Y015
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
     @_typing.final
-    class Draw(_message.Message):
+    class SamplingMetadata(_message.Message):
         """Mirrors foredraft_engine.sampling.Draw."""
 
         DESCRIPTOR: _descriptor.Descriptor
 
         ROW_FIELD_NUMBER: _builtins.int
-        TRANSCRIPT_FIELD_NUMBER: _builtins.int
+        SEQ_DATA_FIELD_NUMBER: _builtins.int
         PATH_FIELD_NUMBER: _builtins.int
         LOGPROBS_FIELD_NUMBER: _builtins.int
         GUESSES_FIELD_NUMBER: _builtins.int
         ALLOWED_FIELD_NUMBER: _builtins.int
         row: _builtins.int
         """The row of logits."""
-        transcript: _builtins.int
+        seq_data: _builtins.int
         """An index into the step's transcripts."""
         logprobs: _builtins.int
         """How many alternatives to report."""
@@ -555,13 +555,13 @@ class RankStep(_message.Message):
         """A bit for each token that may be chosen. Empty allows all."""
         @_builtins.property
         def path(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-            """The uncommitted tokens after the transcript."""
+            """The uncommitted tokens after the sequence."""
 
         def __init__(
             self,
             *,
             row: _builtins.int = ...,
-            transcript: _builtins.int = ...,
+            seq_data: _builtins.int = ...,
             path: _abc.Iterable[_builtins.int] | None = ...,
             logprobs: _builtins.int | None = ...,
             guesses: _builtins.int = ...,
@@ -569,15 +569,15 @@ class RankStep(_message.Message):
         ) -> None: ...
         _HasFieldArgType: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs", "logprobs", b"logprobs"]  # noqa: Y015
         def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs", "allowed", b"allowed", "guesses", b"guesses", "logprobs", b"logprobs", "path", b"path", "row", b"row", "transcript", b"transcript"]  # noqa: Y015
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs", "allowed", b"allowed", "guesses", b"guesses", "logprobs", b"logprobs", "path", b"path", "row", b"row", "seq_data", b"seq_data"]  # noqa: Y015
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         _WhichOneofReturnType__logprobs: _TypeAlias = _typing.Literal["logprobs"]  # noqa: Y015
         _WhichOneofArgType__logprobs: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs"]  # noqa: Y015
         def WhichOneof(self, oneof_group: _WhichOneofArgType__logprobs) -> _WhichOneofReturnType__logprobs | None: ...
 
     SEGMENTS_FIELD_NUMBER: _builtins.int
-    TRANSCRIPTS_FIELD_NUMBER: _builtins.int
-    DRAWS_FIELD_NUMBER: _builtins.int
+    SEQUENCES_FIELD_NUMBER: _builtins.int
+    SAMPLER_INPUTS_FIELD_NUMBER: _builtins.int
     RETURN_LOGITS_FIELD_NUMBER: _builtins.int
     return_logits: _builtins.bool
     """Only for rank 0, which then samples nothing."""
@@ -586,31 +586,31 @@ class RankStep(_message.Message):
         """The rows."""
 
     @_builtins.property
-    def transcripts(self) -> _containers.RepeatedCompositeFieldContainer[Global___RankStep.Transcript]:
+    def sequences(self) -> _containers.RepeatedCompositeFieldContainer[Global___RankStep.SequenceData]:
         """Only for rank 0."""
 
     @_builtins.property
-    def draws(self) -> _containers.RepeatedCompositeFieldContainer[Global___RankStep.Draw]:
+    def sampler_inputs(self) -> _containers.RepeatedCompositeFieldContainer[Global___RankStep.SamplingMetadata]:
         """Only for rank 0."""
 
     def __init__(
         self,
         *,
         segments: _abc.Iterable[Global___RankStep.Segment] | None = ...,
-        transcripts: _abc.Iterable[Global___RankStep.Transcript] | None = ...,
-        draws: _abc.Iterable[Global___RankStep.Draw] | None = ...,
+        sequences: _abc.Iterable[Global___RankStep.SequenceData] | None = ...,
+        sampler_inputs: _abc.Iterable[Global___RankStep.SamplingMetadata] | None = ...,
         return_logits: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["draws", b"draws", "return_logits", b"return_logits", "segments", b"segments", "transcripts", b"transcripts"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["return_logits", b"return_logits", "sampler_inputs", b"sampler_inputs", "segments", b"segments", "sequences", b"sequences"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___RankStep: _TypeAlias = RankStep  # noqa: Y015
 
 @_typing.final
-class RankChoices(_message.Message):
+class RankSamplerOutputs(_message.Message):
     """What rank 0 sampled."""
 
     DESCRIPTOR: _descriptor.Descriptor
@@ -640,7 +640,7 @@ class RankChoices(_message.Message):
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
     @_typing.final
-    class Choice(_message.Message):
+    class SamplerOutput(_message.Message):
         """Mirrors foredraft_engine.sampling.Choice."""
 
         DESCRIPTOR: _descriptor.Descriptor
@@ -654,11 +654,11 @@ class RankChoices(_message.Message):
         logprob: _builtins.float
         """Under the unprocessed logits."""
         @_builtins.property
-        def top_logprobs(self) -> _containers.RepeatedCompositeFieldContainer[Global___RankChoices.Scored]:
+        def top_logprobs(self) -> _containers.RepeatedCompositeFieldContainer[Global___RankSamplerOutputs.Scored]:
             """Best first."""
 
         @_builtins.property
-        def guesses(self) -> _containers.RepeatedCompositeFieldContainer[Global___RankChoices.Scored]:
+        def guesses(self) -> _containers.RepeatedCompositeFieldContainer[Global___RankSamplerOutputs.Scored]:
             """Best first."""
 
         def __init__(
@@ -666,8 +666,8 @@ class RankChoices(_message.Message):
             *,
             token: _builtins.int = ...,
             logprob: _builtins.float = ...,
-            top_logprobs: _abc.Iterable[Global___RankChoices.Scored] | None = ...,
-            guesses: _abc.Iterable[Global___RankChoices.Scored] | None = ...,
+            top_logprobs: _abc.Iterable[Global___RankSamplerOutputs.Scored] | None = ...,
+            guesses: _abc.Iterable[Global___RankSamplerOutputs.Scored] | None = ...,
         ) -> None: ...
         _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
         def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
@@ -677,13 +677,13 @@ class RankChoices(_message.Message):
 
     CHOICES_FIELD_NUMBER: _builtins.int
     @_builtins.property
-    def choices(self) -> _containers.RepeatedCompositeFieldContainer[Global___RankChoices.Choice]:
+    def choices(self) -> _containers.RepeatedCompositeFieldContainer[Global___RankSamplerOutputs.SamplerOutput]:
         """One for each draw."""
 
     def __init__(
         self,
         *,
-        choices: _abc.Iterable[Global___RankChoices.Choice] | None = ...,
+        choices: _abc.Iterable[Global___RankSamplerOutputs.SamplerOutput] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
@@ -691,4 +691,4 @@ class RankChoices(_message.Message):
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___RankChoices: _TypeAlias = RankChoices  # noqa: Y015
+Global___RankSamplerOutputs: _TypeAlias = RankSamplerOutputs  # noqa: Y015

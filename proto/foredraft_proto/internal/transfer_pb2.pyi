@@ -29,14 +29,14 @@ class OpenLinkRequest(_message.Message):
     BLOCK_BYTES_FIELD_NUMBER: _builtins.int
     GPUS_FIELD_NUMBER: _builtins.int
     PROBE_FIELD_NUMBER: _builtins.int
-    PARCELS_FIELD_NUMBER: _builtins.int
+    TRANSFER_BUFFERS_FIELD_NUMBER: _builtins.int
     RANKS_FIELD_NUMBER: _builtins.int
     block_bytes: _builtins.int
     """The size of a block on the receiver. Keys cover the rest of the layout."""
     probe: _builtins.bool
     """Asks for a link that carries filler instead of blocks, to be timed."""
-    parcels: _builtins.bool
-    """Asks for a link that carries parcels. A pull then has one key, and each row counts as a block."""
+    transfer_buffers: _builtins.bool
+    """Asks for a link that carries transfer buffers. A pull then has one key, and each row counts as a block."""
     ranks: _builtins.int
     """The tensor-parallel ranks that each receive a shard. Zero if the pod's own process takes whole blocks."""
     @_builtins.property
@@ -54,12 +54,12 @@ class OpenLinkRequest(_message.Message):
         block_bytes: _builtins.int = ...,
         gpus: _abc.Iterable[_builtins.str] | None = ...,
         probe: _builtins.bool = ...,
-        parcels: _builtins.bool = ...,
+        transfer_buffers: _builtins.bool = ...,
         ranks: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["versions", b"versions"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_bytes", b"block_bytes", "gpus", b"gpus", "parcels", b"parcels", "probe", b"probe", "ranks", b"ranks", "versions", b"versions"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_bytes", b"block_bytes", "gpus", b"gpus", "probe", b"probe", "ranks", b"ranks", "transfer_buffers", b"transfer_buffers", "versions", b"versions"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

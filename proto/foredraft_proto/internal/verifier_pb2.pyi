@@ -31,7 +31,7 @@ class DecodeRequest(_message.Message):
     FINGERPRINT_FIELD_NUMBER: _builtins.int
     PROMPT_TOKEN_IDS_FIELD_NUMBER: _builtins.int
     OUTPUT_TOKEN_IDS_FIELD_NUMBER: _builtins.int
-    RULES_FIELD_NUMBER: _builtins.int
+    PARAMS_FIELD_NUMBER: _builtins.int
     MAX_TOKENS_FIELD_NUMBER: _builtins.int
     LOGPROBS_FIELD_NUMBER: _builtins.int
     SPECULATION_FIELD_NUMBER: _builtins.int
@@ -98,7 +98,7 @@ class DecodeRequest(_message.Message):
         """Output generated earlier, when resuming."""
 
     @_builtins.property
-    def rules(self) -> _member_pb2.SamplingRules:
+    def params(self) -> _member_pb2.SamplingParams:
         """How tokens are chosen."""
 
     @_builtins.property
@@ -113,7 +113,7 @@ class DecodeRequest(_message.Message):
         fingerprint: _builtins.str = ...,
         prompt_token_ids: _abc.Iterable[_builtins.int] | None = ...,
         output_token_ids: _abc.Iterable[_builtins.int] | None = ...,
-        rules: _member_pb2.SamplingRules | None = ...,
+        params: _member_pb2.SamplingParams | None = ...,
         max_tokens: _builtins.int = ...,
         logprobs: _builtins.int | None = ...,
         speculation: _generation_pb2.Speculation.ValueType = ...,
@@ -132,9 +132,9 @@ class DecodeRequest(_message.Message):
         prompt_logprobs: _builtins.int | None = ...,
         scored: _builtins.int = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs", "_prompt_logprobs", b"_prompt_logprobs", "handover", b"handover", "logprobs", b"logprobs", "prompt_logprobs", b"prompt_logprobs", "rules", b"rules", "versions", b"versions"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs", "_prompt_logprobs", b"_prompt_logprobs", "handover", b"handover", "logprobs", b"logprobs", "params", b"params", "prompt_logprobs", b"prompt_logprobs", "versions", b"versions"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs", "_prompt_logprobs", b"_prompt_logprobs", "batch", b"batch", "cache_scope", b"cache_scope", "call_id", b"call_id", "drafter_address", b"drafter_address", "drafter_kv_source", b"drafter_kv_source", "fingerprint", b"fingerprint", "grammar", b"grammar", "handover", b"handover", "kv_source", b"kv_source", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "moved", b"moved", "output_token_ids", b"output_token_ids", "prefill_only", b"prefill_only", "prompt_logprobs", b"prompt_logprobs", "prompt_token_ids", b"prompt_token_ids", "request_id", b"request_id", "rules", b"rules", "scored", b"scored", "speculation", b"speculation", "tenant", b"tenant", "traceparent", b"traceparent", "versions", b"versions"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs", "_prompt_logprobs", b"_prompt_logprobs", "batch", b"batch", "cache_scope", b"cache_scope", "call_id", b"call_id", "drafter_address", b"drafter_address", "drafter_kv_source", b"drafter_kv_source", "fingerprint", b"fingerprint", "grammar", b"grammar", "handover", b"handover", "kv_source", b"kv_source", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "moved", b"moved", "output_token_ids", b"output_token_ids", "params", b"params", "prefill_only", b"prefill_only", "prompt_logprobs", b"prompt_logprobs", "prompt_token_ids", b"prompt_token_ids", "request_id", b"request_id", "scored", b"scored", "speculation", b"speculation", "tenant", b"tenant", "traceparent", b"traceparent", "versions", b"versions"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__logprobs: _TypeAlias = _typing.Literal["logprobs"]  # noqa: Y015
     _WhichOneofArgType__logprobs: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs"]  # noqa: Y015
@@ -172,7 +172,7 @@ class Handover(_message.Message):
 Global___Handover: _TypeAlias = Handover  # noqa: Y015
 
 @_typing.final
-class SteerRequest(_message.Message):
+class UpdateDecodeRequest(_message.Message):
     """Changes a Decode call."""
 
     DESCRIPTOR: _descriptor.Descriptor
@@ -201,10 +201,10 @@ class SteerRequest(_message.Message):
     _WhichOneofArgType__drafter_address: _TypeAlias = _typing.Literal["_drafter_address", b"_drafter_address"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType__drafter_address) -> _WhichOneofReturnType__drafter_address | None: ...
 
-Global___SteerRequest: _TypeAlias = SteerRequest  # noqa: Y015
+Global___UpdateDecodeRequest: _TypeAlias = UpdateDecodeRequest  # noqa: Y015
 
 @_typing.final
-class SteerResponse(_message.Message):
+class UpdateDecodeResponse(_message.Message):
     """Says that the change will be made."""
 
     DESCRIPTOR: _descriptor.Descriptor
@@ -218,7 +218,7 @@ class SteerResponse(_message.Message):
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___SteerResponse: _TypeAlias = SteerResponse  # noqa: Y015
+Global___UpdateDecodeResponse: _TypeAlias = UpdateDecodeResponse  # noqa: Y015
 
 @_typing.final
 class CancelRequest(_message.Message):

@@ -40,10 +40,10 @@ class VerifierServiceStub:
                 request_serializer=foredraft__proto_dot_internal_dot_verifier__pb2.DecodeRequest.SerializeToString,
                 response_deserializer=foredraft__proto_dot_internal_dot_verifier__pb2.DecodeResponse.FromString,
                 _registered_method=True)
-        self.Steer = channel.unary_unary(
-                '/foredraft.internal.VerifierService/Steer',
-                request_serializer=foredraft__proto_dot_internal_dot_verifier__pb2.SteerRequest.SerializeToString,
-                response_deserializer=foredraft__proto_dot_internal_dot_verifier__pb2.SteerResponse.FromString,
+        self.UpdateDecode = channel.unary_unary(
+                '/foredraft.internal.VerifierService/UpdateDecode',
+                request_serializer=foredraft__proto_dot_internal_dot_verifier__pb2.UpdateDecodeRequest.SerializeToString,
+                response_deserializer=foredraft__proto_dot_internal_dot_verifier__pb2.UpdateDecodeResponse.FromString,
                 _registered_method=True)
         self.Cancel = channel.unary_unary(
                 '/foredraft.internal.VerifierService/Cancel',
@@ -64,7 +64,7 @@ class VerifierServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
-    def Steer(self, request, context):
+    def UpdateDecode(self, request, context):
         """Changes a Decode call that is under way. One that has ended is no error.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
@@ -86,10 +86,10 @@ def add_VerifierServiceServicer_to_server(servicer, server):
                     request_deserializer=foredraft__proto_dot_internal_dot_verifier__pb2.DecodeRequest.FromString,
                     response_serializer=foredraft__proto_dot_internal_dot_verifier__pb2.DecodeResponse.SerializeToString,
             ),
-            'Steer': grpc.unary_unary_rpc_method_handler(
-                    servicer.Steer,
-                    request_deserializer=foredraft__proto_dot_internal_dot_verifier__pb2.SteerRequest.FromString,
-                    response_serializer=foredraft__proto_dot_internal_dot_verifier__pb2.SteerResponse.SerializeToString,
+            'UpdateDecode': grpc.unary_unary_rpc_method_handler(
+                    servicer.UpdateDecode,
+                    request_deserializer=foredraft__proto_dot_internal_dot_verifier__pb2.UpdateDecodeRequest.FromString,
+                    response_serializer=foredraft__proto_dot_internal_dot_verifier__pb2.UpdateDecodeResponse.SerializeToString,
             ),
             'Cancel': grpc.unary_unary_rpc_method_handler(
                     servicer.Cancel,
@@ -136,7 +136,7 @@ class VerifierService:
             _registered_method=True)
 
     @staticmethod
-    def Steer(request,
+    def UpdateDecode(request,
             target,
             options=(),
             channel_credentials=None,
@@ -149,9 +149,9 @@ class VerifierService:
         return grpc.experimental.unary_unary(
             request,
             target,
-            '/foredraft.internal.VerifierService/Steer',
-            foredraft__proto_dot_internal_dot_verifier__pb2.SteerRequest.SerializeToString,
-            foredraft__proto_dot_internal_dot_verifier__pb2.SteerResponse.FromString,
+            '/foredraft.internal.VerifierService/UpdateDecode',
+            foredraft__proto_dot_internal_dot_verifier__pb2.UpdateDecodeRequest.SerializeToString,
+            foredraft__proto_dot_internal_dot_verifier__pb2.UpdateDecodeResponse.FromString,
             options,
             channel_credentials,
             insecure,

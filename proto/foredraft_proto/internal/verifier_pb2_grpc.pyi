@@ -37,7 +37,7 @@ class VerifierServiceStub:
     """Generates one choice. The first response is empty and says that the request was admitted; each
     later one holds a step's tokens, or news of a hand-over. Cancelling the call ends the request.
     """
-    Steer: _grpc.UnaryUnaryMultiCallable[_verifier_pb2.SteerRequest, _verifier_pb2.SteerResponse]
+    UpdateDecode: _grpc.UnaryUnaryMultiCallable[_verifier_pb2.UpdateDecodeRequest, _verifier_pb2.UpdateDecodeResponse]
     """Changes a Decode call that is under way. One that has ended is no error."""
     Cancel: _grpc.UnaryUnaryMultiCallable[_verifier_pb2.CancelRequest, _verifier_pb2.CancelResponse]
     """Ends every choice of a request with ABORTED, and refuses those that come later."""
@@ -51,7 +51,7 @@ class VerifierServiceAsyncStub(VerifierServiceStub):
     """Generates one choice. The first response is empty and says that the request was admitted; each
     later one holds a step's tokens, or news of a hand-over. Cancelling the call ends the request.
     """
-    Steer: _aio.UnaryUnaryMultiCallable[_verifier_pb2.SteerRequest, _verifier_pb2.SteerResponse]  # type: ignore[assignment]
+    UpdateDecode: _aio.UnaryUnaryMultiCallable[_verifier_pb2.UpdateDecodeRequest, _verifier_pb2.UpdateDecodeResponse]  # type: ignore[assignment]
     """Changes a Decode call that is under way. One that has ended is no error."""
     Cancel: _aio.UnaryUnaryMultiCallable[_verifier_pb2.CancelRequest, _verifier_pb2.CancelResponse]  # type: ignore[assignment]
     """Ends every choice of a request with ABORTED, and refuses those that come later."""
@@ -70,11 +70,11 @@ class VerifierServiceServicer(metaclass=_abc_1.ABCMeta):
         """
 
     @_abc_1.abstractmethod
-    def Steer(
+    def UpdateDecode(
         self,
-        request: _verifier_pb2.SteerRequest,
+        request: _verifier_pb2.UpdateDecodeRequest,
         context: _ServicerContext,
-    ) -> _typing.Union[_verifier_pb2.SteerResponse, _abc.Awaitable[_verifier_pb2.SteerResponse]]:
+    ) -> _typing.Union[_verifier_pb2.UpdateDecodeResponse, _abc.Awaitable[_verifier_pb2.UpdateDecodeResponse]]:
         """Changes a Decode call that is under way. One that has ended is no error."""
 
     @_abc_1.abstractmethod

@@ -12,7 +12,7 @@ from foredraft import rpc
 from foredraft.lifecycle import Service
 from foredraft_proto.internal import member_pb2
 from foredraft_router.kubernetes.api import Api, ApiError
-from foredraft_router.kubernetes.leader import Candidate
+from foredraft_router.kubernetes.leader import LeaderElector
 from foredraft_router.kubernetes.pods import Pod, PodWatch
 from foredraft_router.kubernetes.pool_scale import PoolScale
 from foredraft_router.kubernetes.survey import Survey
@@ -47,7 +47,7 @@ class Autoscaler:
             Pool.DRAFTER: settings.drafters,
         }
         self._scales = {pool: PoolScale(api, f"{release}-{pool}", identity) for pool in Pool if bounds[pool]}
-        self._candidate = Candidate(api, f"{release}-autoscaler", identity, _LEASE_SECONDS)
+        self._candidate = LeaderElector(api, f"{release}-autoscaler", identity, _LEASE_SECONDS)
         self._watch = watch
         self._settings = settings
         self._survey = Survey()

@@ -12,7 +12,7 @@ _log = logging.getLogger(__name__)
 _TRUSTED_SHARE = 0.5
 
 
-class Candidate:
+class LeaderElector:
     """Call `campaign` several times in every `seconds`. Machines' clocks need not agree."""
 
     def __init__(self, api: Api, lease: str, identity: str, seconds: int) -> None:

@@ -18,7 +18,7 @@ class Sample:
     requests: float = 0.0
     backlog_tokens: float = 0.0
     # In pods' worth.
-    places_wanted: float = 0.0
+    batch_slots_wanted: float = 0.0
     kv_wanted: float = 0.0
 
 
@@ -75,7 +75,8 @@ class History:
                 member_pb2.LoadTotals(**added),
                 scale * sum(pod.member.running for pod in pods),
                 scale * sum(pod.load.backlog_tokens for pod in pods),
-                scale * sum(pod.member.running / pod.load.places for pod in pods if pod.load.places),
+                scale
+                * sum(pod.member.running / pod.load.batch_slots for pod in pods if pod.load.batch_slots),
                 scale * sum(pod.load.kv_blocks_wanted / max(1, pod.member.kv_blocks_total) for pod in pods),
             )
         )

@@ -11,14 +11,14 @@ _LEAST_UTILIZATION = 0.15
 
 
 def verifier_need(history: History, settings: ScalingSettings, desired: int) -> Need:
-    places, kv = history.mean("places_wanted"), history.mean("kv_wanted")
+    batch_slots, kv = history.mean("places_wanted"), history.mean("kv_wanted")
     return max(
         _for_work(history, settings),
         _for_bursts(history, settings, desired),
         _for_token_time(history, settings),
         Need(
-            places / settings.utilization,
-            f"{history.mean('requests'):.0f} requests fill {places:.1f} batches",
+            batch_slots / settings.utilization,
+            f"{history.mean('requests'):.0f} requests fill {batch_slots:.1f} batches",
         ),
         Need(kv / settings.kv_utilization, f"requests want the KV cache of {kv:.1f} pods"),
     )

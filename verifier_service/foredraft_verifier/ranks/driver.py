@@ -22,7 +22,7 @@ import ray
 from foredraft.errors import SetupError
 from foredraft_verifier.ranks import private_ray
 from foredraft_verifier.ranks.plan import Plan
-from foredraft_verifier.ranks.team import RankFailure, Team
+from foredraft_verifier.ranks.rank_group import RankFailure, RankGroup
 
 _CONNECT_SECONDS = 10
 _END_SECONDS = 5
@@ -64,7 +64,7 @@ class _Driver:
     def __init__(self, plan: Plan, home: str) -> None:
         self._plan = plan
         self._home = home
-        self._team: Team | None = None
+        self._rank_group: RankGroup | None = None
         self._ending = threading.Lock()
         # Ray and its children print to standard output, so the events get a descriptor of their own.
         self._events = os.dup(1)
@@ -77,9 +77,9 @@ class _Driver:
                 _join_cluster(self._plan.ray_address)
             else:
                 _start_private_ray(self._plan, self._home)
-            self._team = Team(self._plan, lambda progress: self._emit(progress=progress))
-            self._emit(ready=asdict(self._team.start(self._home)))
-            self._team.serve()
+            self._rank_group = RankGroup(self._plan, lambda progress: self._emit(progress=progress))
+            self._emit(ready=asdict(self._rank_group.start(self._home)))
+            self._rank_group.serve()
         except (SetupError, RankFailure) as error:
             self._emit(problem=str(error))
         except Exception as error:
@@ -111,8 +111,8 @@ class _Driver:
         raise AssertionError("unreachable")
 
     def _leave(self) -> None:
-        if self._team:
-            self._team.end()
+        if self._rank_group:
+            self._rank_group.end()
             ray.shutdown(wait_for_processes=True)
 
 

@@ -15,7 +15,7 @@ from foredraft_engine.checkpoint import Progress
 from foredraft_engine.config import ModelConfig
 from foredraft_engine.kv_budget import longest_context
 from foredraft_engine.runner import read_end_tokens
-from foredraft_engine.sampling import Choice, Draw
+from foredraft_engine.sampling import SamplerOutput, SamplingMetadata
 from foredraft_engine.step import Segment
 from foredraft_kv import BLOCK_SIZE
 from foredraft_kv.limits import PIECE_BYTES
@@ -30,7 +30,7 @@ from foredraft_proto.internal.ranks_pb2 import (
     SlotList,
 )
 from foredraft_verifier.ranks import wire
-from foredraft_verifier.ranks.courier import Courier
+from foredraft_verifier.ranks.client import RankClient
 from foredraft_verifier.ranks.launch import Launch
 from foredraft_verifier.ranks.link import Link
 from foredraft_verifier.ranks.plan import Plan
@@ -45,9 +45,11 @@ class ParallelModel:
 
     device = torch.device("cpu")
 
-    def __init__(self, plan: Plan, launch: Launch, courier: Courier, agents_courier: Courier) -> None:
+    def __init__(
+        self, plan: Plan, launch: Launch, rank_client: RankClient, agents_client: RankClient
+    ) -> None:
         folder = Path(plan.folder)
-        self.features, self.budget = plan.features, plan.budget
+        self.hidden_states, self.budget = plan.hidden_states, plan.budget
         self.config = ModelConfig.read(folder)
         self.tokenizer_hash = tokenizer_hash(folder)
         self.eos_token_ids = read_end_tokens(folder, self.config)
@@ -61,16 +63,16 @@ class ParallelModel:
         self._shard_bytes = [rank.block_bytes for rank in self.ranks]
         self.block_bytes = sum(self._shard_bytes)
         self._launch = launch
-        self._courier = courier
+        self._rank_client = rank_client
         self._unsent: deque[KeepNodes] = deque()
         # What a read must wait for on each rank. See `AgentCommand.after`.
         self._progress = 0
         self.gpus: Sequence[str] = [rank.gpu for rank in self.ranks]
         place = (ready.store_address, len(self.ranks), len(self.ranks), ready.verifier_host)
-        self._link = courier.call(partial(Link, "steps", *place))
-        channel = agents_courier.call(partial(Link, "agents", *place))
+        self._link = rank_client.call(partial(Link, "steps", *place))
+        channel = agents_client.call(partial(Link, "agents", *place))
         self._agents = Agents(
-            agents_courier, channel, self._shard_bytes, lambda: self._progress, self._install
+            agents_client, channel, self._shard_bytes, lambda: self._progress, self._install
         )
 
     @property
@@ -80,11 +82,16 @@ class ParallelModel:
     def problem(self) -> str:
         return self._launch.problem()
 
-    def execute(self, segments: Sequence[Segment], draws: Sequence[Draw]) -> list[Choice]:
-        return self.start(segments, draws)()
+    def execute(
+        self, segments: Sequence[Segment], sampler_inputs: Sequence[SamplingMetadata]
+    ) -> list[SamplerOutput]:
+        return self.start(segments, sampler_inputs)()
 
-    def start(self, segments: Sequence[Segment], draws: Sequence[Draw]) -> Collect:
-        command, sampling = RankCommand(step=wire.pack_segments(segments)), wire.pack_draws(draws)
+    def start(self, segments: Sequence[Segment], sampler_inputs: Sequence[SamplingMetadata]) -> Collect:
+        command, sampling = (
+            RankCommand(step=wire.pack_segments(segments)),
+            wire.pack_sampler_inputs(sampler_inputs),
+        )
 
         def exchange() -> bytes:
             self._send(command, sampling)
@@ -92,8 +99,8 @@ class ParallelModel:
             self._progress += 1
             return answer
 
-        answer = self._courier.start(exchange)
-        return lambda: wire.unpack_choices(answer())
+        answer = self._rank_client.start(exchange)
+        return lambda: wire.unpack_sampler_outputs(answer())
 
     def forward(self, segments: Sequence[Segment]) -> torch.Tensor:
         """Returns logits for the segments' outputs, in order."""
@@ -105,7 +112,7 @@ class ParallelModel:
             self._link.receive_tensors({0: logits})
             self._progress += 1
 
-        self._courier.call(exchange)
+        self._rank_client.call(exchange)
         return logits
 
     def keep_nodes(self, blocks: Sequence[int], start: int, nodes: Sequence[int]) -> None:
@@ -118,19 +125,19 @@ class ParallelModel:
 
     def compact(self, blocks: Sequence[int], position: int) -> None:
         command = RankCommand(compact=Compaction(blocks=blocks, position=position))
-        self._courier.call(partial(self._send, command))
+        self._rank_client.call(partial(self._send, command))
 
-    def read_features(self, slots: Sequence[int]) -> torch.Tensor:
-        assert self.features, "this model keeps no features"
-        features = torch.empty(len(slots), self.features.width, dtype=torch.bfloat16)
+    def read_hidden_states(self, slots: Sequence[int]) -> torch.Tensor:
+        assert self.hidden_states, "this model keeps no features"
+        hidden_states = torch.empty(len(slots), self.hidden_states.width, dtype=torch.bfloat16)
 
         def exchange() -> None:
-            self._send(RankCommand(read_features=SlotList(slots=slots)))
-            self._link.receive_tensors({0: features.view(torch.uint8)})
+            self._send(RankCommand(read_hidden_states=SlotList(slots=slots)))
+            self._link.receive_tensors({0: hidden_states.view(torch.uint8)})
 
         if slots:
-            self._courier.call(exchange)
-        return features
+            self._rank_client.call(exchange)
+        return hidden_states
 
     def read_blocks(self, blocks: Sequence[int]) -> torch.Tensor:
         self._prepare_read(blocks)
@@ -151,10 +158,10 @@ class ParallelModel:
             raise ValueError("the data must have one row of block_bytes for each block")
         self._check_blocks(blocks)
         for piece in self._pieces(blocks, _WRITTEN_BYTES):
-            self._courier.call(partial(self._write, blocks[piece], data[piece]))
+            self._rank_client.call(partial(self._write, blocks[piece], data[piece]))
 
     def _install(self, installation: Installation) -> None:
-        self._courier.call(partial(self._send, RankCommand(install=installation)))
+        self._rank_client.call(partial(self._send, RankCommand(install=installation)))
 
     def _check_blocks(self, blocks: Sequence[int]) -> None:
         # Checked here, because an error in a rank ends them all.
@@ -164,7 +171,7 @@ class ParallelModel:
     def _prepare_read(self, blocks: Sequence[int]) -> None:
         self._check_blocks(blocks)
         if any(not set(keep.blocks).isdisjoint(blocks) for keep in self._unsent.copy()):
-            self._courier.call(partial(self._send, RankCommand()))
+            self._rank_client.call(partial(self._send, RankCommand()))
 
     def _pieces(self, blocks: Sequence[int], size: int) -> list[slice]:
         count = max(1, size // self.block_bytes)
@@ -192,10 +199,10 @@ def start_ranks(plan: Plan, progress: Progress | None = None) -> Iterator[Parall
     config = ModelConfig.read(Path(plan.folder))
     config.check_ranks(plan.size)
     if plan.budget:
-        plan.budget.check(config, features=plan.features is not None)
+        plan.budget.check(config, hidden_states=plan.hidden_states is not None)
     with ExitStack() as stack:
         launch = stack.enter_context(closing(Launch(plan, progress)))
-        couriers = [stack.enter_context(closing(Courier(launch))) for _ in ("steps", "agents")]
+        rank_clients = [stack.enter_context(closing(RankClient(launch))) for _ in ("steps", "agents")]
         # First of all, so that no courier is left waiting for a rank.
         stack.callback(launch.fail, "the ranks were shut down")
-        yield ParallelModel(plan, launch, *couriers)
+        yield ParallelModel(plan, launch, *rank_clients)

@@ -8,7 +8,7 @@ from typing import Self
 from foredraft.errors import SetupError
 from foredraft.hosts import is_loopback
 from foredraft_engine.backends.choice import BackendChoice
-from foredraft_engine.feature_spec import FeatureSpec
+from foredraft_engine.hidden_state_spec import HiddenStateSpec
 from foredraft_engine.kv_budget import KvBudget
 
 # How often the driver asks the ranks whether they live, and then tells the verifier.
@@ -25,7 +25,7 @@ class Plan:
         threads: For all ranks together. By default the ranks on a machine share its cores.
         ray_address: Of an existing cluster's head. Without it the driver starts a private Ray.
         insecure: Whether that cluster's nodes may lie beyond loopback.
-        features: What rank 0 keeps for a drafter.
+        hidden states: What rank 0 keeps for a drafter.
         link_host: Where the verifier's own ends of KV transfer links listen.
     """
 
@@ -36,7 +36,7 @@ class Plan:
     kv_cache_tokens: int | None = None
     ray_address: str | None = None
     insecure: bool = False
-    features: FeatureSpec | None = None
+    hidden_states: HiddenStateSpec | None = None
     budget: KvBudget | None = None
     link_host: str = "127.0.0.1"
 
@@ -55,8 +55,10 @@ class Plan:
     @classmethod
     def from_json(cls, text: str) -> Self:
         fields = json.loads(text)
-        if features := fields["features"]:
-            fields["features"] = FeatureSpec(**features | {"layers": tuple(features["layers"])})
+        if hidden_states := fields["hidden_states"]:
+            fields["hidden_states"] = HiddenStateSpec(
+                **hidden_states | {"layers": tuple(hidden_states["layers"])}
+            )
         if budget := fields["budget"]:
             fields["budget"] = KvBudget(**budget)
         return cls(**fields | {"backend": BackendChoice(**fields["backend"])})

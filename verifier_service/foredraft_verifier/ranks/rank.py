@@ -62,7 +62,7 @@ class Rank:
             plan.kv_cache_tokens,
             ranks=plan.size,
             ranks_here=ranks_here,
-            features=plan.features,
+            hidden_states=plan.hidden_states,
         )
 
     def load(self, blocks: int) -> RankInfo:
@@ -76,7 +76,7 @@ class Rank:
             blocks,
             report,
             self._collectives,
-            features=plan.features,
+            hidden_states=plan.hidden_states,
             budget=plan.budget,
         )
         return RankInfo(
@@ -105,9 +105,9 @@ class Rank:
                 case "step":
                     self._step(link, command.step)
                     agent.advance()
-                case "read_features" if self._index == 0:
-                    features = self._runner.read_features(list(command.read_features.slots))
-                    link.send_tensors({self._verifier: features.view(torch.uint8)})
+                case "read_hidden_states" if self._index == 0:
+                    hidden_states = self._runner.read_hidden_states(list(command.read_hidden_states.slots))
+                    link.send_tensors({self._verifier: hidden_states.view(torch.uint8)})
 
     def check(self) -> None:
         """Raises what ended the transfer agent, if anything has. Any thread may call it."""
@@ -135,5 +135,5 @@ class Rank:
         elif step.return_logits:
             link.send_tensors({self._verifier: self._runner.forward(segments)})
         else:
-            choices = self._runner.execute(segments, wire.unpack_draws(step))
-            link.send({self._verifier: wire.pack_choices(choices)})
+            choices = self._runner.execute(segments, wire.unpack_sampler_inputs(step))
+            link.send({self._verifier: wire.pack_sampler_outputs(choices)})

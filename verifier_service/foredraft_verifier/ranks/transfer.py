@@ -14,13 +14,13 @@ import torch
 from foredraft_kv.storage import Piece
 from foredraft_kv.transfer import link as kv_link
 from foredraft_proto.internal.ranks_pb2 import AgentCommand, AgentReply, BlockList, Installation
-from foredraft_verifier.ranks.courier import Courier
+from foredraft_verifier.ranks.client import RankClient
 from foredraft_verifier.ranks.groups import STEP_TIMEOUT
 from foredraft_verifier.ranks.link import Link
 
 
 @dataclass(frozen=True)
-class _Job:
+class _PendingCommand:
     """Work on every rank. Its buffers are freed once nothing refers to it."""
 
     id: int
@@ -31,7 +31,7 @@ class Agents:
 
     def __init__(
         self,
-        courier: Courier,
+        rank_client: RankClient,
         channel: Link,
         shard_bytes: Sequence[int],
         progress: Callable[[], int],
@@ -41,7 +41,7 @@ class Agents:
         self.shard_bytes = shard_bytes
         self.install = install
         self.ids = itertools.count(1)
-        self._courier = courier
+        self._rank_client = rank_client
         self._channel = channel
         self._progress = progress
         self._discarded: deque[int] = deque()
@@ -49,7 +49,7 @@ class Agents:
     def post(self, commands: AgentCommand | Sequence[AgentCommand]) -> Callable[[], list[AgentReply]]:
         """Takes one command for all the ranks or one for each. Returns a call that waits for the replies."""
         each = [commands] * len(self.shard_bytes) if isinstance(commands, AgentCommand) else commands
-        return self._courier.start(partial(self._exchange, each))
+        return self._rank_client.start(partial(self._exchange, each))
 
     def call(self, commands: AgentCommand | Sequence[AgentCommand]) -> list[AgentReply]:
         replies = self.post(commands)()
@@ -58,14 +58,14 @@ class Agents:
                 raise RuntimeError(f"rank {rank}: {reply.error}")
         return replies
 
-    def start(self, command: AgentCommand) -> Callable[[], _Job]:
+    def start(self, command: AgentCommand) -> Callable[[], _PendingCommand]:
         """Starts a job, and returns a call that waits for its end on every rank."""
-        job = _Job(next(self.ids))
+        job = _PendingCommand(next(self.ids))
         weakref.finalize(job, self._discarded.append, job.id)
         command.job = job.id
         first_replies = self.call(command)
 
-        def wait() -> _Job:
+        def wait() -> _PendingCommand:
             replies, deadline = first_replies, time.monotonic() + STEP_TIMEOUT.total_seconds()
             while not all(reply.done for reply in replies):
                 if time.monotonic() > deadline:
@@ -88,7 +88,7 @@ class Agents:
             self._exchange([AgentCommand(job=buffers.job.id, download=True)] * len(shards))
             self._channel.receive_tensors(dict(enumerate(shards)))
 
-        self._courier.call(exchange)
+        self._rank_client.call(exchange)
         torch.cat(shards, dim=1, out=into)
 
     def _exchange(self, commands: Sequence[AgentCommand]) -> list[AgentReply]:
@@ -105,7 +105,7 @@ class Buffers:
     """Implements `RankBuffers`."""
 
     agents: Agents
-    job: _Job
+    job: _PendingCommand
     rows: Sequence[int]
 
     @property

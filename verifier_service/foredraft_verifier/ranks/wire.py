@@ -2,10 +2,10 @@
 
 from collections.abc import Iterable, Sequence
 
-from foredraft.rules_wire import pack_rules, unpack_rules
-from foredraft_engine.sampling import Choice, Draw, Transcript
+from foredraft.sampling_params_wire import pack_params, unpack_params
+from foredraft_engine.sampling import SamplerOutput, SamplingMetadata, SequenceData
 from foredraft_engine.step import Segment
-from foredraft_proto.internal.ranks_pb2 import RankChoices, RankStep
+from foredraft_proto.internal.ranks_pb2 import RankSamplerOutputs, RankStep
 
 
 def pack_segments(segments: Sequence[Segment]) -> RankStep:
@@ -29,55 +29,55 @@ def unpack_segments(step: RankStep) -> list[Segment]:
     ]
 
 
-def pack_draws(draws: Sequence[Draw]) -> RankStep:
+def pack_sampler_inputs(sampler_inputs: Sequence[SamplingMetadata]) -> RankStep:
     step = RankStep()
     places: dict[int, int] = {}
-    for draw in draws:
-        transcript = draw.transcript
-        if id(transcript) not in places:
-            places[id(transcript)] = len(places)
-            step.transcripts.add(
-                rules=pack_rules(transcript.rules),
-                output_length=transcript.output_length,
-                tokens=transcript.tokens if transcript.rules.has_penalties else (),
+    for sampler_input in sampler_inputs:
+        seq_data = sampler_input.seq_data
+        if id(seq_data) not in places:
+            places[id(seq_data)] = len(places)
+            step.sequences.add(
+                params=pack_params(seq_data.params),
+                output_length=seq_data.output_length,
+                tokens=seq_data.tokens if seq_data.params.has_penalties else (),
             )
-        step.draws.add(
-            row=draw.row,
-            transcript=places[id(transcript)],
-            path=draw.path,
-            logprobs=draw.logprobs,
-            guesses=draw.guesses,
-            allowed=draw.allowed,
+        step.sampler_inputs.add(
+            row=sampler_input.row,
+            seq_data=places[id(seq_data)],
+            path=sampler_input.path,
+            logprobs=sampler_input.logprobs,
+            guesses=sampler_input.guesses,
+            allowed=sampler_input.allowed,
         )
     return step
 
 
-def unpack_draws(step: RankStep) -> list[Draw]:
-    def unpack(transcript: RankStep.Transcript) -> Transcript:
+def unpack_sampler_inputs(step: RankStep) -> list[SamplingMetadata]:
+    def unpack(seq_data: RankStep.SequenceData) -> SequenceData:
         # Without penalties a sampler uses only the output's length.
-        tokens = list(transcript.tokens) or [0] * transcript.output_length
-        rules = unpack_rules(transcript.rules)
-        return Transcript(tokens, len(tokens) - transcript.output_length, rules, b"")
+        tokens = list(seq_data.tokens) or [0] * seq_data.output_length
+        params = unpack_params(seq_data.params)
+        return SequenceData(tokens, len(tokens) - seq_data.output_length, params, b"")
 
-    transcripts = [unpack(transcript) for transcript in step.transcripts]
+    sequences = [unpack(seq_data) for seq_data in step.sequences]
     return [
-        Draw(
+        SamplingMetadata(
             one.row,
-            transcripts[one.transcript],
+            sequences[one.seq_data],
             list(one.path),
             one.logprobs if one.HasField("logprobs") else None,
             one.guesses,
             one.allowed,
         )
-        for one in step.draws
+        for one in step.sampler_inputs
     ]
 
 
-def pack_choices(choices: Sequence[Choice]) -> bytes:
-    def pack(pairs: Iterable[tuple[int, float]]) -> list[RankChoices.Scored]:
-        return [RankChoices.Scored(token=token, score=score) for token, score in pairs]
+def pack_sampler_outputs(choices: Sequence[SamplerOutput]) -> bytes:
+    def pack(pairs: Iterable[tuple[int, float]]) -> list[RankSamplerOutputs.Scored]:
+        return [RankSamplerOutputs.Scored(token=token, score=score) for token, score in pairs]
 
-    message = RankChoices()
+    message = RankSamplerOutputs()
     for one in choices:
         message.choices.add(
             token=one.token,
@@ -88,11 +88,11 @@ def pack_choices(choices: Sequence[Choice]) -> bytes:
     return message.SerializeToString()
 
 
-def unpack_choices(data: bytes) -> list[Choice]:
-    def unpack(scored: Iterable[RankChoices.Scored]) -> list[tuple[int, float]]:
+def unpack_sampler_outputs(data: bytes) -> list[SamplerOutput]:
+    def unpack(scored: Iterable[RankSamplerOutputs.Scored]) -> list[tuple[int, float]]:
         return [(one.token, one.score) for one in scored]
 
     return [
-        Choice(one.token, one.logprob, unpack(one.top_logprobs), unpack(one.guesses))
-        for one in RankChoices.FromString(data).choices
+        SamplerOutput(one.token, one.logprob, unpack(one.top_logprobs), unpack(one.guesses))
+        for one in RankSamplerOutputs.FromString(data).choices
     ]

@@ -34,7 +34,7 @@ class Segment:
         /,
     ) -> None: ...
 
-class Draw:
+class SamplingMetadata:
     def __init__(
         self,
         row: int,
@@ -56,7 +56,7 @@ class Draw:
         /,
     ) -> None: ...
 
-class Choice:
+class SamplerOutput:
     token: int
     logprob: float
     top_logprobs: list[tuple[int, float]]
@@ -64,7 +64,9 @@ class Choice:
 
 class Device:
     def __init__(self, path: str, threads: int, many_streams: bool, /) -> None: ...
-    def sample(self, logits: NDArray[np.float32], draws: Sequence[Draw], /) -> list[Choice]: ...
+    def sample(
+        self, logits: NDArray[np.float32], sampler_inputs: Sequence[SamplingMetadata], /
+    ) -> list[SamplerOutput]: ...
 
 class Matrix:
     aligned: bool
@@ -95,7 +97,6 @@ class KvCache:
     def gather_slots(
         self, layer: int, source: Sequence[int], kept: NDArray[np.int64], target: Sequence[int], /
     ) -> None: ...
-    def read_slot(self, slot: int, /) -> bytes: ...
 
 class HeadNorms:
     def __init__(self, query: Sequence[float], key: Sequence[float], epsilon: float, /) -> None: ...

@@ -12,7 +12,7 @@ from foredraft_engine.backends.cpu.recorder import Recorder
 from foredraft_engine.backends.interface import Forward, Ranks
 from foredraft_engine.config import ModelConfig
 from foredraft_engine.quantised import Quantised, Weight
-from foredraft_engine.sampling import Choice, Draw
+from foredraft_engine.sampling import SamplerOutput, SamplingMetadata
 from foredraft_engine.step import Segment
 
 # Part of the fingerprint: raise it when a change to the kernels can change a bit of any result.
@@ -67,9 +67,11 @@ class CpuBackend:
     ) -> "CpuExecutable":
         return CpuExecutable(self._device, forward, config, blocks, ranks, self._kv_int8)
 
-    def sample(self, logits: torch.Tensor, draws: Sequence[Draw]) -> list[Choice]:
-        choices = self._device.sample(logits.numpy(), [_to_native(draw) for draw in draws])
-        return [Choice(one.token, one.logprob, one.top_logprobs, one.guesses) for one in choices]
+    def sample(self, logits: torch.Tensor, sampler_inputs: Sequence[SamplingMetadata]) -> list[SamplerOutput]:
+        choices = self._device.sample(
+            logits.numpy(), [_to_native(sampler_input) for sampler_input in sampler_inputs]
+        )
+        return [SamplerOutput(one.token, one.logprob, one.top_logprobs, one.guesses) for one in choices]
 
 
 class CpuExecutable:
@@ -83,8 +85,7 @@ class CpuExecutable:
         kv_int8: bool,
     ) -> None:
         self._ranks = ranks
-        self._vocab_size = config.vocab_size
-        self._slot_shape = (config.layers, config.kv_heads, 2, config.head_dim)
+        self._vocab_size, self._kv_heads, self._head_dim = config.vocab_size, config.kv_heads, config.head_dim
         self._cache = _native.KvCache(config.layers, blocks, config.kv_heads, config.head_dim, kv_int8)
         self.block_bytes = self._cache.page_bytes
         self.device = torch.device("cpu")
@@ -92,7 +93,7 @@ class CpuExecutable:
         recorder = Recorder(self._program, config, ranks)
         self._logits = forward(recorder).index
         self._pauses = recorder.pauses
-        self._taps = recorder.taps
+        self._captured_layers = recorder.captured_layers
 
     def run(self, segments: Sequence[Segment]) -> torch.Tensor:
         native = [
@@ -115,8 +116,8 @@ class CpuExecutable:
     def set_interrupted(self, interrupted: bool) -> None:
         self._program.set_interrupted(interrupted)
 
-    def taps(self) -> list[torch.Tensor]:
-        return [self._view(register) for register in self._taps]
+    def captured_layers(self) -> list[torch.Tensor]:
+        return [self._view(register) for register in self._captured_layers]
 
     def _view(self, register: int) -> torch.Tensor:
         return torch.from_numpy(self._program.view(register))
@@ -133,8 +134,7 @@ class CpuExecutable:
         self._cache.copy_slot(source, target)
 
     def read_keys(self, layer: int, blocks: Sequence[int], count: int) -> torch.Tensor:
-        _, heads, _, head_dim = self._slot_shape
-        keys = torch.empty(heads, count, head_dim, dtype=torch.float32)
+        keys = torch.empty(self._kv_heads, count, self._head_dim, dtype=torch.float32)
         self._cache.read_keys(layer, blocks, keys.numpy())
         return keys
 
@@ -143,28 +143,24 @@ class CpuExecutable:
     ) -> None:
         self._cache.gather_slots(layer, source, kept.contiguous().numpy(), target)
 
-    def read_slot(self, slot: int) -> torch.Tensor:
-        stored = bytearray(self._cache.read_slot(slot))
-        return torch.frombuffer(stored, dtype=torch.float32).view(self._slot_shape).bfloat16()
 
-
-def _to_native(draw: Draw) -> _native.Draw:
-    rules = draw.transcript.rules
-    return _native.Draw(
-        draw.row,
-        rules.temperature,
-        rules.top_k,
-        rules.top_p,
-        rules.min_p,
-        rules.seed,
-        draw.index,
-        rules.repetition_penalty,
-        rules.presence_penalty,
-        rules.frequency_penalty,
-        draw.history,
-        draw.transcript.prompt_length,
-        draw.bias,
-        -1 if draw.logprobs is None else draw.logprobs,
-        draw.guesses,
-        draw.allowed,
+def _to_native(sampler_input: SamplingMetadata) -> _native.SamplingMetadata:
+    params = sampler_input.seq_data.params
+    return _native.SamplingMetadata(
+        sampler_input.row,
+        params.temperature,
+        params.top_k,
+        params.top_p,
+        params.min_p,
+        params.seed,
+        sampler_input.index,
+        params.repetition_penalty,
+        params.presence_penalty,
+        params.frequency_penalty,
+        sampler_input.history,
+        sampler_input.seq_data.prompt_length,
+        sampler_input.bias,
+        -1 if sampler_input.logprobs is None else sampler_input.logprobs,
+        sampler_input.guesses,
+        sampler_input.allowed,
     )

@@ -28,7 +28,7 @@ class Pause:
 class Recorder:
     def __init__(self, program: _native.Program, config: ModelConfig, ranks: Ranks | None) -> None:
         self.pauses: list[Pause] = []
-        self.taps: list[int] = []
+        self.captured_layers: list[int] = []
         self._ranks = ranks
         self._program = program
         self._config = config
@@ -86,9 +86,9 @@ class Recorder:
         self._program.attention(qkv.index, layer, self._config.heads, out.index, window, native)
         return out
 
-    def tap(self, rows: Register) -> None:
-        self.taps.append(self._program.add_register(rows.width))
-        self._program.copy(rows.index, self.taps[-1])
+    def capture_layer(self, rows: Register) -> None:
+        self.captured_layers.append(self._program.add_register(rows.width))
+        self._program.copy(rows.index, self.captured_layers[-1])
 
     def select_outputs(self, rows: Register) -> Register:
         out = self._register(rows.width)

@@ -10,17 +10,17 @@ from foredraft.errors import SetupError
 from foredraft_engine.backends.cuda.device import open_device
 from foredraft_engine.backends.cuda.executable import CudaExecutable
 from foredraft_engine.backends.cuda.kernels import KERNEL_VERSION
-from foredraft_engine.backends.cuda.kernels.asks import Ask
 from foredraft_engine.backends.cuda.kernels.matmul import Matrix, library_matmul, matmul
 from foredraft_engine.backends.cuda.kernels.rowwise import add_parts
+from foredraft_engine.backends.cuda.kernels.sampler_records import SamplerArgs
 from foredraft_engine.backends.cuda.kernels.tiles import ROW_CLASSES
-from foredraft_engine.backends.cuda.sampler import start_sampling, to_ask
+from foredraft_engine.backends.cuda.sampler import start_sampling, to_sampler_args
 from foredraft_engine.backends.cuda.tuning import Tuner
 from foredraft_engine.backends.cuda.weights import Placer
 from foredraft_engine.backends.interface import Collect, Forward, Ranks
 from foredraft_engine.config import ModelConfig
 from foredraft_engine.quantised import Weight
-from foredraft_engine.sampling import Choice, Draw
+from foredraft_engine.sampling import SamplerOutput, SamplingMetadata
 
 
 class CudaBackend:
@@ -84,12 +84,14 @@ class CudaBackend:
                 self._warm_up(executable, config.vocab_size)
         return executable
 
-    def sample(self, logits: torch.Tensor, draws: Sequence[Draw]) -> list[Choice]:
-        return self.start_sampling(logits, draws)()
+    def sample(self, logits: torch.Tensor, sampler_inputs: Sequence[SamplingMetadata]) -> list[SamplerOutput]:
+        return self.start_sampling(logits, sampler_inputs)()
 
-    def start_sampling(self, logits: torch.Tensor, draws: Sequence[Draw]) -> Collect:
+    def start_sampling(self, logits: torch.Tensor, sampler_inputs: Sequence[SamplingMetadata]) -> Collect:
         """Returns at once, with a call that waits for the choices. More steps may be queued before it."""
-        return start_sampling(self._device, logits, [to_ask(draw) for draw in draws])
+        return start_sampling(
+            self._device, logits, [to_sampler_args(sampler_input) for sampler_input in sampler_inputs]
+        )
 
     def _tuned(self, matrix: Matrix) -> Matrix:
         return self._tuner.tuned(matrix) if self._exact or matrix.packing else matrix
@@ -99,8 +101,8 @@ class CudaBackend:
         executable.copy_slot(0, 1)
         executable.write_blocks([0], executable.read_blocks([0]))
         logits = torch.zeros(1, vocab_size, dtype=torch.float32, device=self._device.where)
-        for ask in (Ask(0), Ask(0, temperature=1, top_k=1, bias={0: 1})):
-            start_sampling(self._device, logits, [ask])
+        for args in (SamplerArgs(0), SamplerArgs(0, temperature=1, top_k=1, bias={0: 1})):
+            start_sampling(self._device, logits, [args])
         self._device.fence()()
 
     @contextmanager

@@ -55,19 +55,6 @@ class KvCache:
             self._writes.record(slot // BLOCK_SIZE for slot in self._origins)
             self._origins.clear()
 
-    def read_slot(self, slot: int) -> torch.Tensor:
-        _check_range("slot", (slot,), self._slot_count)
-        with self._queue.queue():
-            self.flush_copies()
-            stored = self.layers.select(1, slot)
-            if self.scales is not None:
-                keys, values = (stored * self.scales.select(1, slot).unsqueeze(3)).unbind(2)
-                stored = torch.stack([change_basis(keys), values], dim=2)
-            stored = self._queue.download(stored.to(torch.bfloat16, copy=True))
-            wait = self._queue.fence()
-        wait()
-        return stored
-
     def read_keys(self, layer: int, blocks: Sequence[int], count: int) -> torch.Tensor:
         """Only queues the work."""
         with self._queue.queue():

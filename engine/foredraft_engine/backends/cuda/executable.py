@@ -67,8 +67,8 @@ class CudaExecutable(KvCache):
         self._plan = torch.empty(_PLAN_WORDS, dtype=torch.int32, device=self.device)
         self._parts = torch.empty(parts, *part, dtype=torch.float32, device=self.device)
         self._logits = self._parts.new_empty(ROW_BUCKETS[-1], config.vocab_size)
-        self._static_taps: list[torch.Tensor] = []
-        self._taps: list[torch.Tensor] = []
+        self._static_captured_layers: list[torch.Tensor] = []
+        self._captured_layers: list[torch.Tensor] = []
 
         # All are captured now, while no other thread uses the model, with a plan of nothing but padding.
         # The largest go first, so that the others fit in the memory that they leave.
@@ -90,20 +90,22 @@ class CudaExecutable(KvCache):
             if shape and parts_fit and len(plan.words) <= len(self._plan):
                 self._load_plan(plan.words)
                 self._graphs[shape]()
-                logits, taps = self._logits, self._static_taps
+                logits, captured_layers = self._logits, self._static_captured_layers
             else:
                 # A step this large hides the cost of its launches.
                 parts = (
                     self._parts if parts_fit else self._parts.new_empty(plan.parts, *self._parts.shape[1:])
                 )
-                logits, taps = self._launch(self._queue.upload(plan.words), parts, rows, max(outputs, 1))
+                logits, captured_layers = self._launch(
+                    self._queue.upload(plan.words), parts, rows, max(outputs, 1)
+                )
                 logits = logits.contiguous()
             self._writes.record(written_blocks(segments))
-        self._taps = [tap.narrow(0, 0, rows) for tap in taps]
+        self._captured_layers = [capture_layer.narrow(0, 0, rows) for capture_layer in captured_layers]
         return logits.narrow(0, 0, outputs)
 
-    def taps(self) -> list[torch.Tensor]:
-        return self._taps
+    def captured_layers(self) -> list[torch.Tensor]:
+        return self._captured_layers
 
     def _load_plan(self, words: torch.Tensor) -> None:
         self._plan.narrow(0, 0, len(words)).copy_(self._queue.stage(words), non_blocking=True)
@@ -113,13 +115,20 @@ class CudaExecutable(KvCache):
     ) -> tuple[torch.Tensor, list[torch.Tensor]]:
         launcher = Launcher(self._context, plan, parts, rows, outputs)
         logits: torch.Tensor = self._forward(launcher).parts
-        return logits.squeeze(0), [add_parts(tap.parts, tap.residual) for tap in launcher.tapped]
+        return logits.squeeze(0), [
+            add_parts(capture_layer.parts, capture_layer.residual) for capture_layer in launcher.captured
+        ]
 
     def _launch_static(self, rows: int, outputs: int) -> None:
         """Copies the results out of the graphs' working memory, which the next replay of any overwrites."""
-        logits, taps = self._launch(self._plan, self._parts, rows, outputs)
-        if not self._static_taps:
+        logits, captured_layers = self._launch(self._plan, self._parts, rows, outputs)
+        if not self._static_captured_layers:
             # In the plain run before the first capture, so they lie outside that memory.
-            self._static_taps += [tap.new_empty(ROW_BUCKETS[-1], tap.shape[1]) for tap in taps]
-        for static, result in zip([self._logits, *self._static_taps], [logits, *taps], strict=True):
+            self._static_captured_layers += [
+                capture_layer.new_empty(ROW_BUCKETS[-1], capture_layer.shape[1])
+                for capture_layer in captured_layers
+            ]
+        for static, result in zip(
+            [self._logits, *self._static_captured_layers], [logits, *captured_layers], strict=True
+        ):
             static.narrow(0, 0, len(result)).copy_(result)

@@ -5,9 +5,9 @@ import torch
 from foredraft.errors import SetupError
 from foredraft_engine.backends.cuda.device import open_device
 from foredraft_engine.backends.cuda.executable import ATTENTION_PARTS_BYTES, ROW_BUCKETS
-from foredraft_engine.backends.cuda.sampler import DRAWS_AT_ONCE
+from foredraft_engine.backends.cuda.sampler import SAMPLES_AT_ONCE
 from foredraft_engine.config import ModelConfig
-from foredraft_engine.feature_spec import FeatureSpec
+from foredraft_engine.hidden_state_spec import HiddenStateSpec
 from foredraft_engine.machine import memory_bytes
 from foredraft_kv import BLOCK_SIZE, blocks_for, limits
 
@@ -35,14 +35,16 @@ def working_bytes(config: ModelConfig, ranks: int = 1) -> int:
     heads = (len(shard.heads) + 2 * len(shard.kv_heads)) * config.head_dim
     row = 4 * (4 + ranks) * config.hidden_size + 10 * heads + 4 * len(shard.inner)
     # Two copies of the logits in a graph, and twenty bytes a token for each draw being sampled.
-    vocabulary = (8 * ROW_BUCKETS[-1] + 20 * DRAWS_AT_ONCE) * config.vocab_size
+    vocabulary = (8 * ROW_BUCKETS[-1] + 20 * SAMPLES_AT_ONCE) * config.vocab_size
     return _LARGEST_STEP * row + vocabulary + ATTENTION_PARTS_BYTES + _OVERHEAD_BYTES + limits.RESERVED_BYTES
 
 
-def _fusion_bytes(config: ModelConfig, features: FeatureSpec) -> int:
-    """The fusing matrix in bfloat16, and a step's taps in float32: apart, side by side and normed."""
-    taps = len(features.layers) * config.hidden_size
-    return taps * features.bytes_per_token + _LARGEST_STEP * 4 * (3 * taps + features.width)
+def _fusion_bytes(config: ModelConfig, hidden_states: HiddenStateSpec) -> int:
+    """The fusing matrix in bfloat16, and a step's captured layers in float32: apart, side by side and normed."""
+    captured_layers = len(hidden_states.layers) * config.hidden_size
+    return captured_layers * hidden_states.bytes_per_token + _LARGEST_STEP * 4 * (
+        3 * captured_layers + hidden_states.width
+    )
 
 
 def count_blocks(
@@ -53,16 +55,16 @@ def count_blocks(
     *,
     int8: bool = False,
     kv_int8: bool = False,
-    features: FeatureSpec | None = None,
+    hidden_states: HiddenStateSpec | None = None,
 ) -> int:
     """Call it before the weights load, with the whole model's config. No `tokens` means what fits."""
     free, total = _free_and_total_bytes(open_device(device).where)
     weights, working = config.weight_bytes(ranks, int8=int8), working_bytes(config, ranks)
     ours = config.narrowed(config.shard(ranks - 1, ranks))
     token_bytes = ours.int8_kv_bytes_per_token if kv_int8 else ours.kv_bytes_per_token
-    if features:
-        working += _fusion_bytes(config, features)
-        token_bytes += features.bytes_per_token
+    if hidden_states:
+        working += _fusion_bytes(config, hidden_states)
+        token_bytes += hidden_states.bytes_per_token
     fitting = (free - weights - working) // (token_bytes * BLOCK_SIZE)
     needed = blocks_for(tokens or min(_FEWEST_TOKENS, config.context_length))
     if needed > fitting:

@@ -62,7 +62,7 @@ class Launcher:
     attention_parts: torch.Tensor
     rows: int
     outputs: int
-    tapped: list[Rows] = field(default_factory=list)
+    captured: list[Rows] = field(default_factory=list)
 
     def embed(self, table: Matrix) -> Rows:
         ranks = self.context.ranks
@@ -115,9 +115,9 @@ class Launcher:
         )
         return Rows(attended.unsqueeze(0))
 
-    def tap(self, rows: Rows) -> None:
+    def capture_layer(self, rows: Rows) -> None:
         # No kernel overwrites its input, and the norm that follows will add up the parts in any case.
-        self.tapped.append(rows)
+        self.captured.append(rows)
 
     def select_outputs(self, rows: Rows) -> Rows:
         whole = rows.as_type(rows.parts.dtype if rows.residual is None else torch.float32)

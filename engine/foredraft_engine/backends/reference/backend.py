@@ -11,7 +11,7 @@ from foredraft_engine.backends.reference.cache import Cache
 from foredraft_engine.backends.reference.sampler import choose
 from foredraft_engine.config import ModelConfig
 from foredraft_engine.quantised import Quantised, Weight, join_rows, quantise_int8
-from foredraft_engine.sampling import Choice, Draw
+from foredraft_engine.sampling import SamplerOutput, SamplingMetadata
 from foredraft_engine.step import Segment, slots_of
 from foredraft_kv import BLOCK_SIZE
 
@@ -48,8 +48,8 @@ class ReferenceBackend:
     ) -> "ReferenceExecutable":
         return ReferenceExecutable(forward, config, Cache(config, blocks, self._kv_int8), ranks)
 
-    def sample(self, logits: torch.Tensor, draws: Sequence[Draw]) -> list[Choice]:
-        return [choose(logits[draw.row], draw) for draw in draws]
+    def sample(self, logits: torch.Tensor, sampler_inputs: Sequence[SamplingMetadata]) -> list[SamplerOutput]:
+        return [choose(logits[sampler_input.row], sampler_input) for sampler_input in sampler_inputs]
 
 
 class ReferenceExecutable:
@@ -67,12 +67,12 @@ class ReferenceExecutable:
 
     def run(self, segments: Sequence[Segment]) -> torch.Tensor:
         step = _Step(segments, self._config, self._cache, self._ranks)
-        self._taps = step.taps
+        self._captured_layers = step.captured_layers
         logits: torch.Tensor = self._forward(step)
         return logits
 
-    def taps(self) -> list[torch.Tensor]:
-        return self._taps
+    def captured_layers(self) -> list[torch.Tensor]:
+        return self._captured_layers
 
     def read_keys(self, layer: int, blocks: Sequence[int], count: int) -> torch.Tensor:
         return self._cache.decode(self._slots[slots_of(blocks, 0, count), layer, :, 0]).transpose(0, 1)
@@ -92,9 +92,6 @@ class ReferenceExecutable:
 
     def copy_slot(self, source: int, target: int) -> None:
         self._slots[target] = self._slots[source]
-
-    def read_slot(self, slot: int) -> torch.Tensor:
-        return self._cache.decode(self._slots[slot]).bfloat16()
 
 
 class _Layout:
@@ -124,7 +121,7 @@ class _Step:
         self, segments: Sequence[Segment], config: ModelConfig, cache: Cache, ranks: Ranks | None
     ) -> None:
         self._ranks = ranks
-        self.taps: list[torch.Tensor] = []
+        self.captured_layers: list[torch.Tensor] = []
         self._segments = segments
         self._layouts = [_Layout(segment) for segment in segments]
         self._config = config
@@ -185,8 +182,8 @@ class _Step:
         cos, sin = angles.cos() * rope.scale, angles.sin() * rope.scale
         return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1)
 
-    def tap(self, rows: torch.Tensor) -> None:
-        self.taps.append(rows)
+    def capture_layer(self, rows: torch.Tensor) -> None:
+        self.captured_layers.append(rows)
 
     def select_outputs(self, rows: torch.Tensor) -> torch.Tensor:
         parts = zip(self._by_segment(rows), self._segments, strict=True)

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from foredraft_engine.sampling import Choice, Draw
+from foredraft_engine.sampling import SamplerOutput, SamplingMetadata
 
 _WORD = 0xFFFFFFFF
 
@@ -32,17 +32,17 @@ def uniform_noise(seed: int, index: int, vocab_size: int) -> torch.Tensor:
     return torch.from_numpy(((a >> 9) + 0.5) / 2**23)
 
 
-def choose(raw: torch.Tensor, draw: Draw) -> Choice:
-    rules = draw.transcript.rules
-    scores = _adjust(raw, draw).double()
+def choose(raw: torch.Tensor, sampler_input: SamplingMetadata) -> SamplerOutput:
+    params = sampler_input.seq_data.params
+    scores = _adjust(raw, sampler_input).double()
     scores -= scores.max()
-    if rules.temperature > 0:
-        noise = -(-uniform_noise(rules.seed, draw.index, len(raw)).log()).log()
-        scores = _filter(scores, draw) + rules.temperature * noise
+    if params.temperature > 0:
+        noise = -(-uniform_noise(params.seed, sampler_input.index, len(raw)).log()).log()
+        scores = _filter(scores, sampler_input) + params.temperature * noise
     token = int(scores.argmax())
     logprobs = raw.log_softmax(dim=0)
-    guesses = [guess for guess in _best(scores.softmax(dim=0), draw.guesses) if guess[1] > 0]
-    return Choice(token, float(logprobs[token]), _best(logprobs, draw.logprobs or 0), guesses)
+    guesses = [guess for guess in _best(scores.softmax(dim=0), sampler_input.guesses) if guess[1] > 0]
+    return SamplerOutput(token, float(logprobs[token]), _best(logprobs, sampler_input.logprobs or 0), guesses)
 
 
 def _best(values: torch.Tensor, count: int) -> list[tuple[int, float]]:
@@ -51,32 +51,34 @@ def _best(values: torch.Tensor, count: int) -> list[tuple[int, float]]:
     return [(int(at), float(values[at])) for at in values.argsort(descending=True, stable=True)[:count]]
 
 
-def _adjust(raw: torch.Tensor, draw: Draw) -> torch.Tensor:
-    rules = draw.transcript.rules
+def _adjust(raw: torch.Tensor, sampler_input: SamplingMetadata) -> torch.Tensor:
+    params = sampler_input.seq_data.params
 
     def counts(tokens: list[int]) -> torch.Tensor:
         return torch.tensor(tokens, dtype=torch.long).bincount(minlength=len(raw))[: len(raw)]
 
-    discouraged = torch.where(raw > 0, raw / rules.repetition_penalty, raw * rules.repetition_penalty)
-    logits = torch.where(counts(draw.history) > 0, discouraged, raw)
-    in_output = counts(draw.history[draw.transcript.prompt_length :])
-    logits -= rules.frequency_penalty * in_output + rules.presence_penalty * (in_output > 0)
-    for token, bias in draw.bias:
+    discouraged = torch.where(raw > 0, raw / params.repetition_penalty, raw * params.repetition_penalty)
+    logits = torch.where(counts(sampler_input.history) > 0, discouraged, raw)
+    in_output = counts(sampler_input.history[sampler_input.seq_data.prompt_length :])
+    logits -= params.frequency_penalty * in_output + params.presence_penalty * (in_output > 0)
+    for token, bias in sampler_input.bias:
         if token < len(raw):
             logits[token] += bias
-    if draw.allowed:
-        bits = np.unpackbits(np.frombuffer(draw.allowed, np.uint8), count=len(raw), bitorder="little")
+    if sampler_input.allowed:
+        bits = np.unpackbits(
+            np.frombuffer(sampler_input.allowed, np.uint8), count=len(raw), bitorder="little"
+        )
         logits[torch.from_numpy(bits == 0)] = -math.inf
     return logits
 
 
-def _filter(scores: torch.Tensor, draw: Draw) -> torch.Tensor:
-    rules = draw.transcript.rules
+def _filter(scores: torch.Tensor, sampler_input: SamplingMetadata) -> torch.Tensor:
+    params = sampler_input.seq_data.params
     ranked, order = scores.sort(descending=True, stable=True)
-    if rules.top_k:
-        ranked[rules.top_k :] = -math.inf
-    chances = (ranked / rules.temperature).softmax(dim=0)
-    if rules.top_p < 1:
-        ranked[chances.cumsum(dim=0) - chances >= rules.top_p] = -math.inf
-    ranked[chances < rules.min_p * chances[0]] = -math.inf
+    if params.top_k:
+        ranked[params.top_k :] = -math.inf
+    chances = (ranked / params.temperature).softmax(dim=0)
+    if params.top_p < 1:
+        ranked[chances.cumsum(dim=0) - chances >= params.top_p] = -math.inf
+    ranked[chances < params.min_p * chances[0]] = -math.inf
     return torch.empty_like(scores).scatter(0, order, ranked)

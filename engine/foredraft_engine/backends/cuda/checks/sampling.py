@@ -11,7 +11,7 @@ import triton.language as tl
 
 from foredraft_engine.backends.cuda.checks.compare import Inputs, Mismatch
 from foredraft_engine.backends.cuda.kernels.arithmetic import STRICT
-from foredraft_engine.backends.cuda.kernels.asks import Ask, pack
+from foredraft_engine.backends.cuda.kernels.sampler_records import SamplerArgs, pack
 from foredraft_engine.backends.cuda.kernels.sampling import (
     Answer,
     choose,
@@ -52,30 +52,30 @@ def check_noise(inputs: Inputs) -> str:
     return f"{len(NOISE_VECTORS)} values equal the CPU's"
 
 
-def _sample(logits: torch.Tensor, asks: Sequence[Ask]) -> list[Answer]:
-    table = pack(asks, logits.shape[1]).to(logits.device)
-    results = choose(logits, asks, table, result_width(asks)).tolist()
-    return [read_answer(ask, result) for ask, result in zip(asks, results, strict=True)]
+def _sample(logits: torch.Tensor, all_args: Sequence[SamplerArgs]) -> list[Answer]:
+    table = pack(all_args, logits.shape[1]).to(logits.device)
+    results = choose(logits, all_args, table, result_width(all_args)).tolist()
+    return [read_answer(args, result) for args, result in zip(all_args, results, strict=True)]
 
 
-def _exact_scores(raw: torch.Tensor, ask: Ask, device: torch.device) -> torch.Tensor:
-    scores, tokens = raw.clone(), [*ask.history, *ask.path]
+def _exact_scores(raw: torch.Tensor, args: SamplerArgs, device: torch.device) -> torch.Tensor:
+    scores, tokens = raw.clone(), [*args.history, *args.path]
     for token in set(tokens):
-        scores[token] *= ask.repetition_penalty ** (-1 if raw[token] > 0 else 1)
-        if count := tokens[ask.prompt_length :].count(token):
-            scores[token] -= ask.frequency_penalty * count + ask.presence_penalty
-    for token, bias in ask.bias.items():
+        scores[token] *= args.repetition_penalty ** (-1 if raw[token] > 0 else 1)
+        if count := tokens[args.prompt_length :].count(token):
+            scores[token] -= args.frequency_penalty * count + args.presence_penalty
+    for token, bias in args.bias.items():
         scores[token] += bias
-    if ask.allowed:
-        banned = [not ask.allowed[token >> 3] >> (token & 7) & 1 for token in range(len(raw))]
+    if args.allowed:
+        banned = [not args.allowed[token >> 3] >> (token & 7) & 1 for token in range(len(raw))]
         scores[torch.tensor(banned)] = -math.inf
-    if ask.temperature == 0:
+    if args.temperature == 0:
         return scores
-    order = scores.argsort(descending=True, stable=True)[: ask.top_k or None]
-    chances = (scores[order] / ask.temperature).softmax(0)
-    kept = order[(chances.cumsum(0) - chances < ask.top_p) & (chances >= ask.min_p * chances[0])]
-    noise = -(-device_noise(ask.seed, ask.index, len(raw), device).double().log()).log()
-    return torch.full_like(scores, -math.inf).scatter(0, kept, (scores + ask.temperature * noise)[kept])
+    order = scores.argsort(descending=True, stable=True)[: args.top_k or None]
+    chances = (scores[order] / args.temperature).softmax(0)
+    kept = order[(chances.cumsum(0) - chances < args.top_p) & (chances >= args.min_p * chances[0])]
+    noise = -(-device_noise(args.seed, args.index, len(raw), device).double().log()).log()
+    return torch.full_like(scores, -math.inf).scatter(0, kept, (scores + args.temperature * noise)[kept])
 
 
 def _agrees(ours: Sequence[tuple[int, float]], exact: torch.Tensor, count: int, floor: float) -> bool:
@@ -83,52 +83,52 @@ def _agrees(ours: Sequence[tuple[int, float]], exact: torch.Tensor, count: int, 
     return [token for token, _ in ours] == best and all(abs(value - exact[at]) < 1e-3 for at, value in ours)
 
 
-def _cases(inputs: Inputs) -> tuple[torch.Tensor, list[Ask]]:
+def _cases(inputs: Inputs) -> tuple[torch.Tensor, list[SamplerArgs]]:
     logits = 4 * inputs.normal(2, 151_936 if inputs.full_size else 4201)
     # The second row is full of exact ties.
     logits[1] = logits[1].round()
     generator = random.Random(0)
     settings = [
-        Ask(0),
-        Ask(0, temperature=1.0),
-        Ask(0, temperature=0.7, top_k=20, top_p=0.8),
-        Ask(0, temperature=1.0, top_p=0.9),
-        Ask(0, temperature=3.0, top_k=4150),
-        Ask(0, temperature=1.5, min_p=0.2),
+        SamplerArgs(0),
+        SamplerArgs(0, temperature=1.0),
+        SamplerArgs(0, temperature=0.7, top_k=20, top_p=0.8),
+        SamplerArgs(0, temperature=1.0, top_p=0.9),
+        SamplerArgs(0, temperature=3.0, top_k=4150),
+        SamplerArgs(0, temperature=1.5, min_p=0.2),
     ]
-    asks = []
+    all_args = []
     for row, likely in enumerate(logits.topk(6).indices.tolist()):
         for at, setting in enumerate(settings):
-            ask = replace(setting, row=row, seed=generator.getrandbits(64), index=at, guesses=5, logprobs=at)
+            args = replace(setting, row=row, seed=generator.getrandbits(64), index=at, guesses=5, logprobs=at)
             if (at + row) % 2:
-                ask.history, ask.prompt_length, ask.path = generator.choices(likely, k=6), 3, likely[:1]
-                ask.repetition_penalty, ask.presence_penalty, ask.frequency_penalty = 1.25, 0.5, 0.25
-                ask.bias = {likely[1]: -math.inf, 7: 20.0}
+                args.history, args.prompt_length, args.path = generator.choices(likely, k=6), 3, likely[:1]
+                args.repetition_penalty, args.presence_penalty, args.frequency_penalty = 1.25, 0.5, 0.25
+                args.bias = {likely[1]: -math.inf, 7: 20.0}
             if at % 3 == row:
-                ask.allowed = generator.randbytes(-(-logits.shape[1] // 32) * 4)
-            asks.append(ask)
-    return logits, asks
+                args.allowed = generator.randbytes(-(-logits.shape[1] // 32) * 4)
+            all_args.append(args)
+    return logits, all_args
 
 
 def check_sampling(inputs: Inputs) -> str:
-    logits, asks = _cases(inputs)
-    for ask, answer in zip(asks, _sample(logits, asks), strict=True):
-        raw = logits[ask.row].cpu().double()
-        scores, logprobs = _exact_scores(raw, ask, inputs.device), raw.log_softmax(0)
+    logits, all_args = _cases(inputs)
+    for args, answer in zip(all_args, _sample(logits, all_args), strict=True):
+        raw = logits[args.row].cpu().double()
+        scores, logprobs = _exact_scores(raw, args, inputs.device), raw.log_softmax(0)
         if not (
             answer.token == scores.argmax()
             and abs(answer.logprob - logprobs[answer.token]) < 1e-3
-            and _agrees(answer.guesses, scores.softmax(0), ask.guesses, 0)
-            and _agrees(answer.top_logprobs, logprobs, ask.logprobs or 0, -math.inf)
+            and _agrees(answer.guesses, scores.softmax(0), args.guesses, 0)
+            and _agrees(answer.top_logprobs, logprobs, args.logprobs or 0, -math.inf)
         ):
-            raise Mismatch(f"{ask} should choose token {int(scores.argmax())}, and gave {answer}")
-    return f"{len(asks)} draws over {logits.shape[1]} tokens equal the reference's"
+            raise Mismatch(f"{args} should choose token {int(scores.argmax())}, and gave {answer}")
+    return f"{len(all_args)} draws over {logits.shape[1]} tokens equal the reference's"
 
 
 def check_sampling_invariance(inputs: Inputs) -> str:
-    logits, asks = _cases(inputs)
-    asks = asks if inputs.full_size else asks[:4]
-    for ask, answer in zip(asks, _sample(logits, asks), strict=True):
-        if _sample(logits[ask.row : ask.row + 1].clone(), [replace(ask, row=0)]) != [answer]:
-            raise Mismatch(f"{ask} has one answer alone and another in a batch")
-    return f"{len(asks)} draws are the same alone and in a batch"
+    logits, all_args = _cases(inputs)
+    all_args = all_args if inputs.full_size else all_args[:4]
+    for args, answer in zip(all_args, _sample(logits, all_args), strict=True):
+        if _sample(logits[args.row : args.row + 1].clone(), [replace(args, row=0)]) != [answer]:
+            raise Mismatch(f"{args} has one answer alone and another in a batch")
+    return f"{len(all_args)} draws are the same alone and in a batch"

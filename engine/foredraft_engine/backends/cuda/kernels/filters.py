@@ -7,7 +7,7 @@ import torch
 import triton
 import triton.language as tl
 
-from foredraft_engine.backends.cuda.kernels import asks
+from foredraft_engine.backends.cuda.kernels import sampler_records
 from foredraft_engine.backends.cuda.kernels.arithmetic import STRICT, load_float
 from foredraft_engine.backends.cuda.kernels.ranking import LAST_TOKEN, LOWEST_SCORE, NO_KEY, score_of, to_key
 
@@ -86,16 +86,20 @@ def _find_cutoff(
     BLOCK: tl.constexpr,
 ) -> None:
     place, lane = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
-    ask, scores, keys = table + place * asks.RECORD, all_scores + place * vocab, all_keys + place * vocab
-    if tl.load(ask + asks.FILTERED) != 0:
-        top_k, top_p = tl.load(ask + asks.TOP_K), load_float(ask + asks.TOP_P)
-        temperature = load_float(ask + asks.TEMPERATURE)
+    args, scores, keys = (
+        table + place * sampler_records.RECORD,
+        all_scores + place * vocab,
+        all_keys + place * vocab,
+    )
+    if tl.load(args + sampler_records.FILTERED) != 0:
+        top_k, top_p = tl.load(args + sampler_records.TOP_K), load_float(args + sampler_records.TOP_P)
+        temperature = load_float(args + sampler_records.TEMPERATURE)
         lane_peaks = tl.full((BLOCK,), LOWEST_SCORE, tl.float32)
         for first in range(0, vocab, BLOCK):
             score = tl.load(scores + first + lane, first + lane < vocab, LOWEST_SCORE)
             lane_peaks = tl.maximum(lane_peaks, score)
         peak, sharpness = tl.max(lane_peaks), 1 / temperature
-        cutoff = to_key(peak - load_float(ask + asks.MIN_P_GAP), LAST_TOKEN)
+        cutoff = to_key(peak - load_float(args + sampler_records.MIN_P_GAP), LAST_TOKEN)
 
         bound, total = tl.full((), LOWEST_SCORE, tl.float32), tl.full((), 0, tl.float32)
         if (top_k > 0) & (top_k <= BLOCK):

@@ -4,7 +4,7 @@ import torch
 import triton
 import triton.language as tl
 
-from foredraft_engine.backends.cuda.kernels import asks
+from foredraft_engine.backends.cuda.kernels import sampler_records
 from foredraft_engine.backends.cuda.kernels.arithmetic import STRICT, load_float
 from foredraft_engine.backends.cuda.kernels.ranking import bounded
 
@@ -31,13 +31,27 @@ def _count(
 
 @triton.jit
 def _spread_edits(table: tl.tensor, edits: tl.tensor, vocab: tl.tensor, BLOCK: tl.constexpr) -> None:
-    ask, marks = table + tl.program_id(0) * asks.RECORD, edits + tl.program_id(0).to(tl.int64) * 2 * vocab
-    history, path = table + tl.load(ask + asks.HISTORY_AT), table + tl.load(ask + asks.PATH_AT)
-    _count(
-        marks, history, tl.load(ask + asks.HISTORY_LENGTH), tl.load(ask + asks.PROMPT_LENGTH), vocab, BLOCK
+    args, marks = (
+        table + tl.program_id(0) * sampler_records.RECORD,
+        edits + tl.program_id(0).to(tl.int64) * 2 * vocab,
     )
-    _count(marks, path, tl.load(ask + asks.PATH_LENGTH), 0, vocab, BLOCK)
-    biased, length = table + tl.load(ask + asks.BIAS_AT), tl.load(ask + asks.BIAS_LENGTH)
+    history, path = (
+        table + tl.load(args + sampler_records.HISTORY_AT),
+        table + tl.load(args + sampler_records.PATH_AT),
+    )
+    _count(
+        marks,
+        history,
+        tl.load(args + sampler_records.HISTORY_LENGTH),
+        tl.load(args + sampler_records.PROMPT_LENGTH),
+        vocab,
+        BLOCK,
+    )
+    _count(marks, path, tl.load(args + sampler_records.PATH_LENGTH), 0, vocab, BLOCK)
+    biased, length = (
+        table + tl.load(args + sampler_records.BIAS_AT),
+        tl.load(args + sampler_records.BIAS_LENGTH),
+    )
     for first in range(0, length, BLOCK):
         at = first + tl.arange(0, BLOCK)
         token = tl.load(biased + at, at < length, -1)
@@ -55,23 +69,25 @@ def _adjust(
     BLOCK: tl.constexpr,
 ) -> None:
     place, token = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    ask, exists = table + place * asks.RECORD, token < vocab
-    score = tl.load(logits + tl.load(ask + asks.ROW).to(tl.int64) * vocab + token, exists, 0)
+    args, exists = table + place * sampler_records.RECORD, token < vocab
+    score = tl.load(logits + tl.load(args + sampler_records.ROW).to(tl.int64) * vocab + token, exists, 0)
     if edits is not None:
         marks = tl.load(edits + place * 2 * vocab + token, exists, 0)
         bias = tl.load(edits + (place * 2 + 1) * vocab + token, exists, 0).to(tl.float32, bitcast=True)
-        repetition, count = load_float(ask + asks.REPETITION), marks >> 1
+        repetition, count = load_float(args + sampler_records.REPETITION), marks >> 1
         score = tl.where(marks > 0, tl.where(score > 0, score / repetition, score * repetition), score)
-        penalty = load_float(ask + asks.FREQUENCY) * count.to(tl.float32) + load_float(ask + asks.PRESENCE)
+        penalty = load_float(args + sampler_records.FREQUENCY) * count.to(tl.float32) + load_float(
+            args + sampler_records.PRESENCE
+        )
         score = tl.where(count > 0, score - penalty, score) + bias
-    allowed_at = tl.load(ask + asks.ALLOWED_AT)
+    allowed_at = tl.load(args + sampler_records.ALLOWED_AT)
     word = tl.load(table + allowed_at + (token >> 5), tl.where(exists, allowed_at, 0) > 0, -1)
     score = tl.where(((word >> (token & 31)) & 1) != 0, score, -float("inf"))
     tl.store(scores + place * vocab + token, bounded(score), exists)
 
 
 def adjust(logits: torch.Tensor, table: torch.Tensor, count: int, *, edited: bool) -> torch.Tensor:
-    """Returns scores `[ask, token]`. `edited` says whether any of the asks has penalties or a bias."""
+    """Returns scores `[args, token]`. `edited` says whether any of the asks has penalties or a bias."""
     vocab, edits = logits.shape[1], None
     if edited:
         edits = table.new_zeros(count, 2, vocab)

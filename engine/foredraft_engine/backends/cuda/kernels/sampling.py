@@ -12,9 +12,8 @@ import torch
 import triton
 import triton.language as tl
 
-from foredraft_engine.backends.cuda.kernels import asks as fields
+from foredraft_engine.backends.cuda.kernels import sampler_records as fields
 from foredraft_engine.backends.cuda.kernels.arithmetic import STRICT, load_float
-from foredraft_engine.backends.cuda.kernels.asks import Ask
 from foredraft_engine.backends.cuda.kernels.filters import find_cutoffs
 from foredraft_engine.backends.cuda.kernels.penalties import adjust
 from foredraft_engine.backends.cuda.kernels.ranking import (
@@ -25,6 +24,7 @@ from foredraft_engine.backends.cuda.kernels.ranking import (
     to_key,
     token_of,
 )
+from foredraft_engine.backends.cuda.kernels.sampler_records import SamplerArgs
 
 _CHUNK = 2048
 _LIST = tl.constexpr(32)
@@ -73,22 +73,22 @@ def _rank_chunks(
     CHUNK: tl.constexpr,
 ) -> None:
     place, token = tl.program_id(0).to(tl.int64), tl.program_id(1) * CHUNK + tl.arange(0, CHUNK)
-    ask, exists = table + place * fields.RECORD, token < vocab
+    args, exists = table + place * fields.RECORD, token < vocab
     score = tl.load(scores + place * vocab + token, exists, LOWEST_SCORE)
-    temperature = load_float(ask + fields.TEMPERATURE)
+    temperature = load_float(args + fields.TEMPERATURE)
     if temperature > 0:
-        cutoff = tl.load(cutoffs + place, tl.load(ask + fields.FILTERED) != 0, NO_KEY)
-        low, high = tl.load(ask + fields.SEED).to(tl.int64), tl.load(ask + fields.SEED + 1).to(tl.int64)
-        uniform = uniform_noise((high << 32) | (low & 0xFFFFFFFF), tl.load(ask + fields.INDEX), token)
+        cutoff = tl.load(cutoffs + place, tl.load(args + fields.FILTERED) != 0, NO_KEY)
+        low, high = tl.load(args + fields.SEED).to(tl.int64), tl.load(args + fields.SEED + 1).to(tl.int64)
+        uniform = uniform_noise((high << 32) | (low & 0xFFFFFFFF), tl.load(args + fields.INDEX), token)
         # Scaling the noise up, not the logits down, is safe at any temperature.
         noisy = score - temperature * tl.log(-tl.log(uniform))
         score = tl.where(to_key(score, token) >= cutoff, noisy, LOWEST_SCORE)
     at = place * 2 * tl.num_programs(1) + tl.program_id(1)
-    _list_chunk(score, token, exists, tl.load(ask + fields.GUESSES), best + at * _LIST, sums + at)
+    _list_chunk(score, token, exists, tl.load(args + fields.GUESSES), best + at * _LIST, sums + at)
 
-    logprobs = tl.load(ask + fields.LOGPROBS)
+    logprobs = tl.load(args + fields.LOGPROBS)
     if logprobs >= 0:
-        raw = tl.load(logits + tl.load(ask + fields.ROW).to(tl.int64) * vocab + token, exists, 0)
+        raw = tl.load(logits + tl.load(args + fields.ROW).to(tl.int64) * vocab + token, exists, 0)
         at += tl.num_programs(1)
         _list_chunk(bounded(raw), token, exists, logprobs, best + at * _LIST, sums + at)
 
@@ -133,8 +133,8 @@ def _choose(
     CHUNKS: tl.constexpr,
 ) -> None:
     place = tl.program_id(0).to(tl.int64)
-    ask, out, at = table + place * fields.RECORD, results + place * width, place * 2 * chunks
-    guesses, logprobs = tl.load(ask + fields.GUESSES), tl.load(ask + fields.LOGPROBS)
+    args, out, at = table + place * fields.RECORD, results + place * width, place * 2 * chunks
+    guesses, logprobs = tl.load(args + fields.GUESSES), tl.load(args + fields.LOGPROBS)
     winner, _ = _merge_list(best + at * _LIST, sums + at, chunks, guesses, out + 2, CHUNKS)
     token, logprob = token_of(winner), tl.full((), 0, tl.float32)
     if logprobs >= 0:
@@ -142,26 +142,28 @@ def _choose(
         likeliest, log_total = _merge_list(
             best + at * _LIST, sums + at, chunks, logprobs, out + 2 + 2 * guesses, CHUNKS
         )
-        raw = tl.load(logits + tl.load(ask + fields.ROW).to(tl.int64) * vocab + token)
+        raw = tl.load(logits + tl.load(args + fields.ROW).to(tl.int64) * vocab + token)
         logprob = bounded(raw) - score_of(likeliest) - log_total
     tl.store(out, token.to(tl.float32))
     tl.store(out + 1, logprob)
 
 
-def result_width(asks: Sequence[Ask]) -> int:
-    return max((2 * (1 + ask.guesses + (ask.logprobs or 0)) for ask in asks), default=0)
+def result_width(all_args: Sequence[SamplerArgs]) -> int:
+    return max((2 * (1 + args.guesses + (args.logprobs or 0)) for args in all_args), default=0)
 
 
-def choose(logits: torch.Tensor, asks: Sequence[Ask], table: torch.Tensor, width: int) -> torch.Tensor:
+def choose(
+    logits: torch.Tensor, all_args: Sequence[SamplerArgs], table: torch.Tensor, width: int
+) -> torch.Tensor:
     """Takes contiguous logits, and the asks both plain and packed. Returns float32 rows for `read_answer`."""
-    count, (rows, vocab) = len(asks), logits.shape
-    for ask in asks:
-        if not 0 <= ask.row < rows:
-            raise ValueError(f"a draw asks for row {ask.row} of {rows} rows of logits")
-        if not (0 <= ask.guesses <= _LIST.value and 0 <= (ask.logprobs or 0) <= _LIST.value):
+    count, (rows, vocab) = len(all_args), logits.shape
+    for args in all_args:
+        if not 0 <= args.row < rows:
+            raise ValueError(f"a draw asks for row {args.row} of {rows} rows of logits")
+        if not (0 <= args.guesses <= _LIST.value and 0 <= (args.logprobs or 0) <= _LIST.value):
             raise ValueError(f"a draw may ask for 0 to {_LIST.value} guesses, and as many logprobs")
-    scores = adjust(logits, table, count, edited=any(ask.edited for ask in asks))
-    cutoffs = find_cutoffs(scores, table, filtered=any(ask.filtered for ask in asks))
+    scores = adjust(logits, table, count, edited=any(args.edited for args in all_args))
+    cutoffs = find_cutoffs(scores, table, filtered=any(args.filtered for args in all_args))
     chunk = min(_CHUNK, triton.next_power_of_2(vocab))
     chunks = triton.cdiv(vocab, chunk)
     best, sums = cutoffs.new_empty(count, 2, chunks, _LIST.value), logits.new_empty(count, 2, chunks)
@@ -175,12 +177,12 @@ def choose(logits: torch.Tensor, asks: Sequence[Ask], table: torch.Tensor, width
     return results
 
 
-def read_answer(ask: Ask, result: Sequence[float]) -> Answer:
+def read_answer(args: SamplerArgs, result: Sequence[float]) -> Answer:
     def pairs(first: int, count: int) -> list[tuple[int, float]]:
         # A list longer than the vocabulary ends in NaNs.
         places = range(first, first + 2 * count, 2)
         return [(int(result[at]), result[at + 1]) for at in places if not math.isnan(result[at + 1])]
 
-    chances = ((token, math.exp(logprob)) for token, logprob in pairs(2, ask.guesses))
-    top_logprobs = pairs(2 + 2 * ask.guesses, ask.logprobs or 0)
+    chances = ((token, math.exp(logprob)) for token, logprob in pairs(2, args.guesses))
+    top_logprobs = pairs(2 + 2 * args.guesses, args.logprobs or 0)
     return Answer(int(result[0]), result[1], top_logprobs, [guess for guess in chances if guess[1] > 0])

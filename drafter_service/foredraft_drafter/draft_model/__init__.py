@@ -1,0 +1,1 @@
+"""Drafts with an ordinary small model."""

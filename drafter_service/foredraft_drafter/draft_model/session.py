@@ -1,0 +1,96 @@
+"""One request's state in a draft model: its KV blocks and its tree of guesses. All of it is a cache."""
+
+from collections.abc import Sequence
+
+from foredraft_drafter.draft_model.guess_tree import GuessTree, Node
+from foredraft_drafter.draft_model.lookahead import Lookahead
+from foredraft_engine.proposer import DraftBudget
+from foredraft_engine.runner import Runner
+from foredraft_engine.sampling import SequenceData
+from foredraft_engine.step import Segment
+from foredraft_kv.keys import root_key
+from foredraft_kv.pool import BlockPool
+from foredraft_kv.table import BlockTable
+
+
+class Session:
+    """The cache holds `computed` committed tokens, then the tree's stored nodes."""
+
+    def __init__(self, seq_data: SequenceData, runner: Runner, pool: BlockPool) -> None:
+        self.seq_data = seq_data
+        self.table = BlockTable(pool, root_key(runner.fingerprint, seq_data.cache_scope))
+        self._runner = runner
+        # While its prefix is on its way from elsewhere, the model reads none of it.
+        self.fetching = False
+        self.evict()
+
+    def evict(self) -> None:
+        self.table.offer()
+        self.table.shrink(0)
+        self.computed = 0
+        # The tokens up to and including the root. The sequence may have grown since.
+        self.length = len(self.seq_data.tokens)
+        self.drop_guesses()
+
+    def drop_guesses(self) -> None:
+        self.table.shrink(self.length)
+        self.tree = GuessTree(self.seq_data.tokens[self.length - 1])
+        # The nodes that the verifier is thought to be reading now. The next root is a child of one.
+        self.verifying = {self.tree.root}
+        self._lookahead: Lookahead | None = None
+
+    @property
+    def unread(self) -> int:
+        """The committed tokens before the root that the model has yet to read."""
+        return self.length - 1 - self.computed
+
+    def follow_sequence(self) -> None:
+        tokens = self.seq_data.tokens
+        if len(tokens) > self.length:
+            self.verifying = set()
+        behind, ahead = self.tree.advance(tokens[self.length :])
+        self._lookahead = None
+        self._runner.keep_nodes(self.table.blocks, self.computed, behind + ahead)
+        self.computed += len(behind)
+        self.length = len(tokens)
+        self.table.publish(tokens, self.computed)
+        self.table.shrink(self.length + len(ahead))
+        if not self.table.blocks:
+            self.computed = self.table.adopt_prefix(tokens)
+
+    def lookahead(self, draft_budget: DraftBudget) -> Lookahead:
+        if not self._lookahead or self._lookahead.draft_budget is not draft_budget:
+            self._lookahead = Lookahead(self.tree.root, self.verifying, draft_budget)
+        return self._lookahead
+
+    def publish(self) -> None:
+        self.table.publish(self.seq_data.tokens, self.computed)
+        # An answer's blocks are offered when it ends, so that copying them never competes with it.
+        if self.computed <= self.seq_data.prompt_length:
+            self.table.offer()
+
+    def slots_needed(self, new_nodes: int) -> int:
+        return self.length - 1 + len(self.tree.stored) + new_nodes
+
+    def read(self, count: int, nodes: Sequence[Node] = ()) -> Segment:
+        """Plans to read `count` unread tokens and, if that is all of them, to expand `nodes`."""
+        start = self.computed
+        tokens = self.seq_data.tokens[start : start + count] + [node.token for node in nodes]
+        self.computed += count
+        for node in nodes:
+            self.tree.store(node)
+        parents = list(range(-1, count - 1))
+        for node in self.tree.stored:
+            parents.append(
+                count + node.parent.place if node.parent and node.parent.place is not None else count - 1
+            )
+        # A target with a larger, padded table can produce ids that this model lacks.
+        vocab_size = self._runner.config.vocab_size
+        known = [token if 0 <= token < vocab_size else 0 for token in tokens]
+        return Segment(known, self.table.blocks, start, start, len(nodes), parents)
+
+    def take_back(self, segment: Segment) -> None:
+        """Undoes the latest `read`."""
+        self.computed = segment.start
+        for _ in range(segment.outputs):
+            self.tree.stored.pop().place = None

@@ -1,0 +1,78 @@
+"""Drafts with DFlash or DFlash2: one pass for all requests, and then a tree for each."""
+
+import itertools
+import math
+import operator
+import time
+from collections.abc import Sequence
+from functools import partial
+
+from foredraft_drafter.draft_model.pricing import GUESSES
+from foredraft_drafter.hidden_states.block_tree import GuessesAfter, choose_trees
+from foredraft_drafter.hidden_states.context import Context, DraftBatch
+from foredraft_drafter.hidden_states.dflash import DFlash
+from foredraft_drafter.hidden_states.guessing import Guesser, Guesses
+from foredraft_drafter.hidden_states.selector import Selector
+from foredraft_engine.proposer import Draft, DraftBudget, DraftRequest
+
+# Bounds the logits that exist at once.
+_PASS_ROWS = 512
+
+
+def _by_position(rows: Sequence[Guesses], depth: int, parent: int) -> Guesses:
+    return rows[depth]
+
+
+class BlockDrafter:
+    def __init__(self, model: DFlash, guesser: Guesser, selector: Selector | None) -> None:
+        self.model = model
+        self.spare_slots = model.block_size
+        self._guesser = guesser
+        self._selector = selector
+        # The least that a block has taken. An estimate that could rise might never be corrected.
+        self._block_seconds = math.inf
+
+    def draft(self, draft_batches: Sequence[DraftBatch]) -> dict[int, Draft]:
+        """Returns drafts by request id."""
+        paying = [
+            [
+                pair
+                for pair in zip(draft_batch.requests, draft_batch.contexts, strict=True)
+                if self._may_pay(pair[0], draft_batch.draft_budget)
+            ]
+            for draft_batch in draft_batches
+        ]
+        pairs, size = list(itertools.chain(*paying)), _PASS_ROWS // self.model.block_size
+        guesses = iter(
+            [one for at in range(0, len(pairs), size) for one in self._guess(pairs[at : at + size])]
+        )
+        answers: dict[int, Draft] = {}
+        for draft_batch, own in zip(draft_batches, paying, strict=True):
+            requests = [request for request, _ in own]
+            drafts = choose_trees(
+                requests, [next(guesses) for _ in own], self.model.reach, draft_batch.draft_budget
+            )
+            answers |= {request.id: draft for request, draft in zip(requests, drafts, strict=True)}
+        return answers
+
+    def _may_pay(self, request: DraftRequest, draft_budget: DraftBudget) -> bool:
+        """Whether the tokens that the hint is likely to miss could make up for a block's time."""
+        depth = min(self.model.reach, request.max_depth)
+        missed = depth - sum(itertools.accumulate(request.hint.confidences[:depth], operator.mul))
+        cost = draft_budget.tokens_per_second * self._block_seconds if request.hint else 0
+        return self._block_seconds == math.inf or missed * draft_budget.hit_rate >= cost
+
+    def _guess(self, pairs: Sequence[tuple[DraftRequest, Context]]) -> list[GuessesAfter]:
+        started = time.perf_counter()
+        requests = [request for request, _ in pairs]
+        depth = min(self.model.reach, max(request.max_depth for request in requests))
+        states, scores = self.model.predict([context for _, context in pairs], depth)
+        guesses: list[GuessesAfter]
+        if self._selector:
+            guesses = self._selector.guess(states, scores, requests)
+        else:
+            sequences = [request.seq_data for request in requests]
+            rows = self._guesser.guess(scores, sequences, [[] for _ in requests], GUESSES)
+            guesses = [partial(_by_position, rows[at : at + depth]) for at in range(0, len(rows), depth)]
+        self._block_seconds = min(self._block_seconds, (time.perf_counter() - started) / len(pairs))
+        return guesses

@@ -1,0 +1,108 @@
+"""Chooses trees from the guesses at each position of a block. No tensors."""
+
+import heapq
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+from foredraft_drafter.draft_model.pricing import MIN_CHANCE
+from foredraft_drafter.hidden_states.guessing import Guesses
+from foredraft_engine.proposer import MAX_DRAFT_NODES, Draft, DraftBudget, DraftRequest, interpolate
+
+# Takes how many tokens of the block come first, and the last of them, or the anchor.
+GuessesAfter = Callable[[int, int], Guesses]
+
+# The verifier weighs the hint in and chooses again, so it is offered this many nodes for each row.
+_NODES_PER_ROW = 2
+
+
+@dataclass(eq=False, slots=True)
+class _Node:
+    """`number` is its place in the draft, once it has one. `hinted` says that its path is the hint's."""
+
+    token: int
+    parent: "_Node | None"
+    depth: int
+    chance: float
+    confidence: float
+    hinted: bool
+    number: int | None = None
+    # Its likeliest sibling, which goes wherever it does: the verifier calibrates first guesses apart.
+    leader: "_Node | None" = None
+
+
+@dataclass(eq=False, slots=True)
+class _Tree:
+    request: DraftRequest
+    guesses_after: GuessesAfter
+    depth: int
+    draft: Draft = field(default_factory=Draft)
+
+    def children(self, node: _Node, draft_budget: DraftBudget) -> list[_Node]:
+        """All guesses after the root, since the verifier learns from them, and deeper the likely ones."""
+        if node.depth >= self.depth or (
+            node.depth and node.token in self.request.seq_data.params.end_token_ids
+        ):
+            return []
+        hint, floor = self.request.hint, max(MIN_CHANCE, draft_budget.min_accept_probs[0])
+        expected = hint.tokens[node.depth] if node.hinted and node.depth < len(hint) else None
+        children: list[_Node] = []
+        curve = draft_budget.first_guess_chances
+        for token, confidence in self.guesses_after(node.depth, node.token):
+            chance = node.chance * min(1.0, interpolate(curve, confidence))
+            if chance > floor or not children or not node.depth or token == expected:
+                children.append(_Node(token, node, node.depth + 1, chance, confidence, token == expected))
+                children[-1].leader = children[0] if len(children) > 1 else None
+            elif expected is None:
+                break
+            curve = draft_budget.later_guess_chances
+        if expected is not None:
+            if not any(child.hinted for child in children):
+                children.append(_Node(expected, node, node.depth + 1, 0.0, 0.0, True))
+            hinted = next(child for child in children if child.hinted)
+            hinted.chance = max(hinted.chance, node.chance * hint.confidences[node.depth])
+        return children
+
+    def add(self, node: _Node) -> int:
+        """Adds a node, after its leader and those of its ancestors that only the hint foresaw."""
+        if node.number is None:
+            assert node.parent
+            if node.leader:
+                self.add(node.leader)
+            node.number = self.draft.add(node.token, self.add(node.parent), node.confidence)
+        return node.number
+
+
+def choose_trees(
+    requests: Sequence[DraftRequest], guesses: Sequence[GuessesAfter], reach: int, draft_budget: DraftBudget
+) -> list[Draft]:
+    """Takes the likeliest nodes of a whole batch, for as long as they may be worth a row.
+
+    The guesses also branch off the hint's path. Where none of them is worth a row, the draft is silent
+    there, so that an unsure model is not taken to contradict the hint. The hint goes on beyond the block.
+    """
+    order = itertools.count()
+    heap: list[tuple[float, int, _Tree, _Node]] = []
+    trees = []
+    for request, guesses_after in zip(requests, guesses, strict=True):
+        trees.append(tree := _Tree(request, guesses_after, min(reach, request.max_depth)))
+        for child in tree.children(
+            _Node(request.seq_data.tokens[-1], None, 0, 1.0, 1.0, True, -1), draft_budget
+        ):
+            heap.append((-child.chance, next(order), tree, child))
+            if child.confidence:
+                tree.add(child)
+    heapq.heapify(heap)
+    taken = 0
+    while heap and taken < _NODES_PER_ROW * len(draft_budget.min_accept_probs):
+        *_, tree, node = heapq.heappop(heap)
+        if node.chance <= max(MIN_CHANCE, draft_budget.min_accept_probs[taken // _NODES_PER_ROW]):
+            break
+        if len(tree.draft) + node.depth + 1 > MAX_DRAFT_NODES:
+            continue
+        if node.confidence:
+            tree.add(node)
+            taken += 1
+        for child in tree.children(node, draft_budget):
+            heapq.heappush(heap, (-child.chance, next(order), tree, child))
+    return [tree.draft for tree in trees]

@@ -1,0 +1,54 @@
+"""A DFlash or EAGLE-3 drafter as a member of a cluster."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Self
+
+import torch
+
+from foredraft.model_files import tokenizer_hash
+from foredraft_drafter.hidden_states.proposer import HiddenStateProposer
+from foredraft_engine.config import ModelConfig
+from foredraft_engine.hidden_state_wire import read_terms
+from foredraft_engine.runner import read_end_tokens
+from foredraft_kv import BLOCK_SIZE
+from foredraft_kv.costs import PrefillPace
+
+
+class HiddenStateDrafter:
+    """Implements `Engine` and `Identity`, with the target's tokenizer and limits.
+
+    It publishes no block, so it has no storage to share: the verifier's blocks hold what rebuilds a context.
+    """
+
+    def __init__(self, proposer: HiddenStateProposer, target_folder: Path) -> None:
+        self.proposer = proposer
+        self.terms = read_terms(proposer.spec, target_folder)
+        self.pool = proposer.pool
+        self.prefill_pace = PrefillPace()
+        self.config = ModelConfig.read(target_folder)
+        self.context_length = min(self.config.context_length, self.pool.size * BLOCK_SIZE)
+        self.tokenizer_hash = tokenizer_hash(target_folder)
+        self.eos_token_ids = read_end_tokens(target_folder, self.config)
+        self.fingerprint = self.terms.fusion[:32]
+        self.storage = _NoBlocks(proposer.device)
+
+    @property
+    def runner(self) -> Self:
+        return self
+
+    def problem(self) -> str:
+        return ""
+
+
+class _NoBlocks:
+    block_bytes = 1
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+
+    def read_blocks(self, blocks: Sequence[int]) -> torch.Tensor:
+        raise IndexError("no such KV block")
+
+    def write_blocks(self, blocks: Sequence[int], data: torch.Tensor) -> None:
+        raise IndexError("no such KV block")

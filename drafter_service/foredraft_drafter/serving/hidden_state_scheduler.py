@@ -1,0 +1,161 @@
+"""The scheduler of a drafter that reads the target's hidden states: DFlash or EAGLE-3."""
+
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+
+import torch
+from prometheus_client import CollectorRegistry
+
+from foredraft.errors import InvalidRequestError
+from foredraft_drafter.draft_model.proposer import Batch
+from foredraft_drafter.hidden_states.proposer import HiddenStateProposer
+from foredraft_drafter.serving.hidden_state_intake import HiddenStateIntake, ReceivedHiddenStates
+from foredraft_drafter.serving.scheduler import DraftScheduler
+from foredraft_drafter.serving.streams import VerifierStream
+from foredraft_engine.hidden_state_wire import check_terms, row_bytes
+from foredraft_engine.proposer import Draft, DraftRequest
+from foredraft_kv.transfer.connector import Connector
+from foredraft_kv.transfer.receiver import Receiver
+from foredraft_proto.internal import drafter_pb2
+
+# A verifier that asks for a draft has to wait while a run is taken in.
+_RUN_TOKENS, _GPU_RUN_TOKENS = 512, 2048
+
+
+class HiddenStateDraftScheduler(DraftScheduler):
+    def __init__(
+        self,
+        proposer: HiddenStateProposer,
+        terms: drafter_pb2.HiddenStateTerms,
+        connector: Connector,
+        post: Callable[[Callable[[], None]], None],
+        registry: CollectorRegistry,
+    ) -> None:
+        super().__init__(registry)
+        self._proposer = proposer
+        self._terms = terms
+        self._connector = connector
+        self._post = post
+        self._run_tokens = _GPU_RUN_TOKENS if proposer.device.type == "cuda" else _RUN_TOKENS
+        self._intakes: dict[VerifierStream, HiddenStateIntake] = {}
+        # The sessions whose runs came on the stream, and have had no receipt.
+        self._owed: dict[VerifierStream, list[int]] = {}
+        # Requests that sit their verifier's step out, and drafts made for such, with the lengths they follow.
+        self._resting: dict[int, tuple[VerifierStream, DraftRequest]] = {}
+        self._drafted: dict[int, tuple[int, Draft]] = {}
+
+    def answer_handshake(
+        self, stream: VerifierStream, handshake: drafter_pb2.Handshake
+    ) -> drafter_pb2.DraftResponse:
+        check_terms(self._terms, handshake.hidden_states)
+        receiver = None
+        if address := handshake.transfer_buffer_address:
+            receiver = Receiver(address, row_bytes(self._terms), self._connector, transfer_buffers=True)
+        self._intakes[stream] = HiddenStateIntake(self._terms, self._run_tokens, receiver, self._post)
+        response = super().answer_handshake(stream, handshake)
+        response.hidden_state_run_tokens = self._run_tokens
+        return response
+
+    def close(self, stream: VerifierStream) -> None:
+        super().close(stream)
+        self._owed.pop(stream, None)
+        self._intakes.pop(stream).close()
+
+    def _read(self, stream: VerifierStream, message: drafter_pb2.DraftRequest) -> list[DraftRequest]:
+        intake, requests = self._intakes[stream], []
+        for update in message.updates:
+            request, run = stream.apply(update), update.hidden_states
+            intake.check(run, len(request.seq_data.tokens))
+            if not run.transfer_buffer:
+                requests.append(self._with_hidden_states(request, run.start, intake.unpack(run)))
+                if update.HasField("hidden_states"):
+                    self._owed.setdefault(stream, []).append(update.session_id)
+            elif message.batch_id:
+                raise InvalidRequestError("a draft cannot wait for a parcel", field="hidden_states")
+            else:
+                intake.pull(
+                    run, partial(self._take_transfer_buffer, stream, update.session_id, request, run.start)
+                )
+        return requests
+
+    def _with_hidden_states(self, request: DraftRequest, start: int, rows: torch.Tensor) -> DraftRequest:
+        covered = partial(self._proposer.covered, request.id)
+        return replace(request, hidden_states=ReceivedHiddenStates(start, rows, covered))
+
+    def _take_transfer_buffer(
+        self,
+        stream: VerifierStream,
+        session_id: int,
+        request: DraftRequest,
+        start: int,
+        rows: torch.Tensor | None,
+    ) -> None:
+        if rows is not None and stream.request_id(session_id) == request.id:
+            started = time.monotonic()
+            self._proposer.read_ahead([self._with_hidden_states(request, start, rows)])
+            self.totals.work_seconds += time.monotonic() - started
+        receipt = self._receipt(stream, session_id)
+        receipt.link_failed = rows is None
+        stream.reply(drafter_pb2.DraftResponse(receipts=[receipt]))
+
+    def _receipt(self, stream: VerifierStream, session_id: int) -> drafter_pb2.HiddenStateReceipt:
+        request_id = stream.request_id(session_id)
+        covered = 0 if request_id is None else self._proposer.covered(request_id)
+        return drafter_pb2.HiddenStateReceipt(session_id=session_id, covered=covered)
+
+    def _reply(self, stream: VerifierStream, response: drafter_pb2.DraftResponse) -> None:
+        response.receipts.extend(self._receipt(stream, one) for one in self._owed.pop(stream, ()))
+        stream.reply(response)
+
+    def _read_ahead(self, stream: VerifierStream, requests: Sequence[DraftRequest]) -> None:
+        self._proposer.read_ahead(requests)
+        if stream in self._owed:
+            self._reply(stream, drafter_pb2.DraftResponse())
+        self._resting |= {one.id: (stream, one) for one in requests if one.max_depth > 0}
+
+    def _propose(self, batches: Sequence[Batch]) -> list[list[Draft]]:
+        drafts = {}
+        for request in (request for batch in batches for request in batch.requests):
+            self._resting.pop(request.id, None)
+            length, draft = self._drafted.pop(request.id, (0, None))
+            if draft and length == len(request.seq_data.tokens):
+                drafts[request.id] = draft
+        drafts |= self._draft(
+            [
+                Batch([one for one in batch.requests if one.id not in drafts], batch.draft_budget)
+                for batch in batches
+            ]
+        )
+        return [[drafts[request.id] for request in batch.requests] for batch in batches]
+
+    def _draft(self, batches: Sequence[Batch]) -> dict[int, Draft]:
+        batches = [batch for batch in batches if batch.requests]
+        answers = self._proposer.propose_batches(batches) if batches else []
+        return {
+            request.id: draft
+            for batch, drafts in zip(batches, answers, strict=True)
+            for request, draft in zip(batch.requests, drafts, strict=True)
+        }
+
+    def _use_free_time(self) -> bool:
+        """A draft needs the hidden states of the step before it, so only a resting request's can be made early."""
+        resting, self._resting = self._resting.values(), {}
+        batches = [
+            Batch([request for owner, request in resting if owner is stream], stream.ahead.draft_budget)
+            for stream in {stream for stream, _ in resting}
+            if stream.ahead
+        ]
+        started = time.monotonic()
+        drafts = self._draft(batches)
+        for _, request in resting:
+            if request.id in drafts:
+                self._drafted[request.id] = len(request.seq_data.tokens), drafts[request.id]
+        self._count_work(time.monotonic() - started, len(drafts))
+        return bool(drafts)
+
+    def _forget(self, request_id: int) -> None:
+        self._resting.pop(request_id, None)
+        self._drafted.pop(request_id, None)
+        self._proposer.release(request_id)

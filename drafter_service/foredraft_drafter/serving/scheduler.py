@@ -1,0 +1,132 @@
+"""Where a drafter's verifiers queue."""
+
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+
+from prometheus_client import CollectorRegistry, Counter, Histogram
+
+from foredraft.errors import ForedraftError
+from foredraft.telemetry import SECONDS_BUCKETS, gauge
+from foredraft_drafter.draft_model.proposer import Batch
+from foredraft_drafter.serving.streams import VerifierStream, read_draft_budget
+from foredraft_engine.draft_wire import pack_draft
+from foredraft_engine.load_metrics import LoadMetrics
+from foredraft_engine.proposer import Draft, DraftRequest
+from foredraft_proto.internal import drafter_pb2, member_pb2
+
+# An answer for this many requests counts wholly as work. One for fewer has room for more, in the same time.
+_FULL_ANSWER = 64
+
+
+class DraftScheduler(ABC):
+    """Gathers the verifiers' messages and answers them together. Only the worker thread calls it."""
+
+    def __init__(self, registry: CollectorRegistry) -> None:
+        self._waiting: dict[VerifierStream, tuple[int, Batch]] = {}
+        self.streams: set[VerifierStream] = set()
+        self.totals = member_pb2.LoadTotals()
+        registry.register(LoadMetrics(self.totals, LoadMetrics.OF_DRAFTER))
+        self._proposed = Counter("foredraft_proposed_tokens", "Draft tokens sent.", registry=registry)
+        self._seconds = Histogram(
+            "foredraft_draft_seconds",
+            "The time to answer a batch.",
+            buckets=SECONDS_BUCKETS,
+            registry=registry,
+        )
+        gauge(registry, "foredraft_sessions", "Choices being drafted for.", self.count_sessions)
+        gauge(registry, "foredraft_verifiers_served", "Verifiers' open streams.", lambda: len(self.streams))
+
+    def answer_handshake(
+        self, stream: VerifierStream, handshake: drafter_pb2.Handshake
+    ) -> drafter_pb2.DraftResponse:
+        """Answers a handshake, or raises `SetupError`. The event loop calls it, before any other call."""
+        return drafter_pb2.DraftResponse(works_ahead=stream.overlap)
+
+    @abstractmethod
+    def _read(self, stream: VerifierStream, message: drafter_pb2.DraftRequest) -> list[DraftRequest]:
+        """Applies a message's updates, and returns the requests that the proposer is to get now."""
+
+    @abstractmethod
+    def _read_ahead(self, stream: VerifierStream, requests: Sequence[DraftRequest]) -> None: ...
+
+    @abstractmethod
+    def _propose(self, batches: Sequence[Batch]) -> list[list[Draft]]: ...
+
+    @abstractmethod
+    def _use_free_time(self) -> bool:
+        """Returns False if there is nothing to do."""
+
+    @abstractmethod
+    def _forget(self, request_id: int) -> None: ...
+
+    def _reply(self, stream: VerifierStream, response: drafter_pb2.DraftResponse) -> None:
+        stream.reply(response)
+
+    def _plan_ahead(self, stream: VerifierStream, answered: Batch) -> None:
+        stream.ahead = answered
+
+    def interrupt(self) -> None:  # noqa: B027
+        """The event loop calls it once it has posted a verifier's question."""
+
+    def count_sessions(self) -> int:
+        """Any thread may ask."""
+        return sum(len(stream.sessions) for stream in self.streams.copy())
+
+    def receive(self, stream: VerifierStream, message: drafter_pb2.DraftRequest) -> None:
+        if stream in self._waiting:
+            # The verifier gave up on its batch. Answer it before its sessions change.
+            self._answer()
+        self.streams.add(stream)
+        self._release(stream, list(message.released))
+        try:
+            requests = self._read(stream, message)
+            if message.batch_id:
+                self._waiting[stream] = (
+                    message.batch_id,
+                    Batch(requests, read_draft_budget(message.draft_budget)),
+                )
+            elif requests:
+                started = time.monotonic()
+                self._read_ahead(stream, requests)
+                if not any(request.max_depth for request in requests):
+                    self.totals.work_seconds += time.monotonic() - started
+                if stream.ahead and (next_up := [one for one in requests if one.max_depth > 0]):
+                    stream.ahead = Batch(next_up, stream.ahead.draft_budget)
+        except ForedraftError as error:
+            stream.reply(error)
+
+    def close(self, stream: VerifierStream) -> None:
+        self._waiting.pop(stream, None)
+        self.streams.discard(stream)
+        self._release(stream, list(stream.sessions))
+
+    def step(self) -> bool:
+        if self._waiting:
+            self._answer()
+            return True
+        return self._use_free_time()
+
+    def _release(self, stream: VerifierStream, session_ids: list[int]) -> None:
+        for session_id in session_ids:
+            if session := stream.sessions.pop(session_id, None):
+                self._forget(session[0])
+                stream.spans.pop(session_id).end(tokens=session[1].output_length)
+
+    def _count_work(self, seconds: float, drafts: int) -> None:
+        self.totals.work_seconds += seconds * min(1, drafts / _FULL_ANSWER)
+
+    def _answer(self) -> None:
+        waiting, self._waiting = self._waiting, {}
+        started = time.monotonic()
+        answers = self._propose([batch for _, batch in waiting.values()])
+        seconds = time.monotonic() - started
+        self._seconds.observe(seconds)
+        self._count_work(seconds, sum(map(len, answers)))
+        self._proposed.inc(sum(len(draft) for drafts in answers for draft in drafts))
+        for (stream, (batch_id, _)), drafts in zip(waiting.items(), answers, strict=True):
+            trees = [pack_draft(draft) for draft in drafts]
+            self._reply(stream, drafter_pb2.DraftResponse(batch_id=batch_id, trees=trees))
+        for stream, (_, batch) in waiting.items():
+            if stream.overlap:
+                self._plan_ahead(stream, batch)

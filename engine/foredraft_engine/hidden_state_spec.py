@@ -1,0 +1,54 @@
+"""Which of a target's hidden states a drafter reads. It needs no torch."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from foredraft.model_files import read_json
+from foredraft_engine.config import ModelConfig
+from foredraft_engine.drafter_config import CaptureNorm, Kind, read_drafter_config, recognise
+
+_BFLOAT16_BYTES = 2
+
+
+@dataclass(frozen=True)
+class HiddenStateSpec:
+    """How a token's captured layers become one vector, its hidden state.
+
+    Attributes:
+        layers: The captured layers are the residual streams that enter these layers. The last number allowed, the count
+            of layers, is the stream that leaves the last one.
+        folder: The checkpoint whose `fc` fuses the captured layers. Without one they lie side by side.
+        norm: Whether an RMS norm comes first, over all captured layers together or over each.
+    """
+
+    layers: tuple[int, ...]
+    width: int
+    folder: str | None = None
+    norm: CaptureNorm = "none"
+    epsilon: float = 1e-6
+
+    @property
+    def bytes_per_token(self) -> int:
+        return self.width * _BFLOAT16_BYTES
+
+
+def drafter_kind(folder: Path) -> Kind | None:
+    """None stands for an ordinary model."""
+    return recognise(read_json(folder / "config.json"), str(folder))
+
+
+def read_hidden_state_spec(folder: Path, target: ModelConfig) -> HiddenStateSpec | None:
+    """What the drafter in `folder` needs of its target. An ordinary model needs nothing.
+
+    It refuses a drafter whose config shows another target, or an option that is not implemented.
+    """
+    config = read_drafter_config(folder, target)
+    if config is None:
+        return None
+    return HiddenStateSpec(
+        config.captured_layers,
+        config.hidden_size,
+        str(folder.resolve()),
+        config.capture_norm,
+        config.norm_epsilon,
+    )

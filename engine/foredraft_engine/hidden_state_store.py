@@ -1,0 +1,97 @@
+"""Keeps each token's hidden state beside its keys and values, so that it is cached and moved with them."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.nn import functional
+
+from foredraft_engine.backends.interface import Backend, Executable
+from foredraft_engine.checkpoint import Checkpoint
+from foredraft_engine.hidden_state_spec import HiddenStateSpec
+from foredraft_engine.step import Segment, written_blocks
+from foredraft_kv import BLOCK_SIZE
+from foredraft_kv.streams import WriteEvents
+
+
+class Fusion:
+    """Turns the captured layers of a step's rows into their hidden states."""
+
+    def __init__(self, spec: HiddenStateSpec, capture_width: int, backend: Backend[Any]) -> None:
+        self._spec = spec
+        self._backend = backend
+        self._matrix = self._gain = None
+        self.identity = f"{spec.layers} {spec.norm} {spec.epsilon}"
+        if spec.folder is None:
+            return
+        checkpoint, captured_layers = Checkpoint(Path(spec.folder)), len(spec.layers)
+        self._matrix = backend.matrix(
+            checkpoint.read("fc.weight", spec.width, captured_layers * capture_width)
+        )
+        if spec.norm == "joint":
+            self._gain = checkpoint.read("input_norm.weight", captured_layers * capture_width).to(
+                backend.device, torch.float32
+            )
+        elif spec.norm == "each":
+            gains = [
+                checkpoint.read(f"fc_norm.{capture_layer}.weight", capture_width)
+                for capture_layer in range(captured_layers)
+            ]
+            self._gain = torch.stack(gains).to(backend.device, torch.float32)
+        self.identity += f" {checkpoint.digest}"
+
+    def __call__(self, captured_layers: Sequence[torch.Tensor]) -> torch.Tensor:
+        """The captured layers come once each, in the order of their layers."""
+        by_layer = dict(zip(sorted(set(self._spec.layers)), captured_layers, strict=True))
+        rows = torch.cat([by_layer[layer] for layer in self._spec.layers], dim=1)
+        if self._gain is not None:
+            parts = rows.view(len(rows), *self._gain.shape)
+            normed = functional.rms_norm(parts, self._gain.shape[-1:], eps=self._spec.epsilon)
+            rows = (normed * self._gain).flatten(1)
+        return rows if self._matrix is None else self._backend.multiply(rows, self._matrix)
+
+
+class HiddenStateStore:
+    """A `BlockStorage` whose blocks are the executable's, each followed by its tokens' hidden states.
+
+    On a GPU it queues on the default stream, as the executable does. So its work follows every step queued
+    before it, and what `read` returns is ready for that stream.
+    """
+
+    def __init__(self, executable: Executable, fusion: Fusion, width: int, blocks: int) -> None:
+        self._executable = executable
+        self._fusion = fusion
+        self.device = executable.device
+        self._slots = torch.empty(blocks * BLOCK_SIZE, width, dtype=torch.bfloat16, device=self.device)
+        self._blocks = self._slots.view(blocks, -1).view(torch.uint8)
+        self.block_bytes = executable.block_bytes + self._blocks.shape[1]
+        self._writes = WriteEvents(self.device)
+
+    def _index(self, places: Sequence[int]) -> torch.Tensor:
+        index = torch.tensor(places, dtype=torch.long, pin_memory=self.device.type == "cuda")
+        return index.to(self.device, non_blocking=True)
+
+    def record(self, segments: Sequence[Segment]) -> None:
+        """Stores the hidden states of the step that the executable has just run."""
+        slots = self._index([slot for segment in segments for slot in segment.row_slots()])
+        self._slots[slots] = self._fusion(self._executable.captured_layers()).to(torch.bfloat16)
+        self._writes.record(written_blocks(segments))
+
+    def move(self, sources: Sequence[int], targets: Sequence[int]) -> None:
+        self._slots[self._index(targets)] = self._slots[self._index(sources)]
+        self._writes.record(slot // BLOCK_SIZE for slot in targets)
+
+    def read(self, slots: Sequence[int]) -> torch.Tensor:
+        return self._slots[self._index(slots)]
+
+    def read_blocks(self, blocks: Sequence[int]) -> torch.Tensor:
+        keys_and_values = self._executable.read_blocks(blocks)
+        with self._writes.reading(blocks):
+            return torch.cat([keys_and_values, self._blocks[self._index(blocks)]], dim=1)
+
+    def write_blocks(self, blocks: Sequence[int], data: torch.Tensor) -> None:
+        split = self._executable.block_bytes
+        self._executable.write_blocks(blocks, data[:, :split].contiguous())
+        self._blocks[self._index(blocks)] = data[:, split:].to(self.device)
+        self._writes.record_copy(blocks, data)

@@ -1,0 +1,69 @@
+"""What a verifier and a remote drafter agree on, so that hidden states can pass between them."""
+
+import hashlib
+from pathlib import Path
+
+import torch
+
+from foredraft.errors import SetupError
+from foredraft_engine.checkpoint import Checkpoint
+from foredraft_engine.config import ModelConfig
+from foredraft_engine.hidden_state_spec import HiddenStateSpec
+from foredraft_proto.internal.drafter_pb2 import HiddenStateTerms
+
+HIDDEN_STATE_MISMATCH = "HIDDEN_STATE_MISMATCH"
+MAX_RUN_BYTES = 16 << 20
+# Sent ahead of asking on one stream, and without a receipt so far. One gRPC message can hold all of it.
+MAX_BYTES_UNDER_WAY = 24 << 20
+_EMBEDDING_ROWS = 1024
+
+
+def read_terms(spec: HiddenStateSpec, target_folder: Path) -> HiddenStateTerms:
+    """Of the target it reads only the embedding, which a drafter has too."""
+    assert spec.folder, "taps that are not fused never leave the verifier"
+    config, fusion = ModelConfig.read(target_folder), Checkpoint(Path(spec.folder))
+    hidden, captured_layers = config.hidden_size, len(spec.layers)
+    fusion.read("fc.weight", spec.width, captured_layers * hidden)
+    if spec.norm == "joint":
+        fusion.read("input_norm.weight", captured_layers * hidden)
+    elif spec.norm == "each":
+        for capture_layer in range(captured_layers):
+            fusion.read(f"fc_norm.{capture_layer}.weight", hidden)
+    embedding = Checkpoint(target_folder).read(
+        "model.embed_tokens.weight", config.vocab_size, hidden, rows=range(_EMBEDDING_ROWS)
+    )
+    target = hashlib.sha256(f"{config.layers} {hidden} {config.vocab_size}".encode())
+    target.update(to_bytes(embedding.to(torch.bfloat16)))
+    return HiddenStateTerms(
+        width=spec.width, layers=spec.layers, fusion=fusion.digest, target=target.hexdigest()
+    )
+
+
+def check_terms(needed: HiddenStateTerms, offered: HiddenStateTerms) -> None:
+    if not offered.width:
+        cause = "keeps none: start it with --features-for and this drafter's model"
+    elif offered.target != needed.target:
+        cause = "serves another target than this drafter's --target"
+    elif offered.layers != needed.layers:
+        cause = (
+            f"taps the layers {offered.layers[:64]} where {needed.layers} are needed: see its --features-for"
+        )
+    elif (offered.fusion, offered.width) != (needed.fusion, needed.width):
+        cause = "fuses them with another drafter's fc weights: see its --features-for"
+    else:
+        return
+    raise SetupError(
+        f"the drafter reads the target's features, and the verifier {cause}", reason=HIDDEN_STATE_MISMATCH
+    )
+
+
+def row_bytes(terms: HiddenStateTerms) -> int:
+    return terms.width * torch.bfloat16.itemsize
+
+
+def to_bytes(hidden_states: torch.Tensor) -> bytes:
+    return hidden_states.cpu().view(torch.uint8).numpy().tobytes()
+
+
+def from_bytes(data: bytes, width: int) -> torch.Tensor:
+    return torch.frombuffer(bytearray(data), dtype=torch.bfloat16).view(-1, width)

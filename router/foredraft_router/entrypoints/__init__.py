@@ -1,0 +1,1 @@
+"""Where a request arrives: the gRPC and HTTP APIs."""

@@ -1,0 +1,95 @@
+"""The public gRPC service."""
+
+from collections.abc import AsyncIterator, Iterable
+from contextlib import asynccontextmanager
+from typing import Any
+
+from foredraft import rpc
+from foredraft.credentials import Metadata
+from foredraft.errors import ForedraftError, InvalidRequestError
+from foredraft.status import to_status
+from foredraft_proto.v1 import generation_pb2, generation_pb2_grpc
+from foredraft_router.admission.caller import Caller
+from foredraft_router.admission.controller import Admission, Call
+from foredraft_router.router import Router
+
+
+@asynccontextmanager
+async def _errors_as_status(context: Any) -> AsyncIterator[Caller]:
+    """It may swallow the error. Whatever the call then returns, its client gets the status."""
+    caller = Caller(context.invocation_metadata())
+    # A client's retry policy applies only to a call that was refused before any header or message.
+    context.set_trailing_metadata(caller.response_headers)
+    try:
+        yield caller
+    except InvalidRequestError as error:
+        # Not `abort`: gRPC keeps its exception in a cycle, and with it a request of up to 32 MiB.
+        code, details, metadata = to_status(error)
+        context.set_code(code)
+        context.set_details(details)
+        context.set_trailing_metadata((*metadata, *caller.response_headers))
+    except ForedraftError as error:
+        await rpc.abort(context, error)
+
+
+def record_refusal(
+    admission: Admission, headers: Iterable[tuple[str, Any]] | None, error: ForedraftError
+) -> Metadata:
+    """For a call that never reaches a method."""
+    caller = Caller(headers)
+    admission.record_refusal(caller, error)
+    return caller.response_headers
+
+
+class GenerationService(generation_pb2_grpc.GenerationServiceServicer):
+    NAME = generation_pb2.DESCRIPTOR.services_by_name["GenerationService"].full_name
+
+    def __init__(self, router: Router, address: str) -> None:
+        self._router = router
+        self._address = address
+
+    async def Generate(
+        self, request: generation_pb2.GenerateRequest, context: Any
+    ) -> generation_pb2.GenerateResponse:
+        async with (
+            self._admit(context) as call,
+            self._router.generate([request], call, context.time_remaining()) as run,
+        ):
+            return await run.whole()
+        return generation_pb2.GenerateResponse()
+
+    # It writes instead of yielding: a generator that is cancelled during a write is never closed.
+    async def GenerateStream(  # type: ignore[override]
+        self, request: generation_pb2.GenerateRequest, context: Any
+    ) -> None:
+        async with (
+            self._admit(context) as call,
+            self._router.generate([request], call, context.time_remaining()) as run,
+        ):
+            async for event in run.events():
+                await context.write(event)
+
+    async def Tokenize(
+        self, request: generation_pb2.TokenizeRequest, context: Any
+    ) -> generation_pb2.TokenizeResponse:
+        async with self._admit(context) as call:
+            return generation_pb2.TokenizeResponse(token_ids=await self._router.tokenize(request, call))
+        return generation_pb2.TokenizeResponse()
+
+    async def GetModelInfo(
+        self, request: generation_pb2.GetModelInfoRequest, context: Any
+    ) -> generation_pb2.GetModelInfoResponse:
+        async with _errors_as_status(context):
+            return self._router.model_info(request.model)
+        return generation_pb2.GetModelInfoResponse()
+
+    async def GetClusterStatus(
+        self, request: generation_pb2.GetClusterStatusRequest, context: Any
+    ) -> generation_pb2.GetClusterStatusResponse:
+        return await self._router.status(self._address)
+
+    @asynccontextmanager
+    async def _admit(self, context: Any) -> AsyncIterator[Call]:
+        async with _errors_as_status(context) as caller:
+            with self._router.admission.admit(caller) as call:
+                yield call

@@ -1,0 +1,227 @@
+"""Routes, bodies and disconnects."""
+
+import asyncio
+import json
+import math
+from collections.abc import Awaitable, Callable, Coroutine
+from typing import TypeVar
+
+from fastapi import Depends, FastAPI, Request, Response
+from fastapi.responses import StreamingResponse
+from prometheus_client import CONTENT_TYPE_LATEST
+from starlette.datastructures import Headers, MutableHeaders
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from foredraft.errors import ForedraftError, InvalidRequestError
+from foredraft_proto.v1 import generation_pb2
+from foredraft_router.admission.caller import Caller
+from foredraft_router.admission.controller import Call
+from foredraft_router.admission.limits import MAX_BODY_BYTES, JsonMeter
+from foredraft_router.entrypoints.http.anthropic_requests import CountBody, MessagesBody
+from foredraft_router.entrypoints.http.dialect import Body, Json, http_status
+from foredraft_router.entrypoints.http.openai_requests import ChatBody, CompletionBody
+from foredraft_router.entrypoints.http.responses_requests import ResponsesBody
+from foredraft_router.entrypoints.http.unread_bodies import DiscardUnreadBodies
+from foredraft_router.router import Router
+
+_BODY_SECONDS = 60
+# A larger body is parsed on a thread, so that streams get turns meanwhile.
+_SMALL_BODY_BYTES = 32 << 10
+_ECHOED_TOKEN_BYTES = 100
+_ROUTES: dict[str, type[Body]] = {
+    "/v1/chat/completions": ChatBody,
+    "/v1/completions": CompletionBody,
+    "/v1/responses": ResponsesBody,
+    "/v1/messages": MessagesBody,
+    "/v1/messages/count_tokens": CountBody,
+}
+_Body = TypeVar("_Body", bound=Body)
+
+
+async def _read_bytes(request: Request) -> bytearray:
+    def check(size: int) -> None:
+        if size > MAX_BODY_BYTES:
+            raise InvalidRequestError(f"the body exceeds {MAX_BODY_BYTES} bytes", reason="BODY_TOO_LARGE")
+
+    check(int(request.headers.get("content-length", 0)))
+    body, meter = bytearray(), JsonMeter("body")
+    try:
+        async with asyncio.timeout(_BODY_SECONDS):
+            async for piece in request.stream():
+                meter.add(piece)
+                body += piece
+                check(len(body))
+    except (TimeoutError, ClientDisconnect):
+        raise InvalidRequestError(f"the body did not arrive within {_BODY_SECONDS} seconds") from None
+    return body
+
+
+async def _read(
+    router: Router, call: Call, request: Request, kind: type[_Body]
+) -> tuple[_Body, list[generation_pb2.GenerateRequest]]:
+    raw = await _read_bytes(request)
+
+    def parse() -> tuple[_Body, list[generation_pb2.GenerateRequest]]:
+        body = kind.parse(raw)
+        return body, body.to_requests()
+
+    if len(raw) < _SMALL_BODY_BYTES:
+        return parse()
+    return await router.preprocessor.run(call.tenant.name, len(raw), parse)
+
+
+def _json(content: Json, status: int = 200, headers: dict[str, str] | None = None) -> Response:
+    # Not JSONResponse, which fails on the infinite numbers and half characters that a model can write.
+    return Response(json.dumps(content), status, headers, "application/json")
+
+
+def _refusal(error: ForedraftError, kind: type[Body]) -> Response:
+    if error.field and (name := kind.OWN_NAMES.get(error.field)):
+        error.args, error.field = (str(error).replace(error.field, name, 1),), name
+    headers = {} if error.retry_after is None else {"Retry-After": str(math.ceil(error.retry_after))}
+    if error.code.name == "ABORTED":
+        # The SDKs would otherwise send a cancelled or poisonous request again.
+        headers["X-Should-Retry"] = "false"
+    return _json(kind.error_body(error), http_status(error), headers)
+
+
+class _IdentifyRequests:
+    """Gives every request a `Caller`, and every response its id."""
+
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        caller = scope["caller"] = Caller(Headers(scope=scope).items())
+
+        async def send_with_id(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                MutableHeaders(scope=message).update(dict(caller.response_headers))
+            await send(message)
+
+        await self._app(scope, receive, send_with_id)
+
+
+async def _until_disconnected(receive: Receive, work: Coroutine[None, None, None]) -> None:
+    async def disconnect() -> None:
+        while (await receive())["type"] != "http.disconnect":
+            pass
+
+    tasks = [asyncio.create_task(work), asyncio.create_task(disconnect())]
+    try:
+        await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.wait(tasks)
+    if not tasks[0].cancelled():
+        tasks[0].result()
+
+
+class _Answering(Response):
+    """Does all its work while it is being sent, so that a disconnect cancels the request at any stage."""
+
+    def __init__(self, router: Router, kind: type[Body]) -> None:
+        super().__init__()
+        self._router = router
+        self._kind = kind
+        # Unless the answer was streamed.
+        self._response: Response | None = None
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            # Before the body is read, so that a refusal costs next to nothing.
+            with self._router.admission.admit(scope["caller"]) as call:
+                body, requests = await _read(self._router, call, Request(scope, receive), self._kind)
+                await _until_disconnected(receive, self._answer(call, body, requests, send))
+        except ForedraftError as error:
+            self._response = _refusal(error, self._kind)
+        if self._response:
+            await self._response(scope, receive, send)
+
+    async def _answer(
+        self, call: Call, body: Body, requests: list[generation_pb2.GenerateRequest], send: Send
+    ) -> None:
+        if self._kind is CountBody:
+            self._response = _json({"input_tokens": len(await self._router.tokenize(requests[0], call))})
+            return
+        async with self._router.generate(requests, call, clamp=body.CLAMPS) as run:
+            shape = body.shape(run)
+            if body.stream:
+                headers = {"Cache-Control": "no-cache"}
+                stream = StreamingResponse(shape.stream(run), 200, headers, "text/event-stream")
+                await stream.stream_response(send)
+                return
+            whole = await run.whole()
+            size = whole.ByteSize() + _ECHOED_TOKEN_BYTES * sum(map(len, run.prompt_logprobs))
+            if size < _SMALL_BODY_BYTES:
+                self._response = _json(shape.whole(whole))
+            else:
+                preprocessor, tenant = self._router.preprocessor, call.tenant.name
+                self._response = await preprocessor.run(tenant, size, lambda: _json(shape.whole(whole)))
+
+
+def create_app(router: Router) -> FastAPI:
+    async def identify(request: Request) -> None:
+        caller = request.scope["caller"]
+        try:
+            router.admission.tenants.identify(caller.key)
+        except ForedraftError as error:
+            router.admission.record_refusal(caller, error)
+            raise
+
+    app = FastAPI(openapi_url=None)
+    app.add_middleware(DiscardUnreadBodies)
+    app.add_middleware(_IdentifyRequests)
+
+    def dialect(request: Request) -> type[Body]:
+        anthropic = request.url.path.startswith("/v1/messages") or "anthropic-version" in request.headers
+        return MessagesBody if anthropic else ChatBody
+
+    @app.exception_handler(ForedraftError)
+    async def refuse(request: Request, error: ForedraftError) -> Response:
+        return _refusal(error, dialect(request))
+
+    @app.exception_handler(HTTPException)
+    async def refuse_route(request: Request, error: HTTPException) -> Response:
+        missing = InvalidRequestError(
+            f"there is no route {request.method} {request.url.path[:200]}", reason="NO_ROUTE"
+        )
+        return _json(dialect(request).error_body(missing), error.status_code, dict(error.headers or {}))
+
+    def generating(kind: type[Body]) -> Callable[[Request], Awaitable[Response]]:
+        async def answer(request: Request) -> Response:
+            return _Answering(router, kind)
+
+        return answer
+
+    for path, kind in _ROUTES.items():
+        app.post(path)(generating(kind))
+
+    def describe_model(name: str) -> Json:
+        """With the fields of both dialects, which share the route."""
+        theirs = {"type": "model", "display_name": name, "created_at": "1970-01-01T00:00:00Z"}
+        return {"id": name, "object": "model", "created": 0, "owned_by": "foredraft"} | theirs
+
+    @app.get("/v1/models", dependencies=[Depends(identify)])
+    async def models() -> Response:
+        page = {"has_more": False, "first_id": router.names[0], "last_id": router.names[-1]}
+        return _json({"object": "list", "data": list(map(describe_model, router.names)), **page})
+
+    @app.get("/v1/models/{name:path}", dependencies=[Depends(identify)])
+    async def model(name: str) -> Response:
+        return _json(describe_model(router.check_model(name)))
+
+    @app.get("/health")
+    async def health() -> Response:
+        return Response(status_code=503 if router.problem or router.standing_by else 200)
+
+    @app.get("/metrics")
+    async def metrics(request: Request) -> Response:
+        if has_key := bool(request.scope["caller"].key):
+            await identify(request)
+        return Response(router.metrics.render(tenant_names=has_key), media_type=CONTENT_TYPE_LATEST)
+
+    return app

@@ -1,0 +1,1 @@
+"""Turns a request into token ids and checked settings."""

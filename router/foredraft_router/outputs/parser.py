@@ -1,0 +1,203 @@
+"""Takes an answer apart. It goes a character at a time, so that how the text is cut cannot matter."""
+
+import hashlib
+import string
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from foredraft_proto.v1 import generation_pb2
+from foredraft_router.outputs.call_scanner import CallScanner
+from foredraft_router.outputs.formats import END_THINK, THINK, Reasoning, ReplyStyle
+
+# Stands for a control token that opens or closes calls. No decoded text holds a lone surrogate.
+OPENER, CLOSER = "\ud800", "\ud801"
+_BETWEEN_CALLS = "[],;"
+_ID_LETTERS = string.ascii_letters + string.digits
+
+
+def short_id(source: bytes) -> str:
+    """Nine letters and digits, which is all that Mistral's templates accept."""
+    return "".join(_ID_LETTERS[byte % len(_ID_LETTERS)] for byte in hashlib.sha256(source).digest()[:9])
+
+
+@dataclass(slots=True)
+class Delta:
+    text: str = ""
+    reasoning: str = ""
+    tool_calls: list[generation_pb2.ToolCallDelta] = field(default_factory=list)
+
+
+class ReplyParser:
+    """Each state is a method that takes the next character."""
+
+    def __init__(self, style: ReplyStyle, id_source: bytes) -> None:
+        """Calls get their ids from `id_source`, so that a resumed answer has the same ones."""
+        self.calls = 0
+        # Whether the answer has all the calls that it may have.
+        self.is_full = False
+        self._style = style
+        self._id_source = id_source
+        self._delta = Delta()
+        # What may be the start of a marker, and the white space before it.
+        self._held = self._space = ""
+        self._scanner = CallScanner()
+        self._announced = self._marked = self._has_reasoning = False
+        self._state: Callable[[str], None] = {
+            Reasoning.NONE: self._at_start,
+            Reasoning.POSSIBLE: self._before_reasoning,
+            Reasoning.BEGUN: self._in_reasoning,
+        }[style.reasoning]
+
+    @property
+    def is_reasoning(self) -> bool:
+        return self._state == self._in_reasoning
+
+    @property
+    def awaits_text(self) -> bool:
+        return self._state in (self._in_reasoning, self._after_reasoning)
+
+    def feed(self, text: str, *, final: bool = False) -> Delta:
+        self._replay(text)
+        if final:
+            self._finish()
+        delta, self._delta = self._delta, Delta()
+        return delta
+
+    def _replay(self, text: str) -> None:
+        for character in text:
+            if not self.is_full:
+                self._state(character)
+
+    def _go(self, state: Callable[[str], None], *, again: str = "") -> None:
+        """Drops what is held, and reads `again` in the new state."""
+        self._state, self._held, self._space = state, "", ""
+        self._replay(again)
+
+    def _finish(self) -> None:
+        if self._state == self._before_reasoning:
+            self._go(self._at_start, again=self._held)
+        if self._state == self._in_reasoning:
+            self._delta.reasoning += self._space + self._held if self._held else ""
+        elif self._state == self._in_call:
+            self._say("" if self._announced else self._space + self._held + self._scanner.raw)
+        elif self._state != self._after_reasoning and (self._state != self._between_calls or not self.calls):
+            self._say(self._space + self._held)
+
+    def _say(self, text: str) -> None:
+        self._delta.text += text.replace(OPENER, "").replace(CLOSER, "")
+
+    def _watch_for(self, marker: str, character: str) -> str | None:
+        """Returns None at the marker's end, and otherwise the text that can no longer lead up to it."""
+        self._held += character
+        passed = ""
+        while not marker.startswith(self._held):
+            first, self._held = self._held[0], self._held[1:]
+            self._space += first
+            if not first.isspace():
+                passed, self._space = passed + self._space, ""
+        return None if self._held == marker else passed
+
+    def _before_reasoning(self, character: str) -> None:
+        self._held += character
+        if self._held.lstrip() == THINK:
+            self._go(self._in_reasoning)
+        elif not THINK.startswith(self._held.lstrip()):
+            self._go(self._at_start, again=self._held)
+
+    def _in_reasoning(self, character: str) -> None:
+        passed = self._watch_for(END_THINK, "" if character in (OPENER, CLOSER) else character)
+        if passed is None:
+            self._go(self._after_reasoning)
+        elif passed:
+            self._delta.reasoning += passed if self._has_reasoning else passed.lstrip()
+            self._has_reasoning = True
+
+    def _after_reasoning(self, character: str) -> None:
+        """Drops the blank line that follows it."""
+        if character != "\n":
+            self._go(self._at_start, again=character)
+        elif self._held:
+            self._go(self._at_start)
+        else:
+            self._held = character
+
+    def _at_start(self, character: str) -> None:
+        tools = self._style.tools
+        if tools and tools.bare and character == "{":
+            self._begin_call()
+        elif tools and character.isspace():
+            self._space += character
+        else:
+            self._state = self._in_text
+            self._in_text(character)
+
+    def _in_text(self, character: str) -> None:
+        tools = self._style.tools
+        if not tools:
+            self._say(character)
+            return
+        passed = None if character == OPENER else self._watch_for(tools.opener, character)
+        if passed is None:
+            if character == OPENER and self._held:
+                self._say(self._space + self._held)
+                self._space = self._held = ""
+            self._state, self._marked = self._between_calls, True
+        elif passed:
+            self._say(passed)
+            if self._style.constrained_text and not self.calls:
+                self._say(self._space + self._held)
+                self._go(self._say)
+
+    def _between_calls(self, character: str) -> None:
+        """What it holds is text after all, should no call follow."""
+        if character == "{":
+            self._begin_call()
+        elif character.isspace() or character in _BETWEEN_CALLS + OPENER + CLOSER:
+            self._held += "" if self.calls else character
+        elif self.calls:
+            self._go(self._in_marker, again=character)
+        else:
+            self._say(self._space + self._held)
+            self._go(self._in_text, again=character)
+
+    def _in_marker(self, character: str) -> None:
+        """After a call, markers are dropped, and anything else is text."""
+        assert self._style.tools
+        self._held += character
+        markers = (self._style.tools.opener, self._style.tools.closer)
+        if self._held in markers:
+            self._go(self._between_calls)
+        elif not any(marker.startswith(self._held) for marker in markers):
+            self._go(self._in_text, again=self._held)
+
+    def _begin_call(self) -> None:
+        self._state, self._scanner, self._announced = self._in_call, CallScanner(), False
+        self._scanner.feed("{")
+
+    def _in_call(self, character: str) -> None:
+        scanner = self._scanner
+        if character not in (OPENER, CLOSER):
+            scanner.feed(character)
+        # Without a marker, only a tool's name tells a call from an answer in JSON.
+        named = scanner.name in self._style.tool_names or (scanner.name is not None and self._marked)
+        if named and not self._announced:
+            call_id = short_id(self._id_source + str(self.calls).encode())
+            self._delta.tool_calls.append(
+                generation_pb2.ToolCallDelta(index=self.calls, id=call_id, name=scanner.name or "")
+            )
+            self._announced, self.calls = True, self.calls + 1
+        if self._announced:
+            self._add_arguments(scanner.take_arguments())
+            if scanner.closed:
+                self._go(self._between_calls)
+                self.is_full = self.calls == self._style.max_calls
+        elif scanner.closed or scanner.name is not None or (not self._marked and scanner.has_other_key):
+            self._say(self._space + self._held + scanner.raw)
+            self._go(self._say if self._style.constrained_text else self._in_text)
+
+    def _add_arguments(self, arguments: str) -> None:
+        calls = self._delta.tool_calls
+        if arguments:
+            if not calls or calls[-1].index != self.calls - 1:
+                calls.append(generation_pb2.ToolCallDelta(index=self.calls - 1))
+            calls[-1].arguments += arguments

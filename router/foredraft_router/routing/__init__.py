@@ -1,0 +1,1 @@
+"""Knows the verifiers and drafters, and chooses among them."""

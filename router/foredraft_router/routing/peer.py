@@ -1,0 +1,163 @@
+"""One verifier or drafter, as a router knows it."""
+
+import logging
+import time
+from collections.abc import Callable
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+import grpc
+
+from foredraft import rpc
+from foredraft.credentials import pod_metadata
+from foredraft.errors import SetupError
+from foredraft.membership import Listing
+from foredraft.switches import Switches
+from foredraft_proto.internal import member_pb2, member_pb2_grpc, verifier_pb2_grpc
+from foredraft_proto.v1 import generation_pb2
+from foredraft_router.routing.prefix_index import Prefix, PrefixIndex
+
+if TYPE_CHECKING:
+    from foredraft_proto.internal.member_pb2_grpc import MemberServiceAsyncStub
+    from foredraft_proto.internal.verifier_pb2_grpc import VerifierServiceAsyncStub
+
+_log = logging.getLogger(__name__)
+_DESCRIBE_SECONDS = 3.0
+_NOT_ASKED = "it has not answered yet"
+
+
+class Peer:
+    """It connects on first use, so a simulation can feed it descriptions instead."""
+
+    def __init__(
+        self,
+        listing: Listing,
+        tokenizer_hash: str,
+        switches: Switches,
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
+        self.role, self.address, self._deployment = listing
+        self.description = member_pb2.DescribeResponse()
+        self.problem = _NOT_ASKED
+        # Whether its last answer was one of this cluster's, and whether the last question timed out.
+        self.answers = self.frozen = False
+        # The choices that this router has under way there.
+        self.assigned = 0
+        # Copied from the description, whose fields are slow to read for each pod and request.
+        self.cache_fingerprint = ""
+        self._of_other_routers = self._backlog = 0
+        self._clock = clock
+        self._prefixes = PrefixIndex(clock)
+        self._tokenizer_hash = tokenizer_hash
+        self._switches = switches
+
+    @cached_property
+    def channel(self) -> grpc.aio.Channel:
+        return grpc.aio.insecure_channel(self.address, options=rpc.CHANNEL_OPTIONS)
+
+    @cached_property
+    def verifier_stub(self) -> "VerifierServiceAsyncStub":
+        return verifier_pb2_grpc.VerifierServiceStub(self.channel)
+
+    @cached_property
+    def _stub(self) -> "MemberServiceAsyncStub":
+        return member_pb2_grpc.MemberServiceStub(self.channel)
+
+    def __str__(self) -> str:
+        return f"the {rpc.role_name(self.role)} at {self.address}"
+
+    @property
+    def fingerprint(self) -> str:
+        return self.description.member.fingerprint
+
+    @property
+    def is_draining(self) -> bool:
+        return self.answers and self.description.draining and not self.description.failed
+
+    @property
+    def is_stuck(self) -> bool:
+        """Whether its calls may hang. Those to a process that died end by themselves."""
+        return self.frozen or self.description.failed
+
+    @property
+    def load(self) -> int:
+        """This router's choices there, and those of other routers as last reported."""
+        return self.assigned + self._of_other_routers
+
+    @property
+    def backlog(self) -> int:
+        """Tokens that await computation: as last reported, and those sent since, unless all has ended."""
+        return self._backlog if self.assigned or self._of_other_routers else 0
+
+    def cached_tokens(self, prefix: Prefix) -> int:
+        return self._prefixes.count(prefix.keys(self.cache_fingerprint)) * prefix.block_size
+
+    def expect(self, prefix: Prefix) -> None:
+        self._backlog = self.backlog + prefix.length - self.cached_tokens(prefix)
+        keys, limit = prefix.keys(self.cache_fingerprint), self.description.compacts_after
+        self._prefixes.expect(keys[: (limit - 1) // prefix.block_size] if limit else keys)
+
+    async def refresh(self) -> None:
+        question = member_pb2.DescribeRequest(
+            switches=self._switches.known,
+            instance_id=self.description.instance_id or "unknown",
+            prefix_cursor=self._prefixes.cursor,
+        )
+        assigned = self.assigned
+        try:
+            description = await self._stub.Describe(
+                question, timeout=_DESCRIBE_SECONDS, metadata=pod_metadata()
+            )
+            self._check(description)
+        except grpc.RpcError as error:
+            self._forget(f"it does not answer ({error.code().name})")
+            self.frozen = error.code() == grpc.StatusCode.DEADLINE_EXCEEDED
+        except SetupError as error:
+            self._forget(str(error))
+        else:
+            self.take(description, assigned)
+
+    def set_problem(self, problem: str) -> None:
+        if problem and problem != self.problem:
+            _log.warning("%s is not ready: %s", self, problem)
+        elif not problem and self.problem:
+            _log.info("%s is ready", self)
+        self.problem = problem
+
+    def to_member(self) -> generation_pb2.Member:
+        member = generation_pb2.Member()
+        member.CopyFrom(self.description.member)
+        member.role, member.address = self.role, self.address
+        member.ready, member.problem = not self.problem, self.problem
+        return member
+
+    def take(self, description: member_pb2.DescribeResponse, assigned_when_asked: int = 0) -> None:
+        if description.instance_id != self.description.instance_id:
+            self._prefixes = PrefixIndex(self._clock)
+        self._prefixes.take(description.prefixes)
+        description.ClearField("prefixes")
+        self._switches.merge(description.switches)
+        self._describe_as(description, assigned_when_asked)
+        self.answers, self.frozen = True, False
+        self.set_problem(description.member.problem)
+
+    def _describe_as(self, description: member_pb2.DescribeResponse, assigned_when_asked: int = 0) -> None:
+        self.description = description
+        self._backlog, self.cache_fingerprint = description.load.backlog_tokens, description.cache_fingerprint
+        # The pod may have counted choices of ours that ended while its answer was on the way.
+        self._of_other_routers = max(0, description.member.running - max(assigned_when_asked, self.assigned))
+
+    def _forget(self, problem: str) -> None:
+        self._describe_as(member_pb2.DescribeResponse())
+        self._prefixes = PrefixIndex(self._clock)
+        self.answers = self.frozen = False
+        self.set_problem(problem)
+
+    def _check(self, description: member_pb2.DescribeResponse) -> None:
+        rpc.check_versions(description.versions)
+        if description.member.role != self.role:
+            raise SetupError(f"it is a {rpc.role_name(description.member.role)}")
+        if self._deployment not in ("", description.deployment):
+            raise SetupError("it belongs to another deployment")
+        if description.tokenizer_hash != self._tokenizer_hash:
+            raise SetupError("its tokenizer differs from the router's")

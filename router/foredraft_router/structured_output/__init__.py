@@ -1,0 +1,1 @@
+"""Turns schemas and tools into the grammar that an answer must follow."""

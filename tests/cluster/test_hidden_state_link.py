@@ -1,0 +1,185 @@
+"""Hidden states on their way to a drafter that is frozen, short of room, out of reach or the wrong one."""
+
+import threading
+import time
+
+import grpc
+import pytest
+
+from foredraft.model_files import tokenizer_hash
+from foredraft.rpc import VERSIONS
+from foredraft.sampling_params_wire import pack_params
+from foredraft.status import from_rpc_error
+from foredraft_drafter.hidden_states.loading import load_hidden_state_proposer
+from foredraft_engine.backends.cpu.backend import CpuBackend
+from foredraft_engine.hidden_state_wire import HIDDEN_STATE_MISMATCH
+from foredraft_proto.internal import drafter_pb2, drafter_pb2_grpc
+from foredraft_verifier.spec_decode import hidden_state_feed
+from support.hidden_state_drafters import save_drafter
+from support.hidden_state_pods import Pair
+from support.processes import wait_until
+from support.rig import PatientController, Rig, draft_model, random_tokens
+from support.tiny_models import save_model
+
+SETTINGS = {"max_tokens": 20, "temperature": 0, "ignore_eos": True}
+
+
+@pytest.fixture(scope="module")
+def pair(target, tmp_path_factory):
+    return Pair(target, save_drafter(tmp_path_factory.mktemp("dflash"), target))
+
+
+def times_taken_in(drafter):
+    return {len(bits) for bits in drafter.seen.values()}
+
+
+def converse(pair, address, terms, *messages):
+    """Returns the error that ends the stream."""
+    handshake = drafter_pb2.Handshake(
+        versions=VERSIONS, tokenizer_hash=tokenizer_hash(pair.target), hidden_states=terms
+    )
+    ended = threading.Event()
+
+    def talk():
+        yield from (drafter_pb2.DraftRequest(handshake=handshake), *messages)
+        ended.wait(10)
+
+    with grpc.insecure_channel(address) as channel, pytest.raises(grpc.RpcError) as end:
+        list(drafter_pb2_grpc.DrafterServiceStub(channel).Draft(talk(), timeout=30))
+    ended.set()
+    return from_rpc_error(end.value)
+
+
+def test_a_verifier_with_other_hidden_states_is_refused_by_name(servers, pair, tmp_path, caplog, plain):
+    drafter, tuned = pair.serve_drafter(servers), save_model(tmp_path / "tuned", noise=0.02)
+    others = {
+        "another drafter's fc": Pair(pair.target, save_drafter(tmp_path / "fc", pair.target, seed=1)),
+        "taps the layers": Pair(
+            pair.target, save_drafter(tmp_path / "taps", pair.target, target_layer_ids=[1])
+        ),
+        "another target": Pair(tuned, pair.drafter),
+    }
+    for cause, terms in {"keeps none": None, **{cause: one.terms for cause, one in others.items()}}.items():
+        error = converse(pair, drafter.address, terms)
+        assert error.reason == HIDDEN_STATE_MISMATCH and cause in str(error)
+
+    caplog.clear()
+    rig = others["another drafter's fc"].rig()
+    result = rig.generate([5, 6], 100, drafter=drafter.address)
+    assert (result.tokens, result.drafted) == (plain([5, 6], 100), 0)
+    assert [one.name for one in caplog.records if "fc weights" in one.getMessage()] == [
+        "foredraft_drafter.serving.server",
+        "foredraft_verifier.spec_decode.remote_proposer",
+    ]
+
+
+def test_an_ordinary_drafter_serves_a_verifier_that_keeps_hidden_states_and_is_sent_none(servers, pair):
+    rig = pair.rig()
+    rig.runner.read_hidden_states = lambda *_: pytest.fail("features were read")
+    assert (
+        rig.generate(random_tokens(100), 40, drafter=servers.drafter(draft_model(pair.target))).accepted > 20
+    )
+
+
+@pytest.mark.parametrize(
+    ("run", "batch_id", "cause"),
+    [
+        ({"count": 2, "data": bytes(255)}, 0, "255 bytes for 2 features"),
+        ({"count": 2}, 1, "0 bytes for 2 features"),
+        ({"start": 599, "count": 2, "data": bytes(256)}, 0, "from token 599 of 600"),
+        ({"count": 513, "transfer_buffer": b"key"}, 0, "the limit is 512"),
+        ({"count": 2**32 - 1, "transfer_buffer": b"key"}, 0, "the limit is 512"),
+        ({"count": 2, "transfer_buffer": b"key"}, 1, "cannot wait for a parcel"),
+    ],
+)
+def test_a_run_of_the_wrong_size_ends_its_own_stream_only(servers, pair, run, batch_id, cause):
+    drafter, rig = pair.serve_drafter(servers), pair.rig()
+    start = {
+        "prompt_length": 600,
+        "params": pack_params(rig.submit([5], 9, drafter=drafter.address).request.seq_data.params),
+    }
+    update = {"session_id": 1, "new_token_ids": [5] * 600, "start": start, "hidden_states": run}
+    message = drafter_pb2.DraftRequest(batch_id=batch_id, updates=[update])
+    assert cause in str(converse(pair, drafter.address, pair.terms, message))
+    assert rig.generate([5, 6], 9, drafter=drafter.address).drafted > 9
+
+
+def test_without_a_link_hidden_states_go_over_grpc(servers, pair, caplog):
+    drafter, verifier = pair.serve_drafter(servers), pair.serve_verifier(servers)
+    # It is in service, and has none of the transfer buffers.
+    verifier.transfer_buffers.address = drafter.address
+    client = servers.router(pair.target, [verifier.address], [drafter.address])
+    for seed in range(2):
+        assert client.generate(random_tokens(300, seed), **SETTINGS).speculation.drafted > 40
+    assert verifier.count("kv_bytes_total", tier="features") == 0
+    assert times_taken_in(drafter) == {1} and not verifier.transfer_buffers._waiting
+
+
+def test_a_context_that_was_dropped_is_sent_again_from_the_blocks(servers, pair):
+    drafter, verifier = pair.serve_drafter(servers), pair.serve_verifier(servers)
+    propose, calls = drafter.propose_batches, []
+
+    def forgetful(batches):
+        calls.append(batches)
+        if len(calls) == 5:
+            drafter.release(batches[0].requests[0].id)
+        return propose(batches)
+
+    drafter.propose_batches = forgetful
+    client = servers.router(pair.target, [verifier.address], [drafter.address])
+    answer = client.generate(random_tokens(200), **SETTINGS)
+    assert times_taken_in(drafter) == {1, 2} and verifier.count("prefill_tokens_total") == 200
+    # All but the step of the loss, and the last three, which have less room.
+    assert answer.speculation.drafted >= 3 * (answer.speculation.steps - 5)
+
+
+def test_a_drafter_without_room_is_not_flooded(servers, pair, plain):
+    drafter, rig = pair.serve_drafter(servers, cache_tokens=64), pair.rig()
+    reads, read = [], rig.runner.read_hidden_states
+    rig.runner.read_hidden_states = lambda *span: reads.append(span) or read(*span)
+    started, prompt = time.monotonic(), random_tokens(200)
+    assert rig.generate(prompt, 300, drafter=drafter.address).tokens == plain(prompt, 300)
+    assert 2 <= len(reads) <= 3 + (time.monotonic() - started) / 0.1 and len(reads) < 12
+    assert rig.generate([5, 6], 20, drafter=drafter.address).drafted > 40
+
+
+def test_a_frozen_drafter_costs_one_wait_and_bounded_memory_and_catches_up(servers, pair, monkeypatch):
+    bound = 500 * pair.spec.bytes_per_token
+    monkeypatch.setattr(hidden_state_feed, "MAX_BYTES_UNDER_WAY", bound)
+    drafter, thaw = pair.serve_drafter(servers), threading.Event()
+    rig = pair.rig(controller=(controller := PatientController(3)))
+    assert rig.generate([5, 6], 9, drafter=drafter.address).drafted
+    controller._WAIT_SECONDS, before = 1.0, rig.metrics.load.totals.draft_wait_seconds
+    read_ahead, sizes, read = drafter.read_ahead, [], rig.runner.read_hidden_states
+    drafter.read_ahead = lambda requests: thaw.wait(60) and read_ahead(requests)
+    rig.runner.read_hidden_states = lambda slots: sizes.append(len(slots)) or read(slots)
+    # Long answers, which leave the drafter time to catch up.
+    results = [rig.submit(random_tokens(200, seed), 300, drafter=drafter.address) for seed in range(5)]
+    for _ in range(30):
+        rig.verifier.step()
+    waited = rig.metrics.load.totals.draft_wait_seconds - before
+    thaw.set()
+    assert not any(one.drafted for one in results) and waited < 3 * controller._WAIT_SECONDS
+    assert 200 <= sum(sizes) <= 500 + 65
+    wait_until(lambda: rig.verifier.step() and all(one.drafted for one in results))
+    rig.finish()
+    assert results[0].tokens == Rig(pair.target, k=0).generate(random_tokens(200, 0), 300).tokens
+
+
+@pytest.mark.parametrize("placement", ["remote", "colocated"])
+def test_a_step_reads_the_whole_batchs_hidden_states_at_once(servers, pair, plain, placement):
+    if placement == "remote":
+        rig, address = pair.rig(), pair.serve_drafter(servers).address
+    else:
+        rig, address = pair.rig(load_hidden_state_proposer(pair.drafter, pair.target, CpuBackend(), 4096)), ""
+    reads, read = [], rig.runner.read_hidden_states
+    rig.runner.read_hidden_states = lambda slots: reads.append(len(slots)) or read(slots)
+    prompts = [random_tokens(9, seed) for seed in range(5)]
+    results = [rig.submit(prompt, 200, drafter=address) for prompt in prompts]
+    wait_until(lambda: rig.verifier.step() and all(one.drafted for one in results))
+    reads.clear()
+    for _ in range(4):
+        rig.verifier.step()
+    assert len(reads) == 4 and min(reads) >= 5
+    rig.finish()
+    assert [one.tokens for one in results] == [plain(prompt, 200) for prompt in prompts]

@@ -1,0 +1,279 @@
+"""Decides which tokens each step computes. It sees integers only."""
+
+import sys
+import time
+from collections import Counter, deque
+from collections.abc import Callable, Container, Sequence
+from typing import TYPE_CHECKING
+
+from foredraft_engine.kv_budget import INTERVAL, KvBudget
+from foredraft_kv import blocks_for
+from foredraft_kv.keys import root_key
+from foredraft_kv.pool import BlockPool
+from foredraft_kv.table import BlockTable
+from foredraft_verifier.scheduling.request import Request
+from foredraft_verifier.scheduling.tenant_shares import TenantShares, share_rows
+
+if TYPE_CHECKING:
+    from foredraft_verifier.metrics import VerifierMetrics
+
+
+# Each scored row needs logits, which take far more memory than its other activations.
+_MAX_SCORED_ROWS = 256
+
+
+class Scheduler:
+    """Interactive before batch, then the tenant with the least, then first come, first served.
+
+    When slots or blocks run out, the last in that order gives way.
+
+    Under a KV budget no step takes a request past `slot_limit`, and one that has reached it is compacted
+    before its next step. So compactions fall at the same token counts however the tokens were computed.
+    """
+
+    def __init__(
+        self,
+        pool: BlockPool,
+        fingerprint: str,
+        step_tokens: int,
+        max_running: int,
+        metrics: "VerifierMetrics",
+        copy_block: Callable[[int, int], None],
+        budget: KvBudget | None,
+        compact: Callable[[Sequence[int], int], None],
+        max_outputs: int | None = None,
+    ) -> None:
+        self._max_outputs = max_outputs or sys.maxsize
+        self._tenants: Counter[str] = Counter()
+        self._metrics = metrics
+        self._copy_block = copy_block
+        self._compact_slots = compact
+        self.slot_limit = budget.limit if budget else sys.maxsize
+        self.pool = pool
+        self.step_tokens = step_tokens
+        # How many rows prompts may fill a step to. The verifier lowers it while tenants share it.
+        self.prefill_tokens = step_tokens
+        self.preemptions = 0
+        self.running: list[Request] = []
+        self._waiting: deque[Request] = deque()
+        self._fingerprint = fingerprint
+        self._max_running = min(max_running, step_tokens)
+
+    def __len__(self) -> int:
+        return len(self.running) + len(self._waiting)
+
+    def __contains__(self, request: Request) -> bool:
+        return request in self.running or request in self._waiting
+
+    @property
+    def queued(self) -> int:
+        return len(self._waiting)
+
+    @property
+    def backlog(self) -> int:
+        """The tokens that await computation. Any thread may ask."""
+        return sum(request.pending for request in (*self.running.copy(), *self._waiting.copy()))
+
+    def slots_wanted(self, request: Request) -> int:
+        """For its committed tokens, up to the next compaction. Any thread may ask."""
+        return min(len(request.seq_data.tokens) - request.evicted, self.slot_limit)
+
+    def add(self, request: Request) -> None:
+        """The request, at its longest, must fit the pool."""
+        request.table = BlockTable(self.pool, root_key(self._fingerprint, request.seq_data.cache_scope))
+        self._waiting.append(request)
+        self._tenants[request.tenant] += 1
+
+    def remove(self, request: Request) -> None:
+        for group in (self.running, self._waiting):
+            if request in group:
+                group.remove(request)
+                self._tenants -= Counter([request.tenant])
+                request.table.offer()
+                request.table.shrink(0)
+
+    def publish_all(self, request: Request) -> int:
+        """Shares even the last block of a request that will be removed. Returns the tokens computed."""
+        if request.computed < self.slot_limit:
+            request.table.publish_tail(request.seq_data.tokens, request.computed)
+        # One that still waits for its turn has the blocks that it came with.
+        return request.computed or request.computed_before
+
+    def would_preempt(self) -> bool:
+        """Whether the next plan must take blocks from a running request."""
+        return sum(map(self._blocks_lacking, self.running)) > self.pool.available
+
+    def _blocks_lacking(self, request: Request) -> int:
+        if request.stored == self.slot_limit:
+            return request.table.shared
+        return max(0, blocks_for(self.slots_wanted(request)) - len(request.table.blocks))
+
+    def plan(self, busy: Container[Request] = ()) -> dict[Request, int]:
+        """Returns how many pending tokens of each running request to compute. Their slots are reserved.
+
+        The `busy` ones get none. There may be such only if the plan would not preempt. Those that wait for a
+        grammar's mask get none either.
+        """
+        for request in self.running.copy():
+            while request in self.running and not self._make_room(request):
+                self._preempt(self._last_in_order(self._shares()))
+        self._admit_waiting(busy)
+
+        # Every request gets one row, so that a long prefill stops nobody's decoding.
+        rows = {
+            request: 1
+            for request in self.running
+            if request not in busy and (not request.constraint or request.constraint.is_ready)
+        }
+        wanted = {request: more for request in rows if (more := self._rows_wanted(request) - 1)}
+        scoring = {request: more for request, more in wanted.items() if request.is_scoring}
+        wanted |= share_rows(scoring, max(0, min(_MAX_SCORED_ROWS, self._max_outputs - len(rows))))
+        spare = min(
+            self.step_tokens - len(rows), max(self.prefill_tokens - len(rows), self.prefill_tokens // 2)
+        )
+        for request, more in share_rows(wanted, spare).items():
+            rows[request] += more
+        return rows
+
+    def reserve_draft(self, request: Request, rows: int) -> int:
+        """Reserves slots for up to `rows` draft tokens, and returns how many. Drafts never preempt."""
+        length = self.slots_wanted(request)
+        rows = min(rows, min(request.table.reachable_slots, self.slot_limit) - length)
+        request.table.reserve(length + rows)
+        return rows
+
+    def commit(self, request: Request, computed: int) -> None:
+        """Records that `computed` more committed tokens are stored, and frees what rejected drafts held."""
+        prompt_left = request.seq_data.prompt_length - request.computed
+        request.computed += computed
+        if not request.evicted:
+            # The last token before the first compaction is always computed, so nobody could use its block.
+            request.table.publish(request.seq_data.tokens, min(request.computed, self.slot_limit - 1))
+        # An answer's blocks are offered when it ends, so that copying them never competes with it.
+        if prompt_left > 0:
+            self._metrics.prefill_tokens.inc(min(computed, prompt_left))
+            request.table.offer()
+        request.table.shrink(self.slots_wanted(request))
+
+    def _rows_wanted(self, request: Request) -> int:
+        return self.slots_wanted(request) - request.stored
+
+    def _make_room(self, request: Request) -> bool:
+        if request.stored == self.slot_limit and not self._compact(request):
+            return False
+        return request.table.reserve(self.slots_wanted(request))
+
+    def _compact(self, request: Request) -> bool:
+        """It needs a free block for each that it shares with another request, so alone it never fails."""
+        table, kept = request.table, self.slot_limit - INTERVAL
+        table.offer()
+        if not table.make_private(kept, self._copy_block):
+            return False
+        self._compact_slots(table.blocks, request.computed)
+        table.shrink(kept)
+        if not request.evicted:
+            # The prefix's start was released first, and without it the rest is of no use.
+            table.refresh_prefix()
+        request.evicted += INTERVAL
+        self._metrics.compactions.inc()
+        return True
+
+    def _preempt(self, request: Request) -> None:
+        self.running.remove(request)
+        request.table.shrink(0)
+        request.computed_before = max(request.computed_before, request.computed)
+        request.computed, request.evicted, request.interruption = 0, 0, "preemption"
+        self._waiting.appendleft(request)
+        self.preemptions += 1
+        self._metrics.preemptions.inc()
+
+    def _shares(self) -> TenantShares:
+        def blocks_of(request: Request) -> int:
+            return blocks_for(self.slots_wanted(request))
+
+        return TenantShares(self.running, self._max_running, self.pool.size, blocks_of)
+
+    def _last_in_order(self, shares: TenantShares) -> Request:
+        return max(reversed(self.running), key=lambda one: (one.batch, shares.of(one)))
+
+    def _admit_waiting(self, busy: Container[Request]) -> None:
+        # The tenants whose next request must wait, and whether one of those waits for room.
+        passed: set[str] = set()
+        short_of_room = False
+        while self._waiting and self._may_have_slot():
+            shares = self._shares()
+            if not (newcomer := self._next_in_line(shares, passed)):
+                return
+            # Room that comes free is kept for that one, unless another tenant is within its equal share.
+            jumps_queue = short_of_room and (
+                newcomer.batch or shares.of(newcomer, 1) > 1 / len(self._tenants)
+            )
+            if jumps_queue or not self._has_budget_for(newcomer):
+                passed.add(newcomer.tenant)
+            elif not self._admit(newcomer):
+                last = self._last_in_order(shares) if self.running else newcomer
+                fairer = shares.of(last, -1) >= shares.of(newcomer, 1)
+                if last not in busy and (fairer if last.batch == newcomer.batch else last.batch):
+                    self._preempt(last)
+                else:
+                    passed.add(newcomer.tenant)
+                    short_of_room = True
+
+    def _may_have_slot(self) -> bool:
+        return len(self.running) < self._max_running or self.running[-1].batch or len(self._tenants) > 1
+
+    def _next_in_line(self, shares: TenantShares, passed: Container[str]) -> Request | None:
+        # One call's choices take half of the places at most, so that they cannot shut others out.
+        places = Counter(request.call_id for request in self.running if request.call_id)
+        first: dict[tuple[bool, str], Request] = {}
+        for one in self._waiting:
+            if one.tenant not in passed and 2 * places[one.call_id] < self._max_running:
+                first.setdefault((one.batch, one.tenant), one)
+        return min(first.values(), key=lambda one: (one.batch, shares.of(one)), default=None)
+
+    def _has_budget_for(self, request: Request) -> bool:
+        ahead = (
+            one
+            for one in self.running
+            if one.batch < request.batch or (one.batch == request.batch and one.tenant == request.tenant)
+        )
+        rows = list(map(self._rows_wanted, ahead))
+        return sum(rows) < self.step_tokens and sum(rows) - len(rows) < self.prefill_tokens
+
+    def _blocks_ahead(self, request: Request) -> int:
+        """The blocks that a request will take by the time that it is full and shares none."""
+        shared = 0 if request.evicted else request.table.shared
+        return blocks_for(self.slot_limit) - len(request.table.blocks) + shared
+
+    def _has_blocks_for(self, request: Request) -> bool:
+        def outgrows(one: Request) -> bool:
+            return len(one.seq_data.tokens) > self.slot_limit
+
+        # Spare blocks for each running request keep the newcomer from being preempted at once.
+        spare = sum(self._blocks_ahead(one) if outgrows(one) else 1 for one in self.running)
+        own = self._blocks_ahead(request) if outgrows(request) else self._blocks_lacking(request)
+        return own + spare <= self.pool.available
+
+    def _admit(self, request: Request) -> bool:
+        if len(self.running) >= self._max_running:
+            return False
+        tokens = request.seq_data.tokens
+        cached = request.table.adopt_prefix(tokens[: min(self.slot_limit, request.reusable + 1)])
+        if not self._has_blocks_for(request):
+            request.table.shrink(0)
+            return False
+        has_tail = request.interruption == "handover" and request.computed_before <= request.reusable
+        if has_tail and request.table.adopt_tail(tokens, request.computed_before, self._copy_block):
+            cached = request.computed_before
+        request.table.reserve(self.slots_wanted(request))
+        request.computed = cached
+        self._metrics.recomputed_tokens.labels(request.interruption).inc(
+            max(0, request.computed_before - cached)
+        )
+        if request.cached_tokens is None:
+            self._metrics.queue_seconds.observe(time.monotonic() - request.queued_at)
+            request.cached_tokens = min(cached, request.seq_data.prompt_length)
+        self._waiting.remove(request)
+        self.running.append(request)
+        self.running.sort(key=lambda one: one.batch)
+        return True

@@ -1,0 +1,43 @@
+"""How much of a verifier each tenant uses, as in dominant resource fairness (Ghodsi et al., 2011)."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping
+
+from foredraft_verifier.scheduling.request import Request
+
+
+class TenantShares:
+    """A tenant's share is that of the batch's slots or of the KV blocks, whichever is larger."""
+
+    def __init__(
+        self, running: Iterable[Request], slots: int, blocks: int, blocks_of: Callable[[Request], int]
+    ) -> None:
+        self._slots, self._blocks, self._blocks_of = slots, blocks, blocks_of
+        self._slots_held: Counter[str] = Counter()
+        self._blocks_held: Counter[str] = Counter()
+        for request in running:
+            self._slots_held[request.tenant] += 1
+            self._blocks_held[request.tenant] += blocks_of(request)
+
+    def of(self, request: Request, change: int = 0) -> float:
+        """The share of the request's tenant. With a `change` of 1 or -1, once it has joined or left."""
+        slots = self._slots_held[request.tenant] + change
+        blocks = self._blocks_held[request.tenant] + change * self._blocks_of(request)
+        return max(slots / self._slots, blocks / self._blocks)
+
+
+def share_rows(wanted: Mapping[Request, int], spare: int) -> dict[Request, int]:
+    """Interactive requests come first. Tenants get equal parts, and within one the earliest comes first."""
+    groups: dict[tuple[bool, str], dict[Request, int]] = {}
+    for request, count in wanted.items():
+        groups.setdefault((request.batch, request.tenant), {})[request] = count
+    groups_left = Counter(batch for batch, _ in groups)
+    granted = {}
+    # The modest ones first, so that what they leave goes to the others.
+    for (batch, _), group in sorted(groups.items(), key=lambda item: (item[0][0], sum(item[1].values()))):
+        part = spare // groups_left[batch]
+        groups_left[batch] -= 1
+        for request, count in group.items():
+            granted[request] = rows = min(count, part)
+            part, spare = part - rows, spare - rows
+    return granted

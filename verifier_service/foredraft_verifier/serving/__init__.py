@@ -1,0 +1,1 @@
+"""The gRPC service, and what it takes in and sends out."""

@@ -1,0 +1,100 @@
+"""Turns a router's messages into requests, and steps' results into messages."""
+
+from collections.abc import Callable
+
+from foredraft import rpc
+from foredraft.errors import FingerprintMismatchError, ForedraftError, InvalidRequestError
+from foredraft.grammars import Grammars
+from foredraft.sampling_params import MAX_LOGPROBS, check_fits, check_range, check_token_ids
+from foredraft.sampling_params_wire import unpack_params
+from foredraft_engine.runner import Model
+from foredraft_engine.sampling import SamplerOutput, SequenceData
+from foredraft_proto.internal import verifier_pb2
+from foredraft_proto.v1 import generation_pb2
+from foredraft_verifier.constraint import Constraint, MaskThreads
+from foredraft_verifier.scheduling.request import Request, Speculation, StepOutput
+
+_SPECULATIONS: dict[int, Speculation] = {
+    generation_pb2.SPECULATION_OFF: "off",
+    generation_pb2.SPECULATION_LOOKUP: "lookup",
+}
+_FINISH_REASONS = {
+    None: generation_pb2.FINISH_REASON_UNSPECIFIED,
+    "stop": generation_pb2.FINISH_REASON_STOP,
+    "length": generation_pb2.FINISH_REASON_LENGTH,
+}
+
+
+def read_request(
+    message: verifier_pb2.DecodeRequest, runner: Model, emit: Callable[[StepOutput | ForedraftError], object]
+) -> Request:
+    """Checks everything again, because one bad id in a step would fail every request in it."""
+    rpc.check_versions(message.versions)
+    if message.fingerprint not in ("", runner.fingerprint):
+        raise FingerprintMismatchError(f"this verifier's fingerprint is {runner.fingerprint}")
+    params = unpack_params(message.params)
+    params.check_vocabulary(runner.config.vocab_size)
+    prompt_length, scoring = len(message.prompt_token_ids), message.HasField("prompt_logprobs")
+    check_fits(prompt_length, message.max_tokens, runner.context_length, scoring=scoring)
+    if len(message.output_token_ids) >= max(1, message.max_tokens):
+        raise InvalidRequestError("the answer already has max_tokens tokens", field="resume")
+    tokens = [*message.prompt_token_ids, *message.output_token_ids]
+    check_token_ids("token_ids", tokens, runner.config.vocab_size)
+    check_range("logprobs", message.logprobs, 0, MAX_LOGPROBS)
+    check_range("prompt_logprobs", message.prompt_logprobs, 0, MAX_LOGPROBS)
+    # The prompt's scores all come before the first token.
+    unscored = 0 if scoring and message.output_token_ids else prompt_length - 1
+    check_range("scored", message.scored, prompt_length - 1 - unscored, prompt_length - 1)
+    check_range("handover", message.handover.computed, 0, len(tokens) - 1)
+    request = Request(
+        SequenceData(tokens, prompt_length, params, message.cache_scope),
+        message.max_tokens,
+        emit,
+        logprobs=message.logprobs if message.HasField("logprobs") else None,
+        speculation=_SPECULATIONS.get(message.speculation, "auto"),
+        drafter=message.drafter_address,
+        drafter_kv_source=message.drafter_kv_source,
+        call_id=message.request_id,
+        batch=message.batch,
+        tenant=message.tenant,
+        prompt_logprobs=message.prompt_logprobs if scoring else None,
+        scored=message.scored,
+    )
+    if message.HasField("handover"):
+        request.computed_before, request.interruption = message.handover.computed, "handover"
+    elif message.output_token_ids:
+        request.computed_before = len(tokens) - 1
+    return request
+
+
+def read_constraint(
+    grammar: str, request: Request, runner: Model, grammars: Grammars, threads: MaskThreads
+) -> Constraint:
+    """It can take a while, so call it through `grammars.run`."""
+    seq_data, params = request.seq_data, request.seq_data.params
+    # Either could leave no token to choose.
+    if params.min_tokens or params.end_token_ids != runner.eos_token_ids:
+        raise InvalidRequestError("a grammar needs the model's own end tokens, and no min_tokens")
+    tokenizer = grammars.tokenizer(runner.config.vocab_size, runner.eos_token_ids)
+    return Constraint(
+        grammars.matcher(tokenizer, grammar, seq_data.cache_scope), seq_data, threads, request.tenant
+    )
+
+
+def _logprobs(choice: SamplerOutput) -> generation_pb2.TokenLogprobs:
+    return generation_pb2.TokenLogprobs(
+        chosen=generation_pb2.Logprob(token_id=choice.token, logprob=choice.logprob),
+        top=[generation_pb2.Logprob(token_id=token, logprob=value) for token, value in choice.top_logprobs],
+    )
+
+
+def to_response(output: StepOutput, with_logprobs: bool) -> verifier_pb2.DecodeResponse:
+    return verifier_pb2.DecodeResponse(
+        token_ids=[choice.token for choice in output.choices],
+        logprobs=map(_logprobs, output.choices) if with_logprobs else None,
+        prompt_logprobs=map(_logprobs, output.prompt_logprobs),
+        drafted=output.drafted,
+        accepted=output.accepted,
+        cached_tokens=output.cached_tokens,
+        finish_reason=_FINISH_REASONS[output.finish_reason],
+    )

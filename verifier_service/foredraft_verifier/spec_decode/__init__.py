@@ -1,0 +1,1 @@
+"""Gathers drafts, decides how many tokens to verify, and accepts them."""

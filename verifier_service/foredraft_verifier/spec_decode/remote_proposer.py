@@ -1,0 +1,270 @@
+"""Drafts from drafters in other processes, over one stream for each."""
+
+import itertools
+import logging
+import queue
+import threading
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import grpc
+
+from foredraft import rpc
+from foredraft.credentials import pod_metadata
+from foredraft.sampling_params_wire import pack_params
+from foredraft.status import from_rpc_error
+from foredraft_engine.draft_wire import pack_draft, pack_draft_budget, unpack_draft
+from foredraft_engine.hidden_state_wire import HIDDEN_STATE_MISMATCH
+from foredraft_engine.member import usable_cores
+from foredraft_engine.proposer import Draft, DraftBudget, DraftRequest
+from foredraft_proto.internal import drafter_pb2, drafter_pb2_grpc
+from foredraft_verifier.spec_decode.hidden_state_feed import HiddenStateFeed, HiddenStateOffer
+
+_log = logging.getLogger(__name__)
+_RECONNECT_SECONDS = 0.25
+# A drafter that has refused will refuse again, until it is replaced.
+_REFUSED_SECONDS = 5.0
+# The drafter gets one plain step's time. As much again is for the round trip and a step it had begun.
+_WAIT_FACTOR = 2
+
+
+class _Link:
+    """One stream. Its sessions die with it, so a new link starts from nothing."""
+
+    def __init__(
+        self,
+        address: str,
+        handshake: drafter_pb2.Handshake,
+        offer: HiddenStateOffer | None,
+        report_failure: bool,
+    ) -> None:
+        # Set once the stream has ended.
+        self.retry_at: float | None = None
+        self.connected = self.works_ahead = False
+        self._offer = offer
+        self._feed: HiddenStateFeed | None = None
+        # Set by every response, and when the stream ends.
+        self._heard = threading.Event()
+        self._kept_waiting = False
+        self._address = address
+        self._report_failure = report_failure
+        self._outbox: queue.SimpleQueue[drafter_pb2.DraftRequest | None] = queue.SimpleQueue()
+        self._inbox: queue.SimpleQueue[drafter_pb2.DraftResponse | None] = queue.SimpleQueue()
+        self._tokens_sent: dict[int, int] = {}
+        self._batch_ids = itertools.count(1)
+        self._unanswered = 0
+        self._channel = grpc.insecure_channel(address, options=rpc.CHANNEL_OPTIONS)
+        self._outbox.put(drafter_pb2.DraftRequest(handshake=handshake))
+        self._responses = drafter_pb2_grpc.DrafterServiceStub(self._channel).Draft(
+            iter(self._outbox.get, None), metadata=pod_metadata()
+        )
+        threading.Thread(target=self._listen, name=f"drafter {address}", daemon=True).start()
+
+    def _listen(self) -> None:
+        pause = _RECONNECT_SECONDS
+        try:
+            for response in self._responses:
+                self._take(response)
+        except grpc.RpcError as error:
+            refused = from_rpc_error(error).reason == HIDDEN_STATE_MISMATCH
+            pause = _REFUSED_SECONDS if refused else pause
+            missed = bool(self._tokens_sent) if self.connected else self._report_failure or refused
+            if missed and error.code() != grpc.StatusCode.CANCELLED:
+                _log.warning("decoding without the drafter at %s: %s", self._address, error.details())
+        finally:
+            self.retry_at = time.monotonic() + pause
+            if self._feed:
+                self._feed.close()
+            self._heard.set()
+            self._inbox.put(None)
+            self._outbox.put(None)
+            self._channel.close()
+
+    def _take(self, response: drafter_pb2.DraftResponse) -> None:
+        if not self.connected:
+            if self._offer and response.hidden_state_run_tokens:
+                self._feed = HiddenStateFeed(self._offer, response.hidden_state_run_tokens)
+            self.connected, self.works_ahead = True, response.works_ahead
+            _log.info("drafting with %s", self._address)
+        if self._feed:
+            self._feed.deliver(response.receipts)
+        if 0 < response.batch_id == self._unanswered and self._inbox.empty():
+            self._inbox.put(response)
+        self._kept_waiting = False
+        self._heard.set()
+
+    def close(self) -> None:
+        self._responses.cancel()
+
+    def is_free(self) -> bool:
+        """A drafter that still owes an answer is asked nothing, so a frozen one costs a single wait."""
+        if self._unanswered:
+            self.collect(0)
+        return not self._unanswered and self.retry_at is None
+
+    def _update(
+        self, request: DraftRequest, run: drafter_pb2.HiddenStateRun | None
+    ) -> drafter_pb2.SessionUpdate:
+        seq_data, sent = request.seq_data, self._tokens_sent.get(request.id, 0)
+        self._tokens_sent[request.id] = len(seq_data.tokens)
+        update = drafter_pb2.SessionUpdate(
+            session_id=request.id,
+            new_token_ids=seq_data.tokens[sent:],
+            max_depth=request.max_depth,
+            hint=pack_draft(request.hint),
+            hidden_states=run,
+        )
+        if not sent:
+            update.start.cache_scope = seq_data.cache_scope
+            update.start.traceparent = request.traceparent
+            update.start.kv_source = request.kv_source
+            update.start.prompt_length = seq_data.prompt_length
+            update.start.params.CopyFrom(pack_params(seq_data.params))
+        return update
+
+    def announce(self, requests: Sequence[DraftRequest]) -> None:
+        runs = self._feed.ahead_of_asking(requests) if self._feed else [None] * len(requests)
+        updates = [
+            self._update(request, run)
+            for request, run in zip(requests, runs, strict=True)
+            if run or request.max_depth or request.id not in self._tokens_sent
+        ]
+        if updates:
+            self._outbox.put(drafter_pb2.DraftRequest(updates=updates))
+
+    def catch_up(self, requests: Sequence[DraftRequest]) -> list[DraftRequest]:
+        """Returns those that a draft can be asked for, and sends the hidden states that the others lack."""
+        self._heard.clear()
+        if not self.connected:
+            return []
+        if not self._feed:
+            return list(requests)
+        ready, behind = self._feed.split(requests)
+        if behind:
+            self.announce([replace(request, max_depth=0, hint=Draft()) for request in behind])
+            ready, _ = self._feed.split(requests)
+        return ready
+
+    def await_catching_up(self, requests: Sequence[DraftRequest], deadline: float) -> list[DraftRequest]:
+        """Follows a `catch_up` that returned none. A drafter that has gone silent costs a single wait."""
+        while self.retry_at is None and not self._kept_waiting:
+            if self._feed and not any(map(self._feed.is_nearly_ready, requests)):
+                break
+            if not self._heard.wait(deadline - time.monotonic()):
+                self._kept_waiting = True
+            elif ready := self.catch_up(requests):
+                return ready
+        return self.catch_up(requests)
+
+    def ask(self, requests: Sequence[DraftRequest], draft_budget: DraftBudget) -> None:
+        self._unanswered = next(self._batch_ids)
+        runs = self._feed.with_asking(requests) if self._feed else [None] * len(requests)
+        updates = list(map(self._update, requests, runs))
+        self._outbox.put(
+            drafter_pb2.DraftRequest(
+                batch_id=self._unanswered, updates=updates, draft_budget=pack_draft_budget(draft_budget)
+            )
+        )
+
+    def collect(self, seconds: float) -> Sequence[drafter_pb2.DraftTree]:
+        try:
+            response = self._inbox.get(timeout=max(0.0, seconds))
+        except queue.Empty:
+            return []
+        if response is None or response.batch_id != self._unanswered:
+            return []
+        self._unanswered = 0
+        return response.trees
+
+    def release(self, request_id: int) -> None:
+        if self._feed:
+            self._feed.release(request_id)
+        if self._tokens_sent.pop(request_id, None):
+            self._outbox.put(drafter_pb2.DraftRequest(released=[request_id]))
+
+
+class RemoteProposer:
+    def __init__(
+        self,
+        tokenizer_hash: str,
+        on_late: Callable[[], None] = lambda: None,
+        offer: HiddenStateOffer | None = None,
+        gpus: Sequence[str] = (),
+    ) -> None:
+        """With an `offer`, the requests come with hidden states, for the drafters that read them."""
+        self._offer = offer
+        self._on_late = on_late
+        self._gpus = [gpu for gpu in gpus if gpu]
+        self._tokenizer_hash = tokenizer_hash
+        self._links: dict[str, _Link] = {}
+
+    @property
+    def works_ahead(self) -> bool:
+        return any(link.works_ahead and link.retry_at is None for link in self._links.values())
+
+    def close(self) -> None:
+        for link in self._links.values():
+            link.close()
+
+    def read_ahead(self, requests: Sequence[DraftRequest]) -> None:
+        if not requests:
+            return
+        for link, group in self._by_free_link(requests).items():
+            link.announce(group)
+
+    def propose(self, requests: Sequence[DraftRequest], draft_budget: DraftBudget) -> list[Draft]:
+        groups = self._by_free_link(requests)
+        if self._offer:
+            groups = self._caught_up(groups, draft_budget)
+        deadline = time.monotonic() + draft_budget.seconds * _WAIT_FACTOR
+        for link, group in groups.items():
+            link.ask(group, draft_budget)
+        drafts: dict[int, Draft] = {}
+        for link, group in groups.items():
+            trees = link.collect(deadline - time.monotonic())
+            if not trees:
+                self._on_late()
+            drafts |= {request.id: unpack_draft(tree) for request, tree in zip(group, trees, strict=False)}
+        return [drafts.get(request.id, Draft()) for request in requests]
+
+    def release(self, request_id: int) -> None:
+        for link in self._links.values():
+            link.release(request_id)
+
+    def _caught_up(
+        self, groups: dict[_Link, list[DraftRequest]], draft_budget: DraftBudget
+    ) -> dict[_Link, list[DraftRequest]]:
+        ready = {link: link.catch_up(group) for link, group in groups.items()}
+        # Hidden states under way are waited for only if that holds up no other request's draft.
+        deadline = time.monotonic() + draft_budget.seconds
+        for link, group in groups.items():
+            if not any(ready.values()):
+                ready[link] = link.await_catching_up(group, deadline)
+        return {link: group for link, group in ready.items() if group}
+
+    def _handshake(self) -> drafter_pb2.Handshake:
+        return drafter_pb2.Handshake(
+            versions=rpc.VERSIONS,
+            tokenizer_hash=self._tokenizer_hash,
+            cores=usable_cores(),
+            gpus=self._gpus,
+            hidden_states=self._offer.terms if self._offer else None,
+            transfer_buffer_address=self._offer.transfer_buffers.address if self._offer else "",
+        )
+
+    def _by_free_link(self, requests: Sequence[DraftRequest]) -> dict[_Link, list[DraftRequest]]:
+        groups: dict[str, list[DraftRequest]] = {}
+        for request in requests:
+            if request.drafter:
+                groups.setdefault(request.drafter, []).append(request)
+        now = time.monotonic()
+        ended = {address for address, link in self._links.items() if link.retry_at and link.retry_at < now}
+        self._links = {address: link for address, link in self._links.items() if address not in ended}
+        for address in groups.keys() - self._links.keys():
+            self._links[address] = _Link(
+                address, self._handshake(), self._offer, report_failure=address not in ended
+            )
+        return {
+            self._links[address]: group for address, group in groups.items() if self._links[address].is_free()
+        }
