@@ -11,7 +11,7 @@ _LEAST_UTILIZATION = 0.15
 
 
 def verifier_need(history: History, settings: ScalingSettings, desired: int) -> Need:
-    batch_slots, kv = history.mean("places_wanted"), history.mean("kv_wanted")
+    batch_slots, kv = history.mean("batch_slots_wanted"), history.mean("kv_wanted")
     return max(
         _for_work(history, settings),
         _for_bursts(history, settings, desired),
