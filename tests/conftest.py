@@ -1,20 +1,37 @@
 import os
 import shutil
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
-import torch
 
 from foredraft import Client
+from support import fork_server
 from support.processes import Cluster
 from support.redis_server import SECRET, RedisServer
-from support.tiny_models import save_model
 
-torch.set_num_threads(1)
 # So that no process of the tests makes a secret in the user's home, or uses the user's Redis.
 os.environ["FOREDRAFT_CLUSTER_SECRET"] = SECRET
 os.environ.pop("FOREDRAFT_REDIS_URL", None)
 os.environ["FOREDRAFT_CACHE_DIR"] = str(Path(__file__).parents[1] / ".pytest_cache" / "foredraft")
+
+
+def pytest_configure(config):
+    config.add_cleanup((stack := ExitStack()).close)
+    stack.enter_context(fork_server.running())
+
+
+def pytest_collection():
+    # Not at the top, since xdist's controller collects nothing and would keep its workers waiting.
+    import torch
+
+    torch.set_num_threads(1)
+
+
+def save_model(folder, **settings):
+    from support import tiny_models
+
+    return tiny_models.save_model(folder, **settings)
 
 
 @pytest.fixture(scope="session")

@@ -11,7 +11,7 @@ from foredraft_cli.bench.runs import Run, read_runs, summarize
 from foredraft_cli.bench.targets import Sample
 from foredraft_cli.flags import Speculation
 from support.local_cluster import Servers
-from support.processes import COMMAND, Process, run
+from support.processes import Process, run
 from support.scripts import Actor, save_family
 
 QUICK = ("--limit=2", "--max-tokens=30")
@@ -75,8 +75,7 @@ def test_an_interrupted_run_keeps_its_answers(cluster, tmp_path):
     prompts, results = tmp_path / "prompts.jsonl", tmp_path / "results.json"
     prompts.write_text('{"prompt": "one"}\n' * 500)
     arguments = ("bench", cluster.address, "--prompts", prompts, "--max-tokens=2", "--json", results)
-    # A suite that a shell started in the background would pass on an ignored SIGINT.
-    with Process(*arguments, command=("env", "--default-signal=INT", *COMMAND)) as running:
+    with Process(*arguments) as running:
         running.expect("100 of 1000 requests done")
         running.popen.send_signal(signal.SIGINT)
         assert running.popen.wait(60) == 130

@@ -2,7 +2,7 @@ import json
 import os
 import re
 
-from support.processes import is_alive, refusing_port, run, run_json
+from support.processes import COMMAND, is_alive, refusing_port, run, run_json
 
 PROMPT = "naïve [bold]text[/bold] {0} $HOME\n"
 
@@ -25,7 +25,7 @@ def test_generate_prints_the_documented_object(cluster, client):
 
 def test_a_terminal_that_lacks_a_character_gets_a_question_mark(cluster):
     flags = ("--address", cluster.address, "--max-tokens=30", "--seed=5")
-    done = run("generate", PROMPT, *flags, env=os.environ | {"PYTHONIOENCODING": "ascii"})
+    done = run("generate", PROMPT, *flags, command=COMMAND, env=os.environ | {"PYTHONIOENCODING": "ascii"})
     assert (done.returncode, "?" in done.stdout) == (0, True)
 
 

@@ -10,7 +10,7 @@ from foredraft import Client
 from foredraft.rpc import Endpoint
 from foredraft_cli.fetching import Named, VerifierFiles, fetch_for_verifier
 from support.hidden_state_drafters import change_config, save_drafter
-from support.processes import Cluster, Process, Role, is_alive, run, wait_until
+from support.processes import COMMAND, Cluster, Process, Role, is_alive, run, wait_until
 from support.tiny_models import save_model
 
 FREE_PORTS = ("--port=0", "--http-port=0")
@@ -24,7 +24,7 @@ def refusal(*arguments):
 
 
 def test_the_demo_shows_a_speed_up_and_ctrl_c_leaves_no_process(target, draft):
-    with Cluster(target, "--draft", draft, "--demo", start_new_session=True) as cluster:
+    with Cluster(target, "--draft", draft, "--demo") as cluster:
         assert "x, with the same tokens" in cluster.output
         assert f"chat --address {cluster.address}" in cluster.output
         pids = [member.pid for member in cluster.members()]
@@ -36,7 +36,7 @@ def test_the_demo_shows_a_speed_up_and_ctrl_c_leaves_no_process(target, draft):
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
 def test_no_child_outlives_a_launcher_that_ends_during_start_up(target, number):
-    with Process("serve", target, *FREE_PORTS) as launcher:
+    with Process("serve", target, *FREE_PORTS, command=COMMAND) as launcher:
         children = wait_until(psutil.Process(launcher.popen.pid).children)
         launcher.popen.send_signal(number)
         launcher.popen.wait(30)
@@ -84,7 +84,8 @@ def test_a_second_cluster_cannot_take_the_first_ones_port(cluster, client, targe
 
 def test_models_that_cannot_be_served_are_refused_by_cause(target, tmp_path):
     assert "no such folder" in refusal("serve", tmp_path / "absent", *FREE_PORTS)
-    offline = run("serve", "nobody/no-such-model", *FREE_PORTS, env=os.environ | {"HF_HUB_OFFLINE": "1"})
+    environment = os.environ | {"HF_HUB_OFFLINE": "1"}
+    offline = run("serve", "nobody/no-such-model", *FREE_PORTS, command=COMMAND, env=environment)
     assert "unknown model 'nobody/no-such-model'" in offline.stderr
 
     swapped = save_model(tmp_path / "swapped", swap=(10, 11))

@@ -88,7 +88,7 @@ def test_the_verifier_does_not_trust_its_router(cluster, changes, code):
         "versions": VERSIONS,
         "prompt_token_ids": [5],
         "max_tokens": 2,
-        "rules": pack_params(SamplingParams()),
+        "params": pack_params(SamplingParams()),
     }
     with grpc.insecure_channel(cluster.member("verifier").address) as channel:
         decode = verifier_pb2_grpc.VerifierServiceStub(channel).Decode

@@ -2,7 +2,6 @@
 
 import random
 import signal
-import sys
 import time
 from collections import Counter
 from concurrent.futures import FIRST_COMPLETED, ThreadPoolExecutor, wait
@@ -14,7 +13,7 @@ import pytest
 from foredraft import Client, ForedraftError
 from support.budgets import calibrated_budget
 from support.metrics import scrape
-from support.processes import COMMAND, Role, wait_until
+from support.processes import FORKED, Forked, Role, wait_until
 from support.quantised_models import save_quantised
 from support.rig import random_tokens
 
@@ -64,7 +63,7 @@ class ClusterState:
 
     def _start(self, role, *flags):
         joining = ("--redis", self._redis.url, "--deployment=chaos")
-        command = (sys.executable, "-c", PACED) if role == "verifier" else COMMAND
+        command = Forked(("-c", PACED)) if role == "verifier" else FORKED
         self.everyone.append(Role(role, self._model, *self._flags[role], *joining, *flags, command=command))
         return self._stack.enter_context(self.everyone[-1])
 

@@ -3,7 +3,6 @@
 import os
 import signal
 import stat
-import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
@@ -19,7 +18,7 @@ from foredraft.requests import build_request
 from foredraft_proto.v1 import generation_pb2_grpc
 from support.health import is_serving
 from support.metrics import scrape
-from support.processes import Cluster, Role, is_alive, refusing_port, run, wait_until
+from support.processes import COMMAND, Cluster, Forked, Role, is_alive, refusing_port, run, wait_until
 from support.rig import Rig, random_tokens
 
 PARAMS = {"temperature": 1, "seed": 11}
@@ -34,23 +33,30 @@ import time
 from foredraft_cli.main import main
 from foredraft_engine.runner import Runner
 execute = Runner.execute
-def slow(self, segments, draws):
-    time.sleep({seconds} if draws else 0)
-    return execute(self, segments, draws)
+def slow(self, segments, sampler_inputs):
+    time.sleep({seconds} if sampler_inputs else 0)
+    return execute(self, segments, sampler_inputs)
 Runner.execute = slow
 main()
 """
-    return sys.executable, "-c", code
+    return Forked(("-c", code))
 
 
 @pytest.mark.parametrize("step_seconds", [0.02, pytest.param(0.3, marks=pytest.mark.full, id="a minute")])
 def test_sigterm_to_every_role_in_one_stream_cuts_nothing(endless, step_seconds):
     slow = slow_command(step_seconds)
     with (
-        Role("verifier", endless, *POD, "--draft-tokens=4", command=slow) as verifier,
-        Role("drafter", endless, *POD) as drafter,
+        Role("verifier", endless, *POD, "--draft-tokens=4", command=slow, finalize=True) as verifier,
+        Role("drafter", endless, *POD, finalize=True) as drafter,
         Role(
-            "router", endless, *ROUTER, "--verifier", verifier.address, "--drafter", drafter.address
+            "router",
+            endless,
+            *ROUTER,
+            "--verifier",
+            verifier.address,
+            "--drafter",
+            drafter.address,
+            finalize=True,
         ) as router,
         Client(router.address, resume_timeout=0) as client,
     ):
@@ -195,7 +201,10 @@ def test_a_client_with_several_routers_leaves_one_that_is_gone(servers, target, 
 
 def test_serve_runs_a_private_redis_restarts_it_and_drains_on_sigterm(endless, program):
     environment = os.environ | {"PATH": str(Path(program("redis-server")).parent)}
-    with Cluster(endless, "--threads=1", env=environment) as cluster, Client(cluster.address) as client:
+    with (
+        Cluster(endless, "--threads=1", command=COMMAND, env=environment) as cluster,
+        Client(cluster.address) as client,
+    ):
 
         def redis_servers():
             return [one for one in psutil.Process(cluster.popen.pid).children() if "redis" in one.name()]

@@ -3,10 +3,13 @@
 import httpx
 from prometheus_client.parser import text_string_to_metric_families
 
+# Loading the certificates costs more than a scrape.
+_TRUST = httpx.create_ssl_context()
+
 
 def scrape(url):
     """Returns a function that sums the samples with a name (less `foredraft_`) and some labels."""
-    text = httpx.get(url, timeout=30, trust_env=False).raise_for_status().text
+    text = httpx.get(url, timeout=30, trust_env=False, verify=_TRUST).raise_for_status().text
     families = list(text_string_to_metric_families(text))
 
     def total(name, **labels):

@@ -1,6 +1,7 @@
 """Real Foredraft processes on loopback."""
 
 import json
+import os
 import re
 import signal
 import socket
@@ -8,22 +9,45 @@ import subprocess
 import sys
 import tempfile
 import time
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import psutil
 
 from foredraft import Client
+from support.fork_server import Fork
 
-COMMAND = (sys.executable, "-m", "foredraft_cli")
+
+class Forked(tuple):
+    """A command that the fork server runs: Python's arguments, from `-m` or `-c` on."""
+
+
+FORKED = Forked(("-m", "foredraft_cli"))
+# A new interpreter, for tests of imports, of variables that are read on import, or of a process's children.
+COMMAND = (sys.executable, *FORKED)
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LARGE = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 
 
-def run(*arguments, command=COMMAND, **options):
-    return subprocess.run(
-        [*command, *map(str, arguments)], capture_output=True, text=True, timeout=240, **options
-    )
+def _start(command, arguments, stdin, stdout, stderr, **options):
+    start = Fork if isinstance(command, Forked) else subprocess.Popen
+    streams = {"stdin": stdin.fileno(), "stdout": stdout.fileno(), "stderr": stderr.fileno()}
+    return start([*command, *map(str, arguments)], **streams, **options)
+
+
+def run(*arguments, command=FORKED, input="", **options):
+    with ExitStack() as stack:
+        stdin, stdout, stderr = (stack.enter_context(tempfile.TemporaryFile("w+")) for _ in range(3))
+        stdin.write(input)
+        stdin.seek(0)
+        process = _start(command, arguments, stdin, stdout, stderr, **options)
+        try:
+            process.wait(240)
+        finally:
+            process.kill()
+        stdout.seek(0)
+        stderr.seek(0)
+        return subprocess.CompletedProcess(process.args, process.returncode, stdout.read(), stderr.read())
 
 
 def run_json(*arguments, **options):
@@ -56,11 +80,11 @@ def is_alive(pid):
 
 
 class Process:
-    def __init__(self, *arguments, command=COMMAND, **options):
+    def __init__(self, *arguments, command=FORKED, **options):
         self._folder = tempfile.TemporaryDirectory()
         self._log = Path(self._folder.name, "log")
-        with self._log.open("w") as log:
-            self.popen = subprocess.Popen([*command, *map(str, arguments)], stdout=log, stderr=log, **options)
+        with self._log.open("w") as log, open(os.devnull) as nothing:
+            self.popen = _start(command, arguments, nothing, log, log, **options)
 
     @property
     def output(self):
