@@ -92,7 +92,10 @@ class TrainingRecord:
 
 @dataclass(frozen=True)
 class DrafterConfig:
-    """`captured_layers` and `capture_norm` are a `HiddenStateSpec`'s `layers` and `norm`. There is a sight for each layer."""
+    """`captured_layers` and `capture_norm` are a `HiddenStateSpec`'s `layers` and `norm`.
+
+    `attention_masks` has one entry for each layer.
+    """
 
     method: DFlashConfig | EagleConfig
     captured_layers: tuple[int, ...]
@@ -251,7 +254,7 @@ def _capture_norm(options: Options) -> CaptureNorm:
 def _captured_layers(
     options: Options, name: str, ids: list[int], shift: int, target: ModelConfig
 ) -> tuple[int, ...]:
-    """`shift` is 1 where an id names the layer that the stream leaves."""
+    """`shift` is 1 where an id names a layer's output, and 0 where it names its input."""
     if not all(0 <= one <= target.layers - shift for one in ids):
         _mismatch(options, f"{name} is {ids}, and this target has {target.layers} layers")
     return tuple(one + shift for one in ids)
@@ -270,8 +273,8 @@ def _dflash_captured_layers(options: Options, target: ModelConfig) -> tuple[int,
 
 def _eagle_captured_layers(options: Options, target: ModelConfig) -> tuple[int, ...]:
     name = _EAGLE_CAPTURED_LAYERS
-    for place, shift in ((options, 0), (options.section("eagle_config"), 1)):
-        if ids := place.integers(name):
+    for section, shift in ((options, 0), (options.section("eagle_config"), 1)):
+        if ids := section.integers(name):
             return _captured_layers(options, name, ids, shift, target)
     return _captured_layers(
         options, f"the default of {name}", [2, target.layers // 2, target.layers - 3], 0, target
@@ -293,12 +296,12 @@ def _attention_masks(options: Options, *, always_causal: bool) -> tuple[Attentio
     if sliding in kinds and options.flag("use_sliding_window", True):
         window = options.integer("sliding_window")
 
-    both_ways = options.flag(
+    bidirectional = options.flag(
         "sliding_window_non_causal", options.values.get("speculators_model_type") == "dflash2"
     )
 
     def is_causal(kind: str) -> bool:
-        usual = kind == sliding and not both_ways
+        usual = kind == sliding and not bidirectional
         return always_causal or options.flag("is_causal", options.flag("causal", usual))
 
     return tuple(AttentionMask(window if kind == sliding else None, is_causal(kind)) for kind in kinds)

@@ -15,9 +15,9 @@ class HiddenStateSpec:
     """How a token's captured layers become one vector, its hidden state.
 
     Attributes:
-        layers: The captured layers are the residual streams that enter these layers. The last number allowed, the count
-            of layers, is the stream that leaves the last one.
-        folder: The checkpoint whose `fc` fuses the captured layers. Without one they lie side by side.
+        layers: The layers whose input, the residual stream, is captured. The number of layers stands for
+            the output of the last one.
+        folder: The checkpoint whose `fc` fuses the captured layers. Without one they are concatenated.
         norm: Whether an RMS norm comes first, over all captured layers together or over each.
     """
 

@@ -25,18 +25,15 @@ class Fusion:
         self.identity = f"{spec.layers} {spec.norm} {spec.epsilon}"
         if spec.folder is None:
             return
-        checkpoint, captured_layers = Checkpoint(Path(spec.folder)), len(spec.layers)
-        self._matrix = backend.matrix(
-            checkpoint.read("fc.weight", spec.width, captured_layers * capture_width)
-        )
+        checkpoint, layer_count = Checkpoint(Path(spec.folder)), len(spec.layers)
+        self._matrix = backend.matrix(checkpoint.read("fc.weight", spec.width, layer_count * capture_width))
         if spec.norm == "joint":
-            self._gain = checkpoint.read("input_norm.weight", captured_layers * capture_width).to(
+            self._gain = checkpoint.read("input_norm.weight", layer_count * capture_width).to(
                 backend.device, torch.float32
             )
         elif spec.norm == "each":
             gains = [
-                checkpoint.read(f"fc_norm.{capture_layer}.weight", capture_width)
-                for capture_layer in range(captured_layers)
+                checkpoint.read(f"fc_norm.{index}.weight", capture_width) for index in range(layer_count)
             ]
             self._gain = torch.stack(gains).to(backend.device, torch.float32)
         self.identity += f" {checkpoint.digest}"
@@ -68,8 +65,8 @@ class HiddenStateStore:
         self.block_bytes = executable.block_bytes + self._blocks.shape[1]
         self._writes = WriteEvents(self.device)
 
-    def _index(self, places: Sequence[int]) -> torch.Tensor:
-        index = torch.tensor(places, dtype=torch.long, pin_memory=self.device.type == "cuda")
+    def _index(self, indexes: Sequence[int]) -> torch.Tensor:
+        index = torch.tensor(indexes, dtype=torch.long, pin_memory=self.device.type == "cuda")
         return index.to(self.device, non_blocking=True)
 
     def record(self, segments: Sequence[Segment]) -> None:

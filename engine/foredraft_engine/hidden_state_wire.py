@@ -13,22 +13,22 @@ from foredraft_proto.internal.drafter_pb2 import HiddenStateTerms
 
 HIDDEN_STATE_MISMATCH = "HIDDEN_STATE_MISMATCH"
 MAX_RUN_BYTES = 16 << 20
-# Sent ahead of asking on one stream, and without a receipt so far. One gRPC message can hold all of it.
+# The most prefetched bytes on one stream that are not yet acknowledged. They fit in one gRPC message.
 MAX_BYTES_UNDER_WAY = 24 << 20
 _EMBEDDING_ROWS = 1024
 
 
 def read_terms(spec: HiddenStateSpec, target_folder: Path) -> HiddenStateTerms:
     """Of the target it reads only the embedding, which a drafter has too."""
-    assert spec.folder, "taps that are not fused never leave the verifier"
+    assert spec.folder, "hidden states that are not fused never leave the verifier"
     config, fusion = ModelConfig.read(target_folder), Checkpoint(Path(spec.folder))
-    hidden, captured_layers = config.hidden_size, len(spec.layers)
-    fusion.read("fc.weight", spec.width, captured_layers * hidden)
+    hidden, layer_count = config.hidden_size, len(spec.layers)
+    fusion.read("fc.weight", spec.width, layer_count * hidden)
     if spec.norm == "joint":
-        fusion.read("input_norm.weight", captured_layers * hidden)
+        fusion.read("input_norm.weight", layer_count * hidden)
     elif spec.norm == "each":
-        for capture_layer in range(captured_layers):
-            fusion.read(f"fc_norm.{capture_layer}.weight", hidden)
+        for index in range(layer_count):
+            fusion.read(f"fc_norm.{index}.weight", hidden)
     embedding = Checkpoint(target_folder).read(
         "model.embed_tokens.weight", config.vocab_size, hidden, rows=range(_EMBEDDING_ROWS)
     )
@@ -53,7 +53,8 @@ def check_terms(needed: HiddenStateTerms, offered: HiddenStateTerms) -> None:
     else:
         return
     raise SetupError(
-        f"the drafter reads the target's features, and the verifier {cause}", reason=HIDDEN_STATE_MISMATCH
+        f"the drafter reads the target's hidden states, and the verifier {cause}",
+        reason=HIDDEN_STATE_MISMATCH,
     )
 
 

@@ -8,7 +8,7 @@ from foredraft_kv import BLOCK_SIZE
 
 # The tokens between two compactions, and so the tokens that each one evicts.
 INTERVAL = 128
-_FEWEST_TOKENS = 2 * BLOCK_SIZE
+_MIN_TOKENS = 2 * BLOCK_SIZE
 
 
 @dataclass(frozen=True)
@@ -19,9 +19,9 @@ class KvBudget:
     statistics: str | None = None
 
     def __post_init__(self) -> None:
-        if self.tokens < _FEWEST_TOKENS or self.tokens % BLOCK_SIZE:
+        if self.tokens < _MIN_TOKENS or self.tokens % BLOCK_SIZE:
             raise SetupError(
-                f"--kv-budget must be a multiple of {BLOCK_SIZE} and at least {_FEWEST_TOKENS}, "
+                f"--kv-budget must be a multiple of {BLOCK_SIZE} and at least {_MIN_TOKENS}, "
                 f"not {self.tokens}"
             )
 
@@ -33,8 +33,8 @@ class KvBudget:
     def check(self, config: ModelConfig, *, hidden_states: bool) -> None:
         if hidden_states:
             raise SetupError(
-                "--kv-budget cannot be combined with a DFlash or EAGLE-3 drafter: it reads the features of "
-                "every token, and those are evicted with their blocks"
+                "--kv-budget cannot be combined with a DFlash or EAGLE-3 drafter: it reads the hidden states "
+                "of every token, and those are evicted with their blocks"
             )
         check_windows(config)
 

@@ -1,4 +1,4 @@
-"""Shows Prometheus the sums that the autoscaler reads, so that others can scale by them too."""
+"""Exports the counters that the autoscaler reads to Prometheus, so that other autoscalers can use them."""
 
 from collections.abc import Iterator, Mapping
 from typing import ClassVar
@@ -10,18 +10,18 @@ from foredraft_proto.internal import member_pb2
 
 
 class LoadMetrics(Collector):
-    OF_DRAFTER: ClassVar = {"work_seconds": "Time that more pods would share."}
+    OF_DRAFTER: ClassVar = {"work_seconds": "Busy time that adding pods would divide."}
     OF_VERIFIER: ClassVar = OF_DRAFTER | {
-        "turns": "One for each decoding choice in each step.",
-        "draftable_turns": "Turns with a cheap row for a draft model's guess.",
-        "drafted_turns": "Turns that got a draft from the draft model.",
-        "draft_gain_tokens": "Accepted tokens that only the draft model foresaw.",
+        "turns": "Decode steps, counted once for each sequence.",
+        "draftable_turns": "Decode steps that had spare room for a draft token.",
+        "drafted_turns": "Decode steps that got a draft from the draft model.",
+        "draft_gain_tokens": "Accepted tokens that only the draft model proposed.",
     }
 
-    def __init__(self, totals: member_pb2.LoadTotals, meanings: Mapping[str, str]) -> None:
+    def __init__(self, totals: member_pb2.LoadTotals, descriptions: Mapping[str, str]) -> None:
         self._totals = totals
-        self._meanings = meanings
+        self._descriptions = descriptions
 
     def collect(self) -> Iterator[CounterMetricFamily]:
-        for name, meaning in self._meanings.items():
-            yield CounterMetricFamily(f"foredraft_{name}", meaning, getattr(self._totals, name))
+        for name, description in self._descriptions.items():
+            yield CounterMetricFamily(f"foredraft_{name}", description, getattr(self._totals, name))

@@ -32,7 +32,7 @@ from foredraft_proto.v1 import generation_pb2
 _log = logging.getLogger(__name__)
 _WATCH_SECONDS = 0.1
 # Between failing the liveness check and exiting, so that routers and probes can see why.
-_LAST_WORDS_SECONDS = 3.0
+_EXIT_DELAY_SECONDS = 3.0
 # A drained pod stays this long after its last work and its last pull, for pulls yet to start.
 _LINGER_SECONDS = 0.5
 _FLUSH_SECONDS = 10
@@ -143,11 +143,11 @@ class Pod:
         _log.info("draining")
         self.draining = True
         await self.server.set_serving(False)
-        quiet_since = time.monotonic()
-        while time.monotonic() - max(quiet_since, self.exchange.service.last_pulled_at) < _LINGER_SECONDS:
+        idle_since = time.monotonic()
+        while time.monotonic() - max(idle_since, self.exchange.service.last_pulled_at) < _LINGER_SECONDS:
             await asyncio.sleep(_WATCH_SECONDS)
             if not role_service.is_idle:
-                quiet_since = time.monotonic()
+                idle_since = time.monotonic()
         with suppress(TimeoutError):
             await asyncio.wait_for(until(lambda: not self.exchange.backlog), _FLUSH_SECONDS)
         _log.info("drained")
@@ -169,7 +169,7 @@ class Pod:
         _log.error("giving up: %s", self.failure)
         await self.server.set_serving(False)
         await self.server.set_alive(False)
-        await asyncio.sleep(_LAST_WORDS_SECONDS)
+        await asyncio.sleep(_EXIT_DELAY_SECONDS)
         # Nothing else ends a process whose thread is stuck in native code.
         os._exit(1)
 

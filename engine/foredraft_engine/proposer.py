@@ -16,7 +16,7 @@ MAX_DRAFT_NODES = 256
 class Draft:
     """A tree of proposed tokens, parents before children. Parent -1 is the last committed token.
 
-    A confidence estimates the chance that a node is accepted if its parent is. Zero marks a node that
+    A confidence is the estimated acceptance probability, given the parent's. Zero marks a node that
     is there only to carry its children.
     """
 
@@ -61,14 +61,14 @@ ReadHiddenStates = Callable[[Sequence[int]], torch.Tensor]
 
 @dataclass(frozen=True, slots=True)
 class StoredHiddenStates:
-    """Those in the target's cache. Preemption takes the blocks, so `count` may be lower than it once was."""
+    """Hidden states in the target's cache. Preemption frees the blocks, so `count` can fall."""
 
     count: int
     blocks: Sequence[int]
     read_slots: ReadHiddenStates
 
     def slots(self, start: int, stop: int) -> list[int]:
-        assert 0 <= start <= stop <= self.count, "those tokens have no features yet"
+        assert 0 <= start <= stop <= self.count, "those tokens have no hidden states yet"
         return slots_of(self.blocks, start, stop)
 
     def read(self, start: int, stop: int) -> torch.Tensor:
@@ -76,7 +76,7 @@ class StoredHiddenStates:
 
 
 def read_together(spans: Sequence[tuple[HiddenStates, int, int]], device: torch.device) -> torch.Tensor:
-    """Reads each from a start to a stop. What the target holds costs one call and one copy for the batch."""
+    """Concatenates the `(states, start, stop)` spans. Those in the target's cache take a single read."""
     stored = [(one, start, stop) for one, start, stop in spans if isinstance(one, StoredHiddenStates)]
     if len(stored) < len(spans):
         return torch.cat([one.read(start, stop).to(device) for one, start, stop in spans])
@@ -94,7 +94,7 @@ class DraftRequest:
         drafter: The address of the drafter that the router chose, if any.
         hint: A chain that another proposer expects, with calibrated confidences.
         kv_source: The address of a drafter that may have more of the prefix, if any.
-        hidden states: Set if the verifier keeps hidden states for its drafter.
+        hidden_states: Set if the verifier keeps hidden states for its drafter.
     """
 
     id: int
@@ -112,14 +112,14 @@ class DraftBudget:
     """What a proposer needs in order to decide how much work is worth doing.
 
     Attributes:
-        seconds: How long drafting may take: a plain step of the verifier.
-        tokens_per_second: What the proposer's time costs.
-        min_accept_probs: The chance of acceptance that the batch's first, second, ... draft token needs in
-            order to be verified. No more tokens than these are.
-        first_guess_chances: The observed acceptance of first guesses, at evenly spaced confidences.
-        later_guess_chances: The same for second and later guesses.
-        hit_rate: How often one of the guesses after a token is right.
-        worth_reading: Whether a new request's text is worth reading to its end, between questions too.
+        seconds: How long drafting may take: the time of a verifier's step without drafts.
+        tokens_per_second: The tokens that the verifier loses for each second that it waits.
+        min_accept_probs: The acceptance probability that the batch's first, second, ... draft token needs in
+            order to be verified. Its length is the most draft tokens that are verified.
+        first_guess_chances: The observed acceptance rate of top-1 tokens, at evenly spaced confidences.
+        later_guess_chances: The same for the candidates of lower rank.
+        hit_rate: How often one of the candidates after a token is accepted.
+        worth_reading: Whether to finish a new request's prefill in the background, between drafts.
     """
 
     seconds: float
@@ -133,13 +133,15 @@ class DraftBudget:
 
 def interpolate(knots: Sequence[float], confidence: float) -> float:
     """Reads a curve given at two or more evenly spaced confidences from 0 to 1."""
-    place = confidence * (len(knots) - 1)
-    below = min(int(place), len(knots) - 2)
-    return knots[below] + (knots[below + 1] - knots[below]) * (place - below)
+    position = confidence * (len(knots) - 1)
+    below = min(int(position), len(knots) - 2)
+    return knots[below] + (knots[below + 1] - knots[below]) * (position - below)
 
 
-def count_worth_verifying(falling_chances: Sequence[float], min_accept_probs: Sequence[float]) -> int:
-    return sum(chance > price for chance, price in zip(falling_chances, min_accept_probs, strict=False))
+def count_worth_verifying(descending_probs: Sequence[float], min_accept_probs: Sequence[float]) -> int:
+    return sum(
+        chance > threshold for chance, threshold in zip(descending_probs, min_accept_probs, strict=False)
+    )
 
 
 class Proposer(Protocol):
@@ -150,9 +152,9 @@ class Proposer(Protocol):
         """Whether it can draft while the verifier computes, without slowing the verifier."""
 
     def read_ahead(self, requests: Sequence[DraftRequest]) -> None:
-        """Announces requests that this step asks no draft for: in prefill (depth 0), or sitting it out.
+        """Prefetches for requests that get no draft in this step: those in prefill (depth 0), or left out.
 
-        Every step calls it, also with none, so that a proposer without a thread of its own can read on.
+        Every step calls it, even with none, so that a proposer without its own thread can continue a prefill.
         """
 
     def propose(self, requests: Sequence[DraftRequest], draft_budget: DraftBudget) -> list[Draft]:

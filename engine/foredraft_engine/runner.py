@@ -102,7 +102,8 @@ class Runner:
             self._compactor = Compactor(budget, folder, self.config, shard)
         captured_layers = hidden_states.layers if hidden_states else ()
         if shard.rank:
-            # Only rank 0 keeps hidden states. But a captured layer after the last layer changes the rows that ranks exchange.
+            # Only rank 0 keeps hidden states. The other ranks still capture the last layer's output, because
+            # that changes the rows that ranks exchange.
             hidden_states, captured_layers = (
                 None,
                 tuple(layer for layer in captured_layers if layer == self.config.layers),
@@ -152,17 +153,17 @@ class Runner:
         return logits
 
     def read_hidden_states(self, slots: Sequence[int]) -> torch.Tensor:
-        assert self._store, "this model keeps no features"
+        assert self._store, "this model keeps no hidden states"
         return self._store.read(slots)
 
     def keep_nodes(self, blocks: Sequence[int], start: int, nodes: Sequence[int]) -> None:
-        """Closes up some nodes of a stored tree, given in rising order, so that they follow `start`."""
+        """Moves the KV of some tree nodes, given in ascending order, into the slots that follow `start`."""
         if not nodes or nodes[-1] == len(nodes) - 1:
             return
         slots = slots_of(blocks, start, start + nodes[-1] + 1)
-        for place, node in enumerate(nodes):
-            if place != node:
-                self.executable.copy_slot(slots[node], slots[place])
+        for target, node in enumerate(nodes):
+            if target != node:
+                self.executable.copy_slot(slots[node], slots[target])
         if self._store:
             self._store.move([slots[node] for node in nodes], slots[: len(nodes)])
 
@@ -178,5 +179,5 @@ class Runner:
     def start(self, segments: Sequence[Segment], sampler_inputs: Sequence[SamplingMetadata]) -> Collect:
         if isinstance(self._backend, QueueingBackend):
             return self._backend.start_sampling(self.forward(segments), sampler_inputs)
-        choices = self.execute(segments, sampler_inputs)
-        return lambda: choices
+        outputs = self.execute(segments, sampler_inputs)
+        return lambda: outputs

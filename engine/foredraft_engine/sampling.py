@@ -1,4 +1,4 @@
-"""What is asked of a sampler, and what it answers. `backends.reference.sampler` states the mathematics."""
+"""A sampler's inputs and outputs. `backends.reference.sampler` states the mathematics."""
 
 import math
 from collections.abc import Sequence
@@ -12,7 +12,7 @@ NOISE_VERSION = 1
 
 @dataclass(slots=True)
 class SequenceData:
-    """A request's committed tokens, prompt first, and the rules for choosing more. Tokens only grow."""
+    """A sequence's committed tokens, prompt first, and its sampling parameters. Tokens only grow."""
 
     tokens: list[int]
     prompt_length: int
@@ -30,8 +30,8 @@ class SamplingMetadata:
 
     Attributes:
         row: The row of logits to use.
-        logprobs: If set, how many alternatives to report beside the choice's log probability.
-        guesses: How many guesses at another model's choice to report.
+        logprobs: If set, how many alternatives to report beside the sampled token's log probability.
+        guesses: How many top candidates to report, for use as draft tokens.
         allowed: A bit for each token that may be chosen, the lowest first, in whole 32-bit words. Empty
             allows all.
     """
@@ -45,7 +45,7 @@ class SamplingMetadata:
 
     @property
     def index(self) -> int:
-        """The token's place in the output, which selects its noise."""
+        """The token's index in the output, which selects its noise."""
         return self.seq_data.output_length + len(self.path)
 
     @property
@@ -67,7 +67,7 @@ class SamplerOutput:
     Attributes:
         logprob: Under the unprocessed logits. Only meaningful if asked for.
         top_logprobs: The likeliest tokens under those logits, best first.
-        guesses: Tokens that a similar model may choose, with a rough chance for each, best first.
+        guesses: The top candidates under the same noise, with a rough probability for each, best first.
     """
 
     token: int

@@ -13,7 +13,7 @@ from foredraft_kv import BLOCK_SIZE, blocks_for
 _SAMPLES_KEPT = 7
 _EXACT_ROWS = 32
 _PROBED_ROWS = (1, 2, 4, 8, 16, 32, 64)
-# A GPU's rows are still cheap beyond those, and rows that were never timed are taken to be dear.
+# A GPU's rows are still cheap beyond those, and sizes that were never timed are assumed to be slow.
 _PROBED_GPU_ROWS = (*_PROBED_ROWS, 128, 256, 512)
 
 

@@ -6,15 +6,15 @@ import time
 from collections import deque
 
 _SAMPLES_KEPT = 9
-# Fewer could be one hiccup.
-_SAMPLES_TRUSTED = 3
+# Fewer samples could be a single outlier.
+_MIN_SAMPLES = 3
 # A source that was found too slow is tried again after this long.
 _SAMPLE_SECONDS = 20
 _DECAY = 0.9
 
 
 class PrefillPace:
-    """The model's time for a token of a prompt. One thread records, and any may read."""
+    """The measured prefill time per token. One thread records, and any may read."""
 
     def __init__(self) -> None:
         self.seconds_per_token = math.inf
@@ -26,7 +26,7 @@ class PrefillPace:
 
 
 class FetchPace:
-    """One source's time for a piece: a round trip, and some more for each block."""
+    """One source's measured time for a chunk of blocks: a round trip, plus a time per block."""
 
     def __init__(self) -> None:
         self._samples: deque[tuple[float, int, float]] = deque(maxlen=_SAMPLES_KEPT)
@@ -38,7 +38,7 @@ class FetchPace:
         """Zero while too little is known, so that the source gets measured."""
         fresh_after = time.monotonic() - _SAMPLE_SECONDS
         samples = [(count, seconds) for at, count, seconds in self._samples.copy() if at > fresh_after]
-        if len(samples) < _SAMPLES_TRUSTED:
+        if len(samples) < _MIN_SAMPLES:
             return 0.0
         round_trip = min(seconds for _, seconds in samples)
         per_block = [(seconds - round_trip) / count for count, seconds in samples if count]

@@ -1,4 +1,4 @@
-"""Everything by which one pod shares blocks with the rest of its cluster."""
+"""Shares one pod's KV blocks with the cluster, through Redis and transfers between peers."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -67,7 +67,7 @@ class Exchange:
         return self._writer.backlog if self._writer else 0
 
     def fetch(self, keys: Sequence[bytes], peer: str, *, handover: bool = False) -> Fetch | None:
-        """Starts on a prefix, which `peer` may have. Returns None if there is nothing to wait for."""
+        """Starts to fetch a prefix, which `peer` may have. Returns None if there is nothing to wait for."""
         sources = []
         if peer and self._switches.is_on(TRANSFER):
             sources.append(self._peers.source(peer, always=handover))

@@ -17,7 +17,7 @@ from foredraft_kv.storage import Piece
 
 _log = logging.getLogger(__name__)
 _THREADS = 4
-_SHORTEST_SECONDS, _HANDOVER_SECONDS, _LONGEST_SECONDS = 2.0, 20.0, 120.0
+_MIN_WAIT_SECONDS, _HANDOVER_SECONDS, _MAX_WAIT_SECONDS = 2.0, 20.0, 120.0
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class Source:
 
 @dataclass(frozen=True)
 class Fetch:
-    """Work that the caller posts after `done` finds the blocks. Waiting past `deadline` is not worth it."""
+    """Work posted after `done` finds the blocks in the cache. After `deadline`, recompute them instead."""
 
     done: Future[None]
     deadline: float
@@ -57,8 +57,8 @@ class PrefixFetcher:
         self._metrics = metrics
         self._threads = ThreadPoolExecutor(_THREADS, "prefix fetch")
         self._staging = threading.BoundedSemaphore(STAGED_PIECES)
-        # By last key, so that the choices of one request share a fetch.
-        self._under_way: dict[bytes, Fetch] = {}
+        # By last key, so that the sequences of one request share a fetch.
+        self._in_flight: dict[bytes, Fetch] = {}
         self._closed = False
 
     def start(self, keys: Sequence[bytes], sources: Sequence[Source]) -> Fetch | None:
@@ -68,14 +68,14 @@ class PrefixFetcher:
         if cached == len(keys) or not sources or self._closed:
             self._count("miss", len(keys) - cached)
             return None
-        if fetch := self._under_way.get(keys[-1]):
+        if fetch := self._in_flight.get(keys[-1]):
             return fetch
-        shortest = _HANDOVER_SECONDS if any(source.always for source in sources) else _SHORTEST_SECONDS
-        seconds = min(max(shortest, self._recompute_seconds(len(keys) - cached)), _LONGEST_SECONDS)
+        shortest = _HANDOVER_SECONDS if any(source.always for source in sources) else _MIN_WAIT_SECONDS
+        seconds = min(max(shortest, self._recompute_seconds(len(keys) - cached)), _MAX_WAIT_SECONDS)
         deadline = time.monotonic() + seconds
         fetch = Fetch(self._threads.submit(self._fetch, keys, cached, sources, deadline), deadline)
-        self._under_way[keys[-1]] = fetch
-        fetch.done.add_done_callback(lambda _: self._under_way.pop(keys[-1], None))
+        self._in_flight[keys[-1]] = fetch
+        fetch.done.add_done_callback(lambda _: self._in_flight.pop(keys[-1], None))
         return fetch
 
     def close(self) -> None:

@@ -1,4 +1,4 @@
-"""Which blocks a pool has cached, kept so that routers can follow it by its changes."""
+"""A log of the blocks that a pool has cached and evicted, from which routers update their index."""
 
 import itertools
 import threading

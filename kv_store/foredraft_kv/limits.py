@@ -1,6 +1,6 @@
 """What moving KV blocks may take of a GPU's memory. The KV cache is sized to leave that free."""
 
-# Blocks travel, to peers and to Redis, in pieces of about this size.
+# Blocks are sent to peers and to Redis in chunks (pieces) of about this size.
 PIECE_BYTES = 32 << 20
 # Pieces that have arrived and wait for the end of a step.
 STAGED_PIECES = 8

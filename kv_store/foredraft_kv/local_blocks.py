@@ -1,4 +1,4 @@
-"""Copies published blocks out of a pool and into it, without ever holding one for a peer's sake."""
+"""Copies cached blocks out of a pool and into it, without ever pinning one for a peer."""
 
 import itertools
 from collections.abc import Callable, Sequence
@@ -43,8 +43,8 @@ class LocalBlocks:
         found = list(filter(None, itertools.takewhile(bool, map(self.pool.find, keys))))
         if not found:
             return torch.empty(0, self.storage.block_bytes, dtype=torch.uint8)
-        data = read([publication.block for publication in found])
-        # A block is withdrawn before it is written again, so one still published was read whole.
+        data = read([cached.block for cached in found])
+        # A block is evicted before it is rewritten, so one that is still cached was read intact.
         unchanged = (self.pool.find(key) is before for key, before in zip(keys, found, strict=False))
         return data[: sum(itertools.takewhile(bool, unchanged))]
 

@@ -1,4 +1,4 @@
-"""Reference-counted block numbers, with a prefix cache in the blocks that nobody holds."""
+"""Reference-counted block numbers. Blocks without references stay as a prefix cache until evicted."""
 
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
@@ -8,8 +8,8 @@ from foredraft_kv.journal import Journal
 
 
 @dataclass(frozen=True, eq=False, slots=True)
-class Publication:
-    """A block's time under one key. Its contents are fixed for as long as `find` returns this object."""
+class CachedBlock:
+    """A block's entry in the prefix cache. Its contents are fixed while `find` returns this object."""
 
     block: int
 
@@ -20,29 +20,29 @@ class BlockPool:
     def __init__(self, blocks: int) -> None:
         self.size = blocks
         self.journal = Journal(2 * blocks)
-        # Told of runs of published keys that are worth keeping beyond this process.
+        # Called with the keys of cached blocks that should be copied to Redis.
         self.on_offer: Callable[[Sequence[bytes]], None] | None = None
         self._holders = [0] * blocks
         # A stack, so that memory already touched is used first.
-        self._empty = list(reversed(range(blocks)))
-        # Published blocks that nobody holds, the longest unused first.
+        self._free = list(reversed(range(blocks)))
+        # Cached blocks without references, least recently used first.
         self._evictable: OrderedDict[int, None] = OrderedDict()
-        self._publications: dict[bytes, Publication] = {}
+        self._publications: dict[bytes, CachedBlock] = {}
         self._key_by_block: dict[int, bytes] = {}
 
     @property
     def available(self) -> int:
-        return len(self._empty) + len(self._evictable)
+        return len(self._free) + len(self._evictable)
 
     @property
     def used(self) -> int:
         return self.size - self.available
 
-    def find(self, key: bytes) -> Publication | None:
+    def find(self, key: bytes) -> CachedBlock | None:
         return self._publications.get(key)
 
     def is_idle(self, key: bytes) -> bool:
-        """Whether a block is published under `key` that nobody holds."""
+        """Whether a block is cached under `key` and has no references."""
         found = self.find(key)
         return found is not None and not self._holders[found.block]
 
@@ -55,8 +55,8 @@ class BlockPool:
 
     def allocate(self) -> int:
         """Returns a private block, evicting a cached one if it must. One must be available."""
-        if self._empty:
-            block = self._empty.pop()
+        if self._free:
+            block = self._free.pop()
         else:
             block, _ = self._evictable.popitem(last=False)
             key = self._key_by_block.pop(block)
@@ -66,7 +66,7 @@ class BlockPool:
         return block
 
     def share(self, key: bytes) -> int | None:
-        """Takes a read-only hold on the block published under `key`, if there is one."""
+        """Takes a read-only reference to the block cached under `key`, if there is one."""
         found = self.find(key)
         if found is None:
             return None
@@ -75,9 +75,9 @@ class BlockPool:
         return found.block
 
     def publish(self, block: int, key: bytes) -> None:
-        """Offers a block to others. Nobody writes to it while it is published."""
+        """Adds a block to the prefix cache. Nobody writes to it until it is evicted."""
         if key not in self._publications:
-            self._publications[key] = Publication(block)
+            self._publications[key] = CachedBlock(block)
             self._key_by_block[block] = key
             self.journal.record(key, cached=True)
 
@@ -88,7 +88,7 @@ class BlockPool:
         if block in self._key_by_block:
             self._evictable[block] = None
         else:
-            self._empty.append(block)
+            self._free.append(block)
 
     def refresh(self, keys: Sequence[bytes]) -> None:
         """Makes a sequence's idle blocks the last to be evicted, its first block last of all."""

@@ -1,4 +1,4 @@
-"""KV blocks in Redis: one sealed, expiring value for each, with every rank's share in it."""
+"""KV blocks in Redis: one authenticated, expiring value for each, holding every rank's shard."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -60,6 +60,6 @@ class RedisTier:
         return bool(self.link.call(commands))
 
     def _discard(self, name: str) -> None:
-        """Makes way for a good value."""
+        """Deletes a bad value, so that a good one can be written."""
         self.link.complain("bad_value", "ignoring a value in Redis that is corrupt or forged")
         self.link.call(lambda client: client.unlink(name))

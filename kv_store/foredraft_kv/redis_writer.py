@@ -67,10 +67,10 @@ class RedisWriter:
             return keys
 
     def _write(self, keys: list[bytes]) -> None:
-        lacking = self._tier.prolong(keys)
-        while lacking and self._enabled() and not self._closed:
-            data = self._local.copy_out(lacking[: self._local.blocks_in(PIECE_BYTES)])
-            if len(data) and not self._tier.write(lacking[: len(data)], data):
+        missing = self._tier.prolong(keys)
+        while missing and self._enabled() and not self._closed:
+            data = self._local.copy_out(missing[: self._local.blocks_in(PIECE_BYTES)])
+            if len(data) and not self._tier.write(missing[: len(data)], data):
                 return
             self._metrics.moved("redis", "out", data.nbytes)
-            lacking = lacking[len(data) or 1 :]
+            missing = missing[len(data) or 1 :]

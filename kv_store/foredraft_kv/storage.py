@@ -1,4 +1,4 @@
-"""The contents of KV blocks, as bytes whose layout only the fingerprint's owners understand."""
+"""The contents of KV blocks, as bytes whose layout is specific to one fingerprint."""
 
 import itertools
 from collections.abc import Sequence
@@ -23,10 +23,10 @@ class BlockStorage(Protocol):
 
 
 def write_rows(storage: BlockStorage, blocks: Sequence[int], data: torch.Tensor, rows: Sequence[int]) -> None:
-    """Writes some rising rows of `data`, a run at a time, so that no copy of it is made."""
-    for skipped, run in itertools.groupby(range(len(rows)), lambda place: rows[place] - place):
-        places = list(run)
-        first, stop = places[0], places[-1] + 1
+    """Writes the given ascending rows of `data`, a contiguous range at a time, to avoid a copy."""
+    for skipped, run in itertools.groupby(range(len(rows)), lambda index: rows[index] - index):
+        indexes = list(run)
+        first, stop = indexes[0], indexes[-1] + 1
         storage.write_blocks(blocks[first:stop], data[first + skipped : stop + skipped])
 
 
@@ -44,5 +44,5 @@ class RankBuffers(Protocol):
         """Like `BlockStorage.write_blocks`."""
 
 
-# Blocks on their way between pods.
+# A chunk of blocks in transfer between pods.
 Piece = torch.Tensor | RankBuffers

@@ -34,7 +34,7 @@ def wait_for_steps(device: torch.device) -> None:
         fence(torch.cuda.default_stream(device))()
 
 
-def lend_to_steps(data: torch.Tensor) -> None:
+def record_on_step_stream(data: torch.Tensor) -> None:
     """For a tensor of the copy stream, whose memory must not be reused while queued steps may read it."""
     if data.is_cuda:
         data.record_stream(torch.cuda.default_stream(data.device))
@@ -72,7 +72,7 @@ class WriteEvents:
     def record_copy(self, blocks: Iterable[int], source: torch.Tensor) -> None:
         """Like `record`, for a write that reads `source` after this call has returned."""
         if self._on_gpu:
-            lend_to_steps(source)
+            record_on_step_stream(source)
         self.record(blocks)
 
     @contextmanager

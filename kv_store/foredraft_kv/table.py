@@ -53,7 +53,7 @@ class BlockTable:
     def adopt_tail(self, tokens: Sequence[int], computed: int, copy: Callable[[int, int], None]) -> bool:
         """After `adopt_prefix`, adds a copy of the block that `publish_tail` left for the same `computed`.
 
-        A copy, because the choices of one request may all go on from that block.
+        A copy, because all sequences of one request may continue from that block.
         """
         if not computed % BLOCK_SIZE or len(self.blocks) != computed // BLOCK_SIZE:
             return False
@@ -83,29 +83,29 @@ class BlockTable:
         for index in reversed(range(count)):
             if not self._pool.is_private(block := self.blocks[index]):
                 self._pool.release(block)
-                # In a full pool this withdraws the block itself, and the contents are in place already.
+                # In a full pool this evicts the block itself, and the contents are in place already.
                 self.blocks[index] = self._pool.allocate()
                 if self.blocks[index] != block:
                     copy(block, self.blocks[index])
         return True
 
     def refresh_prefix(self) -> None:
-        """Puts the cached blocks that it has let go of in order, so that the first is evicted last."""
+        """Reorders its released blocks in the prefix cache, so that the first is evicted last."""
         self._pool.refresh(self._keys[1:])
 
     def publish(self, tokens: Sequence[int], computed: int) -> None:
-        """Shares the full blocks among the first `computed` tokens, which must be committed."""
+        """Caches the full blocks among the first `computed` tokens, which must be committed."""
         while self._published < computed // BLOCK_SIZE:
             self._pool.publish(self.blocks[self._published], self._key(tokens, self._published))
             self._published += 1
 
     def publish_tail(self, tokens: Sequence[int], computed: int) -> None:
-        """After `publish`, shares the block that is not full too. The sequence must stop here."""
+        """After `publish`, also caches the last, partial block. The sequence must stop here."""
         if computed % BLOCK_SIZE:
             self._pool.publish(self.blocks[computed // BLOCK_SIZE], self._tail_key(tokens, computed))
 
     def offer(self) -> None:
-        """Names the blocks published or adopted since the last call as worth keeping elsewhere."""
+        """Queues the blocks published or adopted since the last call for copying to Redis."""
         if self._pool.on_offer and self._offered < self._published:
             self._pool.on_offer(self._keys[self._offered + 1 : self._published + 1])
             self._offered = self._published

@@ -1,4 +1,4 @@
-"""A draft model's guesses at one request's future. No tensors."""
+"""The tree of candidate tokens that a draft model has predicted for one request. No tensors."""
 
 import heapq
 import itertools
@@ -10,26 +10,26 @@ from foredraft_engine.proposer import Draft, DraftBudget, interpolate
 
 @dataclass(eq=False, slots=True)
 class Node:
-    """A token that may come. It is *expanded* once the model has read it and guessed its children."""
+    """A candidate token. It is *expanded* once the model has run on it and predicted its children."""
 
     token: int
     parent: "Node | None" = None
     children: "dict[int, Node]" = field(default_factory=dict)
-    # Its place among the nodes in the KV cache, once it is expanded.
-    place: int | None = None
-    # The model's belief in this token after its parent, and whether it had none stronger.
+    # Its index among the nodes in the KV cache, once it is expanded.
+    cache_index: int | None = None
+    # The draft model's probability for this token after its parent, and whether it is the top-1 token.
     confidence: float = 0.0
     first_guess: bool = False
-    # Another proposer's belief in it.
-    hinted: float = 0.0
-    # Set by each walk: the chance that the whole path comes true, and the path's length.
+    # The probability that the hint (another proposer's draft) gives it.
+    hint_prob: float = 0.0
+    # Set by `walk`: the probability that the whole path is accepted, and the path's length.
     chance: float = 1.0
     depth: int = 0
 
     @property
-    def already_known(self) -> float:
-        """The chance that the hint has the next token, so that expanding this node adds nothing."""
-        return max((child.hinted for child in self.children.values()), default=0.0)
+    def hint_coverage(self) -> float:
+        """The probability that the hint has the next token, in which case expanding adds nothing."""
+        return max((child.hint_prob for child in self.children.values()), default=0.0)
 
     def path(self) -> list[int]:
         tokens, node = [], self
@@ -48,27 +48,28 @@ class Node:
             child = self.child(token)
             child.confidence, child.first_guess = confidence, rank == 0
 
-    def child_chances(self, draft_budget: DraftBudget) -> list[tuple["Node", float]]:
-        """Combines the model's and the hint's beliefs as independent evidence."""
-        chances = []
+    def child_probs(self, draft_budget: DraftBudget) -> list[tuple["Node", float]]:
+        """Each child's acceptance probability, taking the model and the hint as independent evidence."""
+        probs = []
         for child in self.children.values():
             curve = (
                 draft_budget.first_guess_chances if child.first_guess else draft_budget.later_guess_chances
             )
-            chances.append((child, interpolate(curve, child.confidence) if child.confidence else 0.0))
-        for hinted, own in chances:
-            if not hinted.hinted:
+            probs.append((child, interpolate(curve, child.confidence) if child.confidence else 0.0))
+        for hint_child, model_prob in probs:
+            if not hint_child.hint_prob:
                 continue
-            if self.place is None:
-                return [(hinted, hinted.hinted)]
-            # The hint is taken to have been measured against an even chance.
-            weight = max(1.0, hinted.hinted / max(1 - hinted.hinted, 0.01))
-            own = max(own, 0.02)
-            total = own * weight + 1 - own
+            if self.cache_index is None:
+                return [(hint_child, hint_child.hint_prob)]
+            # The hint's odds are the likelihood ratio, which assumes that its prior was 1/2.
+            weight = max(1.0, hint_child.hint_prob / max(1 - hint_child.hint_prob, 0.01))
+            model_prob = max(model_prob, 0.02)
+            total = model_prob * weight + 1 - model_prob
             return [
-                (child, (own * weight if child is hinted else chance) / total) for child, chance in chances
+                (child, (model_prob * weight if child is hint_child else chance) / total)
+                for child, chance in probs
             ]
-        return chances
+        return probs
 
 
 class GuessTree:
@@ -77,45 +78,45 @@ class GuessTree:
     def __init__(self, token: int) -> None:
         self.root = Node(token)
         self.stored: list[Node] = []
-        self._hinted: list[Node] = []
+        self._hint_nodes: list[Node] = []
 
     def store(self, node: Node) -> None:
-        node.place = len(self.stored)
+        node.cache_index = len(self.stored)
         self.stored.append(node)
 
     def advance(self, tokens: Sequence[int]) -> tuple[list[int], list[int]]:
         """Follows newly committed tokens.
 
-        Returns the old places of the stored nodes that are now behind the root, and of those still ahead.
+        Returns the old cache indexes of the stored nodes that are now committed, and of those still drafts.
         """
-        behind = []
+        committed = []
         for token in tokens:
-            if self.root.place is not None:
-                behind.append(self.root.place)
+            if self.root.cache_index is not None:
+                committed.append(self.root.cache_index)
             self.root = self.root.child(token)
         self.root.parent = None
-        ahead, earlier, self.stored = [], self.stored, []
+        remaining, earlier, self.stored = [], self.stored, []
         kept: set[Node | None] = set()
-        for place, node in enumerate(earlier):
+        for index, node in enumerate(earlier):
             if node is self.root or node.parent in kept:
                 kept.add(node)
-                ahead.append(place)
+                remaining.append(index)
                 self.store(node)
             else:
                 # Breaks the cycles, or the garbage collector would stall a draft.
                 node.children.clear()
-        return behind, ahead
+        return committed, remaining
 
     def set_hint(self, hint: Draft) -> None:
-        for node in self._hinted:
-            node.hinted = 0.0
-        node, self._hinted = self.root, []
+        for node in self._hint_nodes:
+            node.hint_prob = 0.0
+        node, self._hint_nodes = self.root, []
         for token, confidence in zip(hint.tokens, hint.confidences, strict=True):
             node = node.child(token)
-            node.hinted = confidence
-            self._hinted.append(node)
+            node.hint_prob = confidence
+            self._hint_nodes.append(node)
 
-    def walk(self, draft_budget: DraftBudget, max_depth: int, min_chance: float) -> Iterator[Node]:
+    def walk(self, draft_budget: DraftBudget, max_depth: int, min_prob: float) -> Iterator[Node]:
         """Yields the root and the nodes below it, likeliest first, and sets their `chance` and `depth`."""
         order = itertools.count()
         self.root.chance, self.root.depth = 1.0, 0
@@ -125,17 +126,17 @@ class GuessTree:
             yield node
             if node.depth >= max_depth:
                 continue
-            for child, chance in node.child_chances(draft_budget):
+            for child, chance in node.child_probs(draft_budget):
                 child.chance, child.depth = node.chance * chance, node.depth + 1
-                # The verifier learns from the root's guesses, however little it believes them.
-                if child.chance >= min_chance or (node is self.root and child.confidence):
+                # The verifier calibrates on the root's children, so even unlikely ones are sent.
+                if child.chance >= min_prob or (node is self.root and child.confidence):
                     heapq.heappush(heap, (-child.chance, next(order), child))
 
     def to_draft(self, nodes: Sequence[Node]) -> Draft:
-        """Takes the start of a walk."""
+        """`nodes` is a prefix of what `walk` yields."""
         draft = Draft()
-        numbers: dict[Node | None, int] = {self.root: -1}
+        indexes: dict[Node | None, int] = {self.root: -1}
         for node in nodes[1:]:
-            if node.parent and node.parent.place is not None:
-                numbers[node] = draft.add(node.token, numbers[node.parent], node.confidence)
+            if node.parent and node.parent.cache_index is not None:
+                indexes[node] = draft.add(node.token, indexes[node.parent], node.confidence)
         return draft

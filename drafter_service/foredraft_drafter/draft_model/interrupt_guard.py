@@ -1,4 +1,4 @@
-"""Lets a verifier's question cut short a step that only works ahead."""
+"""Lets a verifier's draft request interrupt a step that is only drafting ahead."""
 
 import threading
 from collections.abc import Iterator
@@ -12,30 +12,30 @@ class InterruptGuard:
         self._executable = executable if isinstance(executable, Interruptible) else None
         self.possible = self._executable is not None
         self._lock = threading.Lock()
-        self._giving_way = self._claimed = False
+        self._interruptible = self._requested = False
 
     def claim(self) -> None:
-        """Any thread may call it. It holds until `settle`, or until a step has given way."""
+        """Requests an interrupt, until `settle` or the end of `interruptible`. Any thread may call it."""
         with self._lock:
-            self._claimed = True
-            self._pass_on()
+            self._requested = True
+            self._update_executable()
 
     def settle(self) -> None:
         with self._lock:
-            self._giving_way = self._claimed = False
-            self._pass_on()
+            self._interruptible = self._requested = False
+            self._update_executable()
 
     @contextmanager
-    def given(self) -> Iterator[None]:
-        """Steps in the body, and no others, raise `InterruptedError` while there is a claim."""
+    def interruptible(self) -> Iterator[None]:
+        """Only steps in this context raise `InterruptedError` when an interrupt is requested."""
         with self._lock:
-            self._giving_way = True
-            self._pass_on()
+            self._interruptible = True
+            self._update_executable()
         try:
             yield
         finally:
             self.settle()
 
-    def _pass_on(self) -> None:
+    def _update_executable(self) -> None:
         if self._executable:
-            self._executable.set_interrupted(self._giving_way and self._claimed)
+            self._executable.set_interrupted(self._interruptible and self._requested)

@@ -1,4 +1,4 @@
-"""Which nodes the draft after the verifier's current step is likely to need."""
+"""Predicts which nodes the next draft will need, while the verifier is still running its step."""
 
 from collections.abc import Iterator, Set
 from typing import NamedTuple
@@ -6,49 +6,49 @@ from typing import NamedTuple
 from foredraft_drafter.draft_model.guess_tree import Node
 from foredraft_engine.proposer import DraftBudget
 
-# A draft is taken to go on from the nodes that are this likely, seen from its root.
-_LIKELY = 0.2
-_MIN_OUTCOME = 0.001
+# The next draft is assumed to expand the nodes that are at least this likely, given its root.
+_MIN_EXPAND_PROB = 0.2
+_MIN_OUTCOME_PROB = 0.001
 
 
-class _Place(NamedTuple):
+class _Reached(NamedTuple):
     node: Node
     chance: float
-    # The chance of the outcome that leads here, or zero among the nodes being verified.
+    # The probability of the step's outcome that leads here. Zero for the nodes being verified.
     outcome: float
 
 
 class Lookahead:
-    """Lasts for one step of the verifier, and keeps the tree's edge, since walking it all is slow.
+    """Lasts for one step of the verifier. It keeps the tree's frontier, since a full walk is slow.
 
-    The step's *outcome* is the first true node outside `verifying`. The next draft starts there.
+    The step's *outcome* is the first sampled token outside `verifying`. It is the next draft's root.
     """
 
     def __init__(self, root: Node, verifying: Set[Node], draft_budget: DraftBudget) -> None:
         self._verifying = verifying
         self.draft_budget = draft_budget
         root.depth = 0
-        self._edge = [_Place(root, 1.0, 0.0 if root in verifying else 1.0)]
+        self._frontier = [_Reached(root, 1.0, 0.0 if root in verifying else 1.0)]
 
     def chances_of_use(self) -> Iterator[tuple[Node, float]]:
-        """Yields unexpanded nodes, parents first, with the chance that the next draft needs each expanded."""
-        places, self._edge = self._edge, []
-        for place in places:
-            if place.node.place is None:
-                self._edge.append(place)
+        """Yields unexpanded nodes, parents first, with the probability that the next draft expands each."""
+        entries, self._frontier = self._frontier, []
+        for entry in entries:
+            if entry.node.cache_index is None:
+                self._frontier.append(entry)
             else:
-                places += self._below(place)
-        places = self._edge.copy()
-        for place in places:
-            yield place.node, place.outcome or place.chance
+                entries += self._children(entry)
+        entries = self._frontier.copy()
+        for entry in entries:
+            yield entry.node, entry.outcome or entry.chance
             # A hint gives a node children before it is expanded.
-            if place.node.children:
-                places += self._below(place)
+            if entry.node.children:
+                entries += self._children(entry)
 
-    def _below(self, parent: _Place) -> Iterator[_Place]:
-        for child, own in parent.node.child_chances(self.draft_budget):
-            chance = parent.chance * own
+    def _children(self, parent: _Reached) -> Iterator[_Reached]:
+        for child, child_prob in parent.node.child_probs(self.draft_budget):
+            chance = parent.chance * child_prob
             outcome = parent.outcome or (0.0 if child in self._verifying else chance)
-            if chance >= (_LIKELY * parent.outcome or _MIN_OUTCOME):
+            if chance >= (_MIN_EXPAND_PROB * parent.outcome or _MIN_OUTCOME_PROB):
                 child.depth = parent.node.depth + 1
-                yield _Place(child, chance, outcome)
+                yield _Reached(child, chance, outcome)

@@ -1,4 +1,4 @@
-"""Which guesses are worth making, at a verifier's prices."""
+"""The cost model of drafting: which nodes gain more tokens than their time costs the verifier."""
 
 import itertools
 from collections.abc import Iterable, Sequence
@@ -7,57 +7,63 @@ from foredraft_drafter.draft_model.guess_tree import Node
 from foredraft_engine.proposer import DraftBudget, count_worth_verifying
 from foredraft_engine.step_costs import StepCosts
 
-# After each token.
-GUESSES = 6
-MIN_CHANCE = 0.005
-# A step ahead must save this many steps of waiting, since reading its weights may slow the verifier's memory.
-_LEAST_STEPS_SAVED = 0.2
-# What free time is worth, as a share of waiting time. At less, steps ahead grow so wide that too few fit.
-_FREE_TIME_PRICE = 0.2
+# The candidates kept after each token.
+DRAFT_TOP_K = 6
+MIN_PATH_PROB = 0.005
+# A step of drafting ahead must save this many steps of waiting, since it competes with the verifier for
+# memory bandwidth.
+_MIN_STEPS_SAVED = 0.2
+# The cost of idle time, relative to time that a verifier waits. If it is lower, steps of drafting ahead grow
+# so wide that too few of them fit.
+_IDLE_TIME_COST = 0.2
 
 
-def _falling_chances(walks: Iterable[Sequence[Node]]) -> list[float]:
+def _descending_probs(walks: Iterable[Sequence[Node]]) -> list[float]:
     return sorted((node.chance for walk in walks for node in walk[1:]), reverse=True)
 
 
 def seconds_to_verify(walks: Iterable[Sequence[Node]], draft_budget: DraftBudget) -> float:
-    """The verifier waits for as long as a plain step takes, and a row's price is its time in tokens."""
-    prices = draft_budget.min_accept_probs[
-        : count_worth_verifying(_falling_chances(walks), draft_budget.min_accept_probs)
+    """Estimates the verifier's step time.
+
+    That is a plain step plus the draft rows, where a row's minimum acceptance probability is also its time,
+    measured in tokens.
+    """
+    thresholds = draft_budget.min_accept_probs[
+        : count_worth_verifying(_descending_probs(walks), draft_budget.min_accept_probs)
     ]
     return draft_budget.seconds + (
-        sum(prices) / draft_budget.tokens_per_second if draft_budget.tokens_per_second else 0.0
+        sum(thresholds) / draft_budget.tokens_per_second if draft_budget.tokens_per_second else 0.0
     )
 
 
 def likely_verified(walks: Sequence[Sequence[Node]], draft_budget: DraftBudget) -> list[set[Node]]:
-    """Each walk's root, and the nodes that the verifier will find worth a row."""
-    chances = _falling_chances(walks)
-    weakest = min(chances[: count_worth_verifying(chances, draft_budget.min_accept_probs)], default=1.0)
+    """Each walk's root, and the nodes that the verifier is expected to verify."""
+    probs = _descending_probs(walks)
+    weakest = min(probs[: count_worth_verifying(probs, draft_budget.min_accept_probs)], default=1.0)
     return [{node for node in walk if node.chance >= weakest} for walk in walks]
 
 
-def chance_needed(walks: Iterable[Sequence[Node]], draft_budget: DraftBudget) -> float:
-    """A new node has to pay for a row of its own, or push out the weakest of those walked."""
-    chances = _falling_chances(walks)
-    verified = count_worth_verifying(chances, draft_budget.min_accept_probs)
-    return min([1.0, *draft_budget.min_accept_probs[verified : verified + 1], *chances[:verified][-1:]])
+def min_useful_prob(walks: Iterable[Sequence[Node]], draft_budget: DraftBudget) -> float:
+    """The acceptance probability at which a new node earns an extra row, or displaces the weakest node."""
+    probs = _descending_probs(walks)
+    verified = count_worth_verifying(probs, draft_budget.min_accept_probs)
+    return min([1.0, *draft_budget.min_accept_probs[verified : verified + 1], *probs[:verified][-1:]])
 
 
-def count_worth_a_step(gains: Iterable[float], tokens_per_second: float, costs: StepCosts) -> int:
-    """How many of the first rows, each expected to gain so many tokens, make the most profitable step."""
+def count_rows_to_expand(gains: Iterable[float], tokens_per_second: float, costs: StepCosts) -> int:
+    """How many of the first rows give a step the best net gain. `gains` are expected tokens per row."""
     totals = enumerate(itertools.accumulate(gains), start=1)
-    profits = [0.0, *(gain - tokens_per_second * costs.seconds(rows) for rows, gain in totals)]
-    return profits.index(max(profits))
+    net_gains = [0.0, *(gain - tokens_per_second * costs.seconds(rows) for rows, gain in totals)]
+    return net_gains.index(max(net_gains))
 
 
-def count_worth_a_step_ahead(chances: Iterable[float], seconds_left: float, costs: StepCosts) -> int:
-    """How many of the first rows to expand ahead. One that is needed saves the wait for a step."""
-    narrowest = costs.seconds(1)
+def count_worth_a_step_ahead(probs: Iterable[float], seconds_left: float, costs: StepCosts) -> int:
+    """How many of the first rows to expand ahead. A row that turns out to be needed saves one step."""
+    one_row_seconds = costs.seconds(1)
     steps = (
-        (saved - _FREE_TIME_PRICE * costs.seconds(rows) / narrowest, saved, rows)
-        for rows, saved in enumerate(itertools.accumulate(chances), start=1)
-        if costs.seconds(rows) <= max(seconds_left, narrowest)
+        (saved - _IDLE_TIME_COST * costs.seconds(rows) / one_row_seconds, saved, rows)
+        for rows, saved in enumerate(itertools.accumulate(probs), start=1)
+        if costs.seconds(rows) <= max(seconds_left, one_row_seconds)
     )
     _, saved, rows = max(steps, default=(0, 0, 0))
-    return rows if saved >= _LEAST_STEPS_SAVED else 0
+    return rows if saved >= _MIN_STEPS_SAVED else 0

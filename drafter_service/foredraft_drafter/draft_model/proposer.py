@@ -1,4 +1,4 @@
-"""Drafts with a small model, growing each request's tree of guesses for as long as that pays."""
+"""Drafts with a small model, growing each request's tree while the expected gain exceeds the cost."""
 
 import itertools
 import math
@@ -10,12 +10,12 @@ from dataclasses import dataclass
 from foredraft_drafter.draft_model.guess_tree import Node
 from foredraft_drafter.draft_model.interrupt_guard import InterruptGuard
 from foredraft_drafter.draft_model.pricing import (
-    GUESSES,
-    MIN_CHANCE,
-    chance_needed,
-    count_worth_a_step,
+    DRAFT_TOP_K,
+    MIN_PATH_PROB,
+    count_rows_to_expand,
     count_worth_a_step_ahead,
     likely_verified,
+    min_useful_prob,
     seconds_to_verify,
 )
 from foredraft_drafter.draft_model.session import Session
@@ -31,8 +31,8 @@ from foredraft_kv.pool import BlockPool
 
 # Bounds a step, because a verifier that asks for a draft has to wait for the step under way.
 _STEP_ROWS, _GPU_STEP_ROWS = 64, 1024
-# A node's chance passes to one child only if the model is sure. Spread over several, it mostly earns no row.
-_SURE_SHARE = 2 / 3
+# Discounts a node's gain: an unsure model spreads the probability over children too weak to verify.
+_GAIN_DISCOUNT = 2 / 3
 
 
 @dataclass(frozen=True)
@@ -63,31 +63,31 @@ class DraftModelProposer:
         self._costs = costs or StepCosts.measure(runner)
         self.prefill_pace = PrefillPace()
         self.prefill_pace.record(self._step_rows, self._costs.seconds(self._step_rows))
-        # The longest unused first.
+        # Least recently used first.
         self._sessions: OrderedDict[int, Session] = OrderedDict()
-        self._behind: dict[int, Session] = {}
-        self._reads_at_once = 1
+        self._pending_prefill: dict[int, Session] = {}
+        self._chunks_per_call = 1
 
     def keep_pace(self, step_tokens: int) -> None:
-        """For a verifier's process: makes each `read_ahead` read as much as a step of that verifier can."""
-        self._reads_at_once = math.ceil(step_tokens / self._step_rows)
+        """When colocated, makes each `read_ahead` prefill as many tokens as one step of the verifier."""
+        self._chunks_per_call = math.ceil(step_tokens / self._step_rows)
 
     def read_ahead(self, requests: Sequence[DraftRequest]) -> None:
         for request in requests:
-            self._behind[request.id] = self._session(request)
-        for _ in range(self._reads_at_once):
+            self._pending_prefill[request.id] = self._session(request)
+        for _ in range(self._chunks_per_call):
             self.catch_up()
 
     def propose(self, requests: Sequence[DraftRequest], draft_budget: DraftBudget) -> list[Draft]:
         return self.propose_batches([Batch(requests, draft_budget)])[0]
 
     def release(self, request_id: int) -> None:
-        self._behind.pop(request_id, None)
+        self._pending_prefill.pop(request_id, None)
         if session := self._sessions.pop(request_id, None):
             session.evict()
 
     def await_prefix(self, request: DraftRequest) -> None:
-        """Reads nothing for a new request until `resume`."""
+        """Delays a new request's prefill until `resume`, while its prefix is being fetched."""
         self._session(request).fetching = True
 
     def resume(self, request_id: int) -> None:
@@ -96,7 +96,7 @@ class DraftModelProposer:
             session.fetching = False
             session.evict()
             session.follow_sequence()
-            self._behind[request_id] = session
+            self._pending_prefill[request_id] = session
 
     def propose_batches(self, batches: Sequence[Batch]) -> list[list[Draft]]:
         """Drafts for several verifiers in shared steps."""
@@ -107,17 +107,18 @@ class DraftModelProposer:
         busy = set()
         for batch in batches:
             for request in batch.requests:
-                unannounced = request.id not in self._sessions
+                is_new = request.id not in self._sessions
                 busy.add(session := self._session(request))
                 session.tree.set_hint(request.hint)
-                # Read only while its verifier waits, a long text would get the drafter written off first.
-                if unannounced and batch.draft_budget.worth_reading:
-                    self._behind[request.id] = session
+                # If a long prompt were prefilled only while its verifier waits, the verifier would throttle
+                # the drafter before the prefill ended.
+                if is_new and batch.draft_budget.worth_reading:
+                    self._pending_prefill[request.id] = session
 
         for steps in itertools.count():
             walks = [self._walk(batch) for batch in batches]
             candidates = [one for pair in zip(batches, walks, strict=True) for one in self._candidates(*pair)]
-            chosen = self._worth_a_step(candidates, tokens_per_second)
+            chosen = self._select(candidates, tokens_per_second)
             # The first step always runs, or a slow drafter would never catch up.
             late = steps > 0 and time.perf_counter() + self._costs.seconds(len(chosen)) > deadline
             if late or not self._step(chosen, busy):
@@ -134,34 +135,34 @@ class DraftModelProposer:
         return drafts
 
     def catch_up(self) -> bool:
-        """Reads one chunk of a text that it is behind on. Returns False if there is nothing to read."""
-        while self._behind:
-            request_id, session = next(iter(self._behind.items()))
+        """Prefills one chunk of a sequence that it is behind on. Returns False if there is none."""
+        while self._pending_prefill:
+            request_id, session = next(iter(self._pending_prefill.items()))
             if (
-                session.unread
-                and self._can_read(session)
+                session.uncomputed
+                and self._can_run(session)
                 and self._step([_Expansion(session, session.tree.root, 0)], set())
             ):
                 return True
-            del self._behind[request_id]
+            del self._pending_prefill[request_id]
         return False
 
     def seconds_to_verify(self, batch: Batch) -> float:
-        """How long the step will take for which a batch has just been drafted."""
+        """How long the verifier will take to verify the drafts just made for this batch."""
         return seconds_to_verify(self._walk(batch), batch.draft_budget)
 
     def work_ahead(self, batches: Sequence[Batch], seconds_left: float) -> bool:
         """Expands the nodes that the next drafts are likeliest to need. Returns False if none is worth it."""
-        with self.interrupt_guard.given():
-            return self._step(self._worth_a_step_ahead(batches, seconds_left), set(self._sessions.values()))
+        with self.interrupt_guard.interruptible():
+            return self._step(self._select_ahead(batches, seconds_left), set(self._sessions.values()))
 
-    def _worth_a_step_ahead(self, batches: Sequence[Batch], seconds_left: float) -> list[_Expansion]:
+    def _select_ahead(self, batches: Sequence[Batch], seconds_left: float) -> list[_Expansion]:
         candidates = []
         for batch in batches:
             for request in batch.requests:
                 session = self._sessions.get(request.id)
-                if session and self._can_read(session) and len(session.tree.stored) < MAX_DRAFT_NODES:
-                    # Room for the draft being verified, its extra token, and the draft after that.
+                if session and self._can_run(session) and len(session.tree.stored) < MAX_DRAFT_NODES:
+                    # Room for the draft being verified, its bonus token, and the draft after that.
                     depth = 2 * request.max_depth + 1
                     candidates += [
                         _Expansion(session, node, chance)
@@ -170,8 +171,8 @@ class DraftModelProposer:
                     ]
         # The sort is stable and no child gains more than its parent, so parents stay ahead.
         candidates.sort(key=lambda candidate: -candidate.gain)
-        chances = [candidate.gain for candidate in candidates[: self._step_rows]]
-        return candidates[: count_worth_a_step_ahead(chances, seconds_left, self._costs)]
+        probs = [candidate.gain for candidate in candidates[: self._step_rows]]
+        return candidates[: count_worth_a_step_ahead(probs, seconds_left, self._costs)]
 
     def _session(self, request: DraftRequest) -> Session:
         if request.id not in self._sessions:
@@ -181,12 +182,12 @@ class DraftModelProposer:
         session.follow_sequence()
         return session
 
-    def _can_read(self, session: Session) -> bool:
+    def _can_run(self, session: Session) -> bool:
         return not session.fetching and session.length <= self.runner.context_length
 
     def _can_expand(self, session: Session, node: Node, max_depth: int) -> bool:
         return (
-            node.place is None
+            node.cache_index is None
             and not session.fetching
             and node.depth < max_depth
             and session.length + node.depth <= self.runner.context_length
@@ -195,39 +196,39 @@ class DraftModelProposer:
 
     def _walk(self, batch: Batch) -> list[list[Node]]:
         walks = (
-            self._sessions[one.id].tree.walk(batch.draft_budget, one.max_depth, MIN_CHANCE)
+            self._sessions[one.id].tree.walk(batch.draft_budget, one.max_depth, MIN_PATH_PROB)
             for one in batch.requests
         )
         return [list(itertools.islice(walk, MAX_DRAFT_NODES)) for walk in walks]
 
     def _candidates(self, batch: Batch, walks: list[list[Node]]) -> list[_Expansion]:
-        bar = chance_needed(walks, batch.draft_budget)
+        threshold = min_useful_prob(walks, batch.draft_budget)
         candidates = []
         for request, walk in zip(batch.requests, walks, strict=True):
             session = self._sessions[request.id]
             reachable: set[Node | None] = {None, *session.tree.stored}
             for node in walk:
-                gain = node.chance * batch.draft_budget.hit_rate - bar
+                gain = node.chance * batch.draft_budget.hit_rate - threshold
                 if gain <= 0:
                     break
                 if node.parent in reachable and self._can_expand(session, node, request.max_depth):
                     reachable.add(node)
                     candidates.append(
-                        _Expansion(session, node, gain * _SURE_SHARE * (1 - node.already_known))
+                        _Expansion(session, node, gain * _GAIN_DISCOUNT * (1 - node.hint_coverage))
                     )
         return candidates
 
-    def _worth_a_step(self, candidates: list[_Expansion], tokens_per_second: float) -> list[_Expansion]:
+    def _select(self, candidates: list[_Expansion], tokens_per_second: float) -> list[_Expansion]:
         # The sort is stable, so parents stay ahead of their children.
         candidates.sort(key=lambda candidate: -candidate.node.chance)
         gains = [one.gain for one in candidates[: GPU_MAX_OUTPUTS if self.runner.on_gpu else None]]
-        return candidates[: count_worth_a_step(gains, tokens_per_second, self._costs)]
+        return candidates[: count_rows_to_expand(gains, tokens_per_second, self._costs)]
 
     def _reserve(self, session: Session, slots: int, busy: set[Session]) -> bool:
         if session.table.reserve(slots):
             return True
         idle = [other for other in self._sessions.values() if other not in busy and other is not session]
-        for make_room in (Session.drop_guesses, Session.evict):
+        for make_room in (Session.drop_tree, Session.evict):
             for victim in idle:
                 make_room(victim)
                 if session.table.reserve(slots):
@@ -235,42 +236,42 @@ class DraftModelProposer:
         return False
 
     def _step(self, chosen: Sequence[_Expansion], busy: set[Session]) -> bool:
-        """Expands the chosen nodes, or reads on towards them. Returns False if nothing could run."""
+        """Expands the chosen nodes, after any prefill that they need. Returns False if nothing could run."""
         nodes_by_session: dict[Session, list[Node]] = {}
         for candidate in chosen:
             nodes_by_session.setdefault(candidate.session, []).append(candidate.node)
         segments: dict[Session, Segment] = {}
         expanded = []
-        reading_budget = self._step_rows
-        for session in sorted(nodes_by_session, key=lambda session: session.unread):
+        prefill_budget = self._step_rows
+        for session in sorted(nodes_by_session, key=lambda session: session.uncomputed):
             nodes = nodes_by_session[session]
-            count = min(session.unread, reading_budget)
-            if count < session.unread:
+            count = min(session.uncomputed, prefill_budget)
+            if count < session.uncomputed:
                 nodes = []
             if (count or nodes) and self._reserve(session, session.slots_needed(len(nodes)), busy):
-                reading_budget -= count
-                segments[session] = session.read(count, nodes)
+                prefill_budget -= count
+                segments[session] = session.schedule(count, nodes)
                 expanded += [(session, node) for node in nodes]
         if not segments:
             return False
 
         sampler_inputs = [
-            SamplingMetadata(row, session.seq_data, node.path(), guesses=GUESSES)
+            SamplingMetadata(row, session.seq_data, node.path(), guesses=DRAFT_TOP_K)
             for row, (session, node) in enumerate(expanded)
         ]
         started = time.perf_counter()
         try:
-            choices = self.runner.execute(list(segments.values()), sampler_inputs)
+            outputs = self.runner.execute(list(segments.values()), sampler_inputs)
         except InterruptedError:
             for session, segment in segments.items():
-                session.take_back(segment)
+                session.unschedule(segment)
             return True
         rows, seconds = sum(len(one.tokens) for one in segments.values()), time.perf_counter() - started
         self._costs.record(rows, seconds)
-        if self._step_rows - reading_budget >= BLOCK_SIZE:
+        if self._step_rows - prefill_budget >= BLOCK_SIZE:
             self.prefill_pace.record(rows, seconds)
-        for (_, node), choice in zip(expanded, choices, strict=True):
-            node.set_guesses(choice.guesses)
+        for (_, node), output in zip(expanded, outputs, strict=True):
+            node.set_guesses(output.guesses)
         for session in nodes_by_session:
             session.publish()
         return True

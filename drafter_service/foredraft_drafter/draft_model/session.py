@@ -1,4 +1,4 @@
-"""One request's state in a draft model: its KV blocks and its tree of guesses. All of it is a cache."""
+"""One request's state in a draft model: its KV blocks and its draft tree. All of it is a cache."""
 
 from collections.abc import Sequence
 
@@ -20,7 +20,7 @@ class Session:
         self.seq_data = seq_data
         self.table = BlockTable(pool, root_key(runner.fingerprint, seq_data.cache_scope))
         self._runner = runner
-        # While its prefix is on its way from elsewhere, the model reads none of it.
+        # Set while its prefix is fetched from Redis or a peer. Prefill waits for that.
         self.fetching = False
         self.evict()
 
@@ -30,31 +30,31 @@ class Session:
         self.computed = 0
         # The tokens up to and including the root. The sequence may have grown since.
         self.length = len(self.seq_data.tokens)
-        self.drop_guesses()
+        self.drop_tree()
 
-    def drop_guesses(self) -> None:
+    def drop_tree(self) -> None:
         self.table.shrink(self.length)
         self.tree = GuessTree(self.seq_data.tokens[self.length - 1])
-        # The nodes that the verifier is thought to be reading now. The next root is a child of one.
+        # The nodes that the verifier is probably verifying now. The next root is a child of one.
         self.verifying = {self.tree.root}
         self._lookahead: Lookahead | None = None
 
     @property
-    def unread(self) -> int:
-        """The committed tokens before the root that the model has yet to read."""
+    def uncomputed(self) -> int:
+        """The committed tokens before the root that have no KV yet."""
         return self.length - 1 - self.computed
 
     def follow_sequence(self) -> None:
         tokens = self.seq_data.tokens
         if len(tokens) > self.length:
             self.verifying = set()
-        behind, ahead = self.tree.advance(tokens[self.length :])
+        committed, remaining = self.tree.advance(tokens[self.length :])
         self._lookahead = None
-        self._runner.keep_nodes(self.table.blocks, self.computed, behind + ahead)
-        self.computed += len(behind)
+        self._runner.keep_nodes(self.table.blocks, self.computed, committed + remaining)
+        self.computed += len(committed)
         self.length = len(tokens)
         self.table.publish(tokens, self.computed)
-        self.table.shrink(self.length + len(ahead))
+        self.table.shrink(self.length + len(remaining))
         if not self.table.blocks:
             self.computed = self.table.adopt_prefix(tokens)
 
@@ -65,15 +65,15 @@ class Session:
 
     def publish(self) -> None:
         self.table.publish(self.seq_data.tokens, self.computed)
-        # An answer's blocks are offered when it ends, so that copying them never competes with it.
+        # Output blocks go to Redis only when the sequence ends, so that copying never slows decoding.
         if self.computed <= self.seq_data.prompt_length:
             self.table.offer()
 
     def slots_needed(self, new_nodes: int) -> int:
         return self.length - 1 + len(self.tree.stored) + new_nodes
 
-    def read(self, count: int, nodes: Sequence[Node] = ()) -> Segment:
-        """Plans to read `count` unread tokens and, if that is all of them, to expand `nodes`."""
+    def schedule(self, count: int, nodes: Sequence[Node] = ()) -> Segment:
+        """Schedules `count` uncomputed tokens and, if that is all of them, the expansion of `nodes`."""
         start = self.computed
         tokens = self.seq_data.tokens[start : start + count] + [node.token for node in nodes]
         self.computed += count
@@ -82,15 +82,17 @@ class Session:
         parents = list(range(-1, count - 1))
         for node in self.tree.stored:
             parents.append(
-                count + node.parent.place if node.parent and node.parent.place is not None else count - 1
+                count + node.parent.cache_index
+                if node.parent and node.parent.cache_index is not None
+                else count - 1
             )
-        # A target with a larger, padded table can produce ids that this model lacks.
+        # A target with a larger, padded vocabulary can produce ids that this model lacks.
         vocab_size = self._runner.config.vocab_size
         known = [token if 0 <= token < vocab_size else 0 for token in tokens]
         return Segment(known, self.table.blocks, start, start, len(nodes), parents)
 
-    def take_back(self, segment: Segment) -> None:
-        """Undoes the latest `read`."""
+    def unschedule(self, segment: Segment) -> None:
+        """Undoes the latest `schedule`."""
         self.computed = segment.start
         for _ in range(segment.outputs):
-            self.tree.stored.pop().place = None
+            self.tree.stored.pop().cache_index = None

@@ -25,37 +25,37 @@ class Span:
     """One request's rows in a pass. They are the last of its keys.
 
     Attributes:
-        slots: Of each key.
-        positions: Of each key. None lies beyond its key's index.
-        lineage: For a tree, which of the last keys each row follows or is.
+        slots: The KV slot of each key.
+        positions: The position of each key, which is at most its index.
+        tree_mask: For a tree, which of the last keys belong to each row or to its ancestors.
     """
 
     rows: int
     slots: Integers
     positions: Integers
-    lineage: NDArray[np.bool_] | None = None
+    tree_mask: NDArray[np.bool_] | None = None
 
     @classmethod
     def chain(cls, slots: Integers, start: int, rows: int) -> "Span":
         return cls(rows, slots[: start + rows], np.arange(start + rows))
 
     def seen(self, attention_mask: AttentionMask) -> tuple[Integers, NDArray[np.bool_] | None]:
-        """The slots that some row may see and, unless each sees them all, which each does."""
+        """The slots that any row attends to, and a mask, or None if every row attends to them all."""
         if (
             attention_mask.window is None
-            and self.lineage is None
+            and self.tree_mask is None
             and (self.rows == 1 or not attention_mask.causal)
         ):
             return self.slots, None
         own = self.positions[-self.rows :]
-        behind = own[:, None] - self.positions
-        visible = behind >= 0 if attention_mask.causal else np.ones(behind.shape, np.bool_)
-        if self.lineage is not None:
-            visible[:, -self.lineage.shape[1] :] &= self.lineage
+        distance = own[:, None] - self.positions
+        visible = distance >= 0 if attention_mask.causal else np.ones(distance.shape, np.bool_)
+        if self.tree_mask is not None:
+            visible[:, -self.tree_mask.shape[1] :] &= self.tree_mask
         if attention_mask.window is None:
             return self.slots, visible
         first = max(0, int(own.min()) - attention_mask.window + 1)
-        return self.slots[first:], (visible & (np.abs(behind) < attention_mask.window))[:, first:]
+        return self.slots[first:], (visible & (np.abs(distance) < attention_mask.window))[:, first:]
 
 
 class PagedCache:
@@ -79,7 +79,7 @@ class PagedCache:
         return torch.from_numpy(array).to(self.device, non_blocking=True)
 
     def index(self, slots: Integers) -> torch.Tensor | slice:
-        """Slots in one run, as a lone request's usually are, need no gathering."""
+        """Contiguous slots, which a single request usually has, need no gather."""
         if (slots[1:] - slots[:-1] == 1).all():
             return slice(int(slots[0]), int(slots[-1]) + 1)
         return self.upload(slots)
@@ -98,7 +98,7 @@ class _Group:
 
 
 class Pass:
-    """The spans' rows, one span after another."""
+    """One forward pass: RoPE, KV writes and attention for the spans' rows, concatenated."""
 
     def __init__(self, spans: Sequence[Span], cache: PagedCache) -> None:
         self._spans = spans
@@ -107,11 +107,11 @@ class Pass:
         self._slots = cache.index(np.concatenate([span.slots[-span.rows :] for span in spans]))
         positions = np.concatenate([span.positions[-span.rows :] for span in spans], dtype=np.float32)
         angles = cache.upload(positions[:, None, None]) * cache.frequencies
-        self._turns = torch.polar(cache.rope_scale, angles)
+        self._rotations = torch.polar(cache.rope_scale, angles)
 
     def rotate(self, heads: torch.Tensor) -> None:
         """Applies RoPE in place to `[..., row, head, head_dim]`, whose pairs lie side by side."""
-        heads.view(torch.complex64).mul_(self._turns)
+        heads.view(torch.complex64).mul_(self._rotations)
 
     def store(self, layer: int | slice, entries: torch.Tensor) -> None:
         self._cache.entries[layer, self._slots] = entries.to(self._cache.entries.dtype)
@@ -160,20 +160,22 @@ class Pass:
         self, counts: list[int], seen: list[tuple[Integers, NDArray[np.bool_] | None]], first_row: int
     ) -> _Group:
         upload, config = self._cache.upload, self._cache.config
-        rows, most = slice(first_row, first_row + sum(counts)), max(counts)
+        rows, max_rows = slice(first_row, first_row + sum(counts)), max(counts)
         if len(seen) == 1 and seen[0][1] is None:
-            return _Group(1, rows, self._cache.index(seen[0][0]), None, None, most)
+            return _Group(1, rows, self._cache.index(seen[0][0]), None, None, max_rows)
         slots = np.empty((len(seen), max(len(own) for own, _ in seen)), np.int64)
-        alike = all(visible is None for _, visible in seen)
-        mask = np.zeros((len(seen), 1, 1 if alike else most, slots.shape[1]), np.bool_)
+        unmasked = all(visible is None for _, visible in seen)
+        mask = np.zeros((len(seen), 1, 1 if unmasked else max_rows, slots.shape[1]), np.bool_)
         for at, (own, visible) in enumerate(seen):
             # Padding repeats a key of the same request: even masked, a stale NaN would spread.
             slots[at, : len(own)], slots[at, len(own) :] = own, own[0]
             mask[at, 0, :, : len(own)] = True
             if visible is not None:
                 mask[at, 0, : len(visible), : len(own)] = visible
-        folded = upload(mask) if alike else upload(mask).repeat_interleave(config.heads // config.kv_heads, 2)
+        folded = (
+            upload(mask) if unmasked else upload(mask).repeat_interleave(config.heads // config.kv_heads, 2)
+        )
         real = None
-        if min(counts) < most:
-            real = upload(np.flatnonzero(np.arange(most) < np.array(counts)[:, None]))
-        return _Group(len(seen), rows, self._cache.index(slots.ravel()), folded, real, most)
+        if min(counts) < max_rows:
+            real = upload(np.flatnonzero(np.arange(max_rows) < np.array(counts)[:, None]))
+        return _Group(len(seen), rows, self._cache.index(slots.ravel()), folded, real, max_rows)

@@ -1,24 +1,24 @@
-"""Chooses trees from the guesses at each position of a block. No tensors."""
+"""Builds draft trees from the top-k candidates at each position of a block. No tensors."""
 
 import heapq
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from foredraft_drafter.draft_model.pricing import MIN_CHANCE
-from foredraft_drafter.hidden_states.guessing import Guesses
+from foredraft_drafter.draft_model.pricing import MIN_PATH_PROB
+from foredraft_drafter.hidden_states.guessing import Candidates
 from foredraft_engine.proposer import MAX_DRAFT_NODES, Draft, DraftBudget, DraftRequest, interpolate
 
-# Takes how many tokens of the block come first, and the last of them, or the anchor.
-GuessesAfter = Callable[[int, int], Guesses]
+# Gives the candidates at a depth in the block, after a parent token (the anchor at depth 0).
+CandidatesAfter = Callable[[int, int], Candidates]
 
-# The verifier weighs the hint in and chooses again, so it is offered this many nodes for each row.
+# The verifier merges in the hint and ranks again, so it is sent this many nodes for each row.
 _NODES_PER_ROW = 2
 
 
 @dataclass(eq=False, slots=True)
 class _Node:
-    """`number` is its place in the draft, once it has one. `hinted` says that its path is the hint's."""
+    """`index` is its index in the draft, once added. `hinted` says that it lies on the hint's path."""
 
     token: int
     parent: "_Node | None"
@@ -26,33 +26,33 @@ class _Node:
     chance: float
     confidence: float
     hinted: bool
-    number: int | None = None
-    # Its likeliest sibling, which goes wherever it does: the verifier calibrates first guesses apart.
-    leader: "_Node | None" = None
+    index: int | None = None
+    # Its top-1 sibling, which is always sent with it: the verifier calibrates top-1 tokens separately.
+    top_sibling: "_Node | None" = None
 
 
 @dataclass(eq=False, slots=True)
 class _Tree:
     request: DraftRequest
-    guesses_after: GuessesAfter
+    candidates_after: CandidatesAfter
     depth: int
     draft: Draft = field(default_factory=Draft)
 
     def children(self, node: _Node, draft_budget: DraftBudget) -> list[_Node]:
-        """All guesses after the root, since the verifier learns from them, and deeper the likely ones."""
+        """All of the root's candidates, which the verifier calibrates on. Deeper, only the likely ones."""
         if node.depth >= self.depth or (
             node.depth and node.token in self.request.seq_data.params.end_token_ids
         ):
             return []
-        hint, floor = self.request.hint, max(MIN_CHANCE, draft_budget.min_accept_probs[0])
+        hint, floor = self.request.hint, max(MIN_PATH_PROB, draft_budget.min_accept_probs[0])
         expected = hint.tokens[node.depth] if node.hinted and node.depth < len(hint) else None
         children: list[_Node] = []
         curve = draft_budget.first_guess_chances
-        for token, confidence in self.guesses_after(node.depth, node.token):
+        for token, confidence in self.candidates_after(node.depth, node.token):
             chance = node.chance * min(1.0, interpolate(curve, confidence))
             if chance > floor or not children or not node.depth or token == expected:
                 children.append(_Node(token, node, node.depth + 1, chance, confidence, token == expected))
-                children[-1].leader = children[0] if len(children) > 1 else None
+                children[-1].top_sibling = children[0] if len(children) > 1 else None
             elif expected is None:
                 break
             curve = draft_budget.later_guess_chances
@@ -64,28 +64,31 @@ class _Tree:
         return children
 
     def add(self, node: _Node) -> int:
-        """Adds a node, after its leader and those of its ancestors that only the hint foresaw."""
-        if node.number is None:
+        """Adds a node, after its top-1 sibling and any ancestors that only the hint predicted."""
+        if node.index is None:
             assert node.parent
-            if node.leader:
-                self.add(node.leader)
-            node.number = self.draft.add(node.token, self.add(node.parent), node.confidence)
-        return node.number
+            if node.top_sibling:
+                self.add(node.top_sibling)
+            node.index = self.draft.add(node.token, self.add(node.parent), node.confidence)
+        return node.index
 
 
 def choose_trees(
-    requests: Sequence[DraftRequest], guesses: Sequence[GuessesAfter], reach: int, draft_budget: DraftBudget
+    requests: Sequence[DraftRequest],
+    guesses: Sequence[CandidatesAfter],
+    reach: int,
+    draft_budget: DraftBudget,
 ) -> list[Draft]:
     """Takes the likeliest nodes of a whole batch, for as long as they may be worth a row.
 
-    The guesses also branch off the hint's path. Where none of them is worth a row, the draft is silent
-    there, so that an unsure model is not taken to contradict the hint. The hint goes on beyond the block.
+    Candidates also branch off the hint's path. Where none of them is worth a row, the draft adds
+    nothing, so that an unsure model does not seem to contradict the hint. The hint may outrun the block.
     """
     order = itertools.count()
     heap: list[tuple[float, int, _Tree, _Node]] = []
     trees = []
-    for request, guesses_after in zip(requests, guesses, strict=True):
-        trees.append(tree := _Tree(request, guesses_after, min(reach, request.max_depth)))
+    for request, candidates_after in zip(requests, guesses, strict=True):
+        trees.append(tree := _Tree(request, candidates_after, min(reach, request.max_depth)))
         for child in tree.children(
             _Node(request.seq_data.tokens[-1], None, 0, 1.0, 1.0, True, -1), draft_budget
         ):
@@ -96,7 +99,7 @@ def choose_trees(
     taken = 0
     while heap and taken < _NODES_PER_ROW * len(draft_budget.min_accept_probs):
         *_, tree, node = heapq.heappop(heap)
-        if node.chance <= max(MIN_CHANCE, draft_budget.min_accept_probs[taken // _NODES_PER_ROW]):
+        if node.chance <= max(MIN_PATH_PROB, draft_budget.min_accept_probs[taken // _NODES_PER_ROW]):
             break
         if len(tree.draft) + node.depth + 1 > MAX_DRAFT_NODES:
             continue

@@ -25,7 +25,7 @@ class Context:
         self.slots: Integers = np.empty(0, np.int64)
         # EAGLE-3 starts a draft from it.
         self.last_hidden_state = torch.empty(0)
-        # Its tokens that a shortlist lacks, the latest last, and how many tokens were searched for them.
+        # The sequence's tokens outside the draft vocabulary, oldest first, and how many were scanned.
         self.rare_tokens: dict[int, None] = {}
         self.searched = 0
         self._table = BlockTable(pool, b"")

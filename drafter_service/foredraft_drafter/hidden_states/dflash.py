@@ -15,15 +15,13 @@ from foredraft_engine.drafter_config import DFlash2Config, DFlashConfig
 class _Convolution:
     """Mixes each row with those before it in its block, on both sides of a sublayer."""
 
-    def __init__(self, weights: Weights, name: str, second: DFlash2Config, block_size: int) -> None:
-        hidden, captured_layers = weights.config.hidden_size, second.kernel_size
-        groups = hidden // second.group_size
-        self._base = weights.tensor(f"{name}.base_kernel", 2, captured_layers, hidden).view(
-            2, captured_layers, groups, -1
+    def __init__(self, weights: Weights, name: str, config: DFlash2Config, block_size: int) -> None:
+        hidden, kernel_size = weights.config.hidden_size, config.kernel_size
+        groups = hidden // config.group_size
+        self._base = weights.tensor(f"{name}.base_kernel", 2, kernel_size, hidden).view(
+            2, kernel_size, groups, -1
         )
-        self._projection = weights.linear(
-            [(f"{name}.kernel_projection", 2 * captured_layers * groups)], hidden
-        )
+        self._projection = weights.linear([(f"{name}.kernel_projection", 2 * kernel_size * groups)], hidden)
         self._block_size = block_size
 
     def around(self, sublayer: Transform, rows: torch.Tensor) -> torch.Tensor:
@@ -56,9 +54,11 @@ class _Layer:
         if not self._convolutions:
             hidden = hidden + self._attention(self._attention_norm(hidden), step)
             return hidden.add_(self._mlp(self._mlp_norm(hidden)))
-        first, second = self._convolutions
-        hidden = hidden + first.around(lambda rows: self._attention(rows, step), self._attention_norm(hidden))
-        return hidden.add_(second.around(self._mlp, self._mlp_norm(hidden)))
+        attention_conv, mlp_conv = self._convolutions
+        hidden = hidden + attention_conv.around(
+            lambda rows: self._attention(rows, step), self._attention_norm(hidden)
+        )
+        return hidden.add_(mlp_conv.around(self._mlp, self._mlp_norm(hidden)))
 
 
 class DFlash:
@@ -79,7 +79,7 @@ class DFlash:
         self._layers = [_Layer(weights, index, config) for index in layers]
         self._final_norm = weights.norm("norm")
 
-    def take_in(self, chunks: Sequence[Chunk], hidden_states: torch.Tensor) -> None:
+    def prefill(self, chunks: Sequence[Chunk], hidden_states: torch.Tensor) -> None:
         step = Pass([Span.chain(one.context.slots, one.start, one.count) for one in chunks], self._cache)
         step.store(slice(None), self._keys_and_values(self._hidden_state_norm(hidden_states), step))
 

@@ -51,7 +51,7 @@ class Eagle:
         self._last_entries = KeysAndValues(weights, [f"{names[-1]}.self_attn"], self._layers[-1].width)
         self._final_norm = weights.norm("norm")
 
-    def take_in(self, chunks: Sequence[Chunk], hidden_states: torch.Tensor) -> None:
+    def prefill(self, chunks: Sequence[Chunk], hidden_states: torch.Tensor) -> None:
         tokens: list[int] = []
         for chunk in chunks:
             tokens += chunk.context.seq_data.tokens[chunk.start + 1 : chunk.start + 1 + chunk.count]

@@ -28,7 +28,7 @@ def rms_norm(gains: torch.Tensor, epsilon: float) -> Transform:
 
 
 class Weights:
-    """A drafter's checkpoint, on its way into a back end."""
+    """Loads the tensors of a drafter's checkpoint into a back end."""
 
     def __init__(self, config: DrafterConfig, checkpoint: Checkpoint, backend: Backend[Any]) -> None:
         self.config = config
@@ -51,7 +51,7 @@ class Weights:
         return self.product(weight, biases)
 
     def _read(self, name: str, *shape: int) -> torch.Tensor:
-        """Puts the dimensions that RoPE turns together side by side, so that it is one complex product."""
+        """Interleaves the dimensions that RoPE rotates together, so that RoPE is one complex product."""
         tensor = self.checkpoint.read(name, *shape)
         if name.split(".")[-2] not in ("q_proj", "k_proj", "q_norm", "k_norm"):
             return tensor
@@ -73,8 +73,8 @@ def _key_value_parts(config: DrafterConfig, name: str) -> list[tuple[str, int]]:
     return [(f"{name}.{part}_proj", config.kv_heads * config.head_dim) for part in "kv"]
 
 
-def _place(heads: torch.Tensor, norm: Transform | None, step: Pass) -> None:
-    """Norms and rotates query or key heads where they lie."""
+def _norm_and_rotate(heads: torch.Tensor, norm: Transform | None, step: Pass) -> None:
+    """Normalises and rotates query or key heads in place."""
     if norm:
         heads.copy_(norm(heads))
     step.rotate(heads)
@@ -97,13 +97,13 @@ class Attention:
     def __call__(self, rows: torch.Tensor, step: Pass) -> torch.Tensor:
         config = self._config
         heads = torch.unflatten(self._qkv(rows), 1, (-1, config.head_dim))
-        _place(heads[:, : -config.kv_heads], self._head_norm, step)
+        _norm_and_rotate(heads[:, : -config.kv_heads], self._head_norm, step)
         step.store(self._layer, heads[:, config.heads :])
         return self._out(step.attend(self._layer, heads[:, : config.heads]))
 
 
 class KeysAndValues:
-    """Makes only the cache entries of some attention layers, in one product, for rows that ask nothing."""
+    """Computes only keys and values, for several layers in one product, for rows that need no output."""
 
     def __init__(self, weights: Weights, names: Sequence[str], inputs: int) -> None:
         self._config = config = weights.config
@@ -120,5 +120,5 @@ class KeysAndValues:
         entries = (
             self._product(rows).view(len(rows), -1, 2 * config.kv_heads, config.head_dim).transpose(0, 1)
         )
-        _place(entries[:, :, : config.kv_heads], self._head_norm, step)
+        _norm_and_rotate(entries[:, :, : config.kv_heads], self._head_norm, step)
         return entries

@@ -1,4 +1,4 @@
-"""Drafts with EAGLE-3, growing every request's tree by a level at a time for as long as that pays."""
+"""Drafts with EAGLE-3, growing every request's tree by a level while the gain exceeds the cost."""
 
 import itertools
 import time
@@ -9,7 +9,12 @@ import numpy as np
 import torch
 
 from foredraft_drafter.draft_model.guess_tree import GuessTree, Node
-from foredraft_drafter.draft_model.pricing import GUESSES, MIN_CHANCE, chance_needed, count_worth_a_step
+from foredraft_drafter.draft_model.pricing import (
+    DRAFT_TOP_K,
+    MIN_PATH_PROB,
+    count_rows_to_expand,
+    min_useful_prob,
+)
 from foredraft_drafter.hidden_states.attention import Span
 from foredraft_drafter.hidden_states.context import Context, DraftBatch
 from foredraft_drafter.hidden_states.eagle import Eagle
@@ -20,12 +25,12 @@ from foredraft_engine.step_costs import StepCosts
 # As in the authors' trees. The model is trained on no more levels.
 _LEVELS = 8
 _WIDTH = 10
-_MOST_STORED = 1 + (_LEVELS - 1) * _WIDTH
+_MAX_STORED = 1 + (_LEVELS - 1) * _WIDTH
 # Bounds the logits that exist at once, after the first level.
 _PASS_ROWS = 512
 
 
-class _Growth:
+class _TreeState:
     """One request's tree. Its root takes the slot of the last token covered, and its other nodes the next."""
 
     def __init__(self, request: DraftRequest, context: Context) -> None:
@@ -34,13 +39,13 @@ class _Growth:
         self.tree = GuessTree(request.seq_data.tokens[-1])
         self.tree.set_hint(request.hint)
         self.walked = [self.tree.root]
-        # What each expanded node hands to its children.
+        # The hidden state that each expanded node passes to its children.
         self.states: dict[Node | None, torch.Tensor] = {None: context.last_hidden_state}
-        self._lineage = np.eye(_MOST_STORED, dtype=np.bool_)
-        self._positions = np.arange(context.covered - 1 + _MOST_STORED)
+        self._tree_mask = np.eye(_MAX_STORED, dtype=np.bool_)
+        self._positions = np.arange(context.covered - 1 + _MAX_STORED)
 
     def walk(self, draft_budget: DraftBudget) -> None:
-        nodes = self.tree.walk(draft_budget, self.request.max_depth, MIN_CHANCE)
+        nodes = self.tree.walk(draft_budget, self.request.max_depth, MIN_PATH_PROB)
         self.walked = list(itertools.islice(nodes, MAX_DRAFT_NODES))
 
     def frontier(self) -> Iterator[Node]:
@@ -49,34 +54,34 @@ class _Growth:
         ready = (
             node
             for node in self.walked
-            if node.place is None and node.parent in self.states
+            if node.cache_index is None and node.parent in self.states
             if node.depth < max_depth and node.token not in ends
         )
         return itertools.islice(ready, _WIDTH)
 
     def store(self, nodes: Sequence[Node]) -> Span:
         start, first = self.context.covered - 1, len(self.tree.stored)
-        for place, node in enumerate(nodes, first):
+        for index, node in enumerate(nodes, first):
             self.tree.store(node)
-            self._positions[start + place] = start + node.depth
+            self._positions[start + index] = start + node.depth
             if node.parent:
-                self._lineage[place] |= self._lineage[node.parent.place]
+                self._tree_mask[index] |= self._tree_mask[node.parent.cache_index]
         stop = len(self.tree.stored)
         keys = slice(start + stop)
-        lineage = self._lineage[first:stop, :stop] if first else None
-        return Span(len(nodes), self.context.slots[keys], self._positions[keys], lineage)
+        tree_mask = self._tree_mask[first:stop, :stop] if first else None
+        return Span(len(nodes), self.context.slots[keys], self._positions[keys], tree_mask)
 
 
 @dataclass(frozen=True, slots=True)
 class _LevelExpansion:
-    growth: _Growth
+    tree_state: _TreeState
     node: Node
     # The tokens that expanding the node is expected to add to the verifier's step.
     gain: float
 
 
 class LevelDrafter:
-    spare_slots = _MOST_STORED
+    spare_slots = _MAX_STORED
 
     def __init__(self, model: Eagle, guesser: Guesser) -> None:
         self.model = model
@@ -92,53 +97,57 @@ class LevelDrafter:
         # Every verifier waits for every level.
         tokens_per_second = sum(draft_batch.draft_budget.tokens_per_second for draft_batch in draft_batches)
         by_draft_batch = [
-            list(map(_Growth, draft_batch.requests, draft_batch.contexts)) for draft_batch in draft_batches
+            list(map(_TreeState, draft_batch.requests, draft_batch.contexts)) for draft_batch in draft_batches
         ]
         chosen = [
-            _LevelExpansion(growth, growth.tree.root, 1.0) for growths in by_draft_batch for growth in growths
+            _LevelExpansion(tree_state, tree_state.tree.root, 1.0)
+            for tree_states in by_draft_batch
+            for tree_state in tree_states
         ]
         for _ in range(_LEVELS):
             self._expand(chosen)
-            grown = {candidate.growth for candidate in chosen}
+            grown = {candidate.tree_state for candidate in chosen}
             candidates = []
-            for draft_batch, growths in zip(draft_batches, by_draft_batch, strict=True):
-                for growth in grown.intersection(growths):
-                    growth.walk(draft_batch.draft_budget)
-                candidates += self._candidates(growths, draft_batch.draft_budget)
+            for draft_batch, tree_states in zip(draft_batches, by_draft_batch, strict=True):
+                for tree_state in grown.intersection(tree_states):
+                    tree_state.walk(draft_batch.draft_budget)
+                candidates += self._candidates(tree_states, draft_batch.draft_budget)
             candidates.sort(key=lambda candidate: -candidate.gain)
             gains = (candidate.gain for candidate in candidates[:_PASS_ROWS])
-            chosen = candidates[: count_worth_a_step(gains, tokens_per_second, self.costs)]
+            chosen = candidates[: count_rows_to_expand(gains, tokens_per_second, self.costs)]
             if not chosen or time.perf_counter() + self.costs.seconds(len(chosen)) > deadline:
                 break
         return {
-            one.request.id: one.tree.to_draft(one.walked) for growths in by_draft_batch for one in growths
+            one.request.id: one.tree.to_draft(one.walked)
+            for tree_states in by_draft_batch
+            for one in tree_states
         }
 
     @staticmethod
-    def _candidates(growths: Sequence[_Growth], draft_budget: DraftBudget) -> list[_LevelExpansion]:
-        bar = chance_needed((growth.walked for growth in growths), draft_budget)
+    def _candidates(tree_states: Sequence[_TreeState], draft_budget: DraftBudget) -> list[_LevelExpansion]:
+        threshold = min_useful_prob((tree_state.walked for tree_state in tree_states), draft_budget)
         return [
-            _LevelExpansion(growth, node, gain * (1 - node.already_known))
-            for growth in growths
-            for node in growth.frontier()
-            if (gain := node.chance * draft_budget.hit_rate - bar) > 0
+            _LevelExpansion(tree_state, node, gain * (1 - node.hint_coverage))
+            for tree_state in tree_states
+            for node in tree_state.frontier()
+            if (gain := node.chance * draft_budget.hit_rate - threshold) > 0
         ]
 
     def _expand(self, chosen: Sequence[_LevelExpansion]) -> None:
         started = time.perf_counter()
-        by_growth: dict[_Growth, list[Node]] = {}
+        by_tree: dict[_TreeState, list[Node]] = {}
         for candidate in chosen:
-            by_growth.setdefault(candidate.growth, []).append(candidate.node)
-        rows = [(growth, node) for growth, nodes in by_growth.items() for node in nodes]
+            by_tree.setdefault(candidate.tree_state, []).append(candidate.node)
+        rows = [(tree_state, node) for tree_state, nodes in by_tree.items() for node in nodes]
         states, scores = self.model.predict(
-            [growth.store(nodes) for growth, nodes in by_growth.items()],
-            torch.stack([growth.states[node.parent] for growth, node in rows]),
+            [tree_state.store(nodes) for tree_state, nodes in by_tree.items()],
+            torch.stack([tree_state.states[node.parent] for tree_state, node in rows]),
             [node.token for _, node in rows],
-            [growth.context for growth, _ in rows],
+            [tree_state.context for tree_state, _ in rows],
         )
-        sequences = [growth.request.seq_data for growth, _ in rows]
-        guesses = self._guesser.guess(scores, sequences, [node.path() for _, node in rows], GUESSES)
-        for (growth, node), state, own in zip(rows, states, guesses, strict=True):
-            growth.states[node] = state
-            node.set_guesses(own)
+        sequences = [tree_state.request.seq_data for tree_state, _ in rows]
+        guesses = self._guesser.guess(scores, sequences, [node.path() for _, node in rows], DRAFT_TOP_K)
+        for (tree_state, node), state, top_tokens in zip(rows, states, guesses, strict=True):
+            tree_state.states[node] = state
+            node.set_guesses(top_tokens)
         self.costs.record(len(rows), time.perf_counter() - started)

@@ -68,17 +68,17 @@ def _load_drafter(weights: Weights, vocabulary: Vocabulary, cache: PagedCache) -
 
 def _load_vocabulary(weights: Weights, folder: Path, target_folder: Path, target: ModelConfig) -> Vocabulary:
     config, own = weights.config, weights.checkpoint
-    borrowed: dict[str, torch.Tensor] = {}
+    from_target: dict[str, torch.Tensor] = {}
 
     def of_target(name: str) -> torch.Tensor:
-        if name not in borrowed:
-            borrowed[name] = Checkpoint(target_folder).read(name, target.vocab_size, target.hidden_size)
-        return borrowed[name]
+        if name not in from_target:
+            from_target[name] = Checkpoint(target_folder).read(name, target.vocab_size, target.hidden_size)
+        return from_target[name]
 
-    def table(name: str, rows: int, stand_in: str) -> torch.Tensor:
+    def table(name: str, rows: int, target_name: str) -> torch.Tensor:
         if name in own or (rows, config.hidden_size) != (target.vocab_size, target.hidden_size):
             return own.read(name, rows, config.hidden_size)
-        return of_target(stand_in)
+        return of_target(target_name)
 
     if config.record and config.record.embedding_sha256 != embedding_sha256(of_target(_TARGET_EMBEDDING)):
         raise SetupError(

@@ -1,4 +1,4 @@
-"""Keeps each request's context level with the target's hidden states, and drafts where it is."""
+"""Prefills each request's KV from the target's hidden states, and drafts for those that are up to date."""
 
 import time
 from collections import OrderedDict
@@ -15,9 +15,9 @@ from foredraft_engine.proposer import Draft, DraftBudget, DraftRequest, HiddenSt
 from foredraft_kv import BLOCK_SIZE
 from foredraft_kv.pool import BlockPool
 
-# Bounds the hidden states that are taken in at once.
+# The most hidden states in one prefill pass.
 _CHUNK_ROWS = 512
-# Only a context unused for so long yields its room. Two in use would take turns at being read again.
+# Only a context idle for this long is evicted, or two active ones would keep evicting each other.
 _IDLE_SECONDS = 2.0
 
 
@@ -33,11 +33,11 @@ class HiddenStateProposer:
         self.drafter = drafter
         self.pool = BlockPool(blocks)
         self.device = device
-        # The longest unused first.
+        # Least recently used first.
         self._contexts: OrderedDict[int, Context] = OrderedDict()
 
     def covered(self, request_id: int) -> int:
-        """How many of a request's hidden states it has taken in."""
+        """How many of a request's tokens it has prefilled from their hidden states."""
         context = self._contexts.get(request_id)
         return context.covered if context else 0
 
@@ -47,7 +47,7 @@ class HiddenStateProposer:
 
     def read_ahead(self, requests: Sequence[DraftRequest]) -> None:
         with torch.inference_mode():
-            self._take_in(requests)
+            self._prefill(requests)
 
     def propose(self, requests: Sequence[DraftRequest], draft_budget: DraftBudget) -> list[Draft]:
         return self.propose_batches([Batch(requests, draft_budget)])[0]
@@ -56,7 +56,7 @@ class HiddenStateProposer:
         """Drafts for several verifiers in shared passes."""
         drafts: dict[int, Draft] = {}
         with torch.inference_mode():
-            self._take_in([request for batch in batches for request in batch.requests])
+            self._prefill([request for batch in batches for request in batch.requests])
             if draft_batches := [
                 draft_batch for draft_batch in map(self._draft_batch, batches) if draft_batch.requests
             ]:
@@ -65,16 +65,16 @@ class HiddenStateProposer:
 
     def _draft_batch(self, batch: Batch) -> DraftBatch:
         draft_budget = batch.draft_budget
-        pays = any(price < draft_budget.hit_rate for price in draft_budget.min_accept_probs[:1])
+        worthwhile = any(threshold < draft_budget.hit_rate for threshold in draft_budget.min_accept_probs[:1])
         requests = [
             request
             for request in batch.requests
-            if pays and request.max_depth > 0
+            if worthwhile and request.max_depth > 0
             if 0 < self.covered(request.id) == len(request.seq_data.tokens) - 1
         ]
         return DraftBatch(requests, [self._contexts[request.id] for request in requests], draft_budget)
 
-    def _take_in(self, requests: Sequence[DraftRequest]) -> None:
+    def _prefill(self, requests: Sequence[DraftRequest]) -> None:
         now = time.monotonic()
         for request in requests:
             if context := self._contexts.get(request.id):
@@ -84,7 +84,7 @@ class HiddenStateProposer:
         spans: list[tuple[HiddenStates, int, int]] = []
         room = _CHUNK_ROWS
         for request in {request.id: request for request in requests}.values():
-            context = self._make_room(request, now)
+            context = self._allocate(request, now)
             if not context or not request.hidden_states:
                 continue
             stop = min(request.hidden_states.count, len(request.seq_data.tokens) - 1)
@@ -100,9 +100,9 @@ class HiddenStateProposer:
             self._flush(chunks, spans)
 
     def _flush(self, chunks: Sequence[Chunk], spans: Sequence[tuple[HiddenStates, int, int]]) -> None:
-        self.drafter.model.take_in(chunks, read_together(spans, self.device).float())
+        self.drafter.model.prefill(chunks, read_together(spans, self.device).float())
 
-    def _make_room(self, request: DraftRequest, now: float) -> Context | None:
+    def _allocate(self, request: DraftRequest, now: float) -> Context | None:
         """Returns the request's context, with slots for all its tokens and a draft."""
         slots = len(request.seq_data.tokens) - 1 + self.drafter.spare_slots
         context = self._contexts.get(request.id)

@@ -7,9 +7,9 @@ from functools import partial
 import torch
 
 from foredraft.sampling_params import SamplingParams
-from foredraft_drafter.draft_model.pricing import GUESSES
-from foredraft_drafter.hidden_states.block_tree import GuessesAfter
-from foredraft_drafter.hidden_states.guessing import Guesser, Guesses, is_plain, pair_up
+from foredraft_drafter.draft_model.pricing import DRAFT_TOP_K
+from foredraft_drafter.hidden_states.block_tree import CandidatesAfter
+from foredraft_drafter.hidden_states.guessing import Candidates, Guesser, is_plain_greedy, to_candidates
 from foredraft_drafter.hidden_states.layers import Weights
 from foredraft_drafter.hidden_states.vocabulary import Scores, Vocabulary
 from foredraft_engine.drafter_config import DFlash2Config
@@ -32,26 +32,26 @@ class Selector:
 
     def guess(
         self, states: torch.Tensor, scores: Scores, requests: Sequence[DraftRequest]
-    ) -> list[GuessesAfter]:
+    ) -> list[CandidatesAfter]:
         logits, candidates = scores.best(self._top_k)
         parents = self._parents(candidates, requests)
         projected = self._projection(states.flatten(0, 1)).view(*states.shape[:2], 1, -1)
         # [request, position, parent, candidate]
         pairs = (self._predecessors[parents] * projected) @ self._successors[candidates].float().mT
         sequences = [request.seq_data for request in requests]
-        if all(map(is_plain, sequences)):
+        if all(map(is_plain_greedy, sequences)):
             noisy = pairs + logits[:, :, None]
         else:
             noisy = pairs + self._with_noise(logits, candidates, sequences)[:, :, None]
             for at, seq_data in enumerate(sequences):
                 _filter(noisy[at], pairs[at] + logits[at, :, None], seq_data.params)
-        chances, columns = noisy.softmax(dim=3).topk(min(GUESSES, noisy.shape[3]))
+        probs, columns = noisy.softmax(dim=3).topk(min(DRAFT_TOP_K, noisy.shape[3]))
         tokens = candidates[:, :, None].expand_as(noisy).gather(3, columns)
-        tables = zip(parents.tolist(), tokens.cpu(), chances.cpu(), strict=True)
+        tables = zip(parents.tolist(), tokens.cpu(), probs.cpu(), strict=True)
         return [partial(_look_up, *table) for table in tables]
 
     def _parents(self, candidates: torch.Tensor, requests: Sequence[DraftRequest]) -> torch.Tensor:
-        """Before each position may come the anchor or the hint's token, or a candidate of the last one."""
+        """Each position's possible parents: the anchor or the hint's token, and the previous candidates."""
         depth = candidates.shape[1]
         known = [[one.seq_data.tokens[-1], *one.hint.tokens, *[0] * depth][:depth] for one in requests]
         first = self._vocabulary.ids([token for chain in known for token in chain]).view(-1, depth, 1)
@@ -66,11 +66,11 @@ class Selector:
         ]
         paths: list[list[int]] = [[] for _ in sequences]
         rows = self._guesser.guess(Scores(logits, candidates), unfiltered, paths, candidates.shape[2])
-        chances = [
+        probs = [
             [by_token.get(token, 0.0) for token in tokens]
             for by_token, tokens in zip(map(dict, rows), candidates.flatten(0, 1).tolist(), strict=True)
         ]
-        noisy = torch.tensor(chances, device=logits.device).log().view_as(logits)
+        noisy = torch.tensor(probs, device=logits.device).log().view_as(logits)
         return noisy.masked_fill_(logits.isinf(), -torch.inf)
 
 
@@ -83,22 +83,22 @@ def _read_codebook(weights: Weights, name: str, rank: int) -> torch.Tensor:
 
 
 def _filter(noisy: torch.Tensor, scores: torch.Tensor, params: SamplingParams) -> None:
-    """Strikes out the candidates that top-k, top-p or min-p would, going by their scores without noise."""
+    """Masks the candidates that top-k, top-p or min-p would, judging by their scores without noise."""
     if not params.temperature or (not params.top_k and params.top_p == 1 and not params.min_p):
         return
     ranked, order = scores.sort(descending=True)
     if params.top_k:
         ranked[..., params.top_k :] = -torch.inf
-    chances = ((ranked - ranked[..., :1]) / params.temperature).softmax(dim=-1)
-    beyond = chances.cumsum(dim=-1) - chances > params.top_p
-    struck = ranked.isinf() | beyond | (chances < params.min_p * chances[..., :1])
-    noisy.masked_fill_(struck.scatter(-1, order, struck), -torch.inf)
+    probs = ((ranked - ranked[..., :1]) / params.temperature).softmax(dim=-1)
+    beyond = probs.cumsum(dim=-1) - probs > params.top_p
+    masked = ranked.isinf() | beyond | (probs < params.min_p * probs[..., :1])
+    noisy.masked_fill_(masked.scatter(-1, order, masked), -torch.inf)
 
 
 def _look_up(
-    parents: list[list[int]], tokens: torch.Tensor, chances: torch.Tensor, depth: int, parent: int
-) -> Guesses:
+    parents: list[list[int]], tokens: torch.Tensor, probs: torch.Tensor, depth: int, parent: int
+) -> Candidates:
     if parent not in parents[depth]:
         return []
-    place = parents[depth].index(parent)
-    return pair_up(tokens[depth, place].tolist(), chances[depth, place].tolist())
+    index = parents[depth].index(parent)
+    return to_candidates(tokens[depth, index].tolist(), probs[depth, index].tolist())

@@ -10,7 +10,7 @@ import torch
 from foredraft_drafter.hidden_states.context import Context
 from foredraft_drafter.hidden_states.layers import Weights
 
-# Beside a shortlist, this many of a request's latest other tokens are scored.
+# Beside the draft vocabulary (`shortlist`), this many of a request's latest other tokens are scored.
 _RARE_TOKENS = 256
 
 
@@ -54,7 +54,7 @@ class Vocabulary:
         self._tokens = None if head_tokens is None else head_tokens.to(self._device).view(1, 1, -1)
 
     def ids(self, tokens: Sequence[int]) -> torch.Tensor:
-        """They may come from another process, so any that the tables lack become ids that they have."""
+        """Ids come from another process, so those outside the vocabulary are wrapped into it."""
         known = np.array(tokens, np.int64) % self._size
         return torch.from_numpy(known).to(self._device, non_blocking=True)
 

@@ -18,7 +18,7 @@ from foredraft_kv.costs import PrefillPace
 class HiddenStateDrafter:
     """Implements `Engine` and `Identity`, with the target's tokenizer and limits.
 
-    It publishes no block, so it has no storage to share: the verifier's blocks hold what rebuilds a context.
+    It caches no blocks, so it has none to share. Its KV is rebuilt from the verifier's hidden states.
     """
 
     def __init__(self, proposer: HiddenStateProposer, target_folder: Path) -> None:

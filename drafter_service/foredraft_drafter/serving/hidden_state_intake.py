@@ -1,4 +1,4 @@
-"""The hidden states that one verifier sends: the checks on them, and the pulling of its transfer buffers."""
+"""Receives one verifier's hidden states: validates them, and pulls those in transfer buffers."""
 
 import logging
 import time
@@ -19,7 +19,10 @@ _log = logging.getLogger(__name__)
 
 @dataclass(frozen=True, slots=True)
 class ReceivedHiddenStates:
-    """Implements `HiddenStates` with one run. A proposer that lacks what comes before it is offered nothing."""
+    """Implements `HiddenStates` with one received chunk.
+
+    It offers nothing if the proposer lacks the tokens before the chunk.
+    """
 
     start: int
     rows: torch.Tensor
@@ -36,7 +39,7 @@ class ReceivedHiddenStates:
 
 
 class HiddenStateIntake:
-    """The worker thread calls it. Transfer buffers are pulled on a thread of its own, so that nobody waits for one."""
+    """The worker thread calls it. Pulls use a separate thread, so that no draft waits for one."""
 
     def __init__(
         self,
@@ -49,11 +52,11 @@ class HiddenStateIntake:
         self._run_tokens = min(run_tokens, MAX_RUN_BYTES // self._row_bytes)
         self._receiver = receiver
         self._post = post
-        self._puller = ThreadPoolExecutor(1, "feature pull")
-        self._bytes_under_way = 0
-        self._rests_until = 0.0
+        self._puller = ThreadPoolExecutor(1, "hidden state pull")
+        self._bytes_in_flight = 0
+        self._retry_at = 0.0
         self._no_rows = torch.empty(0, self._width, dtype=torch.bfloat16)
-        # Opens the link while the verifier reads its first prompt.
+        # Opens the link while the verifier prefills its first prompt.
         self._puller.submit(self._fetch, b"", 0)
 
     def close(self) -> None:
@@ -63,7 +66,7 @@ class HiddenStateIntake:
             receiver.close()
 
     def check(self, run: HiddenStateRun, tokens: int) -> None:
-        """`tokens` is the length of the run's session."""
+        """`tokens` is the length of the sequence that the chunk belongs to."""
         size = run.count * self._row_bytes
         if run.count > self._run_tokens or run.start + run.count > tokens:
             cause = (
@@ -71,8 +74,8 @@ class HiddenStateIntake:
             )
         elif len(run.data) != (0 if run.transfer_buffer else size):
             cause = f"{len(run.data)} bytes for {run.count} features of {self._row_bytes}"
-        elif run.transfer_buffer and self._bytes_under_way + size > MAX_BYTES_UNDER_WAY:
-            cause = f"parcels of more than {MAX_BYTES_UNDER_WAY} bytes at once"
+        elif run.transfer_buffer and self._bytes_in_flight + size > MAX_BYTES_UNDER_WAY:
+            cause = f"transfer buffers of more than {MAX_BYTES_UNDER_WAY} bytes at once"
         else:
             return
         raise InvalidRequestError(f"the verifier sent {cause}", field="features")
@@ -80,14 +83,14 @@ class HiddenStateIntake:
     def unpack(self, run: HiddenStateRun) -> torch.Tensor:
         return from_bytes(run.data, self._width) if run.count else self._no_rows
 
-    def pull(self, run: HiddenStateRun, then: Callable[[torch.Tensor | None], None]) -> None:
-        """Has the worker thread call `then` with the transfer buffer's hidden states, or with None if they did not come."""
+    def pull(self, run: HiddenStateRun, callback: Callable[[torch.Tensor | None], None]) -> None:
+        """Has the worker thread call `callback` with the hidden states, or with None if the pull failed."""
         size = run.count * self._row_bytes
-        self._bytes_under_way += size
+        self._bytes_in_flight += size
 
         def finish(rows: torch.Tensor | None) -> None:
-            self._bytes_under_way -= size
-            then(rows)
+            self._bytes_in_flight -= size
+            callback(rows)
 
         def fetch() -> None:
             rows = self._fetch(run.transfer_buffer, run.count)
@@ -96,14 +99,14 @@ class HiddenStateIntake:
         self._puller.submit(fetch)
 
     def _fetch(self, key: bytes, count: int) -> torch.Tensor | None:
-        if not (receiver := self._receiver) or time.monotonic() < self._rests_until:
+        if not (receiver := self._receiver) or time.monotonic() < self._retry_at:
             return None
         try:
             rows = receiver.pull_transfer_buffer(key, count)
         except ForedraftError as error:
-            # The transfer buffers queued behind this one would each wait as long.
-            self._rests_until = time.monotonic() + DEADLINE_SECONDS
+            # Back off, or every queued pull would wait for the same timeout.
+            self._retry_at = time.monotonic() + DEADLINE_SECONDS
             if self._receiver:
-                _log.warning("could not pull features, so the verifier will send them over gRPC: %s", error)
+                _log.warning("could not pull hidden states; the verifier will send them over gRPC: %s", error)
             return None
         return rows.view(torch.bfloat16) if 0 < count == len(rows) else None

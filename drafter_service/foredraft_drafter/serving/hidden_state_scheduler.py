@@ -20,7 +20,7 @@ from foredraft_kv.transfer.connector import Connector
 from foredraft_kv.transfer.receiver import Receiver
 from foredraft_proto.internal import drafter_pb2
 
-# A verifier that asks for a draft has to wait while a run is taken in.
+# Bounds a chunk of hidden states, because a draft request has to wait while one is prefilled.
 _RUN_TOKENS, _GPU_RUN_TOKENS = 512, 2048
 
 
@@ -40,11 +40,12 @@ class HiddenStateDraftScheduler(DraftScheduler):
         self._post = post
         self._run_tokens = _GPU_RUN_TOKENS if proposer.device.type == "cuda" else _RUN_TOKENS
         self._intakes: dict[VerifierStream, HiddenStateIntake] = {}
-        # The sessions whose runs came on the stream, and have had no receipt.
-        self._owed: dict[VerifierStream, list[int]] = {}
-        # Requests that sit their verifier's step out, and drafts made for such, with the lengths they follow.
+        # The sessions whose hidden states came inline on the stream and are not yet acknowledged.
+        self._unacknowledged: dict[VerifierStream, list[int]] = {}
+        # Requests left out of their verifier's current step, and the drafts made early for them, each with
+        # the sequence length that it continues.
         self._resting: dict[int, tuple[VerifierStream, DraftRequest]] = {}
-        self._drafted: dict[int, tuple[int, Draft]] = {}
+        self._early_drafts: dict[int, tuple[int, Draft]] = {}
 
     def answer_handshake(
         self, stream: VerifierStream, handshake: drafter_pb2.Handshake
@@ -60,7 +61,7 @@ class HiddenStateDraftScheduler(DraftScheduler):
 
     def close(self, stream: VerifierStream) -> None:
         super().close(stream)
-        self._owed.pop(stream, None)
+        self._unacknowledged.pop(stream, None)
         self._intakes.pop(stream).close()
 
     def _read(self, stream: VerifierStream, message: drafter_pb2.DraftRequest) -> list[DraftRequest]:
@@ -71,7 +72,7 @@ class HiddenStateDraftScheduler(DraftScheduler):
             if not run.transfer_buffer:
                 requests.append(self._with_hidden_states(request, run.start, intake.unpack(run)))
                 if update.HasField("hidden_states"):
-                    self._owed.setdefault(stream, []).append(update.session_id)
+                    self._unacknowledged.setdefault(stream, []).append(update.session_id)
             elif message.batch_id:
                 raise InvalidRequestError("a draft cannot wait for a parcel", field="hidden_states")
             else:
@@ -106,12 +107,12 @@ class HiddenStateDraftScheduler(DraftScheduler):
         return drafter_pb2.HiddenStateReceipt(session_id=session_id, covered=covered)
 
     def _reply(self, stream: VerifierStream, response: drafter_pb2.DraftResponse) -> None:
-        response.receipts.extend(self._receipt(stream, one) for one in self._owed.pop(stream, ()))
+        response.receipts.extend(self._receipt(stream, one) for one in self._unacknowledged.pop(stream, ()))
         stream.reply(response)
 
     def _read_ahead(self, stream: VerifierStream, requests: Sequence[DraftRequest]) -> None:
         self._proposer.read_ahead(requests)
-        if stream in self._owed:
+        if stream in self._unacknowledged:
             self._reply(stream, drafter_pb2.DraftResponse())
         self._resting |= {one.id: (stream, one) for one in requests if one.max_depth > 0}
 
@@ -119,7 +120,7 @@ class HiddenStateDraftScheduler(DraftScheduler):
         drafts = {}
         for request in (request for batch in batches for request in batch.requests):
             self._resting.pop(request.id, None)
-            length, draft = self._drafted.pop(request.id, (0, None))
+            length, draft = self._early_drafts.pop(request.id, (0, None))
             if draft and length == len(request.seq_data.tokens):
                 drafts[request.id] = draft
         drafts |= self._draft(
@@ -132,30 +133,30 @@ class HiddenStateDraftScheduler(DraftScheduler):
 
     def _draft(self, batches: Sequence[Batch]) -> dict[int, Draft]:
         batches = [batch for batch in batches if batch.requests]
-        answers = self._proposer.propose_batches(batches) if batches else []
+        results = self._proposer.propose_batches(batches) if batches else []
         return {
             request.id: draft
-            for batch, drafts in zip(batches, answers, strict=True)
+            for batch, drafts in zip(batches, results, strict=True)
             for request, draft in zip(batch.requests, drafts, strict=True)
         }
 
-    def _use_free_time(self) -> bool:
-        """A draft needs the hidden states of the step before it, so only a resting request's can be made early."""
-        resting, self._resting = self._resting.values(), {}
+    def _run_when_idle(self) -> bool:
+        """Drafts early only for requests outside the running step, since the others lack hidden states."""
+        waiting, self._resting = self._resting.values(), {}
         batches = [
-            Batch([request for owner, request in resting if owner is stream], stream.ahead.draft_budget)
-            for stream in {stream for stream, _ in resting}
+            Batch([request for owner, request in waiting if owner is stream], stream.ahead.draft_budget)
+            for stream in {stream for stream, _ in waiting}
             if stream.ahead
         ]
         started = time.monotonic()
         drafts = self._draft(batches)
-        for _, request in resting:
+        for _, request in waiting:
             if request.id in drafts:
-                self._drafted[request.id] = len(request.seq_data.tokens), drafts[request.id]
+                self._early_drafts[request.id] = len(request.seq_data.tokens), drafts[request.id]
         self._count_work(time.monotonic() - started, len(drafts))
         return bool(drafts)
 
-    def _forget(self, request_id: int) -> None:
+    def _release_request(self, request_id: int) -> None:
         self._resting.pop(request_id, None)
-        self._drafted.pop(request_id, None)
+        self._early_drafts.pop(request_id, None)
         self._proposer.release(request_id)

@@ -1,4 +1,4 @@
-"""The scheduler of an ordinary draft model, which reads tokens and shares its blocks with its peers."""
+"""The scheduler of an ordinary draft model, which needs only tokens and shares KV with its peers."""
 
 import math
 import time
@@ -16,9 +16,9 @@ from foredraft_kv.fetcher import Fetch
 from foredraft_kv.keys import chain_keys, reusable_length, root_key
 from foredraft_proto.internal import drafter_pb2
 
-# A step that cannot be cut short ends within this share of the verifier's, as far as that can be estimated.
+# Drafting ahead that cannot be interrupted should end within this share of the verifier's step.
 _AHEAD_SHARE = 0.9
-# Stands for the depth of a request's first draft, until the verifier asks for it.
+# The assumed depth of a request's first draft, until the verifier asks for it.
 _FIRST_DEPTH = 16
 
 
@@ -56,7 +56,7 @@ class ModelDraftScheduler(DraftScheduler):
     def _read_ahead(self, stream: VerifierStream, requests: Sequence[DraftRequest]) -> None:
         self._proposer.read_ahead(requests)
         prompts = [replace(one, max_depth=_FIRST_DEPTH) for one in requests if not one.max_depth]
-        # Nothing says how long the verifier will read them for, so only its next question ends this.
+        # The verifier's prefill time is unknown, so draft ahead until its next request interrupts.
         if prompts and stream.ahead and self._proposer.interrupt_guard.possible:
             live = {request_id for request_id, _ in stream.sessions.values()}
             by_id = {one.id: one for one in (*stream.ahead.requests, *prompts) if one.id in live}
@@ -66,26 +66,26 @@ class ModelDraftScheduler(DraftScheduler):
     def _propose(self, batches: Sequence[Batch]) -> list[list[Draft]]:
         return self._proposer.propose_batches(batches)
 
-    def _plan_ahead(self, stream: VerifierStream, answered: Batch) -> None:
-        super()._plan_ahead(stream, answered)
+    def _plan_ahead(self, stream: VerifierStream, drafted: Batch) -> None:
+        super()._plan_ahead(stream, drafted)
         if self._proposer.interrupt_guard.possible:
             stream.ahead_until = math.inf
         else:
-            stream.ahead_until = time.monotonic() + _AHEAD_SHARE * self._proposer.seconds_to_verify(answered)
+            stream.ahead_until = time.monotonic() + _AHEAD_SHARE * self._proposer.seconds_to_verify(drafted)
 
-    def _use_free_time(self) -> bool:
+    def _run_when_idle(self) -> bool:
         now = time.monotonic()
         if self._proposer.catch_up():
             self.totals.work_seconds += time.monotonic() - now
             return True
-        # Working ahead fills time that is free, so it is no load.
+        # Drafting ahead uses idle time, so it does not count as load.
         busy = [
             (one.ahead, one.ahead_until - now) for one in self.streams if one.ahead and now < one.ahead_until
         ]
         seconds_left = min((seconds for _, seconds in busy), default=0.0)
         return self._proposer.work_ahead([batch for batch, _ in busy], seconds_left)
 
-    def _forget(self, request_id: int) -> None:
+    def _release_request(self, request_id: int) -> None:
         self._proposer.release(request_id)
 
     def _fetch_prefix(self, request: DraftRequest) -> None:

@@ -1,4 +1,4 @@
-"""Where a drafter's verifiers queue."""
+"""Batches the draft requests of all verifiers that a drafter serves."""
 
 import time
 from abc import ABC, abstractmethod
@@ -15,12 +15,12 @@ from foredraft_engine.load_metrics import LoadMetrics
 from foredraft_engine.proposer import Draft, DraftRequest
 from foredraft_proto.internal import drafter_pb2, member_pb2
 
-# An answer for this many requests counts wholly as work. One for fewer has room for more, in the same time.
-_FULL_ANSWER = 64
+# A batch of this many requests counts as full load. A smaller one could serve more in the same time.
+_FULL_BATCH = 64
 
 
 class DraftScheduler(ABC):
-    """Gathers the verifiers' messages and answers them together. Only the worker thread calls it."""
+    """Collects the verifiers' requests and drafts for them together. Only the worker thread calls it."""
 
     def __init__(self, registry: CollectorRegistry) -> None:
         self._waiting: dict[VerifierStream, tuple[int, Batch]] = {}
@@ -30,11 +30,11 @@ class DraftScheduler(ABC):
         self._proposed = Counter("foredraft_proposed_tokens", "Draft tokens sent.", registry=registry)
         self._seconds = Histogram(
             "foredraft_draft_seconds",
-            "The time to answer a batch.",
+            "The time to draft for a batch.",
             buckets=SECONDS_BUCKETS,
             registry=registry,
         )
-        gauge(registry, "foredraft_sessions", "Choices being drafted for.", self.count_sessions)
+        gauge(registry, "foredraft_sessions", "Sequences being drafted for.", self.count_sessions)
         gauge(registry, "foredraft_verifiers_served", "Verifiers' open streams.", lambda: len(self.streams))
 
     def answer_handshake(
@@ -54,29 +54,29 @@ class DraftScheduler(ABC):
     def _propose(self, batches: Sequence[Batch]) -> list[list[Draft]]: ...
 
     @abstractmethod
-    def _use_free_time(self) -> bool:
+    def _run_when_idle(self) -> bool:
         """Returns False if there is nothing to do."""
 
     @abstractmethod
-    def _forget(self, request_id: int) -> None: ...
+    def _release_request(self, request_id: int) -> None: ...
 
     def _reply(self, stream: VerifierStream, response: drafter_pb2.DraftResponse) -> None:
         stream.reply(response)
 
-    def _plan_ahead(self, stream: VerifierStream, answered: Batch) -> None:
-        stream.ahead = answered
+    def _plan_ahead(self, stream: VerifierStream, drafted: Batch) -> None:
+        stream.ahead = drafted
 
     def interrupt(self) -> None:  # noqa: B027
-        """The event loop calls it once it has posted a verifier's question."""
+        """The event loop calls it after posting a verifier's draft request."""
 
     def count_sessions(self) -> int:
-        """Any thread may ask."""
+        """Any thread may call it."""
         return sum(len(stream.sessions) for stream in self.streams.copy())
 
     def receive(self, stream: VerifierStream, message: drafter_pb2.DraftRequest) -> None:
         if stream in self._waiting:
-            # The verifier gave up on its batch. Answer it before its sessions change.
-            self._answer()
+            # The verifier stopped waiting for its batch. Draft it before its sessions change.
+            self._draft_waiting()
         self.streams.add(stream)
         self._release(stream, list(message.released))
         try:
@@ -91,8 +91,8 @@ class DraftScheduler(ABC):
                 self._read_ahead(stream, requests)
                 if not any(request.max_depth for request in requests):
                     self.totals.work_seconds += time.monotonic() - started
-                if stream.ahead and (next_up := [one for one in requests if one.max_depth > 0]):
-                    stream.ahead = Batch(next_up, stream.ahead.draft_budget)
+                if stream.ahead and (next_batch := [one for one in requests if one.max_depth > 0]):
+                    stream.ahead = Batch(next_batch, stream.ahead.draft_budget)
         except ForedraftError as error:
             stream.reply(error)
 
@@ -103,28 +103,28 @@ class DraftScheduler(ABC):
 
     def step(self) -> bool:
         if self._waiting:
-            self._answer()
+            self._draft_waiting()
             return True
-        return self._use_free_time()
+        return self._run_when_idle()
 
     def _release(self, stream: VerifierStream, session_ids: list[int]) -> None:
         for session_id in session_ids:
             if session := stream.sessions.pop(session_id, None):
-                self._forget(session[0])
+                self._release_request(session[0])
                 stream.spans.pop(session_id).end(tokens=session[1].output_length)
 
     def _count_work(self, seconds: float, drafts: int) -> None:
-        self.totals.work_seconds += seconds * min(1, drafts / _FULL_ANSWER)
+        self.totals.work_seconds += seconds * min(1, drafts / _FULL_BATCH)
 
-    def _answer(self) -> None:
+    def _draft_waiting(self) -> None:
         waiting, self._waiting = self._waiting, {}
         started = time.monotonic()
-        answers = self._propose([batch for _, batch in waiting.values()])
+        results = self._propose([batch for _, batch in waiting.values()])
         seconds = time.monotonic() - started
         self._seconds.observe(seconds)
-        self._count_work(seconds, sum(map(len, answers)))
-        self._proposed.inc(sum(len(draft) for drafts in answers for draft in drafts))
-        for (stream, (batch_id, _)), drafts in zip(waiting.items(), answers, strict=True):
+        self._count_work(seconds, sum(map(len, results)))
+        self._proposed.inc(sum(len(draft) for drafts in results for draft in drafts))
+        for (stream, (batch_id, _)), drafts in zip(waiting.items(), results, strict=True):
             trees = [pack_draft(draft) for draft in drafts]
             self._reply(stream, drafter_pb2.DraftResponse(batch_id=batch_id, trees=trees))
         for stream, (_, batch) in waiting.items():

@@ -85,9 +85,9 @@ class _DrafterService(drafter_pb2_grpc.DrafterServiceServicer):
             async with asyncio.timeout(_HANDSHAKE_SECONDS):
                 handshake = (await anext(request_iterator)).handshake
             stream = self._shake_hands(handshake, sender(replies))
-            answer_handshake = self._scheduler.answer_handshake(stream, handshake)
+            handshake_response = self._scheduler.answer_handshake(stream, handshake)
         except (TimeoutError, StopAsyncIteration):
-            await rpc.abort(context, SetupError("the stream did not open with a greeting"))
+            await rpc.abort(context, SetupError("the stream did not open with a handshake"))
         except ForedraftError as error:
             _log.warning("refused a verifier: %s", error)
             await rpc.abort(context, error)
@@ -103,7 +103,7 @@ class _DrafterService(drafter_pb2_grpc.DrafterServiceServicer):
 
         listener = asyncio.create_task(listen())
         try:
-            yield answer_handshake
+            yield handshake_response
             while (item := await replies.get()) is not None:
                 if isinstance(item, ForedraftError):
                     await rpc.abort(context, item)

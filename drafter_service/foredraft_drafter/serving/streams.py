@@ -21,7 +21,7 @@ Reply = Callable[[drafter_pb2.DraftResponse | ForedraftError], object]
 class VerifierStream:
     def __init__(self, overlap: bool, reply: Reply) -> None:
         self.reply = reply
-        # Whether to work ahead while this verifier computes, on what, and until when.
+        # Whether to draft ahead during this verifier's step, for which batch, and until when.
         self.overlap = overlap
         self.ahead: Batch | None = None
         self.ahead_until = 0.0

@@ -1,1 +1,1 @@
-"""Trains a DFlash drafter on a target's own answers."""
+"""Trains a DFlash drafter on a target's own completions."""

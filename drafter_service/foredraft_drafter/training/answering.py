@@ -1,4 +1,4 @@
-"""Has the engine write the target's greedy answers, or read them again for their captured layers."""
+"""Generates the target's greedy completions, or prefills them again for their hidden states."""
 
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
@@ -19,19 +19,19 @@ from foredraft_kv import blocks_for
 from foredraft_kv.pool import BlockPool
 from foredraft_kv.table import BlockTable
 
-# The rows of a step and the answers written at once, by whether the engine is on a GPU.
+# The tokens in a step and the sequences in a batch, by whether the engine is on a GPU.
 _STEP_TOKENS = {False: 256, True: 2048}
-_RUNNING = {False: 32, True: 256}
+_MAX_RUNNING = {False: 32, True: 256}
 
 
 @dataclass(frozen=True)
 class Answer:
-    """A prompt with its answer.
+    """A prompt with its completion.
 
     Attributes:
         index: The prompt's number.
-        tokens: The prompt's, then the answer's.
-        captured layers: bfloat16 `[token, capture_layer * hidden]`, for every token but the last.
+        tokens: The prompt's, then the completion's.
+        captured_layers: bfloat16 `[token, layer * hidden]`, for every token but the last.
     """
 
     index: int
@@ -41,7 +41,7 @@ class Answer:
 
 
 @dataclass(eq=False)
-class _Completion:
+class _Sequence:
     index: int
     seq_data: SequenceData
     table: BlockTable
@@ -57,19 +57,19 @@ def load_engine(
     hidden_states = HiddenStateSpec(tuple(captured_layers), len(captured_layers) * config.hidden_size)
     backend = create_backend(choice)
     fitting = count_blocks(config, choice, None, hidden_states=hidden_states)
-    wanted = blocks_for(length) * min(count, _RUNNING[choice.on_gpu])
+    wanted = blocks_for(length) * min(count, _MAX_RUNNING[choice.on_gpu])
     return Runner(folder, backend, max(blocks_for(length), min(wanted, fitting)), hidden_states=hidden_states)
 
 
 def write_answers(runner: Runner, prompts: Mapping[int, Sequence[int]], max_tokens: int) -> Iterator[Answer]:
-    """Yields the answers as they end. A prefix that prompts share is computed once."""
+    """Yields the completions as they finish. A prefix that prompts share is computed once."""
     pool, waiting = BlockPool(runner.blocks), deque(prompts.items())
     greedy = SamplingParams(temperature=0.0)
-    running: list[_Completion] = []
+    running: list[_Sequence] = []
     while waiting or running:
         rows = _STEP_TOKENS[runner.on_gpu]
-        spare = rows - sum(len(job.seq_data.tokens) - job.computed for job in running)
-        while waiting and spare > 0 and len(running) < _RUNNING[runner.on_gpu]:
+        spare = rows - sum(len(seq.seq_data.tokens) - seq.computed for seq in running)
+        while waiting and spare > 0 and len(running) < _MAX_RUNNING[runner.on_gpu]:
             index, prompt = waiting[0]
             limit = min(len(prompt) + max_tokens, runner.context_length)
             if blocks_for(limit) > pool.available:
@@ -79,36 +79,36 @@ def write_answers(runner: Runner, prompts: Mapping[int, Sequence[int]], max_toke
             cached = table.adopt_prefix(prompt)
             table.reserve(limit)
             running.append(
-                _Completion(index, SequenceData(list(prompt), len(prompt), greedy, b""), table, limit, cached)
+                _Sequence(index, SequenceData(list(prompt), len(prompt), greedy, b""), table, limit, cached)
             )
             spare -= len(prompt) - cached
-        for job in _step(runner, running, rows):
-            tokens = job.seq_data.tokens
-            if len(tokens) == job.limit or tokens[-1] in runner.eos_token_ids:
-                captured_layers = runner.read_hidden_states(slots_of(job.table.blocks, 0, job.computed))
-                job.table.shrink(0)
-                running.remove(job)
-                yield Answer(job.index, torch.tensor(tokens), job.seq_data.prompt_length, captured_layers)
+        for seq in _step(runner, running, rows):
+            tokens = seq.seq_data.tokens
+            if len(tokens) == seq.limit or tokens[-1] in runner.eos_token_ids:
+                captured_layers = runner.read_hidden_states(slots_of(seq.table.blocks, 0, seq.computed))
+                seq.table.shrink(0)
+                running.remove(seq)
+                yield Answer(seq.index, torch.tensor(tokens), seq.seq_data.prompt_length, captured_layers)
 
 
-def _step(runner: Runner, running: Sequence[_Completion], rows: int) -> list[_Completion]:
-    """Returns the jobs that gained a token."""
+def _step(runner: Runner, running: Sequence[_Sequence], rows: int) -> list[_Sequence]:
+    """Returns the sequences that gained a token."""
     segments: list[Segment] = []
-    growing: list[_Completion] = []
-    for job in running:
-        start, known = job.computed, job.seq_data.tokens
+    sampled: list[_Sequence] = []
+    for seq in running:
+        start, known = seq.computed, seq.seq_data.tokens
         if tokens := known[start : start + rows]:
             rows -= len(tokens)
-            job.computed += len(tokens)
-            segments.append(Segment(tokens, job.table.blocks, start, start, int(job.computed == len(known))))
-            job.table.publish(known, min(job.computed, job.seq_data.prompt_length))
-            growing += [job] * segments[-1].outputs
-    choices = runner.execute(
-        segments, [SamplingMetadata(row, job.seq_data) for row, job in enumerate(growing)]
+            seq.computed += len(tokens)
+            segments.append(Segment(tokens, seq.table.blocks, start, start, int(seq.computed == len(known))))
+            seq.table.publish(known, min(seq.computed, seq.seq_data.prompt_length))
+            sampled += [seq] * segments[-1].outputs
+    outputs = runner.execute(
+        segments, [SamplingMetadata(row, seq.seq_data) for row, seq in enumerate(sampled)]
     )
-    for job, choice in zip(growing, choices, strict=True):
-        job.seq_data.tokens.append(choice.token)
-    return growing
+    for seq, output in zip(sampled, outputs, strict=True):
+        seq.seq_data.tokens.append(output.token)
+    return sampled
 
 
 def recompute_captured_layers(runner: Runner, tokens: Sequence[int]) -> torch.Tensor:

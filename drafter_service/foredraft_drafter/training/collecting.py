@@ -1,4 +1,4 @@
-"""The first phase: an answer to every prompt, on disk."""
+"""The first phase: generates a completion for every prompt and stores it on disk."""
 
 import hashlib
 import json
@@ -21,8 +21,8 @@ from foredraft_engine.backends.choice import BackendChoice
 from foredraft_engine.config import ModelConfig
 
 _log = logging.getLogger(__name__)
-_MOST_HELD_OUT = 48
-# Beyond this, the engine computes an answer's captured layers again whenever it is trained on.
+_MAX_HELD_OUT = 48
+# Beyond this, hidden states are not stored, and are recomputed whenever a completion is trained on.
 _STORED_CAPTURE_BYTES = 16 << 30
 _FILE_ANSWERS = 256
 _FILE_SECONDS = 30
@@ -47,7 +47,7 @@ def plan_prompts(
     if len(distinct) < 2:
         raise SetupError("training needs at least two different prompts, because one is held out")
     random.Random(0).shuffle(distinct)
-    held_out = min(_MOST_HELD_OUT, max(1, len(distinct) // 8))
+    held_out = min(_MAX_HELD_OUT, max(1, len(distinct) // 8))
     made_for = {
         "the target": digest_files(target),
         "the prompts": hashlib.sha256(json.dumps(distinct).encode()).hexdigest()[:16],
@@ -57,22 +57,22 @@ def plan_prompts(
     return PromptSet(distinct[: held_out + limit] if limit else distinct, held_out, max_tokens, made_for)
 
 
-def collect_answers(
+def collect_completions(
     target: Path, choice: BackendChoice, prompt_set: PromptSet, corpus: Corpus, group: TrainingGroup
 ) -> None:
     missing = [index for index in range(len(prompt_set.prompts)) if index not in corpus.entries]
-    if group.leads and len(missing) < len(prompt_set.prompts):
+    if group.is_main and len(missing) < len(prompt_set.prompts):
         _log.info(
             "%d of %d answers are stored", len(prompt_set.prompts) - len(missing), len(prompt_set.prompts)
         )
-    # Nobody adds an answer before all have seen which are missing.
-    group.meet()
+    # No process may add a completion before all have listed the missing ones.
+    group.barrier()
     if ours := {index: prompt_set.prompts[index] for index in group.share(missing)}:
         config = ModelConfig.read(target)
         captured_layers = engine_captured_layers(config)
-        most_tokens = sum(len(prompt) + prompt_set.max_tokens for prompt in prompt_set.prompts)
+        max_total_tokens = sum(len(prompt) + prompt_set.max_tokens for prompt in prompt_set.prompts)
         with_captured_layers = (
-            most_tokens * len(captured_layers) * config.hidden_size * 2 <= _STORED_CAPTURE_BYTES
+            max_total_tokens * len(captured_layers) * config.hidden_size * 2 <= _STORED_CAPTURE_BYTES
         )
         length = min(max(map(len, ours.values())) + prompt_set.max_tokens, config.context_length)
         runner = load_engine(target, choice, captured_layers, length, len(ours))
@@ -95,7 +95,7 @@ def collect_answers(
                     "answered %d of %d prompts: %d tokens in %.0f s (%.0f s of CPU)",
                     *(done, len(ours), tokens, now - began, time.process_time() - cpu_began),
                 )
-    group.meet()
+    group.barrier()
     corpus.refresh()
     if any(index not in corpus.entries for index in missing):
         raise SetupError(

@@ -1,4 +1,4 @@
-"""The answers on disk, some to a file."""
+"""The completions on disk, several to a file."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -27,7 +27,7 @@ class Entry:
 
 
 class Corpus:
-    """Several processes may add to one folder, each its own prompts' answers."""
+    """Several processes may add to one folder, each for its own prompts."""
 
     def __init__(self, folder: Path, made_for: Mapping[str, Any]) -> None:
         self._folder = folder

@@ -1,4 +1,4 @@
-"""One answer, ready to be drafted: its loss, and the steps that a verifier would take through it."""
+"""One training example: its loss, and the steps that a verifier would need for it."""
 
 from dataclasses import dataclass
 
@@ -6,17 +6,17 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from foredraft_drafter.training.guide import guide_loss
+from foredraft_drafter.training.guide import copy_attention_loss
 from foredraft_drafter.training.network import Network, Pass
 from foredraft_drafter.training.target import Tables
 
-# The rest of a label is the target's own distribution, which says more than its best token does.
+# The hard label's weight. The rest is distilled from the target's distribution, which says more.
 _GREEDY_SHARE = 0.5
 
 
 @dataclass(frozen=True)
 class Vocabulary:
-    """The tokens that a drafter may guess besides a request's own, and the one that fills a block."""
+    """The draft vocabulary, which a request's own tokens extend, and the mask token that fills a block."""
 
     shortlist: Tensor
     mask_token: int
@@ -31,19 +31,22 @@ class TrainingExample:
         tables: Tables,
         vocabulary: Vocabulary,
     ) -> None:
-        """`captured_layers` is `[token but the last, capture_layer, hidden]`, and ends with the stream that leaves the target."""
+        """`captured_layers` is `[token, layer, hidden]`, without the last token.
+
+        Its last layer is the target's final residual stream.
+        """
         self._tokens = tokens
         self._captured_layers = captured_layers
         self._tables = tables
         self._vocabulary = vocabulary
-        # The prefill gives the answer's first token, and nothing follows its last.
+        # The prefill gives the completion's first token, and nothing follows its last.
         self.anchors = torch.arange(prompt_length, len(tokens) - 1, device=tokens.device)
         self._candidates = torch.unique(torch.cat([vocabulary.shortlist, tokens]))
         self._labels = torch.searchsorted(self._candidates, tokens)
         self._head = tables.head[self._candidates].float()
 
     def _draft(self, network: Network, anchors: Tensor, width: int) -> tuple[Pass, Tensor, Tensor]:
-        """For each guess: its logits as `rows`, its position, and whether the answer reaches that far."""
+        """For each draft token: its logits as `rows`, its position, and whether the sequence is that long."""
         inputs = anchors.new_full((len(anchors), width), self._vocabulary.mask_token)
         inputs[:, 0] = self._tokens[anchors]
         with torch.autocast("cuda", torch.bfloat16, enabled=anchors.is_cuda):
@@ -56,21 +59,24 @@ class TrainingExample:
         return Pass(logits.float(), queries, keys), positions.clamp(max=last), positions <= last
 
     def loss(self, network: Network, anchors: Tensor, width: int, *, guided: bool) -> tuple[Tensor, Tensor]:
-        """The sum over the blocks of their guesses' weighted mean cross-entropy, and the guide's loss."""
+        """Each block's weighted mean cross-entropy, summed over blocks, and the auxiliary attention loss."""
         (logits, queries, keys), positions, inside = self._draft(network, anchors, width)
         logprobs = logits.log_softmax(dim=-1)
         greedy = logprobs.gather(-1, self._labels[positions][..., None])[..., 0]
         with torch.no_grad():
-            needed, places = torch.unique(positions - 1, return_inverse=True)
-            own = functional.linear(self._tables.head_input(self._captured_layers[needed, -1]), self._head)
-            wanted = own.softmax(dim=-1)[places]
-            # D-PACE: a guess weighs what it adds to the accepted run, so little after a likely miss.
-            reach = (0.5 + 0.5 * greedy.exp()).cumprod(dim=1) * inside
-            weights = reach.flip(1).cumsum(dim=1).flip(1)
+            needed, inverse = torch.unique(positions - 1, return_inverse=True)
+            target_logits = functional.linear(
+                self._tables.head_input(self._captured_layers[needed, -1]), self._head
+            )
+            target_probs = target_logits.softmax(dim=-1)[inverse]
+            # D-PACE: a token is weighted by what it adds to the accepted length, so little after a likely
+            # miss.
+            prefix_probs = (0.5 + 0.5 * greedy.exp()).cumprod(dim=1) * inside
+            weights = prefix_probs.flip(1).cumsum(dim=1).flip(1)
             weights /= weights.sum(dim=1, keepdim=True)
-        likelihood = _GREEDY_SHARE * greedy + (1 - _GREEDY_SHARE) * (wanted * logprobs).sum(dim=-1)
-        astray = guide_loss(queries, keys, self._tokens, anchors, positions) if guided else 0
-        return -(weights * likelihood).sum(), (weights * astray).sum()
+        likelihood = _GREEDY_SHARE * greedy + (1 - _GREEDY_SHARE) * (target_probs * logprobs).sum(dim=-1)
+        attention_loss = copy_attention_loss(queries, keys, self._tokens, anchors, positions) if guided else 0
+        return -(weights * likelihood).sum(), (weights * attention_loss).sum()
 
     @torch.no_grad()
     def count_steps(self, network: Network, blocks_at_once: int) -> int:

@@ -11,23 +11,23 @@ from foredraft_drafter.training.example import Vocabulary
 from foredraft_drafter.training.network import Attention, Mlp, Network
 from foredraft_drafter.training.target import Tables
 
-# The share of the answers' tokens that may be neither in the shortlist nor earlier in their request.
+# The share of output tokens that may be neither in the draft vocabulary nor earlier in their sequence.
 _UNREACHABLE = 0.002
 _LONGEST_SHORTLIST = 32768
 _RIDGE = 0.01
-# With gains of 1, normed queries and keys could not single out one place among hundreds.
-_SHARPNESS = 1.25
+# With gains of 1, normalised queries and keys could not single out one position among hundreds.
+_QK_NORM_GAIN = 1.25
 
 
 def choose_vocabulary(entries: Iterable[Entry], tables: Tables) -> Vocabulary:
     uses = torch.zeros(len(tables.head), dtype=torch.long)
-    introductions = torch.zeros_like(uses)
+    first_uses = torch.zeros_like(uses)
     for entry in entries:
         prompt, answer = entry.tokens[: entry.prompt_length], entry.tokens[entry.prompt_length :]
         tokens, counts = torch.unique(answer, return_counts=True)
         uses[tokens] += counts
-        introductions[tokens[~torch.isin(tokens, prompt)]] += 1
-    needs, ranking = introductions.sort(descending=True, stable=True)
+        first_uses[tokens[~torch.isin(tokens, prompt)]] += 1
+    needs, ranking = first_uses.sort(descending=True, stable=True)
     lost_without = needs.flip(0).cumsum(0).flip(0)
     length = int((lost_without > _UNREACHABLE * uses.sum()).sum().clamp(1, _LONGEST_SHORTLIST))
     chosen = ranking[:length]
@@ -44,7 +44,7 @@ def initialise(
 ) -> None:
     """Starts as a drafter that repeats the tokens it attends to, which a short run would be slow to find.
 
-    `captured_layers` is `[token, capture_layer, hidden]`, for a sample of `tokens`.
+    `captured_layers` is `[token, layer, hidden]`, for a sample of `tokens`.
     """
     hidden = network.shape.hidden_size
     for weight in network.parameters():
@@ -63,7 +63,7 @@ def initialise(
     for module in network.modules():
         if isinstance(module, Attention):
             for norm in (module.q_norm, module.k_norm):
-                norm.weight.fill_(_SHARPNESS)
+                norm.weight.fill_(_QK_NORM_GAIN)
             nn.init.orthogonal_(module.v_proj.weight)
             values = module.v_proj.weight.view(network.shape.kv_heads, -1, hidden)
             group = network.shape.heads // network.shape.kv_heads

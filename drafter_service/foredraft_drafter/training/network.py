@@ -27,9 +27,9 @@ class Norm(nn.RMSNorm):
         return super().forward(x.float())
 
 
-def _turn(heads: Tensor, turns: Tensor) -> Tensor:
+def _apply_rope(heads: Tensor, cos_sin: Tensor) -> Tensor:
     """Takes `[row, head, head_dim]`, and each row's cosines and sines."""
-    (first, second), (cos, sin) = heads.chunk(2, dim=-1), turns[:, None].chunk(2, dim=-1)
+    (first, second), (cos, sin) = heads.chunk(2, dim=-1), cos_sin[:, None].chunk(2, dim=-1)
     return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1)
 
 
@@ -45,11 +45,13 @@ class Attention(nn.Module):
         self.q_norm = Norm(shape.head_dim, shape.epsilon)
         self.k_norm = Norm(shape.head_dim, shape.epsilon)
 
-    def forward(self, sources: Tensor, turns: Tensor, asking: Tensor, visible: Tensor) -> Pass:
-        """Every source has a key and a value, and those that `asking` lists a query."""
+    def forward(self, sources: Tensor, cos_sin: Tensor, query_rows: Tensor, visible: Tensor) -> Pass:
+        """Every source has a key and a value. Only those in `query_rows` have a query."""
         heads = (-1, self._head_dim)
-        queries = _turn(self.q_norm(self.q_proj(sources[asking]).unflatten(1, heads)), turns[asking])
-        keys = _turn(self.k_norm(self.k_proj(sources).unflatten(1, heads)), turns)
+        queries = _apply_rope(
+            self.q_norm(self.q_proj(sources[query_rows]).unflatten(1, heads)), cos_sin[query_rows]
+        )
+        keys = _apply_rope(self.k_norm(self.k_proj(sources).unflatten(1, heads)), cos_sin)
         values = self.v_proj(sources).unflatten(1, heads)
         if self._group > 1:
             # With `enable_gqa` and a mask, a GPU would fall back on a kernel that stores every score.
@@ -79,16 +81,18 @@ class Layer(nn.Module):
         self.post_attention_layernorm = Norm(shape.hidden_size, shape.epsilon)
         self.mlp = Mlp(shape)
 
-    def forward(self, context: Tensor, rows: Tensor, turns: Tensor, wanted: Tensor, visible: Tensor) -> Pass:
+    def forward(
+        self, context: Tensor, rows: Tensor, cos_sin: Tensor, wanted: Tensor, visible: Tensor
+    ) -> Pass:
         """Returns the rows that `wanted` lists."""
         sources = torch.cat([context, self.input_layernorm(rows)])
-        attended, queries, keys = self.self_attn(sources, turns, len(context) + wanted, visible[wanted])
+        attended, queries, keys = self.self_attn(sources, cos_sin, len(context) + wanted, visible[wanted])
         rows = rows[wanted] + attended
         return Pass(rows + self.mlp(self.post_attention_layernorm(rows)), queries, keys)
 
 
 class Network(nn.Module):
-    """`fc` is held as one matrix for each captured layer, over captured layers scaled to unit size. `checkpoint` undoes both."""
+    """`fc` is one matrix per captured layer, over inputs scaled to unit size. `checkpoint` undoes both."""
 
     tap_scales: Tensor
 
@@ -103,7 +107,7 @@ class Network(nn.Module):
         self.layers = nn.ModuleList(Layer(shape) for _ in range(shape.layers))
         self.norm = Norm(hidden, shape.epsilon)
 
-    def _turns(self, positions: Tensor) -> Tensor:
+    def _cos_sin(self, positions: Tensor) -> Tensor:
         pairs = torch.arange(0, self.shape.head_dim, 2, device=positions.device)
         angles = positions[:, None] * self.shape.rope_theta ** (-pairs / self.shape.head_dim)
         return torch.cat([angles.cos(), angles.sin()], dim=1)
@@ -112,7 +116,7 @@ class Network(nn.Module):
         """Returns the head's input for every row after an anchor: `[block, row - 1, hidden]`.
 
         Args:
-            captured layers: `[position, capture_layer, hidden]`, up to the last anchor at least.
+            captured_layers: `[position, layer, hidden]`, up to the last anchor at least.
             blocks: The embeddings, `[block, row, hidden]`.
             anchors: The position of each block's first row.
         """
@@ -122,16 +126,16 @@ class Network(nn.Module):
             sum(functional.linear(scaled[:, at], part) for at, part in enumerate(self.fc))
         )
         earlier = torch.arange(len(context), device=anchors.device)
-        every = torch.arange(count * width, device=anchors.device)
-        block, place = every // width, every % width
-        turns = self._turns(torch.cat([earlier, anchors[block] + place]))
-        # The target has not yet read the anchor when a block is drafted, so its own captured layers are hidden too.
+        all_rows = torch.arange(count * width, device=anchors.device)
+        block, offset = all_rows // width, all_rows % width
+        cos_sin = self._cos_sin(torch.cat([earlier, anchors[block] + offset]))
+        # The target has not run on the anchor when a block is drafted, so its hidden state is masked too.
         visible = torch.cat([earlier < anchors[block, None], block == block[:, None]], dim=1)
-        guesses = every.view(count, width)[:, 1:].flatten()
+        draft_rows = all_rows.view(count, width)[:, 1:].flatten()
         rows = blocks.flatten(0, 1)
         for layer in self.layers:
-            wanted = guesses if layer is self.layers[-1] else every
-            rows, queries, keys = layer(context, rows, turns, wanted, visible)
+            wanted = draft_rows if layer is self.layers[-1] else all_rows
+            rows, queries, keys = layer(context, rows, cos_sin, wanted, visible)
         return Pass(self.norm(rows).unflatten(0, (count, width - 1)), queries, keys)
 
     def checkpoint(self) -> dict[str, Tensor]:

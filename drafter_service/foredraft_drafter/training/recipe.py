@@ -11,7 +11,10 @@ _LARGE_HIDDEN_SIZE = 2048
 
 @dataclass(frozen=True)
 class Shape:
-    """`captured_layers` are the target's layers whose outputs are read. A block is the anchor and its guesses."""
+    """`captured_layers` are the target's layers whose outputs are read.
+
+    A block is the anchor and its draft tokens.
+    """
 
     layers: int
     block_size: int
@@ -21,14 +24,14 @@ class Shape:
     kv_heads: int
     head_dim: int
     captured_layers: tuple[int, ...]
-    # So high that half of each head hardly turns, and can match tokens wherever they lie.
+    # So high that half of each head hardly rotates, and can match tokens at any distance.
     rope_theta: float = 1e6
     epsilon: float = 1e-6
 
 
 @dataclass(frozen=True)
 class Recipe:
-    """A step takes `answers` answers, over all processes, and blocks of `rows` rows in all from each."""
+    """A step takes `answers` completions over all processes, and blocks totalling `rows` rows from each."""
 
     shape: Shape
     answers: int

@@ -1,4 +1,4 @@
-"""A whole run: the answers, the training and the checkpoint, from wherever an earlier run stopped."""
+"""A whole run: generation, training and export, resumed from wherever an earlier run stopped."""
 
 import fcntl
 import gc
@@ -14,7 +14,7 @@ import torch
 
 from foredraft.errors import SetupError
 from foredraft_drafter.training.answering import load_engine, recompute_captured_layers
-from foredraft_drafter.training.collecting import collect_answers, plan_prompts
+from foredraft_drafter.training.collecting import collect_completions, plan_prompts
 from foredraft_drafter.training.corpus import Corpus, Entry
 from foredraft_drafter.training.export import export
 from foredraft_drafter.training.recipe import choose_recipe
@@ -27,7 +27,7 @@ from foredraft_engine.config import ModelConfig
 
 _log = logging.getLogger(__name__)
 _EPOCHS = 6
-_MEASUREMENTS = 4
+_EVALUATIONS = 4
 _REPORT_SECONDS = 30
 # The state is stored this often, or more rarely if that would take more than its share of the time.
 _SAVE_SECONDS, _SAVE_SHARE = 60, 0.02
@@ -49,11 +49,11 @@ class TrainingArguments:
     minutes: float | None = None
 
 
-def train_drafter(job: TrainingArguments, prompts: Sequence[Sequence[int]]) -> History:
-    config = ModelConfig.read(job.target)
-    recipe = choose_recipe(config, job.layers, job.block_size)
-    prompt_set = plan_prompts(job.target, prompts, job.max_tokens, job.limit)
-    folder = _make_folder(job.out)
+def train_drafter(args: TrainingArguments, prompts: Sequence[Sequence[int]]) -> History:
+    config = ModelConfig.read(args.target)
+    recipe = choose_recipe(config, args.layers, args.block_size)
+    prompt_set = plan_prompts(args.target, prompts, args.max_tokens, args.limit)
+    folder = _make_folder(args.out)
     corpus = Corpus(folder, prompt_set.made_for)
     state = folder / "state.safetensors"
     shape = asdict(recipe.shape)
@@ -62,45 +62,45 @@ def train_drafter(job: TrainingArguments, prompts: Sequence[Sequence[int]]) -> H
     made_for = prompt_set.made_for | {f"a drafter with {key}": one for key, one in shape.items()}
     remedy = "choose another --out, or delete that file to train anew on the stored answers"
     notes = read_notes(state, made_for, remedy) if state.exists() else None
-    with join_group(torch.device(job.choice.device)) as group, _claim(folder, group):
-        tables = Tables.read(job.target, config, group.device)
-        collect_answers(job.target, job.choice, prompt_set, corpus, group)
+    with join_group(torch.device(args.choice.device)) as group, _lock_folder(folder, group):
+        tables = Tables.read(args.target, config, group.device)
+        collect_completions(args.target, args.choice, prompt_set, corpus, group)
         # The engine's cache took much of the memory.
         gc.collect()
         torch.cuda.empty_cache()
         entries = [corpus.entries[index] for index in range(len(prompt_set.prompts))]
-        held_out, taught = (
+        held_out, train_set = (
             _draftable(entries[: prompt_set.held_out]),
             _draftable(entries[prompt_set.held_out :]),
         )
-        trainer = Trainer(recipe, tables, group, taught, held_out, _capture_reader(job, config, entries))
-        torch.set_num_threads(job.choice.threads)
+        trainer = Trainer(recipe, tables, group, train_set, held_out, _capture_reader(args, config, entries))
+        torch.set_num_threads(args.choice.threads)
         if group.device.type == "cuda":
             torch.set_float32_matmul_precision("high")
         if notes:
             trainer.resume(state, notes)
         else:
             trainer.begin()
-        if group.leads:
+        if group.is_main:
             _log.info(
                 "training %.1f million weights on %d answers of %d tokens, from step %d; %d are held out",
                 sum(weight.numel() for weight in trainer.network.parameters()) / 1e6,
-                *(len(taught), sum(len(one.tokens) - one.prompt_length for one in taught)),
+                *(len(train_set), sum(len(one.tokens) - one.prompt_length for one in train_set)),
                 *(trainer.history.step, len(held_out)),
             )
-        default = math.inf if job.minutes else math.ceil(_EPOCHS * len(taught) / trainer.answers_a_step)
-        seconds = job.minutes * 60 if job.minutes else math.inf
-        _train(trainer, group, job.steps or default, seconds, lambda: trainer.save(state, made_for))
-        if group.leads:
-            export(job.out, trainer.network, trainer.vocabulary, job.name, config, tables)
-            _log.info("wrote the drafter to %s", job.out)
-        group.meet()
+        default = math.inf if args.minutes else math.ceil(_EPOCHS * len(train_set) / trainer.batch_size)
+        seconds = args.minutes * 60 if args.minutes else math.inf
+        _train(trainer, group, args.steps or default, seconds, lambda: trainer.save(state, made_for))
+        if group.is_main:
+            export(args.out, trainer.network, trainer.vocabulary, args.name, config, tables)
+            _log.info("wrote the drafter to %s", args.out)
+        group.barrier()
     return trainer.history
 
 
 def _make_folder(out: Path) -> Path:
     folder = out / "training"
-    # In this order, because another process of the team may be making the folder.
+    # In this order, because another rank may be making the folder.
     if any((out / name).exists() for name in ("config.json", "model.safetensors")) and not folder.is_dir():
         raise SetupError(f"{out} holds a model, and no run to resume: choose another --out")
     try:
@@ -112,10 +112,10 @@ def _make_folder(out: Path) -> Path:
 
 
 @contextmanager
-def _claim(folder: Path, group: TrainingGroup) -> Iterator[None]:
+def _lock_folder(folder: Path, group: TrainingGroup) -> Iterator[None]:
     with (folder / "lock").open("w") as file:
         try:
-            if group.leads:
+            if group.is_main:
                 fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             raise SetupError(f"another run is using {folder}") from None
@@ -131,12 +131,12 @@ def _draftable(entries: Sequence[Entry]) -> list[Entry]:
 
 
 def _capture_reader(
-    job: TrainingArguments, config: ModelConfig, entries: Sequence[Entry]
+    args: TrainingArguments, config: ModelConfig, entries: Sequence[Entry]
 ) -> Callable[[Entry], torch.Tensor]:
     if all(entry.captured_layers_file for entry in entries):
         return Entry.stored_captured_layers
     longest = max(len(entry.tokens) for entry in entries)
-    runner = load_engine(job.target, job.choice, engine_captured_layers(config), longest, 1)
+    runner = load_engine(args.target, args.choice, engine_captured_layers(config), longest, 1)
     return lambda entry: (
         entry.stored_captured_layers()
         if entry.captured_layers_file
@@ -162,25 +162,25 @@ def _train(
 
     while True:
         progress = share(history.step, history.seconds)
-        measured = share(*history.curve[-1][:2]) if history.curve else -1
-        measuring = int(progress * _MEASUREMENTS) > int(measured * _MEASUREMENTS)
-        if measuring:
+        last_evaluated = share(*history.curve[-1][:2]) if history.curve else -1
+        evaluating = int(progress * _EVALUATIONS) > int(last_evaluated * _EVALUATIONS)
+        if evaluating:
             history.curve.append((history.step, history.seconds, trainer.measure()))
-        if group.leads and (measuring or history.seconds >= report_at):
+        if group.is_main and (evaluating or history.seconds >= report_at):
             facts = [f"step {history.step}", f"{progress:.0%}"]
             facts.append(f"{history.seconds:.0f} s ({history.cpu_seconds:.0f} s of CPU)")
             facts += [f"loss {sum(losses) / len(losses):.3f}"] if losses else []
-            facts += [f"held out {history.curve[-1][2]:.3f} tokens a step"] if measuring else []
+            facts += [f"held out {history.curve[-1][2]:.3f} tokens a step"] if evaluating else []
             _log.info("%s", ", ".join(facts))
             report_at, losses = history.seconds + _REPORT_SECONDS, []
-        if measuring or history.seconds >= save_at:
+        if evaluating or history.seconds >= save_at:
             before = time.monotonic()
             save()
             save_at = history.seconds + max(
-                _SAVE_SECONDS, group.leaders(time.monotonic() - before) / _SAVE_SHARE
+                _SAVE_SECONDS, group.from_main(time.monotonic() - before) / _SAVE_SHARE
             )
         if progress == 1:
             return
         losses.append(trainer.step(progress))
-        history.seconds = group.leaders(time.monotonic() - began)
+        history.seconds = group.from_main(time.monotonic() - began)
         history.cpu_seconds = earlier_cpu + group.total(time.process_time() - cpu_began)[0]

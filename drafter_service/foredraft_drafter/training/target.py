@@ -20,18 +20,11 @@ def choose_captured_layers(config: ModelConfig) -> tuple[int, ...]:
     Not the last, because transformers hands other runtimes its output with the final norm applied.
     """
     last = max(config.layers - 2, 0)
-    return tuple(
-        sorted(
-            {
-                round(capture_layer * last / (_CAPTURED_LAYERS - 1))
-                for capture_layer in range(_CAPTURED_LAYERS)
-            }
-        )
-    )
+    return tuple(sorted({round(index * last / (_CAPTURED_LAYERS - 1)) for index in range(_CAPTURED_LAYERS)}))
 
 
 def engine_captured_layers(config: ModelConfig) -> tuple[int, ...]:
-    """Those captured layers as a `HiddenStateSpec` counts them, and then the stream that gives the target's own logits."""
+    """Those layers as a `HiddenStateSpec` numbers them, then the final stream, for the target's logits."""
     return (*(layer + 1 for layer in choose_captured_layers(config)), config.layers)
 
 

@@ -1,4 +1,4 @@
-"""A drafter in training: its steps, its acceptance on held-out answers, and its stored state."""
+"""The training step, evaluation on held-out completions, and saved state."""
 
 import random
 from collections.abc import Callable, Mapping, Sequence
@@ -27,12 +27,12 @@ _MATRIX_RATE = 0.06
 _VECTOR_RATE = 0.01
 _WARM_UP_STEPS = 15
 # The share of the run over which the rate falls to zero.
-_COOLING = 0.6
-# Blocks start at half their size, since the first guesses count the most, and are whole by this share.
-_GROWTH = 0.8
-# The guide has faded out by this share of the run, or by this step.
+_DECAY_SHARE = 0.6
+# Blocks start at half size, since the first draft tokens count the most, and are full size by this share.
+_BLOCK_GROWTH_SHARE = 0.8
+# The auxiliary attention loss has faded out by this share of the run, or by this step.
 _GUIDED_SHARE, _GUIDED_STEPS = 0.7, 1000
-_SAMPLE_TOKENS_A_CHANNEL = 24
+_INIT_TOKENS_PER_CHANNEL = 24
 
 
 @dataclass
@@ -51,24 +51,24 @@ def _shuffled(count: int, epoch: int) -> list[int]:
 
 
 class Trainer:
-    """The whole team makes every call. What a step draws depends only on its number."""
+    """Every rank makes every call. A step's data depends only on the step's number."""
 
     def __init__(
         self,
         recipe: Recipe,
         tables: Tables,
         group: TrainingGroup,
-        taught: Sequence[Entry],
+        train_set: Sequence[Entry],
         held_out: Sequence[Entry],
         read_captured_layers: Callable[[Entry], Tensor],
     ) -> None:
         self._recipe = recipe
         self._tables = tables
         self._group = group
-        self._taught = taught
+        self._train_set = train_set
         self._held_out = held_out
         self._read_captured_layers = read_captured_layers
-        self.answers_a_step = -(-recipe.answers // group.size) * group.size
+        self.batch_size = -(-recipe.answers // group.size) * group.size
         self.history = History()
         self.vocabulary = Vocabulary(torch.empty(0), 0)
         with group.device:
@@ -87,9 +87,9 @@ class Trainer:
         )
 
     def begin(self) -> None:
-        self.vocabulary = choose_vocabulary(self._taught, self._tables)
-        tokens, captured_layers, room = [], [], _SAMPLE_TOKENS_A_CHANNEL * self._recipe.shape.hidden_size
-        for entry in self._taught:
+        self.vocabulary = choose_vocabulary(self._train_set, self._tables)
+        tokens, captured_layers, room = [], [], _INIT_TOKENS_PER_CHANNEL * self._recipe.shape.hidden_size
+        for entry in self._train_set:
             captured_layers.append(self._captured_layers(entry)[:room, :-1])
             tokens.append(entry.tokens[: len(captured_layers[-1])].to(self._group.device))
             if (room := room - len(captured_layers[-1])) == 0:
@@ -102,40 +102,40 @@ class Trainer:
             self._tables,
             self.vocabulary.shortlist,
         )
-        self._group.send_round((tensor, 0) for tensor in self.network.state_dict().values())
+        self._group.broadcast((tensor, 0) for tensor in self.network.state_dict().values())
 
     def step(self, progress: float) -> float:
         """Takes how much of the run is done, from 0 to 1. Returns the loss of a block."""
         shape, step = self._recipe.shape, self.history.step
-        width = max(2, round(shape.block_size * min(1.0, 0.5 + 0.5 * progress / _GROWTH)))
+        width = max(2, round(shape.block_size * min(1.0, 0.5 + 0.5 * progress / _BLOCK_GROWTH_SHARE)))
         guidance = 1 - max(progress / _GUIDED_SHARE, step / _GUIDED_STEPS)
         self.network.zero_grad()
         loss, blocks = torch.zeros((), device=self._group.device), 0
-        for sampler_input in self._group.share(
-            range(step * self.answers_a_step, (step + 1) * self.answers_a_step)
-        ):
-            epoch, place = divmod(sampler_input, len(self._taught))
-            example = self._example(self._taught[_shuffled(len(self._taught), epoch)[place]])
+        for sample_index in self._group.share(range(step * self.batch_size, (step + 1) * self.batch_size)):
+            epoch, offset = divmod(sample_index, len(self._train_set))
+            example = self._example(self._train_set[_shuffled(len(self._train_set), epoch)[offset]])
             count = len(example.anchors)
-            chosen = random.Random(sampler_input).sample(
+            chosen = random.Random(sample_index).sample(
                 range(count), min(count, max(1, self._recipe.rows // width))
             )
-            part, astray = example.loss(self.network, example.anchors[chosen], width, guided=guidance > 0)
+            part, attention_loss = example.loss(
+                self.network, example.anchors[chosen], width, guided=guidance > 0
+            )
             torch.autograd.backward(
-                (part + guidance * astray) * width / (self._recipe.rows * self.answers_a_step)
+                (part + guidance * attention_loss) * width / (self._recipe.rows * self.batch_size)
             )
             loss, blocks = loss + part.detach(), blocks + len(chosen)
-        self._group.add_up(weight.grad for weight in self.network.parameters() if weight.grad is not None)
+        self._group.all_reduce(weight.grad for weight in self.network.parameters() if weight.grad is not None)
         if not torch.nn.utils.clip_grad_norm_(self.network.parameters(), 1.0).isfinite():
             raise SetupError(f"training diverged at step {step}: a gradient is not finite")
-        rate = min((step + 1) / _WARM_UP_STEPS, 1.0, (1 - progress) / _COOLING)
+        rate = min((step + 1) / _WARM_UP_STEPS, 1.0, (1 - progress) / _DECAY_SHARE)
         self._optimiser.step(step, rate * _MATRIX_RATE * shape.hidden_size**-0.5, rate * _VECTOR_RATE)
         self.history.step += 1
         total, all_blocks = self._group.total(float(loss), blocks)
         return total / all_blocks
 
     def measure(self) -> float:
-        """The tokens a step on the held-out answers, with chains that are verified whole."""
+        """The mean acceptance length on the held-out completions, with whole chains verified."""
         tokens = steps = 0
         at_once = max(1, self._recipe.rows // self._recipe.shape.block_size)
         for entry in self._group.share(self._held_out):
@@ -150,7 +150,7 @@ class Trainer:
     def save(self, path: Path, made_for: Mapping[str, Any]) -> None:
         notes = {"history": asdict(self.history), "mask_token": self.vocabulary.mask_token}
         tensors = self._tensors() | {"shortlist": self.vocabulary.shortlist}
-        if self._group.leads:
+        if self._group.is_main:
             write_record(path, tensors, made_for, notes)
 
     def resume(self, path: Path, notes: Mapping[str, Any]) -> None:

@@ -12,8 +12,8 @@ from torch import distributed
 
 from foredraft.errors import SetupError
 
-# One process may finish its share of the answers long before another.
-_PATIENCE = timedelta(hours=2)
+# One rank may finish generating its completions long before another.
+_TIMEOUT = timedelta(hours=2)
 
 Item = TypeVar("Item")
 
@@ -27,38 +27,38 @@ class TrainingGroup:
     device: torch.device
 
     @property
-    def leads(self) -> bool:
+    def is_main(self) -> bool:
         return self.rank == 0
 
     def share(self, items: Sequence[Item]) -> Sequence[Item]:
         return items[self.rank :: self.size]
 
-    def add_up(self, tensors: Iterable[torch.Tensor]) -> None:
-        """Replaces each tensor with its sum over the team."""
+    def all_reduce(self, tensors: Iterable[torch.Tensor]) -> None:
+        """Replaces each tensor with its sum over the ranks."""
         if self.size > 1:
             for work in [distributed.all_reduce(tensor, async_op=True) for tensor in tensors]:
                 work.wait()
 
     def total(self, *numbers: float) -> list[float]:
         tensor = torch.tensor(numbers, dtype=torch.float64, device=self.device)
-        self.add_up([tensor])
+        self.all_reduce([tensor])
         return tensor.tolist()
 
-    def send_round(self, owned: Iterable[tuple[torch.Tensor, int]]) -> None:
-        """Replaces each tensor with that of the rank beside it."""
+    def broadcast(self, owned: Iterable[tuple[torch.Tensor, int]]) -> None:
+        """Takes pairs of a tensor and a rank, and replaces each tensor with that rank's."""
         if self.size > 1:
             for work in [distributed.broadcast(tensor, rank, async_op=True) for tensor, rank in owned]:
                 work.wait()
 
-    def leaders(self, number: float) -> float:
-        return self.total(number if self.leads else 0)[0]
+    def from_main(self, number: float) -> float:
+        return self.total(number if self.is_main else 0)[0]
 
-    def meet(self) -> None:
+    def barrier(self) -> None:
         self.total(0)
 
 
 def local_place() -> tuple[int, int]:
-    """This process's number on its machine, and how many there are."""
+    """The local rank and the local world size."""
     return int(os.environ.get("LOCAL_RANK", 0)), int(os.environ.get("LOCAL_WORLD_SIZE", 1))
 
 
@@ -70,7 +70,7 @@ def join_group(device: torch.device) -> Iterator[TrainingGroup]:
         yield TrainingGroup(0, 1, device)
         return
     try:
-        distributed.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=_PATIENCE)
+        distributed.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=_TIMEOUT)
     except (ValueError, RuntimeError) as error:
         raise SetupError(f"WORLD_SIZE is set, but the other processes cannot be joined: {error}") from error
     yield TrainingGroup(distributed.get_rank(), distributed.get_world_size(), device)

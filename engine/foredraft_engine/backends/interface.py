@@ -22,7 +22,7 @@ from foredraft_kv.storage import BlockStorage
 Matrix = TypeVar("Matrix")
 Operand = TypeVar("Operand", contravariant=True)
 Rows = TypeVar("Rows")
-# Waits for a step that was started, and returns its choices.
+# Waits for a step that was started, and returns its sampled tokens.
 Collect = Callable[[], list[SamplerOutput]]
 
 
@@ -86,7 +86,7 @@ class Operations(Protocol[Operand, Rows]):
         """
 
     def capture_layer(self, rows: Rows) -> None:
-        """Keeps a copy of the rows as they are now, for `Executable.captured_layers`. It precedes `select_outputs`."""
+        """Copies the rows for `Executable.captured_layers`. Call it before `select_outputs`."""
 
     def select_outputs(self, rows: Rows) -> Rows:
         """Keeps the rows whose logits are wanted."""
@@ -105,7 +105,7 @@ class Executable(BlockStorage, Protocol):
         """Returns float32 logits, one row for each output, valid until the next run."""
 
     def captured_layers(self) -> list[torch.Tensor]:
-        """Returns float32 `[row, width]` on `device` for each captured layer of the last run, valid until the next."""
+        """Returns float32 `[row, width]` on `device` for each captured layer, valid until the next run."""
 
     def copy_slot(self, source: int, target: int) -> None: ...
 

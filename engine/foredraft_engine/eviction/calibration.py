@@ -21,7 +21,7 @@ _STEP_TOKENS = 256
 
 
 class _Capturing:
-    """A back end's operations, which also captured layer the input of every attention and note its norms."""
+    """Wraps a back end's operations, to capture the input and the norms of every attention."""
 
     def __init__(self, ops: Operations[Any, Any], norms: dict[int, HeadNorms | None]) -> None:
         self._ops = ops

@@ -1,4 +1,4 @@
-"""Chooses the tokens that a full request keeps, and closes them up."""
+"""Chooses the tokens that a request keeps when it reaches its KV budget, and compacts their KV."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -14,9 +14,9 @@ from foredraft_kv import blocks_for
 
 # Part of the fingerprint: raise it when a change can alter which tokens are kept, or when.
 _METHOD_VERSION = 1
-# Models park spare attention on their first tokens, and break down without them.
-_FIRST_TOKENS = 4
-_LATEST_TOKENS = 128
+# The first tokens are attention sinks, and models break down without them.
+_SINK_TOKENS = 4
+_RECENT_TOKENS = 128
 
 
 class Compactor:
@@ -26,27 +26,27 @@ class Compactor:
         self._budget = budget
         self._layers, self._kv_heads = config.layers, len(shard.kv_heads)
         self._scorer = None
-        self._latest = budget.tokens - _FIRST_TOKENS
+        self._latest = budget.tokens - _SINK_TOKENS
         self.identity = f"v{_METHOD_VERSION} {budget.tokens}"
         if budget.statistics:
             statistics = QueryStatistics.read(Path(budget.statistics), folder, config)
             self._scorer = Scorer(statistics, shard.heads, config.rope)
-            self._latest = min(_LATEST_TOKENS, budget.tokens // 2)
+            self._latest = min(_RECENT_TOKENS, budget.tokens // 2)
             self.identity += f" {statistics.digest}"
 
     def compact(self, executable: Executable, blocks: Sequence[int], position: int) -> None:
         tokens, limit = self._budget.tokens, self._budget.limit
         source, target = blocks[: blocks_for(limit)], blocks[: blocks_for(tokens)]
         slots = torch.arange(limit, device=executable.device).expand(self._kv_heads, -1)
-        first, latest = slots[:, :_FIRST_TOKENS], slots[:, limit - self._latest :]
+        first, latest = slots[:, :_SINK_TOKENS], slots[:, limit - self._latest :]
         if not self._scorer:
             kept = torch.cat([first, latest], dim=1)
             for layer in range(self._layers):
                 executable.gather_slots(layer, source, kept, target)
             return
         for layer, queries in enumerate(self._scorer.queries(position).to(executable.device)):
-            keys = executable.read_keys(layer, source, limit - self._latest)[:, _FIRST_TOKENS:]
+            keys = executable.read_keys(layer, source, limit - self._latest)[:, _SINK_TOKENS:]
             # Stable, so that the earlier slot wins a tie.
             ranked = score(queries, keys).argsort(descending=True, stable=True)
-            best = ranked[:, : tokens - _FIRST_TOKENS - self._latest].sort().values + _FIRST_TOKENS
+            best = ranked[:, : tokens - _SINK_TOKENS - self._latest].sort().values + _SINK_TOKENS
             executable.gather_slots(layer, source, torch.cat([first, best, latest], dim=1), target)

@@ -10,7 +10,7 @@ from foredraft_engine.models.loader import Loader
 
 
 class Decoder(Generic[Matrix]):
-    """One shard of a model. `config` is the whole model's, and `captured_layers` is a `HiddenStateSpec`'s layers."""
+    """One shard of a model. `config` is the whole model's. `captured_layers` are `HiddenStateSpec.layers`."""
 
     def __init__(
         self,

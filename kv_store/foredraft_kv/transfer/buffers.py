@@ -6,7 +6,7 @@ import torch
 
 
 class TransferBuffers:
-    """Any thread may use it. Whoever adds a transfer buffer bounds the memory, and discards what is never pulled."""
+    """Any thread may use it. The caller of `add` bounds the memory, and discards what is never pulled."""
 
     def __init__(self) -> None:
         # Where peers pull them. Empty until a pod serves them.
@@ -14,7 +14,7 @@ class TransferBuffers:
         self._waiting: dict[bytes, torch.Tensor] = {}
 
     def add(self, rows: torch.Tensor) -> bytes:
-        """Takes uint8 `[row, byte]`. Returns a key that only who is told of it can know."""
+        """Takes uint8 `[row, byte]`. Returns an unguessable key."""
         key = secrets.token_bytes(16)
         self._waiting[key] = rows
         return key

@@ -36,7 +36,7 @@ class Link(ABC):
 
     @abstractmethod
     def meet(self, theirs: Mapping[str, bytes]) -> tuple[dict[str, bytes], bool]:
-        """Takes the other end's rendezvous entries. Returns this end's, and whether this end is up."""
+        """Exchanges rendezvous entries: takes the other end's, returns this end's and whether it is up."""
 
     @abstractmethod
     def send(self, piece: Piece, transfer_id: int) -> None:

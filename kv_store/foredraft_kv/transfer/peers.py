@@ -21,8 +21,8 @@ from foredraft_kv.transfer.receiver import Receiver
 
 _log = logging.getLogger(__name__)
 _MAX_PEERS = 32
-# After a failure, so that a frozen peer costs one wait and not one for each request.
-_REST_SECONDS = 3.0
+# The backoff after a failure, so that a hung peer costs one timeout and not one for each request.
+_BACKOFF_SECONDS = 3.0
 
 
 @dataclass
@@ -30,7 +30,7 @@ class _Peer:
     address: str
     receiver: Receiver
     pace: FetchPace = field(default_factory=FetchPace)
-    rests_until: float = 0.0
+    retry_at: float = 0.0
 
 
 class Peers:
@@ -38,7 +38,7 @@ class Peers:
         self._storage = storage
         self._connector = connector
         self._metrics = metrics
-        # The longest unused first.
+        # Least recently used first.
         self._peers: OrderedDict[str, _Peer] = OrderedDict()
 
     def source(self, address: str, *, always: bool) -> Source:
@@ -58,11 +58,11 @@ class Peers:
             peer.receiver.close()
 
     def _read(self, peer: _Peer, keys: Sequence[bytes]) -> Piece:
-        if time.monotonic() >= peer.rests_until:
+        if time.monotonic() >= peer.retry_at:
             try:
                 data = peer.receiver.pull(keys)
             except ForedraftError as error:
-                peer.rests_until = time.monotonic() + _REST_SECONDS
+                peer.retry_at = time.monotonic() + _BACKOFF_SECONDS
                 self._metrics.transfers.labels("in", "failed").inc()
                 _log.warning("could not pull blocks from %s: %s", peer.address, error)
             else:

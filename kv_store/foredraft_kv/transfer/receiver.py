@@ -15,13 +15,13 @@ from foredraft.credentials import pod_metadata
 from foredraft.errors import ForedraftError, UnavailableError
 from foredraft.status import from_rpc_error
 from foredraft_kv.storage import Piece
-from foredraft_kv.streams import lend_to_steps
+from foredraft_kv.streams import record_on_step_stream
 from foredraft_kv.transfer.connector import Connector
 from foredraft_kv.transfer.link import CONNECT_SECONDS, DEADLINE_SECONDS, GLOO, NCCL, RECEIVER, Link
 from foredraft_proto.internal import transfer_pb2, transfer_pb2_grpc
 
 _log = logging.getLogger(__name__)
-_MEET_PAUSE_SECONDS = {GLOO: 0.002, NCCL: 0.02}
+_RENDEZVOUS_POLL_SECONDS = {GLOO: 0.002, NCCL: 0.02}
 _NCCL_RETRY_SECONDS = 300
 
 
@@ -52,7 +52,7 @@ def _as_foredraft_errors() -> Iterator[None]:
 
 
 class Receiver:
-    """Any thread may use it, and they take turns. Every failure is a ForedraftError that ends the link.
+    """Any thread may use it, one pull at a time. Every failure is a ForedraftError that ends the link.
 
     NCCL takes seconds to connect, if it can at all. So it does that in the background, and until it has,
     pieces come over Gloo.
@@ -76,7 +76,7 @@ class Receiver:
         self._gpus = connector.gpus(on_ranks=self._on_ranks)
         self._channel = grpc.insecure_channel(address, options=rpc.CHANNEL_OPTIONS)
         self._stub = transfer_pb2_grpc.TransferServiceStub(self._channel)
-        self._turn = threading.Lock()
+        self._lock = threading.Lock()
         self._connections: dict[str, _Connection] = {}
         self._connecting: threading.Thread | None = None
         self._nccl_retry_at = 0.0
@@ -96,7 +96,7 @@ class Receiver:
         """Returns up to that many rows, and none if the peer has no such transfer buffer."""
         piece = self._pull([key], rows)
         assert isinstance(piece, torch.Tensor)
-        lend_to_steps(piece)
+        record_on_step_stream(piece)
         return piece
 
     def wait_for_nccl(self) -> None:
@@ -110,27 +110,27 @@ class Receiver:
         for connection in self._connections.copy().values():
             connection.link.close()
 
-    def _pull(self, keys: Sequence[bytes], most: int) -> Piece:
-        if not self._turn.acquire(timeout=DEADLINE_SECONDS):
+    def _pull(self, keys: Sequence[bytes], max_blocks: int) -> Piece:
+        if not self._lock.acquire(timeout=DEADLINE_SECONDS):
             raise UnavailableError("the link is busy")
         try:
             for _ in (NCCL, GLOO):
                 try:
-                    return self._attempt(keys, most)
+                    return self._attempt(keys, max_blocks)
                 except ForedraftError as error:
                     # The peer has restarted, or has closed a link that was long idle.
                     if error.reason != "UNKNOWN_LINK":
                         raise
-            return self._attempt(keys, most)
+            return self._attempt(keys, max_blocks)
         finally:
-            self._turn.release()
+            self._lock.release()
 
-    def _attempt(self, keys: Sequence[bytes], most: int) -> Piece:
+    def _attempt(self, keys: Sequence[bytes], max_blocks: int) -> Piece:
         with _as_foredraft_errors():
             connection = self._open_connection(NCCL) or self._open_connection(GLOO) or self._connect(GLOO)
         try:
             with _as_foredraft_errors(), _closing_on_failure(connection.link):
-                piece = self._receive(connection, keys, most)
+                piece = self._receive(connection, keys, max_blocks)
         except ForedraftError as error:
             if connection.link.transport == NCCL and error.reason != "UNKNOWN_LINK":
                 self._give_up_nccl(error)
@@ -144,8 +144,8 @@ class Receiver:
         return connection if connection and not connection.link.closed else None
 
     def _start_nccl(self) -> None:
-        under_way = (self._connecting and self._connecting.is_alive()) or self._open_connection(NCCL)
-        if all(self._gpus) and not under_way and time.monotonic() >= self._nccl_retry_at:
+        in_progress = (self._connecting and self._connecting.is_alive()) or self._open_connection(NCCL)
+        if all(self._gpus) and not in_progress and time.monotonic() >= self._nccl_retry_at:
             self._connecting = threading.Thread(target=self._connect_nccl, name="kv link nccl", daemon=True)
             self._connecting.start()
 
@@ -185,16 +185,16 @@ class Receiver:
                 entries, is_up = link.meet(theirs.entries)
                 if is_up and theirs.up:
                     break
-                meeting = transfer_pb2.MeetRequest(link_id=agreed.link_id, entries=entries)
+                rendezvous = transfer_pb2.MeetRequest(link_id=agreed.link_id, entries=entries)
                 left = deadline - time.monotonic()
-                theirs = self._stub.Meet(meeting, timeout=left, metadata=pod_metadata())
-                time.sleep(_MEET_PAUSE_SECONDS[transport])
+                theirs = self._stub.Meet(rendezvous, timeout=left, metadata=pod_metadata())
+                time.sleep(_RENDEZVOUS_POLL_SECONDS[transport])
             connection = self._connections[transport] = _Connection(link, agreed.link_id)
             if self._closed:
                 raise RuntimeError("the receiver is closed")
         return connection
 
-    def _receive(self, connection: _Connection, keys: Sequence[bytes], most: int) -> Piece:
+    def _receive(self, connection: _Connection, keys: Sequence[bytes], max_blocks: int) -> Piece:
         connection.link.used_at = time.monotonic()
         call = self._stub.Pull(
             transfer_pb2.PullRequest(link_id=connection.link_id, keys=keys),
@@ -203,8 +203,8 @@ class Receiver:
         )
         try:
             agreed = next(call)
-            if not 0 <= agreed.blocks <= most:
-                raise ValueError(f"{agreed.blocks} blocks were offered, and {most} asked for")
+            if not 0 <= agreed.blocks <= max_blocks:
+                raise ValueError(f"{agreed.blocks} blocks were offered, and {max_blocks} asked for")
             wait = None
             try:
                 if agreed.blocks:
@@ -213,7 +213,7 @@ class Receiver:
                 # A sender that has already closed the link gives its reason on the control channel.
                 next(call, None)
                 raise
-            # The control channel is heard first, because a sender that fails says so there at once.
+            # The control channel is read first, because a sender that fails reports it there at once.
             next(call, None)
             return wait() if wait else torch.empty(0, self._block_bytes, dtype=torch.uint8)
         finally:

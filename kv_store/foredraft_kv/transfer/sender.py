@@ -63,10 +63,10 @@ class TransferService(transfer_pb2_grpc.TransferServiceServicer):
         self._connector = connector
         self._metrics = metrics
         self._enabled = enabled
-        # The longest unused first.
+        # Least recently used first.
         self._open_links: OrderedDict[str, _OpenLink] = OrderedDict()
         self._threads = ThreadPoolExecutor(SENDING_PIECES, "kv send")
-        self._places = asyncio.Semaphore(SENDING_PIECES)
+        self._send_slots = asyncio.Semaphore(SENDING_PIECES)
 
     def add_to(self, server: rpc.Server) -> None:
         transfer_pb2_grpc.add_TransferServiceServicer_to_server(self, server.grpc)
@@ -105,7 +105,7 @@ class TransferService(transfer_pb2_grpc.TransferServiceServicer):
                 reason="LAYOUT_MISMATCH",
             )
         if not carries_blocks and not 0 < request.block_bytes <= PIECE_BYTES:
-            what = "a probe's blocks" if request.probe else "a parcel's rows"
+            what = "a probe's blocks" if request.probe else "a transfer buffer's rows"
             raise InvalidRequestError(f"{what} may have 1 to {PIECE_BYTES} bytes")
         if request.gpus and (problem := nccl_problem(gpus, request.gpus)):
             raise UnavailableError(problem, reason="NO_NCCL")
@@ -136,7 +136,7 @@ class TransferService(transfer_pb2_grpc.TransferServiceServicer):
             await rpc.abort(context, error)
         open_link.busy = True
         try:
-            async with self._places:
+            async with self._send_slots:
                 await self._send(open_link, list(request.keys), context)
             open_link.busy = False
         except Exception as error:  # Whatever it was, the receiver must hear of it.

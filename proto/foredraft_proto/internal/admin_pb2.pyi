@@ -46,7 +46,7 @@ Global___SetSwitchRequest: _TypeAlias = SetSwitchRequest  # noqa: Y015
 
 @_typing.final
 class SetSwitchResponse(_message.Message):
-    """How far the news has spread."""
+    """Which processes have yet to apply the switch."""
 
     DESCRIPTOR: _descriptor.Descriptor
 

@@ -21,7 +21,7 @@ DESCRIPTOR: _descriptor.FileDescriptor
 
 @_typing.final
 class Handshake(_message.Message):
-    """Says what the verifier runs."""
+    """Describes the verifier, so that the drafter can check that they are compatible."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -41,7 +41,7 @@ class Handshake(_message.Message):
 
     @_builtins.property
     def cores(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """The cores that the verifier computes on, each named so that no other machine's core is alike."""
+        """The verifier's CPU cores, by names that are unique across machines."""
 
     @_builtins.property
     def hidden_states(self) -> Global___HiddenStateTerms:
@@ -49,7 +49,7 @@ class Handshake(_message.Message):
 
     @_builtins.property
     def gpus(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """The GPUs that it computes on, each named so that no other is alike."""
+        """The verifier's GPUs, by UUID."""
 
     def __init__(
         self,
@@ -71,7 +71,7 @@ Global___Handshake: _TypeAlias = Handshake  # noqa: Y015
 
 @_typing.final
 class HiddenStateTerms(_message.Message):
-    """What a token's hidden state is made from. A drafter that reads hidden states needs the very same."""
+    """How the verifier computes hidden states. A drafter that reads them needs an exact match."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -82,7 +82,7 @@ class HiddenStateTerms(_message.Message):
     width: _builtins.int
     """The numbers in one hidden state. Each is a little-endian bfloat16."""
     fusion: _builtins.str
-    """A hash of what fuses the captured layers."""
+    """A hash of the weights that fuse the captured layers."""
     target: _builtins.str
     """A hash of the target's shape and of a part of its embedding."""
     @_builtins.property
@@ -107,7 +107,7 @@ Global___HiddenStateTerms: _TypeAlias = HiddenStateTerms  # noqa: Y015
 
 @_typing.final
 class HiddenStateRun(_message.Message):
-    """The hidden states of consecutive tokens. A receipt answers each run."""
+    """A chunk of hidden states, for consecutive tokens. The drafter acknowledges each chunk."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -120,7 +120,7 @@ class HiddenStateRun(_message.Message):
     count: _builtins.int
     """How many tokens."""
     data: _builtins.bytes
-    """Here, token after token."""
+    """Inline, token after token."""
     transfer_buffer: _builtins.bytes
     """In the transfer buffer with this key."""
     def __init__(
@@ -143,7 +143,7 @@ Global___HiddenStateRun: _TypeAlias = HiddenStateRun  # noqa: Y015
 
 @_typing.final
 class HiddenStateReceipt(_message.Message):
-    """What became of a run of hidden states."""
+    """Acknowledges a chunk of hidden states."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -151,11 +151,11 @@ class HiddenStateReceipt(_message.Message):
     COVERED_FIELD_NUMBER: _builtins.int
     LINK_FAILED_FIELD_NUMBER: _builtins.int
     session_id: _builtins.int
-    """The run's session."""
+    """The chunk's session."""
     covered: _builtins.int
     """How many of the session's first tokens the drafter now has the hidden states of."""
     link_failed: _builtins.bool
-    """Whether the run's transfer buffer could not be pulled."""
+    """Whether the chunk's transfer buffer could not be pulled."""
     def __init__(
         self,
         *,
@@ -213,7 +213,7 @@ Global___SessionStart: _TypeAlias = SessionStart  # noqa: Y015
 
 @_typing.final
 class SessionUpdate(_message.Message):
-    """News of one request."""
+    """What has changed in one sequence."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -275,24 +275,24 @@ class DraftBudget(_message.Message):
     HIT_RATE_FIELD_NUMBER: _builtins.int
     WORTH_READING_FIELD_NUMBER: _builtins.int
     seconds: _builtins.float
-    """The time that the verifier will wait."""
+    """How long drafting may take."""
     tokens_per_second: _builtins.float
-    """What the drafter's time costs, in tokens a second."""
+    """The tokens that the verifier loses for each second that it waits."""
     hit_rate: _builtins.float
-    """How often one of the guesses after a token is right."""
+    """How often one of the candidates after a token is accepted."""
     worth_reading: _builtins.bool
-    """Whether a new session's text is worth reading to its end, between questions too."""
+    """Whether to finish a new session's prefill in the background, between drafts."""
     @_builtins.property
     def min_accept_probs(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]:
-        """The chance of acceptance that the batch's first, second, ... draft token needs to be verified."""
+        """The acceptance probability that the batch's first, second, ... draft token needs to be verified."""
 
     @_builtins.property
     def first_guess_chances(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]:
-        """The observed acceptance of first guesses, at evenly spaced confidences from 0 to 1."""
+        """The observed acceptance rate of top-1 tokens, at evenly spaced confidences from 0 to 1."""
 
     @_builtins.property
     def later_guess_chances(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]:
-        """The same for second and later guesses."""
+        """The same for the candidates of lower rank."""
 
     def __init__(
         self,
@@ -325,7 +325,7 @@ class DraftRequest(_message.Message):
     RELEASED_FIELD_NUMBER: _builtins.int
     DRAFT_BUDGET_FIELD_NUMBER: _builtins.int
     batch_id: _builtins.int
-    """Echoed in the response. 0 asks for none: the drafter only reads ahead."""
+    """Echoed in the response. 0 asks for no drafts: the drafter only prefills."""
     @_builtins.property
     def handshake(self) -> Global___Handshake:
         """Set on the first message only."""
@@ -378,7 +378,7 @@ class DraftTree(_message.Message):
 
     @_builtins.property
     def confidences(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]:
-        """Each node's estimated chance of acceptance, given that its parent is accepted. 0 marks a node
+        """Each node's estimated acceptance probability, given that its parent is accepted. 0 marks a node
         that is there only to carry its children.
         """
 
@@ -399,7 +399,7 @@ Global___DraftTree: _TypeAlias = DraftTree  # noqa: Y015
 
 @_typing.final
 class DraftResponse(_message.Message):
-    """The answer to one batch."""
+    """The response to one batch."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -409,18 +409,18 @@ class DraftResponse(_message.Message):
     HIDDEN_STATE_RUN_TOKENS_FIELD_NUMBER: _builtins.int
     RECEIPTS_FIELD_NUMBER: _builtins.int
     batch_id: _builtins.int
-    """The batch answered. 0 after the handshake's answer: it holds only receipts."""
+    """The batch's id. 0 in the response to the handshake, and in one that only acknowledges chunks."""
     works_ahead: _builtins.bool
-    """In the answer to the handshake: whether the drafter will work while this verifier computes."""
+    """In the response to the handshake: whether the drafter will draft ahead during this verifier's steps."""
     hidden_state_run_tokens: _builtins.int
-    """In the answer to the handshake: the most tokens in one run of hidden states. 0 if the drafter reads none."""
+    """In the response to the handshake: the most tokens in a chunk of hidden states. 0 if it reads none."""
     @_builtins.property
     def trees(self) -> _containers.RepeatedCompositeFieldContainer[Global___DraftTree]:
         """One tree for each update, in order."""
 
     @_builtins.property
     def receipts(self) -> _containers.RepeatedCompositeFieldContainer[Global___HiddenStateReceipt]:
-        """For the runs that have been dealt with."""
+        """For the chunks that have been processed."""
 
     def __init__(
         self,

@@ -47,7 +47,7 @@ Global___Versions: _TypeAlias = Versions  # noqa: Y015
 
 @_typing.final
 class Switch(_message.Message):
-    """An operator's latest word on one feature. Of two, the one with the higher stamp holds."""
+    """An operator's latest setting of one feature. Of two settings, the one with the higher stamp wins."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -102,9 +102,9 @@ class DescribeRequest(_message.Message):
     INSTANCE_ID_FIELD_NUMBER: _builtins.int
     PREFIX_CURSOR_FIELD_NUMBER: _builtins.int
     instance_id: _builtins.str
-    """The process that `prefix_cursor` came from. Empty asks for no news of prefixes."""
+    """The process that `prefix_cursor` came from. Empty asks for no changes to the prefix cache."""
     prefix_cursor: _builtins.int
-    """The `until` of the last news that the caller took in."""
+    """The `until` of the last changes that the caller applied."""
     @_builtins.property
     def switches(self) -> _containers.MessageMap[_builtins.str, Global___Switch]:
         """The switches that the caller knows, by feature."""
@@ -126,7 +126,7 @@ Global___DescribeRequest: _TypeAlias = DescribeRequest  # noqa: Y015
 
 @_typing.final
 class PrefixNews(_message.Message):
-    """How the set of cached blocks has changed. A block goes by the first eight bytes of its key."""
+    """How the set of cached blocks has changed. A block is identified by the first eight bytes of its key."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -256,7 +256,7 @@ class DescribeResponse(_message.Message):
     draining: _builtins.bool
     """Whether it is about to end, and wants its work moved."""
     prefill_only: _builtins.bool
-    """Whether it is a verifier that only reads prompts."""
+    """Whether it is a verifier that only runs prefill."""
     cache_fingerprint: _builtins.str
     """The fingerprint in its blocks' keys. A drafter has one too."""
     uses_redis: _builtins.bool
@@ -289,7 +289,7 @@ class DescribeResponse(_message.Message):
 
     @_builtins.property
     def load(self) -> Global___Load:
-        """What scaling and placement go by."""
+        """The input to autoscaling and routing."""
 
     def __init__(
         self,
@@ -323,7 +323,7 @@ Global___DescribeResponse: _TypeAlias = DescribeResponse  # noqa: Y015
 
 @_typing.final
 class Load(_message.Message):
-    """How hard a process works. A drafter sets only `totals.work_seconds`."""
+    """A process's load. A drafter sets only `totals.work_seconds`."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -334,7 +334,7 @@ class Load(_message.Message):
     backlog_tokens: _builtins.int
     """Tokens that await computation."""
     kv_blocks_wanted: _builtins.int
-    """KV blocks that its requests hold, or will once they have a place."""
+    """KV blocks that its requests hold, or will once they have a batch slot."""
     batch_slots: _builtins.int
     """The most requests in one batch."""
     @_builtins.property
@@ -359,7 +359,7 @@ Global___Load: _TypeAlias = Load  # noqa: Y015
 
 @_typing.final
 class LoadTotals(_message.Message):
-    """Sums that only grow. A turn is one decoding request's part in one step."""
+    """Counters. A "turn" is one decode step of one sequence."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -374,23 +374,23 @@ class LoadTotals(_message.Message):
     DRAFT_GAIN_TOKENS_FIELD_NUMBER: _builtins.int
     DRAFT_WAIT_SECONDS_FIELD_NUMBER: _builtins.int
     work_seconds: _builtins.float
-    """Time that more pods would share. A step's fixed cost, which each pod pays alike, is left out."""
+    """Busy time that adding pods would divide. It leaves out a step's fixed cost, which every pod pays."""
     step_seconds: _builtins.float
     """The model's time for steps."""
     rows: _builtins.float
     """Rows computed, without drafts."""
     turns: _builtins.float
-    """Turns taken."""
+    """Decode steps, counted once for each sequence."""
     turn_seconds: _builtins.float
-    """The model's time for the steps of those turns, once for each."""
+    """The duration of those decode steps, counted once for each sequence."""
     turn_tokens: _builtins.float
-    """Tokens that those turns gained."""
+    """Tokens that those decode steps generated."""
     draftable_turns: _builtins.float
-    """Turns with a cheap row for a draft model's guess, whether or not there is a drafter or it was asked."""
+    """Decode steps that had spare room for a draft token, whether or not a drafter was connected or asked."""
     drafted_turns: _builtins.float
-    """Turns that got a draft from the draft model."""
+    """Decode steps that got a draft from the draft model."""
     draft_gain_tokens: _builtins.float
-    """Accepted tokens that only the draft model foresaw."""
+    """Accepted tokens that only the draft model proposed."""
     draft_wait_seconds: _builtins.float
     """Time spent waiting for the draft model."""
     def __init__(
@@ -461,7 +461,7 @@ class SamplingParams(_message.Message):
     min_p: _builtins.float
     """0 keeps all."""
     seed: _builtins.int
-    """This choice's seed."""
+    """This sequence's seed."""
     repetition_penalty: _builtins.float
     """1 is none."""
     presence_penalty: _builtins.float
@@ -476,7 +476,7 @@ class SamplingParams(_message.Message):
 
     @_builtins.property
     def end_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """Tokens that end the answer: stop tokens, and end-of-sequence tokens unless they are ignored."""
+        """Tokens that end the sequence: stop tokens, and end-of-sequence tokens unless they are ignored."""
 
     def __init__(
         self,

@@ -34,7 +34,7 @@ class OpenLinkRequest(_message.Message):
     block_bytes: _builtins.int
     """The size of a block on the receiver. Keys cover the rest of the layout."""
     probe: _builtins.bool
-    """Asks for a link that carries filler instead of blocks, to be timed."""
+    """Asks for a link that carries dummy data instead of blocks, to measure its speed."""
     transfer_buffers: _builtins.bool
     """Asks for a link that carries transfer buffers. A pull then has one key, and each row counts as a block."""
     ranks: _builtins.int

@@ -64,7 +64,7 @@ class TransferServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def Meet(self, request, context):
-        """Swaps what each end has put in its rendezvous store. Repeated until both ends are up.
+        """Exchanges the entries of both ends' rendezvous stores. Repeated until both ends are up.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

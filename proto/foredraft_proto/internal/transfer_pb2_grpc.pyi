@@ -36,7 +36,7 @@ class TransferServiceStub:
     OpenLink: _grpc.UnaryUnaryMultiCallable[_transfer_pb2.OpenLinkRequest, _transfer_pb2.OpenLinkResponse]
     """Agrees on a link between two processes, or between two pods' ranks in pairs, and starts the sender's end."""
     Meet: _grpc.UnaryUnaryMultiCallable[_transfer_pb2.MeetRequest, _transfer_pb2.MeetResponse]
-    """Swaps what each end has put in its rendezvous store. Repeated until both ends are up."""
+    """Exchanges the entries of both ends' rendezvous stores. Repeated until both ends are up."""
     Pull: _grpc.UnaryStreamMultiCallable[_transfer_pb2.PullRequest, _transfer_pb2.PullResponse]
     """Sends blocks. The first response agrees on the transfer, and the call's end says how sending went."""
 
@@ -48,7 +48,7 @@ class TransferServiceAsyncStub(TransferServiceStub):
     OpenLink: _aio.UnaryUnaryMultiCallable[_transfer_pb2.OpenLinkRequest, _transfer_pb2.OpenLinkResponse]  # type: ignore[assignment]
     """Agrees on a link between two processes, or between two pods' ranks in pairs, and starts the sender's end."""
     Meet: _aio.UnaryUnaryMultiCallable[_transfer_pb2.MeetRequest, _transfer_pb2.MeetResponse]  # type: ignore[assignment]
-    """Swaps what each end has put in its rendezvous store. Repeated until both ends are up."""
+    """Exchanges the entries of both ends' rendezvous stores. Repeated until both ends are up."""
     Pull: _aio.UnaryStreamMultiCallable[_transfer_pb2.PullRequest, _transfer_pb2.PullResponse]  # type: ignore[assignment]
     """Sends blocks. The first response agrees on the transfer, and the call's end says how sending went."""
 
@@ -69,7 +69,7 @@ class TransferServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _transfer_pb2.MeetRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_transfer_pb2.MeetResponse, _abc.Awaitable[_transfer_pb2.MeetResponse]]:
-        """Swaps what each end has put in its rendezvous store. Repeated until both ends are up."""
+        """Exchanges the entries of both ends' rendezvous stores. Repeated until both ends are up."""
 
     @_abc_1.abstractmethod
     def Pull(

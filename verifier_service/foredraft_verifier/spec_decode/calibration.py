@@ -1,9 +1,9 @@
-"""Turns proposers' confidences into observed chances of acceptance."""
+"""Maps a proposer's confidences to observed acceptance probabilities."""
 
 from foredraft_engine.proposer import interpolate
 
 _KNOTS = 17
-# A confidence is believed as if it had come true this many times.
+# The identity curve counts as this many observations.
 _PRIOR_WEIGHT = 3.0
 # Roughly how many observations each knot remembers.
 _MEMORY = 200.0
@@ -20,9 +20,9 @@ class Calibration:
         return interpolate(self.knots, confidence)
 
     def observe(self, confidence: float, accepted: bool) -> None:
-        place = confidence * (_KNOTS - 1)
-        below = min(int(place), _KNOTS - 2)
+        position = confidence * (_KNOTS - 1)
+        below = min(int(position), _KNOTS - 2)
         error = accepted - self.chance(confidence)
-        for knot, share in ((below, below + 1 - place), (below + 1, place - below)):
+        for knot, share in ((below, below + 1 - position), (below + 1, position - below)):
             self._weights[knot] = min(self._weights[knot] + share, _MEMORY)
             self.knots[knot] = min(1.0, max(0.0, self.knots[knot] + error * share / self._weights[knot]))

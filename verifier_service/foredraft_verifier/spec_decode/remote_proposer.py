@@ -25,12 +25,12 @@ _log = logging.getLogger(__name__)
 _RECONNECT_SECONDS = 0.25
 # A drafter that has refused will refuse again, until it is replaced.
 _REFUSED_SECONDS = 5.0
-# The drafter gets one plain step's time. As much again is for the round trip and a step it had begun.
+# The drafter gets the time of one plain step, and as much again for the round trip and its running step.
 _WAIT_FACTOR = 2
 
 
-class _Link:
-    """One stream. Its sessions die with it, so a new link starts from nothing."""
+class _DrafterStream:
+    """The stream to one drafter. Its sessions end with it, so a new stream starts from nothing."""
 
     def __init__(
         self,
@@ -45,15 +45,15 @@ class _Link:
         self._offer = offer
         self._feed: HiddenStateFeed | None = None
         # Set by every response, and when the stream ends.
-        self._heard = threading.Event()
-        self._kept_waiting = False
+        self._responded = threading.Event()
+        self._timed_out = False
         self._address = address
         self._report_failure = report_failure
         self._outbox: queue.SimpleQueue[drafter_pb2.DraftRequest | None] = queue.SimpleQueue()
         self._inbox: queue.SimpleQueue[drafter_pb2.DraftResponse | None] = queue.SimpleQueue()
         self._tokens_sent: dict[int, int] = {}
         self._batch_ids = itertools.count(1)
-        self._unanswered = 0
+        self._pending_batch_id = 0
         self._channel = grpc.insecure_channel(address, options=rpc.CHANNEL_OPTIONS)
         self._outbox.put(drafter_pb2.DraftRequest(handshake=handshake))
         self._responses = drafter_pb2_grpc.DrafterServiceStub(self._channel).Draft(
@@ -65,7 +65,7 @@ class _Link:
         pause = _RECONNECT_SECONDS
         try:
             for response in self._responses:
-                self._take(response)
+                self._on_response(response)
         except grpc.RpcError as error:
             refused = from_rpc_error(error).reason == HIDDEN_STATE_MISMATCH
             pause = _REFUSED_SECONDS if refused else pause
@@ -76,12 +76,12 @@ class _Link:
             self.retry_at = time.monotonic() + pause
             if self._feed:
                 self._feed.close()
-            self._heard.set()
+            self._responded.set()
             self._inbox.put(None)
             self._outbox.put(None)
             self._channel.close()
 
-    def _take(self, response: drafter_pb2.DraftResponse) -> None:
+    def _on_response(self, response: drafter_pb2.DraftResponse) -> None:
         if not self.connected:
             if self._offer and response.hidden_state_run_tokens:
                 self._feed = HiddenStateFeed(self._offer, response.hidden_state_run_tokens)
@@ -89,19 +89,19 @@ class _Link:
             _log.info("drafting with %s", self._address)
         if self._feed:
             self._feed.deliver(response.receipts)
-        if 0 < response.batch_id == self._unanswered and self._inbox.empty():
+        if 0 < response.batch_id == self._pending_batch_id and self._inbox.empty():
             self._inbox.put(response)
-        self._kept_waiting = False
-        self._heard.set()
+        self._timed_out = False
+        self._responded.set()
 
     def close(self) -> None:
         self._responses.cancel()
 
     def is_free(self) -> bool:
-        """A drafter that still owes an answer is asked nothing, so a frozen one costs a single wait."""
-        if self._unanswered:
+        """A drafter with a response outstanding gets no new request, so a hung one costs a single wait."""
+        if self._pending_batch_id:
             self.collect(0)
-        return not self._unanswered and self.retry_at is None
+        return not self._pending_batch_id and self.retry_at is None
 
     def _update(
         self, request: DraftRequest, run: drafter_pb2.HiddenStateRun | None
@@ -123,8 +123,8 @@ class _Link:
             update.start.params.CopyFrom(pack_params(seq_data.params))
         return update
 
-    def announce(self, requests: Sequence[DraftRequest]) -> None:
-        runs = self._feed.ahead_of_asking(requests) if self._feed else [None] * len(requests)
+    def prefetch(self, requests: Sequence[DraftRequest]) -> None:
+        runs = self._feed.chunks_to_prefetch(requests) if self._feed else [None] * len(requests)
         updates = [
             self._update(request, run)
             for request, run in zip(requests, runs, strict=True)
@@ -134,36 +134,36 @@ class _Link:
             self._outbox.put(drafter_pb2.DraftRequest(updates=updates))
 
     def catch_up(self, requests: Sequence[DraftRequest]) -> list[DraftRequest]:
-        """Returns those that a draft can be asked for, and sends the hidden states that the others lack."""
-        self._heard.clear()
+        """Returns the requests that can be drafted for, and sends the hidden states that the others lack."""
+        self._responded.clear()
         if not self.connected:
             return []
         if not self._feed:
             return list(requests)
         ready, behind = self._feed.split(requests)
         if behind:
-            self.announce([replace(request, max_depth=0, hint=Draft()) for request in behind])
+            self.prefetch([replace(request, max_depth=0, hint=Draft()) for request in behind])
             ready, _ = self._feed.split(requests)
         return ready
 
-    def await_catching_up(self, requests: Sequence[DraftRequest], deadline: float) -> list[DraftRequest]:
-        """Follows a `catch_up` that returned none. A drafter that has gone silent costs a single wait."""
-        while self.retry_at is None and not self._kept_waiting:
+    def wait_until_caught_up(self, requests: Sequence[DraftRequest], deadline: float) -> list[DraftRequest]:
+        """Call it after a `catch_up` that returned none. An unresponsive drafter costs a single wait."""
+        while self.retry_at is None and not self._timed_out:
             if self._feed and not any(map(self._feed.is_nearly_ready, requests)):
                 break
-            if not self._heard.wait(deadline - time.monotonic()):
-                self._kept_waiting = True
+            if not self._responded.wait(deadline - time.monotonic()):
+                self._timed_out = True
             elif ready := self.catch_up(requests):
                 return ready
         return self.catch_up(requests)
 
-    def ask(self, requests: Sequence[DraftRequest], draft_budget: DraftBudget) -> None:
-        self._unanswered = next(self._batch_ids)
-        runs = self._feed.with_asking(requests) if self._feed else [None] * len(requests)
+    def request_drafts(self, requests: Sequence[DraftRequest], draft_budget: DraftBudget) -> None:
+        self._pending_batch_id = next(self._batch_ids)
+        runs = self._feed.chunks_for_draft(requests) if self._feed else [None] * len(requests)
         updates = list(map(self._update, requests, runs))
         self._outbox.put(
             drafter_pb2.DraftRequest(
-                batch_id=self._unanswered, updates=updates, draft_budget=pack_draft_budget(draft_budget)
+                batch_id=self._pending_batch_id, updates=updates, draft_budget=pack_draft_budget(draft_budget)
             )
         )
 
@@ -172,9 +172,9 @@ class _Link:
             response = self._inbox.get(timeout=max(0.0, seconds))
         except queue.Empty:
             return []
-        if response is None or response.batch_id != self._unanswered:
+        if response is None or response.batch_id != self._pending_batch_id:
             return []
-        self._unanswered = 0
+        self._pending_batch_id = 0
         return response.trees
 
     def release(self, request_id: int) -> None:
@@ -197,7 +197,7 @@ class RemoteProposer:
         self._on_late = on_late
         self._gpus = [gpu for gpu in gpus if gpu]
         self._tokenizer_hash = tokenizer_hash
-        self._links: dict[str, _Link] = {}
+        self._links: dict[str, _DrafterStream] = {}
 
     @property
     def works_ahead(self) -> bool:
@@ -211,7 +211,7 @@ class RemoteProposer:
         if not requests:
             return
         for link, group in self._by_free_link(requests).items():
-            link.announce(group)
+            link.prefetch(group)
 
     def propose(self, requests: Sequence[DraftRequest], draft_budget: DraftBudget) -> list[Draft]:
         groups = self._by_free_link(requests)
@@ -219,7 +219,7 @@ class RemoteProposer:
             groups = self._caught_up(groups, draft_budget)
         deadline = time.monotonic() + draft_budget.seconds * _WAIT_FACTOR
         for link, group in groups.items():
-            link.ask(group, draft_budget)
+            link.request_drafts(group, draft_budget)
         drafts: dict[int, Draft] = {}
         for link, group in groups.items():
             trees = link.collect(deadline - time.monotonic())
@@ -233,14 +233,14 @@ class RemoteProposer:
             link.release(request_id)
 
     def _caught_up(
-        self, groups: dict[_Link, list[DraftRequest]], draft_budget: DraftBudget
-    ) -> dict[_Link, list[DraftRequest]]:
+        self, groups: dict[_DrafterStream, list[DraftRequest]], draft_budget: DraftBudget
+    ) -> dict[_DrafterStream, list[DraftRequest]]:
         ready = {link: link.catch_up(group) for link, group in groups.items()}
-        # Hidden states under way are waited for only if that holds up no other request's draft.
+        # Hidden states in flight are waited for only if that delays no other request's draft.
         deadline = time.monotonic() + draft_budget.seconds
         for link, group in groups.items():
             if not any(ready.values()):
-                ready[link] = link.await_catching_up(group, deadline)
+                ready[link] = link.wait_until_caught_up(group, deadline)
         return {link: group for link, group in ready.items() if group}
 
     def _handshake(self) -> drafter_pb2.Handshake:
@@ -253,7 +253,7 @@ class RemoteProposer:
             transfer_buffer_address=self._offer.transfer_buffers.address if self._offer else "",
         )
 
-    def _by_free_link(self, requests: Sequence[DraftRequest]) -> dict[_Link, list[DraftRequest]]:
+    def _by_free_link(self, requests: Sequence[DraftRequest]) -> dict[_DrafterStream, list[DraftRequest]]:
         groups: dict[str, list[DraftRequest]] = {}
         for request in requests:
             if request.drafter:
@@ -262,7 +262,7 @@ class RemoteProposer:
         ended = {address for address, link in self._links.items() if link.retry_at and link.retry_at < now}
         self._links = {address: link for address, link in self._links.items() if address not in ended}
         for address in groups.keys() - self._links.keys():
-            self._links[address] = _Link(
+            self._links[address] = _DrafterStream(
                 address, self._handshake(), self._offer, report_failure=address not in ended
             )
         return {

@@ -68,10 +68,10 @@ class CpuBackend:
         return CpuExecutable(self._device, forward, config, blocks, ranks, self._kv_int8)
 
     def sample(self, logits: torch.Tensor, sampler_inputs: Sequence[SamplingMetadata]) -> list[SamplerOutput]:
-        choices = self._device.sample(
+        results = self._device.sample(
             logits.numpy(), [_to_native(sampler_input) for sampler_input in sampler_inputs]
         )
-        return [SamplerOutput(one.token, one.logprob, one.top_logprobs, one.guesses) for one in choices]
+        return [SamplerOutput(one.token, one.logprob, one.top_logprobs, one.guesses) for one in results]
 
 
 class CpuExecutable:

@@ -16,7 +16,7 @@ from foredraft_engine.backends.cuda.kernels.sampler_records import SamplerArgs
 from foredraft_engine.backends.cuda.kernels.tiles import ROW_CLASSES
 from foredraft_engine.backends.cuda.sampler import start_sampling, to_sampler_args
 from foredraft_engine.backends.cuda.tuning import Tuner
-from foredraft_engine.backends.cuda.weights import Placer
+from foredraft_engine.backends.cuda.weights import WeightLoader
 from foredraft_engine.backends.interface import Collect, Forward, Ranks
 from foredraft_engine.config import ModelConfig
 from foredraft_engine.quantised import Weight
@@ -34,7 +34,7 @@ class CudaBackend:
     ) -> None:
         self._device = open_device(device)
         self.device = self._device.where
-        self._placer = Placer(self.device, int8)
+        self._weight_loader = WeightLoader(self.device, int8)
         self._tuner = Tuner(self._device)
         self._exact = exact
         self._kv_int8 = kv_int8
@@ -47,7 +47,7 @@ class CudaBackend:
 
     def matrix(self, weight: Weight, bias: torch.Tensor | None = None) -> Matrix:
         with self._allocating("the weights"):
-            matrix = self._tuned(self._placer.matrix(weight, bias))
+            matrix = self._tuned(self._weight_loader.matrix(weight, bias))
             if self._device.compiles:
                 # It may be meant for `multiply`, whose kernels no graph would compile.
                 fewest_rows = {matrix.tile(rows): rows for rows in reversed(ROW_CLASSES)}
@@ -57,7 +57,7 @@ class CudaBackend:
 
     def gated_matrix(self, gate: Weight, up: Weight) -> Matrix:
         with self._allocating("the weights"):
-            return self._tuned(self._placer.gated_matrix(gate, up))
+            return self._tuned(self._weight_loader.gated_matrix(gate, up))
 
     def multiply(self, rows: torch.Tensor, matrix: Matrix) -> torch.Tensor:
         """Only queues the product."""
@@ -88,7 +88,7 @@ class CudaBackend:
         return self.start_sampling(logits, sampler_inputs)()
 
     def start_sampling(self, logits: torch.Tensor, sampler_inputs: Sequence[SamplingMetadata]) -> Collect:
-        """Returns at once, with a call that waits for the choices. More steps may be queued before it."""
+        """Returns at once, with a call that waits for the tokens. More steps may be queued before it."""
         return start_sampling(
             self._device, logits, [to_sampler_args(sampler_input) for sampler_input in sampler_inputs]
         )

@@ -77,9 +77,9 @@ class KvCache:
         with self._queue.queue():
             targets = self._first_slots(target, kept.shape[1])
             self.flush_copies()
-            places = kept.t()
-            origins = self._indexes(source, torch.int64).take(places // BLOCK_SIZE) * BLOCK_SIZE
-            origins += places % BLOCK_SIZE
+            kept_slots = kept.t()
+            origins = self._indexes(source, torch.int64).take(kept_slots // BLOCK_SIZE) * BLOCK_SIZE
+            origins += kept_slots % BLOCK_SIZE
             for pool in self._pools:
                 words = pool.select(0, layer)
                 moved = words.gather(0, origins.unsqueeze(2).expand(-1, -1, words.shape[2]))

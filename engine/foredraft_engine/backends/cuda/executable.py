@@ -101,7 +101,7 @@ class CudaExecutable(KvCache):
                 )
                 logits = logits.contiguous()
             self._writes.record(written_blocks(segments))
-        self._captured_layers = [capture_layer.narrow(0, 0, rows) for capture_layer in captured_layers]
+        self._captured_layers = [layer.narrow(0, 0, rows) for layer in captured_layers]
         return logits.narrow(0, 0, outputs)
 
     def captured_layers(self) -> list[torch.Tensor]:
@@ -115,9 +115,7 @@ class CudaExecutable(KvCache):
     ) -> tuple[torch.Tensor, list[torch.Tensor]]:
         launcher = Launcher(self._context, plan, parts, rows, outputs)
         logits: torch.Tensor = self._forward(launcher).parts
-        return logits.squeeze(0), [
-            add_parts(capture_layer.parts, capture_layer.residual) for capture_layer in launcher.captured
-        ]
+        return logits.squeeze(0), [add_parts(layer.parts, layer.residual) for layer in launcher.captured]
 
     def _launch_static(self, rows: int, outputs: int) -> None:
         """Copies the results out of the graphs' working memory, which the next replay of any overwrites."""
@@ -125,8 +123,7 @@ class CudaExecutable(KvCache):
         if not self._static_captured_layers:
             # In the plain run before the first capture, so they lie outside that memory.
             self._static_captured_layers += [
-                capture_layer.new_empty(ROW_BUCKETS[-1], capture_layer.shape[1])
-                for capture_layer in captured_layers
+                layer.new_empty(ROW_BUCKETS[-1], layer.shape[1]) for layer in captured_layers
             ]
         for static, result in zip(
             [self._logits, *self._static_captured_layers], [logits, *captured_layers], strict=True

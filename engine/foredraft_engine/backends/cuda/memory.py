@@ -19,7 +19,7 @@ _DEFAULT_SHARE = 0.9
 # More would only hold old prefixes, and a small model would crowd out whatever shares its GPU.
 _DEFAULT_CONTEXTS = 64
 # A default cache smaller than this is not worth serving from.
-_FEWEST_TOKENS = 1024
+_MIN_TOKENS = 1024
 
 
 def _free_and_total_bytes(device: torch.device) -> tuple[int, int]:
@@ -34,16 +34,16 @@ def working_bytes(config: ModelConfig, ranks: int = 1) -> int:
     shard = config.shard(ranks - 1, ranks)
     heads = (len(shard.heads) + 2 * len(shard.kv_heads)) * config.head_dim
     row = 4 * (4 + ranks) * config.hidden_size + 10 * heads + 4 * len(shard.inner)
-    # Two copies of the logits in a graph, and twenty bytes a token for each draw being sampled.
+    # Two copies of the logits in a graph, and twenty bytes a token for each row being sampled.
     vocabulary = (8 * ROW_BUCKETS[-1] + 20 * SAMPLES_AT_ONCE) * config.vocab_size
     return _LARGEST_STEP * row + vocabulary + ATTENTION_PARTS_BYTES + _OVERHEAD_BYTES + limits.RESERVED_BYTES
 
 
 def _fusion_bytes(config: ModelConfig, hidden_states: HiddenStateSpec) -> int:
-    """The fusing matrix in bfloat16, and a step's captured layers in float32: apart, side by side and normed."""
-    captured_layers = len(hidden_states.layers) * config.hidden_size
-    return captured_layers * hidden_states.bytes_per_token + _LARGEST_STEP * 4 * (
-        3 * captured_layers + hidden_states.width
+    """The `fc` matrix in bfloat16, and a step's captured layers in float32: apart, joined and normed."""
+    captured_width = len(hidden_states.layers) * config.hidden_size
+    return captured_width * hidden_states.bytes_per_token + _LARGEST_STEP * 4 * (
+        3 * captured_width + hidden_states.width
     )
 
 
@@ -66,7 +66,7 @@ def count_blocks(
         working += _fusion_bytes(config, hidden_states)
         token_bytes += hidden_states.bytes_per_token
     fitting = (free - weights - working) // (token_bytes * BLOCK_SIZE)
-    needed = blocks_for(tokens or min(_FEWEST_TOKENS, config.context_length))
+    needed = blocks_for(tokens or min(_MIN_TOKENS, config.context_length))
     if needed > fitting:
         advice = "spread the model over more GPUs with --tp, free this one's memory, or use a larger one"
         if fitting > 0:

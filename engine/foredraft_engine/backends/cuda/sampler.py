@@ -6,7 +6,7 @@ import torch
 
 from foredraft_engine.backends.cuda.device import Device
 from foredraft_engine.backends.cuda.kernels.sampler_records import SamplerArgs, pack
-from foredraft_engine.backends.cuda.kernels.sampling import choose, read_answer, result_width
+from foredraft_engine.backends.cuda.kernels.sampling import choose, read_result, result_width
 from foredraft_engine.backends.interface import Collect
 from foredraft_engine.sampling import SamplerOutput, SamplingMetadata
 
@@ -28,10 +28,10 @@ def start_sampling(device: Device, logits: torch.Tensor, all_args: Sequence[Samp
         wait = device.fence()
 
     def collect() -> list[SamplerOutput]:
-        # Even without draws, because callers time their steps.
+        # Even with nothing to sample, because callers time their steps.
         wait()
         rows = [] if host is None else host.tolist()
-        return [SamplerOutput(*read_answer(args, row)) for args, row in zip(all_args, rows, strict=True)]
+        return [SamplerOutput(*read_result(args, row)) for args, row in zip(all_args, rows, strict=True)]
 
     return collect
 

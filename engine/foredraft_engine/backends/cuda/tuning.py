@@ -24,12 +24,12 @@ from foredraft_engine.backends.cuda.kernels.tiles import ROW_CLASSES, Tile, Tile
 _log = logging.getLogger(__name__)
 _FORMAT_VERSION = 1
 # A smaller product is over before its tile can matter.
-_FEWEST_WEIGHTS = 1 << 20
+_MIN_WEIGHTS = 1 << 20
 # Copies of a matrix take turns until they fill this, since a step finds no weights in the GPU's cache.
 _UNCACHED_BYTES = 256 << 20
-_MOST_COPIES = 32
+_MAX_COPIES = 32
 # Only a head has so many, and it never gets more rows than there are outputs in a step.
-_MOST_RESULTS = 1 << 28
+_MAX_RESULTS = 1 << 28
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ def time_tiles(device: Device, matrix: Matrix, rows: int) -> Iterator[Timing]:
     """Times each of `tiles_for` that fits the device, and compares its result with the first's."""
     generator = torch.Generator(device.where).manual_seed(0)
     inputs = torch.randn(rows, matrix.shape[1], generator=generator, device=device.where).bfloat16()
-    count = min(math.ceil(_UNCACHED_BYTES / matrix.weight.nbytes), _MOST_COPIES) if device.compiles else 1
+    count = min(math.ceil(_UNCACHED_BYTES / matrix.weight.nbytes), _MAX_COPIES) if device.compiles else 1
     copies = [matrix, *(replace(matrix, weight=matrix.weight.clone()) for _ in range(count - 1))]
     expected = None
     for tile in tiles_for(matrix, rows):
@@ -84,7 +84,7 @@ class Tuner:
         self._chosen: dict[str, Tiles] = {}
 
     def tuned(self, matrix: Matrix) -> Matrix:
-        if not self._device.tunes or math.prod(matrix.shape) < _FEWEST_WEIGHTS:
+        if not self._device.tunes or math.prod(matrix.shape) < _MIN_WEIGHTS:
             return matrix
         key = self._key(matrix)
         if key not in self._chosen:
@@ -102,7 +102,7 @@ class Tuner:
         _log.info("choosing tiles for matrices of %d by %d, once for this kind of GPU", *matrix.shape)
         tiles = []
         for rows in ROW_CLASSES:
-            if rows * matrix.shape[0] > _MOST_RESULTS:
+            if rows * matrix.shape[0] > _MAX_RESULTS:
                 tiles.append(tiles_for(matrix, rows)[0])
                 continue
             timings = list(time_tiles(self._device, matrix, rows))

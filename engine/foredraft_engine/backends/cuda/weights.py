@@ -13,7 +13,7 @@ _OUTPUTS_AT_ONCE = 4096
 
 
 @dataclass(frozen=True)
-class Placer:
+class WeightLoader:
     """With `int8`, weights that arrive as floats are quantised."""
 
     where: torch.device

@@ -99,13 +99,13 @@ class _Layout:
 
     def __init__(self, segment: Segment) -> None:
         count = len(segment.parents or segment.tokens)
-        lineage = torch.eye(count, dtype=torch.bool)
+        tree_mask = torch.eye(count, dtype=torch.bool)
         for row, parent in enumerate(segment.parents or range(-1, count - 1)):
             if parent >= 0:
-                lineage[row] |= lineage[parent]
-        lineage = lineage[-len(segment.tokens) :]
-        self._path = functional.pad(lineage, (segment.start, 0), value=True)
-        self.positions = segment.position + lineage.sum(dim=1) - 1
+                tree_mask[row] |= tree_mask[parent]
+        tree_mask = tree_mask[-len(segment.tokens) :]
+        self._path = functional.pad(tree_mask, (segment.start, 0), value=True)
+        self.positions = segment.position + tree_mask.sum(dim=1) - 1
         at = torch.arange(segment.start + count)
         self.slots = torch.tensor(segment.blocks)[at // BLOCK_SIZE] * BLOCK_SIZE + at % BLOCK_SIZE
 

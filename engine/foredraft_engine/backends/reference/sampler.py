@@ -20,8 +20,11 @@ def uniform_noise(seed: int, index: int, vocab_size: int) -> torch.Tensor:
     counter: list[NDArray[Any]] = [np.full(vocab_size, word, np.uint64) for word in (0, index, 0, 0)]
     counter[0][:] = range(vocab_size)
     a, b, c, d = counter
-    for turn in range(10):
-        low_key, high_key = (seed + turn * 0x9E3779B9) & _WORD, ((seed >> 32) + turn * 0xBB67AE85) & _WORD
+    for round_index in range(10):
+        low_key, high_key = (
+            (seed + round_index * 0x9E3779B9) & _WORD,
+            ((seed >> 32) + round_index * 0xBB67AE85) & _WORD,
+        )
         from_a, from_c = a * 0xD2511F53, c * 0xCD9E8D57
         a, b, c, d = (
             (from_c >> 32) ^ b ^ low_key,
@@ -57,8 +60,8 @@ def _adjust(raw: torch.Tensor, sampler_input: SamplingMetadata) -> torch.Tensor:
     def counts(tokens: list[int]) -> torch.Tensor:
         return torch.tensor(tokens, dtype=torch.long).bincount(minlength=len(raw))[: len(raw)]
 
-    discouraged = torch.where(raw > 0, raw / params.repetition_penalty, raw * params.repetition_penalty)
-    logits = torch.where(counts(sampler_input.history) > 0, discouraged, raw)
+    penalised = torch.where(raw > 0, raw / params.repetition_penalty, raw * params.repetition_penalty)
+    logits = torch.where(counts(sampler_input.history) > 0, penalised, raw)
     in_output = counts(sampler_input.history[sampler_input.seq_data.prompt_length :])
     logits -= params.frequency_penalty * in_output + params.presence_penalty * (in_output > 0)
     for token, bias in sampler_input.bias:
@@ -77,8 +80,8 @@ def _filter(scores: torch.Tensor, sampler_input: SamplingMetadata) -> torch.Tens
     ranked, order = scores.sort(descending=True, stable=True)
     if params.top_k:
         ranked[params.top_k :] = -math.inf
-    chances = (ranked / params.temperature).softmax(dim=0)
+    probs = (ranked / params.temperature).softmax(dim=0)
     if params.top_p < 1:
-        ranked[chances.cumsum(dim=0) - chances >= params.top_p] = -math.inf
-    ranked[chances < params.min_p * chances[0]] = -math.inf
+        ranked[probs.cumsum(dim=0) - probs >= params.top_p] = -math.inf
+    ranked[probs < params.min_p * probs[0]] = -math.inf
     return torch.empty_like(scores).scatter(0, order, ranked)

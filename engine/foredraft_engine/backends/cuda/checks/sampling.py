@@ -13,9 +13,9 @@ from foredraft_engine.backends.cuda.checks.compare import Inputs, Mismatch
 from foredraft_engine.backends.cuda.kernels.arithmetic import STRICT
 from foredraft_engine.backends.cuda.kernels.sampler_records import SamplerArgs, pack
 from foredraft_engine.backends.cuda.kernels.sampling import (
-    Answer,
+    SampleResult,
     choose,
-    read_answer,
+    read_result,
     result_width,
     uniform_noise,
 )
@@ -52,10 +52,10 @@ def check_noise(inputs: Inputs) -> str:
     return f"{len(NOISE_VECTORS)} values equal the CPU's"
 
 
-def _sample(logits: torch.Tensor, all_args: Sequence[SamplerArgs]) -> list[Answer]:
+def _sample(logits: torch.Tensor, all_args: Sequence[SamplerArgs]) -> list[SampleResult]:
     table = pack(all_args, logits.shape[1]).to(logits.device)
     results = choose(logits, all_args, table, result_width(all_args)).tolist()
-    return [read_answer(args, result) for args, result in zip(all_args, results, strict=True)]
+    return [read_result(args, result) for args, result in zip(all_args, results, strict=True)]
 
 
 def _exact_scores(raw: torch.Tensor, args: SamplerArgs, device: torch.device) -> torch.Tensor:
@@ -72,8 +72,8 @@ def _exact_scores(raw: torch.Tensor, args: SamplerArgs, device: torch.device) ->
     if args.temperature == 0:
         return scores
     order = scores.argsort(descending=True, stable=True)[: args.top_k or None]
-    chances = (scores[order] / args.temperature).softmax(0)
-    kept = order[(chances.cumsum(0) - chances < args.top_p) & (chances >= args.min_p * chances[0])]
+    probs = (scores[order] / args.temperature).softmax(0)
+    kept = order[(probs.cumsum(0) - probs < args.top_p) & (probs >= args.min_p * probs[0])]
     noise = -(-device_noise(args.seed, args.index, len(raw), device).double().log()).log()
     return torch.full_like(scores, -math.inf).scatter(0, kept, (scores + args.temperature * noise)[kept])
 
@@ -112,23 +112,23 @@ def _cases(inputs: Inputs) -> tuple[torch.Tensor, list[SamplerArgs]]:
 
 def check_sampling(inputs: Inputs) -> str:
     logits, all_args = _cases(inputs)
-    for args, answer in zip(all_args, _sample(logits, all_args), strict=True):
+    for args, output in zip(all_args, _sample(logits, all_args), strict=True):
         raw = logits[args.row].cpu().double()
         scores, logprobs = _exact_scores(raw, args, inputs.device), raw.log_softmax(0)
         if not (
-            answer.token == scores.argmax()
-            and abs(answer.logprob - logprobs[answer.token]) < 1e-3
-            and _agrees(answer.guesses, scores.softmax(0), args.guesses, 0)
-            and _agrees(answer.top_logprobs, logprobs, args.logprobs or 0, -math.inf)
+            output.token == scores.argmax()
+            and abs(output.logprob - logprobs[output.token]) < 1e-3
+            and _agrees(output.guesses, scores.softmax(0), args.guesses, 0)
+            and _agrees(output.top_logprobs, logprobs, args.logprobs or 0, -math.inf)
         ):
-            raise Mismatch(f"{args} should choose token {int(scores.argmax())}, and gave {answer}")
-    return f"{len(all_args)} draws over {logits.shape[1]} tokens equal the reference's"
+            raise Mismatch(f"{args} should choose token {int(scores.argmax())}, and gave {output}")
+    return f"{len(all_args)} samples over {logits.shape[1]} tokens equal the reference's"
 
 
 def check_sampling_invariance(inputs: Inputs) -> str:
     logits, all_args = _cases(inputs)
     all_args = all_args if inputs.full_size else all_args[:4]
-    for args, answer in zip(all_args, _sample(logits, all_args), strict=True):
-        if _sample(logits[args.row : args.row + 1].clone(), [replace(args, row=0)]) != [answer]:
+    for args, output in zip(all_args, _sample(logits, all_args), strict=True):
+        if _sample(logits[args.row : args.row + 1].clone(), [replace(args, row=0)]) != [output]:
             raise Mismatch(f"{args} has one answer alone and another in a batch")
-    return f"{len(all_args)} draws are the same alone and in a batch"
+    return f"{len(all_args)} samples are the same alone and in a batch"

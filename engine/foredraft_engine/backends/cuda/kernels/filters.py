@@ -85,11 +85,11 @@ def _find_cutoff(
     vocab: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> None:
-    place, lane = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
+    sample_index, lane = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
     args, scores, keys = (
-        table + place * sampler_records.RECORD,
-        all_scores + place * vocab,
-        all_keys + place * vocab,
+        table + sample_index * sampler_records.RECORD,
+        all_scores + sample_index * vocab,
+        all_keys + sample_index * vocab,
     )
     if tl.load(args + sampler_records.FILTERED) != 0:
         top_k, top_p = tl.load(args + sampler_records.TOP_K), load_float(args + sampler_records.TOP_P)
@@ -125,11 +125,11 @@ def _find_cutoff(
                 cutoff = tl.maximum(cutoff, last)
             if top_p < 1:
                 cutoff = tl.maximum(cutoff, _last_needed(keys, count, top_p * total, peak, sharpness, BLOCK))
-        tl.store(cutoffs + place, cutoff)
+        tl.store(cutoffs + sample_index, cutoff)
 
 
 def find_cutoffs(scores: torch.Tensor, table: torch.Tensor, *, filtered: bool) -> torch.Tensor:
-    """Returns the least key allowed, for those of the asks that filter. `filtered` says whether any does."""
+    """Returns the least key allowed, for the samples that filter. `filtered` says whether any does."""
     count, vocab = scores.shape
     cutoffs = scores.new_empty(count, dtype=torch.int64)
     if filtered:

@@ -5,7 +5,7 @@ The array has a header, then a record for each row, then lists that the records 
 
 import triton.language as tl
 
-# Keys are read in tiles, and tiles are summed in splits. Both lie at fixed places among a row's keys.
+# Keys are read in tiles, and tiles are summed in splits. Both lie at fixed indexes among a row's keys.
 SPLIT = tl.constexpr(256)
 
 # The header. A unit of attention is a group and a split: `UNITS` offsets of groups, then as many splits.
@@ -18,7 +18,7 @@ TOKEN = tl.constexpr(0)
 POSITION = tl.constexpr(1)
 # -1 for padding, which stores nothing.
 SLOT = tl.constexpr(2)
-# Its own place among the keys that it sees.
+# Its own index among the keys that it sees.
 INDEX = tl.constexpr(3)
 # Its partial results of attention.
 FIRST_PART = tl.constexpr(4)

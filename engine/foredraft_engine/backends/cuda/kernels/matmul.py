@@ -136,15 +136,15 @@ def _matmul(
             partial *= tl.load(scales + output, output_exists, 0)[:, None]
         total += partial
 
-    place = (part * row_count + row).to(tl.int64)[:, None]
+    out_row = (part * row_count + row).to(tl.int64)[:, None]
     if GATED:
         pair = tl.program_id(1) * (OUTPUTS // 2) + tl.arange(0, OUTPUTS // 2)
         activated = _silu_times(tl.reshape(tl.trans(total), (ROWS, OUTPUTS // 2, 2)))
         exists = row_exists[:, None] & (pair < outputs // 2)[None, :]
-        tl.store(out + place * (outputs // 2) + pair[None, :], activated, exists)
+        tl.store(out + out_row * (outputs // 2) + pair[None, :], activated, exists)
     else:
         exists = row_exists[:, None] & output_exists[None, :]
-        tl.store(out + place * outputs + output[None, :], tl.trans(total), exists)
+        tl.store(out + out_row * outputs + output[None, :], tl.trans(total), exists)
 
 
 def matmul(rows: torch.Tensor, matrix: Matrix, tile: Tile | None = None) -> torch.Tensor:

@@ -19,10 +19,10 @@ def _move(
     GATHER: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    place, layer = tl.program_id(0).to(tl.int64), tl.program_id(1).to(tl.int64)
+    index, layer = tl.program_id(0).to(tl.int64), tl.program_id(1).to(tl.int64)
     column = tl.program_id(2) * BLOCK + tl.arange(0, BLOCK)
-    in_pool = pool + (layer * pieces + tl.load(chosen + place)) * width + column
-    in_packed = packed + (place * tl.num_programs(1) + layer) * width + column
+    in_pool = pool + (layer * pieces + tl.load(chosen + index)) * width + column
+    in_packed = packed + (index * tl.num_programs(1) + layer) * width + column
     if GATHER:
         tl.store(in_packed, tl.load(in_pool, column < width), column < width)
     else:

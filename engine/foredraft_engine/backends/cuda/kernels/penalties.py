@@ -68,12 +68,12 @@ def _adjust(
     vocab: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> None:
-    place, token = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    args, exists = table + place * sampler_records.RECORD, token < vocab
+    sample_index, token = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    args, exists = table + sample_index * sampler_records.RECORD, token < vocab
     score = tl.load(logits + tl.load(args + sampler_records.ROW).to(tl.int64) * vocab + token, exists, 0)
     if edits is not None:
-        marks = tl.load(edits + place * 2 * vocab + token, exists, 0)
-        bias = tl.load(edits + (place * 2 + 1) * vocab + token, exists, 0).to(tl.float32, bitcast=True)
+        marks = tl.load(edits + sample_index * 2 * vocab + token, exists, 0)
+        bias = tl.load(edits + (sample_index * 2 + 1) * vocab + token, exists, 0).to(tl.float32, bitcast=True)
         repetition, count = load_float(args + sampler_records.REPETITION), marks >> 1
         score = tl.where(marks > 0, tl.where(score > 0, score / repetition, score * repetition), score)
         penalty = load_float(args + sampler_records.FREQUENCY) * count.to(tl.float32) + load_float(
@@ -83,11 +83,11 @@ def _adjust(
     allowed_at = tl.load(args + sampler_records.ALLOWED_AT)
     word = tl.load(table + allowed_at + (token >> 5), tl.where(exists, allowed_at, 0) > 0, -1)
     score = tl.where(((word >> (token & 31)) & 1) != 0, score, -float("inf"))
-    tl.store(scores + place * vocab + token, bounded(score), exists)
+    tl.store(scores + sample_index * vocab + token, bounded(score), exists)
 
 
 def adjust(logits: torch.Tensor, table: torch.Tensor, count: int, *, edited: bool) -> torch.Tensor:
-    """Returns scores `[args, token]`. `edited` says whether any of the asks has penalties or a bias."""
+    """Returns scores `[sample, token]`. `edited` says whether any sample has penalties or a bias."""
     vocab, edits = logits.shape[1], None
     if edited:
         edits = table.new_zeros(count, 2, vocab)

@@ -63,14 +63,14 @@ def _rotate_and_store(
     tl.store(target, new_low, exists & is_query)
     tl.store(target + DIM // 2, new_high, exists & is_query)
     slot = tl.load(record + SLOT).to(tl.int64)
-    place = tl.where(is_value, 2 * (head - HEADS - KV_HEADS) + 1, 2 * (head - HEADS))
-    target = cache + (slot * KV_HEADS * 2 + place) * DIM + pair
+    kv_index = tl.where(is_value, 2 * (head - HEADS - KV_HEADS) + 1, 2 * (head - HEADS))
+    target = cache + (slot * KV_HEADS * 2 + kv_index) * DIM + pair
     stored = exists & (tl.where(is_query, -1, slot) >= 0)
     if cache_scales is not None:
         step = tl.max(tl.maximum(tl.abs(wide_low), tl.abs(wide_high)), 1)[:, None] / 127
         new_low, new_high = _count_steps(wide_low, step), _count_steps(wide_high, step)
         has_scale = (head < HEADS + 2 * KV_HEADS) & (tl.where(is_query, -1, slot) >= 0)
-        tl.store(cache_scales + slot * KV_HEADS * 2 + place, step, has_scale)
+        tl.store(cache_scales + slot * KV_HEADS * 2 + kv_index, step, has_scale)
     tl.store(target, new_low, stored)
     tl.store(target + DIM // 2, new_high, stored)
 

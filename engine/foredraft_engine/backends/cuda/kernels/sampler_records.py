@@ -1,4 +1,4 @@
-"""What the sampling kernels are asked, and its form as one int32 array: records, then lists."""
+"""The arguments of the sampling kernels, packed as one int32 array: records, then lists."""
 
 import math
 import struct
@@ -14,7 +14,7 @@ INDEX = tl.constexpr(1)
 # Two words.
 SEED = tl.constexpr(2)
 GUESSES = tl.constexpr(4)
-# -1 if not even the choice's own is wanted.
+# -1 if not even the sampled token's own is wanted.
 LOGPROBS = tl.constexpr(5)
 FILTERED = tl.constexpr(6)
 TOP_K = tl.constexpr(7)
@@ -83,7 +83,7 @@ def pack(all_args: Sequence[SamplerArgs], vocab_size: int) -> torch.Tensor:
         words.fromlist(list(values))
         return len(words) - len(values)
 
-    for place, args in enumerate(all_args):
+    for sample_index, args in enumerate(all_args):
         if id(args.history) not in history_at:
             history_at[id(args.history)] = append(args.history)
         path_at, bias_at = append(args.path), append(list(args.bias))
@@ -92,7 +92,7 @@ def pack(all_args: Sequence[SamplerArgs], vocab_size: int) -> torch.Tensor:
         words.frombytes(args.allowed and args.allowed.ljust(-(-vocab_size // 32) * 4, b"\0"))
         temperature = args.temperature and max(args.temperature, _MIN_TEMPERATURE)
         _FORMAT.pack_into(
-            *(words, place * _FORMAT.size, args.row, args.index, args.seed, args.guesses),
+            *(words, sample_index * _FORMAT.size, args.row, args.index, args.seed, args.guesses),
             *(-1 if args.logprobs is None else args.logprobs, args.filtered),
             args.top_k if args.top_k < vocab_size else 0,
             *(history_at[id(args.history)], len(args.history), args.prompt_length, path_at, len(args.path)),

@@ -1,7 +1,7 @@
 """Chooses tokens on the device. `backends.reference.sampler` states the mathematics.
 
-Programs rank chunks of the vocabulary, and one more for each ask merges their lists. There are two lists: the
-noisy scores give the choice and the guesses, and the raw logits give the log probabilities.
+Programs rank chunks of the vocabulary, and one more for each sample merges their lists. There are two lists:
+noisy scores give the token and the top candidates, and the raw logits give the log probabilities.
 """
 
 import math
@@ -30,8 +30,8 @@ _CHUNK = 2048
 _LIST = tl.constexpr(32)
 
 
-class Answer(NamedTuple):
-    """A `Choice` in plain values."""
+class SampleResult(NamedTuple):
+    """A `SamplerOutput` in plain values."""
 
     token: int
     logprob: float
@@ -72,18 +72,18 @@ def _rank_chunks(
     vocab: tl.tensor,
     CHUNK: tl.constexpr,
 ) -> None:
-    place, token = tl.program_id(0).to(tl.int64), tl.program_id(1) * CHUNK + tl.arange(0, CHUNK)
-    args, exists = table + place * fields.RECORD, token < vocab
-    score = tl.load(scores + place * vocab + token, exists, LOWEST_SCORE)
+    sample_index, token = tl.program_id(0).to(tl.int64), tl.program_id(1) * CHUNK + tl.arange(0, CHUNK)
+    args, exists = table + sample_index * fields.RECORD, token < vocab
+    score = tl.load(scores + sample_index * vocab + token, exists, LOWEST_SCORE)
     temperature = load_float(args + fields.TEMPERATURE)
     if temperature > 0:
-        cutoff = tl.load(cutoffs + place, tl.load(args + fields.FILTERED) != 0, NO_KEY)
+        cutoff = tl.load(cutoffs + sample_index, tl.load(args + fields.FILTERED) != 0, NO_KEY)
         low, high = tl.load(args + fields.SEED).to(tl.int64), tl.load(args + fields.SEED + 1).to(tl.int64)
         uniform = uniform_noise((high << 32) | (low & 0xFFFFFFFF), tl.load(args + fields.INDEX), token)
         # Scaling the noise up, not the logits down, is safe at any temperature.
         noisy = score - temperature * tl.log(-tl.log(uniform))
         score = tl.where(to_key(score, token) >= cutoff, noisy, LOWEST_SCORE)
-    at = place * 2 * tl.num_programs(1) + tl.program_id(1)
+    at = sample_index * 2 * tl.num_programs(1) + tl.program_id(1)
     _list_chunk(score, token, exists, tl.load(args + fields.GUESSES), best + at * _LIST, sums + at)
 
     logprobs = tl.load(args + fields.LOGPROBS)
@@ -132,8 +132,12 @@ def _choose(
     width: tl.tensor,
     CHUNKS: tl.constexpr,
 ) -> None:
-    place = tl.program_id(0).to(tl.int64)
-    args, out, at = table + place * fields.RECORD, results + place * width, place * 2 * chunks
+    sample_index = tl.program_id(0).to(tl.int64)
+    args, out, at = (
+        table + sample_index * fields.RECORD,
+        results + sample_index * width,
+        sample_index * 2 * chunks,
+    )
     guesses, logprobs = tl.load(args + fields.GUESSES), tl.load(args + fields.LOGPROBS)
     winner, _ = _merge_list(best + at * _LIST, sums + at, chunks, guesses, out + 2, CHUNKS)
     token, logprob = token_of(winner), tl.full((), 0, tl.float32)
@@ -155,13 +159,13 @@ def result_width(all_args: Sequence[SamplerArgs]) -> int:
 def choose(
     logits: torch.Tensor, all_args: Sequence[SamplerArgs], table: torch.Tensor, width: int
 ) -> torch.Tensor:
-    """Takes contiguous logits, and the asks both plain and packed. Returns float32 rows for `read_answer`."""
+    """Takes contiguous logits, and the arguments both plain and packed. Returns rows for `read_result`."""
     count, (rows, vocab) = len(all_args), logits.shape
     for args in all_args:
         if not 0 <= args.row < rows:
-            raise ValueError(f"a draw asks for row {args.row} of {rows} rows of logits")
+            raise ValueError(f"a sample asks for row {args.row} of {rows} rows of logits")
         if not (0 <= args.guesses <= _LIST.value and 0 <= (args.logprobs or 0) <= _LIST.value):
-            raise ValueError(f"a draw may ask for 0 to {_LIST.value} guesses, and as many logprobs")
+            raise ValueError(f"a sample may ask for 0 to {_LIST.value} guesses, and as many logprobs")
     scores = adjust(logits, table, count, edited=any(args.edited for args in all_args))
     cutoffs = find_cutoffs(scores, table, filtered=any(args.filtered for args in all_args))
     chunk = min(_CHUNK, triton.next_power_of_2(vocab))
@@ -177,12 +181,12 @@ def choose(
     return results
 
 
-def read_answer(args: SamplerArgs, result: Sequence[float]) -> Answer:
+def read_result(args: SamplerArgs, result: Sequence[float]) -> SampleResult:
     def pairs(first: int, count: int) -> list[tuple[int, float]]:
         # A list longer than the vocabulary ends in NaNs.
-        places = range(first, first + 2 * count, 2)
-        return [(int(result[at]), result[at + 1]) for at in places if not math.isnan(result[at + 1])]
+        offsets = range(first, first + 2 * count, 2)
+        return [(int(result[at]), result[at + 1]) for at in offsets if not math.isnan(result[at + 1])]
 
-    chances = ((token, math.exp(logprob)) for token, logprob in pairs(2, args.guesses))
+    probs = ((token, math.exp(logprob)) for token, logprob in pairs(2, args.guesses))
     top_logprobs = pairs(2 + 2 * args.guesses, args.logprobs or 0)
-    return Answer(int(result[0]), result[1], top_logprobs, [guess for guess in chances if guess[1] > 0])
+    return SampleResult(int(result[0]), result[1], top_logprobs, [guess for guess in probs if guess[1] > 0])
