@@ -62,8 +62,8 @@ def measure(
 def main(drafter: str, target: str, threads: str = "2") -> None:
     torch.set_num_threads(1)
     backend = CpuBackend(threads=int(threads), int8=True)
-    folders = (locate(name, weights=True) for name in (drafter, target))
-    proposer = load_hidden_state_proposer(*folders, backend, 8192)
+    folder, target_folder = (locate(name, weights=True) for name in (drafter, target))
+    proposer = load_hidden_state_proposer(folder, target_folder, backend, 8192)
     for requests, length, temperature in CASES:
         clock, cpu = measure(proposer, requests, length, temperature)
         print(f"{requests} x {length} tokens at {temperature}: {clock * 1e3:.2f} ms, CPU {cpu * 1e3:.2f} ms")

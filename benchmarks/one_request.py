@@ -19,7 +19,7 @@ from pathlib import Path
 
 from foredraft import Client, Options
 from foredraft.model_files import locate
-from foredraft_cli.bench.load import Contender, drive
+from foredraft_cli.bench.load import Variant, drive
 from foredraft_cli.bench.prompts import Prompt, read_prompts
 from foredraft_cli.bench.report import show_table
 from foredraft_cli.bench.runs import Run, summarize, to_json
@@ -44,9 +44,9 @@ async def measure(prompts: Sequence[Prompt], address: str, probe: Path) -> tuple
             print(f"{done} answers; memory reads at {speeds[-1]} GB/s", file=sys.stderr)
 
     async with connect(address, None) as target:
-        contenders = [Contender(Run(label, dict(mode)), target, mode) for label, mode in MODES.items()]
-        await drive(contenders, prompts, 1, None, after_answer)
-    return [contender.run for contender in contenders], speeds
+        variants = [Variant(Run(label, dict(mode)), target, mode) for label, mode in MODES.items()]
+        await drive(variants, prompts, 1, None, after_answer)
+    return [variant.run for variant in variants], speeds
 
 
 async def sample_plainly(prompts: Sequence[Prompt], address: str) -> Run:
@@ -54,7 +54,7 @@ async def sample_plainly(prompts: Sequence[Prompt], address: str) -> Run:
     mode = MODES["speculation at 0.7"] | {"speculation": "off"}
     run = Run("plain at 0.7", dict(mode))
     async with connect(address, None) as target:
-        await drive([Contender(run, target, mode)], prompts, UNTIMED_AT_ONCE, None, lambda: None)
+        await drive([Variant(run, target, mode)], prompts, UNTIMED_AT_ONCE, None, lambda: None)
     return run
 
 

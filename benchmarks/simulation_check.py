@@ -86,21 +86,19 @@ def to_costs(step: StepCost, name: str) -> CostModel:
 
 
 def make_trace(costs: CostModel, seconds: float) -> list[Arrival]:
-    sampler_input, at, trace = random.Random(0), 0.0, []
+    generator, at, trace = random.Random(0), 0.0, []
     gap = costs.verifier.read_seconds(0, sum(PROMPT_TOKENS) // 2) / READING_SHARE
     while at < seconds:
-        trace.append(
-            Arrival(at, sampler_input.randint(*PROMPT_TOKENS), sampler_input.randint(*OUTPUT_TOKENS))
-        )
-        at += sampler_input.expovariate(1 / gap)
+        trace.append(Arrival(at, generator.randint(*PROMPT_TOKENS), generator.randint(*OUTPUT_TOKENS)))
+        at += generator.expovariate(1 / gap)
     return trace
 
 
 async def send(trace: list[Arrival], address: str, vocab_size: int) -> list[Latency]:
-    sampler_input = random.Random(0)
+    generator = random.Random(0)
 
     async def one(arrival: Arrival) -> Latency:
-        prompt = sampler_input.choices(range(vocab_size), k=arrival.prompt_tokens)
+        prompt = generator.choices(range(vocab_size), k=arrival.prompt_tokens)
         await asyncio.sleep(arrival.at)
         stream = client.stream(
             prompt, max_tokens=arrival.output_tokens, temperature=0, ignore_eos=True, speculation="off"

@@ -47,7 +47,7 @@ def calibrate(
         raise SetupError(f"cannot write {output}: {output.parent} is not a folder that can be written")
     if output.exists() and output.samefile(text):
         raise SetupError("--output would overwrite --text")
-    # Everything is checked by the small files first, so that no weights come in vain.
+    # The config and the tokenizer are checked before any weights download.
     small_files = locate(model, weights=False, revision=revision)
     config = ModelConfig.read(small_files)
     check_windows(config)

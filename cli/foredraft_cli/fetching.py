@@ -1,4 +1,4 @@
-"""Fetches a role's models. They are checked by their small files first, so that no weights come in vain."""
+"""Fetches a role's models. Their configs and tokenizers are checked before any weights download."""
 
 from dataclasses import dataclass
 from pathlib import Path

@@ -65,7 +65,7 @@ def _named(device: str, gpus: Sequence[str]) -> str | None:
 
 
 def assign_gpus(gpus: Sequence[str], demand: Demand) -> tuple[list[Seat], list[Seat]]:
-    """Returns the verifiers' seats and the drafters'. A process told `cuda:N` keeps the user's numbering."""
+    """Returns each verifier's GPUs and each drafter's. A process told `cuda:N` keeps the user's numbering."""
     verifiers, drafters = [Seat()] * demand.verifiers, [Seat()] * demand.drafters
     if not gpus:
         return verifiers, drafters
@@ -93,6 +93,6 @@ def assign_gpus(gpus: Sequence[str], demand: Demand) -> tuple[list[Seat], list[S
             seen = (tuple(dict.fromkeys((*seat.gpus, draft_gpu))) for seat in verifiers)
             verifiers = [Seat(own, f"cuda:{own.index(draft_gpu)}") for own in seen]
     if demand.draft_device != "cpu" and not draft_gpu:
-        places = itertools.cycle([gpu for gpu in gpus if gpu not in taken] or taken[:: demand.tp])
-        drafters = [Seat((next(places),)) for _ in drafters]
+        free = itertools.cycle([gpu for gpu in gpus if gpu not in taken] or taken[:: demand.tp])
+        drafters = [Seat((next(free),)) for _ in drafters]
     return verifiers, drafters

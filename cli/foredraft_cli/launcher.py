@@ -9,8 +9,8 @@ from pathlib import Path
 
 from foredraft.errors import ForedraftError, SetupError
 from foredraft.lifecycle import Signals
+from foredraft_cli.banner import show_sample, show_usage
 from foredraft_cli.flags import NO_REDIS, REDIS_VARIABLE
-from foredraft_cli.greeting import show_sample, show_usage
 from foredraft_cli.redis_settings import SECRET_VARIABLE
 from foredraft_cli.supervisor import Child, RedisChild, RoleChild, say
 

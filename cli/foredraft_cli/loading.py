@@ -5,10 +5,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Self
 
 import torch
 
 from foredraft.errors import SetupError
+from foredraft_cli.flag_groups import EngineFlags
 from foredraft_cli.flags import STEP_TOKENS, BackendName, Weights, draft_backend
 from foredraft_drafter.hidden_states.loading import load_hidden_state_proposer
 from foredraft_drafter.hidden_states.proposer import HiddenStateProposer
@@ -61,6 +63,19 @@ class Compute:
     budget: KvBudget | None = None
     hidden_states: HiddenStateSpec | None = None
 
+    @classmethod
+    def from_flags(cls, engine: EngineFlags) -> Self:
+        """For a draft model. The served model has further flags."""
+        return cls(
+            engine.backend,
+            engine.kernels,
+            engine.threads,
+            engine.kv_cache_tokens,
+            engine.draft_weights,
+            engine.device,
+            exact=not engine.no_exact,
+        )
+
 
 def _progress_logger() -> Progress:
     shown = 0
@@ -89,16 +104,16 @@ def choose_backend(compute: Compute) -> BackendChoice:
 
 
 def choose_batch(on_gpu: bool, step_tokens: int | None) -> tuple[int, int]:
-    """Returns the most tokens in a verifier's step, and the most choices that it runs at once."""
-    default, places = (GPU_STEP_TOKENS, GPU_MAX_RUNNING) if on_gpu else (STEP_TOKENS, MAX_RUNNING)
+    """Returns the most tokens in a verifier's step, and the most sequences that it runs at once."""
+    default, max_running = (GPU_STEP_TOKENS, GPU_MAX_RUNNING) if on_gpu else (STEP_TOKENS, MAX_RUNNING)
     tokens = step_tokens or default
-    if tokens <= places:
+    if tokens <= max_running:
         _log.warning(
             "--step-tokens %d lets %d choices run at once, with no row to spare for prompts or drafts; this "
             "device takes %d, and its default is %d",
-            *(tokens, tokens, places, default),
+            *(tokens, tokens, max_running, default),
         )
-    return tokens, min(places, tokens)
+    return tokens, min(max_running, tokens)
 
 
 def plan_ranks(folder: Path, compute: Compute) -> Plan:

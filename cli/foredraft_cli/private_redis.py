@@ -32,7 +32,7 @@ def command(program: str, folder: Path) -> list[str]:
     return [sys.executable, "-P", "-m", __name__, str(os.getpid()), program, *words]
 
 
-def _become(parent: int, arguments: list[str]) -> None:
+def _exec_as_child(parent: int, arguments: list[str]) -> None:
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)
     if os.getppid() == parent:
@@ -40,4 +40,4 @@ def _become(parent: int, arguments: list[str]) -> None:
 
 
 if __name__ == "__main__":
-    _become(int(sys.argv[1]), sys.argv[2:])
+    _exec_as_child(int(sys.argv[1]), sys.argv[2:])

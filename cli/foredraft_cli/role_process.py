@@ -50,7 +50,7 @@ def _exit_with_supervisor() -> None:
 
 @contextmanager
 def importing() -> Iterator[None]:
-    """Libraries never become garbage. Searching them slows the start, and later stalls a step for 0.1 s."""
+    """Hides imported objects from the garbage collector, whose scans slow the start and stall steps."""
     gc.disable()
     try:
         yield

@@ -1,6 +1,7 @@
 """The commands that run one role each. They import their services late, so that other commands start fast."""
 
 from contextlib import ExitStack
+from dataclasses import replace
 from typing import Annotated
 
 import typer
@@ -9,9 +10,15 @@ from foredraft.errors import SetupError
 from foredraft.model_files import locate
 from foredraft.settings import PodSettings
 from foredraft_cli import flags
-from foredraft_cli.endpoints import pod_endpoints, router_endpoints
 from foredraft_cli.fetching import Named, fetch_for_drafter, fetch_for_verifier
-from foredraft_cli.flags import LogStyle, Weights
+from foredraft_cli.flag_groups import (
+    CommonFlags,
+    EngineFlags,
+    PodFlags,
+    RouterFlags,
+    VerifierFlags,
+    expand_groups,
+)
 from foredraft_cli.redis_settings import redis_settings
 from foredraft_cli.role_process import begin, importing, run
 
@@ -20,8 +27,15 @@ def _check_addresses(addresses: list[str] | None) -> list[str]:
     return [flags.check_address(address) for address in addresses or ()]
 
 
+def _pod_settings(pod: PodFlags, engine: EngineFlags, common: CommonFlags) -> PodSettings:
+    redis = redis_settings(common.redis, common.secret_file, common.deployment)
+    return PodSettings(redis, pod.advertise or "", pod.http_port, engine.stall_timeout)
+
+
+@expand_groups
 def router(
     model: flags.Model,
+    *,
     verifier: Annotated[
         list[str] | None,
         typer.Option(metavar="HOST:PORT", callback=_check_addresses, help="Once for each verifier."),
@@ -31,20 +45,8 @@ def router(
         typer.Option(metavar="HOST:PORT", callback=_check_addresses, help="Once for each drafter."),
     ] = None,
     revision: flags.Revision = None,
-    served_name: flags.ServedName = None,
-    generation_config: flags.GenerationConfig = flags.GenerationConfigSource.auto,
-    host: flags.Host = flags.HOST,
-    port: flags.Port = flags.PORT,
-    http_port: flags.HttpPort = flags.HTTP_PORT,
-    insecure: flags.Insecure = False,
-    api_keys: flags.ApiKeys = None,
-    tls_cert: flags.TlsCert = None,
-    tls_key: flags.TlsKey = None,
-    request_timeout: flags.RequestTimeout = flags.REQUEST_TIMEOUT,
-    failover_timeout: flags.FailoverTimeout = flags.FAILOVER_TIMEOUT,
-    redis: flags.Redis = None,
-    secret_file: flags.SecretFile = None,
-    deployment: flags.Deployment = None,
+    router_flags: RouterFlags,
+    common: CommonFlags,
     pods: Annotated[
         str | None,
         typer.Option(metavar="SELECTOR", help="Find --deployment among these Kubernetes pods, not in Redis."),
@@ -56,20 +58,18 @@ def router(
             min=0, max=10**6, metavar="SECONDS", help="Have clients reconnect, so that they spread. 0 never."
         ),
     ] = 0,
-    drain_timeout: flags.DrainTimeout = flags.DRAIN_TIMEOUT,
-    log_format: flags.LogFormat = LogStyle.auto,
     supervised: flags.Supervised = False,
 ) -> None:
     """Run a router alone. It needs the model's tokenizer, not its weights."""
-    grpc_endpoint, http_endpoint = router_endpoints(
-        host, (port, http_port), insecure, api_keys, tls_cert, tls_key
-    )
+    grpc_endpoint, http_endpoint = router_flags.endpoints()
+    deployment = common.deployment
     if pods is not None and not (pods and deployment):
         raise SetupError("--pods needs a label selector, and --deployment NAME")
     if not verifier and deployment is None:
         raise SetupError("a router needs --verifier HOST:PORT, or --redis URL with --deployment NAME")
-    begin("router", log_format, supervised, grpc_endpoint, http_endpoint)
-    shared = redis_settings(redis, secret_file, deployment) if deployment is not None and not pods else None
+    begin("router", common.log_format, supervised, grpc_endpoint, http_endpoint)
+    in_redis = deployment is not None and not pods
+    shared = redis_settings(common.redis, common.secret_file, deployment) if in_redis else None
     with importing():
         from foredraft_router.server import serve_router
 
@@ -84,71 +84,60 @@ def router(
             directory = PodDirectory(stack.enter_context(PodWatch(Api(namespace), pods)), deployment)
         serving = serve_router(
             folder,
-            list(dict.fromkeys(served_name or [model])),
+            list(dict.fromkeys(router_flags.served_name or [model])),
             verifiers=verifier or [],
             drafters=drafter or [],
             redis=shared,
             grpc_endpoint=grpc_endpoint,
             http_endpoint=http_endpoint,
-            request_seconds=request_timeout,
-            failover_seconds=failover_timeout,
+            request_seconds=router_flags.request_timeout,
+            failover_seconds=router_flags.failover_timeout,
             pods=directory,
-            api_keys=api_keys,
-            generation_config=generation_config == flags.GenerationConfigSource.auto,
+            api_keys=router_flags.api_keys,
+            generation_config=router_flags.generation_config == flags.GenerationConfigSource.auto,
             connection_seconds=max_connection_age,
         )
-        run(serving, drain_timeout)
+        run(serving, common.drain_timeout)
 
 
+@expand_groups
 def drafter(
     model: flags.Model,
+    *,
     revision: flags.Revision = None,
     target: Annotated[
         str | None, typer.Option(metavar="MODEL", help="The served model. DFlash and EAGLE-3 need it.")
     ] = None,
     target_revision: Annotated[str | None, typer.Option(help="Its branch, tag or commit.")] = None,
-    served_name: Annotated[str | None, typer.Option(hidden=True)] = None,
-    host: flags.Host = flags.HOST,
     port: flags.Port = 50071,
-    insecure: flags.Insecure = False,
-    draft_weights: flags.DraftWeights = Weights.int8,
+    pod: PodFlags,
     overlap: Annotated[
         bool, typer.Option(help="Draft ahead while a verifier that has other cores is computing.")
     ] = True,
-    threads: flags.Threads = None,
-    kv_cache_tokens: flags.KvCacheTokens = None,
-    device: flags.Device = "auto",
-    no_exact: flags.NoExact = False,
-    backend: flags.Backend = None,
-    kernels: flags.Kernels = None,
-    advertise: flags.Advertise = None,
-    http_port: flags.MetricsPort = 0,
-    stall_timeout: flags.StallTimeout = flags.STALL_TIMEOUT,
-    redis: flags.Redis = None,
-    secret_file: flags.SecretFile = None,
-    deployment: flags.Deployment = None,
-    drain_timeout: flags.DrainTimeout = flags.DRAIN_TIMEOUT,
-    log_format: flags.LogFormat = LogStyle.auto,
+    engine: EngineFlags,
+    common: CommonFlags,
     supervised: flags.Supervised = False,
 ) -> None:
     """Run a drafter alone. MODEL is the draft model."""
     if target_revision and not target:
         raise SetupError("--target-revision needs --target")
-    endpoint, metrics_endpoint = pod_endpoints(host, (port, http_port), insecure)
-    begin("drafter", log_format, supervised, endpoint, metrics_endpoint)
-    shared = redis_settings(redis, secret_file, deployment)
-    settings = PodSettings(shared, advertise or "", http_port, stall_timeout)
+    endpoint, metrics_endpoint = pod.endpoints(port)
+    begin("drafter", common.log_format, supervised, endpoint, metrics_endpoint)
+    settings = _pod_settings(pod, engine, common)
     files = fetch_for_drafter(Named(model, revision), Named(target, target_revision) if target else None)
     with importing():
         from foredraft_cli.loading import Compute
         from foredraft_cli.wiring import run_drafter
 
-    compute = Compute(backend, kernels, threads, kv_cache_tokens, draft_weights, device, exact=not no_exact)
-    run(run_drafter(files, served_name or model, endpoint, compute, settings, overlap=overlap), drain_timeout)
+    compute = Compute.from_flags(engine)
+    serving = run_drafter(files, pod.served_name or model, endpoint, compute, settings, overlap=overlap)
+    run(serving, common.drain_timeout)
 
 
+@expand_groups
 def verifier(
     model: flags.Model,
+    *,
     draft: Annotated[
         str | None, typer.Option(metavar="MODEL", help="A draft model to run inside this process.")
     ] = None,
@@ -161,57 +150,31 @@ def verifier(
         ),
     ] = None,
     features_revision: Annotated[str | None, typer.Option(help="Its branch, tag or commit.")] = None,
-    tp: flags.TensorParallel = 1,
-    ray: flags.Ray = None,
-    draft_device: flags.DraftDevice = None,
-    served_name: Annotated[str | None, typer.Option(hidden=True)] = None,
-    host: flags.Host = flags.HOST,
     port: flags.Port = 50061,
-    insecure: flags.Insecure = False,
+    pod: PodFlags,
     prefill_only: Annotated[
         bool, typer.Option("--prefill-only", help="Read long prompts, and pass them to other verifiers.")
     ] = False,
-    max_requests: flags.MaxRequests = flags.MAX_REQUESTS,
-    step_tokens: flags.StepTokens = None,
-    draft_tokens: flags.DraftTokens = None,
-    no_lookup: flags.NoLookup = False,
-    weights: flags.ServedWeights = Weights.bfloat16,
-    kv_cache_dtype: flags.KvCacheDtype = Weights.bfloat16,
-    kv_budget: flags.KvBudget = None,
-    kv_statistics: flags.KvStatistics = None,
-    draft_weights: flags.DraftWeights = Weights.int8,
-    threads: flags.Threads = None,
-    kv_cache_tokens: flags.KvCacheTokens = None,
-    device: flags.Device = "auto",
-    no_exact: flags.NoExact = False,
-    backend: flags.Backend = None,
-    kernels: flags.Kernels = None,
-    advertise: flags.Advertise = None,
-    http_port: flags.MetricsPort = 0,
-    stall_timeout: flags.StallTimeout = flags.STALL_TIMEOUT,
-    redis: flags.Redis = None,
-    secret_file: flags.SecretFile = None,
-    deployment: flags.Deployment = None,
-    drain_timeout: flags.DrainTimeout = flags.DRAIN_TIMEOUT,
-    log_format: flags.LogFormat = LogStyle.auto,
+    verifier_flags: VerifierFlags,
+    engine: EngineFlags,
+    common: CommonFlags,
     supervised: flags.Supervised = False,
 ) -> None:
     """Run a verifier alone."""
-    if not draft and (draft_revision or draft_device):
+    if not draft and (draft_revision or verifier_flags.draft_device):
         raise SetupError("--draft-revision and --draft-device need --draft")
     if features_revision and not features_for:
         raise SetupError("--features-revision needs --features-for")
-    budget = flags.read_budget(kv_budget, kv_statistics)
-    endpoint, metrics_endpoint = pod_endpoints(host, (port, http_port), insecure)
-    begin("verifier", log_format, supervised, endpoint, metrics_endpoint)
-    shared = redis_settings(redis, secret_file, deployment)
-    settings = PodSettings(shared, advertise or "", http_port, stall_timeout)
+    budget = verifier_flags.read_budget()
+    endpoint, metrics_endpoint = pod.endpoints(port)
+    begin("verifier", common.log_format, supervised, endpoint, metrics_endpoint)
+    settings = _pod_settings(pod, engine, common)
     # A verifier with a draft model of its own asks no remote one.
     drafter, drafter_revision = (draft, draft_revision) if draft else (features_for, features_revision)
     files = fetch_for_verifier(
         Named(model, revision),
         Named(drafter, drafter_revision) if drafter else None,
-        tp,
+        verifier_flags.tp,
         budget,
         runs_draft=bool(draft),
     )
@@ -219,34 +182,24 @@ def verifier(
         from foredraft_cli.loading import Compute
         from foredraft_cli.wiring import run_verifier
 
-    compute = Compute(
-        backend,
-        kernels,
-        threads,
-        kv_cache_tokens,
-        weights,
-        device=device,
-        draft_device=draft_device,
-        exact=not no_exact,
-        tp=tp,
-        ray=ray,
-        kv_dtype=kv_cache_dtype,
+    compute = replace(
+        Compute.from_flags(engine),
+        weights=verifier_flags.weights,
+        draft_device=verifier_flags.draft_device,
+        tp=verifier_flags.tp,
+        ray=verifier_flags.ray,
+        kv_dtype=verifier_flags.kv_cache_dtype,
         budget=budget,
         hidden_states=files.hidden_states,
     )
-    run(
-        run_verifier(
-            files,
-            served_name or model,
-            endpoint,
-            compute,
-            settings,
-            step_tokens=step_tokens,
-            draft_tokens=draft_tokens,
-            lookup=not no_lookup,
-            draft_weights=draft_weights,
-            max_requests=max_requests,
-            prefill_only=prefill_only,
-        ),
-        drain_timeout,
+    serving = run_verifier(
+        files,
+        pod.served_name or model,
+        endpoint,
+        compute,
+        settings,
+        verifier_flags,
+        draft_weights=engine.draft_weights,
+        prefill_only=prefill_only,
     )
+    run(serving, common.drain_timeout)

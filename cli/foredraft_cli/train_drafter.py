@@ -55,14 +55,14 @@ def _choose_backend(device: str, threads: int | None, weights: flags.Weights) ->
     from foredraft_cli.loading import Compute, choose_backend
     from foredraft_drafter.training.training_group import local_place
 
-    place, processes = local_place()
+    local_rank, processes = local_place()
     threads = threads or max(1, count_cores() // processes)
     choice = choose_backend(Compute(None, None, threads, None, weights, device))
     if not choice.on_gpu:
         return choice
     if ":" in choice.device and processes > 1:
         raise SetupError(f"--device {device} names one GPU, and each process needs one: pass --device cuda")
-    index = int(choice.device.partition(":")[2] or place)
+    index = int(choice.device.partition(":")[2] or local_rank)
     if index >= (gpus := torch.cuda.device_count()):
         raise SetupError(f"cannot train on cuda:{index}: torch {torch.__version__} sees {gpus} GPUs")
     return replace(choice, device=f"cuda:{index}")

@@ -10,6 +10,7 @@ from foredraft.grammars import Grammars
 from foredraft.lifecycle import Service
 from foredraft.settings import PodSettings
 from foredraft_cli.fetching import DrafterFiles, VerifierFiles
+from foredraft_cli.flag_groups import VerifierFlags
 from foredraft_cli.flags import Weights
 from foredraft_cli.loading import Compute, choose_batch, load_hidden_state_drafter, load_runner, load_target
 from foredraft_drafter.draft_model.proposer import DraftModelProposer
@@ -77,12 +78,9 @@ async def run_verifier(
     endpoint: rpc.Endpoint,
     compute: Compute,
     settings: PodSettings,
+    flags: VerifierFlags,
     *,
-    step_tokens: int | None,
-    draft_tokens: int | None,
-    lookup: bool,
     draft_weights: Weights,
-    max_requests: int,
     prefill_only: bool,
 ) -> AsyncIterator[Service]:
     """Serves until the context is left."""
@@ -95,23 +93,23 @@ async def run_verifier(
     with load_target(folder, compute) as runner:
         costs, metrics = StepCosts.measure(runner), VerifierMetrics()
         controller: Controller = (
-            AdaptiveController(costs) if draft_tokens is None else FixedController(draft_tokens)
+            AdaptiveController(costs) if flags.draft_tokens is None else FixedController(flags.draft_tokens)
         )
         with closing(
             RemoteProposer(runner.tokenizer_hash, metrics.late_drafts.inc, offer, runner.gpus)
         ) as remote:
             drafter: Proposer = colocated or remote
             max_outputs = GPU_MAX_OUTPUTS if runner.on_gpu else None
-            finder = LookupProposer() if lookup else None
+            lookup = None if flags.no_lookup else LookupProposer()
             speculator = Speculator(
-                controller, runner.config.vocab_size, finder, drafter, metrics, max_outputs
+                controller, runner.config.vocab_size, lookup, drafter, metrics, max_outputs
             )
-            step_tokens, max_running = choose_batch(runner.on_gpu, step_tokens)
-            neighbour = None
+            step_tokens, max_running = choose_batch(runner.on_gpu, flags.step_tokens)
+            draft_runner = None
             if isinstance(colocated, DraftModelProposer):
                 colocated.keep_pace(step_tokens)
-                neighbour = colocated.runner
-            halves = Halves(deepcopy(costs)) if can_overlap(runner, neighbour) else None
+                draft_runner = colocated.runner
+            halves = Halves(deepcopy(costs)) if can_overlap(runner, draft_runner) else None
             verifier = Verifier(runner, speculator, step_tokens, max_running, metrics, halves)
             verifier.prefill_pace.record(_PROBED_PREFILL_TOKENS, costs.seconds(_PROBED_PREFILL_TOKENS))
             async with serve_verifier(
@@ -120,7 +118,7 @@ async def run_verifier(
                 name,
                 endpoint,
                 settings,
-                max_requests=max_requests,
+                max_requests=flags.max_requests,
                 prefill_only=prefill_only,
                 transfer_buffers=transfer_buffers,
             ) as service:

@@ -17,7 +17,7 @@ from foredraft import Options
 from foredraft.errors import SetupError
 from foredraft_cli import flags
 from foredraft_cli.bench import report
-from foredraft_cli.bench.load import Contender, drive
+from foredraft_cli.bench.load import Variant, drive
 from foredraft_cli.bench.prompts import BUILT_IN, Prompt, read_prompts
 from foredraft_cli.bench.runs import Run, read_runs, summarize, to_json
 from foredraft_cli.bench.targets import connect
@@ -50,7 +50,7 @@ async def _measure(
     runs: list[Run],
 ) -> None:
     """Adds to `runs` as it goes, so that an interruption loses no answer."""
-    contenders = []
+    variants = []
     async with AsyncExitStack() as stack:
         for given in targets:
             label, _, address = given.rpartition("=")
@@ -69,9 +69,9 @@ async def _measure(
                 )
                 name = f"{label or address} {mode or ''}".strip()
                 runs.append(Run(name, settings | {"speculation": mode}))
-                contenders.append(Contender(runs[-1], target, options))
+                variants.append(Variant(runs[-1], target, options))
 
-        console, total, answered = Console(stderr=True), len(contenders) * len(prompts), itertools.count(1)
+        console, total, answered = Console(stderr=True), len(variants) * len(prompts), itertools.count(1)
         columns = (*Progress.get_default_columns(), MofNCompleteColumn())
         # Redrawn only between answers, so that drawing disturbs no timing.
         bar = Progress(*columns, console=console, auto_refresh=False, disable=not console.is_terminal)
@@ -83,7 +83,7 @@ async def _measure(
             if bar.disable and done * 10 // total > (done - 1) * 10 // total:
                 print(f"{done} of {total} requests done", file=sys.stderr)
 
-        await drive(contenders, prompts, settings["concurrency"], settings["rate"], advance)
+        await drive(variants, prompts, settings["concurrency"], settings["rate"], advance)
 
 
 def bench(

@@ -16,14 +16,16 @@ _WARM_UP_TOKENS = 8
 
 
 @dataclass(frozen=True)
-class Contender:
+class Variant:
+    """One server with one set of request options."""
+
     run: Run
     target: Target
     options: Options
 
 
 async def _send(
-    contender: Contender,
+    variant: Variant,
     prompts: Sequence[Prompt],
     concurrency: int,
     rate: float | None,
@@ -33,10 +35,10 @@ async def _send(
 
     async def ask(prompt: Prompt) -> None:
         async with slots:
-            contender.run.add(prompt, await measure(contender.target, prompt, contender.options))
+            variant.run.add(prompt, await measure(variant.target, prompt, variant.options))
         on_answer()
 
-    # Poisson arrivals, the same for every contender.
+    # Poisson arrivals, the same for every variant.
     gaps = random.Random(0)
     started = due = time.monotonic()
     async with asyncio.TaskGroup() as group:
@@ -44,18 +46,18 @@ async def _send(
             await asyncio.sleep(due - time.monotonic())
             group.create_task(ask(prompt))
             due += gaps.expovariate(rate) if rate else 0
-    contender.run.seconds += time.monotonic() - started
+    variant.run.seconds += time.monotonic() - started
 
 
 async def drive(
-    contenders: Sequence[Contender],
+    variants: Sequence[Variant],
     prompts: Sequence[Prompt],
     concurrency: int,
     rate: float | None,
     on_answer: Callable[[], None],
 ) -> None:
-    """One contender is under load at a time."""
-    for one in contenders:
+    """One variant is under load at a time."""
+    for one in variants:
         warm_up = await measure(
             one.target, Prompt("", _WARM_UP), one.options | {"max_tokens": _WARM_UP_TOKENS}
         )
@@ -64,8 +66,8 @@ async def drive(
             and (first := await measure(one.target, prompts[0], one.options | {"max_tokens": 1})).error
         ):
             raise ForedraftError(f"{one.run.label} does not answer: {first.error}")
-    # Taking turns prompt by prompt gives all contenders the same share of a machine's slow minutes.
+    # Alternating prompt by prompt spreads a machine's slow periods evenly over the variants.
     rounds = [[prompt] for prompt in prompts] if concurrency == 1 and not rate else [list(prompts)]
     for batch in rounds:
-        for contender in contenders:
-            await _send(contender, batch, concurrency, rate, on_answer)
+        for variant in variants:
+            await _send(variant, batch, concurrency, rate, on_answer)

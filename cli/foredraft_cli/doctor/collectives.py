@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-from foredraft_cli.doctor.findings import Status, Verdict
+from foredraft_cli.doctor.findings import CheckResult, Status
 from foredraft_cli.doctor.random_model import median_seconds
 from foredraft_verifier.ranks.collectives import Collectives
 from foredraft_verifier.ranks.groups import join_group, reach_store
@@ -45,7 +45,7 @@ def _time_sum(ranks: Collectives, shape: tuple[int, int], device: torch.device) 
     return seconds
 
 
-def _be_rank(rank: int, size: int, on_gpu: bool, store: str, report: Connection) -> None:
+def _run_rank(rank: int, size: int, on_gpu: bool, store: str, report: Connection) -> None:
     """Sends the times, or what went wrong."""
     try:
         device = torch.device("cuda", rank) if on_gpu else torch.device("cpu")
@@ -61,7 +61,7 @@ def _be_rank(rank: int, size: int, on_gpu: bool, store: str, report: Connection)
     report.poll(60)
 
 
-def check_collectives(seconds: float) -> Verdict:
+def check_collectives(seconds: float) -> CheckResult:
     gpus, deadline = torch.cuda.device_count(), time.monotonic() + seconds
     size, library = (gpus, "NCCL") if gpus else (2, "Gloo")
     context, processes, waiting = multiprocessing.get_context("spawn"), [], {}
@@ -70,7 +70,7 @@ def check_collectives(seconds: float) -> Verdict:
             for rank in range(size):
                 ours, theirs = context.Pipe()
                 arguments = (rank, size, gpus > 0, str(Path(folder, "store")), theirs)
-                process = context.Process(target=_be_rank, args=arguments, daemon=True)
+                process = context.Process(target=_run_rank, args=arguments, daemon=True)
                 process.start()
                 processes.append((process, ours))
                 theirs.close()

@@ -1,4 +1,4 @@
-"""The `doctor` command. To add a check, write a function that returns a `Verdict`, and list it here."""
+"""The `doctor` command. To add a check, write a function that returns a `CheckResult`, and list it here."""
 
 import json
 import os

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from foredraft_cli.doctor.findings import Check, Status, Verdict
+from foredraft_cli.doctor.findings import Check, CheckResult, Status
 from foredraft_cli.doctor.random_model import QWEN3_8B, RandomModel, median_seconds, memory_speed
 from foredraft_engine.backends.cpu.backend import CpuBackend
 from foredraft_engine.backends.interface import Backend
@@ -40,7 +40,7 @@ class Machine:
         self._simulated = not has_gpu and os.environ.get("TRITON_INTERPRET") == "1"
         self._uses_triton = has_gpu or self._simulated
 
-    def check_device(self) -> Verdict:
+    def check_device(self) -> CheckResult:
         identity = self._backend().identity
         if self.device.type == "cuda":
             free, total = torch.cuda.mem_get_info(self.device)
@@ -67,13 +67,13 @@ class Machine:
         from foredraft_engine.backends.cuda.checks.compare import Inputs
         from foredraft_engine.backends.cuda.device import open_device
 
-        def run(name: str) -> Verdict:
+        def run(name: str) -> CheckResult:
             with open_device(self.device).queue():
                 return Status.ok, KERNEL_CHECKS[name](Inputs(self.device))
 
         return {name: partial(run, name) for name in KERNEL_CHECKS}
 
-    def check_model(self, *, int8: bool = False) -> Verdict:
+    def check_model(self, *, int8: bool = False) -> CheckResult:
         """Whole steps, through graphs on a GPU: against the reference, and a tree against plain decoding.
 
         With `int8`, both the weights and the KV cache are quantised.
@@ -94,7 +94,7 @@ class Machine:
                 return Status.failed, f"row {row} of a tree has other bits than in plain decoding"
         return Status.ok, f"off the reference by {error:.1e}; a tree's rows have the bits of plain decoding"
 
-    def check_speed(self) -> Verdict:
+    def check_speed(self) -> CheckResult:
         if self._simulated:
             return Status.skipped, "the interpreter's speed means nothing"
         if self.device.type == "cuda":

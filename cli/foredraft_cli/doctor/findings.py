@@ -14,9 +14,9 @@ class Status(enum.StrEnum):
     failed = "failed"
 
 
-Verdict = tuple[Status, str]
+CheckResult = tuple[Status, str]
 # An exception counts as a failure.
-Check = Callable[[], Verdict]
+Check = Callable[[], CheckResult]
 
 
 @dataclass(frozen=True)
@@ -36,13 +36,13 @@ class Examiner:
     def examine(self, name: str, check: Check) -> Finding:
         if self.stuck:
             return Finding(name, Status.skipped, f"{self.stuck} is still running", 0)
-        verdicts: list[Verdict] = []
+        results: list[CheckResult] = []
 
         def run() -> None:
             try:
-                verdicts.append(check())
+                results.append(check())
             except Exception as error:
-                verdicts.append((Status.failed, f"{type(error).__name__}: {error}"))
+                results.append((Status.failed, f"{type(error).__name__}: {error}"))
 
         # On a thread, because nothing can interrupt a wait for a kernel that hangs.
         started, thread = time.monotonic(), threading.Thread(target=run, name=name, daemon=True)
@@ -50,5 +50,5 @@ class Examiner:
         thread.join(self._timeout)
         if thread.is_alive():
             self.stuck = name
-            verdicts.insert(0, (Status.failed, f"it did not finish in {self._timeout:g} s (--timeout)"))
-        return Finding(name, *verdicts[0], round(time.monotonic() - started, 3))
+            results.insert(0, (Status.failed, f"it did not finish in {self._timeout:g} s (--timeout)"))
+        return Finding(name, *results[0], round(time.monotonic() - started, 3))

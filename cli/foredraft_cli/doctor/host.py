@@ -10,7 +10,7 @@ from typing import Any
 import redis
 
 from foredraft.redis_link import connect
-from foredraft_cli.doctor.findings import Status, Verdict
+from foredraft_cli.doctor.findings import CheckResult, Status
 from foredraft_cli.flags import NO_REDIS
 
 # A container gets 64 MB unless it asks, and neither NCCL nor Ray gets by on that.
@@ -19,7 +19,7 @@ _ENOUGH_SHARED_BYTES = 1 << 30
 _PROBE_BYTES = 2 << 20
 
 
-def check_shared_memory(folder: Path = Path("/dev/shm")) -> Verdict:
+def check_shared_memory(folder: Path = Path("/dev/shm")) -> CheckResult:
     if not folder.is_dir():
         return Status.skipped, f"there is no {folder}"
     free = shutil.disk_usage(folder).free
@@ -46,7 +46,7 @@ def _try_other_commands(client: redis.Redis, block: str) -> None:
         client.delete(index)
 
 
-def check_redis(url: str | None) -> Verdict:
+def check_redis(url: str | None) -> CheckResult:
     if not url or url == NO_REDIS:
         return Status.skipped, "no --redis URL was given"
     with closing(connect(url)) as client:

@@ -8,7 +8,7 @@ from functools import partial
 import torch
 
 from foredraft import rpc
-from foredraft_cli.doctor.findings import Status, Verdict
+from foredraft_cli.doctor.findings import CheckResult, Status
 from foredraft_cli.doctor.random_model import median_seconds
 from foredraft_kv.limits import PIECE_BYTES
 from foredraft_kv.transfer.connector import Connector
@@ -34,7 +34,7 @@ def facing_host(address: str) -> str:
         raise ConnectionError(f"cannot reach {address}: {error.strerror}") from error
 
 
-def check_peer(address: str | None, device: torch.device, insecure: bool) -> Verdict:
+def check_peer(address: str | None, device: torch.device, insecure: bool) -> CheckResult:
     if not address:
         return Status.skipped, "no --peer HOST:PORT was given"
     host = facing_host(address)

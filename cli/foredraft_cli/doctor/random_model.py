@@ -88,7 +88,7 @@ class RandomModel:
         return config.weight_bytes() - embedding + self.context * config.kv_bytes_per_token
 
     def step(self, rows: int) -> None:
-        """Verifies a chain as a verifier would, from planning to the choices' arrival on the host."""
+        """Verifies a chain as a verifier would, from planning to the sampled tokens' arrival on the host."""
         tokens = self._tokens(rows)
         logits = self.executable.run([Segment(tokens, self.blocks, self.context, self.context, rows)])
         self._backend.sample(

@@ -35,7 +35,7 @@ def _piece(number: int, device: torch.device) -> torch.Tensor:
     return piece
 
 
-def _hear(pipe: Connection) -> Any:
+def _receive(pipe: Connection) -> Any:
     if not pipe.poll(_WAIT_SECONDS):
         raise TimeoutError(f"the other process was silent for {_WAIT_SECONDS} s")
     return pipe.recv()
@@ -50,19 +50,19 @@ def _connect(role: int, device: torch.device, pipe: Connection) -> LocalLink:
     while True:
         ours, is_up = link.meet(theirs)
         pipe.send((ours, is_up))
-        theirs, peer_is_up = _hear(pipe)
+        theirs, peer_is_up = _receive(pipe)
         if is_up and peer_is_up:
             return link
         time.sleep(0.01)
 
 
-def _be_sender(device: torch.device, pipe: Connection) -> None:
+def _run_sender(device: torch.device, pipe: Connection) -> None:
     pieces = [_piece(number, device) for number in range(_PIECES)]
     pipe.send("ready")
     links = []
-    while _hear(pipe) == "connect":
+    while _receive(pipe) == "connect":
         links.append(_connect(SENDER, device, pipe))
-        for number in range(_hear(pipe)):
+        for number in range(_receive(pipe)):
             links[-1].send(pieces[number], number + 1)
 
 
@@ -71,7 +71,7 @@ class _Peer:
         self.kill = kill
         self._device = device
         self._pipe = pipe
-        _hear(pipe)
+        _receive(pipe)
 
     def pull(self, pieces: int) -> tuple[LocalLink, dict[str, Any]]:
         """Over a new link."""
@@ -99,7 +99,7 @@ def _peer(device: torch.device) -> Iterator[_Peer]:
     if device.type == "cuda" and torch.cuda.device_count() > 1:
         theirs_on = torch.device("cuda", 1)
     ours, theirs = context.Pipe()
-    process = context.Process(target=_be_sender, args=(theirs_on, theirs), daemon=True)
+    process = context.Process(target=_run_sender, args=(theirs_on, theirs), daemon=True)
     process.start()
     theirs.close()
     try:

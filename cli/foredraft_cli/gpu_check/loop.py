@@ -54,7 +54,7 @@ def _run(
     return answers, {
         "prefill_tokens_per_s": count * (sizes.prompt + 1) / prefill_seconds,
         "tokens_per_s": tokens / seconds,
-        "tokens_per_turn": tokens / sum(answer.turns for answer in answers),
+        "tokens_per_turn": tokens / sum(answer.decode_steps for answer in answers),
     }
 
 

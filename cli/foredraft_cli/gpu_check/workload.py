@@ -41,7 +41,7 @@ class Answer:
     params: SamplingParams
     choices: list[SamplerOutput] = field(default_factory=list)
     accepted: int = 0
-    turns: int = 0
+    decode_steps: int = 0
 
     @property
     def tokens(self) -> list[int]:
@@ -52,7 +52,7 @@ class Answer:
             raise output
         self.choices += output.choices
         self.accepted += output.accepted
-        self.turns += 1
+        self.decode_steps += 1
 
 
 class ScriptedProposer:

@@ -35,7 +35,7 @@ class Setup:
     colocated: bool = False
 
 
-class Census(NamedTuple):
+class ReplicaCounts(NamedTuple):
     """The pods that hold GPUs, loading and draining ones included."""
 
     at: float
@@ -46,7 +46,7 @@ class Census(NamedTuple):
 @dataclass
 class Record:
     requests: list[Request] = field(default_factory=list)
-    censuses: list[Census] = field(default_factory=list)
+    censuses: list[ReplicaCounts] = field(default_factory=list)
     decisions: list[tuple[float, Pool, str]] = field(default_factory=list)
 
 
@@ -64,7 +64,7 @@ class Cluster:
         }
         self._under_way: dict[Request, None] = {}
         self._drafters_changed = False
-        self._names, self._turns = itertools.count(1), itertools.count()
+        self._names, self._round_robin = itertools.count(1), itertools.count()
 
     def replay(self, trace: Sequence[Arrival]) -> Record:
         """Runs until the last answer has ended. Every request must fit a verifier's KV cache."""
@@ -78,7 +78,7 @@ class Cluster:
             self._poll()
             if now % _DECISION_SECONDS == 0:
                 self._scale()
-                self._record.censuses.append(Census(now, len(self._verifiers), len(self._drafters)))
+                self._record.censuses.append(ReplicaCounts(now, len(self._verifiers), len(self._drafters)))
                 if now >= trace[-1].at and not self._under_way:
                     break
         return self._record
@@ -87,7 +87,10 @@ class Cluster:
         placement, prefix = self._placement, TracePrefix(arrival)
         ready = [peer for peer in self._members.verifiers if not peer.problem]
         if self._setup.round_robin:
-            turn, drafters = next(self._turns), [peer for peer in self._members.drafters if not peer.problem]
+            turn, drafters = (
+                next(self._round_robin),
+                [peer for peer in self._members.drafters if not peer.problem],
+            )
             verifier, drafter = ready[turn % len(ready)], drafters[turn % len(drafters)] if drafters else None
         else:
             verifier, drafter = placement.best(ready, prefix), placement.drafter(prefix)

@@ -27,7 +27,7 @@ class Comparison:
                 f"{costs.verifier.kv_tokens}"
             )
         self._trace, self._costs, self._settings = trace, costs, settings
-        self._fixed = functools.cache(lambda verifiers: self._replay(self._fleet(verifiers)))
+        self._fixed = functools.cache(lambda verifiers: self._replay(self._fixed_setup(verifiers)))
 
     def peak_verifiers(self) -> int:
         """The fewest with which a fixed fleet meets the goal, in the busiest minute too."""
@@ -40,7 +40,7 @@ class Comparison:
 
     def under_hpa(self, start: int, requests_per_verifier: float) -> Outcome:
         hpa = Hpa(self._settings.verifiers, requests_per_verifier, self._drafters_for)
-        return self._replay(replace(self._fleet(start), scaler=hpa.decide))
+        return self._replay(replace(self._fixed_setup(start), scaler=hpa.decide))
 
     def baselines(self, start: int, hpa_targets: Sequence[float]) -> Iterator[tuple[str, Outcome]]:
         yield PEAK_FLEET, self._fixed(self.peak_verifiers())
@@ -70,7 +70,7 @@ class Comparison:
         bounds = self._settings.drafters
         return bounds.clamp(math.ceil(verifiers / _VERIFIERS_PER_DRAFTER)) if bounds else 0
 
-    def _fleet(self, verifiers: int) -> Setup:
+    def _fixed_setup(self, verifiers: int) -> Setup:
         return Setup(verifiers, self._drafters_for(verifiers))
 
     def _replay(self, setup: Setup) -> Outcome:

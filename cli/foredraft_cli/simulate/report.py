@@ -31,7 +31,7 @@ _HEADINGS = (
 
 
 def _figures(outcome: Outcome) -> dict[str, Any]:
-    verifiers = [census.verifiers for census in outcome.record.censuses]
+    verifiers = [counts.verifiers for counts in outcome.record.censuses]
     return {
         "requests": len(outcome.delays),
         "within_target": outcome.within_target,
@@ -89,7 +89,7 @@ def to_json(outcomes: Mapping[str, Outcome], costs: CostModel, settings: Scaling
 def _changes(outcome: Outcome) -> list[dict[str, float]]:
     censuses = outcome.record.censuses
     changed = [now for before, now in itertools.pairwise(censuses) if before[1:] != now[1:]]
-    return [census._asdict() for census in (censuses[0], *changed)]
+    return [counts._asdict() for counts in (censuses[0], *changed)]
 
 
 def _by_bin(outcome: Outcome, values: Iterable[float], width: float) -> dict[float, list[float]]:
@@ -119,7 +119,7 @@ def save_chart(outcomes: Mapping[str, Outcome], settings: ScalingSettings, title
         load.bar(list(tokens), [sum(one) / width / 1000 for one in tokens.values()], width / 60, align="edge")
         load.set_ylabel("Load, 1,000 tokens/s")
 
-        minutes = [census.at / 60 for census in censuses]
+        minutes = [counts.at / 60 for counts in censuses]
         replicas.step(minutes, [one.verifiers for one in censuses], where="post", label="verifiers")
         replicas.step(minutes, [one.drafters for one in censuses], where="post", label="drafters")
         if peak := outcomes.get(PEAK_FLEET):

@@ -1,4 +1,4 @@
-"""A simulated verifier. It schedules as the real one does, and takes steps that are alike in one stride."""
+"""A simulated verifier. It schedules as the real one does, and runs identical steps as one event."""
 
 import math
 from collections import deque
@@ -23,7 +23,7 @@ _ROUNDING = 1e-6
 
 
 @dataclass(slots=True)
-class _Stride:
+class _MultiStep:
     started_at: float
     steps: int
     # For each step: the model's time, that with the draft model's, and what is computed.
@@ -53,7 +53,7 @@ class Verifier(Pod):
         self._meter = LoadMeter()
         self._waiting: deque[Request] = deque()
         self._running: list[Request] = []
-        self._stride: _Stride | None = None
+        self._multi_step: _MultiStep | None = None
 
     def receive(self, request: Request, fetchable_tokens: int) -> None:
         self.peer.assigned += 1
@@ -70,12 +70,14 @@ class Verifier(Pod):
 
     def _add(self, request: Request) -> None:
         self._waiting.append(request)
-        stride = self._stride
-        if not stride:
-            self._begin_stride()
-        elif (begun := int((self.timeline.now - stride.started_at) / stride.seconds) + 1) < stride.steps:
-            stride.steps = begun
-            self._schedule_end(stride)
+        multi_step = self._multi_step
+        if not multi_step:
+            self._begin_steps()
+        elif (
+            begun := int((self.timeline.now - multi_step.started_at) / multi_step.seconds) + 1
+        ) < multi_step.steps:
+            multi_step.steps = begun
+            self._schedule_end(multi_step)
 
     def _admit(self) -> None:
         demand = sum(request.unread or 1 for request in self._running)
@@ -90,7 +92,7 @@ class Verifier(Pod):
             request.unread -= request.cached_tokens
             demand += request.unread
 
-    def _begin_stride(self) -> None:
+    def _begin_steps(self) -> None:
         self._admit()
         if not self._running:
             return
@@ -127,23 +129,28 @@ class Verifier(Pod):
             steps.append(max(1, math.ceil(left / (1 + drafts.gain) - _ROUNDING)))
         # What the real controller would ask of a guess before giving it a row.
         prices = [len(decoding) / plain * (step.row + step.output)] * spare
-        self._stride = _Stride(now, min(steps), model_seconds, seconds, chunks, decoding, drafts, prices)
-        self._schedule_end(self._stride)
+        self._multi_step = _MultiStep(
+            now, min(steps), model_seconds, seconds, chunks, decoding, drafts, prices
+        )
+        self._schedule_end(self._multi_step)
 
-    def _schedule_end(self, stride: _Stride) -> None:
-        self.timeline.at(stride.started_at + stride.steps * stride.seconds, partial(self._end_stride, stride))
+    def _schedule_end(self, multi_step: _MultiStep) -> None:
+        self.timeline.at(
+            multi_step.started_at + multi_step.steps * multi_step.seconds,
+            partial(self._end_steps, multi_step),
+        )
 
-    def _end_stride(self, stride: _Stride) -> None:
+    def _end_steps(self, multi_step: _MultiStep) -> None:
         # One that was cut short has ended already.
-        if stride is not self._stride:
+        if multi_step is not self._multi_step:
             return
-        self._stride, steps = None, stride.steps
-        self._count(stride)
-        for request in stride.decoding:
+        self._multi_step, steps = None, multi_step.steps
+        self._count(multi_step)
+        for request in multi_step.decoding:
             request.generated += steps
-        for request in stride.drafts.requests:
-            request.generated += steps * stride.drafts.gain
-        for request, rows in stride.chunks.items():
+        for request in multi_step.drafts.requests:
+            request.generated += steps * multi_step.drafts.gain
+        for request, rows in multi_step.chunks.items():
             request.unread -= steps * rows
             if not request.unread:
                 request.generated, request.first_token_at = 1, self.timeline.now
@@ -159,17 +166,21 @@ class Verifier(Pod):
             self.peer.assigned -= 1
             request.ended_at = self.timeline.now
             self._on_end(request)
-        self._begin_stride()
+        self._begin_steps()
 
-    def _count(self, stride: _Stride) -> None:
-        meter, steps, drafts = self._meter, stride.steps, stride.drafts
-        turns, drafted = len(stride.decoding), len(drafts.requests)
-        base_rows, gain = turns + sum(stride.chunks.values()), steps * drafted * drafts.gain
+    def _count(self, multi_step: _MultiStep) -> None:
+        meter, steps, drafts = self._meter, multi_step.steps, multi_step.drafts
+        decoding, drafted = len(multi_step.decoding), len(drafts.requests)
+        base_rows, gain = decoding + sum(multi_step.chunks.values()), steps * drafted * drafts.gain
         meter.count_step(
-            stride.model_seconds, base_rows, base_rows + drafted * drafts.depth, self.cost.step_tokens, steps
+            multi_step.model_seconds,
+            base_rows,
+            base_rows + drafted * drafts.depth,
+            self.cost.step_tokens,
+            steps,
         )
-        meter.count_decode_steps(steps * turns, stride.model_seconds, steps * turns + gain, gain)
-        meter.count_drafting(turns, stride.min_accept_probs, drafted, drafts.wait, steps)
+        meter.count_decode_steps(steps * decoding, multi_step.model_seconds, steps * decoding + gain, gain)
+        meter.count_drafting(decoding, multi_step.min_accept_probs, drafted, drafts.wait, steps)
         for drafter, (requests, row_seconds) in drafts.shares.items():
             levels, fixed = steps * drafts.depth, drafter.cost.step_seconds.fixed
             drafter.count_drafts(levels * row_seconds, levels * (fixed + row_seconds), requests)

@@ -1,0 +1,216 @@
+"""The flags of `serve` and the roles, in groups. Each field is a flag, with its type, help and default.
+
+A command takes a group as one parameter. `serve` passes whole groups on to the processes that it starts, so a
+new field needs no other change to reach its role. A boolean must default to False, which is not passed on.
+"""
+
+import functools
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass, is_dataclass
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from foredraft import rpc
+from foredraft.errors import SetupError
+from foredraft_cli import flags
+from foredraft_cli.endpoints import pod_endpoints, router_endpoints
+from foredraft_cli.flags import GenerationConfigSource, LogStyle, Weights
+from foredraft_engine.kv_budget import KvBudget
+
+
+def _seconds(least: int, text: str) -> Any:
+    return typer.Option(min=least, max=10**9, metavar="SECONDS", help=text)
+
+
+@dataclass(frozen=True)
+class CommonFlags:
+    """For every role."""
+
+    redis: flags.Redis = None
+    secret_file: Annotated[
+        Path | None,
+        typer.Option(help="Holds the cluster secret. Default: FOREDRAFT_CLUSTER_SECRET, or this user's own."),
+    ] = None
+    deployment: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help="Processes with the same name find each other in Redis."),
+    ] = None
+    drain_timeout: Annotated[int, _seconds(0, "The longest wait for work to end after SIGTERM.")] = 600
+    log_format: flags.LogFormat = LogStyle.auto
+
+
+@dataclass(frozen=True)
+class RouterFlags:
+    served_name: Annotated[
+        list[str] | None,
+        typer.Option(help="The model's name in the APIs. Repeat it for more. Default: MODEL."),
+    ] = None
+    generation_config: Annotated[
+        GenerationConfigSource,
+        typer.Option(
+            help="`auto` takes sampling defaults from generation_config.json, and `none` neutral ones."
+        ),
+    ] = GenerationConfigSource.auto
+    host: flags.Host = flags.HOST
+    port: flags.Port = flags.PORT
+    http_port: Annotated[int, typer.Option(min=0, max=65535, help="The HTTP port. 0 takes a free one.")] = (
+        flags.HTTP_PORT
+    )
+    insecure: flags.Insecure = False
+    api_keys: Annotated[Path | None, typer.Option(help="A TOML file of tenants and their API keys.")] = None
+    tls_cert: Annotated[
+        Path | None, typer.Option(help="The certificate chain for both public ports, as PEM.")
+    ] = None
+    tls_key: Annotated[Path | None, typer.Option(help="Its private key, as PEM.")] = None
+    request_timeout: Annotated[int, _seconds(1, "The longest that a request may take.")] = 3600
+    failover_timeout: Annotated[int, _seconds(0, "How long a stream waits without a verifier.")] = 15
+
+    def endpoints(self) -> list[rpc.Endpoint]:
+        ports = (self.port, self.http_port)
+        return router_endpoints(self.host, ports, self.insecure, self.api_keys, self.tls_cert, self.tls_key)
+
+
+@dataclass(frozen=True)
+class EngineFlags:
+    """For the roles that run a model: verifiers and drafters."""
+
+    draft_weights: Annotated[Weights, typer.Option(help="How the draft model's weights are held.")] = (
+        Weights.int8
+    )
+    threads: flags.Threads = None
+    kv_cache_tokens: Annotated[
+        int | None,
+        typer.Option(
+            min=16, help="The KV cache's size. Default: what fits in 4 GiB or a quarter of the memory."
+        ),
+    ] = None
+    device: flags.Device = "auto"
+    no_exact: Annotated[
+        bool,
+        typer.Option("--no-exact", help="On a GPU, multiply with cuBLAS. Load may then change the text."),
+    ] = False
+    backend: flags.Backend = None
+    kernels: Annotated[
+        str | None,
+        typer.Option(
+            help="amx, avx512bf16, avx512vnni, avx512, avx2 or portable. Default: the first that runs."
+        ),
+    ] = None
+    stall_timeout: Annotated[int, _seconds(1, "A process ends if one step takes longer.")] = 300
+
+
+@dataclass(frozen=True)
+class VerifierFlags:
+    tp: Annotated[int, typer.Option(min=1, max=256, help="Tensor-parallel ranks of a verifier.")] = 1
+    ray: Annotated[
+        str | None,
+        typer.Option(
+            metavar="HOST:PORT",
+            callback=flags.check_optional_address,
+            help="The head of a Ray cluster to run the ranks on. Default: a private Ray on this machine.",
+        ),
+    ] = None
+    draft_device: Annotated[
+        str | None,
+        typer.Option(
+            metavar="auto|cpu|cuda[:N]",
+            callback=flags.check_device,
+            help="The draft model's. Default: --device.",
+        ),
+    ] = None
+    max_requests: Annotated[
+        int, typer.Option(min=1, help="The most choices that a verifier holds, queued or not.")
+    ] = 512
+    step_tokens: Annotated[
+        int | None,
+        typer.Option(
+            min=1, max=8192, help="The most tokens in one verifier step. Default: 256; 2048 on a GPU."
+        ),
+    ] = None
+    draft_tokens: Annotated[
+        int | None,
+        typer.Option(
+            min=0, max=64, help="Always verify this many draft tokens. Default: chosen at every step."
+        ),
+    ] = None
+    no_lookup: Annotated[
+        bool, typer.Option("--no-lookup", help="Draft nothing by lookup, so as to measure a drafter alone.")
+    ] = False
+    weights: Annotated[
+        Weights,
+        typer.Option(help="`int8` quantises the served model's weights at load time. It changes the text."),
+    ] = Weights.bfloat16
+    kv_cache_dtype: Annotated[
+        Weights, typer.Option(help="How a verifier holds keys and values. `int8` changes the text.")
+    ] = Weights.bfloat16
+    kv_budget: Annotated[
+        int | None,
+        typer.Option(
+            min=1, help="The tokens of a request whose keys and values are kept. It changes the text."
+        ),
+    ] = None
+    kv_statistics: Annotated[
+        Path | None,
+        typer.Option(
+            exists=True,
+            dir_okay=False,
+            resolve_path=True,
+            help="From `foredraft calibrate`, to choose those tokens. Default: the first and the latest.",
+        ),
+    ] = None
+
+    def read_budget(self) -> KvBudget | None:
+        tokens, statistics = self.kv_budget, self.kv_statistics
+        if statistics and not tokens:
+            raise SetupError("--kv-statistics needs --kv-budget")
+        return KvBudget(tokens, str(statistics) if statistics else None) if tokens else None
+
+
+@dataclass(frozen=True)
+class PodFlags:
+    """How peers reach a verifier or a drafter. `serve` chooses these itself."""
+
+    served_name: Annotated[str | None, typer.Option(hidden=True)] = None
+    host: flags.Host = flags.HOST
+    insecure: flags.Insecure = False
+    advertise: Annotated[
+        str | None, typer.Option(metavar="HOST", help="Where peers reach this process. Default: --host.")
+    ] = None
+    http_port: Annotated[
+        int, typer.Option(min=0, max=65535, help="The port for /metrics. 0 takes a free one.")
+    ] = 0
+
+    def endpoints(self, grpc_port: int) -> list[rpc.Endpoint]:
+        return pod_endpoints(self.host, (grpc_port, self.http_port), self.insecure)
+
+
+def expand_groups(command: Callable[..., None]) -> Callable[..., None]:
+    """Shows typer a group's fields in place of the group, and gives the command the filled group."""
+    parameters: list[inspect.Parameter] = []
+    groups: dict[str, tuple[Any, list[str]]] = {}
+    for one in inspect.signature(command).parameters.values():
+        if isinstance(one.annotation, type) and is_dataclass(one.annotation):
+            members = inspect.signature(one.annotation).parameters
+            groups[one.name] = one.annotation, list(members)
+            parameters += [member.replace(kind=one.kind) for member in members.values()]
+        else:
+            parameters.append(one)
+
+    @functools.wraps(command)
+    def expanded(*arguments: object, **given: object) -> None:
+        filled = {
+            name: group(**{member: given.pop(member) for member in members if member in given})
+            for name, (group, members) in groups.items()
+        }
+        command(*arguments, **filled, **given)
+
+    vars(expanded)["__signature__"] = inspect.Signature(parameters)
+    expanded.__annotations__ = {one.name: one.annotation for one in parameters}
+    return expanded
+
+
+def by_flag_name(*groups: object) -> dict[str, object]:
+    return {name.replace("_", "-"): value for group in groups for name, value in vars(group).items()}
