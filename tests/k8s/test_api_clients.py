@@ -2,27 +2,27 @@
 
 import asyncio
 import logging
-import time
+import socket
 from types import SimpleNamespace
 
 import pytest
+from kubernetes import client
 from kubernetes.config import incluster_config
 
 from foredraft.errors import SetupError
-from foredraft_router.kubernetes import autoscaler
+from foredraft_router.kubernetes import autoscaler, leader, write_once
 from foredraft_router.kubernetes.api import Api, ApiError
 from foredraft_router.kubernetes.directory import PodDirectory
 from foredraft_router.kubernetes.leader import LeaderElector
 from foredraft_router.kubernetes.pods import PodWatch
 from foredraft_router.scaling import Bounds, Decision, Pool, ScalingSettings
-from support.control_plane import CHART, bare_environment
+from support.control_plane import CHART, bare_environment, write_kubeconfig
 from support.processes import run, wait_until
 
 SELECTOR = "app.kubernetes.io/instance=chat"
 
 
-@pytest.fixture
-def namespace(plane):
+def new_namespace(plane):
     """Without a security level, so that a Pod takes few lines."""
     name = plane.call("POST", "", "namespaces", {"metadata": {"generateName": "test-"}})["metadata"]["name"]
     wait_until(lambda: plane.call("GET", name, "serviceaccounts")["items"])
@@ -30,9 +30,20 @@ def namespace(plane):
 
 
 @pytest.fixture
-def api(plane, namespace, monkeypatch):
+def namespace(plane):
+    return new_namespace(plane)
+
+
+def connect(plane, namespace, monkeypatch):
     monkeypatch.setenv("KUBECONFIG", str(plane.kubeconfig))
+    # A proxy for downloads, which no call may use.
+    monkeypatch.setenv("HTTPS_PROXY", f"socks5://{plane.host}:{plane.port}")
     return Api(namespace)
+
+
+@pytest.fixture
+def api(plane, namespace, monkeypatch):
+    return connect(plane, namespace, monkeypatch)
 
 
 def add_pod(api, number, component="verifier", release="chat", deployment="new", phase="Running"):
@@ -42,15 +53,14 @@ def add_pod(api, number, component="verifier", release="chat", deployment="new",
         "foredraft/deployment": deployment,
     }
     container = {"name": "main", "image": "none", "ports": [{"name": "grpc", "containerPort": 7}]}
-    api.create(
-        "pods", {"metadata": {"name": f"p{number}", "labels": labels}, "spec": {"containers": [container]}}
-    )
+    pod = {"metadata": {"name": f"p{number}", "labels": labels}, "spec": {"containers": [container]}}
+    api.call(api.core.create_namespaced_pod, body=pod)
     status = {
         "phase": phase,
         "podIP": f"127.0.0.{number}",
         "conditions": [{"type": "Ready", "status": "True"}],
     }
-    api.patch(f"pods/p{number}/status", {"status": status})
+    api.patch(api.core.patch_namespaced_pod_status, f"p{number}", {"status": status})
 
 
 def listed(directory):
@@ -85,6 +95,7 @@ def test_a_new_model_has_its_turn_once_half_of_the_verifiers_hold_it(api):
         wait_until(PodDirectory(watch, "new").has_half_the_verifiers)
 
 
+@pytest.mark.full
 def test_discovery_survives_a_restart_of_the_api_server(api, plane):
     add_pod(api, 2)
     with PodWatch(api, SELECTOR) as watch:
@@ -99,12 +110,15 @@ def test_discovery_survives_a_restart_of_the_api_server(api, plane):
         wait_until(lambda: listed(directory) == {2, 3} and watch.is_current)
 
 
-def test_discovery_survives_an_expired_watch(api, monkeypatch, caplog):
+@pytest.mark.full
+def test_discovery_survives_an_expired_watch(api, plane, monkeypatch, caplog):
+    plane.stop("kube-apiserver")
+    plane.start_api_server()
     caplog.set_level(logging.INFO)
-    # The API server's history starts after version 1, so the first watch is refused as too old.
+    # A restarted API server's history starts after version 1, so the first watch is refused as too old.
     versions, real_watch = iter(["1"]), api.watch
     monkeypatch.setattr(
-        api, "watch", lambda path, version, **query: real_watch(path, next(versions, version), **query)
+        api, "watch", lambda method, version, **query: real_watch(method, next(versions, version), **query)
     )
     with PodWatch(api, SELECTOR) as watch:
         wait_until(lambda: "has expired" in caplog.text and "watching pods again" in caplog.text)
@@ -112,33 +126,61 @@ def test_discovery_survives_an_expired_watch(api, monkeypatch, caplog):
         wait_until(lambda: listed(PodDirectory(watch, "new")) == {2})
 
 
-def test_one_candidate_leads_until_it_resigns_or_falls_silent(api):
-    api.create("leases", {"metadata": {"name": "lead"}})
+def test_one_candidate_leads_until_it_resigns_or_falls_silent(api, plane, monkeypatch):
+    clock = SimpleNamespace(now=100.0)
+    monkeypatch.setattr(leader, "time", SimpleNamespace(monotonic=lambda: clock.now))
+    plane.call("POST", api.namespace, "leases", {"metadata": {"name": "lead"}})
     first, second = (LeaderElector(api, "lead", name, 3) for name in ("first", "second"))
-    wait_until(first.campaign)
+    assert first.campaign()
     for _ in range(8):
-        time.sleep(0.5)
+        clock.now += 0.5
         first.campaign()
         assert not second.campaign()
-    wait_until(second.campaign)
+    clock.now += 3.5
+    assert second.campaign()
     assert not first.leads and not first.campaign()
     second.resign()
-    assert not second.leads and "holderIdentity" not in api.get("leases/lead")["spec"]
-    wait_until(first.campaign)
+    assert not second.leads
+    assert "holderIdentity" not in plane.call("GET", api.namespace, "leases/lead")["spec"]
+    assert first.campaign()
+
+
+def test_a_value_is_written_once_and_the_slower_of_two_writers_fails(api, plane):
+    for kind in ("configmaps", "secrets"):
+        plane.call("POST", api.namespace, kind, {"metadata": {"name": "kept"}})
+    with pytest.raises(ApiError, match="refused: Operation cannot be fulfilled"):
+        write_once.pin(
+            api, "kept", "commit", lambda: write_once.pin(api, "kept", "commit", lambda: "a") + "b"
+        )
+    assert write_once.pin(api, "kept", "commit", lambda: "c") == "a"
+    stored = []
+    for _ in range(2):
+        write_once.make_api_key(api, "kept")
+        stored.append(plane.call("GET", api.namespace, "secrets/kept")["data"])
+    assert stored[0] == stored[1] and stored[0].keys() == {"api-key", "api-keys.toml"}
+
+
+@pytest.fixture(scope="module")
+def installed(plane):
+    """A namespace that holds the release `chat`, and whose quota admits no further pod."""
+    namespace = new_namespace(plane)
+    plane.helm(namespace, "install", "chat", CHART, "--set=model.name=acme/large")
+    wait_until(lambda: plane.call("GET", namespace, "deployments/chat-verifier")["status"].get("replicas"))
+    quota = {"hard": {"pods": "0"}}
+    plane.call("POST", namespace, "resourcequotas", {"metadata": {"name": "full"}, "spec": quota})
+    plane.call("PATCH", namespace, "resourcequotas/full/status", {"status": quota | {"used": {"pods": "0"}}})
+    trial = {"metadata": {"name": "trial"}, "spec": {"containers": [{"name": "main", "image": "none"}]}}
+    url = f"/api/v1/namespaces/{namespace}/pods?dryRun=All"
+    wait_until(lambda: "exceeded quota" in plane.http.post(url, json=trial).text)
+    return namespace
 
 
 @pytest.fixture
-def scaler(api, plane, monkeypatch):
+def scaler(plane, installed, monkeypatch):
     """Three verifiers are wanted, and one exists. The policy is a double that asks for `wanted`."""
-    plane.helm(api.namespace, "install", "chat", CHART, "--set=model.name=acme/large")
-    wait_until(lambda: api.get("deployments/chat-verifier")["status"].get("replicas"))
-    api.create("resourcequotas", {"metadata": {"name": "full"}, "spec": {"hard": {"pods": "0"}}})
-    api.patch("resourcequotas/full/status", {"status": {"hard": {"pods": "0"}, "used": {"pods": "0"}}})
-    trial = {"metadata": {"name": "trial"}, "spec": {"containers": [{"name": "main", "image": "none"}]}}
-    url = f"/api/v1/namespaces/{api.namespace}/pods?dryRun=All"
-    wait_until(lambda: "exceeded quota" in plane.http.post(url, json=trial).text)
-    api.patch("deployments/chat-verifier/scale", {"spec": {"replicas": 3}})
-    rig = SimpleNamespace(now=0.0, wanted=3, seen=[])
+    api = connect(plane, installed, monkeypatch)
+    plane.call("PATCH", installed, "deployments/chat-verifier/scale", {"spec": {"replicas": 3}})
+    rig = SimpleNamespace(api=api, now=0.0, wanted=3, seen=[])
 
     class Policy:
         def __init__(self, settings):
@@ -156,15 +198,15 @@ def scaler(api, plane, monkeypatch):
         yield rig
 
 
-def refuse(monkeypatch, api, method, resource):
-    allowed = getattr(api, method)
+def refuse(monkeypatch, api, refused):
+    allowed = api.call
 
-    def call(path, *arguments, **named):
-        if path.startswith(resource):
+    def call(method, *arguments, **named):
+        if method.__name__ == refused:
             raise ApiError("not now", 403)
-        return allowed(path, *arguments, **named)
+        return allowed(method, *arguments, **named)
 
-    monkeypatch.setattr(api, method, call)
+    monkeypatch.setattr(api, "call", call)
 
 
 def test_pods_that_a_quota_refuses_count_as_pending(scaler):
@@ -173,18 +215,20 @@ def test_pods_that_a_quota_refuses_count_as_pending(scaler):
     assert (state.desired, state.pending) == (3, 3)
 
 
-def test_a_pool_shrinks_though_its_pods_may_not_be_patched(scaler, api, monkeypatch, caplog):
-    refuse(monkeypatch, api, "patch", "pods")
+def test_a_pool_shrinks_though_its_pods_may_not_be_patched(scaler, plane, installed, monkeypatch, caplog):
+    refuse(monkeypatch, scaler.api, "patch_namespaced_pod")
     scaler.wanted = 1
     scaler.round()
-    assert api.get("deployments/chat-verifier/scale")["spec"]["replicas"] == 1
+    assert plane.call("GET", installed, "deployments/chat-verifier/scale")["spec"]["replicas"] == 1
     assert "out of turn" in caplog.text
+    (event,) = plane.call("GET", installed, "events", fieldSelector="reason=ScaledDown")["items"]
+    assert (event["involvedObject"]["name"], event["message"]) == ("chat-verifier", "Because.")
 
 
-def test_the_policy_remembers_across_a_failed_call_but_not_across_a_long_gap(scaler, api):
+def test_the_policy_remembers_across_a_failed_call_but_not_across_a_long_gap(scaler):
     scaler.round()
     with pytest.MonkeyPatch.context() as briefly, pytest.raises(ApiError):
-        refuse(briefly, api, "get", "leases")
+        refuse(briefly, scaler.api, "read_namespaced_lease")
         scaler.round()
     for scaler.now in (6, 60):
         scaler.round()
@@ -213,9 +257,18 @@ def test_each_account_may_do_only_its_own_work(plane, namespace, monkeypatch, tm
     def readable(account):
         (tmp_path / "token").write_text(plane.token_of(namespace, f"chat-{account}"))
         api = Api(namespace)
+        apps = client.AppsV1Api(api.client)
+        methods = {
+            "pods": api.core.list_namespaced_pod,
+            "secrets": api.core.read_namespaced_secret,
+            "leases": client.CoordinationV1Api(api.client).read_namespaced_lease,
+            "deployments": apps.read_namespaced_deployment,
+            "scale": apps.read_namespaced_deployment_scale,
+        }
         for path in paths:
+            parts = path.split("/")
             try:
-                api.get(path)
+                api.call(methods["scale" if path.endswith("/scale") else parts[0]], *parts[1:2])
                 yield path
             except ApiError as error:
                 assert error.status == 403
@@ -229,6 +282,7 @@ def test_each_account_may_do_only_its_own_work(plane, namespace, monkeypatch, tm
     ]
 
 
+@pytest.mark.full
 def test_a_missing_permission_or_account_is_explained(plane, namespace, target, tmp_path):
     def refusal(*flags, **variables):
         environment = bare_environment(tmp_path) | {"KUBECONFIG": ""} | variables
@@ -245,3 +299,28 @@ def test_a_missing_permission_or_account_is_explained(plane, namespace, target, 
 def test_a_bad_selector_is_refused_at_once(api):
     with pytest.raises(SetupError, match="the Kubernetes API refused"), PodWatch(api, "a in"):
         pass
+
+
+def test_a_refusal_gives_the_servers_own_words(plane, namespace, monkeypatch, tmp_path):
+    powerless = plane.kubeconfig_for(plane.token_of(namespace, "default"), tmp_path / "kubeconfig")
+    monkeypatch.setenv("KUBECONFIG", str(powerless))
+    api = Api(namespace)
+    with pytest.raises(ApiError, match=r'refused: pods is forbidden: .* cannot list resource "pods"'):
+        api.call(api.core.list_namespaced_pod)
+    with pytest.raises(ApiError, match=r'refused: pods is forbidden: .* cannot watch resource "pods"'):
+        next(api.watch(api.core.list_namespaced_pod, "1"))
+
+
+def test_a_silent_server_holds_no_call_beyond_its_deadline(plane, monkeypatch, tmp_path):
+    monkeypatch.setattr("foredraft_router.kubernetes.api._CALL_SECONDS", 0.05)
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        url = f"http://127.0.0.1:{silent.getsockname()[1]}"
+        monkeypatch.setenv(
+            "KUBECONFIG", str(write_kubeconfig(tmp_path / "config", url, plane.authority, "none"))
+        )
+        api = Api("default")
+        with pytest.raises(ApiError, match=r"does not answer: .*timed out"):
+            api.call(api.core.list_namespaced_pod)
+        monkeypatch.setattr("foredraft_router.kubernetes.api._WATCH_SECONDS", 0)
+        with pytest.raises(ApiError, match=r"does not answer: .*timed out"):
+            next(api.watch(api.core.list_namespaced_pod, "1"))

@@ -2,22 +2,21 @@
 
 import json
 import os
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from typing import Any
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any, TypeVar
 
 import urllib3
-from kubernetes import client, config
+from kubernetes import client, config, watch
 
 from foredraft.errors import SetupError
 
-Json = dict[str, Any]
+_Result = TypeVar("_Result")
 CONFLICT, GONE, NOT_FOUND = 409, 410, 404
 _CALL_SECONDS = 5
 _WATCH_SECONDS = 60
 # A call may read the account's token again, hence ConfigException.
-_FAILURES = (urllib3.exceptions.HTTPError, client.ApiException, config.ConfigException, OSError, ValueError)
-_GROUPS = {"deployments": "apis/apps/v1", "leases": "apis/coordination.k8s.io/v1"}
+_FAILURES = (urllib3.exceptions.HTTPError, config.ConfigException, OSError, ValueError)
 
 
 class ApiError(SetupError):
@@ -40,77 +39,67 @@ def _configuration() -> client.Configuration:
         raise SetupError(f"Kubernetes needs a pod's service account, or KUBECONFIG: {error}") from error
     # A proxy set for downloads must not get these calls, and callers do their own retrying.
     settings.proxy, settings.retries = None, 0
+    # A `Watch` makes a client of its own, which would take a proxy from the environment, or fail on one.
+    client.Configuration.set_default(settings)
     return settings
+
+
+def _message(error: client.ApiException) -> str:
+    with suppress(ValueError, TypeError, KeyError):
+        return str(json.loads(error.body or "")["message"])
+    return str(error.body or error.reason)
 
 
 @contextmanager
 def _explained() -> Iterator[None]:
     try:
         yield
+    except client.ApiException as error:
+        raise ApiError(_message(error), error.status or 0) from error
     except _FAILURES as error:
         raise ApiError(str(error)) from error
 
 
 class Api:
-    """Objects are plain JSON: the client's typed models take seconds to import. Calls block.
+    """Runs the client's methods, as in `api.call(api.core.read_namespaced_secret, name)`. Calls block.
 
-    A path is a resource, then perhaps a name and a subresource, as in `deployments/chat/scale`.
+    The client imports an API group when it is first named, which is slow. So only `core` is made here.
     """
 
     def __init__(self, namespace: str) -> None:
         self.namespace = namespace
-        self._client: Any = client.ApiClient(_configuration())
+        self.client = client.ApiClient(_configuration())
+        self.core = client.CoreV1Api(self.client)
 
-    def get(self, path: str, **query: str) -> Json:
-        return self._exchange("GET", path, query)
-
-    def create(self, path: str, body: Json) -> Json:
-        return self._exchange("POST", path, {}, body)
-
-    def patch(self, path: str, changes: Json, *, unchanged_since: Json | None = None) -> Json:
-        """Fails with CONFLICT if the object is no longer `unchanged_since`."""
-        if unchanged_since:
-            changes = changes | {"metadata": {"resourceVersion": version_of(unchanged_since)}}
-        return self._exchange("PATCH", path, {}, changes)
-
-    def watch(self, path: str, version: str, **query: str) -> Iterator[tuple[str, Json]]:
-        """Yields each event's type and object for a minute. Fails with GONE if `version` is too old."""
-        query |= {
-            "watch": "true",
-            "allowWatchBookmarks": "true",
-            "resourceVersion": version,
-            "timeoutSeconds": str(_WATCH_SECONDS),
-        }
-        with _explained(), self._send("GET", path, query, None, _WATCH_SECONDS + _CALL_SECONDS) as response:
-            for line in response:
-                event = json.loads(line)
-                if event["type"] == "ERROR":
-                    raise ApiError(event["object"]["message"], event["object"]["code"])
-                yield event["type"], event["object"]
-
-    def _exchange(self, method: str, path: str, query: Mapping[str, str], body: Json | None = None) -> Json:
+    def call(self, method: Callable[..., _Result], *name: str, **options: Any) -> _Result:
         with _explained():
-            answer: Json = json.loads(self._send(method, path, query, body, _CALL_SECONDS).data)
-        return answer
+            return method(
+                *name, namespace=self.namespace, _request_timeout=(_CALL_SECONDS, _CALL_SECONDS), **options
+            )
 
-    def _send(self, method: str, path: str, query: Mapping[str, str], body: Json | None, seconds: int) -> Any:
-        group = _GROUPS.get(path.partition("/")[0], "api/v1")
-        content = "application/merge-patch+json" if method == "PATCH" else "application/json"
-        request = self._client.param_serialize(
-            method,
-            f"/{group}/namespaces/{self.namespace}/{path}",
-            query_params=list(query.items()),
-            header_params={"Accept": "application/json", "Content-Type": content},
-            body=body,
-            auth_settings=["BearerToken"],
-        )
-        response = self._client.call_api(*request, _request_timeout=(_CALL_SECONDS, seconds)).response
-        if response.status >= 300:
-            text = response.data.decode(errors="replace")
-            status = json.loads(text) if text.startswith("{") else {}
-            raise ApiError(status.get("message", text), response.status)
-        return response
+    def patch(
+        self, method: Callable[..., _Result], name: str, changes: dict[str, Any], *, version: str = ""
+    ) -> _Result:
+        """With a resource `version`, it fails with CONFLICT if the object has changed since."""
+        if version:
+            changes = changes | {"metadata": {"resourceVersion": version}}
+        return self.call(method, name, body=changes, _content_type="application/merge-patch+json")
+
+    def watch(self, method: Callable[..., object], version: str, **options: Any) -> Iterator[dict[str, Any]]:
+        """Yields events for a minute. Fails with GONE if the resource `version` is too old."""
+        watcher: Any = watch.Watch
+        with _explained():
+            yield from watcher().stream(
+                method,
+                namespace=self.namespace,
+                resource_version=version,
+                allow_watch_bookmarks=True,
+                timeout_seconds=_WATCH_SECONDS,
+                _request_timeout=(_CALL_SECONDS, _WATCH_SECONDS + _CALL_SECONDS),
+                **options,
+            )
 
 
-def version_of(resource: Json) -> str:
-    return str(resource["metadata"]["resourceVersion"])
+def version_of(resource: "client.V1PodList | client.V1Lease | client.V1Secret | client.V1ConfigMap") -> str:
+    assert resource.metadata and resource.metadata.resource_version
+    return resource.metadata.resource_version

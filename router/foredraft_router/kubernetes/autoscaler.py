@@ -13,9 +13,9 @@ from foredraft.lifecycle import Service
 from foredraft_proto.internal import member_pb2
 from foredraft_router.kubernetes.api import Api, ApiError
 from foredraft_router.kubernetes.leader import LeaderElector
+from foredraft_router.kubernetes.load_scraper import LoadScraper
 from foredraft_router.kubernetes.pods import Pod, PodWatch
 from foredraft_router.kubernetes.pool_scale import PoolScale
-from foredraft_router.kubernetes.survey import Survey
 from foredraft_router.scaling import Policy, Pool, PoolState, ScalingSettings
 
 _log = logging.getLogger(__name__)
@@ -47,10 +47,10 @@ class Autoscaler:
             Pool.DRAFTER: settings.drafters,
         }
         self._scales = {pool: PoolScale(api, f"{release}-{pool}", identity) for pool in Pool if bounds[pool]}
-        self._candidate = LeaderElector(api, f"{release}-autoscaler", identity, _LEASE_SECONDS)
+        self._elector = LeaderElector(api, f"{release}-autoscaler", identity, _LEASE_SECONDS)
         self._watch = watch
         self._settings = settings
-        self._survey = Survey()
+        self._scraper = LoadScraper()
         self._policy, self._decided_at = Policy(settings), -math.inf
 
     async def run(self) -> NoReturn:
@@ -67,30 +67,30 @@ class Autoscaler:
                     failing = True
                 await asyncio.sleep(pause)
         finally:
-            await self._survey.close()
-            await asyncio.to_thread(self._candidate.resign)
+            await self._scraper.close()
+            await asyncio.to_thread(self._elector.resign)
 
     async def _leads(self) -> bool:
-        return await asyncio.to_thread(self._candidate.campaign)
+        return await asyncio.to_thread(self._elector.campaign)
 
     async def _round(self) -> None:
         if not await self._leads() or not self._watch.is_current:
             return
         staying = [pod for pod in self._watch.pods if not pod.terminating]
         pods = {pool: [pod for pod in staying if pod.component == pool] for pool in self._scales}
-        answers = await self._survey.ask(staying)
+        answers = await self._scraper.scrape(staying)
         now = time.monotonic()
         states = {
             pool: _pool_state(await scale.read(), pods[pool], answers) for pool, scale in self._scales.items()
         }
-        # Starting afresh puts off all shrinking, so it takes a gap in which another could have led.
+        # A new policy delays scaling down, so make one only if another leader could have acted since.
         if now - self._decided_at > _LEASE_SECONDS:
             self._policy = Policy(self._settings)
         self._decided_at = now
         for pool, decision in self._policy.decide(now, states).items():
             if decision.replicas < states[pool].desired:
                 await self._scales[pool].mark_costs(pods[pool], decision)
-            if self._candidate.leads or await self._leads():
+            if self._elector.leads or await self._leads():
                 await self._scales[pool].apply(states[pool], decision)
 
 

@@ -5,8 +5,10 @@ import threading
 from dataclasses import dataclass
 from typing import Self
 
+from kubernetes.client import V1Pod, V1PodStatus
+
 from foredraft.rpc import Endpoint
-from foredraft_router.kubernetes.api import GONE, Api, ApiError, Json, version_of
+from foredraft_router.kubernetes.api import GONE, Api, ApiError, version_of
 
 _log = logging.getLogger(__name__)
 VERIFIER, PREFILL, DRAFTER = COMPONENTS = ("verifier", "prefill", "drafter")
@@ -31,26 +33,27 @@ class Pod:
     deletion_cost: str
 
     @classmethod
-    def read(cls, pod: Json) -> Self:
-        metadata, status = pod["metadata"], pod.get("status", {})
+    def read(cls, pod: V1Pod) -> Self:
+        metadata, spec, status = pod.metadata, pod.spec, pod.status or V1PodStatus()
+        assert metadata and metadata.name and metadata.labels and spec
         ports = [
-            port["containerPort"]
-            for container in pod["spec"]["containers"]
-            for port in container.get("ports", ())
-            if port.get("name") == _PORT_NAME
+            port.container_port
+            for container in spec.containers
+            for port in container.ports or ()
+            if port.name == _PORT_NAME
         ]
         # A pod that has ended keeps its address in its status, though another may have it by now.
-        runs = status.get("phase") == "Running" and status.get("podIP") and ports
+        host = status.pod_ip if status.phase == "Running" else None
         return cls(
-            metadata["name"],
-            metadata["labels"][_COMPONENT_LABEL],
-            metadata["labels"].get(_DEPLOYMENT_LABEL, ""),
-            str(Endpoint(status["podIP"], ports[0])) if runs else "",
-            bool(pod["spec"].get("nodeName")),
-            any(one["type"] == "Ready" and one["status"] == "True" for one in status.get("conditions", ())),
+            metadata.name,
+            metadata.labels[_COMPONENT_LABEL],
+            metadata.labels.get(_DEPLOYMENT_LABEL, ""),
+            str(Endpoint(host, ports[0])) if host and ports else "",
+            bool(spec.node_name),
+            any(one.type == "Ready" and one.status == "True" for one in status.conditions or ()),
             # One that was evicted stays listed, and is as good as gone.
-            "deletionTimestamp" in metadata or status.get("phase") in ("Failed", "Succeeded"),
-            metadata.get("annotations", {}).get(DELETION_COST, "0"),
+            bool(metadata.deletion_timestamp) or status.phase in ("Failed", "Succeeded"),
+            (metadata.annotations or {}).get(DELETION_COST, "0"),
         )
 
 
@@ -94,16 +97,19 @@ class PodWatch:
             self._closed.wait(_RETRY_SECONDS)
 
     def _list(self) -> None:
-        listed = self._api.get("pods", labelSelector=self._selector)
-        self._pods = {pod.name: pod for pod in map(Pod.read, listed["items"])}
+        listed = self._api.call(self._api.core.list_namespaced_pod, label_selector=self._selector)
+        self._pods = {pod.name: pod for pod in map(Pod.read, listed.items)}
         self._version, self.is_current = version_of(listed), True
 
     def _watch(self) -> None:
-        for kind, pod in self._api.watch("pods", self._version, labelSelector=self._selector):
+        list_pods = self._api.core.list_namespaced_pod
+        for event in self._api.watch(list_pods, self._version, label_selector=self._selector):
             if self._closed.is_set():
                 return
-            if kind == "DELETED":
-                self._pods.pop(pod["metadata"]["name"], None)
-            elif kind != "BOOKMARK":
-                self._pods[pod["metadata"]["name"]] = Pod.read(pod)
-            self._version = version_of(pod)
+            # The client makes no model of a bookmark.
+            metadata = event["raw_object"]["metadata"]
+            if event["type"] == "DELETED":
+                self._pods.pop(metadata["name"], None)
+            elif event["type"] != "BOOKMARK":
+                self._pods[metadata["name"]] = Pod.read(event["object"])
+            self._version = metadata["resourceVersion"]

@@ -4,20 +4,29 @@ import base64
 import json
 import secrets
 from collections.abc import Callable, Sequence
+from typing import Any
 
-from foredraft_router.kubernetes.api import Api
+from foredraft_router.kubernetes.api import Api, version_of
 
 
-def _write_once(api: Api, path: str, key: str, make: Callable[[], str]) -> str:
-    """Returns the key's value. Of two writers at once, one fails."""
-    holder = api.get(path)
-    if key not in holder.get("data", {}):
-        holder = api.patch(path, {"data": {key: make()}}, unchanged_since=holder)
-    return str(holder["data"][key])
+def _write_once(
+    api: Api,
+    read: Callable[..., Any],
+    patch: Callable[..., Any],
+    name: str,
+    key: str,
+    make: Callable[[], str],
+) -> str:
+    """Returns the key's value in a Secret or a ConfigMap. Of two writers at once, one fails."""
+    resource = api.call(read, name)
+    if key not in (resource.data or {}):
+        resource = api.patch(patch, name, {"data": {key: make()}}, version=version_of(resource))
+    return str(resource.data[key])
 
 
 def _write_secret_once(api: Api, name: str, key: str, text: str) -> str:
-    stored = _write_once(api, f"secrets/{name}", key, lambda: base64.b64encode(text.encode()).decode())
+    read, patch = api.core.read_namespaced_secret, api.core.patch_namespaced_secret
+    stored = _write_once(api, read, patch, name, key, lambda: base64.b64encode(text.encode()).decode())
     return base64.b64decode(stored).decode(errors="replace")
 
 
@@ -34,4 +43,5 @@ def make_api_key(api: Api, name: str) -> None:
 
 
 def pin(api: Api, config_map: str, key: str, resolve: Callable[[], str]) -> str:
-    return _write_once(api, f"configmaps/{config_map}", key, resolve)
+    read, patch = api.core.read_namespaced_config_map, api.core.patch_namespaced_config_map
+    return _write_once(api, read, patch, config_map, key, resolve)

@@ -5,13 +5,13 @@ from foredraft_router.scaling.settings import ScalingSettings
 from foredraft_router.scaling.state import Need, PoolState
 
 # What a draft is taken to gain until enough of them have been seen.
-_HOPED_GAIN = 1.0
-_DRAFTS_TO_JUDGE = 32
-_MOST_GROWTH = 2.0
+_PRIOR_GAIN = 1.0
+_MIN_DRAFT_SAMPLES = 32
+_MAX_GROWTH = 2.0
 
 
 class DrafterNeed:
-    """Keeps two questions apart: whether drafts would pay, and whether they come.
+    """Judges separately whether drafts would save time, and whether they arrive in time.
 
     A verifier stops asking a drafter that is too slow, which leaves the drafter idle and its gain at zero.
     So worth is judged by the verifiers' room for drafts, and by what the drafts that did come gained.
@@ -19,7 +19,7 @@ class DrafterNeed:
 
     def __init__(self, settings: ScalingSettings) -> None:
         self._settings = settings
-        self._gain, self._judged_at = _HOPED_GAIN, 0.0
+        self._gain, self._measured_at = _PRIOR_GAIN, 0.0
         self._drafts = self._tokens = 0.0
         self._ready, self._ready_since = -1, 0.0
 
@@ -50,7 +50,7 @@ class DrafterNeed:
         pressure = max(wait / self._settings.max_draft_wait, undrafted / self._settings.max_undrafted_share)
         return Need(
             # A request has one drafter, so more drafters than requests cannot help.
-            min(ready * min(pressure, _MOST_GROWTH), verifiers.mean("requests")),
+            min(ready * min(pressure, _MAX_GROWTH), verifiers.mean("requests")),
             f"verifiers wait {wait:.0%} of their step time for drafts, and {undrafted:.0%} of the drafts "
             "that they have room for do not come",
         )
@@ -59,8 +59,8 @@ class DrafterNeed:
         latest = verifiers.samples[-1].added
         self._drafts += latest.drafted_turns
         self._tokens += latest.draft_gain_tokens
-        if self._drafts >= _DRAFTS_TO_JUDGE:
-            self._gain, self._judged_at = self._tokens / self._drafts, now
+        if self._drafts >= _MIN_DRAFT_SAMPLES:
+            self._gain, self._measured_at = self._tokens / self._drafts, now
             self._drafts = self._tokens = 0.0
-        elif now - self._judged_at >= self._settings.drafter_retry_seconds:
-            self._gain = _HOPED_GAIN
+        elif now - self._measured_at >= self._settings.drafter_retry_seconds:
+            self._gain = _PRIOR_GAIN

@@ -4,9 +4,9 @@ from collections.abc import Mapping
 
 from foredraft_proto.internal import member_pb2
 from foredraft_router.scaling.drafter_need import DrafterNeed
-from foredraft_router.scaling.governor import Governor
 from foredraft_router.scaling.history import History
 from foredraft_router.scaling.settings import ScalingSettings
+from foredraft_router.scaling.stabilizer import Stabilizer
 from foredraft_router.scaling.state import Decision, Pool, PoolState
 from foredraft_router.scaling.verifier_need import verifier_need
 
@@ -23,11 +23,13 @@ class Policy:
             Pool.PREFILL: settings.prefill,
             Pool.DRAFTER: settings.drafters,
         }
-        # A pod is never let go sooner than it could be had back.
+        # An idle pod is kept for at least as long as a new one would take to load.
         hold_seconds = max(settings.scale_down_seconds, settings.loading_seconds)
-        self._governors = {pool: Governor(bounds, hold_seconds) for pool, bounds in pools.items() if bounds}
+        self._stabilizers = {
+            pool: Stabilizer(bounds, hold_seconds) for pool, bounds in pools.items() if bounds
+        }
         self._histories = {pool: History(settings.window_seconds) for pool in Pool}
-        # Drafters that are short cost only speed, so they ignore work that ends before a pod could load.
+        # Too few drafters cost only speed, so their pool ignores bursts shorter than a pod's loading.
         self._histories[Pool.DRAFTER] = History(max(settings.window_seconds, settings.loading_seconds))
         self._drafter_need = DrafterNeed(settings)
 
@@ -38,25 +40,27 @@ class Policy:
             for pool, history in self._histories.items()
         }
         decisions = {}
-        for pool, governor in self._governors.items():
+        for pool, stabilizer in self._stabilizers.items():
             if state := pools.get(pool):
                 history = self._histories[pool]
                 if not known[pool] and (state.ready or pool != Pool.DRAFTER):
-                    count = governor.hold(now, state, _explain_silence(state))
+                    count = stabilizer.hold(now, state, _explain_missing_data(state))
                 elif pool != Pool.DRAFTER:
-                    count = governor.follow(now, state, verifier_need(history, self._settings, state.desired))
+                    count = stabilizer.follow(
+                        now, state, verifier_need(history, self._settings, state.desired)
+                    )
                 elif not known[Pool.VERIFIER]:
-                    count = governor.hold(now, state, "there is no data from the verifiers")
+                    count = stabilizer.hold(now, state, "there is no data from the verifiers")
                 else:
                     need = self._drafter_need.assess(now, state, history, self._histories[Pool.VERIFIER])
-                    count = governor.follow(now, state, need)
+                    count = stabilizer.follow(now, state, need)
                 decisions[pool] = Decision(
                     *count, {name: _removal_cost(pod) for name, pod in state.pods.items()}
                 )
         return decisions
 
 
-def _explain_silence(state: PoolState) -> str:
+def _explain_missing_data(state: PoolState) -> str:
     reporting = sum(pod.HasField("load") for pod in state.pods.values())
     return f"there is no data to go by, with {state.ready} ready and {reporting} reporting their load"
 

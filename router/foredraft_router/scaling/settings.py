@@ -23,15 +23,15 @@ class ScalingSettings:
 
     Attributes:
         verifiers: At least one.
-        drafters: None if there is no such pool. A minimum of 0 lets it sleep.
+        drafters: None if there is no such pool. A minimum of 0 lets it scale to zero.
         prefill: None if there is no such pool. Otherwise at least one.
         first_token_seconds: The target for the time to the first token.
         token_seconds: The target for the mean time of each later token.
         window_seconds: Load is averaged over this long.
         loading_seconds: How long a new pod takes to become ready.
         scale_down_seconds: A pool keeps the most that it needed within this long.
-        drafter_retry_seconds: Drafters whose guesses were useless are tried again after this long.
-        utilization: The share of a pod's compute, and of its places in the batch, to plan for.
+        drafter_retry_seconds: Drafters whose drafts were useless are tried again after this long.
+        utilization: The share of a pod's compute, and of its batch slots, to plan for.
         kv_utilization: The share of a verifier's KV cache to plan for.
         min_draft_gain: Drafting pays if it could add this many tokens to a request's step.
         max_draft_wait: Drafters are short if verifiers wait for them longer than this times their own steps,

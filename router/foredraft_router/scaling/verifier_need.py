@@ -7,7 +7,7 @@ from foredraft_router.scaling.settings import ScalingSettings
 from foredraft_router.scaling.state import Need
 
 # A target that pods would miss even at this utilization is not one that more pods can meet.
-_LEAST_UTILIZATION = 0.15
+_MIN_UTILIZATION = 0.15
 
 
 def verifier_need(history: History, settings: ScalingSettings, desired: int) -> Need:
@@ -25,7 +25,7 @@ def verifier_need(history: History, settings: ScalingSettings, desired: int) -> 
 
 
 def _for_work(history: History, settings: ScalingSettings) -> Need:
-    """Enough for the present rate, and to clear a standing backlog in the time that help takes to come."""
+    """Enough for the present rate, and to clear a standing backlog while a new pod would load."""
     rate, backlog = history.total("work_seconds") / history.seconds, history.mean("backlog_tokens")
     clearing = max(settings.first_token_seconds, settings.loading_seconds)
     return Need(
@@ -35,22 +35,22 @@ def _for_work(history: History, settings: ScalingSettings) -> Need:
 
 
 def _for_bursts(history: History, settings: ScalingSettings, desired: int) -> Need:
-    """Enough to have finished what arrived in any stretch up to now, within the target after its end.
+    """Enough to finish the work of any recent burst within the first-token target after its end.
 
     New pods come too late for this burst. They are for the next one. So a burst that the pool copes with
-    keeps its pods, and only one that it surely does not cope with adds any.
+    keeps its pods, and only one that it lower_bound does not cope with adds any.
     """
     row_seconds, target = history.ratio("work_seconds", "rows"), settings.first_token_seconds
-    pods = surely = arrived = seconds = worst_arrived = worst_seconds = 0.0
+    pods = lower_bound = arrived = seconds = worst_arrived = worst_seconds = 0.0
     for sample, before in itertools.pairwise(reversed(history.samples)):
         arrived += sample.added.work_seconds + (sample.backlog_tokens - before.backlog_tokens) * row_seconds
         seconds += sample.seconds
-        surely = max(surely, arrived / (seconds + target))
+        lower_bound = max(lower_bound, arrived / (seconds + target))
         # A burst begins anywhere within its first sample, and would look milder the rarer samples are.
         if (needed := arrived / (seconds - sample.seconds / 2 + target)) > pods:
             pods, worst_arrived, worst_seconds = needed, arrived, seconds
     return Need(
-        pods / settings.utilization if surely > desired else min(desired, pods / settings.utilization),
+        pods / settings.utilization if lower_bound > desired else min(desired, pods / settings.utilization),
         f"{worst_arrived:.1f} s of work arrived within {worst_seconds:.0f} s, for a first-token target of "
         f"{target:g} s",
     )
@@ -63,6 +63,6 @@ def _for_token_time(history: History, settings: ScalingSettings) -> Need:
     allowed = 1 - unloaded / settings.token_seconds
     rate = history.total("work_seconds") / history.seconds
     return Need(
-        rate / allowed if allowed >= _LEAST_UTILIZATION else 0.0,
+        rate / allowed if allowed >= _MIN_UTILIZATION else 0.0,
         f"a token takes {token_seconds * 1000:.0f} ms for a target of {settings.token_seconds * 1000:g} ms",
     )

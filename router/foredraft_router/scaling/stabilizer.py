@@ -1,4 +1,4 @@
-"""Turns a pool's changing need into a replica count that does not flap."""
+"""Turns a pool's changing need into a steady replica count, as an HPA's stabilization window does."""
 
 import math
 from collections import deque
@@ -10,7 +10,7 @@ from foredraft_router.scaling.state import Need, PoolState
 _TOLERANCE = 1.05
 
 
-class Governor:
+class Stabilizer:
     """Grows at once, and shrinks to the most that was needed within `hold_seconds`."""
 
     def __init__(self, bounds: Bounds, hold_seconds: float) -> None:

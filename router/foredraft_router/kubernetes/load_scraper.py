@@ -13,13 +13,13 @@ from foredraft_router.kubernetes.pods import Pod
 _DESCRIBE_SECONDS = 2.0
 
 
-class Survey:
+class LoadScraper:
     """Keeps one channel to each pod."""
 
     def __init__(self) -> None:
         self._channels: dict[str, grpc.aio.Channel] = {}
 
-    async def ask(self, pods: Sequence[Pod]) -> dict[str, member_pb2.DescribeResponse]:
+    async def scrape(self, pods: Sequence[Pod]) -> dict[str, member_pb2.DescribeResponse]:
         """Returns the answers by the pods' names. Closes the channels to all other pods."""
         running = [pod for pod in pods if pod.address]
         for address in self._channels.keys() - {pod.address for pod in running}:
@@ -28,7 +28,7 @@ class Survey:
         return {pod.name: answer for pod, answer in zip(running, answers, strict=True) if answer}
 
     async def close(self) -> None:
-        await self.ask([])
+        await self.scrape([])
 
     async def _describe(self, pod: Pod) -> member_pb2.DescribeResponse | None:
         if pod.address not in self._channels:
