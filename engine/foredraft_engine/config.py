@@ -73,6 +73,7 @@ class ModelConfig:
     tied_embeddings: bool
     rope: Rope
     attention: Attention
+    quantisation: WeightScheme | None = None
 
     @classmethod
     def read(cls, folder: Path) -> "ModelConfig":
@@ -83,7 +84,7 @@ class ModelConfig:
     def parse(
         cls, raw: Mapping[str, Any], source: str = "config.json", folder: Path | None = None
     ) -> "ModelConfig":
-        """With a `folder`, its weights have the last word on whether the head is the embedding."""
+        """With a `folder`, its weights decide whether the head is tied to the embedding."""
         family, given = _find_family(raw, source), Options(raw, source)
         for option, value in _ONLY_VALUES.items():
             given.only(option, value)
@@ -102,7 +103,7 @@ class ModelConfig:
             raise SetupError(f"num_key_value_heads in {source} must divide num_attention_heads")
         if head_dim % 2 or head_dim > _MAX_HEAD_DIM:
             raise SetupError(f"head_dim in {source} must be even and at most {_MAX_HEAD_DIM}")
-        config = ModelConfig(
+        return ModelConfig(
             architecture=family.architecture,
             vocab_size=options.integer("vocab_size"),
             hidden_size=hidden_size,
@@ -115,13 +116,8 @@ class ModelConfig:
             tied_embeddings=tied,
             rope=Rope.read(options, head_dim),
             attention=family.read_attention(options),
+            quantisation=read_weight_scheme(given, tied=tied),
         )
-        scheme = read_weight_scheme(given, tied=tied)
-        return _QuantisedConfig(**vars(config), scheme=scheme) if scheme else config
-
-    @property
-    def quantisation(self) -> WeightScheme | None:
-        return None
 
     @property
     def context_length(self) -> int:
@@ -153,7 +149,7 @@ class ModelConfig:
         return sum(outputs * inputs for _, outputs, inputs in self._matrices(ranks))
 
     def weight_bytes(self, ranks: int = 1, *, int8: bool = False) -> int:
-        """Likewise. What is not published quantised is held in bfloat16, or in `int8`."""
+        """Of the matrices that one rank holds. Unquantised ones are held in bfloat16, or in `int8`."""
         scheme, total = self.quantisation, 0
         for module, outputs, inputs in self._matrices(ranks):
             if scheme and module not in scheme.floats:
@@ -185,7 +181,7 @@ class ModelConfig:
             )
 
     def _keeps_groups(self, size: int) -> bool:
-        """The two matrices that end a layer's halves are sharded by their inputs."""
+        """The row-parallel matrices, o_proj and down_proj, are sharded by their inputs."""
         widths = (self.heads * self.head_dim, self.intermediate_size)
         scheme, shares = (
             self.quantisation,
@@ -206,17 +202,6 @@ class ModelConfig:
         return replace(
             self, heads=len(shard.heads), kv_heads=len(shard.kv_heads), intermediate_size=len(shard.inner)
         )
-
-
-@dataclass(frozen=True)
-class _QuantisedConfig(ModelConfig):
-    """A class of its own, because fingerprints hash a config's fields, and other models' must not change."""
-
-    scheme: WeightScheme
-
-    @property
-    def quantisation(self) -> WeightScheme:
-        return self.scheme
 
 
 def _share(total: int, rank: int, size: int) -> range:

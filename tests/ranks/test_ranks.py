@@ -199,6 +199,7 @@ def test_the_private_ray_answers_only_with_its_token(model):
         assert list_nodes(b"", metadata=[("authorization", f"Bearer {token}")], timeout=30)
 
 
+@pytest.mark.full
 def test_idle_ranks_sleep(model):
     def seconds_used():
         return sum(sum(psutil.Process(rank.pid).cpu_times()[:2]) for rank in model.ranks)
@@ -217,6 +218,7 @@ def test_nothing_starts_for_a_size_that_cannot_work(target, monkeypatch):
         pass
 
 
+@pytest.mark.full
 def test_one_rank_needs_no_ray(target):
     script = f"""
 import os, pathlib, sys, psutil

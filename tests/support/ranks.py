@@ -1,12 +1,64 @@
 """Models on real Ray ranks, loaded as the command line loads them."""
 
+from contextlib import contextmanager
+from functools import partial
+from types import SimpleNamespace
+from unittest import mock
+
 import psutil
+import torch
 
+from foredraft.sampling_params import SamplingParams
 from foredraft_cli.loading import Compute, load_target
+from foredraft_engine.sampling import SamplingMetadata, SequenceData
+from foredraft_verifier.ranks import launch
+
+_RAW_LOGITS = -1
+# The real driver, with ranks that answer `logprobs=_RAW_LOGITS` with every logit of the step.
+_DRIVER = f"""
+import runpy
+from foredraft_verifier.ranks import actor, rank_group
+
+class RankActor(actor.RankActor):
+    def serve(self):
+        from foredraft_engine.sampling import SamplerOutput
+
+        runner = self._rank._runner
+        sample = runner.execute
+
+        def execute(segments, inputs):
+            if not inputs or inputs[0].logprobs != {_RAW_LOGITS}:
+                return sample(segments, inputs)
+            rows = runner.forward(segments).tolist()
+            return [SamplerOutput(0, 0, list(enumerate(row)), []) for row in rows]
+
+        runner.execute = execute
+        super().serve()
+
+rank_group.RankActor = RankActor
+runpy.run_module("foredraft_verifier.ranks.driver", run_name="__main__")
+"""
 
 
+def _forward(model, segments):
+    request = SamplingMetadata(0, SequenceData([0], 1, SamplingParams(), b""), logprobs=_RAW_LOGITS)
+    rows = [[logit for _, logit in output.top_logprobs] for output in model.execute(segments, [request])]
+    return torch.tensor(rows).reshape(len(rows), model.config.vocab_size)
+
+
+def _with_node_id(rank):
+    raylet = next(one for one in psutil.Process(rank.pid).parents() if one.name() == "raylet")
+    return SimpleNamespace(**vars(rank), node_id=raylet.pid)
+
+
+@contextmanager
 def on_ranks(folder, tp=2, *, backend=None, device="cpu", kv_cache_tokens=2048, **options):
-    return load_target(folder, Compute(backend, None, None, kv_cache_tokens, device=device, tp=tp, **options))
+    """Yields the model, with a `forward` like a `Runner`'s and a `node_id` for each rank."""
+    compute = Compute(backend, None, None, kv_cache_tokens, device=device, tp=tp, **options)
+    with mock.patch.object(launch, "_DRIVER", ("-c", _DRIVER)), load_target(folder, compute) as model:
+        model.forward = partial(_forward, model)
+        model.ranks = [_with_node_id(rank) for rank in model.ranks]
+        yield model
 
 
 def ray_processes(rank_pid):

@@ -37,7 +37,7 @@ class RankCommand(_message.Message):
 
     @_builtins.property
     def step(self) -> Global___RankStep:
-        """Rank 0 answers with a RankSamplerOutputs, or with the logits if they are asked for."""
+        """Rank 0 answers with a RankSamplerOutputs."""
 
     @_builtins.property
     def install(self) -> Global___Installation:
@@ -501,7 +501,7 @@ class RankStep(_message.Message):
 
     @_typing.final
     class SequenceData(_message.Message):
-        """What a request's draws share."""
+        """What the sampled rows of one sequence share."""
 
         DESCRIPTOR: _descriptor.Descriptor
 
@@ -533,7 +533,7 @@ class RankStep(_message.Message):
 
     @_typing.final
     class SamplingMetadata(_message.Message):
-        """Mirrors foredraft_engine.sampling.Draw."""
+        """Mirrors foredraft_engine.sampling.SamplingMetadata."""
 
         DESCRIPTOR: _descriptor.Descriptor
 
@@ -546,7 +546,7 @@ class RankStep(_message.Message):
         row: _builtins.int
         """The row of logits."""
         seq_data: _builtins.int
-        """An index into the step's transcripts."""
+        """An index into the step's sequences."""
         logprobs: _builtins.int
         """How many alternatives to report."""
         guesses: _builtins.int
@@ -578,9 +578,6 @@ class RankStep(_message.Message):
     SEGMENTS_FIELD_NUMBER: _builtins.int
     SEQUENCES_FIELD_NUMBER: _builtins.int
     SAMPLER_INPUTS_FIELD_NUMBER: _builtins.int
-    RETURN_LOGITS_FIELD_NUMBER: _builtins.int
-    return_logits: _builtins.bool
-    """Only for rank 0, which then samples nothing."""
     @_builtins.property
     def segments(self) -> _containers.RepeatedCompositeFieldContainer[Global___RankStep.Segment]:
         """The rows."""
@@ -599,11 +596,10 @@ class RankStep(_message.Message):
         segments: _abc.Iterable[Global___RankStep.Segment] | None = ...,
         sequences: _abc.Iterable[Global___RankStep.SequenceData] | None = ...,
         sampler_inputs: _abc.Iterable[Global___RankStep.SamplingMetadata] | None = ...,
-        return_logits: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["return_logits", b"return_logits", "sampler_inputs", b"sampler_inputs", "segments", b"segments", "sequences", b"sequences"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["sampler_inputs", b"sampler_inputs", "segments", b"segments", "sequences", b"sequences"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -641,7 +637,7 @@ class RankSamplerOutputs(_message.Message):
 
     @_typing.final
     class SamplerOutput(_message.Message):
-        """Mirrors foredraft_engine.sampling.Choice."""
+        """Mirrors foredraft_engine.sampling.SamplerOutput."""
 
         DESCRIPTOR: _descriptor.Descriptor
 
@@ -675,19 +671,19 @@ class RankSamplerOutputs(_message.Message):
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-    CHOICES_FIELD_NUMBER: _builtins.int
+    OUTPUTS_FIELD_NUMBER: _builtins.int
     @_builtins.property
-    def choices(self) -> _containers.RepeatedCompositeFieldContainer[Global___RankSamplerOutputs.SamplerOutput]:
-        """One for each draw."""
+    def outputs(self) -> _containers.RepeatedCompositeFieldContainer[Global___RankSamplerOutputs.SamplerOutput]:
+        """One for each of the step's sampler inputs."""
 
     def __init__(
         self,
         *,
-        choices: _abc.Iterable[Global___RankSamplerOutputs.SamplerOutput] | None = ...,
+        outputs: _abc.Iterable[Global___RankSamplerOutputs.SamplerOutput] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["choices", b"choices"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["outputs", b"outputs"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -17,7 +17,7 @@ def node_address() -> str:
 
 
 class RankActor:
-    """Needs two threads, so that `beat` answers while another method runs."""
+    """Needs two threads, so that `heartbeat` answers while another method runs."""
 
     _rank: "Rank"
 
@@ -34,9 +34,9 @@ class RankActor:
         # Imported late, so that the driver, which imports this module, needs no torch.
         from foredraft_verifier.ranks.rank import Rank
 
-        self._rank = Rank(plan, index, node_address(), ray.get_runtime_context().get_node_id())
+        self._rank = Rank(plan, index, node_address())
 
-    def beat(self) -> tuple[int, int]:
+    def heartbeat(self) -> tuple[int, int]:
         """Returns how far the loading has come."""
         if not hasattr(self, "_rank"):
             return 0, 1

@@ -1,7 +1,7 @@
 """A thread that talks to the ranks over one channel.
 
 Nothing can wake a thread that waits in Gloo. So callers wait here instead, where a rank's failure frees
-them, and their exchanges take turns in the order in which they came.
+them, and their exchanges run in the order of their arrival.
 """
 
 import queue
@@ -16,7 +16,7 @@ from foredraft_verifier.ranks.launch import Launch
 
 _Result = TypeVar("_Result")
 _POLL_SECONDS = 0.1
-# A broken connection says less than the driver soon will.
+# When a connection breaks, the driver soon reports the cause, which makes a better message.
 _DIAGNOSIS_SECONDS = 5
 _END_SECONDS = 2
 

@@ -16,12 +16,13 @@ from foredraft.errors import SetupError
 from foredraft.hosts import is_loopback
 from foredraft_engine.checkpoint import Progress
 from foredraft_verifier.ranks import private_ray
-from foredraft_verifier.ranks.plan import BEAT_SECONDS, Plan, RankInfo, Ready
+from foredraft_verifier.ranks.plan import HEARTBEAT_SECONDS, Plan, RankInfo, Ready
 
 # How long the driver may stay silent. It says nothing while Ray starts.
 _STARTING_SILENCE_SECONDS = 180
 _SERVING_SILENCE_SECONDS = 15
 _END_SECONDS = 8
+_DRIVER = ("-m", f"{__package__}.driver")
 
 
 def _joining_environment(address: str) -> dict[str, str]:
@@ -38,11 +39,11 @@ class Launch:
         self._problem = ""
         self._changed = threading.Condition()
         self._home = private_ray.make_home()
-        # Ray's chatter stays out of the verifier's log, unless it is asked for or explains a crash.
+        # Ray's output stays out of the verifier's log, unless it is asked for or explains a crash.
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
         address = plan.ray_address
         self._driver = subprocess.Popen(
-            [sys.executable, "-P", "-m", f"{__package__}.driver", plan.to_json(), self._home],
+            [sys.executable, "-P", *_DRIVER, plan.to_json(), self._home],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=None if os.environ.get("FOREDRAFT_DEBUG") else self._log,
@@ -98,8 +99,8 @@ class Launch:
             unread, silence = b"", 0.0
             while True:
                 # Counting waits, not reading a clock, so that a pause of this process is no silence.
-                if not poll.poll(BEAT_SECONDS * 1000):
-                    silence += BEAT_SECONDS
+                if not poll.poll(HEARTBEAT_SECONDS * 1000):
+                    silence += HEARTBEAT_SECONDS
                     if silence >= (_SERVING_SILENCE_SECONDS if self._ready else _STARTING_SILENCE_SECONDS):
                         self.fail(f"Ray's driver was silent for {silence:g} s")
                     continue
@@ -110,8 +111,8 @@ class Launch:
                 for line in lines:
                     self._handle(json.loads(line))
             self._log.seek(max(0, self._log.seek(0, os.SEEK_END) - 500))
-            last_words = " ".join(self._log.read().decode(errors="replace").split())
-            self.fail(f"Ray's driver died{': ' if last_words else ''}{last_words}")
+            log_tail = " ".join(self._log.read().decode(errors="replace").split())
+            self.fail(f"Ray's driver died{': ' if log_tail else ''}{log_tail}")
         self._kill_group()
 
     def _handle(self, event: dict[str, Any]) -> None:

@@ -1,4 +1,4 @@
-"""The verifier's stand-in for a model whose weights and KV cache the ranks hold."""
+"""The verifier's proxy for a model whose weights and KV cache the ranks hold."""
 
 import hashlib
 from collections import deque
@@ -68,9 +68,9 @@ class ParallelModel:
         # What a read must wait for on each rank. See `AgentCommand.after`.
         self._progress = 0
         self.gpus: Sequence[str] = [rank.gpu for rank in self.ranks]
-        place = (ready.store_address, len(self.ranks), len(self.ranks), ready.verifier_host)
-        self._link = rank_client.call(partial(Link, "steps", *place))
-        channel = agents_client.call(partial(Link, "agents", *place))
+        address = (ready.store_address, len(self.ranks), len(self.ranks), ready.verifier_host)
+        self._link = rank_client.call(partial(Link, "steps", *address))
+        channel = agents_client.call(partial(Link, "agents", *address))
         self._agents = Agents(
             agents_client, channel, self._shard_bytes, lambda: self._progress, self._install
         )
@@ -102,22 +102,9 @@ class ParallelModel:
         answer = self._rank_client.start(exchange)
         return lambda: wire.unpack_sampler_outputs(answer())
 
-    def forward(self, segments: Sequence[Segment]) -> torch.Tensor:
-        """Returns logits for the segments' outputs, in order."""
-        command = RankCommand(step=wire.pack_segments(segments))
-        logits = torch.empty(sum(segment.outputs for segment in segments), self.config.vocab_size)
-
-        def exchange() -> None:
-            self._send(command, RankStep(return_logits=True))
-            self._link.receive_tensors({0: logits})
-            self._progress += 1
-
-        self._rank_client.call(exchange)
-        return logits
-
     def keep_nodes(self, blocks: Sequence[int], start: int, nodes: Sequence[int]) -> None:
-        # It travels with the next command, which is the first that could tell.
-        if any(place != node for place, node in enumerate(nodes)):
+        # It is sent with the next command, since nothing can read these slots before that.
+        if any(index != node for index, node in enumerate(nodes)):
             first, last = start // BLOCK_SIZE, (start + nodes[-1]) // BLOCK_SIZE
             self._unsent.append(
                 KeepNodes(blocks=blocks[first : last + 1], start=start % BLOCK_SIZE, nodes=nodes)
@@ -128,7 +115,7 @@ class ParallelModel:
         self._rank_client.call(partial(self._send, command))
 
     def read_hidden_states(self, slots: Sequence[int]) -> torch.Tensor:
-        assert self.hidden_states, "this model keeps no features"
+        assert self.hidden_states, "this model keeps no hidden states"
         hidden_states = torch.empty(len(slots), self.hidden_states.width, dtype=torch.bfloat16)
 
         def exchange() -> None:
@@ -181,14 +168,14 @@ class ParallelModel:
         self._send(RankCommand(write_blocks=BlockList(blocks=blocks)))
         self._link.send_tensors(dict(enumerate(torch.split(data, self._shard_bytes, dim=1))))
 
-    def _send(self, command: RankCommand, only_for_first: RankStep | None = None) -> None:
+    def _send(self, command: RankCommand, for_rank_0: RankStep | None = None) -> None:
         # Counted first, so that a reader who finds nothing unsent has the agents wait for this command.
         self._progress += 1
         while self._unsent:
             command.keep_nodes.append(self._unsent.popleft())
         messages = dict.fromkeys(range(len(self.ranks)), command.SerializeToString())
-        if only_for_first is not None:
-            command.step.MergeFrom(only_for_first)
+        if for_rank_0 is not None:
+            command.step.MergeFrom(for_rank_0)
             messages[0] = command.SerializeToString()
         self._link.send(messages)
 
@@ -203,6 +190,6 @@ def start_ranks(plan: Plan, progress: Progress | None = None) -> Iterator[Parall
     with ExitStack() as stack:
         launch = stack.enter_context(closing(Launch(plan, progress)))
         rank_clients = [stack.enter_context(closing(RankClient(launch))) for _ in ("steps", "agents")]
-        # First of all, so that no courier is left waiting for a rank.
+        # First of all, so that no client is left waiting for a rank.
         stack.callback(launch.fail, "the ranks were shut down")
         yield ParallelModel(plan, launch, *rank_clients)

@@ -12,7 +12,7 @@ from foredraft_engine.hidden_state_spec import HiddenStateSpec
 from foredraft_engine.kv_budget import KvBudget
 
 # How often the driver asks the ranks whether they live, and then tells the verifier.
-BEAT_SECONDS = 0.5
+HEARTBEAT_SECONDS = 0.5
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class Plan:
         threads: For all ranks together. By default the ranks on a machine share its cores.
         ray_address: Of an existing cluster's head. Without it the driver starts a private Ray.
         insecure: Whether that cluster's nodes may lie beyond loopback.
-        hidden states: What rank 0 keeps for a drafter.
+        hidden_states: What rank 0 keeps for a drafter.
         link_host: Where the verifier's own ends of KV transfer links listen.
     """
 
@@ -69,7 +69,6 @@ class RankInfo:
     """A rank that has loaded its shard. `host` is its Ray node's address."""
 
     host: str
-    node_id: str
     pid: int
     backend: str
     threads: int

@@ -24,14 +24,13 @@ from foredraft_verifier.ranks.plan import Plan, RankInfo
 class Rank:
     """The methods are called in the order in which they stand. At most one rank opens a store."""
 
-    def __init__(self, plan: Plan, index: int, host: str, node_id: str) -> None:
+    def __init__(self, plan: Plan, index: int, host: str) -> None:
         self.progress = (0, 1)
         self._plan = plan
         self._index = index
         self._host = host
         # A Ray on loopback is on the verifier's machine, which other pods reach by another address.
         self._link_host = plan.link_host if is_loopback(host) else host
-        self._node_id = node_id
         self._verifier = plan.size
         self._agent_thread: Future[NoReturn] | None = None
 
@@ -81,7 +80,6 @@ class Rank:
         )
         return RankInfo(
             self._host,
-            self._node_id,
             os.getpid(),
             self._backend.identity,
             self._choice.threads,
@@ -92,10 +90,10 @@ class Rank:
         )
 
     def serve(self) -> NoReturn:
-        place = (self._store_address, self._index, self._plan.size, self._host)
-        link, agent = Link("steps", *place), TransferAgent(self._runner.storage, self._link_host)
+        address = (self._store_address, self._index, self._plan.size, self._host)
+        link, agent = Link("steps", *address), TransferAgent(self._runner.storage, self._link_host)
         self._agent_thread = ThreadPoolExecutor(1, "transfer agent").submit(
-            agent.serve, Link("agents", *place), self._verifier
+            agent.serve, Link("agents", *address), self._verifier
         )
         while True:
             command = RankCommand.FromString(link.receive(self._verifier, idle=True))
@@ -132,8 +130,6 @@ class Rank:
         segments = wire.unpack_segments(step)
         if self._index != 0:
             self._runner.forward(segments)
-        elif step.return_logits:
-            link.send_tensors({self._verifier: self._runner.forward(segments)})
         else:
-            choices = self._runner.execute(segments, wire.unpack_sampler_inputs(step))
-            link.send({self._verifier: wire.pack_sampler_outputs(choices)})
+            outputs = self._runner.execute(segments, wire.unpack_sampler_inputs(step))
+            link.send({self._verifier: wire.pack_sampler_outputs(outputs)})

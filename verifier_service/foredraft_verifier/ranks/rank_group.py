@@ -15,7 +15,7 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from foredraft.errors import SetupError
 from foredraft_verifier.ranks.actor import RankActor, node_address
-from foredraft_verifier.ranks.plan import BEAT_SECONDS, Plan, Ready
+from foredraft_verifier.ranks.plan import HEARTBEAT_SECONDS, Plan, Ready
 from foredraft_verifier.ranks.private_ray import NO_NVLS
 
 _PLACEMENT_SECONDS = 60
@@ -24,7 +24,7 @@ _LOAD_SECONDS = 3600
 _STARTING_SILENCE_SECONDS = 90
 _SERVING_SILENCE_SECONDS = 5
 # When one rank dies its neighbours fail too, and Ray may report them first.
-_BLAME_SECONDS = 1
+_ERROR_GRACE_SECONDS = 1
 # Nodes that are set up for other engines may show a worker every GPU, and all ranks would take the first.
 _OWN_GPU_ONLY = {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "0"}
 
@@ -43,26 +43,26 @@ def _describe(error: RayError) -> str:
 
 
 class RankGroup:
-    def __init__(self, plan: Plan, on_beat: Callable[[tuple[int, int]], None]) -> None:
-        """`on_beat` is called regularly, with how far rank 0 has loaded."""
+    def __init__(self, plan: Plan, on_heartbeat: Callable[[tuple[int, int]], None]) -> None:
+        """`on_heartbeat` is called regularly, with how far rank 0 has loaded."""
         if plan.backend.device == "auto":
             kind = "cuda" if ray.cluster_resources().get("GPU") else "cpu"
             plan = replace(plan, backend=replace(plan.backend, name=kind, device=kind))
         self._plan = plan
-        self._on_beat = on_beat
+        self._on_heartbeat = on_heartbeat
         self._actors: list[Any] = []
-        self._places: list[tuple[str, int]] = []
+        self._locations: list[tuple[str, int]] = []
         self._progress = (0, 1)
 
     def start(self, private_folder: str) -> Ready:
         self._place()
         actors = self._actors
-        self._places = self._finish([actor.locate.remote() for actor in actors])
+        self._locations = self._finish([actor.locate.remote() for actor in actors])
         # A head on loopback says nothing about its nodes' addresses.
         self._plan.check_nodes([node_address(), *self._finish([actor.address.remote() for actor in actors])])
         self._finish([actor.start.remote(self._plan, index) for index, actor in enumerate(actors)])
         store = self._open_store(private_folder)
-        machines = [machine for machine, _ in self._places]
+        machines = [machine for machine, _ in self._locations]
         joining = [
             actor.join.remote(store, machines.count(at)) for actor, at in zip(actors, machines, strict=True)
         ]
@@ -77,8 +77,8 @@ class RankGroup:
             self._watch(serving, _SERVING_SILENCE_SECONDS)
 
     def end(self) -> None:
-        for _, pid in self._places:
-            # A frozen rank heeds nothing milder. A private Ray's are in this process's session.
+        for _, pid in self._locations:
+            # A frozen rank ignores other signals. A private Ray's are in this process's session.
             with suppress(OSError):
                 if not self._plan.ray_address and os.getsid(pid) == os.getpid():
                     os.kill(pid, signal.SIGKILL)
@@ -93,7 +93,7 @@ class RankGroup:
         group = ray.util.placement_group([bundle] * size, strategy="PACK")
         deadline = time.monotonic() + _PLACEMENT_SECONDS
         while not group.wait(1):
-            self._on_beat(self._progress)
+            self._on_heartbeat(self._progress)
             if time.monotonic() > deadline:
                 free = ray.available_resources()
                 raise SetupError(
@@ -125,33 +125,35 @@ class RankGroup:
 
     def _watch(self, calls: list[Call], silence_seconds: float) -> bool:
         """Hears from every rank once. Returns whether the calls, one for each rank, have all returned."""
-        beats = [actor.beat.remote() for actor in self._actors]
+        heartbeats = [actor.heartbeat.remote() for actor in self._actors]
         # Counting waits, not reading a clock, so that a pause of this process is blamed on no rank.
         for waits in itertools.count(1):
-            _, silent = ray.wait(beats, num_returns=len(beats), timeout=BEAT_SECONDS)
-            self._check(beats, calls)
-            self._on_beat(self._progress)
+            _, silent = ray.wait(heartbeats, num_returns=len(heartbeats), timeout=HEARTBEAT_SECONDS)
+            self._check(heartbeats, calls)
+            self._on_heartbeat(self._progress)
             if not silent:
                 break
-            if waits * BEAT_SECONDS >= silence_seconds:
-                raise RankFailure(f"{self._name(beats.index(silent[0]))} froze for {silence_seconds} s")
-        self._progress = ray.get(beats[0])
-        _, running = ray.wait(calls, num_returns=len(calls), timeout=BEAT_SECONDS)
-        self._check(beats, calls)
+            if waits * HEARTBEAT_SECONDS >= silence_seconds:
+                raise RankFailure(f"{self._name(heartbeats.index(silent[0]))} froze for {silence_seconds} s")
+        self._progress = ray.get(heartbeats[0])
+        _, running = ray.wait(calls, num_returns=len(calls), timeout=HEARTBEAT_SECONDS)
+        self._check(heartbeats, calls)
         return not running
 
     def _check(self, *rounds: list[Call]) -> None:
         if not self._errors(rounds):
             return
-        time.sleep(_BLAME_SECONDS)
-        errors = self._errors([*rounds, [actor.beat.remote() for actor in self._actors]], BEAT_SECONDS)
+        time.sleep(_ERROR_GRACE_SECONDS)
+        errors = self._errors(
+            [*rounds, [actor.heartbeat.remote() for actor in self._actors]], HEARTBEAT_SECONDS
+        )
 
-        def remoteness(found: tuple[int, RayError]) -> int:
+        def distance_from_cause(found: tuple[int, RayError]) -> int:
             # Gloo and NCCL report a lost peer as a RuntimeError.
             error = found[1]
             return 1 + isinstance(error.cause, RuntimeError) if isinstance(error, RayTaskError) else 0
 
-        index, error = min(errors, key=remoteness)
+        index, error = min(errors, key=distance_from_cause)
         raise RankFailure(f"{self._name(index)} {_describe(error)}")
 
     @staticmethod
@@ -166,7 +168,7 @@ class RankGroup:
         return errors
 
     def _name(self, index: int) -> str:
-        if not self._places:
+        if not self._locations:
             return f"rank {index}"
-        machine, pid = self._places[index]
+        machine, pid = self._locations[index]
         return f"rank {index} (process {pid} on {machine})"

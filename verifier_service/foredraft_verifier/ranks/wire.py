@@ -1,4 +1,4 @@
-"""Steps and choices, to and from their messages."""
+"""Steps and sampler outputs, to and from their messages."""
 
 from collections.abc import Iterable, Sequence
 
@@ -31,11 +31,11 @@ def unpack_segments(step: RankStep) -> list[Segment]:
 
 def pack_sampler_inputs(sampler_inputs: Sequence[SamplingMetadata]) -> RankStep:
     step = RankStep()
-    places: dict[int, int] = {}
+    indices: dict[int, int] = {}
     for sampler_input in sampler_inputs:
         seq_data = sampler_input.seq_data
-        if id(seq_data) not in places:
-            places[id(seq_data)] = len(places)
+        if id(seq_data) not in indices:
+            indices[id(seq_data)] = len(indices)
             step.sequences.add(
                 params=pack_params(seq_data.params),
                 output_length=seq_data.output_length,
@@ -43,7 +43,7 @@ def pack_sampler_inputs(sampler_inputs: Sequence[SamplingMetadata]) -> RankStep:
             )
         step.sampler_inputs.add(
             row=sampler_input.row,
-            seq_data=places[id(seq_data)],
+            seq_data=indices[id(seq_data)],
             path=sampler_input.path,
             logprobs=sampler_input.logprobs,
             guesses=sampler_input.guesses,
@@ -73,13 +73,13 @@ def unpack_sampler_inputs(step: RankStep) -> list[SamplingMetadata]:
     ]
 
 
-def pack_sampler_outputs(choices: Sequence[SamplerOutput]) -> bytes:
+def pack_sampler_outputs(outputs: Sequence[SamplerOutput]) -> bytes:
     def pack(pairs: Iterable[tuple[int, float]]) -> list[RankSamplerOutputs.Scored]:
         return [RankSamplerOutputs.Scored(token=token, score=score) for token, score in pairs]
 
     message = RankSamplerOutputs()
-    for one in choices:
-        message.choices.add(
+    for one in outputs:
+        message.outputs.add(
             token=one.token,
             logprob=one.logprob,
             top_logprobs=pack(one.top_logprobs),
@@ -94,5 +94,5 @@ def unpack_sampler_outputs(data: bytes) -> list[SamplerOutput]:
 
     return [
         SamplerOutput(one.token, one.logprob, unpack(one.top_logprobs), unpack(one.guesses))
-        for one in RankSamplerOutputs.FromString(data).choices
+        for one in RankSamplerOutputs.FromString(data).outputs
     ]
