@@ -58,8 +58,6 @@ MODELS = {
 # The most that one thread block may have.
 SHARED_KIB = {80: 163, 89: 99, 90: 227, 100: 227}
 TENSOR_CORES = {80: "mma.sync", 89: "mma.sync", 90: "wgmma.mma_async", 100: "tcgen05.mma"}
-# Each large model once, on the chip with the least shared memory or with instructions of its own.
-QUICK = {("Qwen3-8B", 89), ("Llama-3.1-70B", 90)}
 REAL_MODELS = ("Qwen3-8B", "Llama-3.1-70B", "Qwen2.5-0.5B")
 HEAVY_KERNELS = ("_matmul", "_attend")
 _WAITS = "a request would wait for the compiler"
@@ -132,14 +130,17 @@ def compiled(launches, capability):
     return {binary.hash: binary for binary in (launch.compile(capability) for launch in launches)}
 
 
-@pytest.mark.parametrize(
-    ("name", "capability"),
-    [
-        pytest.param(name, capability, marks=() if (name, capability) in QUICK else pytest.mark.full)
-        for name in MODELS
-        for capability in SHARED_KIB
-    ],
-)
+def test_one_variant_of_each_kernel_compiles_for_an_h100():
+    starting, _, _ = record("Qwen3-8B")
+    ordered = sorted(starting, key=lambda launch: repr((launch.arguments, launch.options)))
+    variants = {launch.kernel.__name__: launch for launch in ordered}
+    assert variants.keys() > set(HEAVY_KERNELS)
+    assert_ready("Qwen3-8B", 90, variants.values())
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("capability", SHARED_KIB)
+@pytest.mark.parametrize("name", MODELS)
 def test_every_kernel_compiles_within_the_chips_shared_memory(name, capability):
     starting, serving, _ = record(name, capability)
     assert_ready(name, capability, starting | record(name, capability, exact=False)[0])
@@ -249,6 +250,7 @@ def test_the_doctors_own_launches_compile(name):
     assert 0 <= max(binary.metadata.shared for binary in binaries) <= SHARED_KIB[89] * 1024
 
 
+@pytest.mark.full
 def test_no_kernel_goes_uncompiled():
     records = record("Llama-3.1-70B"), record("Llama-3.1-70B", exact=False), record("Qwen3-8B", narrow=True)
     launched = {launch.kernel.__name__ for starting, _, _ in records for launch in starting}
@@ -258,6 +260,7 @@ def test_no_kernel_goes_uncompiled():
     }
 
 
+@pytest.mark.full
 def test_sums_that_the_compiler_orders_have_one_binary_for_every_step():
     starting, serving, _ = record("Qwen3-8B")
     names = [binary.name for binary in compiled(starting | serving, 90).values()]
@@ -267,6 +270,7 @@ def test_sums_that_the_compiler_orders_have_one_binary_for_every_step():
     assert names.count("_add_norm") == 2
 
 
+@pytest.mark.full
 def test_no_product_outside_a_step_waits_for_the_compiler():
     with fake_gpu() as gpu:
         backend = CudaBackend(gpu.where)

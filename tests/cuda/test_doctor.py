@@ -42,6 +42,7 @@ def redis_url(program, tmp_path_factory):
             server.kill()
 
 
+@pytest.mark.full
 def test_a_machine_without_a_gpu_is_checked_as_it_would_serve():
     done = doctor("--json", CUDA_VISIBLE_DEVICES="")
     found = statuses(done)

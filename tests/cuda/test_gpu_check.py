@@ -64,6 +64,7 @@ def test_all_of_it_passes_under_the_interpreter_with_only_the_four_packages(bare
     assert all(part["checks"] for part in report["parts"])
 
 
+@pytest.mark.full
 def test_it_goes_on_after_a_part_that_crashes_and_the_step_loop_needs_no_other_package(bare, tmp_path):
     broken = bare / "checkout/cli/foredraft_cli/gpu_check/graphs.py"
     source = broken.read_text()
@@ -78,6 +79,7 @@ def test_it_goes_on_after_a_part_that_crashes_and_the_step_loop_needs_no_other_p
     assert loop["checks"][1]["figures"]["scripted_drafter"]["tokens_per_turn"] > 1
 
 
+@pytest.mark.full
 def test_without_a_gpu_it_says_so(bare, tmp_path):
     done, report = gpu_check(bare, tmp_path)
     assert (done.returncode, report) == (1, None)

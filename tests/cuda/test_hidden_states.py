@@ -15,7 +15,7 @@ from foredraft_engine.step import Segment, slots_of
 from support.interpreter import freeze
 from support.logits import error
 from support.rig import random_tokens
-from support.slots import read_slot
+from support.slots import read_slots
 from support.tiny_models import save_model
 
 CAPTURED_LAYERS = HiddenStateSpec((0, 1), 128)
@@ -92,13 +92,13 @@ def test_keys_are_read_as_stored_and_each_head_keeps_its_own_slots(device, targe
         cache.scales.uniform_()
     cache.copy_slot(slots_of(source, 39, 40)[0], slots_of(source, 0, 1)[0])
     keys = cache.read_keys(1, source, 40).cpu()
-    before = torch.stack([read_slot(cache, slot) for slot in slots_of(source, 0, 40)])
+    before = read_slots(cache, source, 40)
     assert keys.dtype == torch.float32
     assert torch.equal(keys.bfloat16(), before[:, 1, :, 0].transpose(0, 1))
 
     kept = torch.tensor([[0, *range(2, 21)], [*range(1, 40, 2)]])
     cache.gather_slots(1, source, kept.to(device), into)
-    after = torch.stack([read_slot(cache, slot) for slot in slots_of(into, 0, 20)])
+    after = read_slots(cache, into, 20)
     assert torch.equal(after[:, 1], before[kept.T, 1, torch.arange(2)])
     assert torch.equal(after[16:, 0], before[16:20, 0])
     assert torch.equal(cache.read_keys(1, source, 16).cpu(), keys[:, :16])

@@ -45,13 +45,14 @@ def assert_identical(rig, result, plain_rig, plain):
         assert len(rig.runner.logits[key]) == 1
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("shared", "narrow", "settings"),
     [
         (0, False, {"family": "mistral", "sliding_window": 9}),
-        pytest.param(0, True, {"tie_word_embeddings": True, "num_hidden_layers": 1}, marks=pytest.mark.full),
+        (0, True, {"tie_word_embeddings": True, "num_hidden_layers": 1}),
         # The second answer crosses the border of a split.
-        pytest.param(240, False, {"family": "qwen3", "head_dim": 16}, marks=pytest.mark.full),
+        (240, False, {"family": "qwen3", "head_dim": 16}),
     ],
 )
 def test_trees_batches_chunks_and_a_warm_cache_change_no_bit(device, tmp_path, shared, narrow, settings):
@@ -93,6 +94,7 @@ def test_a_draft_model_on_either_back_end_is_accepted_and_changes_no_bit(device,
     assert_identical(rig, result, plain_rig, plain)
 
 
+@pytest.mark.full
 def test_halves_that_are_queued_behind_each_other_change_no_bit(device, tmp_path):
     folder = save_model(tmp_path, num_hidden_layers=1)
     requests = [(random_tokens(4), {}), (random_tokens(3, 1), SAMPLED)]

@@ -65,6 +65,7 @@ def test_a_cache_that_cannot_be_written_costs_only_time(timer, tmp_path, caplog)
     assert "chosen again" in caplog.text
 
 
+@pytest.mark.full
 def test_a_tile_that_changes_a_bit_is_noticed_and_never_chosen(device):
     generator = torch.Generator().manual_seed(0)
     matrix = Matrix(torch.randn(70, 1024, generator=generator).to(device, torch.bfloat16))

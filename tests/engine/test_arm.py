@@ -4,6 +4,7 @@ import subprocess
 from pathlib import Path
 
 import numpy as np
+import pytest
 import torch
 
 from foredraft_engine.backends.cpu import _native
@@ -33,6 +34,7 @@ def to_bytes(weight):
     return b"".join(part.view(torch.uint8).numpy().tobytes() for part in parts if part is not None)
 
 
+@pytest.mark.full
 def test_arm_kernels_agree_with_this_machines_and_are_row_invariant(program, tmp_path):
     sources = [one for one in NATIVE.rglob("*.cpp") if one.name != "bindings.cpp"]
     flags = ["-std=c++20", "-O2", "-ffp-contract=off", "-static", "-pthread", "-DKERNEL_PATH=portable"]

@@ -30,7 +30,7 @@ from foredraft_engine.step import Segment
 from foredraft_engine.step_costs import StepCosts
 from support.budgets import calibrated_budget
 from support.rig import random_tokens
-from support.slots import read_slot
+from support.slots import read_slots
 from support.tiny_models import FAMILY_SETTINGS, save_model
 
 
@@ -51,8 +51,7 @@ def filled(target, budget, blocks=range(10), backend=None):
 
 def slots(runner, count, blocks=range(10)):
     """`[layer, kv head, slot, key and value]`."""
-    stored = [read_slot(runner.executable, blocks[at // 16] * 16 + at % 16) for at in range(count)]
-    return torch.stack(stored, dim=2).flatten(3)
+    return read_slots(runner.executable, blocks, count).movedim(0, 2).flatten(3)
 
 
 def kept_slots(runner):

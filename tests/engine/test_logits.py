@@ -25,7 +25,7 @@ SHAPES = {
 }
 
 
-@pytest.fixture(scope="module", params=[*SHAPES, SMALL])
+@pytest.fixture(scope="module", params=[*SHAPES, pytest.param(SMALL, marks=pytest.mark.full)])
 def case(request, tmp_path_factory):
     if request.param == SMALL:
         folder = locate(SMALL, weights=True)

@@ -1,5 +1,6 @@
 """What the chart renders, and what the API server makes of it."""
 
+import functools
 import json
 import subprocess
 from importlib.metadata import version
@@ -22,25 +23,27 @@ KEDA = ("autoscaling.mode=keda", "autoscaling.prometheusUrl=http://prometheus")
 CUSTOM_KINDS = ("ServiceMonitor", "PrometheusRule", "ScaledObject")
 
 
-@pytest.fixture
-def helm(program, tmp_path):
+@pytest.fixture(scope="module")
+def helm(program, tmp_path_factory):
+    home = tmp_path_factory.mktemp("helm")
     return lambda *arguments: subprocess.run(
         [program("helm"), *map(str, arguments)],
-        env=bare_environment(tmp_path),
+        env=bare_environment(home),
         capture_output=True,
         text=True,
         timeout=120,
     )
 
 
-@pytest.fixture
+@pytest.fixture(scope="module")
 def render(helm):
     """Returns the objects by kind and name."""
+    template = functools.cache(functools.partial(helm, "template"))
 
     def objects(*settings, release="chat", flags=()):
-        done = helm("template", release, CHART, *(f"--set={one}" for one in settings), *flags)
+        done = template(release, CHART, *(f"--set={one}" for one in settings), *flags)
         assert done.returncode == 0, done.stderr
-        found = filter(None, yaml.safe_load_all(done.stdout))
+        found = filter(None, yaml.load_all(done.stdout, yaml.CSafeLoader))
         return {(one["kind"], one["metadata"]["name"].removeprefix(f"{release}-")): one for one in found}
 
     return objects
@@ -62,9 +65,14 @@ def flags_of(container):
     return dict(one.split("=", 1) for one in container["args"] if "=" in one)
 
 
+@functools.cache
+def commands():
+    return typer.main.get_command(app).commands
+
+
 def parse(arguments):
     _, name, *rest = arguments
-    return typer.main.get_command(app).commands[name].make_context(name, rest).params
+    return commands()[name].make_context(name, rest).params
 
 
 def define(plane, custom):

@@ -86,6 +86,7 @@ def leftovers(release):
     return found
 
 
+@pytest.mark.full
 def test_install_upgrade_under_load_and_uninstall(release, kubelet, models):
     publish(models, "first", "a" * 40)
     notes = release.apply(

@@ -3,8 +3,6 @@
 import json
 import re
 import signal
-import subprocess
-import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -29,8 +27,8 @@ from foredraft_kv.transfer.link import DEADLINE_SECONDS
 from foredraft_kv.transfer.receiver import Receiver
 from foredraft_kv.transfer.sender import nccl_problem
 from foredraft_proto.internal import transfer_pb2, transfer_pb2_grpc
-from support.blocks import LARGE_BLOCK_BYTES, contents, keys_for
-from support.processes import Role, wait_until
+from support.blocks import FAULT_SIGNALS, LARGE_BLOCK_BYTES, contents, keys_for
+from support.processes import Forked, Role, wait_until
 
 KEYS = keys_for(16)
 CONNECTOR = Connector("127.0.0.1", torch.device("cpu"))
@@ -38,13 +36,14 @@ CONNECTOR = Connector("127.0.0.1", torch.device("cpu"))
 
 class Sender(Role):
     def __init__(self, port=0):
-        command = (sys.executable, "-m", "support.blocks")
-        super().__init__(port, command=command, cwd=Path(__file__).parents[1], stdin=subprocess.PIPE)
+        program = "import sys; sys.path.append('.'); from support import blocks; blocks.main()"
+        super().__init__(port, command=Forked(("-c", program)), cwd=Path(__file__).parents[1])
+        self._faults = 0
 
     def next_send_will(self, fault):
-        self.popen.stdin.write(f"{fault}\n".encode())
-        self.popen.stdin.flush()
-        self.expect(f"will {fault}")
+        self._faults += 1
+        self.popen.send_signal(FAULT_SIGNALS[fault])
+        self.expect(f"fault {self._faults}: will {fault}")
 
     def freeze_during(self, pool, receiver):
         """Returns the future of a pull that the sender has agreed to, and has sent nothing for."""
@@ -165,6 +164,7 @@ def test_a_sender_that_wakes_after_the_deadline_corrupts_nothing(sender):
             assert_pulls(receiver, KEYS[at : at + 2])
 
 
+@pytest.mark.full
 def test_a_sender_dies_in_mid_transfer_and_another_takes_its_address():
     with Sender() as first, receiver_from(first) as cut, receiver_from(first) as idle:
         port = first.address.rpartition(":")[2]

@@ -21,20 +21,20 @@ from support.ray_cluster import RayCluster
 from support.rig import random_tokens
 
 STEP = [Segment([5, 6], [0], 0, 0, 1)]
-FULL = pytest.mark.full
 
 
 def wait_until_gone(pids):
     wait_until(lambda: not any(map(is_alive, pids)), 30)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("harm", "cause", "decoding"),
     [
-        pytest.param(signal.SIGKILL, "died", False, marks=FULL),
+        (signal.SIGKILL, "died", False),
         (signal.SIGKILL, "died", True),
         (signal.SIGSTOP, "froze", True),
-        pytest.param(signal.SIGSTOP, "froze", False, marks=FULL),
+        (signal.SIGSTOP, "froze", False),
     ],
 )
 def test_a_rank_that_dies_or_freezes_is_named_and_ends_the_others(target, harm, cause, decoding):
@@ -56,6 +56,7 @@ def test_a_rank_that_dies_or_freezes_is_named_and_ends_the_others(target, harm, 
         wait_until_gone(everything)
 
 
+@pytest.mark.full
 def test_a_rank_that_dies_while_loading_is_named(target):
     ours, known = psutil.Process(), set(psutil.Process().children(recursive=True))
     everything = []
@@ -81,7 +82,7 @@ def test_a_rank_that_dies_while_loading_is_named(target):
     wait_until_gone(everything)
 
 
-@FULL
+@pytest.mark.full
 def test_a_ranks_own_error_reaches_the_user(target, tmp_path):
     folder = shutil.copytree(target, tmp_path / "model")
     (folder / "model.safetensors").write_bytes(b"")
@@ -89,7 +90,7 @@ def test_a_ranks_own_error_reaches_the_user(target, tmp_path):
         pass
 
 
-@FULL
+@pytest.mark.full
 @pytest.mark.parametrize(("harm", "cause"), [(signal.SIGKILL, "died"), (signal.SIGSTOP, "was silent")])
 def test_losing_rays_driver_is_a_problem_too(target, harm, cause):
     with on_ranks(target) as model:
@@ -99,7 +100,8 @@ def test_losing_rays_driver_is_a_problem_too(target, harm, cause):
     wait_until_gone([one.pid for one in everything])
 
 
-@pytest.mark.parametrize("ending", [signal.SIGKILL, pytest.param(signal.SIGTERM, marks=FULL)])
+@pytest.mark.full
+@pytest.mark.parametrize("ending", [signal.SIGKILL, signal.SIGTERM])
 def test_ray_and_the_ranks_end_with_the_verifier(target, ending):
     with Role("verifier", target, "--tp=2", "--device=cpu", "--port=0") as verifier:
         assert verifier.address
@@ -114,7 +116,7 @@ def test_ray_and_the_ranks_end_with_the_verifier(target, ending):
         assert not home.exists()
 
 
-@FULL
+@pytest.mark.full
 def test_ranks_run_on_two_nodes_and_leave_the_cluster_running(target, monkeypatch):
     tokens = random_tokens(40)
     with RayCluster(cpus=(1, 1)) as cluster:
@@ -129,7 +131,7 @@ def test_ranks_run_on_two_nodes_and_leave_the_cluster_running(target, monkeypatc
         assert [one.name() for one in cluster.process.children() if is_alive(one.pid)].count("raylet") == 2
 
 
-@FULL
+@pytest.mark.full
 def test_a_cluster_without_room_says_what_it_has(target, monkeypatch):
     with RayCluster(cpus=(2,)) as cluster:
         for name, value in cluster.credentials.items():
@@ -159,7 +161,7 @@ def test_a_cluster_that_is_not_there_is_named(target):
             pass
 
 
-@FULL
+@pytest.mark.full
 def test_a_pause_of_the_verifier_or_of_rays_driver_is_blamed_on_no_rank(target):
     with Cluster(target, "--tp=2", "--device=cpu", "--draft", target, "--placement=colocated") as cluster:
         verifier = psutil.Process(cluster.member("verifier").pid)

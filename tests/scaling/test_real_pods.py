@@ -105,6 +105,7 @@ def test_describe_and_the_metrics_tell_the_same_load(target):
     assert 0 < metrics("work_seconds_total") == load.totals.work_seconds < load.totals.step_seconds
 
 
+@pytest.mark.full
 def test_one_router_holds_a_thousand_open_streams(target):
     rigs, held = [Rig(target, k=0) for _ in range(2)], [True]
     for rig in rigs:

@@ -1,6 +1,8 @@
 """Pools of blocks without a model. A block's contents follow from its key."""
 
 import asyncio
+import itertools
+import signal
 import sys
 import time
 
@@ -18,6 +20,7 @@ from foredraft_kv.transfer.sender import TransferService
 
 # Above gRPC's default limit for a message.
 LARGE_BLOCK_BYTES = 5 << 20
+FAULT_SIGNALS = {"fail": signal.SIGUSR1, "dawdle": signal.SIGUSR2}
 
 
 class Storage:
@@ -47,14 +50,16 @@ def local_blocks(blocks, block_bytes=32):
 
 
 async def _send(port):
-    """Serves 16 large blocks. A line on standard input says what the next send does first."""
+    """Serves 16 large blocks. One of the `FAULT_SIGNALS` says what the next send does first."""
     local, keys, send = local_blocks(16, LARGE_BLOCK_BYTES), keys_for(16), LocalLink.send
     local.copy_in(keys, contents(keys, LARGE_BLOCK_BYTES))
     server = rpc.Server(rpc.Endpoint(port=port), [TransferService.NAME])
     TransferService(
         local, Connector("127.0.0.1", torch.device("cpu")), KvMetrics(CollectorRegistry()), lambda: True
     ).add_to(server)
-    faults = []
+    faults, asked = [], asyncio.Queue()
+    for fault, number in FAULT_SIGNALS.items():
+        asyncio.get_running_loop().add_signal_handler(number, asked.put_nowait, fault)
 
     def faulty_send(*arguments):
         if faults:
@@ -67,10 +72,10 @@ async def _send(port):
     LocalLink.send = faulty_send
     async with server.running():
         print("listening on", server.address, "-", flush=True)
-        while line := await asyncio.to_thread(sys.stdin.readline):
-            faults.append(line.strip())
-            print("will", line, flush=True)
+        for count in itertools.count(1):
+            faults.append(fault := await asked.get())
+            print(f"fault {count}: will {fault}", flush=True)
 
 
-if __name__ == "__main__":
+def main():
     asyncio.run(_send(int(sys.argv[1])))

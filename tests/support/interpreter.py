@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import gc
 import os
 import runpy
 import traceback
@@ -12,11 +13,13 @@ _load = functools.cache(runpy.run_path)
 
 def start():
     os.environ["TRITON_INTERPRET"] = "1"
+    # The interpreter makes millions of small objects, and each search for garbage would cover the libraries.
+    gc.set_threshold(100_000)
 
 
 @functools.cache
 def speed_up():
-    """Halves the time. Triton would patch its language anew in every call, and check sums in 64 bits."""
+    """Triton would patch its language anew in every call, and check sums in 64 bits."""
     import torch
     import triton.language as tl
     from triton.runtime import interpreter
@@ -29,6 +32,51 @@ def speed_up():
     for function in (tl.sum, dot):
         interpreter._patch_lang(function.fn)
     interpreter._patch_lang = lambda function: interpreter._LangPatchScope()
+    _cache_types(tl, interpreter)
+
+
+def _cache_types(tl, interpreter):
+    """Triton builds the same few types for every operation, which takes longer than the arithmetic."""
+
+    def cached(function, key):
+        known = {}
+
+        def call(*arguments):
+            if (name := key(*arguments)) not in known:
+                known[name] = function(*arguments)
+            return known[name]
+
+        return call
+
+    def fields(kind):
+        """Returns a call that gives the attributes of a new `kind`."""
+        initialise = kind.__init__
+
+        def call(*arguments):
+            initialise(made := object.__new__(kind), *arguments)
+            return vars(made)
+
+        return call
+
+    block_fields = cached(
+        fields(tl.block_type),
+        lambda element, shape: (element.name, *[getattr(size, "value", size) for size in shape]),
+    )
+    tensor_fields = cached(fields(tl.tensor), lambda handle, kind: kind.name)
+
+    def make_block_type(self, element_ty, shape):
+        self.__dict__.update(block_fields(element_ty, shape))
+
+    def make_tensor(self, handle, type):
+        self.__dict__.update(tensor_fields(None, type), handle=handle)
+
+    tl.block_type.__init__, tl.tensor.__init__ = make_block_type, make_tensor
+    tl.block_type.with_element_ty = cached(
+        tl.block_type.with_element_ty, lambda block, element: (block.name, element.name)
+    )
+    for kind in (tl.dtype, tl.block_type):
+        kind.to_ir = cached(kind.to_ir, lambda kind, builder: kind.name)
+    interpreter._get_np_dtype = cached(interpreter._get_np_dtype, lambda kind: kind.name)
 
 
 def freeze(device, work):

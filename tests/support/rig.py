@@ -14,14 +14,13 @@ from foredraft_engine.proposer import Draft
 from foredraft_engine.runner import Runner
 from foredraft_engine.sampling import SequenceData
 from foredraft_engine.step_costs import StepCosts
-from foredraft_kv import BLOCK_SIZE
 from foredraft_verifier.metrics import VerifierMetrics
 from foredraft_verifier.scheduling.request import Request
 from foredraft_verifier.serving.messages import read_constraint
 from foredraft_verifier.spec_decode.controller import FixedController
 from foredraft_verifier.spec_decode.speculator import Speculator
 from foredraft_verifier.verifier import Verifier
-from support.slots import read_slot
+from support.slots import read_slots
 
 # Free rows, as on a real model, so that the controller verifies wide trees.
 MEMORY_BOUND = {1: 0.1, 24: 0.1, 48: 0.2}
@@ -67,8 +66,7 @@ class RecordingRunner(Runner):
         return self._backend.sample(self.recorded_forward(segments, sampler_inputs), sampler_inputs)
 
     def stored(self, blocks, count):
-        slots = (blocks[at // BLOCK_SIZE] * BLOCK_SIZE + at % BLOCK_SIZE for at in range(count))
-        return torch.stack([read_slot(self.executable, slot) for slot in slots]).view(torch.int16)
+        return read_slots(self.executable, blocks, count).view(torch.int16)
 
 
 @dataclass

@@ -1,4 +1,4 @@
-"""Reads what each back end's KV cache holds for one token."""
+"""Reads what each back end's KV cache holds for given tokens."""
 
 from contextlib import suppress
 
@@ -7,34 +7,44 @@ import torch
 from foredraft_kv import BLOCK_SIZE
 
 
-def read_slot(cache, slot):
-    """Returns bfloat16 `[layer, kv head, key or value, head_dim]`, with keys as attention reads them."""
-    block, token = divmod(slot, BLOCK_SIZE)
+def read_slots(cache, blocks, count):
+    """Returns bfloat16 `[token, layer, kv head, key or value, head_dim]` for the blocks' first tokens.
+
+    Keys are as attention reads them.
+    """
+    blocks = list(blocks)[: -(-count // BLOCK_SIZE)]
+    slots = (BLOCK_SIZE * torch.tensor(blocks)[:, None] + torch.arange(BLOCK_SIZE)).flatten()[:count]
     if hasattr(cache, "_slots"):
-        return cache._cache.decode(cache._slots[slot]).bfloat16()
+        return cache._cache.decode(cache._slots[slots]).bfloat16()
     keys = []
     # A CPU's cache does not tell how many layers it has.
     with suppress(IndexError):
         for layer in range(len(cache.layers) if hasattr(cache, "layers") else 1000):
-            keys.append(cache.read_keys(layer, [block], token + 1)[:, token])
-    keys = torch.stack(keys)
+            keys.append(cache.read_keys(layer, blocks, count))
+    keys = torch.stack(keys).permute(2, 0, 1, 3)
     if hasattr(cache, "layers"):
-        values = cache.layers[:, slot, :, 1]
-        values = values if cache.scales is None else values * cache.scales[:, slot, :, 1:]
+        values = cache.layers[:, slots, :, 1]
+        values = (values if cache.scales is None else values * cache.scales[:, slots, :, 1:]).transpose(0, 1)
     else:
-        values = _cpu_values(cache.read_blocks([block]).view(*keys.shape[:2], -1), keys.shape[2], token)
-    return torch.stack([keys.bfloat16(), values.bfloat16()], dim=2).cpu()
+        pages = cache.read_blocks(blocks).view(len(blocks), *keys.shape[1:3], -1)
+        values = _cpu_values(pages, keys.shape[3]).permute(0, 3, 1, 2, 4).flatten(0, 1)[:count]
+    return torch.stack([keys.bfloat16(), values.bfloat16()], dim=3).cpu()
 
 
-def _cpu_values(page, head_dim, token):
+def read_slot(cache, slot):
+    block, token = divmod(slot, BLOCK_SIZE)
+    return read_slots(cache, [block], token + 1)[token]
+
+
+def _cpu_values(pages, head_dim):
     """A page holds the keys, then the values padded to whole panels, then for int8 the scales of both."""
     width = -(-head_dim // 32) * 32
-    int8 = page.shape[2] == (head_dim + width + 8) * BLOCK_SIZE
-    item = 1 if int8 else 2
-    start = (head_dim * BLOCK_SIZE + token * width) * item
-    stored = page[..., start : start + width * item].contiguous()
+    int8 = pages.shape[-1] == (head_dim + width + 8) * BLOCK_SIZE
+    row_bytes = BLOCK_SIZE * (1 if int8 else 2)
+    stored = pages[..., head_dim * row_bytes : (head_dim + width) * row_bytes].contiguous()
+    stored = stored.unflatten(-1, (BLOCK_SIZE, -1))
     if int8:
-        scales = page[..., -4 * BLOCK_SIZE :].contiguous().view(torch.float32)
-        return stored.view(torch.int8)[..., :head_dim] * scales[..., token : token + 1]
+        scales = pages[..., -4 * BLOCK_SIZE :].contiguous().view(torch.float32)
+        return stored.view(torch.int8)[..., :head_dim] * scales[..., None]
     # Each word pairs a dimension of the first half with its counterpart in the second.
-    return stored.view(torch.bfloat16).unflatten(2, (-1, 2)).transpose(2, 3).flatten(2)[..., :head_dim]
+    return stored.view(torch.bfloat16).unflatten(-1, (-1, 2)).transpose(-2, -1).flatten(-2)[..., :head_dim]

@@ -104,19 +104,21 @@ def assert_no_bit_changes(target, draft, proposer, seed, **setting):
 
 
 @pytest.mark.parametrize("proposer", ["off", "lookup", "model", "model and lookup", "hostile"])
-@pytest.mark.parametrize("seed", range(20))
+@pytest.mark.parametrize(
+    "seed", [*range(6), *(pytest.param(seed, marks=pytest.mark.full) for seed in range(6, 20))]
+)
 def test_no_way_of_running_changes_a_bit(target, draft, proposer, seed):
     assert_no_bit_changes(target, draft, proposer, seed)
 
 
 @pytest.fixture(scope="module", params=["int8", "awq", "fp8 block", "kv_int8", "budget", "all"])
 def lossy(request, target, tmp_path_factory):
-    """A model, and the settings of a hidden state that changes its text."""
-    hidden_state, scratch = request.param, tmp_path_factory.mktemp("lossy")
-    published = "w4a16" if hidden_state == "all" else hidden_state
+    """A model, and the settings of a feature that changes its text."""
+    feature, scratch = request.param, tmp_path_factory.mktemp("lossy")
+    published = "w4a16" if feature == "all" else feature
     folder = save_quantised(scratch, published)[0] if published in FORMATS else target
-    setting = {name: True for name in ("int8", "kv_int8") if hidden_state in (name, "all")}
-    if hidden_state in ("budget", "all"):
+    setting = {name: True for name in ("int8", "kv_int8") if feature in (name, "all")}
+    if feature in ("budget", "all"):
         setting["budget"] = calibrated_budget(folder, scratch / "statistics.safetensors")
     return folder, setting
 
@@ -158,6 +160,7 @@ def test_sampled_answers_follow_the_target_whatever_the_drafter_believes(tmp_pat
     shape = {"vocab_size": 8, "hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
     target, unlike = (save_model(tmp_path / str(seed), seed=seed, **shape) for seed in (0, 1))
     rig, prompt = Rig(target, model=draft_model(unlike), k=3), [3, 4]
+    rig.runner.stored = lambda blocks, count: None
 
     expected = {(): float(count)}
     for _ in range(length):
