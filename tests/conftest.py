@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 from contextlib import ExitStack
@@ -15,17 +16,50 @@ os.environ["FOREDRAFT_CLUSTER_SECRET"] = SECRET
 os.environ.pop("FOREDRAFT_REDIS_URL", None)
 os.environ["FOREDRAFT_CACHE_DIR"] = str(Path(__file__).parents[1] / ".pytest_cache" / "foredraft")
 
+# These start first, so that no worker is left with a long file when the others have finished.
+SLOW_FILES = (
+    "cluster/test_parallel_verifiers.py",
+    "k8s/test_release.py",
+    "ranks/test_rank_failures.py",
+    "cluster/test_failures.py",
+    "cluster/test_processes.py",
+    "cluster/test_routing.py",
+    "ranks/test_ranks.py",
+    "cli/test_serve.py",
+    "cluster/test_hidden_state_drafters.py",
+    "cluster/test_moves.py",
+    "k8s/test_chart.py",
+    "k8s/test_api_clients.py",
+    "kv/test_transfer.py",
+    "verifier/test_promise.py",
+)
+
 
 def pytest_configure(config):
     config.add_cleanup((stack := ExitStack()).close)
     stack.enter_context(fork_server.running())
 
 
-def pytest_collection():
+@pytest.hookimpl(wrapper=True)
+def pytest_collection(session):
+    if session.config.pluginmanager.has_plugin("dsession"):
+        return (yield)
     # Not at the top, since xdist's controller collects nothing and would keep its workers waiting.
     import torch
 
     torch.set_num_threads(1)
+    # Libraries never become garbage, and searching them would stall the servers that run in this process.
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+def pytest_collection_modifyitems(items):
+    places = {Path(__file__).parent / name: place for place, name in enumerate(SLOW_FILES)}
+    items.sort(key=lambda item: places.get(item.path, len(places)))
 
 
 def save_model(folder, **settings):
@@ -54,7 +88,8 @@ def endless(tmp_path_factory):
 @pytest.fixture(scope="session")
 def cluster(endless):
     """Three real processes. The model drafts for itself, in int8, so drafts are mostly accepted."""
-    with Cluster(endless, "--draft", endless, "--draft-tokens=4", "--served-name=tiny") as running:
+    flags = ("--draft", endless, "--draft-tokens=4", "--served-name=tiny", "--threads=1")
+    with Cluster(endless, *flags) as running:
         yield running
 
 

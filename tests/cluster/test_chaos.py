@@ -203,10 +203,11 @@ def run_chaos(model, redis, rounds, count, *flags):
         return sum(scrape(f"{one.url}/metrics")("compactions_total") for one in fleet.roles["verifier"])
 
 
+@pytest.mark.full
 @pytest.mark.timeout(1500)
 @pytest.mark.parametrize(
     ("rounds", "count", "tp"),
-    [pytest.param(SHORT, 120, 1, id="short"), pytest.param(LONG, 1000, 2, id="long", marks=pytest.mark.full)],
+    [pytest.param(SHORT, 120, 1, id="short"), pytest.param(LONG, 1000, 2, id="long")],
 )
 def test_no_answer_is_lost_or_changed(target, redis, rounds, count, tp):
     run_chaos(target, redis, rounds, count, f"--tp={tp}")

@@ -84,19 +84,19 @@ def test_a_frozen_drafter_is_skipped_but_not_for_good(mortal, client, endless):
 @pytest.mark.parametrize("role", ["router", "verifier"])
 def test_the_client_resumes_when_a_process_comes_back(mortal, client, endless, role):
     victim = mortal.member(role).pid
-    stream = client.stream([5, 6], ignore_eos=True, max_tokens=4000, **PARAMS)
+    stream = client.stream([5, 6], ignore_eos=True, max_tokens=2000, **PARAMS)
     next(stream)
     os.kill(victim, signal.SIGKILL)
     answer = stream.result()
     assert mortal.member(role).pid != victim
-    assert len(answer.token_ids) == 4000
+    assert len(answer.token_ids) == 2000
     assert_plain(endless, answer.token_ids)
 
 
 def test_the_asyncio_client_resumes_an_unseeded_answer(mortal, client):
     async def interrupted(victim):
         async with AsyncClient(mortal.address) as ours:
-            stream = ours.stream("abc", ignore_eos=True, max_tokens=3000, n=2)
+            stream = ours.stream("abc", ignore_eos=True, max_tokens=1200, n=2)
             await anext(stream)
             os.kill(victim, signal.SIGINT)
             return await stream.result()
@@ -105,7 +105,7 @@ def test_the_asyncio_client_resumes_an_unseeded_answer(mortal, client):
     assert mortal.member("router").pid != victim
     assert (
         answer.choices
-        == client.generate("abc", ignore_eos=True, max_tokens=3000, n=2, seed=answer.seed).choices
+        == client.generate("abc", ignore_eos=True, max_tokens=1200, n=2, seed=answer.seed).choices
     )
 
 

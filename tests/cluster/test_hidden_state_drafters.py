@@ -1,4 +1,4 @@
-"""Drafters that read the target's hidden states: wherever they run, whatever is cached, and whatever fails."""
+"""Drafters that read the target's hidden states: wherever they run, and whatever is cached or fails."""
 
 import itertools
 
@@ -8,6 +8,7 @@ from foredraft import Client
 from foredraft_verifier.spec_decode.controller import AdaptiveController
 from support.hidden_state_drafters import KINDS, save_wheel_drafter, save_wheel_target, wheel
 from support.hidden_state_pods import Pair
+from support.local_cluster import Servers
 from support.metrics import scrape
 from support.processes import Cluster, wait_until
 from support.rig import Rig, SteadyCosts
@@ -18,6 +19,7 @@ DOCUMENTS = ["".join(PROMPTS[at:])[:110] for at in (0, 6)]
 GREEDY = {"max_tokens": 60, "temperature": 0, "ignore_eos": True}
 SAMPLED = GREEDY | {"temperature": 0.7, "seed": 3, "frequency_penalty": 0.1}
 CONSTRAINED = GREEDY | {"regex": "[a-m]{25}-[n-z]{25}", "ignore_eos": False}
+LONG_PROMPT, LONG = DOCUMENTS[0][:96], GREEDY | {"max_tokens": 200}
 
 
 @pytest.fixture(scope="module")
@@ -122,16 +124,22 @@ def test_a_cached_prefix_brings_its_hidden_states_along(servers, pair, request, 
     assert_same_hidden_states(drafter, inside)
 
 
+@pytest.fixture(scope="module")
+def long_answer(pair):
+    """A colocated proposer, and the undisturbed answer that it drafted for."""
+    with Servers() as servers:
+        inside, nearby = colocated(servers, pair)
+        return inside, nearby.generate(LONG_PROMPT, **LONG)
+
+
 @pytest.mark.parametrize("event", ["the drafter dies", "failover", "handover"])
-def test_acceptance_returns_and_the_prompt_is_not_read_again(servers, pair, request, event):
+def test_acceptance_returns_and_the_prompt_is_not_read_again(servers, pair, long_answer, request, event):
     redis = request.getfixturevalue("redis").settings() if event == "failover" else None
-    settings, prompt = GREEDY | {"max_tokens": 300}, DOCUMENTS[0][:96]
-    inside, nearby = colocated(servers, pair)
-    undisturbed = nearby.generate(prompt, **settings)
-    verifiers = [pair.serve_verifier(servers, redis).slowed(0.02) for _ in range(2)]
+    inside, undisturbed = long_answer
+    verifiers = [pair.serve_verifier(servers, redis).slowed(0.1) for _ in range(2)]
     drafters = [pair.serve_drafter(servers) for _ in range(2)]
     client = servers.router(pair.target, *([one.address for one in pool] for pool in (verifiers, drafters)))
-    stream = client.stream(prompt, **settings)
+    stream = client.stream(LONG_PROMPT, **LONG)
     for _ in range(5):
         next(stream)
     verifiers.sort(key=lambda one: not one.scheduler.running)
@@ -150,10 +158,11 @@ def test_acceptance_returns_and_the_prompt_is_not_read_again(servers, pair, requ
     (moved,) = survivor.scheduler.running
     steps, emit = [], moved.emit
     moved.emit = lambda step: (steps.append(len(step.choices)), emit(step))
+    survivor.slowed(0)
 
     assert stream.result().token_ids == undisturbed.token_ids
     assert len(steps) > 10 and sum(steps) / len(steps) > 0.85 * tokens_a_step([undisturbed]) > 1.3
-    assert survivor.count("prefill_tokens_total") == (len(prompt) if event == "the drafter dies" else 0)
+    assert survivor.count("prefill_tokens_total") == (len(LONG_PROMPT) if event == "the drafter dies" else 0)
     if event != "failover":
         assert survivor.count("recomputed_tokens_total") == 0
     for drafter in filter(lambda one: one.seen, drafters):

@@ -162,6 +162,8 @@ def test_a_frozen_drafter_costs_one_wait_and_bounded_memory_and_catches_up(serve
     assert not any(one.drafted for one in results) and waited < 3 * controller._WAIT_SECONDS
     assert 200 <= sum(sizes) <= 500 + 65
     wait_until(lambda: rig.verifier.step() and all(one.drafted for one in results))
+    for other in results[1:]:
+        rig.verifier.remove(other.request)
     rig.finish()
     assert results[0].tokens == Rig(pair.target, k=0).generate(random_tokens(200, 0), 300).tokens
 
@@ -170,16 +172,18 @@ def test_a_frozen_drafter_costs_one_wait_and_bounded_memory_and_catches_up(serve
 def test_a_step_reads_the_whole_batchs_hidden_states_at_once(servers, pair, plain, placement):
     if placement == "remote":
         rig, address = pair.rig(), pair.serve_drafter(servers).address
+        # Connected first, so that short answers are enough.
+        wait_until(lambda: rig.generate([5, 6], 9, drafter=address).drafted)
     else:
         rig, address = pair.rig(load_hidden_state_proposer(pair.drafter, pair.target, CpuBackend(), 4096)), ""
     reads, read = [], rig.runner.read_hidden_states
     rig.runner.read_hidden_states = lambda slots: reads.append(len(slots)) or read(slots)
     prompts = [random_tokens(9, seed) for seed in range(5)]
-    results = [rig.submit(prompt, 200, drafter=address) for prompt in prompts]
+    results = [rig.submit(prompt, 40, drafter=address) for prompt in prompts]
     wait_until(lambda: rig.verifier.step() and all(one.drafted for one in results))
     reads.clear()
     for _ in range(4):
         rig.verifier.step()
     assert len(reads) == 4 and min(reads) >= 5
     rig.finish()
-    assert [one.tokens for one in results] == [plain(prompt, 200) for prompt in prompts]
+    assert [one.tokens for one in results] == [plain(prompt, 40) for prompt in prompts]

@@ -83,16 +83,15 @@ def test_an_answer_without_a_limit_goes_on_in_a_smaller_pool_until_that_is_full(
 
 
 def test_a_drain_does_not_bounce_requests_off_a_full_verifier(servers, target):
-    old, full = (
-        servers.verifier(Rig(target).slowed(0.02)),
-        servers.verifier(Rig(target).slowed(0.05), max_requests=1),
-    )
+    rigs = Rig(target).slowed(0.02), Rig(target).slowed(0.05)
+    old, full = servers.verifier(rigs[0]), servers.verifier(rigs[1], max_requests=1)
     client = servers.router(target, [old, full])
     streams = [client.stream([seed], max_tokens=150, ignore_eos=True) for seed in range(5, 10)]
     for stream in streams:
         next(stream)
     started = time.monotonic()
     servers.drain(old).result(60)
+    pace(rigs, 0)
     assert [len(stream.result().token_ids) for stream in streams] == [150] * 5
     assert 4 <= servers.metrics(servers.address)("moves_total") <= 4 * (2 + (time.monotonic() - started) / 3)
 
@@ -166,6 +165,7 @@ def test_a_drained_verifier_s_requests_go_on_with_nothing_recomputed(servers, ta
     assert not is_serving(addresses[0]) and is_serving(addresses[0], "liveness")
     read_by_old = servers.metrics(addresses[0])("prefill_tokens_total")
     servers.stop(addresses[0])
+    new.slowed(0)
 
     assert reading.result(60).token_ids == plain(prompt, 100, **PARAMS)
     metrics = servers.metrics(addresses[1])

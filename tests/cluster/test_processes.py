@@ -170,9 +170,8 @@ def test_a_saturated_verifier_answers_probes_within_their_default_second(cluster
     wait_until(cluster.is_idle)
 
 
-@pytest.mark.parametrize(
-    ("ping_seconds", "silent_seconds"), [(6, 27), pytest.param(10, 90, marks=pytest.mark.full)]
-)
+@pytest.mark.parametrize(("ping_seconds", "silent_seconds"), [(6, 27), (10, 90)])
+@pytest.mark.full
 def test_a_silent_call_outlasts_the_clients_pings(servers, target, ping_seconds, silent_seconds):
     servers.router(target, [servers.verifier(Rig(target).slowed(silent_seconds))], request_seconds=200)
     options = [("grpc.keepalive_time_ms", ping_seconds * 1000), ("grpc.http2.max_pings_without_data", 0)]

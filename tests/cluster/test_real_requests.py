@@ -281,8 +281,9 @@ def test_what_is_not_supported_is_refused_by_name(stage, route, changes, cause):
     assert cause in response.json()["error"]["message"]
 
 
+@pytest.mark.parametrize("attempts", [50, pytest.param(250, marks=pytest.mark.full)])
 @pytest.mark.parametrize("route", BODIES)
-def test_no_mutation_of_a_request_gives_a_500(stage, route, monkeypatch):
+def test_no_mutation_of_a_request_gives_a_500(stage, route, monkeypatch, attempts):
     # The pods share this process, and a stall of it on a busy machine would pass for a frozen verifier.
     monkeypatch.setattr("foredraft_router.routing.peer._DESCRIBE_SECONDS", 60)
     odd = [
@@ -310,7 +311,7 @@ def test_no_mutation_of_a_request_gives_a_500(stage, route, monkeypatch):
             yield value, key
             yield from places(value[key])
 
-    for attempt in range(250):
+    for attempt in range(attempts):
         body = copy.deepcopy(BODIES[route]) | {"stream": attempt % 2 == 0}
         for _ in range(attempt and generator.randrange(1, 3)):
             holder, key = generator.choice(list(places(body)))
@@ -392,6 +393,7 @@ def test_a_prompt_that_takes_long_to_read_stalls_nobody(stage, monkeypatch):
         assert held.result(60).status_code == 200
 
 
+@pytest.mark.full
 def test_a_reader_that_does_not_read_stalls_nobody(cluster, client):
     body = json.dumps(
         {"prompt": "abc", "stream": True, "ignore_eos": True, "max_tokens": 6000, "logprobs": 20}

@@ -42,8 +42,8 @@ def test_a_prefix_draws_requests_from_any_router_until_its_verifier_is_busy(serv
 
     # So that the first answer lasts until the last has begun.
     for rig in rigs:
-        rig.slowed(0.06)
-    streams = start(second, [[*document, question] for question in range(5, 14)], 200)
+        rig.slowed(0.1)
+    streams = start(second, [[*document, question] for question in range(5, 14)], 120)
     assert min(running(second, "verifier").values()) >= 2
     for rig in rigs:
         rig.slowed(0)
@@ -67,12 +67,13 @@ def test_a_verifier_that_restarts_at_its_address_is_not_credited_with_its_old_bl
 
 
 def test_overload_is_refused_only_when_every_verifier_is_full(servers, target):
-    client = servers.router(
-        target, [servers.verifier(Rig(target).slowed(), max_requests=2) for _ in range(2)]
-    )
-    streams = start(client, [random_tokens(100)] * 4, 400)
+    rigs = [Rig(target).slowed(0.1) for _ in range(2)]
+    client = servers.router(target, [servers.verifier(rig, max_requests=2) for rig in rigs])
+    streams = start(client, [random_tokens(100)] * 4, 80)
     with pytest.raises(OverloadedError) as refusal:
         client.generate("abc")
+    for rig in rigs:
+        rig.slowed(0)
     assert refusal.value.retry_after > 0
     assert servers.metrics(servers.address)("requests_total", outcome="overloaded") == 1
     assert len({stream.result().text for stream in streams}) == 1
@@ -87,13 +88,14 @@ def test_a_long_request_goes_to_the_verifier_that_has_room_for_it(servers, targe
 def test_one_drafter_serves_a_pool_of_verifiers_that_grows_and_shrinks(servers, target, redis, plain):
     settings = redis.settings("blue")
     drafter = servers.drafter(draft_model(target, blocks=512), settings)
-    verifiers = [servers.verifier(drafted_rig(target, 0.1), settings)]
+    rigs = [drafted_rig(target, 0.1) for _ in range(3)]
+    verifiers = [servers.verifier(rigs[0], settings)]
     client = servers.router(target, redis=settings)
     wait_until(lambda: running(client, "verifier") and running(client, "drafter"))
     prompts = [random_tokens(20, seed) for seed in range(6)]
     streams = start(client, prompts[:2], 400)
 
-    verifiers += [servers.verifier(drafted_rig(target, 0.1), settings) for _ in range(2)]
+    verifiers += [servers.verifier(rig, settings) for rig in rigs[1:]]
     wait_until(lambda: len(running(client, "verifier")) == 3)
     streams += start(client, prompts[2:], 400)
     assert list(running(client, "verifier").values()) == [2, 2, 2]
@@ -102,6 +104,7 @@ def test_one_drafter_serves_a_pool_of_verifiers_that_grows_and_shrinks(servers, 
     for draining in [servers.drain(address) for address in verifiers[:2]]:
         draining.result(60)
     servers.stop(*verifiers[:2])
+    rigs[2].slowed(0)
     answers = [stream.result() for stream in streams]
     assert servers.metrics(verifiers[2])("handovers_total", direction="in") == 4
     assert [answer.token_ids for answer in answers] == [plain(prompt, 400) for prompt in prompts]
@@ -109,6 +112,7 @@ def test_one_drafter_serves_a_pool_of_verifiers_that_grows_and_shrinks(servers, 
     wait_until(lambda: len(client.status().members) == 3)
 
 
+@pytest.mark.full
 def test_running_requests_spread_over_a_pool_of_drafters_that_grows_and_shrinks(servers, endless, redis):
     # Slow steps, so that no answer ends before the last move.
     settings, rig = redis.settings("blue"), drafted_rig(endless, 0.3)

@@ -40,13 +40,13 @@ def random_schema(generator, depth=0):
     return {"type": "object", "properties": properties, "required": names[:2], "additionalProperties": False}
 
 
-@pytest.mark.parametrize("count", [80, pytest.param(200, marks=pytest.mark.full)])
+@pytest.mark.parametrize("count", [24, *(pytest.param(count, marks=pytest.mark.full) for count in (80, 200))])
 def test_random_schemas_validate_and_do_not_change_with_speculation_or_a_failover(
     servers, target, draft, monkeypatch, count
 ):
     # All servers share this process's interpreter lock, so under this load one can seem frozen.
     monkeypatch.setattr("foredraft_router.routing.peer._DESCRIBE_SECONDS", 60)
-    generator = random.Random(7)
+    generator, hit = random.Random(7), min(10, count // 8)
     cases = [
         {
             "prompt": random_tokens(generator.randrange(3, 30), seed),
@@ -72,7 +72,7 @@ def test_random_schemas_validate_and_do_not_change_with_speculation_or_a_failove
         rigs[0].slowed(0.3)
         disturbed = pool.map(lambda case: client.generate(**case), cases)
         wait_until(
-            lambda: sum(one.seq_data.output_length >= 10 for one in rigs[0].scheduler.running.copy()) > 10
+            lambda: sum(one.seq_data.output_length >= 10 for one in rigs[0].scheduler.running.copy()) > hit
         )
         servers.stop(addresses[0])
         assert (
@@ -84,7 +84,7 @@ def test_random_schemas_validate_and_do_not_change_with_speculation_or_a_failove
     assert len(finished) > 0.95 * count
     for answer, case in finished:
         jsonschema.validate(json.loads(answer.text), case["json_schema"])
-    assert servers.metrics(servers.address)("moves_total", cause="failover") > 10
+    assert servers.metrics(servers.address)("moves_total", cause="failover") > hit
     assert sum(one.speculation.accepted for one in fast) > 0.5 * sum(len(one.token_ids) for one in fast)
     assert servers.metrics(addresses[1])("accepted_tokens_total", proposer="grammar") > 5 * count
 

@@ -26,6 +26,7 @@ _PRELOADED = (
     "foredraft_cli.main",
     "foredraft_cli.wiring",
     "foredraft_router.server",
+    "matplotlib.figure",
     "transformers.models.auto.tokenization_auto",
     "transformers.generation.configuration_utils",
 )

@@ -41,7 +41,7 @@ class Pair:
         self.terms = read_terms(self.spec, target)
 
     def proposer(self, cache_tokens=4096):
-        """Its `seen` has the bits of each sequence's last hidden state, once for each time they were taken in."""
+        """Its `seen` has the bits of each sequence's last hidden state, once for each time it was read."""
         made = load_hidden_state_proposer(self.drafter, self.target, CpuBackend(int8=True), cache_tokens)
         made.seen, read_ahead, propose_batches = {}, made.read_ahead, made.propose_batches
 

@@ -2,6 +2,9 @@
 
 import asyncio
 import threading
+from unittest import mock
+
+from prometheus_client.exposition import ThreadingWSGIServer
 
 from foredraft import Client
 from foredraft.rpc import Endpoint
@@ -10,6 +13,11 @@ from foredraft_drafter.serving.server import serve_drafter
 from foredraft_router.server import serve_router
 from foredraft_verifier.serving.server import serve_verifier
 from support.metrics import scrape
+
+
+class _PromptlyStopping(ThreadingWSGIServer):
+    def serve_forever(self):
+        super().serve_forever(poll_interval=0.05)
 
 
 class Servers:
@@ -43,7 +51,9 @@ class Servers:
             self._running[service.address] = service, leave, task
             return service
 
-        return self._call(start()).result(60)
+        # A pod's metrics server would hold up each stop, and with it the whole loop, for half a second.
+        with mock.patch("prometheus_client.exposition.ThreadingWSGIServer", _PromptlyStopping):
+            return self._call(start()).result(60)
 
     def stop(self, *addresses):
         """Without a drain, as if they had died."""
