@@ -3,13 +3,14 @@
 import argparse
 import json
 import secrets
+from typing import Any, Literal
 
 from foredraft import Client
 
 TEXT, NUMBER = {"type": "string"}, {"type": "integer"}
 
 
-def record(**properties: object) -> dict[str, object]:
+def record(**properties: object) -> dict[str, Any]:
     return {
         "type": "object",
         "properties": properties,
@@ -70,7 +71,8 @@ TASKS = [
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--address", default="127.0.0.1:50051")
-    seconds, tokens, same = {"off": 0.0, "auto": 0.0}, 0, 0
+    seconds: dict[Literal["off", "auto"], float] = {"off": 0.0, "auto": 0.0}
+    tokens = same = 0
     with Client(parser.parse_args().address) as client:
         for text, schema in TASKS:
             prompt = f"Extract the facts as JSON with the keys {', '.join(schema['properties'])}.\n\n{text}"

@@ -16,7 +16,7 @@ from pathlib import Path
 
 import httpx
 
-from foredraft import Client
+from foredraft import Client, Options
 
 FOREDRAFT = (sys.executable, "-m", "foredraft_cli")
 FIRST, SECOND = "What is this text about? Be brief.", "Summarise its first part in five sentences."
@@ -48,7 +48,7 @@ def ask(router: str, text: str, salt: str = "", max_tokens: int = ANSWER_TOKENS)
     with Client(router) as client:
         members = client.status().members
         messages, started = [{"role": "user", "content": text}], time.perf_counter()
-        settings = {"temperature": 0, "max_tokens": max_tokens, "cache_salt": salt}
+        settings = Options(temperature=0, max_tokens=max_tokens, cache_salt=salt)
         with client.stream(messages, **settings) as stream:
             first, seconds = next(stream), time.perf_counter() - started
             marked = (

@@ -41,7 +41,9 @@ BODIES = {
 }
 MESSAGES = {
     "gRPC: a text of 15 MB": generation_pb2.GenerateRequest(text="word " * 3_000_000),
-    "gRPC: 5,000,000 token ids": generation_pb2.GenerateRequest(token_ids={"ids": [1000] * 5_000_000}),
+    "gRPC: 5,000,000 token ids": generation_pb2.GenerateRequest(
+        token_ids=generation_pb2.TokenIds(ids=[1000] * 5_000_000)
+    ),
 }
 
 
@@ -59,9 +61,12 @@ def post(host: str, port: int, body: bytes) -> float:
 def call(channel: grpc.Channel, message: bytes) -> float:
     """gRPC does not tell when the last byte left, so this includes the upload."""
     method = generation_pb2.DESCRIPTOR.services_by_name["GenerationService"].methods_by_name["Generate"]
+    send: grpc.UnaryUnaryMultiCallable[bytes, bytes] = channel.unary_unary(
+        f"/{method.containing_service.full_name}/{method.name}"
+    )
     started = time.perf_counter()
     try:
-        channel.unary_unary(f"/{method.containing_service.full_name}/{method.name}")(message, timeout=30)
+        send(message, timeout=30)
     except grpc.RpcError as error:
         assert error.code() == grpc.StatusCode.INVALID_ARGUMENT, error
         return time.perf_counter() - started
