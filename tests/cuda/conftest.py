@@ -5,14 +5,17 @@ Triton decides at import whether to interpret, so interpreted tests run in a pro
 
 import importlib.util
 import inspect
-import multiprocessing
+import os
+from multiprocessing import Pipe
+from pathlib import Path
 
 import pytest
 import torch
 
-from support import interpreter
+from support.fork_server import Fork
 
 _DEADLINE_SECONDS = 580
+_PROGRAM = "import sys; sys.path.append('.'); from support import interpreter; interpreter.serve()"
 
 if not importlib.util.find_spec("triton"):
     collect_ignore_glob = ["test_*.py"]
@@ -20,8 +23,13 @@ if not importlib.util.find_spec("triton"):
 
 @pytest.fixture(scope="session")
 def interpreter_process():
-    with multiprocessing.get_context("spawn").Pool(1, interpreter.start) as pool:
-        yield pool
+    ours, theirs = Pipe()
+    environment = os.environ | {"TRITON_INTERPRET": "1"}
+    with theirs:
+        process = Fork(["-c", _PROGRAM], theirs.fileno(), 2, 2, environment, Path(__file__).parents[1])
+    with ours:
+        yield ours
+    process.kill()
 
 
 @pytest.fixture(params=["interpreter", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -44,7 +52,11 @@ def pytest_pyfunc_call(pyfuncitem):
     arguments = {
         name: pyfuncitem.funcargs[name] for name in inspect.signature(pyfuncitem.function).parameters
     }
-    call = (str(pyfuncitem.path), pyfuncitem.originalname, arguments)
-    if failure := pyfuncitem.process.apply_async(interpreter.run_test, call).get(_DEADLINE_SECONDS):
+    pyfuncitem.process.send((str(pyfuncitem.path), pyfuncitem.originalname, arguments))
+    if not pyfuncitem.process.poll(_DEADLINE_SECONDS):
+        # Its late answer must not count for the next test.
+        pyfuncitem.process.close()
+        pytest.fail(f"the interpreter did not answer in {_DEADLINE_SECONDS} s")
+    if failure := pyfuncitem.process.recv():
         pytest.fail(failure, pytrace=False)
     return True

@@ -1,7 +1,6 @@
 import json
 import os
 import subprocess
-import sys
 import threading
 import time
 from types import SimpleNamespace
@@ -16,12 +15,12 @@ from foredraft_cli.doctor.findings import Examiner, Status
 from foredraft_engine.backends.cpu.backend import CpuExecutable
 from foredraft_engine.backends.cuda.checks import attention, layers
 from foredraft_engine.backends.cuda.checks.compare import Inputs, Mismatch
+from support.processes import COMMAND, FORKED, run
 
 
-def doctor(*arguments, **environment):
-    command = [sys.executable, "-m", "foredraft_cli", "doctor", *arguments]
+def doctor(*arguments, command=COMMAND, **environment):
     inherited = {name: value for name, value in os.environ.items() if name != "FOREDRAFT_REDIS_URL"}
-    return subprocess.run(command, env=inherited | environment, capture_output=True, text=True, timeout=280)
+    return run("doctor", *arguments, command=command, env=inherited | environment)
 
 
 def statuses(done):
@@ -66,7 +65,7 @@ def test_a_machine_without_a_gpu_is_checked_as_it_would_serve():
 
 def test_the_interpreter_stands_in_for_a_gpu_and_a_failure_sets_the_exit_status(tmp_path):
     arguments = ["--only=device", "--only=norm", "--only=redis", f"--redis=unix://:secret@{tmp_path}/none"]
-    done = doctor(*arguments, TRITON_INTERPRET="1", CUDA_VISIBLE_DEVICES="")
+    done = doctor(*arguments, command=FORKED, TRITON_INTERPRET="1", CUDA_VISIBLE_DEVICES="")
     device, norm, redis = done.stdout.splitlines()
     assert "cuda interpreter" in device
     assert norm.split()[:2] == ["ok", "norm"]
@@ -122,10 +121,10 @@ def test_a_containers_default_shared_memory_is_too_small(tmp_path, free, status)
 
 
 def test_the_model_check_notices_one_bit():
-    run = CpuExecutable.run
+    run_exactly = CpuExecutable.run
 
     def run_one_row_differently(self, segments):
-        logits = run(self, segments)
+        logits = run_exactly(self, segments)
         return torch.nextafter(logits, logits + 1) if len(logits) == 1 else logits
 
     with (

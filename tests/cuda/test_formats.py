@@ -9,7 +9,7 @@ from support.logits import error, load
 from support.quantised_models import FORMATS, save_quantised
 from support.rig import random_tokens
 
-QUICK = ("awq", "w4a16 asymmetric")
+QUICK = ("fp8 block", "awq", "w4a16 asymmetric")
 NAMES = [name if name in QUICK else pytest.param(name, marks=pytest.mark.full) for name in FORMATS]
 PREFILL = [Segment(random_tokens(12), [1], 0, 0, 12)]
 

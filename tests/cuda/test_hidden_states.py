@@ -1,4 +1,4 @@
-"""What drafters and compaction ask of the back end: captured layers, products outside a step, and the stored keys."""
+"""What drafters and compaction ask of the back end: hidden states, products outside a step, stored keys."""
 
 from unittest import mock
 

@@ -3,18 +3,22 @@
 import dataclasses
 import functools
 import gc
-import os
 import runpy
 import traceback
+from contextlib import suppress
+from multiprocessing.connection import Connection
 from unittest import mock
 
 _load = functools.cache(runpy.run_path)
 
 
-def start():
-    os.environ["TRITON_INTERPRET"] = "1"
+def serve():
+    """Runs the tests that are named on standard input, which is a socket, and answers there."""
     # The interpreter makes millions of small objects, and each search for garbage would cover the libraries.
     gc.set_threshold(100_000)
+    with Connection(0) as caller, suppress(EOFError):
+        while True:
+            caller.send(run_test(*caller.recv()))
 
 
 @functools.cache

@@ -63,8 +63,8 @@ def test_a_run_interrupted_in_both_phases_ends_with_the_same_bits(learnable, fin
 
 
 def test_captured_layers_too_large_to_store_are_recomputed(learnable, finished, tmp_path, monkeypatch):
-    monkeypatch.setattr(collecting, "_STORED_TAP_BYTES", 1000)
-    recomputed = watch(monkeypatch, run, "recompute_taps")
+    monkeypatch.setattr(collecting, "_STORED_CAPTURE_BYTES", 1000)
+    recomputed = watch(monkeypatch, run, "recompute_captured_layers")
     assert short_run(learnable, tmp_path) == finished[1]
     assert len(recomputed) > 48
     assert not any("taps" in name for path in tmp_path.glob("training/answers*") for name in load_file(path))
