@@ -26,7 +26,7 @@ def open_scheduler(folder):
 
 
 def started(session_id, max_depth):
-    start = {"prompt_length": 9, "rules": pack_params(SamplingParams(temperature=0))}
+    start = {"prompt_length": 9, "params": pack_params(SamplingParams(temperature=0))}
     tokens = random_tokens(9, session_id)
     return {"session_id": session_id, "start": start, "new_token_ids": tokens, "max_depth": max_depth}
 

@@ -101,7 +101,8 @@ def test_each_setting_costs_a_little_and_has_its_own_fingerprint(tmp_path, backe
 
 def test_only_a_quantised_models_fingerprint_has_a_scheme_in_it():
     plain, awq = asdict(parse(None)), asdict(parse(AWQ))
-    assert set(awq) - set(plain) == {"scheme"}
+    assert plain["quantisation"] is None
+    assert {name for name in awq if awq[name] != plain[name]} == {"quantisation"}
     assert awq != asdict(parse(AWQ | {"group_size": 64}))
 
 
