@@ -2,7 +2,8 @@ PYTHON ?= python3
 MODEL ?= HuggingFaceTB/SmolLM2-1.7B-Instruct
 DRAFT ?= HuggingFaceTB/SmolLM2-135M-Instruct
 BIN := .venv/bin
-# Many tests mostly wait for other processes, so files run side by side.
+# Tests wait for about half of their time, so four workers keep two cores busy. Each worker costs seconds of
+# imports, so more do not help. Files stay whole, since their tests share servers, and conftest.py orders them.
 JOBS ?= 4
 PYTEST := $(BIN)/pytest -n $(JOBS) --dist loadfile --no-loadscope-reorder
 

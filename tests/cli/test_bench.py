@@ -22,7 +22,9 @@ def totals(path):
     return [summary for summary in json.loads(path.read_text())["summary"] if summary["suite"] == "all"]
 
 
-@pytest.mark.parametrize("load", [(), ("--concurrency=4",), ("--rate=50",)])
+@pytest.mark.parametrize(
+    "load", [(), ("--concurrency=4",), pytest.param(("--rate=50",), marks=pytest.mark.full)]
+)
 def test_grpc_and_http_runs_give_the_same_text_with_and_without_speculation(cluster, tmp_path, load):
     results, chart = tmp_path / "results.json", tmp_path / "chart.png"
     targets, modes = (

@@ -81,7 +81,7 @@ def test_a_frozen_drafter_is_skipped_but_not_for_good(mortal, client, endless):
     assert_plain(endless, tokens)
 
 
-@pytest.mark.parametrize("role", ["router", "verifier"])
+@pytest.mark.parametrize("role", [pytest.param("router", marks=pytest.mark.full), "verifier"])
 def test_the_client_resumes_when_a_process_comes_back(mortal, client, endless, role):
     victim = mortal.member(role).pid
     stream = client.stream([5, 6], ignore_eos=True, max_tokens=2000, **PARAMS)

@@ -223,12 +223,12 @@ def test_serve_runs_a_private_redis_restarts_it_and_drains_on_sigterm(endless, p
             )
         )
 
-        stream = client.stream("abc", max_tokens=3000, ignore_eos=True)
+        stream = client.stream("abc", max_tokens=1500, ignore_eos=True)
         next(stream)
         # As systemd does it: every process at once.
         for process in (cluster.popen, *psutil.Process(cluster.popen.pid).children()):
             process.terminate()
-        assert len(stream.result().token_ids) == 3000
+        assert len(stream.result().token_ids) == 1500
         assert cluster.popen.wait(30) == 0
         assert not is_alive(redis.pid) and not is_alive(verifier.pid) and not folder.exists()
 

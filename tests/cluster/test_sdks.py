@@ -167,14 +167,21 @@ def test_a_tool_round_trip_in_anthropic_messages(stage, stream):
     assert second.usage.cache_read_input_tokens > 100
 
 
-@pytest.mark.parametrize("choice", ["required", {"name": "nothing"}])
-def test_a_grammar_makes_even_a_random_model_call_tools(stage, choice):
+@pytest.mark.parametrize(
+    ("choice", "count"),
+    [
+        ("required", 12),
+        ({"name": "nothing"}, 3),
+        pytest.param({"name": "nothing"}, 12, marks=pytest.mark.full),
+    ],
+)
+def test_a_grammar_makes_even_a_random_model_call_tools(stage, choice, count):
     stage.line, tools = None, [{"name": "weather", "parameters": SCHEMA}, {"name": "nothing"}]
     settings = {
         "tools": tools,
         "tool_choice": choice,
         "thinking": False,
-        "n": 12,
+        "n": count,
         "seed": 1,
         "max_tokens": 1000,
     }
@@ -183,7 +190,7 @@ def test_a_grammar_makes_even_a_random_model_call_tools(stage, choice):
     assert {(one.text, one.finish_reason) for one in fast.choices} == {("", "tool_calls")}
     calls = [call for one in fast.choices for call in one.tool_calls]
     assert {call.name for call in calls} == ({"weather", "nothing"} if choice == "required" else {"nothing"})
-    assert len({call.id for call in calls}) == len(calls) >= 12
+    assert len({call.id for call in calls}) == len(calls) >= count
     assert all(
         Weather.model_validate_json(one.arguments) if one.name == "weather" else one.arguments == "{}"
         for one in calls
