@@ -1,6 +1,6 @@
 """Measures what one router can carry: a real `foredraft router` between instant verifiers and bare clients.
 
-The verifiers run no model. Each stream gets one token a message, the router's worst case.
+The verifiers run no model. Each stream gets one token a step, and a step takes a millisecond.
 Usage: router_limit.py [MODEL] [--seconds 8]. Only the model's tokenizer is read.
 """
 
@@ -27,6 +27,7 @@ from foredraft_proto.internal import member_pb2, member_pb2_grpc, verifier_pb2, 
 from foredraft_proto.v1 import generation_pb2, generation_pb2_grpc
 
 VERIFIERS = 4
+STEP_SECONDS = 0.001
 CONNECTIONS = 8
 OPENED_PER_SECOND = 250
 START_SECONDS = 120
@@ -77,19 +78,43 @@ class InstantVerifier(member_pb2_grpc.MemberServiceServicer, verifier_pb2_grpc.V
             context_length=8192,
         )
 
-    async def Decode(self, request: verifier_pb2.DecodeRequest, context: Any) -> None:
-        self.running += 1
+    async def Decode(self, request_iterator: Any, context: Any) -> None:
+        # By call, the tokens still to come.
+        left: dict[int, int] = {}
+        admitted: list[int] = []
+        has_work = asyncio.Event()
+
+        async def step_again_and_again() -> None:
+            due = 0.0
+            while await has_work.wait():
+                outputs = verifier_pb2.DecodeOutputs(responses=[{"call_id": one} for one in admitted])
+                admitted.clear()
+                if time.monotonic() >= due:
+                    due = time.monotonic() + self.pause
+                    for call_id, count in list(left.items()):
+                        response = outputs.responses.add(
+                            call_id=call_id, token_ids=[FIRST_TOKEN + count % TOKENS]
+                        )
+                        left[call_id] -= 1
+                        if count == 1:
+                            response.finish_reason = generation_pb2.FINISH_REASON_LENGTH
+                            del left[call_id]
+                self.running = len(left)
+                if not left:
+                    has_work.clear()
+                await context.write(outputs)
+                await asyncio.sleep(max(STEP_SECONDS, min(self.pause, 0.1)))
+
+        stepping = asyncio.create_task(step_again_and_again())
         try:
-            await context.write(verifier_pb2.DecodeResponse())
-            for index in range(request.max_tokens):
-                response = verifier_pb2.DecodeResponse(token_ids=[FIRST_TOKEN + index % TOKENS])
-                if index + 1 == request.max_tokens:
-                    response.finish_reason = generation_pb2.FINISH_REASON_LENGTH
-                await context.write(response)
-                if self.pause:
-                    await asyncio.sleep(self.pause)
+            async for commands in request_iterator:
+                left |= {one.call_id: one.max_tokens for one in commands.requests}
+                admitted += [one.call_id for one in commands.requests]
+                for call_id in commands.aborted:
+                    left.pop(call_id, None)
+                has_work.set()
         finally:
-            self.running -= 1
+            stepping.cancel()
 
 
 @asynccontextmanager

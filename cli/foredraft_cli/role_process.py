@@ -1,6 +1,5 @@
 """What a process that runs one role does before and after it serves."""
 
-import asyncio
 import gc
 import logging
 import os
@@ -60,6 +59,8 @@ def importing() -> Iterator[None]:
 
 
 def run(serving: AbstractAsyncContextManager[Service], drain_seconds: float) -> None:
+    import uvloop
+
     async def until_signalled() -> None:
         async with serving as service:
             signals = Signals()
@@ -72,7 +73,7 @@ def run(serving: AbstractAsyncContextManager[Service], drain_seconds: float) -> 
             deadline.start()
 
     try:
-        asyncio.run(until_signalled())
+        uvloop.run(until_signalled())
     except ExceptionGroup as group:
         if isinstance(group.exceptions[0], ForedraftError):
             raise group.exceptions[0] from None

@@ -1,8 +1,32 @@
 """A router's metrics."""
 
+import bisect
+import itertools
+from collections.abc import Iterator
+
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
+from prometheus_client.core import HistogramMetricFamily
+from prometheus_client.registry import Collector
 
 from foredraft.telemetry import SECONDS_BUCKETS
+
+
+class _LoopHistogram(Collector):
+    """A histogram for one thread. It takes no lock, which would cost more than a token's other work."""
+
+    def __init__(self, name: str, meaning: str) -> None:
+        self._name, self._meaning = name, meaning
+        self._counts = [0] * (len(SECONDS_BUCKETS) + 1)
+        self._sum = 0.0
+
+    def observe(self, seconds: float, times: int) -> None:
+        self._counts[bisect.bisect_left(SECONDS_BUCKETS, seconds)] += times
+        self._sum += seconds * times
+
+    def collect(self) -> Iterator[HistogramMetricFamily]:
+        bounds = [*(str(float(bound)) for bound in SECONDS_BUCKETS), "+Inf"]
+        buckets = list(zip(bounds, itertools.accumulate(self._counts), strict=True))
+        yield HistogramMetricFamily(self._name, self._meaning, buckets, self._sum)
 
 
 class RouterMetrics:
@@ -20,6 +44,8 @@ class RouterMetrics:
         self.first_token_seconds = self._histogram("first_token_seconds", "The time to the first token.")
         self.token_seconds = self._histogram("token_seconds", "A request's mean time for each later token.")
         self.request_seconds = self._histogram("request_seconds", "The time to a whole answer.")
+        self.inter_token_seconds = _LoopHistogram("foredraft_inter_token_seconds", "The time between tokens.")
+        registry.register(self.inter_token_seconds)
         for cause in ("failover", "drain", "prefill", "drafter"):
             self.moves.labels(cause)
 

@@ -70,7 +70,13 @@ class Router:
 
     @asynccontextmanager
     async def generate(
-        self, requests: Sequence[_Request], call: Call, seconds: float | None = None, *, clamp: bool = False
+        self,
+        requests: Sequence[_Request],
+        call: Call,
+        seconds: float | None = None,
+        *,
+        clamp: bool = False,
+        marks_drafts: bool = False,
     ) -> AsyncIterator[Generation]:
         """Checks and starts requests that differ only in their prompts, as one.
 
@@ -99,7 +105,7 @@ class Router:
                 seed=validated.params.seed,
                 fingerprint=verifier.fingerprint,
             )
-            run = Generation(checked, start, self._token_text, self._cluster)
+            run = Generation(checked, start, self._token_text, self._cluster, marks_drafts=marks_drafts)
             limit = self._request_seconds if seconds is None else min(seconds, self._request_seconds)
             with closing(run):
                 await run.admit(verifier, prefix, limit)

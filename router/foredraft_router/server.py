@@ -26,6 +26,7 @@ from foredraft_router.admission.tenants import Tenants
 from foredraft_router.entrypoints.admin import AdminService
 from foredraft_router.entrypoints.grpc_api import GenerationService, record_refusal
 from foredraft_router.entrypoints.http.app import create_app
+from foredraft_router.entrypoints.http.protocol import BoundedHeadProtocol
 from foredraft_router.execution.sequence_run import ClusterState
 from foredraft_router.inputs.prompts import PromptEncoder
 from foredraft_router.metrics import RouterMetrics
@@ -53,6 +54,7 @@ class _HttpServer(uvicorn.Server):
 async def _serve_http(router: Router, endpoint: rpc.Endpoint, keep_alive: bool) -> AsyncIterator[str]:
     config = uvicorn.Config(
         create_app(router),
+        http=BoundedHeadProtocol,
         log_config=None,
         access_log=False,
         lifespan="off",

@@ -21,8 +21,68 @@ else:
 DESCRIPTOR: _descriptor.FileDescriptor
 
 @_typing.final
+class DecodeCommands(_message.Message):
+    """What a router has to say since its last message. The fields apply in this order."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    REQUESTS_FIELD_NUMBER: _builtins.int
+    UPDATES_FIELD_NUMBER: _builtins.int
+    ABORTED_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def requests(self) -> _containers.RepeatedCompositeFieldContainer[Global___DecodeRequest]:
+        """Sequences to start."""
+
+    @_builtins.property
+    def updates(self) -> _containers.RepeatedCompositeFieldContainer[Global___DecodeUpdate]:
+        """Changes to sequences. One that has ended is no error."""
+
+    @_builtins.property
+    def aborted(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """The call ids of sequences to abort."""
+
+    def __init__(
+        self,
+        *,
+        requests: _abc.Iterable[Global___DecodeRequest] | None = ...,
+        updates: _abc.Iterable[Global___DecodeUpdate] | None = ...,
+        aborted: _abc.Iterable[_builtins.int] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["aborted", b"aborted", "requests", b"requests", "updates", b"updates"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___DecodeCommands: _TypeAlias = DecodeCommands  # noqa: Y015
+
+@_typing.final
+class DecodeOutputs(_message.Message):
+    """What a verifier has to say since its last message."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    RESPONSES_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def responses(self) -> _containers.RepeatedCompositeFieldContainer[Global___DecodeResponse]:
+        """Those of one call are in order. A call's first is an error, or is empty and says that it was admitted."""
+
+    def __init__(
+        self,
+        *,
+        responses: _abc.Iterable[Global___DecodeResponse] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["responses", b"responses"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___DecodeOutputs: _TypeAlias = DecodeOutputs  # noqa: Y015
+
+@_typing.final
 class DecodeRequest(_message.Message):
-    """One choice to generate."""
+    """One sequence to generate."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -50,7 +110,7 @@ class DecodeRequest(_message.Message):
     PROMPT_LOGPROBS_FIELD_NUMBER: _builtins.int
     SCORED_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
-    """Shared by the choices of one public call."""
+    """Shared by the sequences of one public call."""
     fingerprint: _builtins.str
     """The call fails with ABORTED if this is set and is not the verifier's."""
     max_tokens: _builtins.int
@@ -63,14 +123,14 @@ class DecodeRequest(_message.Message):
     """Bounds every kind of reuse between requests."""
     drafter_address: _builtins.str
     """The drafter to use, as host:port, or empty for none."""
-    call_id: _builtins.str
-    """Names this call for Steer."""
+    call_id: _builtins.int
+    """Unique on this stream."""
     kv_source: _builtins.str
     """A verifier that may have more of the prefix, as host:port."""
     drafter_kv_source: _builtins.str
     """The same for the drafter."""
     moved: _builtins.bool
-    """Whether another verifier had admitted this choice. If so, even a full or draining one takes it."""
+    """Whether another verifier had admitted this sequence. If so, even a full or draining one takes it."""
     prefill_only: _builtins.bool
     """Asks for a hand-over as soon as the prompt has been read."""
     grammar: _builtins.str
@@ -103,7 +163,7 @@ class DecodeRequest(_message.Message):
 
     @_builtins.property
     def handover(self) -> Global___Handover:
-        """Set if `kv_source` has just handed this choice over."""
+        """Set if `kv_source` has just handed this sequence over."""
 
     def __init__(
         self,
@@ -119,7 +179,7 @@ class DecodeRequest(_message.Message):
         speculation: _generation_pb2.Speculation.ValueType = ...,
         cache_scope: _builtins.bytes = ...,
         drafter_address: _builtins.str = ...,
-        call_id: _builtins.str = ...,
+        call_id: _builtins.int = ...,
         kv_source: _builtins.str = ...,
         drafter_kv_source: _builtins.str = ...,
         handover: Global___Handover | None = ...,
@@ -149,8 +209,8 @@ Global___DecodeRequest: _TypeAlias = DecodeRequest  # noqa: Y015
 
 @_typing.final
 class Handover(_message.Message):
-    """A verifier has stopped work on a choice. It stays up for its blocks to be pulled until the call is
-    cancelled.
+    """A verifier has stopped work on a sequence. It stays up for its blocks to be pulled until the call is
+    aborted.
     """
 
     DESCRIPTOR: _descriptor.Descriptor
@@ -172,15 +232,15 @@ class Handover(_message.Message):
 Global___Handover: _TypeAlias = Handover  # noqa: Y015
 
 @_typing.final
-class UpdateDecodeRequest(_message.Message):
-    """Changes a Decode call."""
+class DecodeUpdate(_message.Message):
+    """Changes a sequence that is under way."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
     CALL_ID_FIELD_NUMBER: _builtins.int
     DRAFTER_ADDRESS_FIELD_NUMBER: _builtins.int
     HAND_OVER_FIELD_NUMBER: _builtins.int
-    call_id: _builtins.str
+    call_id: _builtins.int
     """The call."""
     drafter_address: _builtins.str
     """If set, the drafter to use from now on, or empty for none."""
@@ -189,7 +249,7 @@ class UpdateDecodeRequest(_message.Message):
     def __init__(
         self,
         *,
-        call_id: _builtins.str = ...,
+        call_id: _builtins.int = ...,
         drafter_address: _builtins.str | None = ...,
         hand_over: _builtins.bool = ...,
     ) -> None: ...
@@ -201,24 +261,7 @@ class UpdateDecodeRequest(_message.Message):
     _WhichOneofArgType__drafter_address: _TypeAlias = _typing.Literal["_drafter_address", b"_drafter_address"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType__drafter_address) -> _WhichOneofReturnType__drafter_address | None: ...
 
-Global___UpdateDecodeRequest: _TypeAlias = UpdateDecodeRequest  # noqa: Y015
-
-@_typing.final
-class UpdateDecodeResponse(_message.Message):
-    """Says that the change will be made."""
-
-    DESCRIPTOR: _descriptor.Descriptor
-
-    def __init__(
-        self,
-    ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
-
-Global___UpdateDecodeResponse: _TypeAlias = UpdateDecodeResponse  # noqa: Y015
+Global___DecodeUpdate: _TypeAlias = DecodeUpdate  # noqa: Y015
 
 @_typing.final
 class CancelRequest(_message.Message):
@@ -250,7 +293,7 @@ class CancelResponse(_message.Message):
 
     CHOICES_FIELD_NUMBER: _builtins.int
     choices: _builtins.int
-    """How many choices."""
+    """How many sequences."""
     def __init__(
         self,
         *,
@@ -266,7 +309,7 @@ Global___CancelResponse: _TypeAlias = CancelResponse  # noqa: Y015
 
 @_typing.final
 class DecodeResponse(_message.Message):
-    """The result of one step."""
+    """What one step gave one sequence, or other news of it."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -279,6 +322,8 @@ class DecodeResponse(_message.Message):
     HANDOVER_FIELD_NUMBER: _builtins.int
     TAKEN_OVER_FIELD_NUMBER: _builtins.int
     PROMPT_LOGPROBS_FIELD_NUMBER: _builtins.int
+    CALL_ID_FIELD_NUMBER: _builtins.int
+    ERROR_FIELD_NUMBER: _builtins.int
     drafted: _builtins.int
     """Draft tokens verified in this step."""
     accepted: _builtins.int
@@ -288,7 +333,11 @@ class DecodeResponse(_message.Message):
     finish_reason: _generation_pb2.FinishReason.ValueType
     """Set together with the last token."""
     taken_over: _builtins.bool
-    """Set alone, once the verifier that handed this choice over is no longer needed."""
+    """Set alone, once the verifier that handed this sequence over is no longer needed."""
+    call_id: _builtins.int
+    """The call that this belongs to."""
+    error: _builtins.bytes
+    """Set alone, if the call has failed: a google.rpc.Status."""
     @_builtins.property
     def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The new tokens."""
@@ -299,7 +348,7 @@ class DecodeResponse(_message.Message):
 
     @_builtins.property
     def handover(self) -> Global___Handover:
-        """Set alone, on the last response, if the choice is to go on elsewhere."""
+        """Set alone, on the last response, if the sequence is to go on elsewhere."""
 
     @_builtins.property
     def prompt_logprobs(self) -> _containers.RepeatedCompositeFieldContainer[_generation_pb2.TokenLogprobs]:
@@ -317,10 +366,12 @@ class DecodeResponse(_message.Message):
         handover: Global___Handover | None = ...,
         taken_over: _builtins.bool = ...,
         prompt_logprobs: _abc.Iterable[_generation_pb2.TokenLogprobs] | None = ...,
+        call_id: _builtins.int = ...,
+        error: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["handover", b"handover"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted", b"accepted", "cached_tokens", b"cached_tokens", "drafted", b"drafted", "finish_reason", b"finish_reason", "handover", b"handover", "logprobs", b"logprobs", "prompt_logprobs", b"prompt_logprobs", "taken_over", b"taken_over", "token_ids", b"token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted", b"accepted", "cached_tokens", b"cached_tokens", "call_id", b"call_id", "drafted", b"drafted", "error", b"error", "finish_reason", b"finish_reason", "handover", b"handover", "logprobs", b"logprobs", "prompt_logprobs", b"prompt_logprobs", "taken_over", b"taken_over", "token_ids", b"token_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -35,15 +35,10 @@ class VerifierServiceStub:
         Args:
             channel: A grpc.Channel.
         """
-        self.Decode = channel.unary_stream(
+        self.Decode = channel.stream_stream(
                 '/foredraft.internal.VerifierService/Decode',
-                request_serializer=foredraft__proto_dot_internal_dot_verifier__pb2.DecodeRequest.SerializeToString,
-                response_deserializer=foredraft__proto_dot_internal_dot_verifier__pb2.DecodeResponse.FromString,
-                _registered_method=True)
-        self.UpdateDecode = channel.unary_unary(
-                '/foredraft.internal.VerifierService/UpdateDecode',
-                request_serializer=foredraft__proto_dot_internal_dot_verifier__pb2.UpdateDecodeRequest.SerializeToString,
-                response_deserializer=foredraft__proto_dot_internal_dot_verifier__pb2.UpdateDecodeResponse.FromString,
+                request_serializer=foredraft__proto_dot_internal_dot_verifier__pb2.DecodeCommands.SerializeToString,
+                response_deserializer=foredraft__proto_dot_internal_dot_verifier__pb2.DecodeOutputs.FromString,
                 _registered_method=True)
         self.Cancel = channel.unary_unary(
                 '/foredraft.internal.VerifierService/Cancel',
@@ -56,23 +51,16 @@ class VerifierServiceServicer:
     """Runs the served model on token ids.
     """
 
-    def Decode(self, request, context):
-        """Generates one choice. The first response is empty and says that the request was admitted; each
-        later one holds a step's tokens, or news of a hand-over. Cancelling the call ends the request.
-        """
-        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
-        context.set_details('Method not implemented!')
-        raise NotImplementedError('Method not implemented!')
-
-    def UpdateDecode(self, request, context):
-        """Changes a Decode call that is under way. One that has ended is no error.
+    def Decode(self, request_iterator, context):
+        """One stream carries all sequences of one router, and they end with it. A verifier sends one message
+        for each step, or one for several steps if the router is behind.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def Cancel(self, request, context):
-        """Ends every choice of a request with ABORTED, and refuses those that come later.
+        """Ends every sequence of a request with ABORTED, and refuses those that come later.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -81,15 +69,10 @@ class VerifierServiceServicer:
 
 def add_VerifierServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
-            'Decode': grpc.unary_stream_rpc_method_handler(
+            'Decode': grpc.stream_stream_rpc_method_handler(
                     servicer.Decode,
-                    request_deserializer=foredraft__proto_dot_internal_dot_verifier__pb2.DecodeRequest.FromString,
-                    response_serializer=foredraft__proto_dot_internal_dot_verifier__pb2.DecodeResponse.SerializeToString,
-            ),
-            'UpdateDecode': grpc.unary_unary_rpc_method_handler(
-                    servicer.UpdateDecode,
-                    request_deserializer=foredraft__proto_dot_internal_dot_verifier__pb2.UpdateDecodeRequest.FromString,
-                    response_serializer=foredraft__proto_dot_internal_dot_verifier__pb2.UpdateDecodeResponse.SerializeToString,
+                    request_deserializer=foredraft__proto_dot_internal_dot_verifier__pb2.DecodeCommands.FromString,
+                    response_serializer=foredraft__proto_dot_internal_dot_verifier__pb2.DecodeOutputs.SerializeToString,
             ),
             'Cancel': grpc.unary_unary_rpc_method_handler(
                     servicer.Cancel,
@@ -109,7 +92,7 @@ class VerifierService:
     """
 
     @staticmethod
-    def Decode(request,
+    def Decode(request_iterator,
             target,
             options=(),
             channel_credentials=None,
@@ -119,39 +102,12 @@ class VerifierService:
             wait_for_ready=None,
             timeout=None,
             metadata=None):
-        return grpc.experimental.unary_stream(
-            request,
+        return grpc.experimental.stream_stream(
+            request_iterator,
             target,
             '/foredraft.internal.VerifierService/Decode',
-            foredraft__proto_dot_internal_dot_verifier__pb2.DecodeRequest.SerializeToString,
-            foredraft__proto_dot_internal_dot_verifier__pb2.DecodeResponse.FromString,
-            options,
-            channel_credentials,
-            insecure,
-            call_credentials,
-            compression,
-            wait_for_ready,
-            timeout,
-            metadata,
-            _registered_method=True)
-
-    @staticmethod
-    def UpdateDecode(request,
-            target,
-            options=(),
-            channel_credentials=None,
-            call_credentials=None,
-            insecure=False,
-            compression=None,
-            wait_for_ready=None,
-            timeout=None,
-            metadata=None):
-        return grpc.experimental.unary_unary(
-            request,
-            target,
-            '/foredraft.internal.VerifierService/UpdateDecode',
-            foredraft__proto_dot_internal_dot_verifier__pb2.UpdateDecodeRequest.SerializeToString,
-            foredraft__proto_dot_internal_dot_verifier__pb2.UpdateDecodeResponse.FromString,
+            foredraft__proto_dot_internal_dot_verifier__pb2.DecodeCommands.SerializeToString,
+            foredraft__proto_dot_internal_dot_verifier__pb2.DecodeOutputs.FromString,
             options,
             channel_credentials,
             insecure,

@@ -33,28 +33,24 @@ class VerifierServiceStub:
     def __new__(cls, channel: _grpc.Channel) -> _Self: ...
     @_typing.overload
     def __new__(cls, channel: _aio.Channel) -> VerifierServiceAsyncStub: ...
-    Decode: _grpc.UnaryStreamMultiCallable[_verifier_pb2.DecodeRequest, _verifier_pb2.DecodeResponse]
-    """Generates one choice. The first response is empty and says that the request was admitted; each
-    later one holds a step's tokens, or news of a hand-over. Cancelling the call ends the request.
+    Decode: _grpc.StreamStreamMultiCallable[_verifier_pb2.DecodeCommands, _verifier_pb2.DecodeOutputs]
+    """One stream carries all sequences of one router, and they end with it. A verifier sends one message
+    for each step, or one for several steps if the router is behind.
     """
-    UpdateDecode: _grpc.UnaryUnaryMultiCallable[_verifier_pb2.UpdateDecodeRequest, _verifier_pb2.UpdateDecodeResponse]
-    """Changes a Decode call that is under way. One that has ended is no error."""
     Cancel: _grpc.UnaryUnaryMultiCallable[_verifier_pb2.CancelRequest, _verifier_pb2.CancelResponse]
-    """Ends every choice of a request with ABORTED, and refuses those that come later."""
+    """Ends every sequence of a request with ABORTED, and refuses those that come later."""
 
 @_typing.type_check_only
 class VerifierServiceAsyncStub(VerifierServiceStub):
     """Runs the served model on token ids."""
 
     def __init__(self, channel: _aio.Channel) -> None: ...
-    Decode: _aio.UnaryStreamMultiCallable[_verifier_pb2.DecodeRequest, _verifier_pb2.DecodeResponse]  # type: ignore[assignment]
-    """Generates one choice. The first response is empty and says that the request was admitted; each
-    later one holds a step's tokens, or news of a hand-over. Cancelling the call ends the request.
+    Decode: _aio.StreamStreamMultiCallable[_verifier_pb2.DecodeCommands, _verifier_pb2.DecodeOutputs]  # type: ignore[assignment]
+    """One stream carries all sequences of one router, and they end with it. A verifier sends one message
+    for each step, or one for several steps if the router is behind.
     """
-    UpdateDecode: _aio.UnaryUnaryMultiCallable[_verifier_pb2.UpdateDecodeRequest, _verifier_pb2.UpdateDecodeResponse]  # type: ignore[assignment]
-    """Changes a Decode call that is under way. One that has ended is no error."""
     Cancel: _aio.UnaryUnaryMultiCallable[_verifier_pb2.CancelRequest, _verifier_pb2.CancelResponse]  # type: ignore[assignment]
-    """Ends every choice of a request with ABORTED, and refuses those that come later."""
+    """Ends every sequence of a request with ABORTED, and refuses those that come later."""
 
 class VerifierServiceServicer(metaclass=_abc_1.ABCMeta):
     """Runs the served model on token ids."""
@@ -62,20 +58,12 @@ class VerifierServiceServicer(metaclass=_abc_1.ABCMeta):
     @_abc_1.abstractmethod
     def Decode(
         self,
-        request: _verifier_pb2.DecodeRequest,
+        request_iterator: _MaybeAsyncIterator[_verifier_pb2.DecodeCommands],
         context: _ServicerContext,
-    ) -> _typing.Union[_abc.Iterator[_verifier_pb2.DecodeResponse], _abc.AsyncIterator[_verifier_pb2.DecodeResponse]]:
-        """Generates one choice. The first response is empty and says that the request was admitted; each
-        later one holds a step's tokens, or news of a hand-over. Cancelling the call ends the request.
+    ) -> _typing.Union[_abc.Iterator[_verifier_pb2.DecodeOutputs], _abc.AsyncIterator[_verifier_pb2.DecodeOutputs]]:
+        """One stream carries all sequences of one router, and they end with it. A verifier sends one message
+        for each step, or one for several steps if the router is behind.
         """
-
-    @_abc_1.abstractmethod
-    def UpdateDecode(
-        self,
-        request: _verifier_pb2.UpdateDecodeRequest,
-        context: _ServicerContext,
-    ) -> _typing.Union[_verifier_pb2.UpdateDecodeResponse, _abc.Awaitable[_verifier_pb2.UpdateDecodeResponse]]:
-        """Changes a Decode call that is under way. One that has ended is no error."""
 
     @_abc_1.abstractmethod
     def Cancel(
@@ -83,6 +71,6 @@ class VerifierServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _verifier_pb2.CancelRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_verifier_pb2.CancelResponse, _abc.Awaitable[_verifier_pb2.CancelResponse]]:
-        """Ends every choice of a request with ABORTED, and refuses those that come later."""
+        """Ends every sequence of a request with ABORTED, and refuses those that come later."""
 
 def add_VerifierServiceServicer_to_server(servicer: VerifierServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -64,7 +64,7 @@ class GenerationService(generation_pb2_grpc.GenerationServiceServicer):
     ) -> None:
         async with (
             self._admit(context) as call,
-            self._router.generate([request], call, context.time_remaining()) as run,
+            self._router.generate([request], call, context.time_remaining(), marks_drafts=True) as run,
         ):
             async for event in run.events():
                 await context.write(event)

@@ -1,84 +1,109 @@
-"""One Decode call: the part of a choice that one verifier runs."""
+"""The part of a sequence that one verifier runs."""
 
 import asyncio
-import uuid
-from collections.abc import AsyncGenerator
-from contextlib import suppress
+import copy
+from collections.abc import Callable
 
 import grpc
 
 from foredraft import rpc
-from foredraft.credentials import pod_metadata
-from foredraft.errors import UnavailableError
-from foredraft.status import from_rpc_error
+from foredraft.errors import DeadlineExceededError, ForedraftError, UnavailableError
+from foredraft.status import unpack_error
 from foredraft_proto.internal import verifier_pb2
 from foredraft_router.routing.peer import Peer
 
-_UPDATE_SECONDS = 3.0
 # A connection that is reset in the middle of a message gives the last two.
 _LOST = (*rpc.BROKEN_CONNECTION, grpc.StatusCode.INTERNAL, grpc.StatusCode.UNKNOWN)
-_REFUSALS = ("DRAINING", "VERIFIER_FAILED")
 
 
 class DecodeCall:
-    """Call `close` whatever happens."""
+    """Await `ended`, and call `close` whatever happens.
 
-    def __init__(self, verifier: Peer, request: verifier_pb2.DecodeRequest, seconds: float) -> None:
-        request.call_id = self._call_id = uuid.uuid4().hex
+    `take` gets each response as it arrives, with no task in between, and returns whether the sequence is
+    finished. The call also ends with a hand-over.
+    """
+
+    def __init__(
+        self,
+        verifier: Peer,
+        request: verifier_pb2.DecodeRequest,
+        seconds: float,
+        take: Callable[[verifier_pb2.DecodeResponse], bool],
+    ) -> None:
+        loop = asyncio.get_running_loop()
         self.verifier = verifier
         self.instance_id = verifier.description.instance_id
         self.admitted = False
         self.handover: verifier_pb2.Handover | None = None
-        # The drafter that the verifier is known to have been given.
-        self.drafter_address = request.drafter_address
-        self._call = verifier.verifier_stub.Decode(request, timeout=seconds, metadata=pod_metadata())
-        self._updating: asyncio.Task[None] | None = None
-        self._closed = False
+        self._ended: asyncio.Future[Exception | None] = loop.create_future()
+        self._take = take
+        self._drafter_address = request.drafter_address
+        self._stream = verifier.decode_stream
+        self._call_id = self._stream.start(request, self)
+        self._timer = loop.call_later(seconds, self._time_out)
+        self._is_running_there = self._is_open = True
         verifier.assigned += 1
 
-    async def responses(self) -> AsyncGenerator[verifier_pb2.DecodeResponse]:
-        """Ends after a hand-over. Otherwise it raises at the end: stop reading when the answer is whole."""
+    async def ended(self) -> None:
+        if error := await self._ended:
+            raise error
+
+    def on_response(self, response: verifier_pb2.DecodeResponse) -> None:
+        if self._ended.done():
+            return
+        if not response.token_ids and self._ends_early(response):
+            return
+        self.admitted = True
         try:
-            async for response in self._call:
-                self.admitted = True
-                if response.HasField("handover"):
-                    self.handover = response.handover
-                    return
-                yield response
-            cause = "it stopped before the answer's end"
-        except asyncio.CancelledError:
-            # gRPC raises this for a cancelled call too, when nobody has cancelled the task.
-            if (task := asyncio.current_task()) and task.cancelling():
-                raise
-            cause = self.verifier.problem
-        except grpc.RpcError as failure:
-            error = from_rpc_error(failure)
-            if error.code not in _LOST or error.reason in _REFUSALS:
-                raise error from None
+            if self._take(response):
+                self._is_running_there = not response.finish_reason
+                self._end(None)
+        except Exception as error:  # It must not reach the stream, which other requests share.
+            self._end(error)
+
+    def on_stream_end(self, error: ForedraftError) -> None:
+        if self._ended.done():
+            return
+        if error.code in _LOST:
             self.verifier.set_problem("a call to it broke")
-            cause = str(error)
-        raise UnavailableError(f"lost {self.verifier}: {cause}", reason="VERIFIER_LOST")
+            self._lose(str(error))
+        else:
+            self._end(copy.copy(error))
 
     def update(self, drafter_address: str, hand_over: bool) -> None:
-        """Tells the verifier in the background, if there is news. Call it again, since that can fail."""
-        busy = self._updating and not self._updating.done()
-        if self.admitted and not busy and (hand_over or drafter_address != self.drafter_address):
-            self._updating = asyncio.create_task(self._send_update(drafter_address, hand_over))
+        """Tells the verifier, if there is news."""
+        if self.admitted and (hand_over or drafter_address != self._drafter_address):
+            self._drafter_address = drafter_address
+            self._stream.update(
+                verifier_pb2.DecodeUpdate(
+                    call_id=self._call_id, drafter_address=drafter_address, hand_over=hand_over
+                )
+            )
 
     def close(self) -> None:
-        if not self._closed:
-            self._closed = True
+        if self._is_open:
+            self._is_open = False
             self.verifier.assigned -= 1
-            self._call.cancel()
-            if self._updating:
-                self._updating.cancel()
+            self._timer.cancel()
+            self._stream.close(self._call_id, abort=self._is_running_there)
+            if not self._ended.done():
+                self._lose(self.verifier.problem)
 
-    async def _send_update(self, drafter_address: str, hand_over: bool) -> None:
-        request = verifier_pb2.UpdateDecodeRequest(
-            call_id=self._call_id, drafter_address=drafter_address, hand_over=hand_over
-        )
-        with suppress(grpc.RpcError):
-            await self.verifier.verifier_stub.UpdateDecode(
-                request, timeout=_UPDATE_SECONDS, metadata=pod_metadata()
-            )
-            self.drafter_address = drafter_address
+    def _ends_early(self, response: verifier_pb2.DecodeResponse) -> bool:
+        if response.error:
+            self._is_running_there = False
+            self._end(unpack_error(response.error))
+        elif response.HasField("handover"):
+            self.admitted, self.handover = True, copy.copy(response.handover)
+            self._end(None)
+        return self._ended.done()
+
+    def _time_out(self) -> None:
+        self._end(DeadlineExceededError("the request ran out of time"))
+
+    def _lose(self, cause: str) -> None:
+        self._end(UnavailableError(f"lost {self.verifier}: {cause}", reason="VERIFIER_LOST"))
+
+    def _end(self, error: Exception | None) -> None:
+        if not self._ended.done():
+            self._ended.set_result(error)

@@ -1,6 +1,7 @@
-"""One request under way: a sequence run for each choice, merged into one stream of events."""
+"""One request under way: its sequences, merged into one stream of events."""
 
 import asyncio
+import copy
 import time
 from collections import deque
 from collections.abc import AsyncIterator, Sequence
@@ -13,7 +14,7 @@ from foredraft_proto.v1 import generation_pb2
 from foredraft_router.admission.limits import MAX_OPEN_SEQUENCES
 from foredraft_router.execution.sequence_run import ClusterState, RequestGroup, SequenceRun
 from foredraft_router.inputs.validation import ValidatedRequest
-from foredraft_router.outputs.chunking import add_spellings, make_chunks
+from foredraft_router.outputs.chunking import UnsentTokens, add_spellings
 from foredraft_router.outputs.sequence_output import SequenceOutput
 from foredraft_router.outputs.token_text import TokenText
 from foredraft_router.routing.peer import Peer
@@ -21,69 +22,75 @@ from foredraft_router.routing.prefix_index import Prefix
 
 _Event = generation_pb2.GenerateStreamResponse
 _ADMISSION_SECONDS = 15
-# How many choices await a verifier's word at once, so that other requests get in between them.
+# How many sequences await a verifier's admission at once, so that other requests get in between them.
 _ADMITTED_AT_ONCE = 4
+# While a client is behind, further steps join its next chunk until that has this many tokens.
+_MERGED_TOKENS = 256
 
 
 class Generation:
     """Call `admit`, then read `events`. Call `close` whatever happens: that cancels the verifier's work.
 
-    There is a job for each prompt, and the choices are numbered through all of them.
+    There is a validated request for each prompt, and the sequences are numbered through all of them.
     """
 
     def __init__(
         self,
-        validated_requests: Sequence[ValidatedRequest],
+        requests: Sequence[ValidatedRequest],
         start: generation_pb2.StreamStart,
         token_text: TokenText,
         cluster: ClusterState,
+        *,
+        marks_drafts: bool,
     ) -> None:
+        """With `marks_drafts`, steps are merged only where a chunk's `accepted` stays true."""
+        self._marks_drafts = marks_drafts
         self.start = start
         self.token_text = token_text
-        self.prompts = [validated.prompt for validated in validated_requests]
-        self.choices_per_prompt = validated_requests[0].choices
+        self.prompts = [request.prompt for request in requests]
+        self.choices_per_prompt = requests[0].choices
         self._cluster = cluster
         lost: set[str] = set()
-        self._groups = [RequestGroup(validated, start, lost) for validated in validated_requests]
+        self._groups = [RequestGroup(request, start, lost) for request in requests]
         # For each prompt. They are complete before its first chunk.
         self.prompt_logprobs = [group.prompt_logprobs for group in self._groups]
         self.failure: ForedraftError | None = None
         self.generated_tokens = 0
         # When the first and the latest tokens came.
         self.first_token_at = self.last_token_at = 0.0
-        self._answers = [
-            self._replay(validated, choice)
-            for validated in validated_requests
-            for choice in range(validated.choices)
+        self._outputs = [
+            self._replay(request, choice) for request in requests for choice in range(request.choices)
         ]
-        self._unfinished = [index for index, answer in enumerate(self._answers) if not answer.finish_reason]
+        self._unfinished = [index for index, output in enumerate(self._outputs) if not output.finish_reason]
         self._cached_tokens: dict[int, int] = {}
         self._prefixes: dict[int, Prefix] = {}
-        self._speculation = generation_pb2.SpeculationStats()
-        # By prompt, the chunks that wait for its scores.
-        self._held_back: dict[int, list[generation_pb2.Chunk]] = {
-            prompt: []
-            for prompt, validated in enumerate(validated_requests)
-            if validated.prompt_logprobs is not None
+        self._stepped_at: dict[int, float] = {}
+        self._steps = self._drafted = self._accepted = 0
+        # By sequence, the tokens that later ones may still join.
+        self._unsent: dict[int, UnsentTokens] = {}
+        # By prompt, the tokens that wait for its scores.
+        self._held_back: dict[int, list[UnsentTokens]] = {
+            prompt: [] for prompt, request in enumerate(requests) if request.prompt_logprobs is not None
         }
-        # Bounded by the answers' lengths. None says that a choice was admitted.
-        self._inbox: asyncio.Queue[_Event | Exception | None] = asyncio.Queue()
-        self._early: deque[_Event] = deque()
+        # Bounded by the sequences' lengths. None says that a sequence was admitted.
+        self._inbox: asyncio.Queue[UnsentTokens | _Event | Exception | None] = asyncio.Queue()
+        # What came while other sequences were still being admitted.
+        self._early: deque[UnsentTokens | _Event] = deque()
         self._tasks: list[asyncio.Task[None]] = []
         self._deadline = 0.0
 
-    def _replay(self, validated: ValidatedRequest, choice: int) -> SequenceOutput:
-        answer = SequenceOutput(validated, self.token_text, choice)
-        for token in validated.received.get(choice, ()):
-            if answer.finish_reason:
+    def _replay(self, request: ValidatedRequest, choice: int) -> SequenceOutput:
+        output = SequenceOutput(request, self.token_text, choice)
+        for token in request.received.get(choice, ()):
+            if output.finish_reason:
                 raise InvalidRequestError(
                     f"resume holds tokens after the end of choice {choice}", field="resume"
                 )
-            answer.add(token)
-        return answer
+            output.add(token)
+        return output
 
     async def admit(self, verifier: Peer, prefix: Prefix, seconds: float) -> None:
-        """Returns once the first choices have been taken. The rest start as those end, within `seconds`.
+        """Returns once the first sequences have been admitted. The rest start as those end, within `seconds`.
 
         The first prompt, whose `prefix` this is, goes to `verifier` if that will have it.
         """
@@ -101,7 +108,7 @@ class Generation:
 
     @property
     def is_whole(self) -> bool:
-        return all(answer.finish_reason for answer in self._answers)
+        return all(output.finish_reason for output in self._outputs)
 
     @property
     def usage(self) -> generation_pb2.Usage:
@@ -109,8 +116,8 @@ class Generation:
         return generation_pb2.Usage(
             prompt_tokens=sum(map(len, self.prompts)),
             cached_tokens=sum(self._cached_tokens.values()),
-            completion_tokens=sum(len(answer.token_ids) for answer in self._answers),
-            reasoning_tokens=sum(answer.reasoning_tokens for answer in self._answers),
+            completion_tokens=sum(len(output.token_ids) for output in self._outputs),
+            reasoning_tokens=sum(output.reasoning_tokens for output in self._outputs),
         )
 
     def close(self) -> None:
@@ -121,13 +128,22 @@ class Generation:
         yield _Event(start=self.start)
         unfinished = len(self._unfinished)
         while unfinished:
-            if event := self._early.popleft() if self._early else await self._receive():
-                if event.chunk.finish_reason:
+            item = self._early.popleft() if self._early else await self._receive()
+            if isinstance(item, UnsentTokens):
+                if self._unsent.get(item.index) is item:
+                    del self._unsent[item.index]
+                if item.finish_reason:
                     unfinished -= 1
                     if len(self._tasks) < len(self._unfinished):
                         self._start_next(None)
-                yield event
-        yield _Event(end=generation_pb2.StreamEnd(usage=self.usage, speculation=self._speculation))
+                for chunk in item.chunks(self.token_text):
+                    yield _Event(chunk=chunk)
+            elif item:
+                yield item
+        speculation = generation_pb2.SpeculationStats(
+            steps=self._steps, drafted=self._drafted, accepted=self._accepted
+        )
+        yield _Event(end=generation_pb2.StreamEnd(usage=self.usage, speculation=speculation))
 
     async def whole(self) -> generation_pb2.GenerateResponse:
         """With the scores of the first prompt only."""
@@ -135,19 +151,19 @@ class Generation:
         response = generation_pb2.GenerateResponse(
             request_id=start.request_id, model=start.model, seed=start.seed, fingerprint=start.fingerprint
         )
-        chunks: list[list[generation_pb2.Chunk]] = [[] for _ in self._answers]
+        chunks: list[list[generation_pb2.Chunk]] = [[] for _ in self._outputs]
         async for event in self.events():
             if event.HasField("chunk"):
                 chunks[event.chunk.index].append(event.chunk)
-        for index, answer in enumerate(self._answers):
+        for index, output in enumerate(self._outputs):
             response.choices.append(join_chunks(index, chunks[index]))
-            response.choices[index].finish_reason = answer.finish_reason
+            response.choices[index].finish_reason = output.finish_reason
         response.prompt_logprobs.extend(self.prompt_logprobs[0])
         response.usage.CopyFrom(event.end.usage)
         response.speculation.CopyFrom(event.end.speculation)
         return response
 
-    async def _receive(self) -> _Event | None:
+    async def _receive(self) -> UnsentTokens | _Event | None:
         item = await self._inbox.get()
         if isinstance(item, ForedraftError):
             self.failure = item
@@ -156,70 +172,75 @@ class Generation:
         return item
 
     def _start_next(self, verifier: Peer | None) -> None:
-        """Without a `verifier`, the choice takes the place of one that has ended."""
+        """Without a `verifier`, the sequence replaces one that has finished."""
         index = self._unfinished[len(self._tasks)]
-        self._tasks.append(asyncio.create_task(self._run_choice(index, verifier)))
+        self._tasks.append(asyncio.create_task(self._run_sequence(index, verifier)))
 
-    async def _run_choice(self, index: int, verifier: Peer | None) -> None:
+    async def _run_sequence(self, index: int, verifier: Peer | None) -> None:
         prompt, choice = divmod(index, self.choices_per_prompt)
         group = self._groups[prompt]
         sequence_run = SequenceRun(
-            self._cluster, group, choice, self._answers[index], admitted=verifier is None
+            self._cluster,
+            group,
+            choice,
+            self._outputs[index],
+            on_admitted=partial(self._inbox.put_nowait, None) if verifier else None,
+            on_step=partial(self._take_step, index),
         )
         try:
             if prompt not in self._prefixes:
-                self._prefixes[prompt] = Prefix(group.validated.prompt, group.validated.cache_scope)
-            await sequence_run.run(
-                None if prompt else verifier,
-                self._prefixes[prompt],
-                self._deadline,
-                on_admitted=lambda: self._inbox.put_nowait(None),
-                on_step=partial(self._take_step, index),
-            )
+                self._prefixes[prompt] = Prefix(group.request.prompt, group.request.cache_scope)
+            await sequence_run.run(None if prompt else verifier, self._prefixes[prompt], self._deadline)
         except Exception as error:  # The reader raises it; otherwise it would wait for ever.
             self._inbox.put_nowait(error)
 
     def _take_step(self, index: int, step: verifier_pb2.DecodeResponse) -> None:
+        output, tokens, accepted = self._outputs[index], step.token_ids, step.accepted
         prompt, choice = divmod(index, self.choices_per_prompt)
-        validated, answer = self._groups[prompt].validated, self._answers[index]
+        request = self._groups[prompt].request
         # After a move the count is of what the next verifier had, which says nothing of the prompt.
-        if len(answer.token_ids) == len(validated.received.get(choice, ())):
-            cached = self._cached_tokens.get(prompt, len(validated.prompt))
+        if len(output.token_ids) == len(request.received.get(choice, ())):
+            cached = self._cached_tokens.get(prompt, len(request.prompt))
             self._cached_tokens[prompt] = min(cached, step.cached_tokens)
         if choice == 0 and prompt in self._held_back:
             self._take_scores(prompt, step)
-        if step.token_ids:
-            chunks = self._take_tokens(index, step)
-        elif step.finish_reason:
-            answer.finish_reason = step.finish_reason
-            chunks = [generation_pb2.Chunk(index=index, finish_reason=step.finish_reason)]
-        else:
+        if not tokens:
+            if step.finish_reason:
+                output.finish_reason = self._start_chunk(index, 0).finish_reason = step.finish_reason
             return
-        if prompt in self._held_back:
-            self._held_back[prompt] += chunks
+        unsent = self._unsent.get(index)
+        if not unsent or len(unsent.deltas) >= _MERGED_TOKENS or (accepted and self._marks_drafts):
+            unsent = self._start_chunk(index, accepted)
+        count = output.extend(tokens, unsent.deltas)
+        unsent.token_ids += output.token_ids[-count:]
+        if request.logprobs is not None:
+            # Copies, so that a slow client does not keep whole messages of other requests alive.
+            unsent.logprobs += map(copy.copy, step.logprobs[:count])
+        unsent.finish_reason, unsent.stop_string = output.finish_reason, output.stop_string
+        self.generated_tokens += count
+        self._steps += 1
+        self._drafted += step.drafted
+        self._accepted += min(accepted, count)
+        now = time.monotonic()
+        if before := self._stepped_at.get(index):
+            self._cluster.metrics.inter_token_seconds.observe((now - before) / count, count)
+        self._stepped_at[index] = self.last_token_at = now
+        self.first_token_at = self.first_token_at or now
+
+    def _start_chunk(self, index: int, accepted: int) -> UnsentTokens:
+        unsent = self._unsent[index] = UnsentTokens(index, len(self._outputs[index].token_ids))
+        unsent.accepted = accepted
+        if (held_back := self._held_back.get(index // self.choices_per_prompt)) is not None:
+            held_back.append(unsent)
         else:
-            for chunk in chunks:
-                self._inbox.put_nowait(_Event(chunk=chunk))
+            self._inbox.put_nowait(unsent)
+        return unsent
 
     def _take_scores(self, prompt: int, step: verifier_pb2.DecodeResponse) -> None:
         scores = self.prompt_logprobs[prompt]
         add_spellings(step.prompt_logprobs, self.token_text)
-        scores += step.prompt_logprobs
+        scores += map(copy.copy, step.prompt_logprobs)
         if len(scores) == len(self.prompts[prompt]) - 1:
             self._inbox.put_nowait(_Event(prompt_logprobs=generation_pb2.PromptLogprobs(logprobs=scores)))
-            for chunk in self._held_back.pop(prompt):
-                self._inbox.put_nowait(_Event(chunk=chunk))
-
-    def _take_tokens(self, index: int, step: verifier_pb2.DecodeResponse) -> list[generation_pb2.Chunk]:
-        answer, deltas = self._answers[index], []
-        for token in step.token_ids:
-            deltas.append(answer.add(token))
-            if answer.finish_reason:
-                break
-        self.generated_tokens += len(deltas)
-        self.last_token_at = time.monotonic()
-        self.first_token_at = self.first_token_at or self.last_token_at
-        self._speculation.steps += 1
-        self._speculation.drafted += step.drafted
-        self._speculation.accepted += min(step.accepted, len(deltas))
-        return list(make_chunks(index, answer, step, deltas, self.token_text))
+            for unsent in self._held_back.pop(prompt):
+                self._inbox.put_nowait(unsent)

@@ -1,10 +1,9 @@
-"""One choice on its way, over as many verifiers and drafters as it takes."""
+"""Runs one sequence to its end, on as many verifiers and drafters as that takes."""
 
 import asyncio
 import logging
 import time
 from collections.abc import Callable, Collection
-from contextlib import aclosing
 from dataclasses import dataclass, field
 
 from foredraft import rpc
@@ -30,17 +29,17 @@ from foredraft_router.routing.placement import Placement
 from foredraft_router.routing.prefix_index import Prefix
 
 _log = logging.getLogger(__name__)
-# So that a request that kills its verifier cannot go round the whole fleet.
+# So that a request that crashes its verifier cannot crash all of them.
 MAX_FAILOVERS = 3
 _RETRY_SECONDS = 0.1
-# How long a choice stays at a draining verifier after nobody else would take it.
+# How long a sequence stays at a draining verifier after no other would take it.
 _STAY_SECONDS = 3.0
 _WITHOUT_MODEL = (generation_pb2.SPECULATION_OFF, generation_pb2.SPECULATION_LOOKUP)
 
 
 @dataclass(frozen=True)
 class ClusterState:
-    """What every sequence run of a router shares. A choice without a verifier waits `failover_seconds`."""
+    """What all sequences of a router share. One that has lost its verifier waits `failover_seconds`."""
 
     members: Members
     placement: Placement
@@ -51,15 +50,15 @@ class ClusterState:
 
 @dataclass
 class RequestGroup:
-    """What a prompt's choices share. They move together, so that a poisonous one spreads no further."""
+    """What a prompt's sequences share. They fail over together, so that they crash one verifier at a time."""
 
-    validated: ValidatedRequest
+    request: ValidatedRequest
     start: generation_pb2.StreamStart
-    # The process ids of the verifiers that failed under any prompt of the request.
+    # The instance ids of the verifiers that failed under any prompt of the request.
     lost: set[str]
-    # The first choice gathers them.
+    # The first sequence gathers them.
     prompt_logprobs: list[generation_pb2.TokenLogprobs] = field(default_factory=list)
-    # Where the latest choice to move has gone.
+    # Where the latest sequence to move has gone.
     failover_target: Peer | None = None
 
 
@@ -69,193 +68,179 @@ class SequenceRun:
         cluster: ClusterState,
         group: RequestGroup,
         index: int,
-        answer: SequenceOutput,
+        output: SequenceOutput,
         *,
-        admitted: bool,
-    ) -> None:
-        """One whose request has been `admitted` already is not refused for lack of room."""
-        self._cluster = cluster
-        self._group = group
-        self._validated = group.validated
-        self._start = group.start
-        self._index = index
-        self._answer = answer
-        self._decode_call: DecodeCall | None = None
-        # The Decode call that handed the choice over. Its verifier stays up until it is closed.
-        self._held: DecodeCall | None = None
-        self._drafter: Peer | None = None
-        self._admitted = admitted
-        self._stay_until = 0.0
-
-    async def run(
-        self,
-        first: Peer | None,
-        prefix: Prefix,
-        deadline: float,
-        on_admitted: Callable[[], None],
+        on_admitted: Callable[[], None] | None,
         on_step: Callable[[verifier_pb2.DecodeResponse], None],
     ) -> None:
-        """Returns when the answer is whole. `on_step` must add the step's tokens to the answer."""
-        self._cluster.sequence_runs.add(self)
+        """`on_step` must add a step's tokens to the output.
+
+        Without `on_admitted`, its request has been admitted already, so it is not refused for lack of room.
+        """
+        self._cluster = cluster
+        self._group = group
+        self._request = group.request
+        self._start = group.start
+        self._index = index
+        self._output = output
+        self._on_admitted = on_admitted
+        self._on_step = on_step
+        self._call: DecodeCall | None = None
+        # The call that handed the sequence over. Its verifier keeps the KV blocks until it is closed.
+        self._previous_call: DecodeCall | None = None
+        self._drafter: Peer | None = None
+        self._stay_until = 0.0
+
+    @property
+    def _admitted(self) -> bool:
+        return self._on_admitted is None
+
+    async def run(self, first: Peer | None, prefix: Prefix, deadline: float) -> None:
+        """Returns when the sequence is finished."""
+        cluster, group = self._cluster, self._group
+        cluster.sequence_runs.add(self)
         failover_deadline = None
         refused: set[Peer] = set()
         try:
             verifier = first or await self._place(prefix, deadline)
             while True:
-                decode_call = self._decode_call = self._start_call(verifier, prefix, deadline)
+                call = self._call = self._start_call(verifier, prefix, deadline)
                 try:
-                    await self._follow(decode_call, on_admitted, on_step)
-                    if self._answer.finish_reason:
+                    await call.ended()
+                    if self._output.finish_reason:
                         return
-                    error = self._hold(decode_call)
+                    error = self._note_handover(call)
                 except (UnavailableError, OverloadedError, FingerprintMismatchError) as failure:
-                    decode_call.close()
+                    call.close()
                     error = failure
-                    if decode_call.admitted:
-                        self._count_loss(decode_call, error)
-                self._decode_call = None
-                if decode_call.admitted:
+                    if call.admitted:
+                        self._count_failover(call, error)
+                self._call = None
+                if call.admitted:
                     prefix = Prefix(
-                        [*self._validated.prompt, *self._answer.token_ids], self._validated.cache_scope
+                        [*self._request.prompt, *self._output.token_ids], self._request.cache_scope
                     )
                     refused, failover_deadline = set(), None
-                if decode_call is not self._held:
+                if call is not self._previous_call:
                     refused.add(verifier)
-                failover_deadline = failover_deadline or time.monotonic() + self._cluster.failover_seconds
+                failover_deadline = failover_deadline or time.monotonic() + cluster.failover_seconds
                 candidates = await self._await_candidates(refused, error, failover_deadline, deadline)
-                if (
-                    failover_target := self._group.failover_target
-                ) is None or failover_target not in candidates:
-                    failover_target = self._group.failover_target = self._cluster.placement.best(
-                        candidates, prefix
-                    )
-                verifier = failover_target
+                if group.failover_target is None or group.failover_target not in candidates:
+                    group.failover_target = cluster.placement.best(candidates, prefix)
+                verifier = group.failover_target
                 self._stay_until = time.monotonic() + _STAY_SECONDS if verifier.is_draining else 0.0
         finally:
-            self._cluster.sequence_runs.discard(self)
+            cluster.sequence_runs.discard(self)
             self._assign_drafter(None)
-            for open_call in filter(None, (self._decode_call, self._held)):
+            for open_call in filter(None, (self._call, self._previous_call)):
                 open_call.close()
-
-    async def _place(self, prefix: Prefix, deadline: float) -> Peer:
-        error = UnavailableError("no verifier is ready for this prompt")
-        until = time.monotonic() + self._cluster.failover_seconds
-        return self._cluster.placement.best(
-            await self._await_candidates(set(), error, until, deadline), prefix
-        )
+            # Each call refers back to this run.
+            self._call = self._previous_call = None
 
     def rebalance(self) -> None:
-        """Moves the choice if its verifier or its drafter is no longer the one to be at."""
-        decode_call = self._decode_call
-        if not decode_call:
+        """Moves the sequence if its verifier is failing or draining, or if another drafter has less to do."""
+        if not (call := self._call):
             return
-        if self._validated.speculation not in _WITHOUT_MODEL and (
+        if self._request.speculation not in _WITHOUT_MODEL and (
             drafter := self._cluster.placement.better_drafter(self._drafter)
         ):
             self._assign_drafter(drafter)
             self._cluster.metrics.moves.labels("drafter").inc()
-        verifier = decode_call.verifier
+        verifier = call.verifier
         elsewhere = bool(verifier.problem) and any(not one.problem for one in self._candidates({verifier}))
         # A frozen verifier may wake up, so it is left only for another.
         if verifier.description.failed or (verifier.is_stuck and elsewhere):
-            decode_call.close()
+            call.close()
         else:
             hand_over = verifier.is_draining and elsewhere and time.monotonic() > self._stay_until
-            decode_call.update(self._drafter.address if self._drafter else "", hand_over)
+            call.update(self._drafter.address if self._drafter else "", hand_over)
+
+    async def _place(self, prefix: Prefix, deadline: float) -> Peer:
+        error = UnavailableError("no verifier is ready for this prompt")
+        until = time.monotonic() + self._cluster.failover_seconds
+        candidates = await self._await_candidates(set(), error, until, deadline)
+        return self._cluster.placement.best(candidates, prefix)
 
     def _start_call(self, verifier: Peer, prefix: Prefix, deadline: float) -> DecodeCall:
-        validated, placement = self._validated, self._cluster.placement
-        self._answer.max_tokens = min(
-            validated.max_tokens, verifier.description.context_length - len(validated.prompt)
-        )
-        request = verifier_pb2.DecodeRequest(
+        request, placement, previous = self._request, self._cluster.placement, self._previous_call
+        room = verifier.description.context_length - len(request.prompt)
+        self._output.max_tokens = min(request.max_tokens, room)
+        message = verifier_pb2.DecodeRequest(
             versions=rpc.VERSIONS,
             request_id=self._start.request_id,
             fingerprint=self._start.fingerprint,
-            prompt_token_ids=validated.prompt,
-            output_token_ids=self._answer.token_ids,
-            params=pack_params(validated.params_of(self._index)),
-            max_tokens=self._answer.max_tokens,
-            logprobs=validated.logprobs,
-            speculation=validated.speculation,
-            cache_scope=validated.cache_scope,
-            grammar=validated.grammar,
-            batch=validated.batch,
-            tenant=validated.tenant,
-            prompt_logprobs=validated.prompt_logprobs if self._index == 0 else None,
+            prompt_token_ids=request.prompt,
+            output_token_ids=self._output.token_ids,
+            params=pack_params(request.params_of(self._index)),
+            max_tokens=self._output.max_tokens,
+            logprobs=request.logprobs,
+            speculation=request.speculation,
+            cache_scope=request.cache_scope,
+            grammar=request.grammar,
+            batch=request.batch,
+            tenant=request.tenant,
+            prompt_logprobs=request.prompt_logprobs if self._index == 0 else None,
             scored=len(self._group.prompt_logprobs),
-            traceparent=validated.traceparent,
-            kv_source=self._held.verifier.address if self._held else placement.kv_source(verifier, prefix),
-            handover=self._held.handover if self._held else None,
+            traceparent=request.traceparent,
+            kv_source=previous.verifier.address if previous else placement.kv_source(verifier, prefix),
+            handover=previous.handover if previous else None,
             moved=self._admitted,
             prefill_only=verifier.description.prefill_only,
         )
-        if validated.speculation not in _WITHOUT_MODEL and not self._drafter:
+        if request.speculation not in _WITHOUT_MODEL and not self._drafter:
             self._assign_drafter(placement.drafter(prefix))
         if self._drafter:
-            request.drafter_address = self._drafter.address
-            request.drafter_kv_source = placement.kv_source(self._drafter, prefix)
+            message.drafter_address = self._drafter.address
+            message.drafter_kv_source = placement.kv_source(self._drafter, prefix)
             self._drafter.expect(prefix)
         verifier.expect(prefix)
-        return DecodeCall(verifier, request, deadline - time.monotonic())
+        return DecodeCall(verifier, message, deadline - time.monotonic(), self._take)
 
-    async def _follow(
-        self,
-        decode_call: DecodeCall,
-        on_admitted: Callable[[], None],
-        on_step: Callable[[verifier_pb2.DecodeResponse], None],
-    ) -> None:
-        async with aclosing(decode_call.responses()) as responses:
-            async for response in responses:
-                if not self._admitted:
-                    self._admitted = True
-                    on_admitted()
-                if self._held and (response.taken_over or response.token_ids):
-                    self._held.close()
-                    self._held = None
-                if response.token_ids or response.prompt_logprobs or response.finish_reason:
-                    on_step(response)
-                    if self._answer.finish_reason:
-                        return
+    def _take(self, response: verifier_pb2.DecodeResponse) -> bool:
+        if on_admitted := self._on_admitted:
+            self._on_admitted = None
+            on_admitted()
+        if self._previous_call and (response.taken_over or response.token_ids):
+            self._previous_call.close()
+            self._previous_call = None
+        if response.token_ids or response.prompt_logprobs or response.finish_reason:
+            self._on_step(response)
+        return bool(self._output.finish_reason)
 
-    def _hold(self, decode_call: DecodeCall) -> ForedraftError:
-        """Returns the error for the case that nobody takes the choice over."""
-        self._held = decode_call
-        cause = (
-            "prefill" if decode_call.verifier.description.prefill_only and self._answer.token_ids else "drain"
-        )
-        self._record_move(decode_call, cause)
-        return UnavailableError(
-            f"{decode_call.verifier} handed the answer over, to nobody", reason="VERIFIER_LOST"
-        )
+    def _note_handover(self, call: DecodeCall) -> ForedraftError:
+        """Returns the error for the case that no verifier takes the sequence over."""
+        if self._previous_call:
+            self._previous_call.close()
+        self._previous_call = call
+        prefilled = call.verifier.description.prefill_only and self._output.token_ids
+        self._record_move(call, "prefill" if prefilled else "drain")
+        return UnavailableError(f"{call.verifier} handed the answer over, to nobody", reason="VERIFIER_LOST")
 
-    def _count_loss(self, decode_call: DecodeCall, error: ForedraftError) -> None:
-        self._group.lost.add(decode_call.instance_id)
+    def _count_failover(self, call: DecodeCall, error: ForedraftError) -> None:
+        self._group.lost.add(call.instance_id)
         if (losses := len(self._group.lost)) > MAX_FAILOVERS:
             raise aborted(
                 f"{losses} verifiers failed while running this request, so it is not resumed: {error}",
                 "FAILOVER_LIMIT",
             )
-        self._record_move(decode_call, "failover")
+        self._record_move(call, "failover")
 
-    def _record_move(self, decode_call: DecodeCall, cause: str) -> None:
+    def _record_move(self, call: DecodeCall, cause: str) -> None:
         self._cluster.metrics.moves.labels(cause).inc()
-        facts = about(self._start.request_id, cause=cause, verifier=decode_call.verifier.address)
+        facts = about(self._start.request_id, cause=cause, verifier=call.verifier.address)
         _log.info("request leaves its verifier", extra=facts)
 
     def _candidates(self, refused: Collection[Peer]) -> list[Peer]:
-        """The ready verifiers that would give the same text. Failing those, draining ones for old work."""
-        validated = self._validated
-        # An answer with no limit of its own ends where the context does, and pools differ a little in size.
-        length = len(validated.prompt) + (
-            len(self._answer.token_ids) + 1 if validated.open_ended else validated.max_tokens
-        )
+        """The ready verifiers that would give the same text. An admitted sequence may use draining ones."""
+        request = self._request
+        # Without max_tokens an answer ends where the context does, and KV caches differ a little in size.
+        output_length = len(self._output.token_ids) + 1 if request.open_ended else request.max_tokens
         fitting = [
             peer
             for peer in self._cluster.members.verifiers
             if peer not in refused
             and peer.fingerprint == self._start.fingerprint
-            and peer.description.context_length >= length
+            and peer.description.context_length >= len(request.prompt) + output_length
             and not peer.description.prefill_only
         ]
         ready = [peer for peer in fitting if not peer.problem]

@@ -1,11 +1,9 @@
-"""Turns one step's tokens into chunks."""
+"""Gathers the tokens that a client has yet to be sent, and turns them into chunks."""
 
 from collections.abc import Iterable, Iterator, Sequence
 
-from foredraft_proto.internal import verifier_pb2
 from foredraft_proto.v1 import generation_pb2
 from foredraft_router.outputs.parser import Delta
-from foredraft_router.outputs.sequence_output import SequenceOutput
 from foredraft_router.outputs.token_text import TokenText
 
 
@@ -26,31 +24,49 @@ def add_spellings(positions: Iterable[generation_pb2.TokenLogprobs], spelling: T
             entry.text, entry.utf8 = spelling.label(entry.token_id), spelling.bytes_of(entry.token_id)
 
 
-def make_chunks(
-    index: int,
-    answer: SequenceOutput,
-    step: verifier_pb2.DecodeResponse,
-    deltas: Sequence[Delta],
-    spelling: TokenText,
-) -> Iterator[generation_pb2.Chunk]:
-    """`deltas` is what the step's tokens added to the answer, up to its end."""
-    for run in _runs(deltas):
-        part, is_last = deltas[run], run.stop == len(deltas)
-        chunk = generation_pb2.Chunk(
-            index=index,
-            token_offset=len(answer.token_ids) - len(deltas) + run.start,
-            token_ids=step.token_ids[run],
-            text="".join([delta.text for delta in part]),
-            reasoning="".join([delta.reasoning for delta in part]),
-            logprobs=step.logprobs[run],
-            accepted=max(0, min(step.accepted, run.stop) - run.start),
-        )
-        if is_last:
-            chunk.finish_reason, chunk.stop_string = answer.finish_reason, answer.stop_string
-        for piece in (piece for delta in part for piece in delta.tool_calls):
-            if chunk.tool_calls and chunk.tool_calls[-1].index == piece.index:
-                chunk.tool_calls[-1].arguments += piece.arguments
-            else:
-                chunk.tool_calls.append(piece)
-        add_spellings(chunk.logprobs, spelling)
-        yield chunk
+class UnsentTokens:
+    """Consecutive tokens of one sequence. The first `accepted` of them were drafts."""
+
+    __slots__ = (
+        "accepted",
+        "deltas",
+        "finish_reason",
+        "index",
+        "logprobs",
+        "offset",
+        "stop_string",
+        "token_ids",
+    )
+
+    def __init__(self, index: int, offset: int) -> None:
+        self.index = index
+        self.offset = offset
+        self.token_ids: list[int] = []
+        self.deltas: list[Delta] = []
+        self.logprobs: list[generation_pb2.TokenLogprobs] = []
+        self.accepted = 0
+        self.finish_reason = generation_pb2.FINISH_REASON_UNSPECIFIED
+        self.stop_string = ""
+
+    def chunks(self, spelling: TokenText) -> Iterator[generation_pb2.Chunk]:
+        for run in _runs(self.deltas):
+            part = self.deltas[run]
+            chunk = generation_pb2.Chunk(
+                index=self.index,
+                token_offset=self.offset + run.start,
+                token_ids=self.token_ids[run],
+                text="".join([delta.text for delta in part]),
+                reasoning="".join([delta.reasoning for delta in part]),
+                accepted=max(0, min(self.accepted, run.stop) - run.start),
+            )
+            if self.finish_reason and run.stop == len(self.deltas):
+                chunk.finish_reason, chunk.stop_string = self.finish_reason, self.stop_string
+            for piece in [piece for delta in part for piece in delta.tool_calls]:
+                if chunk.tool_calls and chunk.tool_calls[-1].index == piece.index:
+                    chunk.tool_calls[-1].arguments += piece.arguments
+                else:
+                    chunk.tool_calls.append(piece)
+            if self.logprobs:
+                chunk.logprobs.extend(self.logprobs[run])
+                add_spellings(chunk.logprobs, spelling)
+            yield chunk

@@ -1,8 +1,8 @@
-"""One choice's text and ending, worked out a token at a time so that step sizes cannot matter."""
+"""Detokenizes one sequence and finds its end. It goes a token at a time, so step sizes cannot matter."""
 
 import codecs
 import functools
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from foredraft_proto.v1 import generation_pb2
 from foredraft_router.inputs.validation import ValidatedRequest
@@ -34,32 +34,41 @@ def _with_placeholders(
 
 
 class SequenceOutput:
-    def __init__(self, validated: ValidatedRequest, token_text: TokenText, index: int = 0) -> None:
+    def __init__(self, request: ValidatedRequest, token_text: TokenText, index: int = 0) -> None:
         self.token_ids: list[int] = []
-        self.max_tokens = validated.max_tokens
+        self.max_tokens = request.max_tokens
         self.finish_reason = generation_pb2.FINISH_REASON_UNSPECIFIED
         self.stop_string = ""
         self.reasoning_tokens = 0
-        self._validated = validated
+        self._request = request
         self._token_text = token_text
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         # The prompt may end inside a character, but a grammar starts afresh.
-        if not validated.grammar:
-            self._decoder.decode(b"".join(map(token_text.bytes_of, validated.prompt[-_CONTEXT_TOKENS:])))
+        if not request.grammar:
+            self._decoder.decode(b"".join(map(token_text.bytes_of, request.prompt[-_CONTEXT_TOKENS:])))
         self._held = ""
-        id_source = f"{validated.params_of(index).seed} {len(validated.prompt)} ".encode()
-        self._parser = None if validated.style == PLAIN else ReplyParser(validated.style, id_source)
+        id_source = f"{request.params_of(index).seed} {len(request.prompt)} ".encode()
+        self._parser = None if request.style == PLAIN else ReplyParser(request.style, id_source)
         # Control tokens add no text, but some mean something to the parser.
-        tools = validated.style.tools
+        tools = request.style.tools
         self._markers = (
-            {THINK: THINK, END_THINK: END_THINK} if validated.style.reasoning != Reasoning.NONE else {}
+            {THINK: THINK, END_THINK: END_THINK} if request.style.reasoning != Reasoning.NONE else {}
         )
         self._markers |= {tools.opener: OPENER, tools.closer: CLOSER} if tools else {}
-        self._placeholders, self._stops = _with_placeholders(tuple(validated.stop), token_text)
+        self._placeholders, self._stops = _with_placeholders(tuple(request.stop), token_text)
         self._without_placeholders = {
             ord(placeholder): self._control_text(spelling)
             for spelling, placeholder in self._placeholders.items()
         }
+
+    def extend(self, tokens: Iterable[int], deltas: list[Delta]) -> int:
+        """Takes tokens up to the sequence's end, appends what each added to `deltas`, and returns how many."""
+        before = len(deltas)
+        for token in tokens:
+            deltas.append(self.add(token))
+            if self.finish_reason:
+                break
+        return len(deltas) - before
 
     def add(self, token: int) -> Delta:
         """Takes the next token, and returns what is now certain."""
@@ -76,12 +85,12 @@ class SequenceOutput:
         return delta
 
     def _control_text(self, spelling: str) -> str:
-        return self._markers.get(spelling, "" if self._validated.skip_special_tokens else spelling)
+        return self._markers.get(spelling, "" if self._request.skip_special_tokens else spelling)
 
     def _add_text(self, token: int) -> str:
-        validated = self._validated
+        request = self._request
         self.token_ids.append(token)
-        is_end_token = token in validated.params.end_token_ids
+        is_end_token = token in request.params.end_token_ids
         if is_end_token:
             self.finish_reason = generation_pb2.FINISH_REASON_STOP
         elif len(self.token_ids) == self.max_tokens:
@@ -95,13 +104,15 @@ class SequenceOutput:
             # Stop strings are meant for the answer, not for the reasoning.
             self._held = ""
             return text
-        if len(self.token_ids) > validated.params.min_tokens and (found := self._find_stop(text)):
+        if not self._stops:
+            return text
+        if len(self.token_ids) > request.params.min_tokens and (found := self._find_stop(text)):
             end, start = found
             self.finish_reason, self.stop_string = (
                 generation_pb2.FINISH_REASON_STOP,
                 self._stops[text[start:end]],
             )
-            return text[:start] + (self.stop_string if validated.include_stop_string else "")
+            return text[:start] + (self.stop_string if request.include_stop_string else "")
         certain = len(text) if self.finish_reason else self._find_unfinished_stop(text)
         self._held = text[certain:]
         return text[:certain]

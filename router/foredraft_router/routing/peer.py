@@ -15,6 +15,7 @@ from foredraft.membership import Listing
 from foredraft.switches import Switches
 from foredraft_proto.internal import member_pb2, member_pb2_grpc, verifier_pb2_grpc
 from foredraft_proto.v1 import generation_pb2
+from foredraft_router.routing.decode_stream import DecodeStream
 from foredraft_router.routing.prefix_index import Prefix, PrefixIndex
 
 if TYPE_CHECKING:
@@ -47,6 +48,7 @@ class Peer:
         self.cache_fingerprint = ""
         self._of_other_routers = self._backlog = 0
         self._clock = clock
+        self._decode_stream: DecodeStream | None = None
         self._prefixes = PrefixIndex(clock)
         self._tokenizer_hash = tokenizer_hash
         self._switches = switches
@@ -58,6 +60,12 @@ class Peer:
     @cached_property
     def verifier_stub(self) -> "VerifierServiceAsyncStub":
         return verifier_pb2_grpc.VerifierServiceStub(self.channel)
+
+    @property
+    def decode_stream(self) -> DecodeStream:
+        if not self._decode_stream or self._decode_stream.ended:
+            self._decode_stream = DecodeStream(self.verifier_stub)
+        return self._decode_stream
 
     @cached_property
     def _stub(self) -> "MemberServiceAsyncStub":

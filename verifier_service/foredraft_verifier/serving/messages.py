@@ -19,7 +19,6 @@ _SPECULATIONS: dict[int, Speculation] = {
     generation_pb2.SPECULATION_LOOKUP: "lookup",
 }
 _FINISH_REASONS = {
-    None: generation_pb2.FINISH_REASON_UNSPECIFIED,
     "stop": generation_pb2.FINISH_REASON_STOP,
     "length": generation_pb2.FINISH_REASON_LENGTH,
 }
@@ -88,13 +87,21 @@ def _logprobs(choice: SamplerOutput) -> generation_pb2.TokenLogprobs:
     )
 
 
-def to_response(output: StepOutput, with_logprobs: bool) -> verifier_pb2.DecodeResponse:
-    return verifier_pb2.DecodeResponse(
-        token_ids=[choice.token for choice in output.choices],
-        logprobs=map(_logprobs, output.choices) if with_logprobs else None,
-        prompt_logprobs=map(_logprobs, output.prompt_logprobs),
-        drafted=output.drafted,
-        accepted=output.accepted,
+def add_response(
+    message: verifier_pb2.DecodeOutputs, call_id: int, output: StepOutput, with_logprobs: bool
+) -> int:
+    """Returns how many log probabilities that added."""
+    response = message.responses.add(
+        call_id=call_id,
+        token_ids=[sample.token for sample in output.choices],
         cached_tokens=output.cached_tokens,
-        finish_reason=_FINISH_REASONS[output.finish_reason],
     )
+    if output.drafted:
+        response.drafted, response.accepted = output.drafted, output.accepted
+    if output.finish_reason:
+        response.finish_reason = _FINISH_REASONS[output.finish_reason]
+    if not (with_logprobs or output.prompt_logprobs):
+        return 0
+    response.logprobs.extend(map(_logprobs, output.choices if with_logprobs else ()))
+    response.prompt_logprobs.extend(map(_logprobs, output.prompt_logprobs))
+    return sum(1 + len(one.top) for one in (*response.logprobs, *response.prompt_logprobs))

@@ -3,11 +3,9 @@
 import asyncio
 import logging
 import time
-import uuid
 from collections import Counter, deque
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -20,7 +18,7 @@ from foredraft.settings import PodSettings
 from foredraft.switches import SPECULATION
 from foredraft.telemetry import about, gauge
 from foredraft.tracing import Span
-from foredraft.worker import Worker, sender
+from foredraft.worker import Worker
 from foredraft_engine.pod import Pod
 from foredraft_kv import blocks_for
 from foredraft_kv.keys import chain_keys, reusable_length, root_key
@@ -28,7 +26,8 @@ from foredraft_kv.transfer.buffers import TransferBuffers
 from foredraft_proto.internal import member_pb2, verifier_pb2, verifier_pb2_grpc
 from foredraft_proto.v1 import generation_pb2
 from foredraft_verifier.scheduling.request import Request, StepOutput
-from foredraft_verifier.serving.messages import read_constraint, read_request, to_response
+from foredraft_verifier.serving.messages import read_constraint, read_request
+from foredraft_verifier.serving.router_stream import Call, Output, RouterStream
 from foredraft_verifier.verifier import Verifier
 
 _log = logging.getLogger(__name__)
@@ -36,25 +35,26 @@ _CANCELLED_IDS_KEPT = 1024
 # How long a choice that was handed over keeps this process up.
 _HANDOVER_SECONDS = 180
 
-_Event = StepOutput | verifier_pb2.Handover | ForedraftError
-
-
-@dataclass(frozen=True)
-class _Call:
-    request: Request
-    # Any thread may call it.
-    send: Callable[[_Event], object]
-
 
 def _cancellation() -> ForedraftError:
     return aborted("an operator cancelled the request", "CANCELLED_BY_OPERATOR")
+
+
+def _handover(computed: int) -> verifier_pb2.DecodeResponse:
+    return verifier_pb2.DecodeResponse(handover=verifier_pb2.Handover(computed=computed))
 
 
 class _VerifierService(verifier_pb2_grpc.VerifierServiceServicer):
     NAME = verifier_pb2.DESCRIPTOR.services_by_name["VerifierService"].full_name
 
     def __init__(
-        self, verifier: Verifier, grammars: Grammars, pod: Pod, max_requests: int, prefill_only: bool
+        self,
+        verifier: Verifier,
+        grammars: Grammars,
+        pod: Pod,
+        streams: set[RouterStream],
+        max_requests: int,
+        prefill_only: bool,
     ) -> None:
         self._verifier = verifier
         self._grammars = grammars
@@ -63,7 +63,8 @@ class _VerifierService(verifier_pb2_grpc.VerifierServiceServicer):
         self._max_requests = max_requests
         self._prefill_only = prefill_only
         self._batch_slots = min(max_requests, verifier.max_running, verifier.scheduler.step_tokens)
-        self._calls: dict[str, _Call] = {}
+        self._calls: set[Call] = set()
+        self._streams = streams
         self._calls_by_tenant: Counter[str] = Counter()
         self._fetching = self._generated = self._accepted = 0
         # A cancelled choice may be on its way here from another verifier.
@@ -79,7 +80,7 @@ class _VerifierService(verifier_pb2_grpc.VerifierServiceServicer):
 
     @property
     def kv_blocks_wanted(self) -> int:
-        requests = (call.request for call in self._calls.copy().values())
+        requests = (call.request for call in self._calls.copy())
         slots_wanted = self._verifier.scheduler.slots_wanted
         unplaced = sum(blocks_for(slots_wanted(one)) for one in requests if one.cached_tokens is None)
         return self._verifier.pool.used + unplaced
@@ -99,8 +100,6 @@ class _VerifierService(verifier_pb2_grpc.VerifierServiceServicer):
     def _check_room(self, message: verifier_pb2.DecodeRequest) -> None:
         if message.request_id in self._cancelled:
             raise _cancellation()
-        if message.call_id in self._calls:
-            raise InvalidRequestError("the call id is in use", field="call_id")
         if self._pod.failure:
             raise UnavailableError(f"the verifier has failed: {self._pod.failure}", reason="VERIFIER_FAILED")
         if self._pod.draining and not message.moved:
@@ -113,52 +112,103 @@ class _VerifierService(verifier_pb2_grpc.VerifierServiceServicer):
             raise OverloadedError(f"the verifier already holds its limit of {self._max_requests} requests")
 
     # It writes instead of yielding: a generator that is cancelled during a write is never closed.
-    async def Decode(self, request: verifier_pb2.DecodeRequest, context: Any) -> None:  # type: ignore[override]
-        # Bounded by max_tokens, so a slow reader holds up nobody.
-        events: asyncio.Queue[_Event] = asyncio.Queue()
-        send = sender(events)
+    async def Decode(  # type: ignore[override]
+        self, request_iterator: AsyncIterator[verifier_pb2.DecodeCommands], context: Any
+    ) -> None:
+        stream = RouterStream(self._on_output)
+        self._streams.add(stream)
+        writing = asyncio.create_task(stream.write_to(context))
         try:
-            call = _Call(read_request(request, self._verifier.runner, send), send)
-            self._check_room(request)
-        except ForedraftError as error:
-            _log.info("request refused", extra=about(request.request_id, reason=error.reason))
-            await rpc.abort(context, error)
-        if request.prefill_only:
-            call.request.on_prefilled = lambda computed: send(verifier_pb2.Handover(computed=computed))
-
-        call_id = request.call_id or uuid.uuid4().hex
-        self._calls[call_id] = call
-        self._calls_by_tenant[request.tenant] += 1
-        span = Span("decode", request.traceparent)
-        call.request.traceparent = span.traceparent
-        try:
-            if request.grammar:
-                await self._constrain(call.request, request.grammar, context)
-            await context.write(verifier_pb2.DecodeResponse())
-            await self._fetch_prefix(call.request, request.kv_source)
-            self._post(partial(self._verifier.add, call.request))
-            if request.HasField("handover"):
-                self._verifier.metrics.handovers.labels("in").inc()
-                await context.write(verifier_pb2.DecodeResponse(taken_over=True))
-            await self._relay(events, request.HasField("logprobs"), context)
+            async for commands in request_iterator:
+                for message in commands.requests:
+                    if message.call_id in stream.calls:
+                        await rpc.abort(
+                            context, InvalidRequestError("the call id is in use", field="call_id")
+                        )
+                    self._admit(stream, message)
+                for update in commands.updates:
+                    if call := stream.calls.get(update.call_id):
+                        self._update(call, update)
+                for call_id in commands.aborted:
+                    if call := stream.calls.get(call_id):
+                        self._abort(call)
         finally:
-            span.end(
-                tokens=call.request.seq_data.output_length, cached_tokens=call.request.cached_tokens or 0
-            )
-            del self._calls[call_id]
-            self._calls_by_tenant[request.tenant] -= 1
-            self._post(partial(self._verifier.remove, call.request))
+            self._streams.discard(stream)
+            if not writing.cancel():
+                # A write fails when the router has gone, which is also why this ends.
+                writing.exception()
+            for call in list(stream.calls.values()):
+                self._abort(call)
 
-    async def _constrain(self, request: Request, grammar: str, context: Any) -> None:
-        runner, threads = self._verifier.runner, self._verifier.mask_threads
+    def _admit(self, stream: RouterStream, message: verifier_pb2.DecodeRequest) -> None:
+        emit = partial(stream.put, message.call_id)
         try:
-            request.constraint = await self._grammars.run(
-                request.tenant,
-                partial(read_constraint, grammar, request, runner, self._grammars, threads),
-                grammar,
-            )
+            self._check_room(message)
+            request = read_request(message, self._verifier.runner, emit)
         except ForedraftError as error:
-            await rpc.abort(context, error)
+            _log.info("request refused", extra=about(message.request_id, reason=error.reason))
+            stream.send(message.call_id, error.with_traceback(None))
+            return
+        if message.prefill_only:
+            request.on_prefilled = lambda computed: emit(_handover(computed))
+        call = stream.calls[message.call_id] = Call(
+            message.call_id, stream, request, Span("decode", message.traceparent)
+        )
+        request.traceparent = call.span.traceparent
+        self._calls.add(call)
+        self._calls_by_tenant[request.tenant] += 1
+        call.task = asyncio.create_task(self._start(call, message))
+
+    async def _start(self, call: Call, message: verifier_pb2.DecodeRequest) -> None:
+        request, runner = call.request, self._verifier.runner
+        try:
+            if grammar := message.grammar:
+                compile_it = partial(
+                    read_constraint, grammar, request, runner, self._grammars, self._verifier.mask_threads
+                )
+                request.constraint = await self._grammars.run(request.tenant, compile_it, grammar)
+            call.stream.send(call.id, verifier_pb2.DecodeResponse())
+            await self._fetch_prefix(request, message.kv_source)
+        except ForedraftError as error:
+            call.stream.send(call.id, error)
+            return
+        except Exception:  # Otherwise its router would wait until the request's deadline.
+            _log.exception("a request could not be started", extra=about(message.request_id))
+            call.stream.send(call.id, ForedraftError("the verifier could not start the request"))
+            return
+        self._post(partial(self._verifier.add, request))
+        if message.HasField("handover"):
+            self._verifier.metrics.handovers.labels("in").inc()
+            call.stream.send(call.id, verifier_pb2.DecodeResponse(taken_over=True))
+
+    def _on_output(self, call: Call, output: Output) -> None:
+        if isinstance(output, StepOutput):
+            self._generated += len(output.choices)
+            self._accepted += output.accepted
+            if output.finish_reason:
+                self._forget(call)
+        elif isinstance(output, ForedraftError):
+            self._abort(call)
+        elif output.HasField("handover"):
+            call.task = asyncio.create_task(self._forget_later(call))
+
+    async def _forget_later(self, call: Call) -> None:
+        await asyncio.sleep(_HANDOVER_SECONDS)
+        self._forget(call)
+
+    def _abort(self, call: Call) -> None:
+        self._forget(call)
+        self._post(partial(self._verifier.remove, call.request))
+
+    def _forget(self, call: Call) -> None:
+        request = call.request
+        if call.task:
+            call.task.cancel()
+            call.task = None
+        call.span.end(tokens=request.seq_data.output_length, cached_tokens=request.cached_tokens or 0)
+        del call.stream.calls[call.id]
+        self._calls.remove(call)
+        self._calls_by_tenant[request.tenant] -= 1
 
     async def _fetch_prefix(self, request: Request, peer: str) -> None:
         tokens, handover = request.seq_data.tokens, request.interruption == "handover"
@@ -176,43 +226,27 @@ class _VerifierService(verifier_pb2_grpc.VerifierServiceServicer):
             finally:
                 self._fetching -= 1
 
-    async def _relay(self, events: asyncio.Queue[_Event], with_logprobs: bool, context: Any) -> None:
-        while isinstance(event := await events.get(), StepOutput):
-            self._generated += len(event.choices)
-            self._accepted += event.accepted
-            await context.write(to_response(event, with_logprobs))
-            if event.finish_reason:
-                return
-        if isinstance(event, ForedraftError):
-            await rpc.abort(context, event)
-        await context.write(verifier_pb2.DecodeResponse(handover=event))
-        await asyncio.sleep(_HANDOVER_SECONDS)
+    def _update(self, call: Call, update: verifier_pb2.DecodeUpdate) -> None:
+        if update.HasField("drafter_address"):
+            self._post(
+                partial(self._verifier.speculator.change_drafter, call.request, update.drafter_address)
+            )
+        if update.hand_over:
+            self._post(partial(self._hand_over, call))
 
-    async def UpdateDecode(
-        self, request: verifier_pb2.UpdateDecodeRequest, context: Any
-    ) -> verifier_pb2.UpdateDecodeResponse:
-        if call := self._calls.get(request.call_id):
-            if request.HasField("drafter_address"):
-                change_drafter = self._verifier.speculator.change_drafter
-                self._post(partial(change_drafter, call.request, request.drafter_address))
-            if request.hand_over:
-                self._post(partial(self._hand_over, call))
-        return verifier_pb2.UpdateDecodeResponse()
-
-    def _hand_over(self, call: _Call) -> None:
+    def _hand_over(self, call: Call) -> None:
         # One whose prefix is still being fetched is not there yet. The router asks again.
         if (computed := self._verifier.hand_over(call.request)) is not None:
-            call.send(verifier_pb2.Handover(computed=computed))
+            call.stream.put(call.id, _handover(computed))
 
     async def Cancel(self, request: verifier_pb2.CancelRequest, context: Any) -> verifier_pb2.CancelResponse:
         if not request.request_id:
             await rpc.abort(context, InvalidRequestError("the request id is empty", field="request_id"))
         self._cancelled.append(request.request_id)
-        calls = [call for call in self._calls.values() if call.request.call_id == request.request_id]
+        calls = [call for call in self._calls if call.request.call_id == request.request_id]
         for call in calls:
-            # At once, since the call itself may be stuck behind a reader that does not read.
-            self._post(partial(self._verifier.remove, call.request))
-            call.send(_cancellation())
+            self._abort(call)
+            call.stream.send(call.id, _cancellation())
         return verifier_pb2.CancelResponse(choices=len(calls))
 
 
@@ -230,11 +264,22 @@ async def serve_verifier(
 ) -> AsyncIterator[Service]:
     """Serves until the context is left."""
     registry, scheduler = verifier.metrics.registry, verifier.scheduler
-    pod = Pod(
-        verifier, Worker(verifier.step), endpoint, _VerifierService.NAME, settings, registry, transfer_buffers
-    )
+    streams: set[RouterStream] = set()
+
+    def flush() -> None:
+        for stream in streams.copy():
+            stream.flush()
+
+    def step() -> bool:
+        # The calls that were posted since the last step can have outputs too.
+        flush()
+        worked = verifier.step()
+        flush()
+        return worked
+
+    pod = Pod(verifier, Worker(step), endpoint, _VerifierService.NAME, settings, registry, transfer_buffers)
     verifier.speculator.is_on = partial(pod.switches.is_on, SPECULATION)
-    service = _VerifierService(verifier, grammars, pod, max_requests, prefill_only)
+    service = _VerifierService(verifier, grammars, pod, streams, max_requests, prefill_only)
     verifier_pb2_grpc.add_VerifierServiceServicer_to_server(service, pod.server.grpc)
     gauge(registry, "foredraft_running", "Choices in the batch.", lambda: len(scheduler.running))
     gauge(registry, "foredraft_queued", "Choices that wait for a place or a prefix.", lambda: service.queued)
