@@ -57,7 +57,7 @@ def save_model(folder: Path, seed: int) -> Path:
 
 
 async def ask(url: str, body: dict[str, Any]) -> int:
-    """Streams one answer, on a bare socket so that the client takes little of the cores. Returns its tokens."""
+    """Returns an answer's tokens. It uses a bare socket, so that the client takes little of the cores."""
     address, content = urlsplit(url), json.dumps(body).encode()
     reader, writer = await asyncio.open_connection(address.hostname, address.port)
     head = (

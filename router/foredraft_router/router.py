@@ -26,7 +26,7 @@ from foredraft_router.execution.generation import Generation
 from foredraft_router.execution.sequence_run import ClusterState
 from foredraft_router.inputs.preprocessor import Preprocessor
 from foredraft_router.inputs.prompts import PromptEncoder
-from foredraft_router.inputs.validation import ValidatedRequest, validate_request
+from foredraft_router.inputs.validation import ValidatedRequest, validate_request, with_one_seed
 from foredraft_router.outputs.token_text import TokenText
 from foredraft_router.routing.peer import Peer
 from foredraft_router.routing.prefix_index import Prefix
@@ -86,29 +86,29 @@ class Router:
         caller, tenant = call.caller, call.tenant
         generation, outcome, span = None, "cancelled", Span("generate", caller.traceparent)
         try:
-            validated_requests, model = (
-                await self._prepare(requests, call, clamp, span),
-                self.check_model(requests[0].model),
-            )
-            validated, verifier, prefix = self._place(requests[0], validated_requests[0])
-            checked = [validated, *(validate_for(verifier) for validate_for in validated_requests[1:])]
+            model = self.check_model(requests[0].model)
+            validators = await self._prepare(requests, call, clamp, span)
+            first, verifier, prefix = self._place(requests[0], validators[0])
+            validated = with_one_seed([first, *(validate_for(verifier) for validate_for in validators[1:])])
             scores = sum(
                 len(one.prompt) * (1 + one.prompt_logprobs)
-                for one in checked
+                for one in validated
                 if one.prompt_logprobs is not None
             )
             check_count("prompt_logprobs", scores, MAX_PROMPT_LOGPROBS, "tokens and alternatives")
-            self.admission.reserve(call, min(len(checked) * validated.choices, MAX_OPEN_SEQUENCES))
+            # A long list runs a part at a time. Batch work may fill only half of a verifier's queue.
+            at_once = min(MAX_OPEN_SEQUENCES, self.admission.capacity // (2 if first.batch else 1))
+            self.admission.reserve(call, min(len(validated) * first.choices, max(at_once, first.choices)))
             start = generation_pb2.StreamStart(
                 request_id=caller.request_id,
                 model=model,
-                seed=validated.params.seed,
+                seed=first.params.seed,
                 fingerprint=verifier.fingerprint,
             )
-            run = Generation(checked, start, self._token_text, self._cluster, marks_drafts=marks_drafts)
+            run = Generation(validated, start, self._token_text, self._cluster, marks_drafts=marks_drafts)
             limit = self._request_seconds if seconds is None else min(seconds, self._request_seconds)
             with closing(run):
-                await run.admit(verifier, prefix, limit)
+                await run.admit(verifier, prefix, limit, call.sequences)
                 generation, prompt_tokens = run, run.usage.prompt_tokens
                 self.metrics.count_tokens(tenant.name, "prompt", prompt_tokens)
                 _log.info(
@@ -130,7 +130,6 @@ class Router:
     ) -> list[Callable[[Peer], ValidatedRequest]]:
         """For each prompt, a function that checks it against a verifier, and fills in the defaults."""
         first, tenant = requests[0], call.tenant
-        self.check_model(first.model)
         check_count("prompt", len(requests) * min(first.n or 1, MAX_CHOICES), MAX_SEQUENCES, "choices in all")
         context_length = max(peer.description.context_length for peer in self.members.ready_verifiers())
         prompts = await self.preprocessor.prompts(requests, tenant.name, context_length)

@@ -226,11 +226,12 @@ class Verifier:
                 outputs[request] = output
                 if request.constraint and not output.finish_reason:
                     request.constraint.advance()
-        self.speculator.learn(outputs, row_count, seconds)
+        host_seconds = batch.started - batch.began + time.perf_counter() - ended
+        self.speculator.learn(outputs, row_count, seconds, host_seconds, seconds if batch.half else 0.0)
+        self.metrics.generated_tokens.inc(sum([len(output.choices) for output in outputs.values()]))
         for request, output in outputs.items():
             if output.finish_reason:
                 self.remove(request)
-            self.metrics.generated_tokens.inc(len(output.choices))
             request.emit(output)
             if request.on_prefilled and output.choices and not output.finish_reason:
                 request.on_prefilled(self._give_up(request))

@@ -39,9 +39,14 @@ class Admission:
         gauge(metrics.registry, "foredraft_open_requests", "Requests under way.", lambda: self.running)
         gauge(metrics.registry, "foredraft_draining", "1 after SIGTERM.", lambda: self.draining)
 
+    @property
+    def capacity(self) -> int:
+        """The sequences that the ready verifiers can hold."""
+        return sum(peer.description.max_requests for peer in self._members.verifiers if not peer.problem)
+
     @contextmanager
-    def admit(self, caller: Caller) -> Iterator[Call]:
-        """The call counts against its tenant, as one sequence, until the context is left."""
+    def admit(self, caller: Caller, *, generates: bool) -> Iterator[Call]:
+        """The call counts against its tenant until the context is left: as one sequence, if it `generates`."""
         try:
             call = Call(caller, self.tenants.identify(caller.key))
         except ForedraftError as error:
@@ -58,7 +63,7 @@ class Admission:
                     f"the tenant {tenant.name} already has its limit of {tenant.max_requests} requests",
                     reason="TENANT_LIMIT",
                 )
-            self.reserve(call, 1)
+            self.reserve(call, int(generates))
             yield call
         except ForedraftError as error:
             if not call.outcome:
@@ -74,7 +79,7 @@ class Admission:
     def reserve(self, call: Call, sequences: int) -> None:
         """Raises a call's count. Verifiers apply the same rule, to the sequences of every router together."""
         name, more = call.tenant.name, sequences - call.sequences
-        limit = sum(peer.description.max_requests for peer in self._members.verifiers if not peer.problem)
+        limit = self.capacity
         # Without a ready verifier, the refusal will say that.
         if more > 0 and limit and not has_room(self._sequences, name, more, limit):
             raise OverloadedError(

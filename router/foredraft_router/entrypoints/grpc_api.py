@@ -72,7 +72,7 @@ class GenerationService(generation_pb2_grpc.GenerationServiceServicer):
     async def Tokenize(
         self, request: generation_pb2.TokenizeRequest, context: Any
     ) -> generation_pb2.TokenizeResponse:
-        async with self._admit(context) as call:
+        async with self._admit(context, generates=False) as call:
             return generation_pb2.TokenizeResponse(token_ids=await self._router.tokenize(request, call))
         return generation_pb2.TokenizeResponse()
 
@@ -89,7 +89,7 @@ class GenerationService(generation_pb2_grpc.GenerationServiceServicer):
         return await self._router.status(self._address)
 
     @asynccontextmanager
-    async def _admit(self, context: Any) -> AsyncIterator[Call]:
+    async def _admit(self, context: Any, *, generates: bool = True) -> AsyncIterator[Call]:
         async with _errors_as_status(context) as caller:
-            with self._router.admission.admit(caller) as call:
+            with self._router.admission.admit(caller, generates=generates) as call:
                 yield call

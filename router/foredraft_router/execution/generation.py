@@ -11,7 +11,6 @@ from foredraft.chunks import join_chunks
 from foredraft.errors import ForedraftError, InvalidRequestError, UnavailableError
 from foredraft_proto.internal import verifier_pb2
 from foredraft_proto.v1 import generation_pb2
-from foredraft_router.admission.limits import MAX_OPEN_SEQUENCES
 from foredraft_router.execution.sequence_run import ClusterState, RequestGroup, SequenceRun
 from foredraft_router.inputs.validation import ValidatedRequest
 from foredraft_router.outputs.chunking import UnsentTokens, add_spellings
@@ -89,13 +88,13 @@ class Generation:
             output.add(token)
         return output
 
-    async def admit(self, verifier: Peer, prefix: Prefix, seconds: float) -> None:
-        """Returns once the first sequences have been admitted. The rest start as those end, within `seconds`.
+    async def admit(self, verifier: Peer, prefix: Prefix, seconds: float, at_once: int) -> None:
+        """Returns once `at_once` sequences are admitted. The rest start as those end, within `seconds`.
 
         The first prompt, whose `prefix` this is, goes to `verifier` if that will have it.
         """
         self._deadline, self._prefixes[0] = time.monotonic() + seconds, prefix
-        count = min(len(self._unfinished), MAX_OPEN_SEQUENCES)
+        count = min(len(self._unfinished), at_once)
         try:
             for admitted in range(count):
                 while len(self._tasks) < min(count, admitted + _ADMITTED_AT_ONCE):

@@ -179,8 +179,9 @@ class SequenceRun:
             grammar=request.grammar,
             batch=request.batch,
             tenant=request.tenant,
-            prompt_logprobs=request.prompt_logprobs if self._index == 0 else None,
-            scored=len(self._group.prompt_logprobs),
+            prompt_logprobs=request.prompt_logprobs,
+            # Only the first sequence scores the prompt.
+            scored=len(request.prompt) - 1 if self._index else len(self._group.prompt_logprobs),
             traceparent=request.traceparent,
             kv_source=previous.verifier.address if previous else placement.kv_source(verifier, prefix),
             handover=previous.handover if previous else None,

@@ -2,6 +2,7 @@
 
 import hashlib
 import secrets
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -49,13 +50,28 @@ class ValidatedRequest:
     prompt_logprobs: int | None = None
     skip_special_tokens: bool = True
     include_stop_string: bool = False
+    # How many sequences of an equal prompt come earlier in the same list.
+    repeats: int = 0
 
     def params_of(self, choice: int) -> SamplingParams:
         """The first choice uses the request's seed, so that `n` does not change it."""
-        if choice == 0:
+        if (choice := choice + self.repeats) == 0:
             return self.params
         digest = hashlib.sha256(f"foredraft choice {self.params.seed} {choice}".encode()).digest()
         return replace(self.params, seed=int.from_bytes(digest[:8], "little"))
+
+
+def with_one_seed(requests: Sequence[ValidatedRequest]) -> list[ValidatedRequest]:
+    """For a list of prompts. A prompt that is repeated gets further samples, as with a larger `n`."""
+    if len(requests) == 1:
+        return list(requests)
+    seen: Counter[tuple[int, ...]] = Counter()
+    seeded = []
+    for request in requests:
+        prompt = tuple(request.prompt)
+        seeded.append(replace(request, params=requests[0].params, repeats=seen[prompt]))
+        seen[prompt] += request.choices
+    return seeded
 
 
 def _read_params(

@@ -62,7 +62,7 @@ class SequenceOutput:
         }
 
     def extend(self, tokens: Iterable[int], deltas: list[Delta]) -> int:
-        """Takes tokens up to the sequence's end, appends what each added to `deltas`, and returns how many."""
+        """Takes tokens up to the sequence's end, appends a delta for each, and returns how many."""
         before = len(deltas)
         for token in tokens:
             deltas.append(self.add(token))

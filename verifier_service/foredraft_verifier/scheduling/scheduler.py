@@ -204,9 +204,9 @@ class Scheduler:
             shares = self._shares()
             if not (newcomer := self._next_in_line(shares, passed)):
                 return
-            # Room that comes free is kept for that one, unless another tenant is within its equal share.
+            # Room that comes free is kept for that one, but an idle tenant may start a modest request.
             jumps_queue = short_of_room and (
-                newcomer.batch or shares.of(newcomer, 1) > 1 / len(self._tenants)
+                newcomer.batch or shares.of(newcomer) > 0 or shares.of(newcomer, 1) > 1 / len(self._tenants)
             )
             if jumps_queue or not self._has_budget_for(newcomer):
                 passed.add(newcomer.tenant)

@@ -9,7 +9,7 @@ from foredraft_engine.proposer import DraftBudget
 from foredraft_engine.step_costs import StepCosts
 from foredraft_verifier.spec_decode.calibration import Calibration
 from foredraft_verifier.spec_decode.candidates import Kind, Source
-from foredraft_verifier.spec_decode.drafter_throttle import DrafterThrottle
+from foredraft_verifier.spec_decode.throttle import Throttle
 
 MAX_DEPTH = 64
 _MODEL_FIRST, _MODEL_LATER = (Kind(Source.MODEL, Source.MODEL, first) for first in (True, False))
@@ -22,6 +22,9 @@ _LOWEST_ACCEPT_PROB = 0.02
 _PROBE_STEPS = 24
 # Below this hit rate, an empty answer is taken to mean that the drafter finds guessing not worth its time.
 _POOR_HIT_RATE = 0.25
+# One step counts as at most this many times too slow, so that one hiccup does not pause drafting.
+_WORST_STEP = 8
+_LEAST_HOST_SECONDS = 20e-6
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,6 +38,8 @@ class StepReport:
         model_seconds: The wait for the draft model, or None if it was not asked.
         model_tokens: The accepted tokens that only the draft model foresaw.
         half: Whether half of the batch sat the step out, to be drafted for meanwhile.
+        draft_seconds: The time for drafting and for learning from the outcome, `model_seconds` included.
+        host_seconds: The rest of the time that the device waited for the host.
     """
 
     base_rows: int
@@ -45,6 +50,8 @@ class StepReport:
     model_seconds: float | None
     model_tokens: int
     half: bool
+    draft_seconds: float = 0.0
+    host_seconds: float = 0.0
 
 
 class Controller(Protocol):
@@ -54,6 +61,10 @@ class Controller(Protocol):
     @property
     def max_nodes(self) -> int:
         """The most draft tokens for one request in one step."""
+
+    @property
+    def wants_drafts(self) -> bool:
+        """While it does not, a step spends no time on speculation."""
 
     def draft_budget(self, base_rows: int, requests: int, spare_rows: int) -> DraftBudget: ...
 
@@ -86,7 +97,11 @@ class AdaptiveController:
         self._costs = costs
         self._calibrations: defaultdict[Kind, Calibration] = defaultdict(Calibration)
         self._hit_rate, self._guesses_seen = 1.0, 0
-        self._throttle = DrafterThrottle()
+        self._model_throttle = Throttle(balance=8, allowance=0.01, resume_at=1.5)
+        # For all drafting, lookup included. It is slower to pause, so that a bad draft model goes first.
+        self._throttle = Throttle(balance=16, allowance=0.015, resume_at=0.25)
+        # A running mean of the host's time for a row, apart from drafting.
+        self._row_host_seconds = 0.0
         self._declined = False
         # Running means of the time that plain decoding would have taken, and the time taken.
         self._plain_seconds = self._spent_seconds = costs.seconds(1)
@@ -94,20 +109,27 @@ class AdaptiveController:
         self._whole_batch_wait = 0.0
         self._steps_since_guess = self._steps_since_whole_batch = 0
 
+    @property
+    def wants_drafts(self) -> bool:
+        return self._throttle.is_enabled
+
+    def _step_seconds(self, rows: int) -> float:
+        return self._costs.seconds(rows) + rows * self._row_host_seconds
+
     def _tokens_per_second(self, requests: int) -> float:
-        return max(1.0, self._plain_seconds / self._spent_seconds) * requests / self._costs.seconds(requests)
+        return max(1.0, self._plain_seconds / self._spent_seconds) * requests / self._step_seconds(requests)
 
     def draft_budget(self, base_rows: int, requests: int, spare_rows: int) -> DraftBudget:
         rate = self._tokens_per_second(requests)
         times = map(
-            self._costs.seconds, range(base_rows, base_rows + min(spare_rows, requests * self.max_nodes) + 1)
+            self._step_seconds, range(base_rows, base_rows + min(spare_rows, requests * self.max_nodes) + 1)
         )
         prices = (
             max(_LOWEST_ACCEPT_PROB, rate * (after - before)) for before, after in itertools.pairwise(times)
         )
         rising = list(itertools.takewhile(lambda price: price < 1, itertools.accumulate(prices, max)))
         return DraftBudget(
-            seconds=self._costs.seconds(requests),
+            seconds=self._step_seconds(requests),
             tokens_per_second=rate,
             min_accept_probs=rising,
             first_guess_chances=self._calibrations[_MODEL_FIRST].knots,
@@ -115,14 +137,14 @@ class AdaptiveController:
             # A probe assumes the best, or a drafter once written off would never try again.
             hit_rate=self._hit_rate if self._steps_since_guess < _PROBE_STEPS else 1.0,
             # Reading a prompt is wasted on a drafter that will seldom be worth a row.
-            worth_reading=self._throttle.is_enabled
+            worth_reading=self._model_throttle.is_enabled
             and any(2 * price < self._hit_rate for price in rising[:1]),
         )
 
     def wants_model(self, draft_budget: DraftBudget) -> bool:
         if self._declined and self._steps_since_guess < _PROBE_STEPS:
             return False
-        return self._throttle.is_enabled and any(
+        return self._model_throttle.is_enabled and any(
             price < draft_budget.hit_rate for price in draft_budget.min_accept_probs[:1]
         )
 
@@ -147,21 +169,32 @@ class AdaptiveController:
             self._declined = self._steps_since_guess > 0 and self._hit_rate < _POOR_HIT_RATE
         self._steps_since_guess += 1
         self._steps_since_whole_batch = self._steps_since_whole_batch + 1 if report.half else 0
+        if report.decoding:
+            self._judge_drafting(report)
         if report.decoding != report.base_rows:
             return
+        # Capped, so that a pause of the process does not make every row look costly.
+        row_seconds = min(report.host_seconds / report.rows, 2 * self._row_host_seconds + _LEAST_HOST_SECONDS)
+        self._row_host_seconds += _STEP_WEIGHT * (row_seconds - self._row_host_seconds)
         waited = report.model_seconds or 0.0
-        plain = self._costs.seconds(report.decoding)
+        plain = self._step_seconds(report.decoding)
         # Capped, so that one hiccup does not outweigh a good record.
         cost = min(waited * self._tokens_per_second(report.decoding), report.tokens)
-        self._throttle.record_step(
+        self._model_throttle.record_step(
             report.tokens / report.decoding, (report.model_tokens - cost) / report.decoding
         )
         if not report.half:
             self._whole_batch_wait += _STEP_WEIGHT * (waited - self._whole_batch_wait)
         self._plain_seconds += _STEP_WEIGHT * (plain * report.tokens / report.decoding - self._plain_seconds)
         self._spent_seconds += _STEP_WEIGHT * (
-            self._costs.seconds(report.rows) + waited - self._spent_seconds
+            self._step_seconds(report.rows) + max(waited, report.draft_seconds) - self._spent_seconds
         )
+
+    def _judge_drafting(self, report: StepReport) -> None:
+        """Compares the step with plain decoding, in tokens for each request."""
+        plain, tokens = self._step_seconds(report.base_rows), report.tokens / report.decoding
+        extra = report.draft_seconds + self._step_seconds(report.rows) - plain
+        self._throttle.record_step(tokens, tokens - 1 - min(extra / plain, _WORST_STEP * tokens))
 
 
 class FixedController:
@@ -169,6 +202,7 @@ class FixedController:
 
     _FIRST_GUESS, _LATER_GUESS = 0.999, 0.001
     _WAIT_SECONDS = 1.0
+    wants_drafts = True
 
     def __init__(self, draft_tokens: int) -> None:
         self.max_depth = self.max_nodes = draft_tokens

@@ -32,6 +32,7 @@ class _Step:
     trees: dict[Request, CandidateTree] = field(default_factory=dict)
     verified: dict[Request, list[Candidate]] = field(default_factory=dict)
     model_seconds: float | None = None
+    draft_seconds: float = 0.0
 
 
 class Speculator:
@@ -53,6 +54,7 @@ class Speculator:
         self._lookup = lookup
         self._model = model
         self._resting: list[Request] = []
+        self._min_accept_probs: Sequence[float] = ()
         # The step being drafted for, and all that have yet to be learnt from, the oldest first.
         self._step = _Step(0, [], half=False)
         self._open: deque[_Step] = deque()
@@ -72,8 +74,9 @@ class Speculator:
         """Returns the planned rows, or half of them if the drafter can use the time for the other half."""
         rested, self._resting = set(self._resting), []
         overlapping = self._model and self._model.works_ahead and len(rows) > 1 and self.is_on()
-        decoding = all(request.pending == 1 for request in rows)
-        if not (overlapping and decoding and self._controller.wants_halves(len(rows))):
+        if not (overlapping and self._controller.wants_drafts):
+            return rows
+        if not (all(request.pending == 1 for request in rows) and self._controller.wants_halves(len(rows))):
             return rows
         queue = sorted(rows, key=lambda request: request not in rested)
         count = (len(queue) + 1) // 2
@@ -91,6 +94,13 @@ class Speculator:
         self._open.append(step)
         if not self.is_on():
             return {}
+        if not self._controller.wants_drafts:
+            # The autoscaler must still see what a drafter could do.
+            self._metrics.load.count_drafting(
+                sum(map(_may_use_model, decoding)), self._min_accept_probs, 0, 0
+            )
+            return {}
+        began = time.perf_counter()
         step.trees = {
             request: CandidateTree(
                 min(self._controller.max_depth, request.room - 1),
@@ -107,16 +117,28 @@ class Speculator:
                 outputs = sum(count if request.is_scoring else 1 for request, count in rows.items())
                 spare = min(spare, self.max_outputs - outputs)
             draft_budget = self._controller.draft_budget(step.base_rows, len(rows), spare)
+            self._min_accept_probs = draft_budget.min_accept_probs
             self._gather(draft_budget)
             for request, nodes in self._select(draft_budget).items():
                 step.verified[request] = nodes[: scheduler.reserve_draft(request, len(nodes))]
                 drafts[request] = to_draft(step.verified[request])
         self._announce(rows, scheduler)
+        step.draft_seconds = time.perf_counter() - began if step.trees else 0.0
         return drafts
 
-    def learn(self, outputs: Mapping[Request, StepOutput], rows: int, seconds: float) -> None:
-        """Takes the outcomes of steps in the order in which they were drafted for."""
-        step = self._open.popleft()
+    def learn(
+        self,
+        outputs: Mapping[Request, StepOutput],
+        rows: int,
+        seconds: float,
+        host_seconds: float,
+        hidden_seconds: float,
+    ) -> None:
+        """Takes the outcomes of steps in the order in which they were drafted for.
+
+        `host_seconds` includes the drafting. Up to `hidden_seconds` of it passed while the device was busy.
+        """
+        step, began = self._open.popleft(), time.perf_counter()
         self._count_drafts(step, outputs)
         model_tokens = 0
         for request, tree in step.trees.items():
@@ -135,6 +157,8 @@ class Speculator:
                     lookup_foresaw &= bool(node.proposed_by & _FREE_SOURCES)
                     model_tokens += not lookup_foresaw
         tokens = sum(len(outputs[request].choices) for request in step.decoding)
+        exposed = max(0.0, 1 - hidden_seconds / host_seconds) if host_seconds else 0.0
+        learn_seconds = time.perf_counter() - began if step.trees else 0.0
         report = StepReport(
             step.base_rows,
             rows,
@@ -144,6 +168,8 @@ class Speculator:
             step.model_seconds,
             model_tokens,
             step.half,
+            exposed * (step.draft_seconds + learn_seconds),
+            exposed * max(0.0, host_seconds - step.draft_seconds),
         )
         _log.debug("at %.4f %s", time.perf_counter(), report)
         self._controller.observe_step(report)

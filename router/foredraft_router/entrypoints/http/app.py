@@ -133,7 +133,7 @@ class _Answering(Response):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
             # Before the body is read, so that a refusal costs next to nothing.
-            with self._router.admission.admit(scope["caller"]) as call:
+            with self._router.admission.admit(scope["caller"], generates=self._kind is not CountBody) as call:
                 body, requests = await _read(self._router, call, Request(scope, receive), self._kind)
                 await _until_disconnected(receive, self._answer(call, body, requests, send))
         except ForedraftError as error:
