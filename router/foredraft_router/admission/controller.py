@@ -46,7 +46,7 @@ class Admission:
 
     @contextmanager
     def admit(self, caller: Caller, *, generates: bool) -> Iterator[Call]:
-        """The call counts against its tenant until the context is left: as one sequence, if it `generates`."""
+        """Until the context is left, the call counts against its tenant: as a sequence if it `generates`."""
         try:
             call = Call(caller, self.tenants.identify(caller.key))
         except ForedraftError as error:
