@@ -84,7 +84,7 @@ class EngineFlags:
     kv_cache_tokens: Annotated[
         int | None,
         typer.Option(
-            min=16, help="The KV cache's size. Default: what fits in 4 GiB or a quarter of the memory."
+            min=16, help="The KV cache's size. Default: most of a GPU's free memory; on a CPU, at most 4 GiB."
         ),
     ] = None
     device: flags.Device = "auto"
@@ -122,8 +122,12 @@ class VerifierFlags:
         ),
     ] = None
     max_requests: Annotated[
-        int, typer.Option(min=1, help="The most choices that a verifier holds, queued or not.")
+        int, typer.Option(min=1, help="The most sequences that a verifier holds, queued or not.")
     ] = 512
+    max_num_seqs: Annotated[
+        int | None,
+        typer.Option(min=1, max=8192, help="The most sequences in a batch. Default: 64; 256 on a GPU."),
+    ] = None
     step_tokens: Annotated[
         int | None,
         typer.Option(

@@ -14,7 +14,7 @@ from foredraft_cli.flag_groups import EngineFlags
 from foredraft_cli.flags import STEP_TOKENS, BackendName, Weights, draft_backend
 from foredraft_drafter.hidden_states.loading import load_hidden_state_proposer
 from foredraft_drafter.hidden_states.proposer import HiddenStateProposer
-from foredraft_engine.backends.choice import GPU_MAX_RUNNING, GPU_STEP_TOKENS, BackendChoice
+from foredraft_engine.backends.choice import GPU_MAX_OUTPUTS, GPU_MAX_RUNNING, GPU_STEP_TOKENS, BackendChoice
 from foredraft_engine.backends.driver import has_gpu
 from foredraft_engine.backends.factory import DEFAULT_KV_BYTES, MAX_RUNNING, count_blocks, create_backend
 from foredraft_engine.checkpoint import Progress
@@ -103,14 +103,19 @@ def choose_backend(compute: Compute) -> BackendChoice:
     )
 
 
-def choose_batch(on_gpu: bool, step_tokens: int | None) -> tuple[int, int]:
+def choose_batch(on_gpu: bool, step_tokens: int | None, max_num_seqs: int | None = None) -> tuple[int, int]:
     """Returns the most tokens in a verifier's step, and the most sequences that it runs at once."""
     default, max_running = (GPU_STEP_TOKENS, GPU_MAX_RUNNING) if on_gpu else (STEP_TOKENS, MAX_RUNNING)
+    if max_num_seqs:
+        # Each sequence needs a row of logits, and a GPU's memory is planned for a fixed number of those.
+        if on_gpu and max_num_seqs > GPU_MAX_OUTPUTS:
+            raise SetupError(f"--max-num-seqs can be at most {GPU_MAX_OUTPUTS} on a GPU")
+        default, max_running = max(default, 2 * max_num_seqs), max_num_seqs
     tokens = step_tokens or default
     if tokens <= max_running:
         _log.warning(
-            "--step-tokens %d lets %d choices run at once, with no row to spare for prompts or drafts; this "
-            "device takes %d, and its default is %d",
+            "--step-tokens %d lets %d sequences run at once, with no row to spare for prompts or drafts; the "
+            "batch holds %d, and its default is %d",
             *(tokens, tokens, max_running, default),
         )
     return tokens, min(max_running, tokens)

@@ -104,7 +104,7 @@ async def run_verifier(
             speculator = Speculator(
                 controller, runner.config.vocab_size, lookup, drafter, metrics, max_outputs
             )
-            step_tokens, max_running = choose_batch(runner.on_gpu, flags.step_tokens)
+            step_tokens, max_running = choose_batch(runner.on_gpu, flags.step_tokens, flags.max_num_seqs)
             draft_runner = None
             if isinstance(colocated, DraftModelProposer):
                 colocated.keep_pace(step_tokens)

@@ -24,7 +24,7 @@ class SequenceData:
         return len(self.tokens) - self.prompt_length
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class SamplingMetadata:
     """Asks for the token that follows a sequence and then the uncommitted tokens in `path`.
 
@@ -60,7 +60,7 @@ class SamplingMetadata:
         return [*params.logit_bias.items(), *((token, -math.inf) for token in banned)]
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class SamplerOutput:
     """A sampled token.
 

@@ -11,7 +11,7 @@ def slots_of(blocks: Sequence[int], start: int, stop: int) -> list[int]:
     return [blocks[at // BLOCK_SIZE] * BLOCK_SIZE + at % BLOCK_SIZE for at in range(start, stop)]
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Segment:
     """One sequence's rows in a step: nodes of a chain or a tree. Node `i` is stored in slot `start + i`.
 

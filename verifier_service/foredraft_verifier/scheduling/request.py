@@ -17,7 +17,7 @@ Speculation = Literal["auto", "off", "lookup"]
 FinishReason = Literal["stop", "length"]
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class StepOutput:
     """What one step added to a request. The first `accepted` tokens were drafts."""
 
