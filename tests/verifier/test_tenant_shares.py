@@ -67,3 +67,14 @@ def test_a_request_that_waits_for_blocks_holds_up_no_small_one_of_another_tenant
     assert steps_until_first_token(rig, rig.submit([7], 2, tenant="modest")) == 1
     rig.finish()
     assert (len(first.tokens), len(huge.tokens), rig.scheduler.preemptions) == (60, 2, 0)
+
+
+def test_a_stream_of_small_requests_does_not_starve_another_tenants_large_one(target):
+    rig = Rig(target, k=0, blocks=24)
+    rig.submit(random_tokens(40), 9, tenant="busy")
+    rig.verifier.step()
+    large = rig.submit(random_tokens(340, 1), 2, tenant="large")
+    for seed in range(12):
+        rig.submit(random_tokens(20, seed + 2), 9, tenant="busy")
+        rig.verifier.step()
+    assert large.tokens

@@ -1,0 +1,42 @@
+"""The controller counts the host's time."""
+
+from foredraft_drafter.lookup import LookupProposer
+from foredraft_verifier.spec_decode.controller import AdaptiveController, StepReport
+from support.rig import Rig, SteadyCosts
+
+STEP = 0.005
+
+
+def share_of_steps_drafting(controller, draft_seconds, accepted):
+    drafting = 0
+    for _ in range(3000):
+        if controller.wants_drafts:
+            drafting += 1
+            controller.observe_step(StepReport(1, 4, STEP, 1, 1 + accepted, None, 0, False, draft_seconds))
+        else:
+            controller.observe_step(StepReport(1, 1, STEP, 1, 1, None, 0, False))
+    return drafting / 3000
+
+
+def test_drafting_pauses_while_it_costs_more_than_it_saves_and_then_resumes():
+    controller = AdaptiveController(SteadyCosts({1: STEP, 64: STEP}))
+    assert share_of_steps_drafting(controller, 0.01 * STEP, accepted=0) == 1
+    assert 0 < share_of_steps_drafting(controller, STEP, accepted=0) < 0.03
+    assert share_of_steps_drafting(controller, STEP, accepted=2) > 0.95
+
+
+def test_a_row_that_is_free_on_the_device_still_costs_the_host():
+    controller = AdaptiveController(SteadyCosts({1: STEP, 512: STEP}))
+    assert controller.draft_budget(100, 100, 10).min_accept_probs[0] < 0.05
+    for _ in range(200):
+        controller.observe_step(StepReport(100, 100, STEP, 100, 100, None, 0, False, host_seconds=STEP))
+    assert 0.45 < controller.draft_budget(100, 100, 10).min_accept_probs[0] < 0.55
+
+
+def test_a_paused_controller_consults_no_proposer_and_the_text_is_the_same(target):
+    controller, lookup = AdaptiveController(SteadyCosts({1: STEP, 64: STEP})), LookupProposer()
+    while controller.wants_drafts:
+        controller.observe_step(StepReport(1, 1, STEP, 1, 1, None, 0, False, draft_seconds=8 * STEP))
+    lookup.propose = None
+    answer = Rig(target, controller=controller, lookup=lookup).generate([5, 6] * 9, 10)
+    assert answer.tokens == Rig(target, k=0).generate([5, 6] * 9, 10).tokens
