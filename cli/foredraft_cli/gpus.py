@@ -12,7 +12,7 @@ _VARIABLE = "CUDA_VISIBLE_DEVICES"
 
 
 @dataclass(frozen=True)
-class Demand:
+class GpuRequirements:
     """Devices are spelt as in the flags. A process that needs none of this machine's GPUs has `cpu`.
 
     Attributes:
@@ -31,7 +31,7 @@ class Demand:
 
 
 @dataclass(frozen=True)
-class Seat:
+class GpuAssignment:
     """The GPUs that a process sees, if not all, and which of those its colocated draft model is to take."""
 
     gpus: tuple[str, ...] = ()
@@ -64,9 +64,11 @@ def _named(device: str, gpus: Sequence[str]) -> str | None:
     return gpus[index]
 
 
-def assign_gpus(gpus: Sequence[str], demand: Demand) -> tuple[list[Seat], list[Seat]]:
+def assign_gpus(
+    gpus: Sequence[str], demand: GpuRequirements
+) -> tuple[list[GpuAssignment], list[GpuAssignment]]:
     """Returns each verifier's GPUs and each drafter's. A process told `cuda:N` keeps the user's numbering."""
-    verifiers, drafters = [Seat()] * demand.verifiers, [Seat()] * demand.drafters
+    verifiers, drafters = [GpuAssignment()] * demand.verifiers, [GpuAssignment()] * demand.drafters
     if not gpus:
         return verifiers, drafters
     named, draft_gpu = _named(demand.device, gpus), _named(demand.draft_device, gpus)
@@ -88,11 +90,11 @@ def assign_gpus(gpus: Sequence[str], demand: Demand) -> tuple[list[Seat], list[S
             )
         # The draft model's GPU is the last to be taken.
         taken = sorted(gpus, key=lambda gpu: gpu == draft_gpu)[:needed]
-        verifiers = [Seat(tuple(taken[first : first + tp])) for first in range(0, needed, tp)]
+        verifiers = [GpuAssignment(tuple(taken[first : first + tp])) for first in range(0, needed, tp)]
         if demand.colocated and draft_gpu:
             seen = (tuple(dict.fromkeys((*seat.gpus, draft_gpu))) for seat in verifiers)
-            verifiers = [Seat(own, f"cuda:{own.index(draft_gpu)}") for own in seen]
+            verifiers = [GpuAssignment(own, f"cuda:{own.index(draft_gpu)}") for own in seen]
     if demand.draft_device != "cpu" and not draft_gpu:
         free = itertools.cycle([gpu for gpu in gpus if gpu not in taken] or taken[:: demand.tp])
-        drafters = [Seat((next(free),)) for _ in drafters]
+        drafters = [GpuAssignment((next(free),)) for _ in drafters]
     return verifiers, drafters

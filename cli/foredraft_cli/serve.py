@@ -22,7 +22,7 @@ from foredraft_cli.flag_groups import (
     expand_groups,
 )
 from foredraft_cli.flags import BackendName
-from foredraft_cli.gpus import Demand, assign_gpus, visible_gpus
+from foredraft_cli.gpus import GpuRequirements, assign_gpus, visible_gpus
 from foredraft_cli.launcher import Launcher
 from foredraft_cli.redis_settings import redis_settings
 from foredraft_cli.supervisor import RoleChild
@@ -90,7 +90,7 @@ def serve(
         Tenants(router.api_keys)
         os.environ.setdefault(POD_TOKEN_VARIABLE, secrets.token_hex(32))
     draft_backend = flags.draft_backend(engine.backend, verifier.draft_device)
-    demand = Demand(
+    demand = GpuRequirements(
         verifiers=verifiers + prefill_verifiers,
         tp=verifier.tp,
         # An existing Ray cluster hands out its own GPUs.

@@ -53,9 +53,9 @@ def _choose_backend(device: str, threads: int | None, weights: flags.Weights) ->
     import torch
 
     from foredraft_cli.loading import Compute, choose_backend
-    from foredraft_drafter.training.training_group import local_place
+    from foredraft_drafter.training.training_group import local_rank_and_size
 
-    local_rank, processes = local_place()
+    local_rank, processes = local_rank_and_size()
     threads = threads or max(1, count_cores() // processes)
     choice = choose_backend(Compute(None, None, threads, None, weights, device))
     if not choice.on_gpu:

@@ -19,7 +19,7 @@ from foredraft_drafter.lookup import LookupProposer
 from foredraft_drafter.serving.hidden_state_drafter import HiddenStateDrafter
 from foredraft_drafter.serving.server import Drafter, serve_drafter
 from foredraft_engine.backends.choice import GPU_MAX_OUTPUTS
-from foredraft_engine.hidden_state_wire import read_terms
+from foredraft_engine.hidden_state_wire import read_hidden_state_format
 from foredraft_engine.pod import link_host
 from foredraft_engine.proposer import Proposer
 from foredraft_engine.runner import Model
@@ -29,7 +29,7 @@ from foredraft_verifier.metrics import VerifierMetrics
 from foredraft_verifier.scheduling.halves import Halves
 from foredraft_verifier.serving.server import serve_verifier
 from foredraft_verifier.spec_decode.controller import AdaptiveController, Controller, FixedController
-from foredraft_verifier.spec_decode.hidden_state_feed import HiddenStateOffer
+from foredraft_verifier.spec_decode.hidden_state_feed import HiddenStateSource
 from foredraft_verifier.spec_decode.remote_proposer import RemoteProposer
 from foredraft_verifier.spec_decode.speculator import Speculator
 from foredraft_verifier.verifier import Verifier
@@ -88,7 +88,7 @@ async def run_verifier(
     colocated = _load_colocated(files, replace(compute, weights=draft_weights))
     offer = None
     if files.hidden_states and not colocated:
-        offer = HiddenStateOffer(read_terms(files.hidden_states, folder), transfer_buffers)
+        offer = HiddenStateSource(read_hidden_state_format(files.hidden_states, folder), transfer_buffers)
     compute = replace(compute, insecure=endpoint.insecure, link_host=link_host(endpoint, settings))
     with load_target(folder, compute) as runner:
         costs, metrics = StepCosts.measure(runner), VerifierMetrics()
@@ -107,11 +107,11 @@ async def run_verifier(
             step_tokens, max_running = choose_batch(runner.on_gpu, flags.step_tokens, flags.max_num_seqs)
             draft_runner = None
             if isinstance(colocated, DraftModelProposer):
-                colocated.keep_pace(step_tokens)
+                colocated.set_prefill_budget(step_tokens)
                 draft_runner = colocated.runner
             halves = Halves(deepcopy(costs)) if can_overlap(runner, draft_runner) else None
             verifier = Verifier(runner, speculator, step_tokens, max_running, metrics, halves)
-            verifier.prefill_pace.record(_PROBED_PREFILL_TOKENS, costs.seconds(_PROBED_PREFILL_TOKENS))
+            verifier.prefill_cost.record(_PROBED_PREFILL_TOKENS, costs.seconds(_PROBED_PREFILL_TOKENS))
             async with serve_verifier(
                 verifier,
                 Grammars(folder),

@@ -75,13 +75,13 @@ def _match_length(tokens: Sequence[int], source: Sequence[int], position: int) -
 
 
 class LookupProposer:
-    works_ahead = False
+    drafts_ahead = False
 
     def __init__(self) -> None:
         self._sessions: dict[int, _Session] = {}
         self._outputs = _OutputHistory()
 
-    def read_ahead(self, requests: Sequence[DraftRequest]) -> None:
+    def prefetch(self, requests: Sequence[DraftRequest]) -> None:
         pass
 
     def propose(self, requests: Sequence[DraftRequest], draft_budget: DraftBudget) -> list[Draft]:

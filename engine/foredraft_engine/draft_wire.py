@@ -23,8 +23,8 @@ def unpack_draft_budget(message: drafter_pb2.DraftBudget) -> DraftBudget:
         message.seconds,
         message.tokens_per_second,
         list(message.min_accept_probs),
-        list(message.first_guess_chances),
-        list(message.later_guess_chances),
+        list(message.top1_accept_probs),
+        list(message.runner_up_accept_probs),
         message.hit_rate,
-        message.worth_reading,
+        message.background_prefill,
     )

@@ -74,7 +74,7 @@ class DFlashConfig:
     embedding_scale: float
     logit_scale: float
     logit_cap: float | None
-    second: DFlash2Config | None
+    dflash2: DFlash2Config | None
 
 
 @dataclass(frozen=True)
@@ -221,12 +221,12 @@ def _dflash(options: Options, target: ModelConfig, draft_vocab_size: int) -> DFl
     block_size = options.integer("block_size", 16, least=2)
     if block_size > _LARGEST_BLOCK:
         options.refuse(f"block_size is {block_size}, and at most {_LARGEST_BLOCK} is implemented")
-    second = None
+    dflash2 = None
     if options.values.keys() & _DFLASH2_OPTIONS or "DFlash2" in str(options.values.get("architectures")):
-        second = DFlash2Config(*map(options.integer, _DFLASH2_OPTIONS))
-        if options.integer("hidden_size") % second.group_size:
+        dflash2 = DFlash2Config(*map(options.integer, _DFLASH2_OPTIONS))
+        if options.integer("hidden_size") % dflash2.group_size:
             raise SetupError(f"conv_group_size in {options.source} must divide hidden_size")
-        if second.selector_top_k > draft_vocab_size:
+        if dflash2.selector_top_k > draft_vocab_size:
             raise SetupError(f"selector_top_k in {options.source} must be at most {draft_vocab_size}")
     cap = "final_logit_softcapping"
     return DFlashConfig(
@@ -236,7 +236,7 @@ def _dflash(options: Options, target: ModelConfig, draft_vocab_size: int) -> DFl
         options.number("input_embedding_scale", 1.0),
         options.number("output_multiplier", 1.0),
         options.number(cap) if options.values.get(cap) else None,
-        second,
+        dflash2,
     )
 
 

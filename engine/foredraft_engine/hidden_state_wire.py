@@ -9,16 +9,16 @@ from foredraft.errors import SetupError
 from foredraft_engine.checkpoint import Checkpoint
 from foredraft_engine.config import ModelConfig
 from foredraft_engine.hidden_state_spec import HiddenStateSpec
-from foredraft_proto.internal.drafter_pb2 import HiddenStateTerms
+from foredraft_proto.internal.drafter_pb2 import HiddenStateFormat
 
 HIDDEN_STATE_MISMATCH = "HIDDEN_STATE_MISMATCH"
-MAX_RUN_BYTES = 16 << 20
+MAX_CHUNK_BYTES = 16 << 20
 # The most prefetched bytes on one stream that are not yet acknowledged. They fit in one gRPC message.
-MAX_BYTES_UNDER_WAY = 24 << 20
+MAX_BYTES_IN_FLIGHT = 24 << 20
 _EMBEDDING_ROWS = 1024
 
 
-def read_terms(spec: HiddenStateSpec, target_folder: Path) -> HiddenStateTerms:
+def read_hidden_state_format(spec: HiddenStateSpec, target_folder: Path) -> HiddenStateFormat:
     """Of the target it reads only the embedding, which a drafter has too."""
     assert spec.folder, "hidden states that are not fused never leave the verifier"
     config, fusion = ModelConfig.read(target_folder), Checkpoint(Path(spec.folder))
@@ -34,19 +34,19 @@ def read_terms(spec: HiddenStateSpec, target_folder: Path) -> HiddenStateTerms:
     )
     target = hashlib.sha256(f"{config.layers} {hidden} {config.vocab_size}".encode())
     target.update(to_bytes(embedding.to(torch.bfloat16)))
-    return HiddenStateTerms(
+    return HiddenStateFormat(
         width=spec.width, layers=spec.layers, fusion=fusion.digest, target=target.hexdigest()
     )
 
 
-def check_terms(needed: HiddenStateTerms, offered: HiddenStateTerms) -> None:
+def check_hidden_state_format(needed: HiddenStateFormat, offered: HiddenStateFormat) -> None:
     if not offered.width:
         cause = "keeps none: start it with --features-for and this drafter's model"
     elif offered.target != needed.target:
         cause = "serves another target than this drafter's --target"
     elif offered.layers != needed.layers:
         cause = (
-            f"taps the layers {offered.layers[:64]} where {needed.layers} are needed: see its --features-for"
+            f"captures layers {offered.layers[:64]} where {needed.layers} are needed: see its --features-for"
         )
     elif (offered.fusion, offered.width) != (needed.fusion, needed.width):
         cause = "fuses them with another drafter's fc weights: see its --features-for"
@@ -58,8 +58,8 @@ def check_terms(needed: HiddenStateTerms, offered: HiddenStateTerms) -> None:
     )
 
 
-def row_bytes(terms: HiddenStateTerms) -> int:
-    return terms.width * torch.bfloat16.itemsize
+def row_bytes(state_format: HiddenStateFormat) -> int:
+    return state_format.width * torch.bfloat16.itemsize
 
 
 def to_bytes(hidden_states: torch.Tensor) -> bytes:

@@ -90,5 +90,5 @@ class MemberService(member_pb2_grpc.MemberServiceServicer):
         if request.instance_id:
             same_process = request.instance_id == description.instance_id
             news = self._pool.journal.news(request.prefix_cursor if same_process else 0)
-            description.prefixes.CopyFrom(member_pb2.PrefixNews(**news._asdict()))
+            description.prefixes.CopyFrom(member_pb2.PrefixCacheDelta(**news._asdict()))
         return description

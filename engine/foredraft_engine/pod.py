@@ -20,7 +20,7 @@ from foredraft.settings import PodSettings
 from foredraft.switches import Switches
 from foredraft.worker import Worker
 from foredraft_engine.member import Identity, MemberService
-from foredraft_kv.costs import PrefillPace
+from foredraft_kv.costs import PrefillCost
 from foredraft_kv.exchange import Exchange
 from foredraft_kv.local_blocks import LocalBlocks
 from foredraft_kv.pool import BlockPool
@@ -48,7 +48,7 @@ class Engine(Protocol):
     def pool(self) -> BlockPool: ...
 
     @property
-    def prefill_pace(self) -> PrefillPace: ...
+    def prefill_cost(self) -> PrefillCost: ...
 
 
 class RoleService(Protocol):
@@ -98,7 +98,7 @@ class Pod:
         self._deployment = redis.deployment if redis else ""
         self.exchange = Exchange(
             LocalBlocks(engine.pool, engine.runner.storage),
-            engine.prefill_pace,
+            engine.prefill_cost,
             post=worker.post,
             host=link_host(endpoint, settings),
             redis=self._redis,

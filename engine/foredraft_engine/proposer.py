@@ -116,19 +116,19 @@ class DraftBudget:
         tokens_per_second: The tokens that the verifier loses for each second that it waits.
         min_accept_probs: The acceptance probability that the batch's first, second, ... draft token needs in
             order to be verified. Its length is the most draft tokens that are verified.
-        first_guess_chances: The observed acceptance rate of top-1 tokens, at evenly spaced confidences.
-        later_guess_chances: The same for the candidates of lower rank.
+        top1_accept_probs: The observed acceptance rate of top-1 tokens, at evenly spaced confidences.
+        runner_up_accept_probs: The same for the candidates of lower rank.
         hit_rate: How often one of the candidates after a token is accepted.
-        worth_reading: Whether to finish a new request's prefill in the background, between drafts.
+        background_prefill: Whether to finish a new request's prefill in the background, between drafts.
     """
 
     seconds: float
     tokens_per_second: float
     min_accept_probs: Sequence[float]
-    first_guess_chances: Sequence[float] = (0.0, 1.0)
-    later_guess_chances: Sequence[float] = (0.0, 1.0)
+    top1_accept_probs: Sequence[float] = (0.0, 1.0)
+    runner_up_accept_probs: Sequence[float] = (0.0, 1.0)
     hit_rate: float = 1.0
-    worth_reading: bool = False
+    background_prefill: bool = False
 
 
 def interpolate(knots: Sequence[float], confidence: float) -> float:
@@ -139,19 +139,17 @@ def interpolate(knots: Sequence[float], confidence: float) -> float:
 
 
 def count_worth_verifying(descending_probs: Sequence[float], min_accept_probs: Sequence[float]) -> int:
-    return sum(
-        chance > threshold for chance, threshold in zip(descending_probs, min_accept_probs, strict=False)
-    )
+    return sum(prob > threshold for prob, threshold in zip(descending_probs, min_accept_probs, strict=False))
 
 
 class Proposer(Protocol):
     """A source of drafts. Whatever it returns can change the speed, never the text."""
 
     @property
-    def works_ahead(self) -> bool:
+    def drafts_ahead(self) -> bool:
         """Whether it can draft while the verifier computes, without slowing the verifier."""
 
-    def read_ahead(self, requests: Sequence[DraftRequest]) -> None:
+    def prefetch(self, requests: Sequence[DraftRequest]) -> None:
         """Prefetches for requests that get no draft in this step: those in prefill (depth 0), or left out.
 
         Every step calls it, even with none, so that a proposer without its own thread can continue a prefill.

@@ -95,12 +95,13 @@ auto resume_program(Program& program, int result) {
 
 auto view_register(const Program& program, int index) { return to_array(program.view(index)); }
 
-std::vector<SamplerOutput> sample_rows(Device& device, const Logits& logits, const std::vector<SamplingMetadata>& sampler_inputs) {
-  for (const SamplingMetadata& sampler_input : sampler_inputs) {
-    if (sampler_input.row < 0 || size_t(sampler_input.row) >= logits.shape(0)) throw std::out_of_range("no such row of logits");
+std::vector<SamplerOutput> sample_rows(Device& device, const Logits& logits,
+                                       const std::vector<SamplingMetadata>& inputs) {
+  for (const SamplingMetadata& input : inputs) {
+    if (input.row < 0 || size_t(input.row) >= logits.shape(0)) throw std::out_of_range("no such row of logits");
   }
-  if (!sampler_inputs.empty() && logits.stride(1) != 1) throw std::invalid_argument("rows of logits must be contiguous");
-  return sample(device, logits.data(), logits.stride(0), int(logits.shape(1)), sampler_inputs);
+  if (!inputs.empty() && logits.stride(1) != 1) throw std::invalid_argument("rows of logits must be contiguous");
+  return sample(device, logits.data(), logits.stride(0), int(logits.shape(1)), inputs);
 }
 
 }  // namespace

@@ -30,49 +30,49 @@ class RowSampler {
  public:
   RowSampler(const Kernels& kernels, int vocab_size) : kernels_(kernels), size_(vocab_size) {}
 
-  SamplerOutput choose(const float* raw, const SamplingMetadata& sampler_input) {
-    const float* logits = adjust(raw, sampler_input);
+  SamplerOutput choose(const float* raw, const SamplingMetadata& input) {
+    const float* logits = adjust(raw, input);
     const float peak = kernels_.maximum(logits, size_);
-    const double span = std::max(kNoiseSpan * sampler_input.temperature, sampler_input.guesses ? kGuessSpan : 0);
+    const double span = std::max(kNoiseSpan * input.temperature, input.guesses ? kGuessSpan : 0);
     std::vector<Candidate> candidates = within(logits, peak, span);
-    if (sampler_input.temperature > 0) {
-      filter(candidates, logits, peak, sampler_input);
+    if (input.temperature > 0) {
+      filter(candidates, logits, peak, input);
       // Scaling the noise up, not the logits down, is safe at any temperature.
       for (Candidate& candidate : candidates) {
-        const double uniform = uniform_noise(sampler_input.seed, sampler_input.index, candidate.token);
-        candidate.score -= sampler_input.temperature * std::log(-std::log(uniform));
+        const double uniform = uniform_noise(input.seed, input.index, candidate.token);
+        candidate.score -= input.temperature * std::log(-std::log(uniform));
       }
     }
     SamplerOutput choice;
     if (!candidates.empty()) choice.token = std::min_element(candidates.begin(), candidates.end(), better)->token;
-    if (sampler_input.guesses && !candidates.empty()) choice.guesses = guess(candidates, sampler_input.guesses);
-    if (sampler_input.logprobs >= 0) add_logprobs(raw, sampler_input.logprobs, choice);
+    if (input.guesses && !candidates.empty()) choice.guesses = guess(candidates, input.guesses);
+    if (input.logprobs >= 0) add_logprobs(raw, input.logprobs, choice);
     return choice;
   }
 
  private:
   bool known(int token) const { return 0 <= token && token < size_; }
 
-  const float* adjust(const float* raw, const SamplingMetadata& sampler_input) {
-    if (sampler_input.history.empty() && sampler_input.bias.empty() && sampler_input.allowed.empty()) return raw;
+  const float* adjust(const float* raw, const SamplingMetadata& input) {
+    if (input.history.empty() && input.bias.empty() && input.allowed.empty()) return raw;
     adjusted_.assign(raw, raw + size_);
     // 0 for an unseen token, otherwise 1 more than its count in the output.
-    std::vector<int> marks(sampler_input.history.empty() ? 0 : size_);
-    for (int at = 0; at < int(sampler_input.history.size()); ++at) {
-      const int token = sampler_input.history[at];
-      if (known(token)) marks[token] = std::max(marks[token], 1) + (at >= sampler_input.prompt_length);
+    std::vector<int> marks(input.history.empty() ? 0 : size_);
+    for (int at = 0; at < int(input.history.size()); ++at) {
+      const int token = input.history[at];
+      if (known(token)) marks[token] = std::max(marks[token], 1) + (at >= input.prompt_length);
     }
-    for (const int token : sampler_input.history) {
+    for (const int token : input.history) {
       if (!known(token) || marks[token] == 0) continue;
       const int count = std::exchange(marks[token], 0) - 1;
       float& logit = adjusted_[token];
-      logit = logit > 0 ? logit / sampler_input.repetition_penalty : logit * sampler_input.repetition_penalty;
-      if (count) logit -= sampler_input.frequency_penalty * float(count) + sampler_input.presence_penalty;
+      logit = logit > 0 ? logit / input.repetition_penalty : logit * input.repetition_penalty;
+      if (count) logit -= input.frequency_penalty * float(count) + input.presence_penalty;
     }
-    for (const auto& [token, bias] : sampler_input.bias) {
+    for (const auto& [token, bias] : input.bias) {
       if (known(token)) adjusted_[token] += bias;
     }
-    if (!sampler_input.allowed.empty()) ban_all_but(sampler_input.allowed);
+    if (!input.allowed.empty()) ban_all_but(input.allowed);
     return adjusted_.data();
   }
 
@@ -95,29 +95,29 @@ class RowSampler {
     return found;
   }
 
-  void filter(std::vector<Candidate>& candidates, const float* logits, float peak, const SamplingMetadata& sampler_input) const {
-    const auto mass = [&](const Candidate& candidate) { return std::exp(candidate.score / sampler_input.temperature); };
-    const bool limited = sampler_input.top_k > 0 && sampler_input.top_k < size_;
-    if (limited) keep_best(candidates, sampler_input.top_k);
-    if (sampler_input.top_p < 1) {
+  void filter(std::vector<Candidate>& candidates, const float* logits, float peak, const SamplingMetadata& input) const {
+    const auto mass = [&](const Candidate& candidate) { return std::exp(candidate.score / input.temperature); };
+    const bool limited = input.top_k > 0 && input.top_k < size_;
+    if (limited) keep_best(candidates, input.top_k);
+    if (input.top_p < 1) {
       double total = 0;
       if (limited) {
         for (const Candidate& candidate : candidates) total += mass(candidate);
       } else {
-        const double scale = std::min(1 / sampler_input.temperature, double(std::numeric_limits<float>::max()));
+        const double scale = std::min(1 / input.temperature, double(std::numeric_limits<float>::max()));
         total = kernels_.sum_exp(logits, size_, peak, float(scale));
       }
       // A heap sorts no further than the few tokens that are kept.
       const auto worse = [](const Candidate& a, const Candidate& b) { return better(b, a); };
       std::make_heap(candidates.begin(), candidates.end(), worse);
       auto dropped_end = candidates.end();
-      for (double kept = 0; dropped_end != candidates.begin() && kept / total < sampler_input.top_p;) {
+      for (double kept = 0; dropped_end != candidates.begin() && kept / total < input.top_p;) {
         std::pop_heap(candidates.begin(), dropped_end, worse);
         kept += mass(*--dropped_end);
       }
       candidates.erase(candidates.begin(), dropped_end);
     }
-    if (sampler_input.min_p > 0) std::erase_if(candidates, [&](const Candidate& one) { return mass(one) < sampler_input.min_p; });
+    if (input.min_p > 0) std::erase_if(candidates, [&](const Candidate& one) { return mass(one) < input.min_p; });
   }
 
   // Another model sees the same noise and slightly other logits, so a softmax of the noisy scores
@@ -168,12 +168,12 @@ float uniform_noise(uint64_t seed, uint32_t index, uint32_t token) {
 }
 
 std::vector<SamplerOutput> sample(Device& device, const float* logits, size_t stride, int vocab_size,
-                           const std::vector<SamplingMetadata>& sampler_inputs) {
+                           const std::vector<SamplingMetadata>& inputs) {
   ThreadPool::Shift shift(device.pool);
   std::vector<RowSampler> samplers(device.pool.size(), RowSampler(device.kernels, vocab_size));
-  std::vector<SamplerOutput> choices(sampler_inputs.size());
-  device.pool.run(int(sampler_inputs.size()), [&](int at, int thread) {
-    choices[at] = samplers[thread].choose(logits + sampler_inputs[at].row * stride, sampler_inputs[at]);
+  std::vector<SamplerOutput> choices(inputs.size());
+  device.pool.run(int(inputs.size()), [&](int at, int thread) {
+    choices[at] = samplers[thread].choose(logits + inputs[at].row * stride, inputs[at]);
   });
   return choices;
 }

@@ -12,7 +12,7 @@ namespace foredraft {
 
 using Scored = std::pair<int32_t, float>;
 
-// Mirrors foredraft_engine.sampling.Draw.
+// Mirrors foredraft_engine.sampling.SamplingMetadata.
 struct SamplingMetadata {
   int row;
   double temperature;
@@ -40,6 +40,6 @@ struct SamplerOutput {
 float uniform_noise(uint64_t seed, uint32_t index, uint32_t token);
 
 std::vector<SamplerOutput> sample(Device& device, const float* logits, size_t stride, int vocab_size,
-                           const std::vector<SamplingMetadata>& sampler_inputs);
+                                  const std::vector<SamplingMetadata>& inputs);
 
 }  // namespace foredraft

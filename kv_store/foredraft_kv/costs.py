@@ -13,7 +13,7 @@ _SAMPLE_SECONDS = 20
 _DECAY = 0.9
 
 
-class PrefillPace:
+class PrefillCost:
     """The measured prefill time per token. One thread records, and any may read."""
 
     def __init__(self) -> None:
@@ -25,7 +25,7 @@ class PrefillPace:
         self.seconds_per_token = self._seconds / self._tokens
 
 
-class FetchPace:
+class FetchCost:
     """One source's measured time for a chunk of blocks: a round trip, plus a time per block."""
 
     def __init__(self) -> None:

@@ -8,7 +8,7 @@ from prometheus_client import CollectorRegistry
 from foredraft.redis_link import RedisLink
 from foredraft.switches import REDIS, TRANSFER, Switches
 from foredraft.telemetry import gauge
-from foredraft_kv.costs import FetchPace, PrefillPace
+from foredraft_kv.costs import FetchCost, PrefillCost
 from foredraft_kv.fetcher import Fetch, PrefixFetcher, Source
 from foredraft_kv.local_blocks import LocalBlocks
 from foredraft_kv.metrics import KvMetrics
@@ -27,7 +27,7 @@ class Exchange:
     def __init__(
         self,
         local: LocalBlocks,
-        prefill: PrefillPace,
+        prefill: PrefillCost,
         *,
         post: Callable[[Callable[[], None]], None],
         host: str,
@@ -53,9 +53,9 @@ class Exchange:
         self._writer: RedisWriter | None = None
         if redis:
             tier = RedisTier(redis, local.storage.block_bytes)
-            self._redis_sources = [Source("redis", tier.read, FetchPace(), _REDIS_PIECE_BYTES)]
+            self._redis_sources = [Source("redis", tier.read, FetchCost(), _REDIS_PIECE_BYTES)]
             self._writer = RedisWriter(tier, local, metrics, lambda: self.uses_redis)
-            local.pool.on_offer = self._writer.offer
+            local.pool.on_offload = self._writer.offer
         gauge(registry, "foredraft_redis_backlog_blocks", "Blocks yet to be copied.", lambda: self.backlog)
 
     @property

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from foredraft_kv import BLOCK_SIZE
-from foredraft_kv.costs import FetchPace, PrefillPace
+from foredraft_kv.costs import FetchCost, PrefillCost
 from foredraft_kv.limits import STAGED_PIECES
 from foredraft_kv.local_blocks import LocalBlocks
 from foredraft_kv.metrics import KvMetrics
@@ -26,7 +26,7 @@ class Source:
 
     tier: str
     read: Callable[[Sequence[bytes]], Piece]
-    pace: FetchPace
+    pace: FetchCost
     piece_bytes: int
     # Whether to fetch even if recomputing looks quicker.
     always: bool = False
@@ -46,7 +46,7 @@ class PrefixFetcher:
     def __init__(
         self,
         local: LocalBlocks,
-        prefill: PrefillPace,
+        prefill: PrefillCost,
         post: Callable[[Callable[[], None]], None],
         metrics: KvMetrics,
     ) -> None:

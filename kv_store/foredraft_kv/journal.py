@@ -8,8 +8,8 @@ from typing import NamedTuple
 from foredraft_kv.keys import short_key
 
 
-class News(NamedTuple):
-    """The fields of a `PrefixNews`."""
+class CacheDelta(NamedTuple):
+    """The fields of a `PrefixCacheDelta`."""
 
     since: int
     until: int
@@ -33,11 +33,11 @@ class Journal:
             self._changes.append(short)
             self._count += 1
 
-    def news(self, since: int) -> News:
+    def news(self, since: int) -> CacheDelta:
         """A reader that is new, or too far behind, gets the whole set."""
         with self._lock:
             behind = self._count - since
             if not since or not 0 <= behind <= len(self._changes):
-                return News(0, self._count, self._cached.copy(), set())
+                return CacheDelta(0, self._count, self._cached.copy(), set())
             changed = set(itertools.islice(reversed(self._changes), behind))
-            return News(since, self._count, changed & self._cached, changed - self._cached)
+            return CacheDelta(since, self._count, changed & self._cached, changed - self._cached)

@@ -39,7 +39,7 @@ class RedisTier:
             rows.append(np.frombuffer(payload, np.uint8))
         return torch.from_numpy(np.stack(rows) if rows else np.empty((0, self._block_bytes), np.uint8))
 
-    def prolong(self, keys: Sequence[bytes]) -> list[bytes]:
+    def refresh_ttl(self, keys: Sequence[bytes]) -> list[bytes]:
         """Restarts the expiry of the keys that Redis has, and returns those that it lacks."""
 
         def commands(client: Any) -> list[bytes]:

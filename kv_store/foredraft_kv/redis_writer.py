@@ -67,7 +67,7 @@ class RedisWriter:
             return keys
 
     def _write(self, keys: list[bytes]) -> None:
-        missing = self._tier.prolong(keys)
+        missing = self._tier.refresh_ttl(keys)
         while missing and self._enabled() and not self._closed:
             data = self._local.copy_out(missing[: self._local.blocks_in(PIECE_BYTES)])
             if len(data) and not self._tier.write(missing[: len(data)], data):

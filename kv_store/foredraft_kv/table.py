@@ -37,7 +37,7 @@ class BlockTable:
         """How many of its blocks another table holds too."""
         return sum(map(self._pool.is_shared, self.blocks))
 
-    def adopt_prefix(self, tokens: Sequence[int]) -> int:
+    def match_prefix(self, tokens: Sequence[int]) -> int:
         """Fills an empty table with cached blocks, and returns how many tokens they cover.
 
         The last token is always left out, because its logits are needed.
@@ -50,8 +50,10 @@ class BlockTable:
         self._published = len(self.blocks)
         return len(self.blocks) * BLOCK_SIZE
 
-    def adopt_tail(self, tokens: Sequence[int], computed: int, copy: Callable[[int, int], None]) -> bool:
-        """After `adopt_prefix`, adds a copy of the block that `publish_tail` left for the same `computed`.
+    def match_partial_block(
+        self, tokens: Sequence[int], computed: int, copy: Callable[[int, int], None]
+    ) -> bool:
+        """After `match_prefix`, copies the block that `cache_partial_block` left for the same `computed`.
 
         A copy, because all sequences of one request may continue from that block.
         """
@@ -99,15 +101,15 @@ class BlockTable:
             self._pool.publish(self.blocks[self._published], self._key(tokens, self._published))
             self._published += 1
 
-    def publish_tail(self, tokens: Sequence[int], computed: int) -> None:
+    def cache_partial_block(self, tokens: Sequence[int], computed: int) -> None:
         """After `publish`, also caches the last, partial block. The sequence must stop here."""
         if computed % BLOCK_SIZE:
             self._pool.publish(self.blocks[computed // BLOCK_SIZE], self._tail_key(tokens, computed))
 
     def offer(self) -> None:
         """Queues the blocks published or adopted since the last call for copying to Redis."""
-        if self._pool.on_offer and self._offered < self._published:
-            self._pool.on_offer(self._keys[self._offered + 1 : self._published + 1])
+        if self._pool.on_offload and self._offered < self._published:
+            self._pool.on_offload(self._keys[self._offered + 1 : self._published + 1])
             self._offered = self._published
 
     def shrink(self, slots: int) -> None:

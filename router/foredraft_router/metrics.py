@@ -34,7 +34,7 @@ class RouterMetrics:
         self.registry = registry = CollectorRegistry()
         self.requests = Counter("foredraft_requests", "Requests that ended.", ["outcome"], registry=registry)
         self.moves = Counter(
-            "foredraft_moves", "Choices that went on at another pod.", ["cause"], registry=registry
+            "foredraft_moves", "Sequences that went on at another pod.", ["cause"], registry=registry
         )
         self._tokens = {
             named: Counter("foredraft_tenant_tokens", "Tokens used.", ["tenant", "kind"], registry=None)

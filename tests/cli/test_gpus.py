@@ -7,9 +7,9 @@ import torch
 
 from foredraft.errors import SetupError
 from foredraft_cli import serve
-from foredraft_cli.gpus import Demand, Seat, assign_gpus, visible_gpus
+from foredraft_cli.gpus import GpuAssignment, GpuRequirements, assign_gpus, visible_gpus
 
-ONE_OF_EACH = Demand(verifiers=1, tp=1, device="auto", drafters=1, draft_device="auto")
+ONE_OF_EACH = GpuRequirements(verifiers=1, tp=1, device="auto", drafters=1, draft_device="auto")
 
 
 @pytest.mark.parametrize(
@@ -31,8 +31,11 @@ def test_verifiers_get_their_own_gpus_and_drafters_what_is_spare(gpus, demand, v
 
 
 def test_a_colocated_draft_models_gpu_is_renumbered_for_each_verifier():
-    demand = Demand(2, 1, "cuda", 0, "cuda:0", colocated=True)
-    assert assign_gpus(["a", "b"], demand)[0] == [Seat(("b", "a"), "cuda:1"), Seat(("a",), "cuda:0")]
+    demand = GpuRequirements(2, 1, "cuda", 0, "cuda:0", colocated=True)
+    assert assign_gpus(["a", "b"], demand)[0] == [
+        GpuAssignment(("b", "a"), "cuda:1"),
+        GpuAssignment(("a",), "cuda:0"),
+    ]
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,7 @@ import pytest
 from foredraft import (
     Client,
     DeadlineExceededError,
+    ForedraftError,
     InvalidRequestError,
     ModelNotFoundError,
     OverloadedError,
@@ -17,9 +18,10 @@ from foredraft.requests import build_request
 from foredraft.rpc import VERSIONS
 from foredraft.sampling_params import SamplingParams
 from foredraft.sampling_params_wire import pack_params
-from foredraft_proto.internal import member_pb2, verifier_pb2, verifier_pb2_grpc
+from foredraft_proto.internal import member_pb2
 from foredraft_proto.v1.generation_pb2 import GenerateRequest
 from foredraft_proto.v1.generation_pb2_grpc import GenerationServiceStub
+from support.decode import decode
 from support.processes import refusing_port, wait_until
 from support.rig import Rig
 
@@ -90,12 +92,11 @@ def test_the_verifier_does_not_trust_its_router(cluster, changes, code):
         "max_tokens": 2,
         "params": pack_params(SamplingParams()),
     }
-    with grpc.insecure_channel(cluster.member("verifier").address) as channel:
-        decode = verifier_pb2_grpc.VerifierServiceStub(channel).Decode
-        with pytest.raises(grpc.RpcError) as refusal:
-            list(decode(verifier_pb2.DecodeRequest(**good | changes), timeout=30))
-        assert refusal.value.code() == code
-        assert len(list(decode(verifier_pb2.DecodeRequest(**good), timeout=30))) == 3
+    address = cluster.member("verifier").address
+    with pytest.raises(ForedraftError) as refusal:
+        decode(address, good | changes)
+    assert refusal.value.code == code
+    assert len(decode(address, good)) == 3
 
 
 def test_what_can_never_fit_the_pool_is_refused(servers, target):

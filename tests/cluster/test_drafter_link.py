@@ -10,7 +10,7 @@ import pytest
 
 from foredraft.model_files import tokenizer_hash
 from foredraft.rpc import VERSIONS
-from foredraft_drafter.serving.server import can_work_ahead
+from foredraft_drafter.serving.server import can_draft_ahead
 from foredraft_engine.step_costs import StepCosts
 from foredraft_proto.internal import drafter_pb2, drafter_pb2_grpc
 from foredraft_verifier.spec_decode.controller import AdaptiveController, FixedController
@@ -104,7 +104,7 @@ def test_a_malformed_session_ends_its_own_stream_only(cluster, client, endless, 
 def test_a_question_interrupts_the_step_that_works_ahead(servers, target, remote, monkeypatch):
     monkeypatch.setattr("foredraft_drafter.serving.server.usable_cores", lambda: frozenset(["elsewhere/0"]))
     drafter, interrupted = draft_model(target), []
-    execute, work_ahead = drafter.runner.execute, drafter.work_ahead
+    execute, draft_ahead = drafter.runner.execute, drafter.draft_ahead
 
     def execute_until_interrupted(*step):
         deadline = time.monotonic() + 30
@@ -117,11 +117,11 @@ def test_a_question_interrupts_the_step_that_works_ahead(servers, target, remote
     def work_ahead_endlessly_once(batches, seconds):
         if not interrupted:
             drafter.runner.execute = execute_until_interrupted
-        worked = work_ahead(batches, seconds)
+        worked = draft_ahead(batches, seconds)
         drafter.runner.execute = execute
         return worked
 
-    drafter.work_ahead = work_ahead_endlessly_once
+    drafter.draft_ahead = work_ahead_endlessly_once
     rig, prompt = Rig(target, model=remote, controller=PatientController(4)), random_tokens(10)
     result = rig.submit(prompt, 60, drafter=servers.drafter(drafter))
     while rig.verifier.step():
@@ -138,8 +138,10 @@ def test_a_drafter_works_ahead_only_on_cores_of_its_own(servers, target, remote,
             "foredraft_drafter.serving.server.usable_cores", lambda: frozenset(["elsewhere/0"])
         )
     drafter, worked = draft_model(target), []
-    work_ahead = drafter.work_ahead
-    drafter.work_ahead = lambda batches, seconds: work_ahead(batches, seconds) and not worked.append(batches)
+    draft_ahead = drafter.draft_ahead
+    drafter.draft_ahead = lambda batches, seconds: (
+        draft_ahead(batches, seconds) and not worked.append(batches)
+    )
     controller = PatientController(4)
     controller.wants_halves = lambda requests: True
     address, prompts = servers.drafter(drafter), [random_tokens(10, seed) for seed in range(3)]
@@ -147,13 +149,13 @@ def test_a_drafter_works_ahead_only_on_cores_of_its_own(servers, target, remote,
     results = [rig.submit(prompt, 60, drafter=address) for prompt in prompts]
     while rig.verifier.step():
         time.sleep(0.01)
-    assert (remote.works_ahead, bool(worked)) == (own_cores, own_cores)
+    assert (remote.drafts_ahead, bool(worked)) == (own_cores, own_cores)
     assert [one.tokens for one in results] == [Rig(target, k=0).generate(one, 60).tokens for one in prompts]
     assert all(one.accepted > 35 for one in results)
 
 
 @pytest.mark.parametrize(
-    ("gpu", "their_gpus", "their_cores", "works_ahead"),
+    ("gpu", "their_gpus", "their_cores", "drafts_ahead"),
     [
         ("a", ["b"], "0123", True),
         ("a", ["b", "a"], "4567", False),
@@ -163,15 +165,17 @@ def test_a_drafter_works_ahead_only_on_cores_of_its_own(servers, target, remote,
         ("", ["b"], "4567", True),
     ],
 )
-def test_a_drafter_works_ahead_on_a_gpu_of_its_own(monkeypatch, gpu, their_gpus, their_cores, works_ahead):
+def test_a_drafter_works_ahead_on_a_gpu_of_its_own(monkeypatch, gpu, their_gpus, their_cores, drafts_ahead):
     monkeypatch.setattr("foredraft_drafter.serving.server.usable_cores", lambda: frozenset("0123"))
-    assert can_work_ahead(gpu, drafter_pb2.Handshake(gpus=their_gpus, cores=list(their_cores))) == works_ahead
+    assert (
+        can_draft_ahead(gpu, drafter_pb2.Handshake(gpus=their_gpus, cores=list(their_cores))) == drafts_ahead
+    )
 
 
 def test_the_wait_for_a_draft_is_two_plain_steps_however_short_they_are(remote, monkeypatch):
     link, waits = mock.Mock(), []
     link.collect = lambda seconds: waits.append(seconds) or []
-    monkeypatch.setattr(remote, "_by_free_link", lambda requests: {link: requests})
+    monkeypatch.setattr(remote, "_by_free_stream", lambda requests: {link: requests})
     monkeypatch.setattr(
         "foredraft_verifier.spec_decode.remote_proposer.time", SimpleNamespace(monotonic=lambda: 0)
     )

@@ -157,7 +157,7 @@ def test_acceptance_returns_and_the_prompt_is_not_read_again(servers, pair, long
         wait_until(lambda: survivor.scheduler.running)
     (moved,) = survivor.scheduler.running
     steps, emit = [], moved.emit
-    moved.emit = lambda step: (steps.append(len(step.choices)), emit(step))
+    moved.emit = lambda step: (steps.append(len(step.samples)), emit(step))
     survivor.slowed(0)
 
     assert stream.result().token_ids == undisturbed.token_ids

@@ -33,10 +33,10 @@ def times_taken_in(drafter):
     return {len(bits) for bits in drafter.seen.values()}
 
 
-def converse(pair, address, terms, *messages):
+def converse(pair, address, state_format, *messages):
     """Returns the error that ends the stream."""
     handshake = drafter_pb2.Handshake(
-        versions=VERSIONS, tokenizer_hash=tokenizer_hash(pair.target), hidden_states=terms
+        versions=VERSIONS, tokenizer_hash=tokenizer_hash(pair.target), hidden_states=state_format
     )
     ended = threading.Event()
 
@@ -54,13 +54,16 @@ def test_a_verifier_with_other_hidden_states_is_refused_by_name(servers, pair, t
     drafter, tuned = pair.serve_drafter(servers), save_model(tmp_path / "tuned", noise=0.02)
     others = {
         "another drafter's fc": Pair(pair.target, save_drafter(tmp_path / "fc", pair.target, seed=1)),
-        "taps the layers": Pair(
+        "captures layers": Pair(
             pair.target, save_drafter(tmp_path / "taps", pair.target, target_layer_ids=[1])
         ),
         "another target": Pair(tuned, pair.drafter),
     }
-    for cause, terms in {"keeps none": None, **{cause: one.terms for cause, one in others.items()}}.items():
-        error = converse(pair, drafter.address, terms)
+    for cause, state_format in {
+        "keeps none": None,
+        **{cause: one.state_format for cause, one in others.items()},
+    }.items():
+        error = converse(pair, drafter.address, state_format)
         assert error.reason == HIDDEN_STATE_MISMATCH and cause in str(error)
 
     caplog.clear()
@@ -84,12 +87,12 @@ def test_an_ordinary_drafter_serves_a_verifier_that_keeps_hidden_states_and_is_s
 @pytest.mark.parametrize(
     ("run", "batch_id", "cause"),
     [
-        ({"count": 2, "data": bytes(255)}, 0, "255 bytes for 2 features"),
-        ({"count": 2}, 1, "0 bytes for 2 features"),
+        ({"count": 2, "data": bytes(255)}, 0, "255 bytes for 2 hidden states"),
+        ({"count": 2}, 1, "0 bytes for 2 hidden states"),
         ({"start": 599, "count": 2, "data": bytes(256)}, 0, "from token 599 of 600"),
         ({"count": 513, "transfer_buffer": b"key"}, 0, "the limit is 512"),
         ({"count": 2**32 - 1, "transfer_buffer": b"key"}, 0, "the limit is 512"),
-        ({"count": 2, "transfer_buffer": b"key"}, 1, "cannot wait for a parcel"),
+        ({"count": 2, "transfer_buffer": b"key"}, 1, "cannot wait for a transfer"),
     ],
 )
 def test_a_run_of_the_wrong_size_ends_its_own_stream_only(servers, pair, run, batch_id, cause):
@@ -100,7 +103,7 @@ def test_a_run_of_the_wrong_size_ends_its_own_stream_only(servers, pair, run, ba
     }
     update = {"session_id": 1, "new_token_ids": [5] * 600, "start": start, "hidden_states": run}
     message = drafter_pb2.DraftRequest(batch_id=batch_id, updates=[update])
-    assert cause in str(converse(pair, drafter.address, pair.terms, message))
+    assert cause in str(converse(pair, drafter.address, pair.state_format, message))
     assert rig.generate([5, 6], 9, drafter=drafter.address).drafted > 9
 
 
@@ -145,13 +148,13 @@ def test_a_drafter_without_room_is_not_flooded(servers, pair, plain):
 
 def test_a_frozen_drafter_costs_one_wait_and_bounded_memory_and_catches_up(servers, pair, monkeypatch):
     bound = 500 * pair.spec.bytes_per_token
-    monkeypatch.setattr(hidden_state_feed, "MAX_BYTES_UNDER_WAY", bound)
+    monkeypatch.setattr(hidden_state_feed, "MAX_BYTES_IN_FLIGHT", bound)
     drafter, thaw = pair.serve_drafter(servers), threading.Event()
     rig = pair.rig(controller=(controller := PatientController(3)))
     assert rig.generate([5, 6], 9, drafter=drafter.address).drafted
     controller._WAIT_SECONDS, before = 1.0, rig.metrics.load.totals.draft_wait_seconds
-    read_ahead, sizes, read = drafter.read_ahead, [], rig.runner.read_hidden_states
-    drafter.read_ahead = lambda requests: thaw.wait(60) and read_ahead(requests)
+    prefetch, sizes, read = drafter.prefetch, [], rig.runner.read_hidden_states
+    drafter.prefetch = lambda requests: thaw.wait(60) and prefetch(requests)
     rig.runner.read_hidden_states = lambda slots: sizes.append(len(slots)) or read(slots)
     # Long answers, which leave the drafter time to catch up.
     results = [rig.submit(random_tokens(200, seed), 300, drafter=drafter.address) for seed in range(5)]

@@ -4,15 +4,13 @@ import os
 import signal
 from contextlib import contextmanager
 
-import grpc
 import psutil
 import pytest
 
 from foredraft import Client, rpc
 from foredraft.sampling_params import SamplingParams
 from foredraft.sampling_params_wire import pack_params
-from foredraft_proto.internal.verifier_pb2 import DecodeRequest
-from foredraft_proto.internal.verifier_pb2_grpc import VerifierServiceStub
+from support.decode import decode
 from support.health import is_serving
 from support.metrics import scrape
 from support.processes import Role, is_alive, wait_until
@@ -60,20 +58,14 @@ def assert_hands_over_from_rank_to_rank(first, second):
         "params": params,
     }
 
-    def decode(verifier, **fields):
-        with grpc.insecure_channel(verifier.address) as channel:
-            call = VerifierServiceStub(channel).Decode(
-                DecodeRequest(**asked, logprobs=0, **fields), timeout=60
-            )
-            responses = [next(call)]
-            while not (responses[-1].finish_reason or responses[-1].HasField("handover")):
-                responses.append(next(call))
+    def run(verifier, **fields):
+        responses = decode(verifier.address, asked | fields | {"logprobs": 0})
         return [one.chosen for response in responses for one in response.logprobs], responses[-1].handover
 
-    begun, handover = decode(first, prefill_only=True)
+    begun, handover = run(first, prefill_only=True)
     output = [one.token_id for one in begun]
-    rest, _ = decode(second, output_token_ids=output, handover=handover, kv_source=first.address)
-    assert begun + rest == decode(first, cache_scope=b"cold")[0]
+    rest, _ = run(second, output_token_ids=output, handover=handover, kv_source=first.address)
+    assert begun + rest == run(first, cache_scope=b"cold")[0]
     taker = scrape(f"{second.url}/metrics")
     assert taker("prefix_tokens_total", tier="peer") >= 203
     assert taker("recomputed_tokens_total") == 0

@@ -124,8 +124,8 @@ def test_running_requests_spread_over_a_pool_of_drafters_that_grows_and_shrinks(
 
     def add_drafter():
         proposer = draft_model(endless, blocks=512)
-        proposer.prefill_pace.record(1, 1e9)
-        proposer.prefill_pace.record = lambda tokens, seconds: None
+        proposer.prefill_cost.record(1, 1e9)
+        proposer.prefill_cost.record = lambda tokens, seconds: None
         proposers[address := servers.drafter(proposer, settings)] = proposer
         return address
 

@@ -153,7 +153,7 @@ def test_a_fresh_drafter_gets_its_prefix_from_redis_and_is_accepted_as_often(ser
     answers = []
     for _ in range(2):
         proposer = draft_model(target)
-        proposer.prefill_pace.record(1, 1e9)
+        proposer.prefill_cost.record(1, 1e9)
         drafter = servers.drafter(proposer, redis.settings())
         rig = Rig(
             target, model=RemoteProposer(tokenizer_hash(target)), controller=PatientController(4)

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from foredraft_cli.doctor import collectives, compute, host
-from foredraft_cli.doctor.findings import Examiner, Status
+from foredraft_cli.doctor.findings import CheckRunner, Status
 from foredraft_engine.backends.cpu.backend import CpuExecutable
 from foredraft_engine.backends.cuda.checks import attention, layers
 from foredraft_engine.backends.cuda.checks.compare import Inputs, Mismatch
@@ -88,11 +88,11 @@ def test_a_gpu_passes_every_check():
 
 
 def test_a_check_that_hangs_fails_and_the_rest_are_skipped():
-    examiner, release = Examiner(0.05), threading.Event()
-    hung = examiner.examine("first", lambda: release.wait(30) and (Status.ok, ""))
+    examiner, release = CheckRunner(0.05), threading.Event()
+    hung = examiner.run_check("first", lambda: release.wait(30) and (Status.ok, ""))
     release.set()
     assert (hung.status, examiner.stuck) == (Status.failed, "first")
-    assert examiner.examine("second", lambda: (Status.ok, "")).status == Status.skipped
+    assert examiner.run_check("second", lambda: (Status.ok, "")).status == Status.skipped
 
 
 def test_ranks_that_do_not_answer_in_time_are_ended():

@@ -55,7 +55,7 @@ class Impatient(FixedController):
 @pytest.mark.parametrize(("cached", "steps_without_a_draft"), [(False, 0), (True, 3)])
 def test_a_colocated_model_reads_a_long_prompt_at_its_verifiers_pace(endless, cached, steps_without_a_draft):
     proposer, prompt = DraftModelProposer(Runner(endless, CpuBackend(), 128)), random_tokens(1000)
-    proposer.keep_pace(256)
+    proposer.set_prefill_budget(256)
     rig = Rig(endless, controller=Impatient(1), model=proposer)
     if cached:
         rig.verifier.speculator.is_on = lambda: False
@@ -93,7 +93,7 @@ def test_working_ahead_leaves_nothing_to_compute_when_the_guess_comes_true(tmp_p
     truth = Rig(folder, k=0, int8=True).generate(asked.seq_data.tokens, 25).tokens
     proposer = draft_model(folder, costs=SteadyCosts(COSTS))
     proposer.propose([asked], DRAFT_BUDGET)
-    while proposer.work_ahead([Batch([asked], DRAFT_BUDGET)], 60):
+    while proposer.draft_ahead([Batch([asked], DRAFT_BUDGET)], 60):
         pass
     steps = count_steps(proposer)
     asked.seq_data.tokens += truth[:5]
@@ -109,7 +109,7 @@ def test_a_claim_cuts_a_step_ahead_short_and_leaves_no_trace(tmp_path):
     execute, finished = proposer.runner.execute, []
 
     def execute_under_claim(*step):
-        proposer.interrupt_guard.claim()
+        proposer.interrupt_guard.request_interrupt()
         finished.append(execute(*step))
         return finished[-1]
 
@@ -120,17 +120,17 @@ def test_a_claim_cuts_a_step_ahead_short_and_leaves_no_trace(tmp_path):
         assert draft == undisturbed.propose([asked], DRAFT_BUDGET)
         assert len(draft[0]) >= 12
         finished.clear()
-        assert proposer.work_ahead([Batch([asked], DRAFT_BUDGET)], 60)
+        assert proposer.draft_ahead([Batch([asked], DRAFT_BUDGET)], 60)
         assert not finished
 
 
 def test_a_claim_from_just_before_the_step_counts_and_the_prompt_is_read_again(tmp_path):
     folder, asked = sharpened(tmp_path, 50), request(length=100)
     proposer, undisturbed = (draft_model(folder, costs=SteadyCosts(COSTS)) for _ in range(2))
-    proposer.read_ahead([asked])
-    proposer.interrupt_guard.claim()
-    assert proposer.work_ahead([Batch([asked], DRAFT_BUDGET)], 60)
-    assert proposer.catch_up()
+    proposer.prefetch([asked])
+    proposer.interrupt_guard.request_interrupt()
+    assert proposer.draft_ahead([Batch([asked], DRAFT_BUDGET)], 60)
+    assert proposer.prefill_chunk()
     assert proposer.propose([asked], DRAFT_BUDGET) == undisturbed.propose([asked], DRAFT_BUDGET)
 
 
@@ -139,7 +139,7 @@ def test_work_ahead_is_bounded_and_gives_up_its_blocks_before_a_prompt_does(tmp_
     idle, eager = request(1, length=200), replace(request(2), max_depth=256)
     for asked in (idle, eager):
         proposer.propose([asked], DRAFT_BUDGET)
-    while proposer.work_ahead([Batch([eager], DRAFT_BUDGET)], 60):
+    while proposer.draft_ahead([Batch([eager], DRAFT_BUDGET)], 60):
         pass
     assert 30 < proposer.pool.used < 40
     assert proposer.propose([request(3, length=200)], DRAFT_BUDGET)[0]
@@ -161,18 +161,18 @@ def test_new_tokens_end_what_a_session_takes_to_be_under_verification(target):
 def test_no_work_is_done_ahead_on_guesses_that_seldom_come_true(tmp_path):
     asked, doubtful = (
         request(),
-        replace(DRAFT_BUDGET, first_guess_chances=[0.002] * 2, later_guess_chances=[0.002] * 2),
+        replace(DRAFT_BUDGET, top1_accept_probs=[0.002] * 2, runner_up_accept_probs=[0.002] * 2),
     )
     proposer = draft_model(sharpened(tmp_path, 0.1), costs=SteadyCosts(COSTS))
     proposer.propose([asked], doubtful)
-    assert not proposer.work_ahead([Batch([asked], doubtful)], 60)
-    assert proposer.work_ahead([Batch([asked], replace(doubtful, first_guess_chances=[0.5] * 2))], 60)
+    assert not proposer.draft_ahead([Batch([asked], doubtful)], 60)
+    assert proposer.draft_ahead([Batch([asked], replace(doubtful, top1_accept_probs=[0.5] * 2))], 60)
 
 
-@pytest.mark.parametrize(("chance", "rows"), [(0.0, 0), (0.5, 3), (1.0, 12)])
-def test_the_time_for_working_ahead_grows_with_the_rows_that_will_be_verified(target, chance, rows):
+@pytest.mark.parametrize(("prob", "rows"), [(0.0, 0), (0.5, 3), (1.0, 12)])
+def test_the_time_for_working_ahead_grows_with_the_rows_that_will_be_verified(target, prob, rows):
     draft_budget = DraftBudget(
-        60, 20, [0.1] * 24, first_guess_chances=[chance] * 2, later_guess_chances=[0] * 2
+        60, 20, [0.1] * 24, top1_accept_probs=[prob] * 2, runner_up_accept_probs=[0] * 2
     )
     proposer, asked = draft_model(target, costs=SteadyCosts({1: 1e-6})), request()
     proposer.propose([asked], draft_budget)
@@ -195,5 +195,5 @@ def test_a_gpu_reads_more_of_a_prompt_in_a_step(target, on_gpu, rows):
     runner.on_gpu = on_gpu
     proposer = DraftModelProposer(runner, SteadyCosts({1: 0.002}))
     with mock.patch.object(runner, "execute", wraps=runner.execute) as execute:
-        proposer.read_ahead([DraftRequest(1, SequenceData(random_tokens(400), 400, SamplingParams(), b""))])
+        proposer.prefetch([DraftRequest(1, SequenceData(random_tokens(400), 400, SamplingParams(), b""))])
     assert [len(call.args[0][0].tokens) for call in execute.call_args_list] == [rows]

@@ -129,7 +129,7 @@ class Formulas:
             logits, state = self.step(states, following)
         return logits
 
-    def chances(self, captured_layers, tokens, path):
+    def probs(self, captured_layers, tokens, path):
         ids = torch.arange(len(self.offsets)) + self.offsets
         return dict(
             zip(ids.tolist(), self.logits(captured_layers, tokens, path).softmax(0).tolist(), strict=True)
@@ -146,7 +146,7 @@ def test_chains_and_trees_follow_the_formulas_over_steps(tmp_path, deep_target, 
         [states[layer] for layer in layers],
         record_scores(ours),
     )
-    ours.read_ahead([ask(TOKENS[:15], rows, count=9)])
+    ours.prefetch([ask(TOKENS[:15], rows, count=9)])
     for length in (15, 16, 20, 22):
         seen.clear()
         path = best_path(ours.propose([ask(TOKENS[:length], rows, depth=3)], CHAIN)[0])
@@ -155,17 +155,16 @@ def test_chains_and_trees_follow_the_formulas_over_steps(tmp_path, deep_target, 
             expected = plain.logits(captured_layers, TOKENS[:length], path[:depth])
             torch.testing.assert_close(scores.logits[0, 0], expected, atol=5e-4, rtol=0)
 
-    ours.read_ahead([ask(TOKENS[:30], rows)])
+    ours.prefetch([ask(TOKENS[:30], rows)])
     hint = Draft.chain([11, 12, 13], [0.98] * 3)
     nodes = paths(ours.propose([ask(TOKENS[:30], rows, depth=4, hint=hint)], TREES)[0])
-    chances = {
-        before: plain.chances(captured_layers, TOKENS[:30], before)
-        for before in {path[:-1] for path in nodes}
+    probs = {
+        before: plain.probs(captured_layers, TOKENS[:30], before) for before in {path[:-1] for path in nodes}
     }
     for path, confidence in nodes.items():
         if confidence:
-            assert confidence == pytest.approx(chances[path[:-1]][path[-1]], abs=1e-4)
-    assert len(chances) > 6 and (11, 12) in chances
+            assert confidence == pytest.approx(probs[path[:-1]][path[-1]], abs=1e-4)
+    assert len(probs) > 6 and (11, 12) in probs
 
 
 def test_it_stops_when_unsure_or_late(tmp_path, target):

@@ -7,7 +7,7 @@ import torch
 from foredraft_drafter.draft_model.proposer import Batch
 from foredraft_drafter.hidden_states import attention, block_drafter, loading
 from foredraft_drafter.hidden_states.block_tree import choose_trees
-from foredraft_drafter.hidden_states.guessing import Guesser
+from foredraft_drafter.hidden_states.guessing import DraftSampler
 from foredraft_drafter.hidden_states.vocabulary import Scores
 from foredraft_engine.backends.cpu.backend import CpuBackend
 from foredraft_engine.backends.factory import DEFAULT_KV_BYTES
@@ -97,7 +97,7 @@ def test_guesses_are_the_samplers_among_the_shortlist_and_the_requests_own_token
 def test_penalties_count_the_likeliest_earlier_tokens_of_a_block():
     logits = torch.tensor([[[0.0, 3.0, 2.0, 2.5], [0.0, 3.0, 2.0, 2.5]]])
     seq_data = ask([0, 3], ROWS, presence_penalty=2).seq_data
-    guesses = Guesser(CpuBackend(), 4).guess(Scores(logits, None), [seq_data], [[]], 1)
+    guesses = DraftSampler(CpuBackend(), 4).guess(Scores(logits, None), [seq_data], [[]], 1)
     assert [row[0][0] for row in guesses] == [1, 2]
 
 
@@ -142,7 +142,7 @@ def test_no_block_is_computed_that_cannot_pay(tmp_path, target):
     ours = load(save_drafter(tmp_path, target), target)
     ours.propose([ask(TOKENS[:20], ROWS)], CHAIN)
     ours.drafter._block_seconds, seen = 0.002, record_scores(ours)
-    sure, unsure = (Draft.chain([5] * 9, [chance] * 9) for chance in (0.99, 0.6))
+    sure, unsure = (Draft.chain([5] * 9, [prob] * 9) for prob in (0.99, 0.6))
     draft_budget = DraftBudget(60, 200, [0.1] * 8)
     ours.propose([ask(TOKENS[:21], ROWS, hint=sure)], draft_budget)
     ours.propose([ask(TOKENS[:22], ROWS, depth=0)], draft_budget)

@@ -13,7 +13,7 @@ from foredraft_proto.internal import drafter_pb2
 from support.rig import Rig, SteadyCosts, draft_model, random_tokens
 
 DRAFT_BUDGET = pack_draft_budget(
-    DraftBudget(10, 20, [0.6], first_guess_chances=[0.5] * 2, later_guess_chances=[0.1] * 2)
+    DraftBudget(10, 20, [0.6], top1_accept_probs=[0.5] * 2, runner_up_accept_probs=[0.1] * 2)
 )
 
 
@@ -75,12 +75,12 @@ def test_the_first_draft_is_made_while_the_verifier_reads_the_prompt(target, ove
     assert bool(steps) != overlap
 
 
-@pytest.mark.parametrize("worth_reading", [False, True])
-def test_a_request_taken_over_is_read_between_questions_if_that_is_worth_it(target, worth_reading):
+@pytest.mark.parametrize("background_prefill", [False, True])
+def test_a_request_taken_over_is_read_between_questions_if_that_is_worth_it(target, background_prefill):
     (_, scheduler), replies = open_scheduler(target), []
     stream, draft_budget = (
         VerifierStream(False, replies.append),
-        DraftBudget(1e-6, 0, [0.0], worth_reading=worth_reading),
+        DraftBudget(1e-6, 0, [0.0], background_prefill=background_prefill),
     )
     for number, update in enumerate(({**started(1, 1), "new_token_ids": random_tokens(300)}, {}), start=1):
         updates = [{"session_id": 1, "max_depth": 1} | update]
@@ -92,7 +92,7 @@ def test_a_request_taken_over_is_read_between_questions_if_that_is_worth_it(targ
         )
         while scheduler.step():
             pass
-    assert [bool(reply.trees[0].token_ids) for reply in replies] == [False, worth_reading]
+    assert [bool(reply.trees[0].token_ids) for reply in replies] == [False, background_prefill]
 
 
 def test_only_live_prompts_are_worked_ahead_on_and_each_once(target):

@@ -2,9 +2,9 @@ import sys
 
 import pytest
 
-from foredraft_drafter.draft_model.guess_tree import GuessTree, Node
+from foredraft_drafter.draft_model.guess_tree import CandidateTree, Node
 from foredraft_drafter.draft_model.lookahead import Lookahead
-from foredraft_drafter.draft_model.pricing import count_worth_a_step_ahead, likely_verified
+from foredraft_drafter.draft_model.pricing import count_rows_to_expand_ahead, likely_verified
 from foredraft_engine.proposer import Draft, DraftBudget
 from foredraft_engine.step_costs import StepCosts
 
@@ -13,16 +13,16 @@ DRAFT_BUDGET = DraftBudget(seconds=1, tokens_per_second=1, min_accept_probs=[0.3
 
 def expand(tree, node, guesses):
     tree.store(node)
-    node.set_guesses(guesses)
+    node.set_children(guesses)
 
 
 def uses(lookahead):
-    return {node.token: chance for node, chance in lookahead.chances_of_use()}
+    return {node.token: prob for node, prob in lookahead.expansion_probs()}
 
 
 def forked_tree():
     """Tokens 1 and 2 may follow the root, and each has a likely and an unlikely child."""
-    tree = GuessTree(0)
+    tree = CandidateTree(0)
     expand(tree, tree.root, [(1, 0.75), (2, 0.25)])
     for token in (1, 2):
         expand(tree, tree.root.child(token), [(10 * token, 0.5), (10 * token + 1, 0.125)])
@@ -48,7 +48,7 @@ def test_once_the_outcome_is_known_only_its_draft_is_needed():
 
 
 def test_a_hint_can_be_read_in_one_step_ahead():
-    tree = GuessTree(0)
+    tree = CandidateTree(0)
     tree.set_hint(Draft.chain([1, 2, 3], [0.5] * 3))
     (verifying,) = likely_verified([list(tree.walk(DRAFT_BUDGET, 8, 0.0))], DRAFT_BUDGET)
     found = uses(Lookahead(tree.root, verifying, DRAFT_BUDGET))
@@ -64,7 +64,7 @@ def test_nodes_that_did_not_come_true_are_freed_without_the_garbage_collector():
 
 
 @pytest.mark.parametrize(
-    ("chances", "seconds_left", "rows"),
+    ("probs", "seconds_left", "rows"),
     [
         pytest.param([0.3] * 4 + [0.06] * 12 + [0.02] * 8, 99, 16, id="unlikely outcomes ride along"),
         pytest.param([0.3] * 4 + [0.06] * 12, 16.5, 8, id="it ends before the verifier asks"),
@@ -73,5 +73,5 @@ def test_nodes_that_did_not_come_true_are_freed_without_the_garbage_collector():
         pytest.param([], 99, 0, id="nothing to expand"),
     ],
 )
-def test_steps_ahead_are_few_and_wide(chances, seconds_left, rows):
-    assert count_worth_a_step_ahead(chances, seconds_left, StepCosts({1: 8, 4: 8, 32: 64})) == rows
+def test_steps_ahead_are_few_and_wide(probs, seconds_left, rows):
+    assert count_rows_to_expand_ahead(probs, seconds_left, StepCosts({1: 8, 4: 8, 32: 64})) == rows

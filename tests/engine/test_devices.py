@@ -100,7 +100,7 @@ def test_a_gpu_runs_256_choices_unless_a_small_step_caps_them_aloud(caplog):
     assert [choose_batch(on_gpu, None) for on_gpu in (False, True)] == [(256, 64), (2048, 256)]
     assert not caplog.text
     assert choose_batch(True, 100) == (100, 100)
-    assert "--step-tokens 100 lets 100 choices run at once" in caplog.text
+    assert "--step-tokens 100 lets 100 sequences run at once" in caplog.text
 
 
 def test_a_draft_model_keeps_to_its_own_device_and_one_process(target):

@@ -30,9 +30,9 @@ def test_keys_are_the_same_in_another_process():
 def test_a_prefix_is_shared_under_its_own_root_only():
     pool = BlockPool(8)
     cache(pool, TOKENS)
-    assert BlockTable(pool, b"other").adopt_prefix(TOKENS) == 0
-    assert BlockTable(pool, b"root").adopt_prefix([*TOKENS[:20], 999, *TOKENS[21:]]) == 16
-    assert BlockTable(pool, b"root").adopt_prefix(TOKENS) == 48
+    assert BlockTable(pool, b"other").match_prefix(TOKENS) == 0
+    assert BlockTable(pool, b"root").match_prefix([*TOKENS[:20], 999, *TOKENS[21:]]) == 16
+    assert BlockTable(pool, b"root").match_prefix(TOKENS) == 48
     assert pool.used == 3
 
 
@@ -41,6 +41,6 @@ def test_the_end_of_a_prefix_is_evicted_first_and_held_blocks_never():
     cache(pool, TOKENS)
     holder = BlockTable(pool, b"other")
     assert holder.reserve(32)
-    assert BlockTable(pool, b"root").adopt_prefix(TOKENS) == 32
+    assert BlockTable(pool, b"root").match_prefix(TOKENS) == 32
     assert not holder.reserve(33)
     assert len(holder.blocks) == 2

@@ -7,7 +7,7 @@ import pytest
 import torch
 from prometheus_client import CollectorRegistry
 
-from foredraft_kv.costs import FetchPace, PrefillPace
+from foredraft_kv.costs import FetchCost, PrefillCost
 from foredraft_kv.fetcher import PrefixFetcher, Source
 from foredraft_kv.keys import short_key
 from foredraft_kv.metrics import KvMetrics
@@ -61,10 +61,10 @@ def fetch(monkeypatch):
             clock.now += piece_seconds
             return contents(piece)
 
-        prefill = PrefillPace()
+        prefill = PrefillCost()
         prefill.record(16, block_seconds)
         fetcher = PrefixFetcher(local, prefill, lambda call: call(), KvMetrics(CollectorRegistry()))
-        fetcher.start(keys, [Source("redis", read, pace or FetchPace(), 1)]).done.result(60)
+        fetcher.start(keys, [Source("redis", read, pace or FetchCost(), 1)]).done.result(60)
         fetcher.close()
         return local.count(keys)
 
@@ -72,7 +72,7 @@ def fetch(monkeypatch):
 
 
 def test_a_source_is_used_only_while_it_is_quicker_than_recomputing(fetch, monkeypatch):
-    keys, pace = keys_for(20), FetchPace()
+    keys, pace = keys_for(20), FetchCost()
     assert fetch(local_blocks(32), keys, piece_seconds=0.01, block_seconds=1, pace=pace) == 20
     assert fetch(local_blocks(32), keys, piece_seconds=0.01, block_seconds=0.001, pace=pace) == 0
     # Old measurements lapse, and new ones show the same.
@@ -96,7 +96,9 @@ def test_redis_gets_a_steps_worth_of_a_large_models_blocks_in_few_reads():
     keys, local, reads = keys_for(128), local_blocks(128), []
     local.copy_in(keys, contents(keys))
     local.storage.block_bytes = 16 * 147456
-    tier = SimpleNamespace(prolong=lambda keys: keys, write=lambda keys, data: not reads.append(len(data)))
+    tier = SimpleNamespace(
+        refresh_ttl=lambda keys: keys, write=lambda keys, data: not reads.append(len(data))
+    )
     writer = RedisWriter(tier, local, KvMetrics(CollectorRegistry()), lambda: True)
     writer.offer(keys)
     wait_until(lambda: not writer.backlog)

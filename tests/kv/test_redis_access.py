@@ -43,7 +43,7 @@ def test_the_documented_user_may_do_all_that_pods_and_the_doctor_do(redis):
     tier, leases = RedisTier(link, 64), Leases(link, "chat")
     block = torch.arange(64, dtype=torch.uint8)[None]
     assert tier.write([b"a"], block) and torch.equal(tier.read([b"a"]), block)
-    assert tier.prolong([b"a", b"b"]) == [b"b"]
+    assert tier.refresh_ttl([b"a", b"b"]) == [b"b"]
     redis.client.set(tier.name(b"a"), "spoiled")
     assert not len(tier.read([b"a"]))
     asyncio.run(leases.renew("one", generation_pb2.Member(address="127.0.0.1:1")))

@@ -48,7 +48,7 @@ def test_two_ranks_keep_what_one_does_and_drafts_change_nothing(target, tmp_path
         plain = generate(model, prompts)
         texts = [prompt + result.tokens for prompt, result in zip(prompts, plain, strict=True)]
         drafted = generate(model, prompts, hostile_drafter(*texts))
-    assert [one.choices for one in drafted] == [one.choices for one in plain]
+    assert [one.samples for one in drafted] == [one.samples for one in plain]
     assert all(len(one.tokens) == 40 and one.accepted > 5 for one in drafted)
 
 

@@ -98,7 +98,7 @@ def test_fifty_sampled_requests_are_the_same_with_and_without_draft_trees(model)
     plain = generate(model, prompts)
     texts = [prompt + result.tokens for prompt, result in zip(prompts, plain, strict=True)]
     drafted = generate(model, prompts, hostile_drafter(*texts))
-    assert [one.choices for one in drafted] == [one.choices for one in plain]
+    assert [one.samples for one in drafted] == [one.samples for one in plain]
     assert all(len(one.tokens) == 20 for one in plain)
     assert sum(one.accepted for one in drafted) > 50
 

@@ -100,7 +100,7 @@ def test_the_autoscaler_follows_a_rise_and_a_fall_and_pays_for_loading_pods():
     trace = steady(0, 60, 1) + steady(60, 300, 12) + steady(300, 700, 0.5)
     comparison = Comparison(trace, with_verifier(loading_seconds=30.0), SETTINGS)
     scaled, fixed = comparison.autoscaled(1), replay(trace, Setup(1, 1))
-    verifiers = {census.at: census.verifiers for census in scaled.record.censuses}
+    verifiers = {census.at: census.verifiers for census in scaled.record.replica_counts}
     assert verifiers[51] == verifiers[690] == 1 and verifiers[81] > 1 and verifiers[282] >= 4
     delays = {
         request.arrival.at: delay
@@ -114,7 +114,7 @@ def test_the_autoscaler_follows_a_rise_and_a_fall_and_pays_for_loading_pods():
 
 def test_drafters_sleep_through_a_lull_and_wake_after_it():
     outcome = Comparison(steady(0, 20, 1) + steady(300, 400, 1), COSTS, SETTINGS).autoscaled(1)
-    drafters = {census.at: census.drafters for census in outcome.record.censuses}
+    drafters = {census.at: census.drafters for census in outcome.record.replica_counts}
     assert (drafters[9], drafters[291], drafters[321]) == (1, 0, 1)
 
 
@@ -146,7 +146,7 @@ def test_placement_keeps_short_prompts_away_from_a_long_one_that_is_being_read()
 def test_a_thousand_pods_share_the_load():
     trace = multiply(steady(0, 2, 1, output=200), 300)
     outcome = Comparison(trace, COSTS, SETTINGS).autoscaled(1000)
-    assert outcome.record.censuses[0][1:] == (1000, 500)
+    assert outcome.record.replica_counts[0][1:] == (1000, 500)
     assert len(outcome.delays) == 600 and max(outcome.delays) < 0.01
 
 

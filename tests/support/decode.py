@@ -17,8 +17,10 @@ def decode_stream(address, *requests):
         verifier_pb2.DecodeCommands(requests=[one | {"call_id": at} for at, one in enumerate(requests)])
     )
     with grpc.insecure_channel(address) as channel:
+        # Held here, because a call that nobody refers to is cancelled.
+        call = verifier_pb2_grpc.VerifierServiceStub(channel).Decode(iter(commands.get, None), timeout=60)
         try:
-            yield verifier_pb2_grpc.VerifierServiceStub(channel).Decode(iter(commands.get, None), timeout=60)
+            yield call
         finally:
             commands.put(None)
 

@@ -10,9 +10,9 @@ from foredraft_drafter.serving.hidden_state_drafter import HiddenStateDrafter
 from foredraft_engine.backends.cpu.backend import CpuBackend
 from foredraft_engine.config import ModelConfig
 from foredraft_engine.hidden_state_spec import read_hidden_state_spec
-from foredraft_engine.hidden_state_wire import read_terms
+from foredraft_engine.hidden_state_wire import read_hidden_state_format
 from foredraft_kv.transfer.buffers import TransferBuffers
-from foredraft_verifier.spec_decode.hidden_state_feed import HiddenStateOffer
+from foredraft_verifier.spec_decode.hidden_state_feed import HiddenStateSource
 from foredraft_verifier.spec_decode.remote_proposer import RemoteProposer
 from support.rig import PatientController, Rig
 
@@ -38,17 +38,17 @@ class Pair:
     def __init__(self, target, drafter):
         self.target, self.drafter = target, drafter
         self.spec = read_hidden_state_spec(drafter, ModelConfig.read(target))
-        self.terms = read_terms(self.spec, target)
+        self.state_format = read_hidden_state_format(self.spec, target)
 
     def proposer(self, cache_tokens=4096):
         """Its `seen` has the bits of each sequence's last hidden state, once for each time it was read."""
         made = load_hidden_state_proposer(self.drafter, self.target, CpuBackend(int8=True), cache_tokens)
-        made.seen, read_ahead, propose_batches = {}, made.read_ahead, made.propose_batches
+        made.seen, prefetch, propose_batches = {}, made.prefetch, made.propose_batches
 
         def recorded(requests):
             return [replace(one, hidden_states=_Recorded(one, made.seen)) for one in requests]
 
-        made.read_ahead = lambda requests: read_ahead(recorded(requests))
+        made.prefetch = lambda requests: prefetch(recorded(requests))
         made.propose_batches = lambda batches: propose_batches(
             [replace(one, requests=recorded(one.requests)) for one in batches]
         )
@@ -64,7 +64,7 @@ class Pair:
         """Without a proposer of its own it asks remote drafters, and has their `transfer_buffers`."""
         transfer_buffers = TransferBuffers()
         model = proposer or RemoteProposer(
-            tokenizer_hash(self.target), offer=HiddenStateOffer(self.terms, transfer_buffers)
+            tokenizer_hash(self.target), offer=HiddenStateSource(self.state_format, transfer_buffers)
         )
         rig = Rig(
             self.target,

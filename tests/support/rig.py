@@ -76,12 +76,12 @@ class Result:
     kv: torch.Tensor = None
 
     @property
-    def choices(self):
-        return [choice for step in self.steps for choice in step.choices]
+    def samples(self):
+        return [sample for step in self.steps for sample in step.samples]
 
     @property
     def tokens(self):
-        return [choice.token for choice in self.choices]
+        return [sample.token for sample in self.samples]
 
     @property
     def accepted(self):
@@ -138,7 +138,7 @@ class Rig:
             forward = self.runner.forward
             self.runner.forward = lambda segments: time.sleep(self._pause) or forward(segments)
         self._pause = seconds
-        self.verifier.prefill_pace.record = lambda tokens, seconds: None
+        self.verifier.prefill_cost.record = lambda tokens, seconds: None
         return self
 
     def submit(
@@ -192,12 +192,12 @@ class Rig:
 class Double:
     """A proposer whose `draft(request)` a test supplies."""
 
-    works_ahead = False
+    drafts_ahead = False
 
     def __init__(self, draft):
         self.draft = draft
 
-    def read_ahead(self, requests):
+    def prefetch(self, requests):
         pass
 
     def propose(self, requests, draft_budget):

@@ -5,8 +5,8 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from foredraft_drafter.training import answering
-from foredraft_drafter.training.answering import load_engine, recompute_captured_layers, write_answers
-from foredraft_drafter.training.target import Tables, choose_captured_layers, engine_captured_layers
+from foredraft_drafter.training.answering import generate_completions, load_engine, recompute_captured_layers
+from foredraft_drafter.training.target import TargetTables, choose_captured_layers, engine_captured_layers
 from foredraft_engine.backends.choice import BackendChoice
 from foredraft_engine.config import ModelConfig
 from support.logits import error
@@ -27,9 +27,9 @@ def engine(learnable, monkeypatch):
 
 def test_answers_and_captured_layers_are_the_targets_own(learnable, engine):
     config = ModelConfig.read(learnable)
-    tables = Tables.read(learnable, config, torch.device("cpu"))
+    tables = TargetTables.read(learnable, config, torch.device("cpu"))
     oracle = AutoModelForCausalLM.from_pretrained(learnable, dtype=torch.float32)
-    answers = {answer.index: answer for answer in write_answers(engine, PROMPTS, 10)}
+    answers = {answer.index: answer for answer in generate_completions(engine, PROMPTS, 10)}
     assert answers.keys() == PROMPTS.keys()
     for index, answer in answers.items():
         assert answer.tokens[:-10].tolist() == PROMPTS[index]
@@ -48,7 +48,7 @@ def test_answers_and_captured_layers_are_the_targets_own(learnable, engine):
 def test_a_shared_prefix_is_computed_once(engine, monkeypatch):
     rows, forward = [], engine.forward
     monkeypatch.setattr(engine, "forward", lambda step: rows.extend(step) or forward(step))
-    list(write_answers(engine, {index: [*SHARED, index] for index in range(6)}, 1))
+    list(generate_completions(engine, {index: [*SHARED, index] for index in range(6)}, 1))
     assert sum(len(segment.tokens) for segment in rows) <= 2 * 36 + 4 * 4
 
 
@@ -56,8 +56,8 @@ def test_an_answer_ends_at_an_end_token_or_with_the_context(tmp_path):
     folder = save_model(tmp_path, max_position_embeddings=40)
     runner = load_engine(folder, BackendChoice("cpu"), [1], 40, 1)
     runner.eos_token_ids = frozenset()
-    (whole,) = write_answers(runner, {0: SHARED}, 100)
+    (whole,) = generate_completions(runner, {0: SHARED}, 100)
     assert len(whole.tokens) == 40
     runner.eos_token_ids = frozenset([int(whole.tokens[len(SHARED)])])
-    (ended,) = write_answers(runner, {0: SHARED}, 100)
+    (ended,) = generate_completions(runner, {0: SHARED}, 100)
     assert torch.equal(ended.tokens, whole.tokens[: len(SHARED) + 1])

@@ -16,7 +16,7 @@ from foredraft_drafter.training.guide import find_sources
 from foredraft_drafter.training.initialisation import choose_vocabulary
 from foredraft_drafter.training.network import Network
 from foredraft_drafter.training.recipe import Shape, choose_recipe
-from foredraft_drafter.training.target import Tables
+from foredraft_drafter.training.target import TargetTables
 from foredraft_engine.config import ModelConfig
 from support.logits import error
 from support.trained_drafter import ANSWER_TOKENS
@@ -55,7 +55,7 @@ def test_the_authors_package_decodes_with_it_at_the_reported_rate(learnable, toy
 def test_overlapping_blocks_get_the_logits_that_the_authors_compute_one_by_one(learnable, tmp_path, kv_heads):
     torch.manual_seed(0)
     config = ModelConfig.read(learnable)
-    tables = Tables.read(learnable, config, CPU)
+    tables = TargetTables.read(learnable, config, CPU)
     network = Network(Shape(3, 5, 64, 80, 4, kv_heads, 24, (0, 1)))
     with torch.no_grad():
         for weight in network.parameters():
@@ -100,7 +100,7 @@ def test_the_shortlist_leaves_out_what_prompts_supply_and_the_mask_is_no_empty_r
     table = torch.ones(10, 4, dtype=torch.bfloat16)
     table[8:] = 0
     entries = [Entry(0, torch.tensor([1, 2, 1, 1, 1, 1, 3, 4, 4, 4, 5, 5]), 2, None)]
-    vocabulary = choose_vocabulary(entries, Tables(table, table, torch.ones(4), 1e-6))
+    vocabulary = choose_vocabulary(entries, TargetTables(table, table, torch.ones(4), 1e-6))
     assert (vocabulary.shortlist.tolist(), vocabulary.mask_token) == ([4, 5, 3], 7)
 
 
@@ -111,7 +111,7 @@ def test_a_guess_counts_only_if_a_server_could_have_scored_its_token():
         return table[tokens[(anchors[:, None] + torch.arange(1, 4)).clamp(max=7)]].float(), None, None
 
     seer.shape = Shape(1, 4, 8, 8, 1, 1, 8, (0,))
-    tables = Tables(table, table, torch.ones(8), 1e-6)
+    tables = TargetTables(table, table, torch.ones(8), 1e-6)
 
     def steps(shortlist):
         example = TrainingExample(

@@ -50,7 +50,7 @@ def watch(monkeypatch, owner, name, interrupt_at=None):
 def test_a_run_interrupted_in_both_phases_ends_with_the_same_bits(learnable, finished, tmp_path, monkeypatch):
     monkeypatch.setattr(collecting, "_FILE_ANSWERS", 5)
     watch(monkeypatch, Corpus, "add", interrupt_at=3)
-    asked = watch(monkeypatch, collecting, "write_answers")
+    asked = watch(monkeypatch, collecting, "generate_completions")
     steps = watch(monkeypatch, Trainer, "step", interrupt_at=8)
     for _ in range(2):
         with pytest.raises(KeyboardInterrupt):

@@ -29,7 +29,9 @@ def shapes(path):
 
 
 def test_an_interrupted_run_resumes_and_writes_the_same_names(stored, monkeypatch):
-    monkeypatch.setattr(collecting, "write_answers", lambda *_: pytest.fail("stored answers were ignored"))
+    monkeypatch.setattr(
+        collecting, "generate_completions", lambda *_: pytest.fail("stored answers were ignored")
+    )
     out = stored / "interrupted"
     history = train_toy(stored / "target", out, make_prompts(8), max_tokens=6, steps=8, layers=1)
     assert [step for step, _, _ in history.curve] == [0, 2, 4, 6, 8]

@@ -66,14 +66,14 @@ def test_penalties_count_the_earlier_tokens_of_a_block_and_no_rejected_ones(targ
 def test_logprobs_come_from_the_target_for_every_token(target, draft):
     plain = Rig(target, k=0).generate(PROMPT, 12, logprobs=3)
     result = Rig(target, k=4, model=draft_model(draft)).generate(PROMPT, 12, logprobs=3)
-    assert result.choices == plain.choices
+    assert result.samples == plain.samples
     assert result.accepted > 3
 
     model = AutoModelForCausalLM.from_pretrained(target, dtype=torch.float32)
     exact = (
         model(torch.tensor([PROMPT + result.tokens])).logits[0, len(PROMPT) - 1 : -1].detach().log_softmax(1)
     )
-    for choice, row in zip(result.choices, exact, strict=True):
+    for choice, row in zip(result.samples, exact, strict=True):
         assert choice.logprob == pytest.approx(float(row[choice.token]), abs=0.08)
         assert [value for _, value in choice.top_logprobs] == pytest.approx(
             row.topk(3).values.tolist(), abs=0.08

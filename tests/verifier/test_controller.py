@@ -48,13 +48,13 @@ def test_drafts_shrink_as_the_batch_grows(target, draft):
 
 def test_a_probe_of_a_poor_drafter_does_not_have_it_read_whole_prompts():
     controller = adaptive({1: 0.1, 64: 0.73})
-    assert controller.draft_budget(1, 1, 63).worth_reading
+    assert controller.draft_budget(1, 1, 63).background_prefill
     for _ in range(50):
         controller.observe_model(False)
     for _ in range(30):
         controller.observe_step(StepReport(1, 1, 0.1, 1, 1, None, 0, half=False))
     probe = controller.draft_budget(1, 1, 63)
-    assert (probe.hit_rate, controller.wants_model(probe), probe.worth_reading) == (1, True, False)
+    assert (probe.hit_rate, controller.wants_model(probe), probe.background_prefill) == (1, True, False)
 
 
 def test_a_confident_useless_drafter_is_written_off_and_can_recover(target, sequence):
@@ -113,7 +113,7 @@ def test_calibration_learns_what_a_confidence_is_worth():
     for _ in range(5000):
         confidence = generator.random()
         calibration.observe(confidence, generator.random() < confidence**3)
-    assert [calibration.chance(at) for at in (0.2, 0.6, 0.9)] == pytest.approx([0.01, 0.22, 0.73], abs=0.08)
+    assert [calibration.prob(at) for at in (0.2, 0.6, 0.9)] == pytest.approx([0.01, 0.22, 0.73], abs=0.08)
 
 
 def test_a_large_batch_and_one_hiccup_do_not_write_a_good_drafter_off(target, sequence):
@@ -128,8 +128,8 @@ def test_a_large_batch_and_one_hiccup_do_not_write_a_good_drafter_off(target, se
     assert len(rig.generate(PROMPT, 100).steps) < 10
 
 
-@pytest.mark.parametrize("works_ahead", [True, False])
-def test_under_load_half_of_the_batch_is_drafted_while_the_other_is_verified(target, works_ahead):
+@pytest.mark.parametrize("drafts_ahead", [True, False])
+def test_under_load_half_of_the_batch_is_drafted_while_the_other_is_verified(target, drafts_ahead):
     prompts = [random_tokens(4, seed) for seed in range(6)]
     plain = [Rig(target, k=0).generate(prompt, 60).tokens for prompt in prompts]
     drafter = perfect_drafter(*(prompt + tokens for prompt, tokens in zip(prompts, plain, strict=True)))
@@ -140,16 +140,16 @@ def test_under_load_half_of_the_batch_is_drafted_while_the_other_is_verified(tar
         asked.append({request.id for request in requests})
         return propose(requests, draft_budget)
 
-    def read_ahead(requests):
+    def prefetch(requests):
         if ids := {request.id for request in requests if request.max_depth}:
             announced.append((len(asked), ids))
 
-    drafter.propose, drafter.read_ahead, drafter.works_ahead = slowly, read_ahead, works_ahead
+    drafter.propose, drafter.prefetch, drafter.drafts_ahead = slowly, prefetch, drafts_ahead
     # Three requests already fill a step, so two halves cost little more than the whole.
     rig = Rig(target, controller=adaptive({1: 0.1, 3: 0.1, 6: 0.199, 64: 2.1135}), model=drafter)
     results = [rig.submit(prompt, 60) for prompt in prompts]
     rig.finish()
     assert [one.tokens for one in results] == plain
-    assert bool(announced) == works_ahead
+    assert bool(announced) == drafts_ahead
     for step, ids in announced[:3]:
         assert (len(ids), ids & asked[step - 1], ids <= asked[step]) == (3, set(), True)

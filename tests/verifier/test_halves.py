@@ -28,7 +28,7 @@ class Queue:
 
         def checked_release(block):
             release(block)
-            assert pool._holders[block] or not any(block in blocks for blocks in self.in_flight)
+            assert pool._ref_counts[block] or not any(block in blocks for blocks in self.in_flight)
 
         def checked_execute(segments, sampler_inputs):
             assert not self.in_flight

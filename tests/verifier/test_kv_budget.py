@@ -48,7 +48,7 @@ def texts(results):
 
 
 def assert_same(result, expected):
-    assert result.choices == expected.choices
+    assert result.samples == expected.samples
     assert torch.equal(result.kv, expected.kv)
 
 
@@ -61,7 +61,7 @@ def watch_published_blocks(rig):
     pool, storage, contents = rig.scheduler.pool, rig.runner.storage, {}
 
     def check():
-        for key, publication in pool._publications.items():
+        for key, publication in pool._cached_blocks.items():
             now = storage.read_blocks([publication.block])
             assert torch.equal(contents.setdefault(key, now), now)
 
@@ -69,10 +69,10 @@ def watch_published_blocks(rig):
 
 
 def test_the_text_is_the_full_caches_until_the_first_compaction_and_not_after_it(target, budget, plain):
-    full, window = (alone(target, other, 1).choices for other in (None, KvBudget(32)))
+    full, window = (alone(target, other, 1).samples for other in (None, KvBudget(32)))
     # Token 160 is chosen from all 160 slots.
-    assert plain[1].choices[:61] == full[:61] == window[:61]
-    assert len({one[61].logprob for one in (plain[1].choices, full, window)}) == 3
+    assert plain[1].samples[:61] == full[:61] == window[:61]
+    assert len({one[61].logprob for one in (plain[1].samples, full, window)}) == 3
 
 
 def test_positions_go_on_counting_while_slots_start_again(target):
@@ -136,14 +136,14 @@ def test_a_preempted_request_replays_its_compactions(target, budget, plain):
 
 def test_a_prefix_outlives_its_compaction_and_hits_stop_before_it(target, budget, plain):
     rig, offered = Rig(target, budget=budget), []
-    rig.scheduler.pool.on_offer = offered.extend
+    rig.scheduler.pool.on_offload = offered.extend
     for cached in (0, 144):
         result = submit(rig, 6)
         rig.finish()
         assert_same(result, plain[6])
         assert result.steps[0].cached_tokens == cached
     keys = chain_keys(root_key(rig.runner.fingerprint, b""), SHARED[:144])
-    assert set(rig.scheduler.pool._publications) == set(offered) == set(keys)
+    assert set(rig.scheduler.pool._cached_blocks) == set(offered) == set(keys)
 
 
 def test_a_tight_pool_keeps_the_start_of_a_compacted_prefix(target, budget):
@@ -177,13 +177,13 @@ def test_a_request_goes_on_at_another_verifier(target, budget, plain, computed):
         old.verifier.step()
     assert old.verifier.hand_over(before.request) == computed
     source, receiver = (LocalBlocks(rig.scheduler.pool, rig.runner.storage) for rig in (old, new))
-    keys = list(old.scheduler.pool._publications)
+    keys = list(old.scheduler.pool._cached_blocks)
     receiver.copy_in(keys, source.copy_out(keys))
     after = submit(new, 1)
     after.request.seq_data.tokens += before.tokens
     after.request.computed_before, after.request.interruption = computed, "handover"
     new.finish()
-    assert before.choices + after.choices == plain[1].choices
+    assert before.samples + after.samples == plain[1].samples
     assert counted(new, "recomputed_tokens", cause="handover") == (computed - 144 if computed >= 160 else 0)
 
 
@@ -235,7 +235,7 @@ def test_blocks_that_a_compaction_frees_for_a_while_admit_nobody(target, budget)
 def test_the_benchmark_scores_a_text_as_a_verifier_would(target, budget, plain):
     losses, tokens = runpy.run_path(BENCHMARK)["losses"], texts(plain)[1]
     measured = losses(Rig(target, budget=budget).runner, tokens, 99)
-    assert measured == pytest.approx([-choice.logprob for choice in plain[1].choices], abs=1e-4)
+    assert measured == pytest.approx([-choice.logprob for choice in plain[1].samples], abs=1e-4)
 
 
 @pytest.mark.full

@@ -144,7 +144,7 @@ def test_exactly_tied_logits_break_the_same_way_at_any_draft_length(tmp_path, k)
 
     folder, prompt = save_model(tmp_path, edit=twin_every_token), random_tokens(9)
     plain = Rig(folder, k=0).generate(prompt, 128, logprobs=2)
-    assert sum(one.top_logprobs[0][1] == one.top_logprobs[1][1] for one in plain.choices) > 100
+    assert sum(one.top_logprobs[0][1] == one.top_logprobs[1][1] for one in plain.samples) > 100
     assert max(plain.tokens) < 131
 
     rig = Rig(folder, k=k, model=perfect_drafter(prompt + plain.tokens))

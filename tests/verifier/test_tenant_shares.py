@@ -36,7 +36,7 @@ def test_long_prompts_leave_another_tenant_half_of_a_step(target):
 
 def test_slow_steps_are_kept_short_once_a_second_tenant_has_called(target):
     rig = Rig(target, k=0)
-    rig.slowed(0).verifier.prefill_pace.seconds_per_token = 0.1 / 64.5
+    rig.slowed(0).verifier.prefill_cost.seconds_per_token = 0.1 / 64.5
 
     def read_in_one_step(seed):
         result = rig.submit(random_tokens(400, seed), 1, tenant="greedy")

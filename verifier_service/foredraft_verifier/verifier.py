@@ -13,7 +13,7 @@ from foredraft_engine.runner import Model
 from foredraft_engine.sampling import SamplerOutput, SamplingMetadata
 from foredraft_engine.step import Segment
 from foredraft_kv import BLOCK_SIZE
-from foredraft_kv.costs import PrefillPace
+from foredraft_kv.costs import PrefillCost
 from foredraft_kv.pool import BlockPool
 from foredraft_verifier.constraint import MaskThreads
 from foredraft_verifier.scheduling.halves import Halves
@@ -35,7 +35,7 @@ _SHARED_FOR_SECONDS = 60
 @dataclass(frozen=True, slots=True)
 class _Batch:
     rows: dict[Request, int]
-    # Each with the place of its first choice.
+    # Each with the index of its first row of logits.
     verifications: list[tuple[Verification, int]]
     row_count: int
     half: bool
@@ -69,7 +69,7 @@ class Verifier:
         self.runner = runner
         self.max_running = max_running
         self.pool = BlockPool(runner.blocks)
-        self.prefill_pace = PrefillPace()
+        self.prefill_cost = PrefillCost()
         self.scheduler = Scheduler(
             self.pool,
             runner.fingerprint,
@@ -153,7 +153,7 @@ class Verifier:
         if time.monotonic() > self._shared_until:
             return most
         # Very few rows would waste a pass over the weights.
-        return min(most, max(3 * BLOCK_SIZE, int(_SHARED_STEP_SECONDS / self.prefill_pace.seconds_per_token)))
+        return min(most, max(3 * BLOCK_SIZE, int(_SHARED_STEP_SECONDS / self.prefill_cost.seconds_per_token)))
 
     def _step_whole(self) -> bool:
         self._finish_pending()
@@ -206,7 +206,7 @@ class Verifier:
         row_count = sum(len(segment.tokens) for segment in segments)
         return _Batch(rows, placed, row_count, half, began, time.perf_counter()), segments, sampler_inputs
 
-    def _commit(self, batch: _Batch, choices: Sequence[SamplerOutput]) -> None:
+    def _commit(self, batch: _Batch, samples: Sequence[SamplerOutput]) -> None:
         rows, row_count, ended = batch.rows, batch.row_count, time.perf_counter()
         # A half's time on the device begins when the one before it ends.
         seconds, self._last_ended = ended - max(batch.started, self._last_ended), ended
@@ -214,12 +214,12 @@ class Verifier:
         self.metrics.step_seconds.observe(seconds)
         self.metrics.load.count_step(seconds, sum(rows.values()), row_count, self.scheduler.step_tokens)
         if max(rows.values()) >= BLOCK_SIZE:
-            self.prefill_pace.record(row_count, seconds)
+            self.prefill_cost.record(row_count, seconds)
 
         outputs = {}
         for verification, first in batch.verifications:
             request = verification.request
-            kept, output = verification.accept(choices[first : first + verification.outputs])
+            kept, output = verification.accept(samples[first : first + verification.outputs])
             self.runner.keep_nodes(request.table.blocks, request.stored, kept)
             self.scheduler.commit(request, len(kept))
             if output:
@@ -228,12 +228,12 @@ class Verifier:
                     request.constraint.advance()
         host_seconds = batch.started - batch.began + time.perf_counter() - ended
         self.speculator.learn(outputs, row_count, seconds, host_seconds, seconds if batch.half else 0.0)
-        self.metrics.generated_tokens.inc(sum([len(output.choices) for output in outputs.values()]))
+        self.metrics.generated_tokens.inc(sum([len(output.samples) for output in outputs.values()]))
         for request, output in outputs.items():
             if output.finish_reason:
                 self.remove(request)
             request.emit(output)
-            if request.on_prefilled and output.choices and not output.finish_reason:
+            if request.on_prefilled and output.samples and not output.finish_reason:
                 request.on_prefilled(self._give_up(request))
         if self._halves:
             host_seconds = batch.started - batch.began + time.perf_counter() - ended

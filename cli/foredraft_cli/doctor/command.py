@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from foredraft_cli import flags
-from foredraft_cli.doctor.findings import Check, Examiner, Status
+from foredraft_cli.doctor.findings import Check, CheckRunner, Status
 
 _NAME_WIDTH = 22
 
@@ -59,9 +59,9 @@ def doctor(
             f"there is no check {min(unknown)!r} here; there are {', '.join(checks)}", param_hint="--only"
         )
 
-    examiner, findings = Examiner(timeout), []
+    examiner, findings = CheckRunner(timeout), []
     for name in (name for name in checks if not only or name in only):
-        findings.append(finding := examiner.examine(name, checks[name]))
+        findings.append(finding := examiner.run_check(name, checks[name]))
         if not as_json:
             print(f"{finding.status:9}{name:{_NAME_WIDTH}}{finding.detail}", flush=True)
     healthy = all(finding.status != Status.failed for finding in findings)

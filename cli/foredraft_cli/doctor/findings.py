@@ -27,13 +27,13 @@ class Finding:
     seconds: float
 
 
-class Examiner:
+class CheckRunner:
     def __init__(self, timeout: float) -> None:
         self._timeout = timeout
         # The check that never came back, if there is one. It may still hold the device.
         self.stuck = ""
 
-    def examine(self, name: str, check: Check) -> Finding:
+    def run_check(self, name: str, check: Check) -> Finding:
         if self.stuck:
             return Finding(name, Status.skipped, f"{self.stuck} is still running", 0)
         results: list[CheckResult] = []

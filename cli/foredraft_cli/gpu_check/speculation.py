@@ -56,10 +56,10 @@ class _Comparison:
 
 def require_same_answers(answers: Sequence[Answer], plain: Sequence[Answer]) -> Finding:
     for answer, expected in zip(answers, plain, strict=True):
-        for at, (ours, theirs) in enumerate(zip(answer.choices, expected.choices, strict=True)):
+        for at, (ours, theirs) in enumerate(zip(answer.samples, expected.samples, strict=True)):
             if ours != theirs:
                 raise Mismatch(f"token {at} under {answer.params} is {ours}, and in plain decoding {theirs}")
-    tokens, accepted = sum(len(one.choices) for one in answers), sum(one.accepted for one in answers)
+    tokens, accepted = sum(len(one.samples) for one in answers), sum(one.accepted for one in answers)
     # Right text would hide a drafter that is never used.
     if accepted < tokens / 4:
         raise Mismatch(f"only {accepted} of {tokens} tokens were accepted drafts")

@@ -39,18 +39,18 @@ class _NoMetrics:
 class Answer:
     prompt: Sequence[int]
     params: SamplingParams
-    choices: list[SamplerOutput] = field(default_factory=list)
+    samples: list[SamplerOutput] = field(default_factory=list)
     accepted: int = 0
     decode_steps: int = 0
 
     @property
     def tokens(self) -> list[int]:
-        return [choice.token for choice in self.choices]
+        return [choice.token for choice in self.samples]
 
     def take(self, output: StepOutput | ForedraftError) -> None:
         if isinstance(output, ForedraftError):
             raise output
-        self.choices += output.choices
+        self.samples += output.samples
         self.accepted += output.accepted
         self.decode_steps += 1
 
@@ -58,7 +58,7 @@ class Answer:
 class ScriptedProposer:
     """Knows the answers, and gets each token right with a given chance. Its time is that of a lookup."""
 
-    works_ahead = False
+    drafts_ahead = False
 
     def __init__(self, answers: Sequence[Answer], accuracy: float, *, trees: bool = False) -> None:
         """With `trees`, the right token has a likelier, wrong sibling. Seeds tell the answers apart."""
@@ -67,7 +67,7 @@ class ScriptedProposer:
         self._trees = trees
         self._random = random.Random(0)
 
-    def read_ahead(self, requests: Sequence[DraftRequest]) -> None:
+    def prefetch(self, requests: Sequence[DraftRequest]) -> None:
         pass
 
     def release(self, request_id: int) -> None:

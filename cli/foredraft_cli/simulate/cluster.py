@@ -46,7 +46,7 @@ class ReplicaCounts(NamedTuple):
 @dataclass
 class Record:
     requests: list[Request] = field(default_factory=list)
-    censuses: list[ReplicaCounts] = field(default_factory=list)
+    replica_counts: list[ReplicaCounts] = field(default_factory=list)
     decisions: list[tuple[float, Pool, str]] = field(default_factory=list)
 
 
@@ -78,7 +78,9 @@ class Cluster:
             self._poll()
             if now % _DECISION_SECONDS == 0:
                 self._scale()
-                self._record.censuses.append(ReplicaCounts(now, len(self._verifiers), len(self._drafters)))
+                self._record.replica_counts.append(
+                    ReplicaCounts(now, len(self._verifiers), len(self._drafters))
+                )
                 if now >= trace[-1].at and not self._under_way:
                     break
         return self._record

@@ -42,7 +42,9 @@ class Outcome:
         at_peak = [ok for minute, ok in zip(minutes, met, strict=True) if minute == busiest]
         self.within_target_at_peak = sum(at_peak) / len(at_peak)
 
-        hours = [(one, (later.at - one.at) / 3600) for one, later in itertools.pairwise(record.censuses)]
+        hours = [
+            (one, (later.at - one.at) / 3600) for one, later in itertools.pairwise(record.replica_counts)
+        ]
         self.verifier_gpu_hours = costs.verifier.gpus * sum(one.verifiers * span for one, span in hours)
         self.drafter_gpu_hours = costs.drafter.gpus * sum(one.drafters * span for one, span in hours)
         self.gpu_hours = self.verifier_gpu_hours + self.drafter_gpu_hours

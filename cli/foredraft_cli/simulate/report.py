@@ -31,7 +31,7 @@ _HEADINGS = (
 
 
 def _figures(outcome: Outcome) -> dict[str, Any]:
-    verifiers = [counts.verifiers for counts in outcome.record.censuses]
+    verifiers = [counts.verifiers for counts in outcome.record.replica_counts]
     return {
         "requests": len(outcome.delays),
         "within_target": outcome.within_target,
@@ -87,9 +87,9 @@ def to_json(outcomes: Mapping[str, Outcome], costs: CostModel, settings: Scaling
 
 
 def _changes(outcome: Outcome) -> list[dict[str, float]]:
-    censuses = outcome.record.censuses
-    changed = [now for before, now in itertools.pairwise(censuses) if before[1:] != now[1:]]
-    return [counts._asdict() for counts in (censuses[0], *changed)]
+    replica_counts = outcome.record.replica_counts
+    changed = [now for before, now in itertools.pairwise(replica_counts) if before[1:] != now[1:]]
+    return [counts._asdict() for counts in (replica_counts[0], *changed)]
 
 
 def _by_bin(outcome: Outcome, values: Iterable[float], width: float) -> dict[float, list[float]]:
@@ -106,7 +106,7 @@ def save_chart(outcomes: Mapping[str, Outcome], settings: ScalingSettings, title
     from matplotlib.figure import Figure
 
     outcome = outcomes[AUTOSCALER]
-    requests, censuses = outcome.record.requests, outcome.record.censuses
+    requests, replica_counts = outcome.record.requests, outcome.record.replica_counts
     width = max(1, math.ceil(requests[-1].arrival.at / _CHART_BINS))
     with rc_context({"text.parse_math": False, "svg.fonttype": "none", "font.size": 9}):
         figure = Figure(figsize=(9, 7.5), layout="constrained")
@@ -119,12 +119,15 @@ def save_chart(outcomes: Mapping[str, Outcome], settings: ScalingSettings, title
         load.bar(list(tokens), [sum(one) / width / 1000 for one in tokens.values()], width / 60, align="edge")
         load.set_ylabel("Load, 1,000 tokens/s")
 
-        minutes = [counts.at / 60 for counts in censuses]
-        replicas.step(minutes, [one.verifiers for one in censuses], where="post", label="verifiers")
-        replicas.step(minutes, [one.drafters for one in censuses], where="post", label="drafters")
+        minutes = [counts.at / 60 for counts in replica_counts]
+        replicas.step(minutes, [one.verifiers for one in replica_counts], where="post", label="verifiers")
+        replicas.step(minutes, [one.drafters for one in replica_counts], where="post", label="drafters")
         if peak := outcomes.get(PEAK_FLEET):
             replicas.axhline(
-                peak.record.censuses[0].verifiers, color="grey", linestyle=":", label="peak fleet's verifiers"
+                peak.record.replica_counts[0].verifiers,
+                color="grey",
+                linestyle=":",
+                label="peak fleet's verifiers",
             )
         replicas.set_ylabel("Replicas")
 

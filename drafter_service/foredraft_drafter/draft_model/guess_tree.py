@@ -19,11 +19,11 @@ class Node:
     cache_index: int | None = None
     # The draft model's probability for this token after its parent, and whether it is the top-1 token.
     confidence: float = 0.0
-    first_guess: bool = False
+    is_top1: bool = False
     # The probability that the hint (another proposer's draft) gives it.
     hint_prob: float = 0.0
     # Set by `walk`: the probability that the whole path is accepted, and the path's length.
-    chance: float = 1.0
+    prob: float = 1.0
     depth: int = 0
 
     @property
@@ -43,18 +43,16 @@ class Node:
             self.children[token] = Node(token, self)
         return self.children[token]
 
-    def set_guesses(self, guesses: Sequence[tuple[int, float]]) -> None:
+    def set_children(self, guesses: Sequence[tuple[int, float]]) -> None:
         for rank, (token, confidence) in enumerate(guesses):
             child = self.child(token)
-            child.confidence, child.first_guess = confidence, rank == 0
+            child.confidence, child.is_top1 = confidence, rank == 0
 
     def child_probs(self, draft_budget: DraftBudget) -> list[tuple["Node", float]]:
         """Each child's acceptance probability, taking the model and the hint as independent evidence."""
         probs = []
         for child in self.children.values():
-            curve = (
-                draft_budget.first_guess_chances if child.first_guess else draft_budget.later_guess_chances
-            )
+            curve = draft_budget.top1_accept_probs if child.is_top1 else draft_budget.runner_up_accept_probs
             probs.append((child, interpolate(curve, child.confidence) if child.confidence else 0.0))
         for hint_child, model_prob in probs:
             if not hint_child.hint_prob:
@@ -66,13 +64,13 @@ class Node:
             model_prob = max(model_prob, 0.02)
             total = model_prob * weight + 1 - model_prob
             return [
-                (child, (model_prob * weight if child is hint_child else chance) / total)
-                for child, chance in probs
+                (child, (model_prob * weight if child is hint_child else prob) / total)
+                for child, prob in probs
             ]
         return probs
 
 
-class GuessTree:
+class CandidateTree:
     """The root is the last committed token. `stored` lists the expanded nodes in the order of their slots."""
 
     def __init__(self, token: int) -> None:
@@ -117,20 +115,20 @@ class GuessTree:
             self._hint_nodes.append(node)
 
     def walk(self, draft_budget: DraftBudget, max_depth: int, min_prob: float) -> Iterator[Node]:
-        """Yields the root and the nodes below it, likeliest first, and sets their `chance` and `depth`."""
+        """Yields the root and the nodes below it, likeliest first, and sets their `prob` and `depth`."""
         order = itertools.count()
-        self.root.chance, self.root.depth = 1.0, 0
+        self.root.prob, self.root.depth = 1.0, 0
         heap = [(-1.0, next(order), self.root)]
         while heap:
             *_, node = heapq.heappop(heap)
             yield node
             if node.depth >= max_depth:
                 continue
-            for child, chance in node.child_probs(draft_budget):
-                child.chance, child.depth = node.chance * chance, node.depth + 1
+            for child, prob in node.child_probs(draft_budget):
+                child.prob, child.depth = node.prob * prob, node.depth + 1
                 # The verifier calibrates on the root's children, so even unlikely ones are sent.
-                if child.chance >= min_prob or (node is self.root and child.confidence):
-                    heapq.heappush(heap, (-child.chance, next(order), child))
+                if child.prob >= min_prob or (node is self.root and child.confidence):
+                    heapq.heappush(heap, (-child.prob, next(order), child))
 
     def to_draft(self, nodes: Sequence[Node]) -> Draft:
         """`nodes` is a prefix of what `walk` yields."""

@@ -14,13 +14,13 @@ class InterruptGuard:
         self._lock = threading.Lock()
         self._interruptible = self._requested = False
 
-    def claim(self) -> None:
-        """Requests an interrupt, until `settle` or the end of `interruptible`. Any thread may call it."""
+    def request_interrupt(self) -> None:
+        """Requests an interrupt, until `clear` or the end of `interruptible`. Any thread may call it."""
         with self._lock:
             self._requested = True
             self._update_executable()
 
-    def settle(self) -> None:
+    def clear(self) -> None:
         with self._lock:
             self._interruptible = self._requested = False
             self._update_executable()
@@ -34,7 +34,7 @@ class InterruptGuard:
         try:
             yield
         finally:
-            self.settle()
+            self.clear()
 
     def _update_executable(self) -> None:
         if self._executable:

@@ -13,7 +13,7 @@ _MIN_OUTCOME_PROB = 0.001
 
 class _Reached(NamedTuple):
     node: Node
-    chance: float
+    prob: float
     # The probability of the step's outcome that leads here. Zero for the nodes being verified.
     outcome: float
 
@@ -30,7 +30,7 @@ class Lookahead:
         root.depth = 0
         self._frontier = [_Reached(root, 1.0, 0.0 if root in verifying else 1.0)]
 
-    def chances_of_use(self) -> Iterator[tuple[Node, float]]:
+    def expansion_probs(self) -> Iterator[tuple[Node, float]]:
         """Yields unexpanded nodes, parents first, with the probability that the next draft expands each."""
         entries, self._frontier = self._frontier, []
         for entry in entries:
@@ -40,15 +40,15 @@ class Lookahead:
                 entries += self._children(entry)
         entries = self._frontier.copy()
         for entry in entries:
-            yield entry.node, entry.outcome or entry.chance
+            yield entry.node, entry.outcome or entry.prob
             # A hint gives a node children before it is expanded.
             if entry.node.children:
                 entries += self._children(entry)
 
     def _children(self, parent: _Reached) -> Iterator[_Reached]:
         for child, child_prob in parent.node.child_probs(self.draft_budget):
-            chance = parent.chance * child_prob
-            outcome = parent.outcome or (0.0 if child in self._verifying else chance)
-            if chance >= (_MIN_EXPAND_PROB * parent.outcome or _MIN_OUTCOME_PROB):
+            prob = parent.prob * child_prob
+            outcome = parent.outcome or (0.0 if child in self._verifying else prob)
+            if prob >= (_MIN_EXPAND_PROB * parent.outcome or _MIN_OUTCOME_PROB):
                 child.depth = parent.node.depth + 1
-                yield _Reached(child, chance, outcome)
+                yield _Reached(child, prob, outcome)

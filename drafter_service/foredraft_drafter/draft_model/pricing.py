@@ -19,7 +19,7 @@ _IDLE_TIME_COST = 0.2
 
 
 def _descending_probs(walks: Iterable[Sequence[Node]]) -> list[float]:
-    return sorted((node.chance for walk in walks for node in walk[1:]), reverse=True)
+    return sorted((node.prob for walk in walks for node in walk[1:]), reverse=True)
 
 
 def seconds_to_verify(walks: Iterable[Sequence[Node]], draft_budget: DraftBudget) -> float:
@@ -40,7 +40,7 @@ def likely_verified(walks: Sequence[Sequence[Node]], draft_budget: DraftBudget) 
     """Each walk's root, and the nodes that the verifier is expected to verify."""
     probs = _descending_probs(walks)
     weakest = min(probs[: count_worth_verifying(probs, draft_budget.min_accept_probs)], default=1.0)
-    return [{node for node in walk if node.chance >= weakest} for walk in walks]
+    return [{node for node in walk if node.prob >= weakest} for walk in walks]
 
 
 def min_useful_prob(walks: Iterable[Sequence[Node]], draft_budget: DraftBudget) -> float:
@@ -57,7 +57,7 @@ def count_rows_to_expand(gains: Iterable[float], tokens_per_second: float, costs
     return net_gains.index(max(net_gains))
 
 
-def count_worth_a_step_ahead(probs: Iterable[float], seconds_left: float, costs: StepCosts) -> int:
+def count_rows_to_expand_ahead(probs: Iterable[float], seconds_left: float, costs: StepCosts) -> int:
     """How many of the first rows to expand ahead. A row that turns out to be needed saves one step."""
     one_row_seconds = costs.seconds(1)
     steps = (

@@ -13,7 +13,7 @@ from foredraft_drafter.draft_model.pricing import (
     DRAFT_TOP_K,
     MIN_PATH_PROB,
     count_rows_to_expand,
-    count_worth_a_step_ahead,
+    count_rows_to_expand_ahead,
     likely_verified,
     min_useful_prob,
     seconds_to_verify,
@@ -26,7 +26,7 @@ from foredraft_engine.sampling import SamplingMetadata
 from foredraft_engine.step import Segment
 from foredraft_engine.step_costs import StepCosts
 from foredraft_kv import BLOCK_SIZE
-from foredraft_kv.costs import PrefillPace
+from foredraft_kv.costs import PrefillCost
 from foredraft_kv.pool import BlockPool
 
 # Bounds a step, because a verifier that asks for a draft has to wait for the step under way.
@@ -53,7 +53,7 @@ class _Expansion:
 
 class DraftModelProposer:
     # In a verifier's process it has no thread of its own.
-    works_ahead = False
+    drafts_ahead = False
 
     def __init__(self, runner: Runner, costs: StepCosts | None = None) -> None:
         self.runner = runner
@@ -61,22 +61,22 @@ class DraftModelProposer:
         self.pool = BlockPool(runner.blocks)
         self.interrupt_guard = InterruptGuard(runner.executable)
         self._costs = costs or StepCosts.measure(runner)
-        self.prefill_pace = PrefillPace()
-        self.prefill_pace.record(self._step_rows, self._costs.seconds(self._step_rows))
+        self.prefill_cost = PrefillCost()
+        self.prefill_cost.record(self._step_rows, self._costs.seconds(self._step_rows))
         # Least recently used first.
         self._sessions: OrderedDict[int, Session] = OrderedDict()
         self._pending_prefill: dict[int, Session] = {}
         self._chunks_per_call = 1
 
-    def keep_pace(self, step_tokens: int) -> None:
-        """When colocated, makes each `read_ahead` prefill as many tokens as one step of the verifier."""
+    def set_prefill_budget(self, step_tokens: int) -> None:
+        """When colocated, makes each `prefetch` prefill as many tokens as one step of the verifier."""
         self._chunks_per_call = math.ceil(step_tokens / self._step_rows)
 
-    def read_ahead(self, requests: Sequence[DraftRequest]) -> None:
+    def prefetch(self, requests: Sequence[DraftRequest]) -> None:
         for request in requests:
             self._pending_prefill[request.id] = self._session(request)
         for _ in range(self._chunks_per_call):
-            self.catch_up()
+            self.prefill_chunk()
 
     def propose(self, requests: Sequence[DraftRequest], draft_budget: DraftBudget) -> list[Draft]:
         return self.propose_batches([Batch(requests, draft_budget)])[0]
@@ -100,7 +100,7 @@ class DraftModelProposer:
 
     def propose_batches(self, batches: Sequence[Batch]) -> list[list[Draft]]:
         """Drafts for several verifiers in shared steps."""
-        self.interrupt_guard.settle()
+        self.interrupt_guard.clear()
         deadline = time.perf_counter() + min(batch.draft_budget.seconds for batch in batches)
         # Every verifier waits for every step.
         tokens_per_second = sum(batch.draft_budget.tokens_per_second for batch in batches)
@@ -112,7 +112,7 @@ class DraftModelProposer:
                 session.tree.set_hint(request.hint)
                 # If a long prompt were prefilled only while its verifier waits, the verifier would throttle
                 # the drafter before the prefill ended.
-                if is_new and batch.draft_budget.worth_reading:
+                if is_new and batch.draft_budget.background_prefill:
                     self._pending_prefill[request.id] = session
 
         for steps in itertools.count():
@@ -134,7 +134,7 @@ class DraftModelProposer:
             drafts.append([one.tree.to_draft(walk) for one, walk in zip(sessions, batch_walks, strict=True)])
         return drafts
 
-    def catch_up(self) -> bool:
+    def prefill_chunk(self) -> bool:
         """Prefills one chunk of a sequence that it is behind on. Returns False if there is none."""
         while self._pending_prefill:
             request_id, session = next(iter(self._pending_prefill.items()))
@@ -151,7 +151,7 @@ class DraftModelProposer:
         """How long the verifier will take to verify the drafts just made for this batch."""
         return seconds_to_verify(self._walk(batch), batch.draft_budget)
 
-    def work_ahead(self, batches: Sequence[Batch], seconds_left: float) -> bool:
+    def draft_ahead(self, batches: Sequence[Batch], seconds_left: float) -> bool:
         """Expands the nodes that the next drafts are likeliest to need. Returns False if none is worth it."""
         with self.interrupt_guard.interruptible():
             return self._step(self._select_ahead(batches, seconds_left), set(self._sessions.values()))
@@ -165,14 +165,14 @@ class DraftModelProposer:
                     # Room for the draft being verified, its bonus token, and the draft after that.
                     depth = 2 * request.max_depth + 1
                     candidates += [
-                        _Expansion(session, node, chance)
-                        for node, chance in session.lookahead(batch.draft_budget).chances_of_use()
+                        _Expansion(session, node, prob)
+                        for node, prob in session.lookahead(batch.draft_budget).expansion_probs()
                         if self._can_expand(session, node, depth)
                     ]
         # The sort is stable and no child gains more than its parent, so parents stay ahead.
         candidates.sort(key=lambda candidate: -candidate.gain)
         probs = [candidate.gain for candidate in candidates[: self._step_rows]]
-        return candidates[: count_worth_a_step_ahead(probs, seconds_left, self._costs)]
+        return candidates[: count_rows_to_expand_ahead(probs, seconds_left, self._costs)]
 
     def _session(self, request: DraftRequest) -> Session:
         if request.id not in self._sessions:
@@ -208,7 +208,7 @@ class DraftModelProposer:
             session = self._sessions[request.id]
             reachable: set[Node | None] = {None, *session.tree.stored}
             for node in walk:
-                gain = node.chance * batch.draft_budget.hit_rate - threshold
+                gain = node.prob * batch.draft_budget.hit_rate - threshold
                 if gain <= 0:
                     break
                 if node.parent in reachable and self._can_expand(session, node, request.max_depth):
@@ -220,7 +220,7 @@ class DraftModelProposer:
 
     def _select(self, candidates: list[_Expansion], tokens_per_second: float) -> list[_Expansion]:
         # The sort is stable, so parents stay ahead of their children.
-        candidates.sort(key=lambda candidate: -candidate.node.chance)
+        candidates.sort(key=lambda candidate: -candidate.node.prob)
         gains = [one.gain for one in candidates[: GPU_MAX_OUTPUTS if self.runner.on_gpu else None]]
         return candidates[: count_rows_to_expand(gains, tokens_per_second, self._costs)]
 
@@ -269,9 +269,9 @@ class DraftModelProposer:
         rows, seconds = sum(len(one.tokens) for one in segments.values()), time.perf_counter() - started
         self._costs.record(rows, seconds)
         if self._step_rows - prefill_budget >= BLOCK_SIZE:
-            self.prefill_pace.record(rows, seconds)
+            self.prefill_cost.record(rows, seconds)
         for (_, node), output in zip(expanded, outputs, strict=True):
-            node.set_guesses(output.guesses)
+            node.set_children(output.guesses)
         for session in nodes_by_session:
             session.publish()
         return True

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from foredraft_drafter.draft_model.guess_tree import GuessTree, Node
+from foredraft_drafter.draft_model.guess_tree import CandidateTree, Node
 from foredraft_drafter.draft_model.lookahead import Lookahead
 from foredraft_engine.proposer import DraftBudget
 from foredraft_engine.runner import Runner
@@ -34,7 +34,7 @@ class Session:
 
     def drop_tree(self) -> None:
         self.table.shrink(self.length)
-        self.tree = GuessTree(self.seq_data.tokens[self.length - 1])
+        self.tree = CandidateTree(self.seq_data.tokens[self.length - 1])
         # The nodes that the verifier is probably verifying now. The next root is a child of one.
         self.verifying = {self.tree.root}
         self._lookahead: Lookahead | None = None
@@ -56,7 +56,7 @@ class Session:
         self.table.publish(tokens, self.computed)
         self.table.shrink(self.length + len(remaining))
         if not self.table.blocks:
-            self.computed = self.table.adopt_prefix(tokens)
+            self.computed = self.table.match_prefix(tokens)
 
     def lookahead(self, draft_budget: DraftBudget) -> Lookahead:
         if not self._lookahead or self._lookahead.draft_budget is not draft_budget:

@@ -11,7 +11,7 @@ from foredraft_drafter.draft_model.pricing import DRAFT_TOP_K
 from foredraft_drafter.hidden_states.block_tree import CandidatesAfter, choose_trees
 from foredraft_drafter.hidden_states.context import Context, DraftBatch
 from foredraft_drafter.hidden_states.dflash import DFlash
-from foredraft_drafter.hidden_states.guessing import Candidates, Guesser
+from foredraft_drafter.hidden_states.guessing import Candidates, DraftSampler
 from foredraft_drafter.hidden_states.selector import Selector
 from foredraft_engine.proposer import Draft, DraftBudget, DraftRequest
 
@@ -24,10 +24,10 @@ def _by_position(rows: Sequence[Candidates], depth: int, parent: int) -> Candida
 
 
 class BlockDrafter:
-    def __init__(self, model: DFlash, guesser: Guesser, selector: Selector | None) -> None:
+    def __init__(self, model: DFlash, draft_sampler: DraftSampler, selector: Selector | None) -> None:
         self.model = model
         self.spare_slots = model.block_size
-        self._guesser = guesser
+        self._draft_sampler = draft_sampler
         self._selector = selector
         # The fastest time seen for a block. A high estimate would stop drafting, and never be corrected.
         self._block_seconds = math.inf
@@ -72,7 +72,7 @@ class BlockDrafter:
             guesses = self._selector.guess(states, scores, requests)
         else:
             sequences = [request.seq_data for request in requests]
-            rows = self._guesser.guess(scores, sequences, [[] for _ in requests], DRAFT_TOP_K)
+            rows = self._draft_sampler.guess(scores, sequences, [[] for _ in requests], DRAFT_TOP_K)
             guesses = [partial(_by_position, rows[at : at + depth]) for at in range(0, len(rows), depth)]
         self._block_seconds = min(self._block_seconds, (time.perf_counter() - started) / len(pairs))
         return guesses

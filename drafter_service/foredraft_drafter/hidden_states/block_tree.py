@@ -23,7 +23,7 @@ class _Node:
     token: int
     parent: "_Node | None"
     depth: int
-    chance: float
+    prob: float
     confidence: float
     hinted: bool
     index: int | None = None
@@ -47,20 +47,20 @@ class _Tree:
         hint, floor = self.request.hint, max(MIN_PATH_PROB, draft_budget.min_accept_probs[0])
         expected = hint.tokens[node.depth] if node.hinted and node.depth < len(hint) else None
         children: list[_Node] = []
-        curve = draft_budget.first_guess_chances
+        curve = draft_budget.top1_accept_probs
         for token, confidence in self.candidates_after(node.depth, node.token):
-            chance = node.chance * min(1.0, interpolate(curve, confidence))
-            if chance > floor or not children or not node.depth or token == expected:
-                children.append(_Node(token, node, node.depth + 1, chance, confidence, token == expected))
+            prob = node.prob * min(1.0, interpolate(curve, confidence))
+            if prob > floor or not children or not node.depth or token == expected:
+                children.append(_Node(token, node, node.depth + 1, prob, confidence, token == expected))
                 children[-1].top_sibling = children[0] if len(children) > 1 else None
             elif expected is None:
                 break
-            curve = draft_budget.later_guess_chances
+            curve = draft_budget.runner_up_accept_probs
         if expected is not None:
             if not any(child.hinted for child in children):
                 children.append(_Node(expected, node, node.depth + 1, 0.0, 0.0, True))
             hinted = next(child for child in children if child.hinted)
-            hinted.chance = max(hinted.chance, node.chance * hint.confidences[node.depth])
+            hinted.prob = max(hinted.prob, node.prob * hint.confidences[node.depth])
         return children
 
     def add(self, node: _Node) -> int:
@@ -92,14 +92,14 @@ def choose_trees(
         for child in tree.children(
             _Node(request.seq_data.tokens[-1], None, 0, 1.0, 1.0, True, -1), draft_budget
         ):
-            heap.append((-child.chance, next(order), tree, child))
+            heap.append((-child.prob, next(order), tree, child))
             if child.confidence:
                 tree.add(child)
     heapq.heapify(heap)
     taken = 0
     while heap and taken < _NODES_PER_ROW * len(draft_budget.min_accept_probs):
         *_, tree, node = heapq.heappop(heap)
-        if node.chance <= max(MIN_PATH_PROB, draft_budget.min_accept_probs[taken // _NODES_PER_ROW]):
+        if node.prob <= max(MIN_PATH_PROB, draft_budget.min_accept_probs[taken // _NODES_PER_ROW]):
             break
         if len(tree.draft) + node.depth + 1 > MAX_DRAFT_NODES:
             continue
@@ -107,5 +107,5 @@ def choose_trees(
             tree.add(node)
             taken += 1
         for child in tree.children(node, draft_budget):
-            heapq.heappush(heap, (-child.chance, next(order), tree, child))
+            heapq.heappush(heap, (-child.prob, next(order), tree, child))
     return [tree.draft for tree in trees]

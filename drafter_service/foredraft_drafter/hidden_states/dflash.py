@@ -45,9 +45,9 @@ class _Layer:
         self._mlp_norm = weights.norm(f"{name}.post_attention_layernorm")
         self._mlp = Mlp(weights, f"{name}.mlp")
         self._convolutions = [
-            _Convolution(weights, f"{name}.{part}_conv", config.second, config.block_size)
+            _Convolution(weights, f"{name}.{part}_conv", config.dflash2, config.block_size)
             for part in ("attention", "mlp")
-            if config.second
+            if config.dflash2
         ]
 
     def __call__(self, hidden: torch.Tensor, step: Pass) -> torch.Tensor:

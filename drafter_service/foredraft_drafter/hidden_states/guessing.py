@@ -37,7 +37,7 @@ def to_candidates(tokens: Sequence[int], confidences: Sequence[float]) -> Candid
     return [guess for guess in zip(tokens, confidences, strict=True) if guess[1] > 0]
 
 
-class Guesser:
+class DraftSampler:
     def __init__(self, backend: Backend[Any], vocab_size: int) -> None:
         self._backend = backend
         # Noise is indexed by token id, so rows span the vocabulary. They are all -inf between calls.

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from foredraft_drafter.draft_model.guess_tree import GuessTree, Node
+from foredraft_drafter.draft_model.guess_tree import CandidateTree, Node
 from foredraft_drafter.draft_model.pricing import (
     DRAFT_TOP_K,
     MIN_PATH_PROB,
@@ -18,7 +18,7 @@ from foredraft_drafter.draft_model.pricing import (
 from foredraft_drafter.hidden_states.attention import Span
 from foredraft_drafter.hidden_states.context import Context, DraftBatch
 from foredraft_drafter.hidden_states.eagle import Eagle
-from foredraft_drafter.hidden_states.guessing import Guesser
+from foredraft_drafter.hidden_states.guessing import DraftSampler
 from foredraft_engine.proposer import MAX_DRAFT_NODES, Draft, DraftBudget, DraftRequest
 from foredraft_engine.step_costs import StepCosts
 
@@ -36,7 +36,7 @@ class _TreeState:
     def __init__(self, request: DraftRequest, context: Context) -> None:
         self.request = request
         self.context = context
-        self.tree = GuessTree(request.seq_data.tokens[-1])
+        self.tree = CandidateTree(request.seq_data.tokens[-1])
         self.tree.set_hint(request.hint)
         self.walked = [self.tree.root]
         # The hidden state that each expanded node passes to its children.
@@ -83,11 +83,11 @@ class _LevelExpansion:
 class LevelDrafter:
     spare_slots = _MAX_STORED
 
-    def __init__(self, model: Eagle, guesser: Guesser) -> None:
+    def __init__(self, model: Eagle, draft_sampler: DraftSampler) -> None:
         self.model = model
         # The first level always runs, so there is a measurement before one is needed.
         self.costs = StepCosts({})
-        self._guesser = guesser
+        self._draft_sampler = draft_sampler
 
     def draft(self, draft_batches: Sequence[DraftBatch]) -> dict[int, Draft]:
         """Returns drafts by request id."""
@@ -130,7 +130,7 @@ class LevelDrafter:
             _LevelExpansion(tree_state, node, gain * (1 - node.hint_coverage))
             for tree_state in tree_states
             for node in tree_state.frontier()
-            if (gain := node.chance * draft_budget.hit_rate - threshold) > 0
+            if (gain := node.prob * draft_budget.hit_rate - threshold) > 0
         ]
 
     def _expand(self, chosen: Sequence[_LevelExpansion]) -> None:
@@ -146,8 +146,8 @@ class LevelDrafter:
             [tree_state.context for tree_state, _ in rows],
         )
         sequences = [tree_state.request.seq_data for tree_state, _ in rows]
-        guesses = self._guesser.guess(scores, sequences, [node.path() for _, node in rows], DRAFT_TOP_K)
+        guesses = self._draft_sampler.guess(scores, sequences, [node.path() for _, node in rows], DRAFT_TOP_K)
         for (tree_state, node), state, top_tokens in zip(rows, states, guesses, strict=True):
             tree_state.states[node] = state
-            node.set_guesses(top_tokens)
+            node.set_children(top_tokens)
         self.costs.record(len(rows), time.perf_counter() - started)

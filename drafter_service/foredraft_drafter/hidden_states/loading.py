@@ -11,7 +11,7 @@ from foredraft_drafter.hidden_states.attention import PagedCache
 from foredraft_drafter.hidden_states.block_drafter import BlockDrafter
 from foredraft_drafter.hidden_states.dflash import DFlash
 from foredraft_drafter.hidden_states.eagle import Eagle
-from foredraft_drafter.hidden_states.guessing import Guesser
+from foredraft_drafter.hidden_states.guessing import DraftSampler
 from foredraft_drafter.hidden_states.layers import Weights
 from foredraft_drafter.hidden_states.level_drafter import LevelDrafter
 from foredraft_drafter.hidden_states.proposer import HiddenStateProposer
@@ -58,12 +58,12 @@ def load_hidden_state_proposer(
 
 
 def _load_drafter(weights: Weights, vocabulary: Vocabulary, cache: PagedCache) -> BlockDrafter | LevelDrafter:
-    method, guesser = weights.config.method, Guesser(weights.backend, weights.config.vocab_size)
-    guesser.warm_up()
+    method, draft_sampler = weights.config.method, DraftSampler(weights.backend, weights.config.vocab_size)
+    draft_sampler.warm_up()
     if not isinstance(method, DFlashConfig):
-        return LevelDrafter(Eagle(weights, method, vocabulary, cache), guesser)
-    selector = Selector(weights, method.second, vocabulary, guesser) if method.second else None
-    return BlockDrafter(DFlash(weights, method, vocabulary, cache), guesser, selector)
+        return LevelDrafter(Eagle(weights, method, vocabulary, cache), draft_sampler)
+    selector = Selector(weights, method.dflash2, vocabulary, draft_sampler) if method.dflash2 else None
+    return BlockDrafter(DFlash(weights, method, vocabulary, cache), draft_sampler, selector)
 
 
 def _load_vocabulary(weights: Weights, folder: Path, target_folder: Path, target: ModelConfig) -> Vocabulary:

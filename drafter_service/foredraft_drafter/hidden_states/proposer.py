@@ -24,7 +24,7 @@ _IDLE_SECONDS = 2.0
 class HiddenStateProposer:
     """A request that finds no room loses its context, and gets no drafts until all of it fits again."""
 
-    works_ahead = False
+    drafts_ahead = False
 
     def __init__(
         self, spec: HiddenStateSpec, drafter: BlockDrafter | LevelDrafter, blocks: int, device: torch.device
@@ -45,7 +45,7 @@ class HiddenStateProposer:
         if context := self._contexts.pop(request_id, None):
             context.release()
 
-    def read_ahead(self, requests: Sequence[DraftRequest]) -> None:
+    def prefetch(self, requests: Sequence[DraftRequest]) -> None:
         with torch.inference_mode():
             self._prefill(requests)
 

@@ -9,7 +9,7 @@ import torch
 from foredraft.sampling_params import SamplingParams
 from foredraft_drafter.draft_model.pricing import DRAFT_TOP_K
 from foredraft_drafter.hidden_states.block_tree import CandidatesAfter
-from foredraft_drafter.hidden_states.guessing import Candidates, Guesser, is_plain_greedy, to_candidates
+from foredraft_drafter.hidden_states.guessing import Candidates, DraftSampler, is_plain_greedy, to_candidates
 from foredraft_drafter.hidden_states.layers import Weights
 from foredraft_drafter.hidden_states.vocabulary import Scores, Vocabulary
 from foredraft_engine.drafter_config import DFlash2Config
@@ -19,11 +19,11 @@ from foredraft_engine.sampling import SequenceData
 
 class Selector:
     def __init__(
-        self, weights: Weights, config: DFlash2Config, vocabulary: Vocabulary, guesser: Guesser
+        self, weights: Weights, config: DFlash2Config, vocabulary: Vocabulary, draft_sampler: DraftSampler
     ) -> None:
         self._top_k = config.selector_top_k
         self._vocabulary = vocabulary
-        self._guesser = guesser
+        self._draft_sampler = draft_sampler
         name, rank = "candidate_selector", config.selector_rank
         self._projection = weights.linear([(f"{name}.hidden_projection", rank)], weights.config.hidden_size)
         self._predecessors, self._successors = (
@@ -65,7 +65,7 @@ class Selector:
             replace(one, params=replace(one.params, top_k=0, top_p=1.0, min_p=0.0)) for one in sequences
         ]
         paths: list[list[int]] = [[] for _ in sequences]
-        rows = self._guesser.guess(Scores(logits, candidates), unfiltered, paths, candidates.shape[2])
+        rows = self._draft_sampler.guess(Scores(logits, candidates), unfiltered, paths, candidates.shape[2])
         probs = [
             [by_token.get(token, 0.0) for token in tokens]
             for by_token, tokens in zip(map(dict, rows), candidates.flatten(0, 1).tolist(), strict=True)

@@ -9,10 +9,10 @@ import torch
 from foredraft.model_files import tokenizer_hash
 from foredraft_drafter.hidden_states.proposer import HiddenStateProposer
 from foredraft_engine.config import ModelConfig
-from foredraft_engine.hidden_state_wire import read_terms
+from foredraft_engine.hidden_state_wire import read_hidden_state_format
 from foredraft_engine.runner import read_end_tokens
 from foredraft_kv import BLOCK_SIZE
-from foredraft_kv.costs import PrefillPace
+from foredraft_kv.costs import PrefillCost
 
 
 class HiddenStateDrafter:
@@ -23,14 +23,14 @@ class HiddenStateDrafter:
 
     def __init__(self, proposer: HiddenStateProposer, target_folder: Path) -> None:
         self.proposer = proposer
-        self.terms = read_terms(proposer.spec, target_folder)
+        self.state_format = read_hidden_state_format(proposer.spec, target_folder)
         self.pool = proposer.pool
-        self.prefill_pace = PrefillPace()
+        self.prefill_cost = PrefillCost()
         self.config = ModelConfig.read(target_folder)
         self.context_length = min(self.config.context_length, self.pool.size * BLOCK_SIZE)
         self.tokenizer_hash = tokenizer_hash(target_folder)
         self.eos_token_ids = read_end_tokens(target_folder, self.config)
-        self.fingerprint = self.terms.fusion[:32]
+        self.fingerprint = self.state_format.fusion[:32]
         self.storage = _NoBlocks(proposer.device)
 
     @property

@@ -9,10 +9,10 @@ from dataclasses import dataclass
 import torch
 
 from foredraft.errors import ForedraftError, InvalidRequestError
-from foredraft_engine.hidden_state_wire import MAX_BYTES_UNDER_WAY, MAX_RUN_BYTES, from_bytes, row_bytes
+from foredraft_engine.hidden_state_wire import MAX_BYTES_IN_FLIGHT, MAX_CHUNK_BYTES, from_bytes, row_bytes
 from foredraft_kv.transfer.link import DEADLINE_SECONDS
 from foredraft_kv.transfer.receiver import Receiver
-from foredraft_proto.internal.drafter_pb2 import HiddenStateRun, HiddenStateTerms
+from foredraft_proto.internal.drafter_pb2 import HiddenStateChunk, HiddenStateFormat
 
 _log = logging.getLogger(__name__)
 
@@ -38,18 +38,18 @@ class ReceivedHiddenStates:
         return self.rows[start - self.start : stop - self.start]
 
 
-class HiddenStateIntake:
+class HiddenStateReceiver:
     """The worker thread calls it. Pulls use a separate thread, so that no draft waits for one."""
 
     def __init__(
         self,
-        terms: HiddenStateTerms,
-        run_tokens: int,
+        state_format: HiddenStateFormat,
+        chunk_tokens: int,
         receiver: Receiver | None,
         post: Callable[[Callable[[], None]], None],
     ) -> None:
-        self._width, self._row_bytes = terms.width, row_bytes(terms)
-        self._run_tokens = min(run_tokens, MAX_RUN_BYTES // self._row_bytes)
+        self._width, self._row_bytes = state_format.width, row_bytes(state_format)
+        self._chunk_tokens = min(chunk_tokens, MAX_CHUNK_BYTES // self._row_bytes)
         self._receiver = receiver
         self._post = post
         self._puller = ThreadPoolExecutor(1, "hidden state pull")
@@ -65,27 +65,26 @@ class HiddenStateIntake:
         if receiver:
             receiver.close()
 
-    def check(self, run: HiddenStateRun, tokens: int) -> None:
+    def check(self, chunk: HiddenStateChunk, tokens: int) -> None:
         """`tokens` is the length of the sequence that the chunk belongs to."""
-        size = run.count * self._row_bytes
-        if run.count > self._run_tokens or run.start + run.count > tokens:
-            cause = (
-                f"{run.count} features from token {run.start} of {tokens}; the limit is {self._run_tokens}"
-            )
-        elif len(run.data) != (0 if run.transfer_buffer else size):
-            cause = f"{len(run.data)} bytes for {run.count} features of {self._row_bytes}"
-        elif run.transfer_buffer and self._bytes_in_flight + size > MAX_BYTES_UNDER_WAY:
-            cause = f"transfer buffers of more than {MAX_BYTES_UNDER_WAY} bytes at once"
+        size = chunk.count * self._row_bytes
+        if chunk.count > self._chunk_tokens or chunk.start + chunk.count > tokens:
+            cause = f"{chunk.count} hidden states from token {chunk.start} of {tokens}"
+            cause += f"; the limit is {self._chunk_tokens}"
+        elif len(chunk.data) != (0 if chunk.transfer_buffer else size):
+            cause = f"{len(chunk.data)} bytes for {chunk.count} hidden states of {self._row_bytes}"
+        elif chunk.transfer_buffer and self._bytes_in_flight + size > MAX_BYTES_IN_FLIGHT:
+            cause = f"transfer buffers of more than {MAX_BYTES_IN_FLIGHT} bytes at once"
         else:
             return
         raise InvalidRequestError(f"the verifier sent {cause}", field="features")
 
-    def unpack(self, run: HiddenStateRun) -> torch.Tensor:
-        return from_bytes(run.data, self._width) if run.count else self._no_rows
+    def unpack(self, chunk: HiddenStateChunk) -> torch.Tensor:
+        return from_bytes(chunk.data, self._width) if chunk.count else self._no_rows
 
-    def pull(self, run: HiddenStateRun, callback: Callable[[torch.Tensor | None], None]) -> None:
+    def pull(self, chunk: HiddenStateChunk, callback: Callable[[torch.Tensor | None], None]) -> None:
         """Has the worker thread call `callback` with the hidden states, or with None if the pull failed."""
-        size = run.count * self._row_bytes
+        size = chunk.count * self._row_bytes
         self._bytes_in_flight += size
 
         def finish(rows: torch.Tensor | None) -> None:
@@ -93,7 +92,7 @@ class HiddenStateIntake:
             callback(rows)
 
         def fetch() -> None:
-            rows = self._fetch(run.transfer_buffer, run.count)
+            rows = self._fetch(chunk.transfer_buffer, chunk.count)
             self._post(lambda: finish(rows))
 
         self._puller.submit(fetch)

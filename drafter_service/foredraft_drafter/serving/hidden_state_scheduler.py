@@ -11,35 +11,35 @@ from prometheus_client import CollectorRegistry
 from foredraft.errors import InvalidRequestError
 from foredraft_drafter.draft_model.proposer import Batch
 from foredraft_drafter.hidden_states.proposer import HiddenStateProposer
-from foredraft_drafter.serving.hidden_state_intake import HiddenStateIntake, ReceivedHiddenStates
+from foredraft_drafter.serving.hidden_state_intake import HiddenStateReceiver, ReceivedHiddenStates
 from foredraft_drafter.serving.scheduler import DraftScheduler
 from foredraft_drafter.serving.streams import VerifierStream
-from foredraft_engine.hidden_state_wire import check_terms, row_bytes
+from foredraft_engine.hidden_state_wire import check_hidden_state_format, row_bytes
 from foredraft_engine.proposer import Draft, DraftRequest
 from foredraft_kv.transfer.connector import Connector
 from foredraft_kv.transfer.receiver import Receiver
 from foredraft_proto.internal import drafter_pb2
 
 # Bounds a chunk of hidden states, because a draft request has to wait while one is prefilled.
-_RUN_TOKENS, _GPU_RUN_TOKENS = 512, 2048
+_CHUNK_TOKENS, _GPU_CHUNK_TOKENS = 512, 2048
 
 
 class HiddenStateDraftScheduler(DraftScheduler):
     def __init__(
         self,
         proposer: HiddenStateProposer,
-        terms: drafter_pb2.HiddenStateTerms,
+        state_format: drafter_pb2.HiddenStateFormat,
         connector: Connector,
         post: Callable[[Callable[[], None]], None],
         registry: CollectorRegistry,
     ) -> None:
         super().__init__(registry)
         self._proposer = proposer
-        self._terms = terms
+        self._state_format = state_format
         self._connector = connector
         self._post = post
-        self._run_tokens = _GPU_RUN_TOKENS if proposer.device.type == "cuda" else _RUN_TOKENS
-        self._intakes: dict[VerifierStream, HiddenStateIntake] = {}
+        self._chunk_tokens = _GPU_CHUNK_TOKENS if proposer.device.type == "cuda" else _CHUNK_TOKENS
+        self._intakes: dict[VerifierStream, HiddenStateReceiver] = {}
         # The sessions whose hidden states came inline on the stream and are not yet acknowledged.
         self._unacknowledged: dict[VerifierStream, list[int]] = {}
         # Requests left out of their verifier's current step, and the drafts made early for them, each with
@@ -50,13 +50,17 @@ class HiddenStateDraftScheduler(DraftScheduler):
     def answer_handshake(
         self, stream: VerifierStream, handshake: drafter_pb2.Handshake
     ) -> drafter_pb2.DraftResponse:
-        check_terms(self._terms, handshake.hidden_states)
+        check_hidden_state_format(self._state_format, handshake.hidden_states)
         receiver = None
         if address := handshake.transfer_buffer_address:
-            receiver = Receiver(address, row_bytes(self._terms), self._connector, transfer_buffers=True)
-        self._intakes[stream] = HiddenStateIntake(self._terms, self._run_tokens, receiver, self._post)
+            receiver = Receiver(
+                address, row_bytes(self._state_format), self._connector, transfer_buffers=True
+            )
+        self._intakes[stream] = HiddenStateReceiver(
+            self._state_format, self._chunk_tokens, receiver, self._post
+        )
         response = super().answer_handshake(stream, handshake)
-        response.hidden_state_run_tokens = self._run_tokens
+        response.hidden_state_chunk_tokens = self._chunk_tokens
         return response
 
     def close(self, stream: VerifierStream) -> None:
@@ -67,17 +71,18 @@ class HiddenStateDraftScheduler(DraftScheduler):
     def _read(self, stream: VerifierStream, message: drafter_pb2.DraftRequest) -> list[DraftRequest]:
         intake, requests = self._intakes[stream], []
         for update in message.updates:
-            request, run = stream.apply(update), update.hidden_states
-            intake.check(run, len(request.seq_data.tokens))
-            if not run.transfer_buffer:
-                requests.append(self._with_hidden_states(request, run.start, intake.unpack(run)))
+            request, chunk = stream.apply(update), update.hidden_states
+            intake.check(chunk, len(request.seq_data.tokens))
+            if not chunk.transfer_buffer:
+                requests.append(self._with_hidden_states(request, chunk.start, intake.unpack(chunk)))
                 if update.HasField("hidden_states"):
                     self._unacknowledged.setdefault(stream, []).append(update.session_id)
             elif message.batch_id:
-                raise InvalidRequestError("a draft cannot wait for a parcel", field="hidden_states")
+                raise InvalidRequestError("a draft cannot wait for a transfer", field="hidden_states")
             else:
                 intake.pull(
-                    run, partial(self._take_transfer_buffer, stream, update.session_id, request, run.start)
+                    chunk,
+                    partial(self._take_transfer_buffer, stream, update.session_id, request, chunk.start),
                 )
         return requests
 
@@ -95,23 +100,23 @@ class HiddenStateDraftScheduler(DraftScheduler):
     ) -> None:
         if rows is not None and stream.request_id(session_id) == request.id:
             started = time.monotonic()
-            self._proposer.read_ahead([self._with_hidden_states(request, start, rows)])
+            self._proposer.prefetch([self._with_hidden_states(request, start, rows)])
             self.totals.work_seconds += time.monotonic() - started
-        receipt = self._receipt(stream, session_id)
-        receipt.link_failed = rows is None
-        stream.reply(drafter_pb2.DraftResponse(receipts=[receipt]))
+        ack = self._ack(stream, session_id)
+        ack.link_failed = rows is None
+        stream.reply(drafter_pb2.DraftResponse(acks=[ack]))
 
-    def _receipt(self, stream: VerifierStream, session_id: int) -> drafter_pb2.HiddenStateReceipt:
+    def _ack(self, stream: VerifierStream, session_id: int) -> drafter_pb2.HiddenStateAck:
         request_id = stream.request_id(session_id)
         covered = 0 if request_id is None else self._proposer.covered(request_id)
-        return drafter_pb2.HiddenStateReceipt(session_id=session_id, covered=covered)
+        return drafter_pb2.HiddenStateAck(session_id=session_id, covered=covered)
 
     def _reply(self, stream: VerifierStream, response: drafter_pb2.DraftResponse) -> None:
-        response.receipts.extend(self._receipt(stream, one) for one in self._unacknowledged.pop(stream, ()))
+        response.acks.extend(self._ack(stream, one) for one in self._unacknowledged.pop(stream, ()))
         stream.reply(response)
 
-    def _read_ahead(self, stream: VerifierStream, requests: Sequence[DraftRequest]) -> None:
-        self._proposer.read_ahead(requests)
+    def _prefetch(self, stream: VerifierStream, requests: Sequence[DraftRequest]) -> None:
+        self._proposer.prefetch(requests)
         if stream in self._unacknowledged:
             self._reply(stream, drafter_pb2.DraftResponse())
         self._resting |= {one.id: (stream, one) for one in requests if one.max_depth > 0}

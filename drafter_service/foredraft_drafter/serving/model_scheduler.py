@@ -44,7 +44,7 @@ class ModelDraftScheduler(DraftScheduler):
         return super().step()
 
     def interrupt(self) -> None:
-        self._proposer.interrupt_guard.claim()
+        self._proposer.interrupt_guard.request_interrupt()
 
     def _read(self, stream: VerifierStream, message: drafter_pb2.DraftRequest) -> list[DraftRequest]:
         requests = [stream.apply(update) for update in message.updates]
@@ -53,8 +53,8 @@ class ModelDraftScheduler(DraftScheduler):
                 self._fetch_prefix(request)
         return requests
 
-    def _read_ahead(self, stream: VerifierStream, requests: Sequence[DraftRequest]) -> None:
-        self._proposer.read_ahead(requests)
+    def _prefetch(self, stream: VerifierStream, requests: Sequence[DraftRequest]) -> None:
+        self._proposer.prefetch(requests)
         prompts = [replace(one, max_depth=_FIRST_DEPTH) for one in requests if not one.max_depth]
         # The verifier's prefill time is unknown, so draft ahead until its next request interrupts.
         if prompts and stream.ahead and self._proposer.interrupt_guard.possible:
@@ -75,7 +75,7 @@ class ModelDraftScheduler(DraftScheduler):
 
     def _run_when_idle(self) -> bool:
         now = time.monotonic()
-        if self._proposer.catch_up():
+        if self._proposer.prefill_chunk():
             self.totals.work_seconds += time.monotonic() - now
             return True
         # Drafting ahead uses idle time, so it does not count as load.
@@ -83,7 +83,7 @@ class ModelDraftScheduler(DraftScheduler):
             (one.ahead, one.ahead_until - now) for one in self.streams if one.ahead and now < one.ahead_until
         ]
         seconds_left = min((seconds for _, seconds in busy), default=0.0)
-        return self._proposer.work_ahead([batch for batch, _ in busy], seconds_left)
+        return self._proposer.draft_ahead([batch for batch, _ in busy], seconds_left)
 
     def _release_request(self, request_id: int) -> None:
         self._proposer.release(request_id)

@@ -41,14 +41,14 @@ class DraftScheduler(ABC):
         self, stream: VerifierStream, handshake: drafter_pb2.Handshake
     ) -> drafter_pb2.DraftResponse:
         """Answers a handshake, or raises `SetupError`. The event loop calls it, before any other call."""
-        return drafter_pb2.DraftResponse(works_ahead=stream.overlap)
+        return drafter_pb2.DraftResponse(drafts_ahead=stream.overlap)
 
     @abstractmethod
     def _read(self, stream: VerifierStream, message: drafter_pb2.DraftRequest) -> list[DraftRequest]:
         """Applies a message's updates, and returns the requests that the proposer is to get now."""
 
     @abstractmethod
-    def _read_ahead(self, stream: VerifierStream, requests: Sequence[DraftRequest]) -> None: ...
+    def _prefetch(self, stream: VerifierStream, requests: Sequence[DraftRequest]) -> None: ...
 
     @abstractmethod
     def _propose(self, batches: Sequence[Batch]) -> list[list[Draft]]: ...
@@ -88,7 +88,7 @@ class DraftScheduler(ABC):
                 )
             elif requests:
                 started = time.monotonic()
-                self._read_ahead(stream, requests)
+                self._prefetch(stream, requests)
                 if not any(request.max_depth for request in requests):
                     self.totals.work_seconds += time.monotonic() - started
                 if stream.ahead and (next_batch := [one for one in requests if one.max_depth > 0]):

@@ -32,7 +32,7 @@ _HANDSHAKE_SECONDS = 10
 Drafter = DraftModelProposer | HiddenStateDrafter
 
 
-def can_work_ahead(gpu: str, verifier: drafter_pb2.Handshake) -> bool:
+def can_draft_ahead(gpu: str, verifier: drafter_pb2.Handshake) -> bool:
     """On a shared GPU or shared cores, working ahead would only slow the verifier down."""
     cores = usable_cores()
     if gpu and verifier.gpus:
@@ -55,7 +55,11 @@ class _DrafterService(drafter_pb2_grpc.DrafterServiceServicer):
         self.pod = Pod(drafter, self.worker, endpoint, self.NAME, settings, registry)
         self._scheduler: DraftScheduler = (
             HiddenStateDraftScheduler(
-                drafter.proposer, drafter.terms, self.pod.exchange.connector, self.worker.post, registry
+                drafter.proposer,
+                drafter.state_format,
+                self.pod.exchange.connector,
+                self.worker.post,
+                registry,
             )
             if isinstance(drafter, HiddenStateDrafter)
             else ModelDraftScheduler(drafter, self.pod.exchange.fetch, self.worker.post, registry)
@@ -75,7 +79,7 @@ class _DrafterService(drafter_pb2_grpc.DrafterServiceServicer):
             raise SetupError(
                 "the drafter's tokenizer differs from the verifier's", reason="TOKENIZER_MISMATCH"
             )
-        return VerifierStream(self._overlap and can_work_ahead(self._gpu, handshake), reply)
+        return VerifierStream(self._overlap and can_draft_ahead(self._gpu, handshake), reply)
 
     async def Draft(
         self, request_iterator: AsyncIterator[drafter_pb2.DraftRequest], context: Any

@@ -59,11 +59,11 @@ class VerifierStream:
 
 def read_draft_budget(message: drafter_pb2.DraftBudget) -> DraftBudget:
     draft_budget = unpack_draft_budget(message)
-    curves = (draft_budget.first_guess_chances, draft_budget.later_guess_chances)
+    curves = (draft_budget.top1_accept_probs, draft_budget.runner_up_accept_probs)
     amounts = (draft_budget.seconds, draft_budget.tokens_per_second, *draft_budget.min_accept_probs)
     if not (
         all(len(curve) >= 2 for curve in curves)
-        and all(0 <= chance <= 1 for chance in itertools.chain([draft_budget.hit_rate], *curves))
+        and all(0 <= prob <= 1 for prob in itertools.chain([draft_budget.hit_rate], *curves))
         and all(0 <= amount < math.inf for amount in amounts)
     ):
         raise InvalidRequestError("the budget holds a number out of range", field="draft_budget")

@@ -25,7 +25,7 @@ _MAX_RUNNING = {False: 32, True: 256}
 
 
 @dataclass(frozen=True)
-class Answer:
+class Completion:
     """A prompt with its completion.
 
     Attributes:
@@ -61,7 +61,9 @@ def load_engine(
     return Runner(folder, backend, max(blocks_for(length), min(wanted, fitting)), hidden_states=hidden_states)
 
 
-def write_answers(runner: Runner, prompts: Mapping[int, Sequence[int]], max_tokens: int) -> Iterator[Answer]:
+def generate_completions(
+    runner: Runner, prompts: Mapping[int, Sequence[int]], max_tokens: int
+) -> Iterator[Completion]:
     """Yields the completions as they finish. A prefix that prompts share is computed once."""
     pool, waiting = BlockPool(runner.blocks), deque(prompts.items())
     greedy = SamplingParams(temperature=0.0)
@@ -76,7 +78,7 @@ def write_answers(runner: Runner, prompts: Mapping[int, Sequence[int]], max_toke
                 break
             waiting.popleft()
             table = BlockTable(pool, b"")
-            cached = table.adopt_prefix(prompt)
+            cached = table.match_prefix(prompt)
             table.reserve(limit)
             running.append(
                 _Sequence(index, SequenceData(list(prompt), len(prompt), greedy, b""), table, limit, cached)
@@ -88,7 +90,7 @@ def write_answers(runner: Runner, prompts: Mapping[int, Sequence[int]], max_toke
                 captured_layers = runner.read_hidden_states(slots_of(seq.table.blocks, 0, seq.computed))
                 seq.table.shrink(0)
                 running.remove(seq)
-                yield Answer(seq.index, torch.tensor(tokens), seq.seq_data.prompt_length, captured_layers)
+                yield Completion(seq.index, torch.tensor(tokens), seq.seq_data.prompt_length, captured_layers)
 
 
 def _step(runner: Runner, running: Sequence[_Sequence], rows: int) -> list[_Sequence]:

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from foredraft.errors import SetupError
-from foredraft_drafter.training.answering import Answer, load_engine, write_answers
+from foredraft_drafter.training.answering import Completion, generate_completions, load_engine
 from foredraft_drafter.training.corpus import Corpus
 from foredraft_drafter.training.target import digest_files, engine_captured_layers
 from foredraft_drafter.training.training_group import TrainingGroup
@@ -76,10 +76,10 @@ def collect_completions(
         )
         length = min(max(map(len, ours.values())) + prompt_set.max_tokens, config.context_length)
         runner = load_engine(target, choice, captured_layers, length, len(ours))
-        unsaved: list[Answer] = []
+        unsaved: list[Completion] = []
         began = saved = time.monotonic()
         tokens, cpu_began = 0, time.process_time()
-        for done, answer in enumerate(write_answers(runner, ours, prompt_set.max_tokens), start=1):
+        for done, answer in enumerate(generate_completions(runner, ours, prompt_set.max_tokens), start=1):
             unsaved.append(
                 replace(
                     answer,

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from safetensors import safe_open
 
-from foredraft_drafter.training.answering import Answer
+from foredraft_drafter.training.answering import Completion
 from foredraft_drafter.training.records import read_notes, write_record
 
 
@@ -46,7 +46,7 @@ class Corpus:
                     self.entries[int(index)] = Entry(int(index), tokens, prompt_length, captured_layers_file)
             self._known.add(path)
 
-    def add(self, answers: Sequence[Answer], *, with_captured_layers: bool) -> None:
+    def add(self, answers: Sequence[Completion], *, with_captured_layers: bool) -> None:
         tensors = {f"tokens.{one.index}": one.tokens.int() for one in answers}
         if with_captured_layers:
             tensors |= {f"taps.{one.index}": one.captured_layers for one in answers}

@@ -8,7 +8,7 @@ from torch.nn import functional
 
 from foredraft_drafter.training.guide import copy_attention_loss
 from foredraft_drafter.training.network import Network, Pass
-from foredraft_drafter.training.target import Tables
+from foredraft_drafter.training.target import TargetTables
 
 # The hard label's weight. The rest is distilled from the target's distribution, which says more.
 _GREEDY_SHARE = 0.5
@@ -28,7 +28,7 @@ class TrainingExample:
         tokens: Tensor,
         prompt_length: int,
         captured_layers: Tensor,
-        tables: Tables,
+        tables: TargetTables,
         vocabulary: Vocabulary,
     ) -> None:
         """`captured_layers` is `[token, layer, hidden]`, without the last token.

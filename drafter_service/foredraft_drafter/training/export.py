@@ -10,12 +10,17 @@ from foredraft.errors import SetupError
 from foredraft_drafter.training.example import Vocabulary
 from foredraft_drafter.training.network import Network
 from foredraft_drafter.training.records import write_tensors
-from foredraft_drafter.training.target import Tables
+from foredraft_drafter.training.target import TargetTables
 from foredraft_engine.config import ModelConfig
 
 
 def export(
-    folder: Path, network: Network, vocabulary: Vocabulary, name: str, target: ModelConfig, tables: Tables
+    folder: Path,
+    network: Network,
+    vocabulary: Vocabulary,
+    name: str,
+    target: ModelConfig,
+    tables: TargetTables,
 ) -> None:
     shape = network.shape
     config = {

@@ -9,7 +9,7 @@ from torch.nn import functional
 from foredraft_drafter.training.corpus import Entry
 from foredraft_drafter.training.example import Vocabulary
 from foredraft_drafter.training.network import Attention, Mlp, Network
-from foredraft_drafter.training.target import Tables
+from foredraft_drafter.training.target import TargetTables
 
 # The share of output tokens that may be neither in the draft vocabulary nor earlier in their sequence.
 _UNREACHABLE = 0.002
@@ -19,7 +19,7 @@ _RIDGE = 0.01
 _QK_NORM_GAIN = 1.25
 
 
-def choose_vocabulary(entries: Iterable[Entry], tables: Tables) -> Vocabulary:
+def choose_vocabulary(entries: Iterable[Entry], tables: TargetTables) -> Vocabulary:
     uses = torch.zeros(len(tables.head), dtype=torch.long)
     first_uses = torch.zeros_like(uses)
     for entry in entries:
@@ -40,7 +40,7 @@ def choose_vocabulary(entries: Iterable[Entry], tables: Tables) -> Vocabulary:
 
 @torch.no_grad()
 def initialise(
-    network: Network, tokens: Tensor, captured_layers: Tensor, tables: Tables, shortlist: Tensor
+    network: Network, tokens: Tensor, captured_layers: Tensor, tables: TargetTables, shortlist: Tensor
 ) -> None:
     """Starts as a drafter that repeats the tokens it attends to, which a short run would be slow to find.
 

@@ -19,7 +19,7 @@ from foredraft_drafter.training.corpus import Corpus, Entry
 from foredraft_drafter.training.export import export
 from foredraft_drafter.training.recipe import choose_recipe
 from foredraft_drafter.training.records import read_notes
-from foredraft_drafter.training.target import Tables, engine_captured_layers
+from foredraft_drafter.training.target import TargetTables, engine_captured_layers
 from foredraft_drafter.training.trainer import History, Trainer
 from foredraft_drafter.training.training_group import TrainingGroup, join_group
 from foredraft_engine.backends.choice import BackendChoice
@@ -63,7 +63,7 @@ def train_drafter(args: TrainingArguments, prompts: Sequence[Sequence[int]]) -> 
     remedy = "choose another --out, or delete that file to train anew on the stored answers"
     notes = read_notes(state, made_for, remedy) if state.exists() else None
     with join_group(torch.device(args.choice.device)) as group, _lock_folder(folder, group):
-        tables = Tables.read(args.target, config, group.device)
+        tables = TargetTables.read(args.target, config, group.device)
         collect_completions(args.target, args.choice, prompt_set, corpus, group)
         # The engine's cache took much of the memory.
         gc.collect()

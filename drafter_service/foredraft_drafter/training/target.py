@@ -38,7 +38,7 @@ def digest_files(folder: Path) -> str:
 
 
 @dataclass(frozen=True)
-class Tables:
+class TargetTables:
     """The target's weights that a drafter shares, as the engine holds them: the tables in bfloat16."""
 
     embedding: torch.Tensor

@@ -19,7 +19,7 @@ from foredraft_drafter.training.network import Network
 from foredraft_drafter.training.recipe import Recipe
 from foredraft_drafter.training.records import write_record
 from foredraft_drafter.training.soap import Soap
-from foredraft_drafter.training.target import Tables
+from foredraft_drafter.training.target import TargetTables
 from foredraft_drafter.training.training_group import TrainingGroup
 
 # A matrix's learning rate, in units of its weights' first size.
@@ -56,7 +56,7 @@ class Trainer:
     def __init__(
         self,
         recipe: Recipe,
-        tables: Tables,
+        tables: TargetTables,
         group: TrainingGroup,
         train_set: Sequence[Entry],
         held_out: Sequence[Entry],

@@ -57,7 +57,7 @@ class TrainingGroup:
         self.total(0)
 
 
-def local_place() -> tuple[int, int]:
+def local_rank_and_size() -> tuple[int, int]:
     """The local rank and the local world size."""
     return int(os.environ.get("LOCAL_RANK", 0)), int(os.environ.get("LOCAL_WORLD_SIZE", 1))
 

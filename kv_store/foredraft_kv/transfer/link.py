@@ -65,8 +65,9 @@ class LocalLink(Link):
         self._store: Any = distributed.HashStore()  # type: ignore[attr-defined]
         self._store.set_timeout(timedelta(seconds=CONNECT_SECONDS[transport]))
         self._group: Future[Group] = Future()
+        # Gloo gives up within seconds, and a daemon thread that returns from it during exit aborts Python.
         threading.Thread(
-            target=self._connect, args=(self._group, role, host), name="kv link", daemon=True
+            target=self._connect, args=(self._group, role, host), name="kv link", daemon=transport == NCCL
         ).start()
 
     def meet(self, theirs: Mapping[str, bytes]) -> tuple[dict[str, bytes], bool]:

@@ -11,7 +11,7 @@ from functools import partial
 import torch
 
 from foredraft.errors import ForedraftError
-from foredraft_kv.costs import FetchPace
+from foredraft_kv.costs import FetchCost
 from foredraft_kv.fetcher import Source
 from foredraft_kv.limits import PIECE_BYTES
 from foredraft_kv.metrics import KvMetrics
@@ -29,7 +29,7 @@ _BACKOFF_SECONDS = 3.0
 class _Peer:
     address: str
     receiver: Receiver
-    pace: FetchPace = field(default_factory=FetchPace)
+    pace: FetchCost = field(default_factory=FetchCost)
     retry_at: float = 0.0
 
 

@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from foredraft_proto.internal import member_pb2 as foredraft__proto_dot_internal_dot_member__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n&foredraft_proto/internal/drafter.proto\x12\x12\x66oredraft.internal\x1a%foredraft_proto/internal/member.proto\"\xce\x01\n\tHandshake\x12.\n\x08versions\x18\x01 \x01(\x0b\x32\x1c.foredraft.internal.Versions\x12\x16\n\x0etokenizer_hash\x18\x02 \x01(\t\x12\r\n\x05\x63ores\x18\x03 \x03(\t\x12;\n\rhidden_states\x18\x04 \x01(\x0b\x32$.foredraft.internal.HiddenStateTerms\x12\x1f\n\x17transfer_buffer_address\x18\x05 \x01(\t\x12\x0c\n\x04gpus\x18\x06 \x03(\t\"Q\n\x10HiddenStateTerms\x12\r\n\x05width\x18\x01 \x01(\r\x12\x0e\n\x06layers\x18\x02 \x03(\r\x12\x0e\n\x06\x66usion\x18\x03 \x01(\t\x12\x0e\n\x06target\x18\x04 \x01(\t\"c\n\x0eHiddenStateRun\x12\r\n\x05start\x18\x01 \x01(\r\x12\r\n\x05\x63ount\x18\x02 \x01(\r\x12\x0e\n\x04\x64\x61ta\x18\x03 \x01(\x0cH\x00\x12\x19\n\x0ftransfer_buffer\x18\x04 \x01(\x0cH\x00\x42\x08\n\x06source\"N\n\x12HiddenStateReceipt\x12\x12\n\nsession_id\x18\x01 \x01(\x04\x12\x0f\n\x07\x63overed\x18\x02 \x01(\r\x12\x13\n\x0blink_failed\x18\x03 \x01(\x08\"\x96\x01\n\x0cSessionStart\x12\x13\n\x0b\x63\x61\x63he_scope\x18\x01 \x01(\x0c\x12\x32\n\x06params\x18\x02 \x01(\x0b\x32\".foredraft.internal.SamplingParams\x12\x15\n\rprompt_length\x18\x03 \x01(\x05\x12\x11\n\tkv_source\x18\x04 \x01(\t\x12\x13\n\x0btraceparent\x18\x05 \x01(\t\"\xe6\x01\n\rSessionUpdate\x12\x12\n\nsession_id\x18\x01 \x01(\x04\x12/\n\x05start\x18\x02 \x01(\x0b\x32 .foredraft.internal.SessionStart\x12\x15\n\rnew_token_ids\x18\x03 \x03(\x05\x12\x11\n\tmax_depth\x18\x04 \x01(\x05\x12+\n\x04hint\x18\x05 \x01(\x0b\x32\x1d.foredraft.internal.DraftTree\x12\x39\n\rhidden_states\x18\x06 \x01(\x0b\x32\".foredraft.internal.HiddenStateRun\"\xb6\x01\n\x0b\x44raftBudget\x12\x0f\n\x07seconds\x18\x01 \x01(\x01\x12\x19\n\x11tokens_per_second\x18\x02 \x01(\x01\x12\x18\n\x10min_accept_probs\x18\x03 \x03(\x01\x12\x1b\n\x13\x66irst_guess_chances\x18\x04 \x03(\x01\x12\x1b\n\x13later_guess_chances\x18\x05 \x03(\x01\x12\x10\n\x08hit_rate\x18\x06 \x01(\x01\x12\x15\n\rworth_reading\x18\x07 \x01(\x08\"\xcf\x01\n\x0c\x44raftRequest\x12\x30\n\thandshake\x18\x01 \x01(\x0b\x32\x1d.foredraft.internal.Handshake\x12\x10\n\x08\x62\x61tch_id\x18\x02 \x01(\x04\x12\x32\n\x07updates\x18\x03 \x03(\x0b\x32!.foredraft.internal.SessionUpdate\x12\x10\n\x08released\x18\x04 \x03(\x04\x12\x35\n\x0c\x64raft_budget\x18\x05 \x01(\x0b\x32\x1f.foredraft.internal.DraftBudget\"D\n\tDraftTree\x12\x11\n\ttoken_ids\x18\x01 \x03(\x05\x12\x0f\n\x07parents\x18\x02 \x03(\x11\x12\x13\n\x0b\x63onfidences\x18\x03 \x03(\x02\"\xbf\x01\n\rDraftResponse\x12\x10\n\x08\x62\x61tch_id\x18\x01 \x01(\x04\x12,\n\x05trees\x18\x02 \x03(\x0b\x32\x1d.foredraft.internal.DraftTree\x12\x13\n\x0bworks_ahead\x18\x03 \x01(\x08\x12\x1f\n\x17hidden_state_run_tokens\x18\x04 \x01(\r\x12\x38\n\x08receipts\x18\x05 \x03(\x0b\x32&.foredraft.internal.HiddenStateReceipt2b\n\x0e\x44rafterService\x12P\n\x05\x44raft\x12 .foredraft.internal.DraftRequest\x1a!.foredraft.internal.DraftResponse(\x01\x30\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n&foredraft_proto/internal/drafter.proto\x12\x12\x66oredraft.internal\x1a%foredraft_proto/internal/member.proto\"\xcf\x01\n\tHandshake\x12.\n\x08versions\x18\x01 \x01(\x0b\x32\x1c.foredraft.internal.Versions\x12\x16\n\x0etokenizer_hash\x18\x02 \x01(\t\x12\r\n\x05\x63ores\x18\x03 \x03(\t\x12<\n\rhidden_states\x18\x04 \x01(\x0b\x32%.foredraft.internal.HiddenStateFormat\x12\x1f\n\x17transfer_buffer_address\x18\x05 \x01(\t\x12\x0c\n\x04gpus\x18\x06 \x03(\t\"R\n\x11HiddenStateFormat\x12\r\n\x05width\x18\x01 \x01(\r\x12\x0e\n\x06layers\x18\x02 \x03(\r\x12\x0e\n\x06\x66usion\x18\x03 \x01(\t\x12\x0e\n\x06target\x18\x04 \x01(\t\"e\n\x10HiddenStateChunk\x12\r\n\x05start\x18\x01 \x01(\r\x12\r\n\x05\x63ount\x18\x02 \x01(\r\x12\x0e\n\x04\x64\x61ta\x18\x03 \x01(\x0cH\x00\x12\x19\n\x0ftransfer_buffer\x18\x04 \x01(\x0cH\x00\x42\x08\n\x06source\"J\n\x0eHiddenStateAck\x12\x12\n\nsession_id\x18\x01 \x01(\x04\x12\x0f\n\x07\x63overed\x18\x02 \x01(\r\x12\x13\n\x0blink_failed\x18\x03 \x01(\x08\"\x96\x01\n\x0cSessionStart\x12\x13\n\x0b\x63\x61\x63he_scope\x18\x01 \x01(\x0c\x12\x32\n\x06params\x18\x02 \x01(\x0b\x32\".foredraft.internal.SamplingParams\x12\x15\n\rprompt_length\x18\x03 \x01(\x05\x12\x11\n\tkv_source\x18\x04 \x01(\t\x12\x13\n\x0btraceparent\x18\x05 \x01(\t\"\xe8\x01\n\rSessionUpdate\x12\x12\n\nsession_id\x18\x01 \x01(\x04\x12/\n\x05start\x18\x02 \x01(\x0b\x32 .foredraft.internal.SessionStart\x12\x15\n\rnew_token_ids\x18\x03 \x03(\x05\x12\x11\n\tmax_depth\x18\x04 \x01(\x05\x12+\n\x04hint\x18\x05 \x01(\x0b\x32\x1d.foredraft.internal.DraftTree\x12;\n\rhidden_states\x18\x06 \x01(\x0b\x32$.foredraft.internal.HiddenStateChunk\"\xbc\x01\n\x0b\x44raftBudget\x12\x0f\n\x07seconds\x18\x01 \x01(\x01\x12\x19\n\x11tokens_per_second\x18\x02 \x01(\x01\x12\x18\n\x10min_accept_probs\x18\x03 \x03(\x01\x12\x19\n\x11top1_accept_probs\x18\x04 \x03(\x01\x12\x1e\n\x16runner_up_accept_probs\x18\x05 \x03(\x01\x12\x10\n\x08hit_rate\x18\x06 \x01(\x01\x12\x1a\n\x12\x62\x61\x63kground_prefill\x18\x07 \x01(\x08\"\xcf\x01\n\x0c\x44raftRequest\x12\x30\n\thandshake\x18\x01 \x01(\x0b\x32\x1d.foredraft.internal.Handshake\x12\x10\n\x08\x62\x61tch_id\x18\x02 \x01(\x04\x12\x32\n\x07updates\x18\x03 \x03(\x0b\x32!.foredraft.internal.SessionUpdate\x12\x10\n\x08released\x18\x04 \x03(\x04\x12\x35\n\x0c\x64raft_budget\x18\x05 \x01(\x0b\x32\x1f.foredraft.internal.DraftBudget\"D\n\tDraftTree\x12\x11\n\ttoken_ids\x18\x01 \x03(\x05\x12\x0f\n\x07parents\x18\x02 \x03(\x11\x12\x13\n\x0b\x63onfidences\x18\x03 \x03(\x02\"\xba\x01\n\rDraftResponse\x12\x10\n\x08\x62\x61tch_id\x18\x01 \x01(\x04\x12,\n\x05trees\x18\x02 \x03(\x0b\x32\x1d.foredraft.internal.DraftTree\x12\x14\n\x0c\x64rafts_ahead\x18\x03 \x01(\x08\x12!\n\x19hidden_state_chunk_tokens\x18\x04 \x01(\r\x12\x30\n\x04\x61\x63ks\x18\x05 \x03(\x0b\x32\".foredraft.internal.HiddenStateAck2b\n\x0e\x44rafterService\x12P\n\x05\x44raft\x12 .foredraft.internal.DraftRequest\x1a!.foredraft.internal.DraftResponse(\x01\x30\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -33,25 +33,25 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'foredraft_proto.internal.dr
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_HANDSHAKE']._serialized_start=102
-  _globals['_HANDSHAKE']._serialized_end=308
-  _globals['_HIDDENSTATETERMS']._serialized_start=310
-  _globals['_HIDDENSTATETERMS']._serialized_end=391
-  _globals['_HIDDENSTATERUN']._serialized_start=393
-  _globals['_HIDDENSTATERUN']._serialized_end=492
-  _globals['_HIDDENSTATERECEIPT']._serialized_start=494
-  _globals['_HIDDENSTATERECEIPT']._serialized_end=572
+  _globals['_HANDSHAKE']._serialized_end=309
+  _globals['_HIDDENSTATEFORMAT']._serialized_start=311
+  _globals['_HIDDENSTATEFORMAT']._serialized_end=393
+  _globals['_HIDDENSTATECHUNK']._serialized_start=395
+  _globals['_HIDDENSTATECHUNK']._serialized_end=496
+  _globals['_HIDDENSTATEACK']._serialized_start=498
+  _globals['_HIDDENSTATEACK']._serialized_end=572
   _globals['_SESSIONSTART']._serialized_start=575
   _globals['_SESSIONSTART']._serialized_end=725
   _globals['_SESSIONUPDATE']._serialized_start=728
-  _globals['_SESSIONUPDATE']._serialized_end=958
-  _globals['_DRAFTBUDGET']._serialized_start=961
-  _globals['_DRAFTBUDGET']._serialized_end=1143
-  _globals['_DRAFTREQUEST']._serialized_start=1146
-  _globals['_DRAFTREQUEST']._serialized_end=1353
-  _globals['_DRAFTTREE']._serialized_start=1355
-  _globals['_DRAFTTREE']._serialized_end=1423
-  _globals['_DRAFTRESPONSE']._serialized_start=1426
-  _globals['_DRAFTRESPONSE']._serialized_end=1617
-  _globals['_DRAFTERSERVICE']._serialized_start=1619
-  _globals['_DRAFTERSERVICE']._serialized_end=1717
+  _globals['_SESSIONUPDATE']._serialized_end=960
+  _globals['_DRAFTBUDGET']._serialized_start=963
+  _globals['_DRAFTBUDGET']._serialized_end=1151
+  _globals['_DRAFTREQUEST']._serialized_start=1154
+  _globals['_DRAFTREQUEST']._serialized_end=1361
+  _globals['_DRAFTTREE']._serialized_start=1363
+  _globals['_DRAFTTREE']._serialized_end=1431
+  _globals['_DRAFTRESPONSE']._serialized_start=1434
+  _globals['_DRAFTRESPONSE']._serialized_end=1620
+  _globals['_DRAFTERSERVICE']._serialized_start=1622
+  _globals['_DRAFTERSERVICE']._serialized_end=1720
 # @@protoc_insertion_point(module_scope)

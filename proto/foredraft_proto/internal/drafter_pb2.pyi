@@ -44,7 +44,7 @@ class Handshake(_message.Message):
         """The verifier's CPU cores, by names that are unique across machines."""
 
     @_builtins.property
-    def hidden_states(self) -> Global___HiddenStateTerms:
+    def hidden_states(self) -> Global___HiddenStateFormat:
         """Set if the verifier keeps hidden states."""
 
     @_builtins.property
@@ -57,7 +57,7 @@ class Handshake(_message.Message):
         versions: _member_pb2.Versions | None = ...,
         tokenizer_hash: _builtins.str = ...,
         cores: _abc.Iterable[_builtins.str] | None = ...,
-        hidden_states: Global___HiddenStateTerms | None = ...,
+        hidden_states: Global___HiddenStateFormat | None = ...,
         transfer_buffer_address: _builtins.str = ...,
         gpus: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
@@ -70,7 +70,7 @@ class Handshake(_message.Message):
 Global___Handshake: _TypeAlias = Handshake  # noqa: Y015
 
 @_typing.final
-class HiddenStateTerms(_message.Message):
+class HiddenStateFormat(_message.Message):
     """How the verifier computes hidden states. A drafter that reads them needs an exact match."""
 
     DESCRIPTOR: _descriptor.Descriptor
@@ -103,10 +103,10 @@ class HiddenStateTerms(_message.Message):
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___HiddenStateTerms: _TypeAlias = HiddenStateTerms  # noqa: Y015
+Global___HiddenStateFormat: _TypeAlias = HiddenStateFormat  # noqa: Y015
 
 @_typing.final
-class HiddenStateRun(_message.Message):
+class HiddenStateChunk(_message.Message):
     """A chunk of hidden states, for consecutive tokens. The drafter acknowledges each chunk."""
 
     DESCRIPTOR: _descriptor.Descriptor
@@ -139,10 +139,10 @@ class HiddenStateRun(_message.Message):
     _WhichOneofArgType_source: _TypeAlias = _typing.Literal["source", b"source"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_source) -> _WhichOneofReturnType_source | None: ...
 
-Global___HiddenStateRun: _TypeAlias = HiddenStateRun  # noqa: Y015
+Global___HiddenStateChunk: _TypeAlias = HiddenStateChunk  # noqa: Y015
 
 @_typing.final
-class HiddenStateReceipt(_message.Message):
+class HiddenStateAck(_message.Message):
     """Acknowledges a chunk of hidden states."""
 
     DESCRIPTOR: _descriptor.Descriptor
@@ -169,7 +169,7 @@ class HiddenStateReceipt(_message.Message):
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___HiddenStateReceipt: _TypeAlias = HiddenStateReceipt  # noqa: Y015
+Global___HiddenStateAck: _TypeAlias = HiddenStateAck  # noqa: Y015
 
 @_typing.final
 class SessionStart(_message.Message):
@@ -240,7 +240,7 @@ class SessionUpdate(_message.Message):
         """A chain that another proposer expects, with calibrated confidences."""
 
     @_builtins.property
-    def hidden_states(self) -> Global___HiddenStateRun:
+    def hidden_states(self) -> Global___HiddenStateChunk:
         """Hidden states that the drafter lacks. Only an update that asks for no draft may name a transfer buffer."""
 
     def __init__(
@@ -251,7 +251,7 @@ class SessionUpdate(_message.Message):
         new_token_ids: _abc.Iterable[_builtins.int] | None = ...,
         max_depth: _builtins.int = ...,
         hint: Global___DraftTree | None = ...,
-        hidden_states: Global___HiddenStateRun | None = ...,
+        hidden_states: Global___HiddenStateChunk | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["hidden_states", b"hidden_states", "hint", b"hint", "start", b"start"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
@@ -270,28 +270,28 @@ class DraftBudget(_message.Message):
     SECONDS_FIELD_NUMBER: _builtins.int
     TOKENS_PER_SECOND_FIELD_NUMBER: _builtins.int
     MIN_ACCEPT_PROBS_FIELD_NUMBER: _builtins.int
-    FIRST_GUESS_CHANCES_FIELD_NUMBER: _builtins.int
-    LATER_GUESS_CHANCES_FIELD_NUMBER: _builtins.int
+    TOP1_ACCEPT_PROBS_FIELD_NUMBER: _builtins.int
+    RUNNER_UP_ACCEPT_PROBS_FIELD_NUMBER: _builtins.int
     HIT_RATE_FIELD_NUMBER: _builtins.int
-    WORTH_READING_FIELD_NUMBER: _builtins.int
+    BACKGROUND_PREFILL_FIELD_NUMBER: _builtins.int
     seconds: _builtins.float
     """How long drafting may take."""
     tokens_per_second: _builtins.float
     """The tokens that the verifier loses for each second that it waits."""
     hit_rate: _builtins.float
     """How often one of the candidates after a token is accepted."""
-    worth_reading: _builtins.bool
+    background_prefill: _builtins.bool
     """Whether to finish a new session's prefill in the background, between drafts."""
     @_builtins.property
     def min_accept_probs(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]:
         """The acceptance probability that the batch's first, second, ... draft token needs to be verified."""
 
     @_builtins.property
-    def first_guess_chances(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]:
+    def top1_accept_probs(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]:
         """The observed acceptance rate of top-1 tokens, at evenly spaced confidences from 0 to 1."""
 
     @_builtins.property
-    def later_guess_chances(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]:
+    def runner_up_accept_probs(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]:
         """The same for the candidates of lower rank."""
 
     def __init__(
@@ -300,14 +300,14 @@ class DraftBudget(_message.Message):
         seconds: _builtins.float = ...,
         tokens_per_second: _builtins.float = ...,
         min_accept_probs: _abc.Iterable[_builtins.float] | None = ...,
-        first_guess_chances: _abc.Iterable[_builtins.float] | None = ...,
-        later_guess_chances: _abc.Iterable[_builtins.float] | None = ...,
+        top1_accept_probs: _abc.Iterable[_builtins.float] | None = ...,
+        runner_up_accept_probs: _abc.Iterable[_builtins.float] | None = ...,
         hit_rate: _builtins.float = ...,
-        worth_reading: _builtins.bool = ...,
+        background_prefill: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["first_guess_chances", b"first_guess_chances", "hit_rate", b"hit_rate", "later_guess_chances", b"later_guess_chances", "min_accept_probs", b"min_accept_probs", "seconds", b"seconds", "tokens_per_second", b"tokens_per_second", "worth_reading", b"worth_reading"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["background_prefill", b"background_prefill", "hit_rate", b"hit_rate", "min_accept_probs", b"min_accept_probs", "runner_up_accept_probs", b"runner_up_accept_probs", "seconds", b"seconds", "tokens_per_second", b"tokens_per_second", "top1_accept_probs", b"top1_accept_probs"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -405,21 +405,21 @@ class DraftResponse(_message.Message):
 
     BATCH_ID_FIELD_NUMBER: _builtins.int
     TREES_FIELD_NUMBER: _builtins.int
-    WORKS_AHEAD_FIELD_NUMBER: _builtins.int
-    HIDDEN_STATE_RUN_TOKENS_FIELD_NUMBER: _builtins.int
-    RECEIPTS_FIELD_NUMBER: _builtins.int
+    DRAFTS_AHEAD_FIELD_NUMBER: _builtins.int
+    HIDDEN_STATE_CHUNK_TOKENS_FIELD_NUMBER: _builtins.int
+    ACKS_FIELD_NUMBER: _builtins.int
     batch_id: _builtins.int
     """The batch's id. 0 in the response to the handshake, and in one that only acknowledges chunks."""
-    works_ahead: _builtins.bool
+    drafts_ahead: _builtins.bool
     """In the response to the handshake: whether the drafter will draft ahead during this verifier's steps."""
-    hidden_state_run_tokens: _builtins.int
+    hidden_state_chunk_tokens: _builtins.int
     """In the response to the handshake: the most tokens in a chunk of hidden states. 0 if it reads none."""
     @_builtins.property
     def trees(self) -> _containers.RepeatedCompositeFieldContainer[Global___DraftTree]:
         """One tree for each update, in order."""
 
     @_builtins.property
-    def receipts(self) -> _containers.RepeatedCompositeFieldContainer[Global___HiddenStateReceipt]:
+    def acks(self) -> _containers.RepeatedCompositeFieldContainer[Global___HiddenStateAck]:
         """For the chunks that have been processed."""
 
     def __init__(
@@ -427,13 +427,13 @@ class DraftResponse(_message.Message):
         *,
         batch_id: _builtins.int = ...,
         trees: _abc.Iterable[Global___DraftTree] | None = ...,
-        works_ahead: _builtins.bool = ...,
-        hidden_state_run_tokens: _builtins.int = ...,
-        receipts: _abc.Iterable[Global___HiddenStateReceipt] | None = ...,
+        drafts_ahead: _builtins.bool = ...,
+        hidden_state_chunk_tokens: _builtins.int = ...,
+        acks: _abc.Iterable[Global___HiddenStateAck] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["batch_id", b"batch_id", "hidden_state_run_tokens", b"hidden_state_run_tokens", "receipts", b"receipts", "trees", b"trees", "works_ahead", b"works_ahead"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["acks", b"acks", "batch_id", b"batch_id", "drafts_ahead", b"drafts_ahead", "hidden_state_chunk_tokens", b"hidden_state_chunk_tokens", "trees", b"trees"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -125,7 +125,7 @@ class DescribeRequest(_message.Message):
 Global___DescribeRequest: _TypeAlias = DescribeRequest  # noqa: Y015
 
 @_typing.final
-class PrefixNews(_message.Message):
+class PrefixCacheDelta(_message.Message):
     """How the set of cached blocks has changed. A block is identified by the first eight bytes of its key."""
 
     DESCRIPTOR: _descriptor.Descriptor
@@ -160,7 +160,7 @@ class PrefixNews(_message.Message):
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___PrefixNews: _TypeAlias = PrefixNews  # noqa: Y015
+Global___PrefixCacheDelta: _TypeAlias = PrefixCacheDelta  # noqa: Y015
 
 @_typing.final
 class Lease(_message.Message):
@@ -284,7 +284,7 @@ class DescribeResponse(_message.Message):
         """The switches that it knows, by feature."""
 
     @_builtins.property
-    def prefixes(self) -> Global___PrefixNews:
+    def prefixes(self) -> Global___PrefixCacheDelta:
         """Set if asked for."""
 
     @_builtins.property
@@ -307,7 +307,7 @@ class DescribeResponse(_message.Message):
         cache_fingerprint: _builtins.str = ...,
         uses_redis: _builtins.bool = ...,
         switches: _abc.Mapping[_builtins.str, Global___Switch] | None = ...,
-        prefixes: Global___PrefixNews | None = ...,
+        prefixes: Global___PrefixCacheDelta | None = ...,
         failed: _builtins.bool = ...,
         compacts_after: _builtins.int = ...,
         max_requests: _builtins.int = ...,

@@ -84,12 +84,12 @@ class Members:
             for listing in listings or ():
                 if listing.role in _ROLES:
                     listed.setdefault((listing.role, listing.address), listing)
-        for place, listing in listed.items():
-            if place not in self._peers:
+        for key, listing in listed.items():
+            if key not in self._peers:
                 self.add(peer := Peer(listing, self._tokenizer_hash, self.switches))
                 self._polls[peer] = asyncio.create_task(self._poll(peer))
-        for place, peer in list(self._peers.items()):
-            if None not in readings and place not in listed and not peer.answers and not peer.assigned:
+        for key, peer in list(self._peers.items()):
+            if None not in readings and key not in listed and not peer.answers and not peer.assigned:
                 _log.info("%s has left", peer)
                 await self._drop(peer)
 

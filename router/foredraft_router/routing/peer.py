@@ -40,9 +40,9 @@ class Peer:
         self.role, self.address, self._deployment = listing
         self.description = member_pb2.DescribeResponse()
         self.problem = _NOT_ASKED
-        # Whether its last answer was one of this cluster's, and whether the last question timed out.
+        # Whether its last description was of a pod of this cluster, and whether the last poll timed out.
         self.answers = self.frozen = False
-        # The choices that this router has under way there.
+        # The sequences that this router has under way there.
         self.assigned = 0
         # Copied from the description, whose fields are slow to read for each pod and request.
         self.cache_fingerprint = ""
@@ -89,7 +89,7 @@ class Peer:
 
     @property
     def load(self) -> int:
-        """This router's choices there, and those of other routers as last reported."""
+        """This router's sequences there, and those of other routers as last reported."""
         return self.assigned + self._of_other_routers
 
     @property
@@ -106,7 +106,7 @@ class Peer:
         self._prefixes.expect(keys[: (limit - 1) // prefix.block_size] if limit else keys)
 
     async def refresh(self) -> None:
-        question = member_pb2.DescribeRequest(
+        request = member_pb2.DescribeRequest(
             switches=self._switches.known,
             instance_id=self.description.instance_id or "unknown",
             prefix_cursor=self._prefixes.cursor,
@@ -114,7 +114,7 @@ class Peer:
         assigned = self.assigned
         try:
             description = await self._stub.Describe(
-                question, timeout=_DESCRIBE_SECONDS, metadata=pod_metadata()
+                request, timeout=_DESCRIBE_SECONDS, metadata=pod_metadata()
             )
             self._check(description)
         except grpc.RpcError as error:
@@ -152,7 +152,7 @@ class Peer:
     def _describe_as(self, description: member_pb2.DescribeResponse, assigned_when_asked: int = 0) -> None:
         self.description = description
         self._backlog, self.cache_fingerprint = description.load.backlog_tokens, description.cache_fingerprint
-        # The pod may have counted choices of ours that ended while its answer was on the way.
+        # The pod may have counted sequences of ours that ended while its answer was on the way.
         self._of_other_routers = max(0, description.member.running - max(assigned_when_asked, self.assigned))
 
     def _forget(self, problem: str) -> None:

@@ -11,8 +11,8 @@ from foredraft_router.routing.prefix_index import Prefix
 
 # A request's work besides its prompt, in prompt tokens.
 _ANSWER_TOKENS = 256
-# Prompts are read in turn, so another request slows that by only this much.
-_READING_DRAG = 1 / 16
+# Prompts are prefilled one after another, so a running request slows that by only this much.
+_PREFILL_SLOWDOWN = 1 / 16
 # What fetching a token is taken to cost, against computing it.
 _FETCH_SHARE = 0.125
 # Fewer new tokens than one step's worth are not worth a hand-over.
@@ -46,7 +46,7 @@ class Placement:
             fetched = max(0, fetchable.get(peer.cache_fingerprint, 0) - own)
             reading, load = peer.backlog + prefix.length - own - (1 - _FETCH_SHARE) * fetched, peer.load
             # Ties are drawn, or every router would choose the same pod.
-            return reading * (1 + _READING_DRAG * load) + _ANSWER_TOKENS * (1 + load), self._draw()
+            return reading * (1 + _PREFILL_SLOWDOWN * load) + _ANSWER_TOKENS * (1 + load), self._draw()
 
         return min(candidates, key=cost)
 
@@ -57,7 +57,7 @@ class Placement:
         return "" if source is chosen else source.address
 
     def prefill_verifier(self, decoder: Peer, prefix: Prefix, length: int) -> Peer | None:
-        """One to read the prompt in `decoder`'s place, if there is much that nobody has read."""
+        """A prefill-only verifier to start at instead of `decoder`, if much of the prompt is uncached."""
         # The decoder would have to read everything after the first compaction again.
         if 0 < decoder.description.compacts_after < prefix.length:
             return None

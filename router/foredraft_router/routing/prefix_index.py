@@ -38,7 +38,7 @@ class PrefixIndex:
         self._reported: set[int] = set()
         self._expected_until: dict[int, float] = {}
 
-    def take(self, news: member_pb2.PrefixNews) -> None:
+    def take(self, news: member_pb2.PrefixCacheDelta) -> None:
         """Answers may come out of order, so news that does not continue from the cursor is dropped."""
         if news.until >= self.cursor and news.since in (0, self.cursor):
             if not news.since:

@@ -21,7 +21,7 @@ FinishReason = Literal["stop", "length"]
 class StepOutput:
     """What one step added to a request. The first `accepted` tokens were drafts."""
 
-    choices: Sequence[SamplerOutput]
+    samples: Sequence[SamplerOutput]
     drafted: int
     accepted: int
     cached_tokens: int
@@ -42,12 +42,12 @@ class Request:
     # If set, the prompt's tokens after the first are scored, with this many alternatives. `scored` have been.
     prompt_logprobs: int | None = None
     scored: int = 0
-    # Whether it gives way to other requests.
+    # Whether it has batch priority, and so waits for interactive requests.
     batch: bool = False
     traceparent: str = ""
     drafter_kv_source: str = ""
-    # Shared by the choices of one call. Empty for none.
-    call_id: str = ""
+    # Shared by the sequences of one call. Empty for none.
+    request_id: str = ""
     # If set, the request is handed over once its prompt is read, and this is told `computed`.
     on_prefilled: Callable[[int], object] | None = None
     # How many tokens had been computed before, here or elsewhere, and what interrupted the request then.

@@ -25,7 +25,7 @@ _MAX_SCORED_ROWS = 256
 class Scheduler:
     """Interactive before batch, then the tenant with the least, then first come, first served.
 
-    When slots or blocks run out, the last in that order gives way.
+    When slots or blocks run out, the last in that order is preempted.
 
     Under a KV budget no step takes a request past `slot_limit`, and one that has reached it is compacted
     before its next step. So compactions fall at the same token counts however the tokens were computed.
@@ -95,7 +95,7 @@ class Scheduler:
     def publish_all(self, request: Request) -> int:
         """Shares even the last block of a request that will be removed. Returns the tokens computed."""
         if request.computed < self.slot_limit:
-            request.table.publish_tail(request.seq_data.tokens, request.computed)
+            request.table.cache_partial_block(request.seq_data.tokens, request.computed)
         # One that still waits for its turn has the blocks that it came with.
         return request.computed or request.computed_before
 
@@ -223,11 +223,11 @@ class Scheduler:
         return len(self.running) < self._max_running or self.running[-1].batch or len(self._tenants) > 1
 
     def _next_in_line(self, shares: TenantShares, passed: Container[str]) -> Request | None:
-        # One call's choices take half of the places at most, so that they cannot shut others out.
-        places = Counter(request.call_id for request in self.running if request.call_id)
+        # One call's sequences take half of the batch slots at most, so that they cannot shut others out.
+        slots = Counter(request.request_id for request in self.running if request.request_id)
         first: dict[tuple[bool, str], Request] = {}
         for one in self._waiting:
-            if one.tenant not in passed and 2 * places[one.call_id] < self._max_running:
+            if one.tenant not in passed and 2 * slots[one.request_id] < self._max_running:
                 first.setdefault((one.batch, one.tenant), one)
         return min(first.values(), key=lambda one: (one.batch, shares.of(one)), default=None)
 
@@ -258,12 +258,12 @@ class Scheduler:
         if len(self.running) >= self._max_running:
             return False
         tokens = request.seq_data.tokens
-        cached = request.table.adopt_prefix(tokens[: min(self.slot_limit, request.reusable + 1)])
+        cached = request.table.match_prefix(tokens[: min(self.slot_limit, request.reusable + 1)])
         if not self._has_blocks_for(request):
             request.table.shrink(0)
             return False
         has_tail = request.interruption == "handover" and request.computed_before <= request.reusable
-        if has_tail and request.table.adopt_tail(tokens, request.computed_before, self._copy_block):
+        if has_tail and request.table.match_partial_block(tokens, request.computed_before, self._copy_block):
             cached = request.computed_before
         request.table.reserve(self.slots_wanted(request))
         request.computed = cached

@@ -53,7 +53,7 @@ def read_request(
         speculation=_SPECULATIONS.get(message.speculation, "auto"),
         drafter=message.drafter_address,
         drafter_kv_source=message.drafter_kv_source,
-        call_id=message.request_id,
+        request_id=message.request_id,
         batch=message.batch,
         tenant=message.tenant,
         prompt_logprobs=message.prompt_logprobs if scoring else None,
@@ -80,10 +80,10 @@ def read_constraint(
     )
 
 
-def _logprobs(choice: SamplerOutput) -> generation_pb2.TokenLogprobs:
+def _logprobs(sample: SamplerOutput) -> generation_pb2.TokenLogprobs:
     return generation_pb2.TokenLogprobs(
-        chosen=generation_pb2.Logprob(token_id=choice.token, logprob=choice.logprob),
-        top=[generation_pb2.Logprob(token_id=token, logprob=value) for token, value in choice.top_logprobs],
+        chosen=generation_pb2.Logprob(token_id=sample.token, logprob=sample.logprob),
+        top=[generation_pb2.Logprob(token_id=token, logprob=value) for token, value in sample.top_logprobs],
     )
 
 
@@ -93,7 +93,7 @@ def add_response(
     """Returns how many log probabilities that added."""
     response = message.responses.add(
         call_id=call_id,
-        token_ids=[sample.token for sample in output.choices],
+        token_ids=[sample.token for sample in output.samples],
         cached_tokens=output.cached_tokens,
     )
     if output.drafted:
@@ -102,6 +102,6 @@ def add_response(
         response.finish_reason = _FINISH_REASONS[output.finish_reason]
     if not (with_logprobs or output.prompt_logprobs):
         return 0
-    response.logprobs.extend(map(_logprobs, output.choices if with_logprobs else ()))
+    response.logprobs.extend(map(_logprobs, output.samples if with_logprobs else ()))
     response.prompt_logprobs.extend(map(_logprobs, output.prompt_logprobs))
     return sum(1 + len(one.top) for one in (*response.logprobs, *response.prompt_logprobs))

@@ -32,7 +32,7 @@ from foredraft_verifier.verifier import Verifier
 
 _log = logging.getLogger(__name__)
 _CANCELLED_IDS_KEPT = 1024
-# How long a choice that was handed over keeps this process up.
+# How long a sequence that was handed over keeps this process up.
 _HANDOVER_SECONDS = 180
 
 
@@ -67,7 +67,7 @@ class _VerifierService(verifier_pb2_grpc.VerifierServiceServicer):
         self._streams = streams
         self._calls_by_tenant: Counter[str] = Counter()
         self._fetching = self._generated = self._accepted = 0
-        # A cancelled choice may be on its way here from another verifier.
+        # A cancelled sequence may be on its way here from another verifier.
         self._cancelled: deque[str] = deque(maxlen=_CANCELLED_IDS_KEPT)
 
     @property
@@ -183,7 +183,7 @@ class _VerifierService(verifier_pb2_grpc.VerifierServiceServicer):
 
     def _on_output(self, call: Call, output: Output) -> None:
         if isinstance(output, StepOutput):
-            self._generated += len(output.choices)
+            self._generated += len(output.samples)
             self._accepted += output.accepted
             if output.finish_reason:
                 self._forget(call)
@@ -243,7 +243,7 @@ class _VerifierService(verifier_pb2_grpc.VerifierServiceServicer):
         if not request.request_id:
             await rpc.abort(context, InvalidRequestError("the request id is empty", field="request_id"))
         self._cancelled.append(request.request_id)
-        calls = [call for call in self._calls if call.request.call_id == request.request_id]
+        calls = [call for call in self._calls if call.request.request_id == request.request_id]
         for call in calls:
             self._abort(call)
             call.stream.send(call.id, _cancellation())
@@ -281,8 +281,8 @@ async def serve_verifier(
     verifier.speculator.is_on = partial(pod.switches.is_on, SPECULATION)
     service = _VerifierService(verifier, grammars, pod, streams, max_requests, prefill_only)
     verifier_pb2_grpc.add_VerifierServiceServicer_to_server(service, pod.server.grpc)
-    gauge(registry, "foredraft_running", "Choices in the batch.", lambda: len(scheduler.running))
-    gauge(registry, "foredraft_queued", "Choices that wait for a place or a prefix.", lambda: service.queued)
+    gauge(registry, "foredraft_running", "Sequences in the batch.", lambda: len(scheduler.running))
+    gauge(registry, "foredraft_queued", "Sequences that wait for a slot or a prefix.", lambda: service.queued)
     gauge(registry, "foredraft_backlog_tokens", "Tokens that await computation.", lambda: scheduler.backlog)
     gauge(registry, "foredraft_kv_blocks_wanted", "Held or waited for.", lambda: service.kv_blocks_wanted)
     async with pod.running(generation_pb2.ROLE_VERIFIER, model, service) as running:

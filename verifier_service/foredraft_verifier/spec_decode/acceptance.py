@@ -9,7 +9,7 @@ from foredraft_engine.step import Segment
 from foredraft_verifier.constraint import mask_of
 from foredraft_verifier.scheduling.request import Request, StepOutput
 
-# Scoring draws a token that a mask forces, for the sake of its log probability.
+# Scoring samples a token that a mask forces, for the sake of its log probability.
 _GREEDY = SequenceData([], 0, SamplingParams(temperature=0), b"")
 
 
@@ -60,7 +60,7 @@ class Verification:
             )
         return sampler_inputs
 
-    def accept(self, choices: Sequence[SamplerOutput]) -> tuple[list[int], StepOutput | None]:
+    def accept(self, samples: Sequence[SamplerOutput]) -> tuple[list[int], StepOutput | None]:
         """Commits tokens one at a time, as plain decoding would, for as long as the draft foresaw them.
 
         Returns the segment's rows that now hold committed tokens, and what the request gained.
@@ -69,7 +69,7 @@ class Verification:
         kept = list(range(self._rows))
         if not self.outputs:
             return kept, None
-        scores, choices = choices[: len(self._to_score)], choices[len(self._to_score) :]
+        scores, samples = samples[: len(self._to_score)], samples[len(self._to_score) :]
         request.scored += len(scores)
         cached = request.cached_tokens or 0
         if not (self._is_last and request.room):
@@ -78,7 +78,7 @@ class Verification:
         emitted = []
         node: int | None = -1
         while node is not None:
-            emitted.append(choices[node + 1])
+            emitted.append(samples[node + 1])
             request.seq_data.tokens.append(emitted[-1].token)
             node = children.get((node, emitted[-1].token))
             if node is not None:

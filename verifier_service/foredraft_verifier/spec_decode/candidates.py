@@ -24,7 +24,7 @@ class Kind(NamedTuple):
     # Who proposed anything at this place. One that did and is not in `proposed_by` disagrees.
     consulted: Source
     # Whether it is the best guess of all who proposed it.
-    first_guess: bool
+    is_top1: bool
 
 
 @dataclass(eq=False, slots=True)
@@ -34,25 +34,25 @@ class Candidate:
     depth: int
     children: "dict[int, Candidate]" = field(default_factory=dict)
     proposed_by: Source = Source.NOBODY
-    first_guess: bool = True
+    is_top1: bool = True
     confidence: float = 0.0
     # The chance that the whole path to here is accepted.
-    chance: float = 1.0
+    prob: float = 1.0
 
     def proposals(self) -> Iterator[tuple["Candidate", Kind]]:
         consulted = Source.NOBODY
         for child in self.children.values():
             consulted |= child.proposed_by
         return (
-            (child, Kind(child.proposed_by, consulted, child.first_guess)) for child in self.children.values()
+            (child, Kind(child.proposed_by, consulted, child.is_top1)) for child in self.children.values()
         )
 
     def rate_children(self, chance_of: Callable[[Kind, float], float]) -> None:
-        chances = [(child, chance_of(kind, child.confidence)) for child, kind in self.proposals()]
+        probs = [(child, chance_of(kind, child.confidence)) for child, kind in self.proposals()]
         # At most one sibling can be right.
-        total = max(1.0, sum(chance for _, chance in chances))
-        for child, chance in chances:
-            child.chance = self.chance * chance / total
+        total = max(1.0, sum(prob for _, prob in probs))
+        for child, prob in probs:
+            child.prob = self.prob * prob / total
 
 
 class CandidateTree:
@@ -82,7 +82,7 @@ class CandidateTree:
             node = merged[number] = parent.children[token]
             if confidence:
                 node.proposed_by |= source
-                node.first_guess &= confidence == best[draft.parents[number]]
+                node.is_top1 &= confidence == best[draft.parents[number]]
                 node.confidence = 1 - (1 - node.confidence) * (1 - confidence)
 
     def _can_follow(self, parent: Candidate, token: int) -> bool:
@@ -115,15 +115,15 @@ class CandidateTree:
                 self.nodes.append(node)
             if (forced := only_token(mask)) is not None and node.depth < self.max_depth:
                 child = node.children.get(forced) or Candidate(forced, node, node.depth + 1)
-                child.proposed_by, child.first_guess, child.confidence = Source.GRAMMAR, True, 1.0
-                node.children, child.chance = {forced: child}, node.chance
+                child.proposed_by, child.is_top1, child.confidence = Source.GRAMMAR, True, 1.0
+                node.children, child.prob = {forced: child}, node.prob
             else:
                 node.children = {
                     token: one for token, one in node.children.items() if mask and allows(mask, token)
                 }
                 node.rate_children(chance_of)
-                node.children = {token: one for token, one in node.children.items() if one.chance > floor}
-            likeliest_last = sorted(node.children.values(), key=lambda child: child.chance)
+                node.children = {token: one for token, one in node.children.items() if one.prob > floor}
+            likeliest_last = sorted(node.children.values(), key=lambda child: child.prob)
             stack += [(child, (*path, child.token)) for child in likeliest_last]
 
     def visited_by(self, tokens: Sequence[int]) -> Iterator[tuple[Candidate, int]]:
@@ -145,6 +145,6 @@ def to_draft(nodes: Sequence[Candidate]) -> Draft:
     stack = [(node, -1, 1.0) for node in reversed(children.get(None, []))]
     while stack:
         node, parent, parent_chance = stack.pop()
-        number = draft.add(node.token, parent, min(1.0, node.chance / parent_chance))
-        stack += [(child, number, node.chance) for child in reversed(children.get(node, []))]
+        number = draft.add(node.token, parent, min(1.0, node.prob / parent_chance))
+        stack += [(child, number, node.prob) for child in reversed(children.get(node, []))]
     return draft

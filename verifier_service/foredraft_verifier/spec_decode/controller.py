@@ -73,7 +73,7 @@ class Controller(Protocol):
     def wants_halves(self, requests: int) -> bool:
         """Whether to verify half of the batch while a drafter with cores of its own works on the rest."""
 
-    def chance(self, kind: Kind, confidence: float) -> float: ...
+    def prob(self, kind: Kind, confidence: float) -> float: ...
 
     def observe_guess(self, kind: Kind, confidence: float, accepted: bool) -> None: ...
 
@@ -87,7 +87,7 @@ class AdaptiveController:
     """Aims for the most tokens a second of the whole batch.
 
     At the best rate R, work that takes t seconds is worth doing if it adds more than R * t tokens. That
-    prices the verifier's rows and the drafter's steps alike. R and every chance are measured.
+    rule decides on the verifier's rows and the drafter's steps alike. R and every probability are measured.
     """
 
     max_depth = MAX_DEPTH
@@ -124,36 +124,36 @@ class AdaptiveController:
         times = map(
             self._step_seconds, range(base_rows, base_rows + min(spare_rows, requests * self.max_nodes) + 1)
         )
-        prices = (
+        costs_in_tokens = (
             max(_LOWEST_ACCEPT_PROB, rate * (after - before)) for before, after in itertools.pairwise(times)
         )
-        rising = list(itertools.takewhile(lambda price: price < 1, itertools.accumulate(prices, max)))
+        rising = list(itertools.takewhile(lambda cost: cost < 1, itertools.accumulate(costs_in_tokens, max)))
         return DraftBudget(
             seconds=self._step_seconds(requests),
             tokens_per_second=rate,
             min_accept_probs=rising,
-            first_guess_chances=self._calibrations[_MODEL_FIRST].knots,
-            later_guess_chances=self._calibrations[_MODEL_LATER].knots,
+            top1_accept_probs=self._calibrations[_MODEL_FIRST].knots,
+            runner_up_accept_probs=self._calibrations[_MODEL_LATER].knots,
             # A probe assumes the best, or a drafter once written off would never try again.
             hit_rate=self._hit_rate if self._steps_since_guess < _PROBE_STEPS else 1.0,
             # Reading a prompt is wasted on a drafter that will seldom be worth a row.
-            worth_reading=self._model_throttle.is_enabled
-            and any(2 * price < self._hit_rate for price in rising[:1]),
+            background_prefill=self._model_throttle.is_enabled
+            and any(2 * cost < self._hit_rate for cost in rising[:1]),
         )
 
     def wants_model(self, draft_budget: DraftBudget) -> bool:
         if self._declined and self._steps_since_guess < _PROBE_STEPS:
             return False
         return self._model_throttle.is_enabled and any(
-            price < draft_budget.hit_rate for price in draft_budget.min_accept_probs[:1]
+            cost < draft_budget.hit_rate for cost in draft_budget.min_accept_probs[:1]
         )
 
     def wants_halves(self, requests: int) -> bool:
         extra = 2 * self._costs.seconds((requests + 1) // 2) - self._costs.seconds(requests)
         return extra < self._whole_batch_wait and self._steps_since_whole_batch < _PROBE_STEPS
 
-    def chance(self, kind: Kind, confidence: float) -> float:
-        return self._calibrations[kind].chance(confidence)
+    def prob(self, kind: Kind, confidence: float) -> float:
+        return self._calibrations[kind].prob(confidence)
 
     def observe_guess(self, kind: Kind, confidence: float, accepted: bool) -> None:
         self._calibrations[kind].observe(confidence, accepted)
@@ -208,9 +208,11 @@ class FixedController:
         self.max_depth = self.max_nodes = draft_tokens
 
     def draft_budget(self, base_rows: int, requests: int, spare_rows: int) -> DraftBudget:
-        prices = [0.0] * min(spare_rows, requests * self.max_nodes)
-        chances = [self._FIRST_GUESS] * 2, [self._LATER_GUESS] * 2
-        return DraftBudget(self._WAIT_SECONDS, 0.0, prices, *chances, worth_reading=self.max_nodes > 0)
+        costs_in_tokens = [0.0] * min(spare_rows, requests * self.max_nodes)
+        probs = [self._FIRST_GUESS] * 2, [self._LATER_GUESS] * 2
+        return DraftBudget(
+            self._WAIT_SECONDS, 0.0, costs_in_tokens, *probs, background_prefill=self.max_nodes > 0
+        )
 
     def wants_model(self, draft_budget: DraftBudget) -> bool:
         return bool(draft_budget.min_accept_probs)
@@ -218,9 +220,9 @@ class FixedController:
     def wants_halves(self, requests: int) -> bool:
         return False
 
-    def chance(self, kind: Kind, confidence: float) -> float:
+    def prob(self, kind: Kind, confidence: float) -> float:
         overruled = Source.MODEL in kind.consulted & ~kind.proposed_by
-        if overruled or not kind.first_guess:
+        if overruled or not kind.is_top1:
             return self._LATER_GUESS
         return self._FIRST_GUESS if Source.MODEL in kind.proposed_by else confidence
 

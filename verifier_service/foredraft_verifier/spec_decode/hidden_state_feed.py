@@ -8,10 +8,10 @@ from dataclasses import dataclass
 
 import torch
 
-from foredraft_engine.hidden_state_wire import MAX_BYTES_UNDER_WAY, MAX_RUN_BYTES, row_bytes, to_bytes
+from foredraft_engine.hidden_state_wire import MAX_BYTES_IN_FLIGHT, MAX_CHUNK_BYTES, row_bytes, to_bytes
 from foredraft_engine.proposer import DraftRequest, read_together
 from foredraft_kv.transfer.buffers import TransferBuffers
-from foredraft_proto.internal.drafter_pb2 import HiddenStateReceipt, HiddenStateRun, HiddenStateTerms
+from foredraft_proto.internal.drafter_pb2 import HiddenStateAck, HiddenStateChunk, HiddenStateFormat
 from foredraft_verifier.spec_decode.controller import MAX_DEPTH
 
 # The most tokens that one step adds to a request. These go inline on the stream, since a pull costs more
@@ -23,8 +23,8 @@ _MIN_BACKOFF_SECONDS, _MAX_BACKOFF_SECONDS = 0.1, 30.0
 
 
 @dataclass(frozen=True)
-class HiddenStateOffer:
-    terms: HiddenStateTerms
+class HiddenStateSource:
+    state_format: HiddenStateFormat
     transfer_buffers: TransferBuffers
 
 
@@ -39,7 +39,7 @@ class _Progress:
 @dataclass(frozen=True, slots=True)
 class _InFlightChunk:
     start: int
-    # Its share of `MAX_BYTES_UNDER_WAY`.
+    # Its share of `MAX_BYTES_IN_FLIGHT`.
     size: int
     transfer_buffer: bytes
 
@@ -47,37 +47,37 @@ class _InFlightChunk:
 class HiddenStateFeed:
     """A request has at most one chunk in flight. The stream's listener calls `deliver` and `close`."""
 
-    def __init__(self, offer: HiddenStateOffer, run_tokens: int) -> None:
+    def __init__(self, offer: HiddenStateSource, chunk_tokens: int) -> None:
         self._transfer_buffers = offer.transfer_buffers
-        self._row_bytes = row_bytes(offer.terms)
-        self._run_tokens = min(run_tokens, MAX_RUN_BYTES // self._row_bytes)
-        self._step_tokens = min(_STEP_TOKENS, self._run_tokens)
+        self._row_bytes = row_bytes(offer.state_format)
+        self._chunk_tokens = min(chunk_tokens, MAX_CHUNK_BYTES // self._row_bytes)
+        self._step_tokens = min(_STEP_TOKENS, self._chunk_tokens)
         self._progress: dict[int, _Progress] = {}
         self._in_flight: dict[int, _InFlightChunk] = {}
         self._bytes_in_flight = 0
-        self._receipts: deque[HiddenStateReceipt] = deque()
+        self._acks: deque[HiddenStateAck] = deque()
         self._link_retry_at = 0.0
         self._closed = False
 
-    def deliver(self, receipts: Iterable[HiddenStateReceipt]) -> None:
-        self._receipts.extend(receipts)
+    def deliver(self, acks: Iterable[HiddenStateAck]) -> None:
+        self._acks.extend(acks)
 
     def close(self) -> None:
         self._closed = True
-        for run in self._in_flight.copy().values():
-            self._transfer_buffers.discard(run.transfer_buffer)
+        for chunk in self._in_flight.copy().values():
+            self._transfer_buffers.discard(chunk.transfer_buffer)
 
     def release(self, request_id: int) -> None:
         self._progress.pop(request_id, None)
 
     def split(self, requests: Sequence[DraftRequest]) -> tuple[list[DraftRequest], list[DraftRequest]]:
         """Returns the requests whose missing hidden states fit in the draft request, and the others."""
-        self._read_receipts()
-        ready, behind, room = [], [], MAX_RUN_BYTES // self._row_bytes
+        self._read_acks()
+        ready, behind, room = [], [], MAX_CHUNK_BYTES // self._row_bytes
         for request in requests:
-            missing, run = self._count_missing(request), self._in_flight.get(request.id)
+            missing, chunk = self._count_missing(request), self._in_flight.get(request.id)
             # Inline data arrives before the draft request does. A transfer buffer may not.
-            arrives = run is None or not (run.transfer_buffer or missing)
+            arrives = chunk is None or not (chunk.transfer_buffer or missing)
             if arrives and missing <= min(self._step_tokens, room) and not self._is_paused(request):
                 ready.append(request)
                 room -= missing
@@ -87,40 +87,44 @@ class HiddenStateFeed:
 
     def is_nearly_ready(self, request: DraftRequest) -> bool:
         """Whether a chunk is in flight, and one more would be the last."""
-        return request.id in self._in_flight and self._count_missing(request) <= self._run_tokens
+        return request.id in self._in_flight and self._count_missing(request) <= self._chunk_tokens
 
-    def chunks_for_draft(self, requests: Sequence[DraftRequest]) -> list[HiddenStateRun | None]:
+    def chunks_for_draft(self, requests: Sequence[DraftRequest]) -> list[HiddenStateChunk | None]:
         """Takes requests that `split` has just found ready."""
         counts = zip(requests, map(self._count_missing, requests), strict=True)
-        runs = [self._send(request, count, 0, by_link=False) if count else None for request, count in counts]
-        return self._fill_inline(requests, runs)
+        chunks = [
+            self._send(request, count, 0, by_link=False) if count else None for request, count in counts
+        ]
+        return self._fill_inline(requests, chunks)
 
-    def chunks_to_prefetch(self, requests: Sequence[DraftRequest]) -> list[HiddenStateRun | None]:
-        self._read_receipts()
+    def chunks_to_prefetch(self, requests: Sequence[DraftRequest]) -> list[HiddenStateChunk | None]:
+        self._read_acks()
         return self._fill_inline(requests, [self._prefetch_chunk(request) for request in requests])
 
     def _fill_inline(
-        self, requests: Sequence[DraftRequest], runs: list[HiddenStateRun | None]
-    ) -> list[HiddenStateRun | None]:
+        self, requests: Sequence[DraftRequest], chunks: list[HiddenStateChunk | None]
+    ) -> list[HiddenStateChunk | None]:
         """Fills in the inline chunks with a single read, since each read waits for the device."""
         inline = [
-            (run, request.hidden_states)
-            for request, run in zip(requests, runs, strict=True)
-            if run and not run.transfer_buffer and request.hidden_states
+            (chunk, request.hidden_states)
+            for request, chunk in zip(requests, chunks, strict=True)
+            if chunk and not chunk.transfer_buffer and request.hidden_states
         ]
         if inline:
-            spans = [(hidden_states, run.start, run.start + run.count) for run, hidden_states in inline]
+            spans = [
+                (hidden_states, chunk.start, chunk.start + chunk.count) for chunk, hidden_states in inline
+            ]
             data = io.BytesIO(to_bytes(read_together(spans, torch.device("cpu"))))
-            for run, _ in inline:
-                run.data = data.read(run.count * self._row_bytes)
-        return runs
+            for chunk, _ in inline:
+                chunk.data = data.read(chunk.count * self._row_bytes)
+        return chunks
 
-    def _prefetch_chunk(self, request: DraftRequest) -> HiddenStateRun | None:
+    def _prefetch_chunk(self, request: DraftRequest) -> HiddenStateChunk | None:
         if request.id in self._in_flight or self._is_paused(request):
             return None
-        count = min(self._count_missing(request), self._run_tokens)
+        count = min(self._count_missing(request), self._chunk_tokens)
         size = count * self._row_bytes
-        if not count or self._bytes_in_flight + size > MAX_BYTES_UNDER_WAY:
+        if not count or self._bytes_in_flight + size > MAX_BYTES_IN_FLIGHT:
             return None
         has_link = bool(self._transfer_buffers.address) and time.monotonic() >= self._link_retry_at
         return self._send(request, count, size, by_link=has_link and count > self._step_tokens)
@@ -136,35 +140,35 @@ class HiddenStateFeed:
         progress = self._progress.get(request.id)
         return progress is not None and time.monotonic() < progress.resumes_at
 
-    def _send(self, request: DraftRequest, count: int, size: int, *, by_link: bool) -> HiddenStateRun:
+    def _send(self, request: DraftRequest, count: int, size: int, *, by_link: bool) -> HiddenStateChunk:
         assert request.hidden_states
         progress = self._progress[request.id]
-        run = HiddenStateRun(start=progress.sent, count=count)
+        chunk = HiddenStateChunk(start=progress.sent, count=count)
         if by_link:
             # A copy, so the blocks may be freed at any time.
             rows = request.hidden_states.read(progress.sent, progress.sent + count)
-            run.transfer_buffer = self._transfer_buffers.add(rows.view(torch.uint8))
+            chunk.transfer_buffer = self._transfer_buffers.add(rows.view(torch.uint8))
         progress.sent += count
-        self._in_flight[request.id] = _InFlightChunk(run.start, size, run.transfer_buffer)
+        self._in_flight[request.id] = _InFlightChunk(chunk.start, size, chunk.transfer_buffer)
         self._bytes_in_flight += size
         if self._closed:
-            self._transfer_buffers.discard(run.transfer_buffer)
-        return run
+            self._transfer_buffers.discard(chunk.transfer_buffer)
+        return chunk
 
-    def _read_receipts(self) -> None:
-        while self._receipts:
-            receipt = self._receipts.popleft()
-            if run := self._in_flight.pop(receipt.session_id, None):
-                self._acknowledge(run, receipt)
+    def _read_acks(self) -> None:
+        while self._acks:
+            ack = self._acks.popleft()
+            if chunk := self._in_flight.pop(ack.session_id, None):
+                self._acknowledge(chunk, ack)
 
-    def _acknowledge(self, run: _InFlightChunk, receipt: HiddenStateReceipt) -> None:
-        self._bytes_in_flight -= run.size
-        self._transfer_buffers.discard(run.transfer_buffer)
-        if receipt.link_failed:
+    def _acknowledge(self, chunk: _InFlightChunk, ack: HiddenStateAck) -> None:
+        self._bytes_in_flight -= chunk.size
+        self._transfer_buffers.discard(chunk.transfer_buffer)
+        if ack.link_failed:
             self._link_retry_at = time.monotonic() + _LINK_BACKOFF_SECONDS
-        if progress := self._progress.get(receipt.session_id):
-            progress.sent = receipt.covered
-            if receipt.covered <= run.start and not receipt.link_failed:
+        if progress := self._progress.get(ack.session_id):
+            progress.sent = ack.covered
+            if ack.covered <= chunk.start and not ack.link_failed:
                 progress.resumes_at = time.monotonic() + progress.next_backoff
                 doubled = max(_MIN_BACKOFF_SECONDS, 2 * progress.next_backoff)
                 progress.next_backoff = min(doubled, _MAX_BACKOFF_SECONDS)

@@ -19,7 +19,7 @@ from foredraft_engine.hidden_state_wire import HIDDEN_STATE_MISMATCH
 from foredraft_engine.member import usable_cores
 from foredraft_engine.proposer import Draft, DraftBudget, DraftRequest
 from foredraft_proto.internal import drafter_pb2, drafter_pb2_grpc
-from foredraft_verifier.spec_decode.hidden_state_feed import HiddenStateFeed, HiddenStateOffer
+from foredraft_verifier.spec_decode.hidden_state_feed import HiddenStateFeed, HiddenStateSource
 
 _log = logging.getLogger(__name__)
 _RECONNECT_SECONDS = 0.25
@@ -36,12 +36,12 @@ class _DrafterStream:
         self,
         address: str,
         handshake: drafter_pb2.Handshake,
-        offer: HiddenStateOffer | None,
+        offer: HiddenStateSource | None,
         report_failure: bool,
     ) -> None:
         # Set once the stream has ended.
         self.retry_at: float | None = None
-        self.connected = self.works_ahead = False
+        self.connected = self.drafts_ahead = False
         self._offer = offer
         self._feed: HiddenStateFeed | None = None
         # Set by every response, and when the stream ends.
@@ -83,12 +83,12 @@ class _DrafterStream:
 
     def _on_response(self, response: drafter_pb2.DraftResponse) -> None:
         if not self.connected:
-            if self._offer and response.hidden_state_run_tokens:
-                self._feed = HiddenStateFeed(self._offer, response.hidden_state_run_tokens)
-            self.connected, self.works_ahead = True, response.works_ahead
+            if self._offer and response.hidden_state_chunk_tokens:
+                self._feed = HiddenStateFeed(self._offer, response.hidden_state_chunk_tokens)
+            self.connected, self.drafts_ahead = True, response.drafts_ahead
             _log.info("drafting with %s", self._address)
         if self._feed:
-            self._feed.deliver(response.receipts)
+            self._feed.deliver(response.acks)
         if 0 < response.batch_id == self._pending_batch_id and self._inbox.empty():
             self._inbox.put(response)
         self._timed_out = False
@@ -104,7 +104,7 @@ class _DrafterStream:
         return not self._pending_batch_id and self.retry_at is None
 
     def _update(
-        self, request: DraftRequest, run: drafter_pb2.HiddenStateRun | None
+        self, request: DraftRequest, chunk: drafter_pb2.HiddenStateChunk | None
     ) -> drafter_pb2.SessionUpdate:
         seq_data, sent = request.seq_data, self._tokens_sent.get(request.id, 0)
         self._tokens_sent[request.id] = len(seq_data.tokens)
@@ -113,7 +113,7 @@ class _DrafterStream:
             new_token_ids=seq_data.tokens[sent:],
             max_depth=request.max_depth,
             hint=pack_draft(request.hint),
-            hidden_states=run,
+            hidden_states=chunk,
         )
         if not sent:
             update.start.cache_scope = seq_data.cache_scope
@@ -124,11 +124,11 @@ class _DrafterStream:
         return update
 
     def prefetch(self, requests: Sequence[DraftRequest]) -> None:
-        runs = self._feed.chunks_to_prefetch(requests) if self._feed else [None] * len(requests)
+        chunks = self._feed.chunks_to_prefetch(requests) if self._feed else [None] * len(requests)
         updates = [
-            self._update(request, run)
-            for request, run in zip(requests, runs, strict=True)
-            if run or request.max_depth or request.id not in self._tokens_sent
+            self._update(request, chunk)
+            for request, chunk in zip(requests, chunks, strict=True)
+            if chunk or request.max_depth or request.id not in self._tokens_sent
         ]
         if updates:
             self._outbox.put(drafter_pb2.DraftRequest(updates=updates))
@@ -159,8 +159,8 @@ class _DrafterStream:
 
     def request_drafts(self, requests: Sequence[DraftRequest], draft_budget: DraftBudget) -> None:
         self._pending_batch_id = next(self._batch_ids)
-        runs = self._feed.chunks_for_draft(requests) if self._feed else [None] * len(requests)
-        updates = list(map(self._update, requests, runs))
+        chunks = self._feed.chunks_for_draft(requests) if self._feed else [None] * len(requests)
+        updates = list(map(self._update, requests, chunks))
         self._outbox.put(
             drafter_pb2.DraftRequest(
                 batch_id=self._pending_batch_id, updates=updates, draft_budget=pack_draft_budget(draft_budget)
@@ -189,7 +189,7 @@ class RemoteProposer:
         self,
         tokenizer_hash: str,
         on_late: Callable[[], None] = lambda: None,
-        offer: HiddenStateOffer | None = None,
+        offer: HiddenStateSource | None = None,
         gpus: Sequence[str] = (),
     ) -> None:
         """With an `offer`, the requests come with hidden states, for the drafters that read them."""
@@ -200,21 +200,21 @@ class RemoteProposer:
         self._links: dict[str, _DrafterStream] = {}
 
     @property
-    def works_ahead(self) -> bool:
-        return any(link.works_ahead and link.retry_at is None for link in self._links.values())
+    def drafts_ahead(self) -> bool:
+        return any(link.drafts_ahead and link.retry_at is None for link in self._links.values())
 
     def close(self) -> None:
         for link in self._links.values():
             link.close()
 
-    def read_ahead(self, requests: Sequence[DraftRequest]) -> None:
+    def prefetch(self, requests: Sequence[DraftRequest]) -> None:
         if not requests:
             return
-        for link, group in self._by_free_link(requests).items():
+        for link, group in self._by_free_stream(requests).items():
             link.prefetch(group)
 
     def propose(self, requests: Sequence[DraftRequest], draft_budget: DraftBudget) -> list[Draft]:
-        groups = self._by_free_link(requests)
+        groups = self._by_free_stream(requests)
         if self._offer:
             groups = self._caught_up(groups, draft_budget)
         deadline = time.monotonic() + draft_budget.seconds * _WAIT_FACTOR
@@ -249,11 +249,11 @@ class RemoteProposer:
             tokenizer_hash=self._tokenizer_hash,
             cores=usable_cores(),
             gpus=self._gpus,
-            hidden_states=self._offer.terms if self._offer else None,
+            hidden_states=self._offer.state_format if self._offer else None,
             transfer_buffer_address=self._offer.transfer_buffers.address if self._offer else "",
         )
 
-    def _by_free_link(self, requests: Sequence[DraftRequest]) -> dict[_DrafterStream, list[DraftRequest]]:
+    def _by_free_stream(self, requests: Sequence[DraftRequest]) -> dict[_DrafterStream, list[DraftRequest]]:
         groups: dict[str, list[DraftRequest]] = {}
         for request in requests:
             if request.drafter:

@@ -73,7 +73,7 @@ class Speculator:
     def split_batch(self, rows: dict[Request, int]) -> dict[Request, int]:
         """Returns the planned rows, or half of them if the drafter can use the time for the other half."""
         rested, self._resting = set(self._resting), []
-        overlapping = self._model and self._model.works_ahead and len(rows) > 1 and self.is_on()
+        overlapping = self._model and self._model.drafts_ahead and len(rows) > 1 and self.is_on()
         if not (overlapping and self._controller.wants_drafts):
             return rows
         if not (all(request.pending == 1 for request in rows) and self._controller.wants_halves(len(rows))):
@@ -145,7 +145,7 @@ class Speculator:
             output = outputs[request]
             lookup_foresaw = True
             # Nodes that got no row are judged too, so a proposer that was written off can recover.
-            for node, token in tree.visited_by([choice.token for choice in output.choices]):
+            for node, token in tree.visited_by([sample.token for sample in output.samples]):
                 model_hits = []
                 for child, kind in node.proposals():
                     self._controller.observe_guess(kind, child.confidence, child.token == token)
@@ -156,7 +156,7 @@ class Speculator:
                 if node.depth:
                     lookup_foresaw &= bool(node.proposed_by & _FREE_SOURCES)
                     model_tokens += not lookup_foresaw
-        tokens = sum(len(outputs[request].choices) for request in step.decoding)
+        tokens = sum(len(outputs[request].samples) for request in step.decoding)
         exposed = max(0.0, 1 - hidden_seconds / host_seconds) if host_seconds else 0.0
         learn_seconds = time.perf_counter() - began if step.trees else 0.0
         report = StepReport(
@@ -179,7 +179,7 @@ class Speculator:
         if step.model_seconds is not None:
             self._metrics.draft_wait_seconds.observe(step.model_seconds)
         for request, nodes in step.verified.items():
-            tokens = [choice.token for choice in outputs[request].choices]
+            tokens = [sample.token for sample in outputs[request].samples]
             right = {node.children.get(token) for node, token in step.trees[request].visited_by(tokens)}
             for node in nodes:
                 self._metrics.count_draft(node.proposed_by, node.depth, node in right)
@@ -191,7 +191,7 @@ class Speculator:
         batch = min(len(scheduler), scheduler.step_tokens)
         if (
             prefilling
-            and self._controller.draft_budget(batch, batch, scheduler.step_tokens - batch).worth_reading
+            and self._controller.draft_budget(batch, batch, scheduler.step_tokens - batch).background_prefill
         ):
             depths |= dict.fromkeys(prefilling, 0)
         requests = [
@@ -200,7 +200,7 @@ class Speculator:
             if _may_use_model(request)
         ]
         if self._model:
-            self._model.read_ahead(requests)
+            self._model.prefetch(requests)
 
     def _gather(self, draft_budget: DraftBudget) -> None:
         if not draft_budget.min_accept_probs:
@@ -224,7 +224,7 @@ class Speculator:
         for request, tree in self._step.trees.items():
             if request.constraint:
                 tree.constrain(
-                    request.constraint, self._controller.chance, draft_budget.min_accept_probs[0], limit
+                    request.constraint, self._controller.prob, draft_budget.min_accept_probs[0], limit
                 )
 
     def _consult(
@@ -234,12 +234,12 @@ class Speculator:
         questions, drafted = [], 0
         for request in requests:
             tree = self._step.trees[request]
-            hint = to_draft([node for node in tree.nodes if node.chance > draft_budget.min_accept_probs[0]])
+            hint = to_draft([node for node in tree.nodes if node.prob > draft_budget.min_accept_probs[0]])
             questions.append(request.to_draft_request(tree.max_depth, hint))
         for request, draft in zip(requests, proposer.propose(questions, draft_budget), strict=True):
             if draft:
                 self._step.trees[request].merge(draft, source)
-                self._step.trees[request].rate(self._controller.chance)
+                self._step.trees[request].rate(self._controller.prob)
                 drafted += 1
         return drafted
 
@@ -248,12 +248,12 @@ class Speculator:
         ranked = [
             (request, node)
             for request, tree in self._step.trees.items()
-            for node in sorted(tree.nodes, key=lambda node: -node.chance)[: self._controller.max_nodes]
+            for node in sorted(tree.nodes, key=lambda node: -node.prob)[: self._controller.max_nodes]
         ]
-        ranked.sort(key=lambda pair: -pair[1].chance)
+        ranked.sort(key=lambda pair: -pair[1].prob)
         selected: dict[Request, list[Candidate]] = {}
         for request, node in ranked[
-            : count_worth_verifying([node.chance for _, node in ranked], draft_budget.min_accept_probs)
+            : count_worth_verifying([node.prob for _, node in ranked], draft_budget.min_accept_probs)
         ]:
             selected.setdefault(request, []).append(node)
         return selected
