@@ -38,6 +38,16 @@ def test_a_step_is_one_message_and_a_bad_request_harms_no_other(servers, target,
     assert messages_with_tokens <= 22
 
 
+def test_steps_wait_for_a_router_that_is_behind_and_then_go_together(servers, target):
+    rig = Rig(target, k=0).slowed(0.005)
+    with decode_stream(servers.verifier(rig), *[GOOD | {"prompt_token_ids": [5]}] * 8) as messages:
+        while not next(messages).wants_ack:
+            pass
+        wait_until(lambda: rig.metrics.generated_tokens._value.get() == 160 and not len(rig.scheduler))
+        second = next(messages)
+    assert len(second.responses) > 80
+
+
 def test_the_sequences_of_a_router_end_with_its_stream(servers, endless):
     rig = Rig(endless, k=0).slowed()
     with decode_stream(servers.verifier(rig), GOOD | {"prompt_token_ids": [5], "max_tokens": 4000}):

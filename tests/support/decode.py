@@ -17,10 +17,16 @@ def decode_stream(address, *requests):
         verifier_pb2.DecodeCommands(requests=[one | {"call_id": at} for at, one in enumerate(requests)])
     )
     with grpc.insecure_channel(address) as channel:
-        # Held here, because a call that nobody refers to is cancelled.
         call = verifier_pb2_grpc.VerifierServiceStub(channel).Decode(iter(commands.get, None), timeout=60)
+
+        def acknowledging():
+            for message in call:
+                yield message
+                if message.wants_ack:
+                    commands.put(verifier_pb2.DecodeCommands(ack=True))
+
         try:
-            yield call
+            yield acknowledging()
         finally:
             commands.put(None)
 

@@ -29,6 +29,9 @@ class DecodeCommands(_message.Message):
     REQUESTS_FIELD_NUMBER: _builtins.int
     UPDATES_FIELD_NUMBER: _builtins.int
     ABORTED_FIELD_NUMBER: _builtins.int
+    ACK_FIELD_NUMBER: _builtins.int
+    ack: _builtins.bool
+    """Says that the last message with `wants_ack` has been dealt with."""
     @_builtins.property
     def requests(self) -> _containers.RepeatedCompositeFieldContainer[Global___DecodeRequest]:
         """Sequences to start."""
@@ -47,10 +50,11 @@ class DecodeCommands(_message.Message):
         requests: _abc.Iterable[Global___DecodeRequest] | None = ...,
         updates: _abc.Iterable[Global___DecodeUpdate] | None = ...,
         aborted: _abc.Iterable[_builtins.int] | None = ...,
+        ack: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["aborted", b"aborted", "requests", b"requests", "updates", b"updates"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["aborted", b"aborted", "ack", b"ack", "requests", b"requests", "updates", b"updates"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -63,6 +67,9 @@ class DecodeOutputs(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     RESPONSES_FIELD_NUMBER: _builtins.int
+    WANTS_ACK_FIELD_NUMBER: _builtins.int
+    wants_ack: _builtins.bool
+    """The verifier sends no more until the router acknowledges this message."""
     @_builtins.property
     def responses(self) -> _containers.RepeatedCompositeFieldContainer[Global___DecodeResponse]:
         """Those of one call are in order. A call's first is an error, or is empty and says that it was admitted."""
@@ -71,10 +78,11 @@ class DecodeOutputs(_message.Message):
         self,
         *,
         responses: _abc.Iterable[Global___DecodeResponse] | None = ...,
+        wants_ack: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["responses", b"responses"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["responses", b"responses", "wants_ack", b"wants_ack"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

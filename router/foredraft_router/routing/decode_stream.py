@@ -31,7 +31,7 @@ class DecodeStream:
     """Once it has `ended`, so have its sequences, and another must be opened."""
 
     def __init__(self, stub: "VerifierServiceAsyncStub") -> None:
-        self.ended = False
+        self.ended = self._owes_ack = False
         self._listeners: dict[int, Listener] = {}
         self._call_ids = itertools.count(1)
         self._commands: deque[verifier_pb2.DecodeRequest | verifier_pb2.DecodeUpdate | int] = deque()
@@ -60,7 +60,8 @@ class DecodeStream:
             self._has_commands.set()
 
     def _next_message(self) -> verifier_pb2.DecodeCommands:
-        message, size = verifier_pb2.DecodeCommands(), 0
+        message, size = verifier_pb2.DecodeCommands(ack=self._owes_ack), 0
+        self._owes_ack = False
         while self._commands and size < _MESSAGE_BYTES:
             command = self._commands.popleft()
             if isinstance(command, int):
@@ -81,7 +82,7 @@ class DecodeStream:
         while True:
             await self._has_commands.wait()
             self._has_commands.clear()
-            while self._commands:
+            while self._commands or self._owes_ack:
                 await call.write(self._next_message())
 
     async def _read(self, call: Any) -> None:
@@ -93,6 +94,10 @@ class DecodeStream:
                 for response in outputs.responses:
                     if listener := listeners.get(response.call_id):
                         listener.on_response(response)
+                if outputs.wants_ack:
+                    # The writer's turn comes after those of the tasks that these responses have woken.
+                    self._owes_ack = True
+                    self._has_commands.set()
         except grpc.RpcError as failure:
             error = from_rpc_error(failure)
         finally:

@@ -15,6 +15,9 @@ from foredraft_verifier.serving.messages import add_response
 
 # Responses and log probabilities in one message. It stays far below gRPC's limit, and is quick to build.
 _ENTRIES_AT_ONCE = 10_000
+# After a message with this many responses, steps wait here until the router has dealt with it. It then gets
+# them together and sends each client one chunk, instead of falling further behind.
+_ACKNOWLEDGED_RESPONSES = 8
 
 Output = StepOutput | ForedraftError | verifier_pb2.DecodeResponse
 
@@ -40,6 +43,7 @@ class RouterStream:
         # Bounded by the sequences' lengths, so a slow router holds up nobody.
         self._outbox: deque[tuple[int, Output]] = deque()
         self._has_output = asyncio.Event()
+        self.acknowledged = asyncio.Event()
 
     def put(self, call_id: int, output: Output) -> None:
         """Any thread may call it. Nothing is sent before `flush`, so that a step's outputs go together."""
@@ -60,7 +64,13 @@ class RouterStream:
             await self._has_output.wait()
             self._has_output.clear()
             while self._outbox:
-                await context.write(self._next_message())
+                message = self._next_message()
+                message.wants_ack = len(message.responses) >= _ACKNOWLEDGED_RESPONSES
+                self.acknowledged.clear()
+                await context.write(message)
+                if message.wants_ack:
+                    # Keepalive pings end the stream of a router that never answers.
+                    await self.acknowledged.wait()
 
     def _next_message(self) -> verifier_pb2.DecodeOutputs:
         message, entries = verifier_pb2.DecodeOutputs(), 0

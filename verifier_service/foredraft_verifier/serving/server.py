@@ -120,6 +120,8 @@ class _VerifierService(verifier_pb2_grpc.VerifierServiceServicer):
         writing = asyncio.create_task(stream.write_to(context))
         try:
             async for commands in request_iterator:
+                if commands.ack:
+                    stream.acknowledged.set()
                 for message in commands.requests:
                     if message.call_id in stream.calls:
                         await rpc.abort(
