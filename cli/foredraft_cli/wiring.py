@@ -26,7 +26,7 @@ from foredraft_engine.runner import Model
 from foredraft_engine.step_costs import StepCosts
 from foredraft_kv.transfer.buffers import TransferBuffers
 from foredraft_verifier.metrics import VerifierMetrics
-from foredraft_verifier.scheduling.halves import Halves
+from foredraft_verifier.scheduling.halves import MicroBatcher
 from foredraft_verifier.serving.server import serve_verifier
 from foredraft_verifier.spec_decode.controller import AdaptiveController, Controller, FixedController
 from foredraft_verifier.spec_decode.hidden_state_feed import HiddenStateSource
@@ -109,7 +109,7 @@ async def run_verifier(
             if isinstance(colocated, DraftModelProposer):
                 colocated.set_prefill_budget(step_tokens)
                 draft_runner = colocated.runner
-            halves = Halves(deepcopy(costs)) if can_overlap(runner, draft_runner) else None
+            halves = MicroBatcher(deepcopy(costs)) if can_overlap(runner, draft_runner) else None
             verifier = Verifier(runner, speculator, step_tokens, max_running, metrics, halves)
             verifier.prefill_cost.record(_PROBED_PREFILL_TOKENS, costs.seconds(_PROBED_PREFILL_TOKENS))
             async with serve_verifier(

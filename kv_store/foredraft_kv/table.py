@@ -14,7 +14,7 @@ class BlockTable:
         self.blocks: list[int] = []
         self._pool = pool
         self._keys = [root_key]
-        self._published = self._offered = 0
+        self._published = self._offloaded = 0
 
     def _key(self, tokens: Sequence[int], index: int) -> bytes:
         for known in range(len(self._keys) - 1, index + 1):
@@ -106,11 +106,11 @@ class BlockTable:
         if computed % BLOCK_SIZE:
             self._pool.publish(self.blocks[computed // BLOCK_SIZE], self._tail_key(tokens, computed))
 
-    def offer(self) -> None:
+    def offload(self) -> None:
         """Queues the blocks published or adopted since the last call for copying to Redis."""
-        if self._pool.on_offload and self._offered < self._published:
-            self._pool.on_offload(self._keys[self._offered + 1 : self._published + 1])
-            self._offered = self._published
+        if self._pool.on_offload and self._offloaded < self._published:
+            self._pool.on_offload(self._keys[self._offloaded + 1 : self._published + 1])
+            self._offloaded = self._published
 
     def shrink(self, slots: int) -> None:
         # Last block first, so that a prefix is evicted after what follows it.

@@ -14,7 +14,7 @@ from foredraft.sampling_params import SamplingParams
 from foredraft.switches import FEATURES
 from foredraft.tracing import Span
 from foredraft_proto.v1 import generation_pb2
-from foredraft_router.admission.controller import Admission, Call
+from foredraft_router.admission.controller import Admission, AdmittedRequest
 from foredraft_router.admission.limits import (
     MAX_CHOICES,
     MAX_OPEN_SEQUENCES,
@@ -72,22 +72,22 @@ class Router:
     async def generate(
         self,
         requests: Sequence[_Request],
-        call: Call,
+        call: AdmittedRequest,
         seconds: float | None = None,
         *,
-        clamp: bool = False,
-        marks_drafts: bool = False,
+        clamp_max_tokens: bool = False,
+        reports_accepted: bool = False,
     ) -> AsyncIterator[Generation]:
         """Checks and starts requests that differ only in their prompts, as one.
 
-        Leaving the context cancels whatever is left of them. With `clamp`, a max_tokens beyond the room in
-        the context is lowered instead of refused.
+        Leaving the context cancels whatever is left of them. With `clamp_max_tokens`, a max_tokens beyond the
+        room in the context is lowered instead of refused.
         """
         caller, tenant = call.caller, call.tenant
         generation, outcome, span = None, "cancelled", Span("generate", caller.traceparent)
         try:
             model = self.check_model(requests[0].model)
-            validators = await self._prepare(requests, call, clamp, span)
+            validators = await self._prepare(requests, call, clamp_max_tokens, span)
             first, verifier, prefix = self._place(requests[0], validators[0])
             validated = with_one_seed([first, *(validate_for(verifier) for validate_for in validators[1:])])
             scores = sum(
@@ -97,15 +97,21 @@ class Router:
             )
             check_count("prompt_logprobs", scores, MAX_PROMPT_LOGPROBS, "tokens and alternatives")
             # A long list runs a part at a time. Batch work may fill only half of a verifier's queue.
-            at_once = min(MAX_OPEN_SEQUENCES, self.admission.capacity // (2 if first.batch else 1))
-            self.admission.reserve(call, min(len(validated) * first.choices, max(at_once, first.choices)))
+            max_concurrent = min(
+                MAX_OPEN_SEQUENCES, self.admission.capacity // (2 if first.low_priority else 1)
+            )
+            self.admission.reserve(
+                call, min(len(validated) * first.choices, max(max_concurrent, first.choices))
+            )
             start = generation_pb2.StreamStart(
                 request_id=caller.request_id,
                 model=model,
                 seed=first.params.seed,
                 fingerprint=verifier.fingerprint,
             )
-            run = Generation(validated, start, self._token_text, self._cluster, marks_drafts=marks_drafts)
+            run = Generation(
+                validated, start, self._token_text, self._cluster, reports_accepted=reports_accepted
+            )
             limit = self._request_seconds if seconds is None else min(seconds, self._request_seconds)
             with closing(run):
                 await run.admit(verifier, prefix, limit, call.sequences)
@@ -126,7 +132,7 @@ class Router:
             span.end(outcome=outcome, tenant=tenant.name, request_id=caller.request_id)
 
     async def _prepare(
-        self, requests: Sequence[_Request], call: Call, clamp: bool, span: Span
+        self, requests: Sequence[_Request], call: AdmittedRequest, clamp_max_tokens: bool, span: Span
     ) -> list[Callable[[Peer], ValidatedRequest]]:
         """For each prompt, a function that checks it against a verifier, and fills in the defaults."""
         first, tenant = requests[0], call.tenant
@@ -140,7 +146,12 @@ class Router:
 
         def validate_for(prompt: list[int], peer: Peer) -> ValidatedRequest:
             validated = validate_request(
-                first, prompt, peer.description, self._sampling_defaults, tenant=tenant, clamp=clamp
+                first,
+                prompt,
+                peer.description,
+                self._sampling_defaults,
+                tenant=tenant,
+                clamp_max_tokens=clamp_max_tokens,
             )
             return replace(validated, style=style, grammar=grammar, traceparent=span.traceparent)
 
@@ -166,10 +177,10 @@ class Router:
         verifier = placement.best(fitting or [roomiest], prefix)
         if verifier is not roomiest:
             validated = validate_for(verifier)
-        reader = placement.prefill_verifier(verifier, prefix, len(prompt) + validated.max_tokens)
-        return validated, reader or verifier, prefix
+        prefill_verifier = placement.prefill_verifier(verifier, prefix, len(prompt) + validated.max_tokens)
+        return validated, prefill_verifier or verifier, prefix
 
-    def _record_end(self, generation: Generation, call: Call, outcome: str) -> str:
+    def _record_end(self, generation: Generation, call: AdmittedRequest, outcome: str) -> str:
         arrived, tokens = call.caller.arrived, generation.generated_tokens
         seconds = time.monotonic() - arrived
         if tokens:
@@ -180,7 +191,7 @@ class Router:
             self.metrics.token_seconds.observe(
                 (generation.last_token_at - generation.first_token_at) / (tokens - 1)
             )
-        if generation.is_whole:
+        if generation.is_finished:
             self.metrics.request_seconds.observe(seconds)
             outcome = "ok"
         elif generation.failure:
@@ -189,7 +200,9 @@ class Router:
         _log.info("request ended", extra=facts)
         return outcome
 
-    async def tokenize(self, request: _Request | generation_pb2.TokenizeRequest, call: Call) -> list[int]:
+    async def tokenize(
+        self, request: _Request | generation_pb2.TokenizeRequest, call: AdmittedRequest
+    ) -> list[int]:
         self.check_model(request.model)
         return await self.preprocessor.tokenize(request, call.tenant.name)
 

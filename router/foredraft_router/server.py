@@ -32,7 +32,7 @@ from foredraft_router.inputs.prompts import PromptEncoder
 from foredraft_router.metrics import RouterMetrics
 from foredraft_router.router import Router
 from foredraft_router.routing.members import Members
-from foredraft_router.routing.placement import Placement
+from foredraft_router.routing.placement import RoutingPolicy
 from foredraft_router.structured_output.planner import ReplyPlanner
 
 if TYPE_CHECKING:
@@ -124,7 +124,7 @@ async def serve_router(
         directories.append(Leases(RedisLink(redis.url, redis.secret, metrics.registry), redis.deployment))
     members = Members(directories, tokenizer_hash(folder))
     add_common_metrics(metrics.registry, members.switches)
-    cluster = ClusterState(members, Placement(members), metrics, failover_seconds, set())
+    cluster = ClusterState(members, RoutingPolicy(members), metrics, failover_seconds, set())
     admission, encoder = Admission(tenants, members, metrics), PromptEncoder(folder)
     router = Router(
         names, encoder, ReplyPlanner(encoder, folder), cluster, admission, request_seconds, defaults

@@ -187,7 +187,7 @@ def test_a_batch_is_drafted_for_across_preemptions_and_in_halves(servers, pair, 
     rigs[1].verifier.speculator._controller.wants_halves = lambda requests: trouble == "halves"
     propose = drafter.propose_batches
     drafter.propose_batches = lambda batches: (
-        early.append(rigs[1].verifier.speculator._resting) or propose(batches)
+        early.append(rigs[1].verifier.speculator._deferred) or propose(batches)
     )
     prompts = [[67 + (seed * at) % 26 for at in range(20)] for seed in range(1, 5)]
     runs = [[rig.submit(prompt, 70, drafter=drafter.address) for prompt in prompts] for rig in rigs]

@@ -1,5 +1,6 @@
 """How tokens get from a verifier's step to a client."""
 
+import itertools
 import json
 import socket
 from urllib.parse import urlsplit
@@ -7,6 +8,7 @@ from urllib.parse import urlsplit
 import httpx
 import pytest
 
+from foredraft import InvalidRequestError
 from foredraft.lifecycle import until
 from foredraft.rpc import VERSIONS
 from foredraft.sampling_params import SamplingParams
@@ -14,6 +16,7 @@ from foredraft.sampling_params_wire import pack_params
 from foredraft.status import unpack_error
 from foredraft_engine.proposer import Draft
 from foredraft_router.execution.generation import Generation
+from foredraft_verifier.serving.router_stream import RouterStream
 from support.decode import decode_stream
 from support.metrics import scrape
 from support.processes import wait_until
@@ -61,7 +64,7 @@ def late_reader(monkeypatch):
     events = Generation.events
 
     async def late(self):
-        await until(lambda: self.is_whole, 0.01)
+        await until(lambda: self.is_finished, 0.01)
         async for event in events(self):
             yield event
 
@@ -97,6 +100,30 @@ def test_an_endless_header_is_cut_off_and_many_ordinary_ones_are_not(servers, ta
     with httpx.Client(trust_env=False, headers={"x-padding": "a" * 30_000}) as client:
         assert {client.get(f"{servers.url}/v1/models").status_code for _ in range(5)} == {200}
     address = urlsplit(servers.url)
-    with socket.create_connection((address.hostname, address.port), 30) as connection:
-        connection.sendall(b"GET /health HTTP/1.1\r\nx-padding: " + b"a" * 70_000)
-        assert connection.recv(100).startswith(b"HTTP/1.1 400")
+    trailers = b"POST /v1/completions HTTP/1.1\r\ntransfer-encoding: chunked\r\n\r\n0\r\n"
+    for start in (b"GET /health HTTP/1.1\r\n", trailers):
+        with (
+            socket.create_connection((address.hostname, address.port), 30) as connection,
+            pytest.raises(ConnectionError),
+        ):
+            connection.sendall(start + b"x-padding: " + b"a" * 50_000_000)
+
+
+def test_a_request_too_large_for_the_stream_is_refused_alone(servers, endless, monkeypatch):
+    monkeypatch.setattr("foredraft_router.routing.decode_stream._MAX_REQUEST_BYTES", 1000)
+    client = servers.router(endless, [servers.verifier(Rig(endless, k=0).slowed(0.001))])
+    with client.stream([5], ignore_eos=True) as bystander:
+        with pytest.raises(InvalidRequestError, match="exceed 1000 bytes"):
+            client.generate([5] * 2000)
+        assert next(bystander).token_ids
+    assert servers.metrics(servers.address)("moves_total") == 0
+
+
+def test_a_stream_whose_writer_fails_ends_and_its_sequences_go_on(servers, target, plain, monkeypatch):
+    next_message, count = RouterStream._next_message, itertools.count()
+    monkeypatch.setattr(
+        RouterStream, "_next_message", lambda self: next_message(self) if next(count) != 3 else 1 / 0
+    )
+    client = servers.router(target, [servers.verifier(Rig(target, k=0).slowed())])
+    assert client.generate([5], max_tokens=20, temperature=0, ignore_eos=True).token_ids == plain([5], 20)
+    assert servers.metrics(servers.address)("moves_total", cause="failover") == 1

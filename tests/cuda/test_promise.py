@@ -8,7 +8,7 @@ import torch
 from foredraft_drafter.draft_model.proposer import DraftModelProposer
 from foredraft_engine.backends.cuda.backend import CudaBackend
 from foredraft_engine.runner import Runner
-from foredraft_verifier.scheduling.halves import Halves
+from foredraft_verifier.scheduling.halves import MicroBatcher
 from support import rig as rigs
 from support.rig import SteadyCosts, draft_model, hostile_drafter, perfect_drafter, random_tokens
 from support.tiny_models import save_model
@@ -102,7 +102,7 @@ def test_halves_that_are_queued_behind_each_other_change_no_bit(device, tmp_path
     plain = [plain_rig.generate(prompt, 5, **params) for prompt, params in requests]
 
     drafter = perfect_drafter(*(one.request.seq_data.tokens for one in plain))
-    rig = cuda_rig(folder, device, model=drafter, k=1, halves=Halves(SteadyCosts({1: 1e-9})))
+    rig = cuda_rig(folder, device, model=drafter, k=1, halves=MicroBatcher(SteadyCosts({1: 1e-9})))
     with mock.patch.object(rig.runner, "start", wraps=rig.runner.start) as start:
         halved = [rig.submit(prompt, 5, **params) for prompt, params in requests]
         rig.finish()

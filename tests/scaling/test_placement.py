@@ -7,7 +7,7 @@ from foredraft_proto.internal import member_pb2
 from foredraft_proto.v1.generation_pb2 import ROLE_DRAFTER, ROLE_VERIFIER
 from foredraft_router.routing.members import Members
 from foredraft_router.routing.peer import Peer
-from foredraft_router.routing.placement import Placement
+from foredraft_router.routing.placement import RoutingPolicy
 from foredraft_router.routing.prefix_index import Prefix
 
 
@@ -16,7 +16,7 @@ def pool(role, *descriptions):
     for number, description in enumerate(descriptions):
         members.add(peer := Peer(Listing(role, str(number), ""), "", members.switches))
         peer.take(member_pb2.DescribeResponse(**description))
-    return Placement(members, seed=0), members.peers
+    return RoutingPolicy(members, seed=0), members.peers
 
 
 def test_a_long_backlog_outweighs_a_few_more_requests():

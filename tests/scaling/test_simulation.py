@@ -12,7 +12,7 @@ from foredraft_cli.simulate.hpa import Hpa
 from foredraft_cli.simulate.outcome import Outcome
 from foredraft_cli.simulate.trace import Arrival, multiply
 from foredraft_proto.internal import member_pb2
-from foredraft_router.routing.placement import Placement
+from foredraft_router.routing.placement import RoutingPolicy
 from foredraft_router.scaling import Bounds, Pool, PoolState, ScalingSettings
 from support.rig import Rig, random_tokens
 
@@ -133,7 +133,7 @@ def test_the_real_placement_routes_and_finds_cached_prefixes(monkeypatch):
         Arrival(2 * turn, 5121, 5, tuple(range(turn % 7 * 10, turn % 7 * 10 + 10))) for turn in range(70)
     ]
     assert replay(trace, Setup(4, 0), costs).cached_share > 0.8
-    monkeypatch.setattr(Placement, "best", lambda self, candidates, prefix: candidates[0])
+    monkeypatch.setattr(RoutingPolicy, "best", lambda self, candidates, prefix: candidates[0])
     assert replay(trace, Setup(4, 0), costs).cached_share == 0
 
 

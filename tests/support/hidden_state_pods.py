@@ -64,7 +64,7 @@ class Pair:
         """Without a proposer of its own it asks remote drafters, and has their `transfer_buffers`."""
         transfer_buffers = TransferBuffers()
         model = proposer or RemoteProposer(
-            tokenizer_hash(self.target), offer=HiddenStateSource(self.state_format, transfer_buffers)
+            tokenizer_hash(self.target), source=HiddenStateSource(self.state_format, transfer_buffers)
         )
         rig = Rig(
             self.target,

@@ -165,7 +165,7 @@ class Rig:
             result.steps.append,
             logprobs,
             drafter=drafter,
-            batch=batch,
+            low_priority=batch,
             tenant=tenant,
             prompt_logprobs=prompt_logprobs,
         )

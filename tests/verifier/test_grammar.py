@@ -18,7 +18,7 @@ from foredraft_engine.sampling import SamplingMetadata, SequenceData
 from foredraft_router.outputs.formats import Reasoning, ReplyStyle
 from foredraft_router.structured_output.grammar import write_grammar
 from foredraft_verifier.constraint import Constraint, MaskThreads, allows
-from foredraft_verifier.scheduling.halves import Halves
+from foredraft_verifier.scheduling.halves import MicroBatcher
 from support.processes import SMALL
 from support.rig import Double, Rig, SteadyCosts, hostile_drafter, perfect_drafter
 from support.tiny_models import EOS
@@ -132,8 +132,8 @@ def test_a_slow_mask_delays_only_its_own_request_and_changes_no_token(target, ha
     rig, gate, grammar = Rig(target, k=8), threading.Event(), f"start: {OBJECT}"
     rig.verifier.mask_threads.MIN_WAIT_SECONDS = 0.01
     if halves:
-        rig.verifier._halves = Halves(SteadyCosts({1: 0.0, 48: 0.0}))
-        rig.verifier._halves.pay = lambda requests: requests > 1
+        rig.verifier._halves = MicroBatcher(SteadyCosts({1: 0.0, 48: 0.0}))
+        rig.verifier._halves.is_worthwhile = lambda requests: requests > 1
     slow = rig.submit([5], 99, grammar=grammar, tenant="slow", **PARAMS)
     submit = rig.verifier.mask_threads.submit
 

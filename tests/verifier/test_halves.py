@@ -8,7 +8,7 @@ import torch
 
 from foredraft_cli.wiring import can_overlap
 from foredraft_kv.local_blocks import LocalBlocks
-from foredraft_verifier.scheduling.halves import Halves
+from foredraft_verifier.scheduling.halves import MicroBatcher
 from support.rig import Rig, SteadyCosts, hostile_drafter, random_tokens
 from support.tiny_models import EOS
 
@@ -49,7 +49,7 @@ class Queue:
 
 
 def halved_rig(target, **settings):
-    rig = Rig(target, halves=Halves(SteadyCosts(ALWAYS)), **settings)
+    rig = Rig(target, halves=MicroBatcher(SteadyCosts(ALWAYS)), **settings)
     return rig, Queue(rig)
 
 
@@ -102,13 +102,13 @@ def test_a_hand_over_waits_for_its_half_which_may_end_the_request(target, count,
     [(1, 1.0, False), (16, 1e-4, False), (16, 1e-3, True), (200, 1e-4, True), (200, 1e-6, False)],
 )
 def test_halves_pay_when_the_host_takes_longer_than_a_second_pass(requests, host_seconds_each, pays):
-    halves = Halves(SteadyCosts({1: 0.006, 64: 0.007, 512: 0.02}))
+    halves = MicroBatcher(SteadyCosts({1: 0.006, 64: 0.007, 512: 0.02}))
     for _ in range(50):
         halves.observe(requests, requests, 0.01, requests * host_seconds_each, half=False)
-    assert halves.pay(requests) == pays
+    assert halves.is_worthwhile(requests) == pays
     for _ in range(48):
         halves.observe(requests, requests, 0.01, requests * host_seconds_each, half=True)
-    assert not halves.pay(requests)
+    assert not halves.is_worthwhile(requests)
 
 
 def test_only_a_gpu_that_the_draft_model_leaves_alone_runs_halves():

@@ -25,6 +25,15 @@ def test_drafting_pauses_while_it_costs_more_than_it_saves_and_then_resumes():
     assert share_of_steps_drafting(controller, STEP, accepted=2) > 0.95
 
 
+def test_neither_one_stall_nor_a_slow_draft_model_pauses_lookup():
+    controller = AdaptiveController(SteadyCosts({1: STEP, 64: STEP}))
+    controller.observe_step(StepReport(1, 8, STEP, 1, 7, None, 0, False, draft_seconds=60 * STEP))
+    for _ in range(500):
+        assert controller.wants_drafts
+        wait = 4 * STEP if controller.wants_model(controller.draft_budget(1, 1, 8)) else None
+        controller.observe_step(StepReport(1, 2, STEP, 1, 1, wait, 0, False, draft_seconds=wait or 0))
+
+
 def test_a_row_that_is_free_on_the_device_still_costs_the_host():
     controller = AdaptiveController(SteadyCosts({1: STEP, 512: STEP}))
     assert controller.draft_budget(100, 100, 10).min_accept_probs[0] < 0.05

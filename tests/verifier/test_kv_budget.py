@@ -11,7 +11,7 @@ from foredraft_engine.kv_budget import KvBudget
 from foredraft_engine.step import Segment
 from foredraft_kv.keys import chain_keys, root_key
 from foredraft_kv.local_blocks import LocalBlocks
-from foredraft_verifier.scheduling.halves import Halves
+from foredraft_verifier.scheduling.halves import MicroBatcher
 from support.budgets import calibrated_budget
 from support.rig import Rig, SteadyCosts, hostile_drafter, perfect_drafter, random_tokens
 
@@ -96,7 +96,7 @@ def test_positions_go_on_counting_while_slots_start_again(target):
     ],
 )
 def test_no_bit_depends_on_drafts_chunks_the_batch_or_the_pool(target, budget, plain, drafter, settings):
-    halves = Halves(SteadyCosts({1: 1e-9})) if settings.get("halves") else None
+    halves = MicroBatcher(SteadyCosts({1: 1e-9})) if settings.get("halves") else None
     rig = Rig(target, model=drafter(*texts(plain)), budget=budget, **settings | {"halves": halves})
     results, check = [submit(rig, at) for at in range(len(PROMPTS))], watch_published_blocks(rig)
     while rig.verifier.step():

@@ -16,7 +16,7 @@ from foredraft_kv import BLOCK_SIZE
 from foredraft_kv.costs import PrefillCost
 from foredraft_kv.pool import BlockPool
 from foredraft_verifier.constraint import MaskThreads
-from foredraft_verifier.scheduling.halves import Halves
+from foredraft_verifier.scheduling.halves import MicroBatcher
 from foredraft_verifier.scheduling.request import Request
 from foredraft_verifier.scheduling.scheduler import Scheduler
 from foredraft_verifier.spec_decode.acceptance import Verification
@@ -64,7 +64,7 @@ class Verifier:
         step_tokens: int,
         max_running: int,
         metrics: "VerifierMetrics",
-        halves: Halves | None = None,
+        halves: MicroBatcher | None = None,
     ) -> None:
         self.runner = runner
         self.max_running = max_running
@@ -113,9 +113,9 @@ class Verifier:
         """
         if self._is_in_flight(request):
             self._finish_pending()
-        return self._give_up(request) if request in self.scheduler else None
+        return self._release_for_handover(request) if request in self.scheduler else None
 
-    def _give_up(self, request: Request) -> int:
+    def _release_for_handover(self, request: Request) -> int:
         computed = self.scheduler.publish_all(request)
         self.remove(request)
         self.metrics.handovers.labels("out").inc()
@@ -140,7 +140,7 @@ class Verifier:
         """Returns False if there was nothing to do. It may leave half of the batch in flight."""
         running = self.scheduler.running
         self.scheduler.prefill_tokens = self._prefill_tokens()
-        if self._halves and self._halves.pay(len(running)) and not self.scheduler.would_preempt():
+        if self._halves and self._halves.is_worthwhile(len(running)) and not self.scheduler.would_preempt():
             worked = self._step_half(self._halves)
         else:
             worked = self._step_whole()
@@ -166,7 +166,7 @@ class Verifier:
         self._commit(batch, self.runner.execute(segments, sampler_inputs))
         return True
 
-    def _step_half(self, halves: Halves) -> bool:
+    def _step_half(self, halves: MicroBatcher) -> bool:
         """Starts one half behind the one in flight, and then commits that."""
         self._await_masks()
         began, earlier = time.perf_counter(), self._pending_step
@@ -234,7 +234,7 @@ class Verifier:
                 self.remove(request)
             request.emit(output)
             if request.on_prefilled and output.samples and not output.finish_reason:
-                request.on_prefilled(self._give_up(request))
+                request.on_prefilled(self._release_for_handover(request))
         if self._halves:
             host_seconds = batch.started - batch.began + time.perf_counter() - ended
             self._halves.observe(len(rows), row_count, seconds, host_seconds, half=batch.half)

@@ -15,7 +15,7 @@ from foredraft_engine.proposer import Draft, DraftBudget, DraftRequest, Proposer
 from foredraft_engine.runner import Runner
 from foredraft_engine.sampling import SamplerOutput, SequenceData
 from foredraft_engine.step_costs import StepCosts
-from foredraft_verifier.scheduling.halves import Halves
+from foredraft_verifier.scheduling.halves import MicroBatcher
 from foredraft_verifier.scheduling.request import Request, Speculation, StepOutput
 from foredraft_verifier.spec_decode.controller import AdaptiveController, FixedController
 from foredraft_verifier.spec_decode.speculator import Speculator
@@ -122,7 +122,7 @@ class Workload:
         speculator = Speculator(
             controller, runner.config.vocab_size, LookupProposer(), drafter, metrics, GPU_MAX_OUTPUTS
         )
-        overlap = Halves(deepcopy(costs)) if halves else None
+        overlap = MicroBatcher(deepcopy(costs)) if halves else None
         self.verifier = Verifier(runner, speculator, GPU_STEP_TOKENS, GPU_MAX_RUNNING, metrics, overlap)
 
     def submit(

@@ -1,4 +1,4 @@
-"""A simulated cluster: one router with the real `Placement`, and two pools that a scaler sizes."""
+"""A simulated cluster: one router with the real `RoutingPolicy`, and two pools that a scaler sizes."""
 
 import itertools
 from collections.abc import Callable, Mapping, Sequence
@@ -14,7 +14,7 @@ from foredraft_cli.simulate.timeline import Timeline
 from foredraft_cli.simulate.trace import Arrival
 from foredraft_cli.simulate.verifier import Verifier
 from foredraft_router.routing.members import Members
-from foredraft_router.routing.placement import Placement
+from foredraft_router.routing.placement import RoutingPolicy
 from foredraft_router.scaling import Decision, Pool, PoolState
 
 # As often as a router asks its pods, and as the autoscaler does.
@@ -55,7 +55,7 @@ class Cluster:
         self._costs, self._setup = costs, setup
         self._timeline, self._record = Timeline(), Record()
         self._members = Members([], "")
-        self._placement = Placement(self._members, seed=0)
+        self._placement = RoutingPolicy(self._members, seed=0)
         self._verifiers: dict[str, Verifier] = {}
         self._drafters: dict[str, Drafter] = {}
         self._pools: dict[Pool, Mapping[str, Pod]] = {

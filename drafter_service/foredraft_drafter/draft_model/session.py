@@ -25,7 +25,7 @@ class Session:
         self.evict()
 
     def evict(self) -> None:
-        self.table.offer()
+        self.table.offload()
         self.table.shrink(0)
         self.computed = 0
         # The tokens up to and including the root. The sequence may have grown since.
@@ -67,7 +67,7 @@ class Session:
         self.table.publish(self.seq_data.tokens, self.computed)
         # Output blocks go to Redis only when the sequence ends, so that copying never slows decoding.
         if self.computed <= self.seq_data.prompt_length:
-            self.table.offer()
+            self.table.offload()
 
     def slots_needed(self, new_nodes: int) -> int:
         return self.length - 1 + len(self.tree.stored) + new_nodes

@@ -112,13 +112,13 @@ class DecodeRequest(_message.Message):
     MOVED_FIELD_NUMBER: _builtins.int
     PREFILL_ONLY_FIELD_NUMBER: _builtins.int
     GRAMMAR_FIELD_NUMBER: _builtins.int
-    BATCH_FIELD_NUMBER: _builtins.int
+    LOW_PRIORITY_FIELD_NUMBER: _builtins.int
     TRACEPARENT_FIELD_NUMBER: _builtins.int
     TENANT_FIELD_NUMBER: _builtins.int
     PROMPT_LOGPROBS_FIELD_NUMBER: _builtins.int
     SCORED_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
-    """Shared by the sequences of one public call."""
+    """Shared by the sequences of one request."""
     fingerprint: _builtins.str
     """The call fails with ABORTED if this is set and is not the verifier's."""
     max_tokens: _builtins.int
@@ -143,8 +143,8 @@ class DecodeRequest(_message.Message):
     """Asks for a hand-over as soon as the prompt has been read."""
     grammar: _builtins.str
     """A Lark grammar, in llguidance's dialect, that the output must follow."""
-    batch: _builtins.bool
-    """Whether it gives way to other requests."""
+    low_priority: _builtins.bool
+    """Whether it has batch priority, and so waits for interactive requests."""
     traceparent: _builtins.str
     """The W3C trace context of the router's span, if it has one."""
     tenant: _builtins.str
@@ -194,7 +194,7 @@ class DecodeRequest(_message.Message):
         moved: _builtins.bool = ...,
         prefill_only: _builtins.bool = ...,
         grammar: _builtins.str = ...,
-        batch: _builtins.bool = ...,
+        low_priority: _builtins.bool = ...,
         traceparent: _builtins.str = ...,
         tenant: _builtins.str = ...,
         prompt_logprobs: _builtins.int | None = ...,
@@ -202,7 +202,7 @@ class DecodeRequest(_message.Message):
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs", "_prompt_logprobs", b"_prompt_logprobs", "handover", b"handover", "logprobs", b"logprobs", "params", b"params", "prompt_logprobs", b"prompt_logprobs", "versions", b"versions"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs", "_prompt_logprobs", b"_prompt_logprobs", "batch", b"batch", "cache_scope", b"cache_scope", "call_id", b"call_id", "drafter_address", b"drafter_address", "drafter_kv_source", b"drafter_kv_source", "fingerprint", b"fingerprint", "grammar", b"grammar", "handover", b"handover", "kv_source", b"kv_source", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "moved", b"moved", "output_token_ids", b"output_token_ids", "params", b"params", "prefill_only", b"prefill_only", "prompt_logprobs", b"prompt_logprobs", "prompt_token_ids", b"prompt_token_ids", "request_id", b"request_id", "scored", b"scored", "speculation", b"speculation", "tenant", b"tenant", "traceparent", b"traceparent", "versions", b"versions"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs", "_prompt_logprobs", b"_prompt_logprobs", "cache_scope", b"cache_scope", "call_id", b"call_id", "drafter_address", b"drafter_address", "drafter_kv_source", b"drafter_kv_source", "fingerprint", b"fingerprint", "grammar", b"grammar", "handover", b"handover", "kv_source", b"kv_source", "logprobs", b"logprobs", "low_priority", b"low_priority", "max_tokens", b"max_tokens", "moved", b"moved", "output_token_ids", b"output_token_ids", "params", b"params", "prefill_only", b"prefill_only", "prompt_logprobs", b"prompt_logprobs", "prompt_token_ids", b"prompt_token_ids", "request_id", b"request_id", "scored", b"scored", "speculation", b"speculation", "tenant", b"tenant", "traceparent", b"traceparent", "versions", b"versions"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__logprobs: _TypeAlias = _typing.Literal["logprobs"]  # noqa: Y015
     _WhichOneofArgType__logprobs: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs"]  # noqa: Y015

@@ -18,7 +18,7 @@ _log = logging.getLogger(__name__)
 
 
 @dataclass
-class Call:
+class AdmittedRequest:
     """An admitted call. Whoever sets `outcome` has logged it, and it is then counted under that name."""
 
     caller: Caller
@@ -45,10 +45,10 @@ class Admission:
         return sum(peer.description.max_requests for peer in self._members.verifiers if not peer.problem)
 
     @contextmanager
-    def admit(self, caller: Caller, *, generates: bool) -> Iterator[Call]:
+    def admit(self, caller: Caller, *, generates: bool) -> Iterator[AdmittedRequest]:
         """Until the context is left, the call counts against its tenant: as a sequence if it `generates`."""
         try:
-            call = Call(caller, self.tenants.identify(caller.key))
+            call = AdmittedRequest(caller, self.tenants.identify(caller.key))
         except ForedraftError as error:
             self.record_refusal(caller, error)
             raise
@@ -76,7 +76,7 @@ class Admission:
             if call.outcome:
                 self._metrics.requests.labels(call.outcome).inc()
 
-    def reserve(self, call: Call, sequences: int) -> None:
+    def reserve(self, call: AdmittedRequest, sequences: int) -> None:
         """Raises a call's count. Verifiers apply the same rule, to the sequences of every router together."""
         name, more = call.tenant.name, sequences - call.sequences
         limit = self.capacity

@@ -10,7 +10,7 @@ from foredraft.errors import ForedraftError, InvalidRequestError
 from foredraft.status import to_status
 from foredraft_proto.v1 import generation_pb2, generation_pb2_grpc
 from foredraft_router.admission.caller import Caller
-from foredraft_router.admission.controller import Admission, Call
+from foredraft_router.admission.controller import Admission, AdmittedRequest
 from foredraft_router.router import Router
 
 
@@ -64,7 +64,7 @@ class GenerationService(generation_pb2_grpc.GenerationServiceServicer):
     ) -> None:
         async with (
             self._admit(context) as call,
-            self._router.generate([request], call, context.time_remaining(), marks_drafts=True) as run,
+            self._router.generate([request], call, context.time_remaining(), reports_accepted=True) as run,
         ):
             async for event in run.events():
                 await context.write(event)
@@ -89,7 +89,7 @@ class GenerationService(generation_pb2_grpc.GenerationServiceServicer):
         return await self._router.status(self._address)
 
     @asynccontextmanager
-    async def _admit(self, context: Any, *, generates: bool = True) -> AsyncIterator[Call]:
+    async def _admit(self, context: Any, *, generates: bool = True) -> AsyncIterator[AdmittedRequest]:
         async with _errors_as_status(context) as caller:
             with self._router.admission.admit(caller, generates=generates) as call:
                 yield call

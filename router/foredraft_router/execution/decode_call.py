@@ -41,7 +41,7 @@ class DecodeCall:
         self._stream = verifier.decode_stream
         self._call_id = self._stream.start(request, self)
         self._timer = loop.call_later(seconds, self._time_out)
-        self._is_running_there = self._is_open = True
+        self._needs_abort = self._is_open = True
         verifier.assigned += 1
 
     async def ended(self) -> None:
@@ -56,7 +56,7 @@ class DecodeCall:
         self.admitted = True
         try:
             if self._take(response):
-                self._is_running_there = not response.finish_reason
+                self._needs_abort = not response.finish_reason
                 self._end(None)
         except Exception as error:  # It must not reach the stream, which other requests share.
             self._end(error)
@@ -85,13 +85,13 @@ class DecodeCall:
             self._is_open = False
             self.verifier.assigned -= 1
             self._timer.cancel()
-            self._stream.close(self._call_id, abort=self._is_running_there)
+            self._stream.close(self._call_id, abort=self._needs_abort)
             if not self._ended.done():
                 self._lose(self.verifier.problem)
 
     def _ends_early(self, response: verifier_pb2.DecodeResponse) -> bool:
         if response.error:
-            self._is_running_there = False
+            self._needs_abort = False
             self._end(unpack_error(response.error))
         elif response.HasField("handover"):
             self.admitted, self.handover = True, copy.copy(response.handover)

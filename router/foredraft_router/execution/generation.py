@@ -13,7 +13,7 @@ from foredraft_proto.internal import verifier_pb2
 from foredraft_proto.v1 import generation_pb2
 from foredraft_router.execution.sequence_run import ClusterState, RequestGroup, SequenceRun
 from foredraft_router.inputs.validation import ValidatedRequest
-from foredraft_router.outputs.chunking import UnsentTokens, add_spellings
+from foredraft_router.outputs.chunking import UnsentTokens, add_token_text
 from foredraft_router.outputs.sequence_output import SequenceOutput
 from foredraft_router.outputs.token_text import TokenText
 from foredraft_router.routing.peer import Peer
@@ -40,10 +40,10 @@ class Generation:
         token_text: TokenText,
         cluster: ClusterState,
         *,
-        marks_drafts: bool,
+        reports_accepted: bool,
     ) -> None:
-        """With `marks_drafts`, steps are merged only where a chunk's `accepted` stays true."""
-        self._marks_drafts = marks_drafts
+        """With `reports_accepted`, steps are merged only where a chunk's `accepted` stays true."""
+        self._reports_accepted = reports_accepted
         self.start = start
         self.token_text = token_text
         self.prompts = [request.prompt for request in requests]
@@ -88,13 +88,13 @@ class Generation:
             output.add(token)
         return output
 
-    async def admit(self, verifier: Peer, prefix: Prefix, seconds: float, at_once: int) -> None:
-        """Returns once `at_once` sequences are admitted. The rest start as those end, within `seconds`.
+    async def admit(self, verifier: Peer, prefix: Prefix, seconds: float, max_concurrent: int) -> None:
+        """Returns once `max_concurrent` sequences are admitted. The rest follow, all within `seconds`.
 
         The first prompt, whose `prefix` this is, goes to `verifier` if that will have it.
         """
         self._deadline, self._prefixes[0] = time.monotonic() + seconds, prefix
-        count = min(len(self._unfinished), at_once)
+        count = min(len(self._unfinished), max_concurrent)
         try:
             for admitted in range(count):
                 while len(self._tasks) < min(count, admitted + _ADMITTED_AT_ONCE):
@@ -106,7 +106,7 @@ class Generation:
             raise UnavailableError(f"{verifier} did not take the request in time") from None
 
     @property
-    def is_whole(self) -> bool:
+    def is_finished(self) -> bool:
         return all(output.finish_reason for output in self._outputs)
 
     @property
@@ -208,7 +208,7 @@ class Generation:
                 output.finish_reason = self._start_chunk(index, 0).finish_reason = step.finish_reason
             return
         unsent = self._unsent.get(index)
-        if not unsent or len(unsent.deltas) >= _MERGED_TOKENS or (accepted and self._marks_drafts):
+        if not unsent or len(unsent.deltas) >= _MERGED_TOKENS or (accepted and self._reports_accepted):
             unsent = self._start_chunk(index, accepted)
         count = output.extend(tokens, unsent.deltas)
         unsent.token_ids += output.token_ids[-count:]
@@ -237,7 +237,7 @@ class Generation:
 
     def _take_scores(self, prompt: int, step: verifier_pb2.DecodeResponse) -> None:
         scores = self.prompt_logprobs[prompt]
-        add_spellings(step.prompt_logprobs, self.token_text)
+        add_token_text(step.prompt_logprobs, self.token_text)
         scores += map(copy.copy, step.prompt_logprobs)
         if len(scores) == len(self.prompts[prompt]) - 1:
             self._inbox.put_nowait(_Event(prompt_logprobs=generation_pb2.PromptLogprobs(logprobs=scores)))

@@ -25,7 +25,7 @@ from foredraft_router.metrics import RouterMetrics
 from foredraft_router.outputs.sequence_output import SequenceOutput
 from foredraft_router.routing.members import Members
 from foredraft_router.routing.peer import Peer
-from foredraft_router.routing.placement import Placement
+from foredraft_router.routing.placement import RoutingPolicy
 from foredraft_router.routing.prefix_index import Prefix
 
 _log = logging.getLogger(__name__)
@@ -42,7 +42,7 @@ class ClusterState:
     """What all sequences of a router share. One that has lost its verifier waits `failover_seconds`."""
 
     members: Members
-    placement: Placement
+    placement: RoutingPolicy
     metrics: RouterMetrics
     failover_seconds: float
     sequence_runs: set["SequenceRun"]
@@ -177,7 +177,7 @@ class SequenceRun:
             speculation=request.speculation,
             cache_scope=request.cache_scope,
             grammar=request.grammar,
-            batch=request.batch,
+            low_priority=request.low_priority,
             tenant=request.tenant,
             prompt_logprobs=request.prompt_logprobs,
             # Only the first sequence scores the prompt.

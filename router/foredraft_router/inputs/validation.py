@@ -42,7 +42,7 @@ class ValidatedRequest:
     cache_scope: bytes
     # When resuming: the tokens that the client holds, by choice.
     received: Mapping[int, Sequence[int]]
-    batch: bool
+    low_priority: bool
     traceparent: str = ""
     style: ReplyStyle = PLAIN
     grammar: str = ""
@@ -118,12 +118,12 @@ def validate_request(
     sampling_defaults: Mapping[str, float] | None = None,
     *,
     tenant: Tenant = ANYONE,
-    clamp: bool = False,
+    clamp_max_tokens: bool = False,
 ) -> ValidatedRequest:
-    """With `clamp`, a max_tokens beyond the room in the context is lowered instead of refused."""
+    """With `clamp_max_tokens`, a max_tokens beyond the room in the context is lowered instead of refused."""
     stopping = request.stopping
     asked = stopping.max_tokens if stopping.HasField("max_tokens") else None
-    if clamp and asked is not None and len(prompt) + asked > model.context_length:
+    if clamp_max_tokens and asked is not None and len(prompt) + asked > model.context_length:
         asked = None
     scoring = request.HasField("prompt_logprobs")
     max_tokens = check_fits(len(prompt), asked, model.context_length, scoring=scoring)
@@ -150,7 +150,7 @@ def validate_request(
         prompt=prompt,
         params=_read_params(request, model, sampling_defaults or {}),
         max_tokens=max_tokens,
-        batch=tenant.batch or request.priority == generation_pb2.PRIORITY_BATCH,
+        low_priority=tenant.batch or request.priority == generation_pb2.PRIORITY_BATCH,
         open_ended=asked is None,
         stop=list(stopping.stop),
         choices=choices,

@@ -18,10 +18,10 @@ def _runs(deltas: Sequence[Delta]) -> Iterator[slice]:
     yield slice(start, len(deltas))
 
 
-def add_spellings(positions: Iterable[generation_pb2.TokenLogprobs], spelling: TokenText) -> None:
+def add_token_text(positions: Iterable[generation_pb2.TokenLogprobs], token_text: TokenText) -> None:
     for position in positions:
         for entry in (position.chosen, *position.top):
-            entry.text, entry.utf8 = spelling.label(entry.token_id), spelling.bytes_of(entry.token_id)
+            entry.text, entry.utf8 = token_text.label(entry.token_id), token_text.bytes_of(entry.token_id)
 
 
 class UnsentTokens:
@@ -48,7 +48,7 @@ class UnsentTokens:
         self.finish_reason = generation_pb2.FINISH_REASON_UNSPECIFIED
         self.stop_string = ""
 
-    def chunks(self, spelling: TokenText) -> Iterator[generation_pb2.Chunk]:
+    def chunks(self, token_text: TokenText) -> Iterator[generation_pb2.Chunk]:
         for run in _runs(self.deltas):
             part = self.deltas[run]
             chunk = generation_pb2.Chunk(
@@ -68,5 +68,5 @@ class UnsentTokens:
                     chunk.tool_calls.append(piece)
             if self.logprobs:
                 chunk.logprobs.extend(self.logprobs[run])
-                add_spellings(chunk.logprobs, spelling)
+                add_token_text(chunk.logprobs, token_text)
             yield chunk

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, NoReturn, Protocol
 import grpc
 
 from foredraft.credentials import pod_metadata
-from foredraft.errors import ForedraftError, UnavailableError
+from foredraft.errors import ForedraftError, InvalidRequestError, UnavailableError
 from foredraft.status import from_rpc_error
 from foredraft_proto.internal import verifier_pb2
 
@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
 # A message takes no further request once it has this size, so that it stays below gRPC's limit.
 _MESSAGE_BYTES = 1 << 20
+_MAX_REQUEST_BYTES = 16 << 20
 
 
 class Listener(Protocol):
@@ -41,6 +42,11 @@ class DecodeStream:
 
     def start(self, request: verifier_pb2.DecodeRequest, listener: Listener) -> int:
         """Returns the call id."""
+        # gRPC would end the whole stream, and with it other requests' sequences.
+        if request.ByteSize() > _MAX_REQUEST_BYTES:
+            raise InvalidRequestError(
+                f"the prompt and the grammar together exceed {_MAX_REQUEST_BYTES} bytes"
+            )
         request.call_id = call_id = next(self._call_ids)
         self._listeners[call_id] = listener
         self._send(request)
@@ -95,7 +101,7 @@ class DecodeStream:
                     if listener := listeners.get(response.call_id):
                         listener.on_response(response)
                 if outputs.wants_ack:
-                    # The writer's turn comes after those of the tasks that these responses have woken.
+                    # The writer runs after the requests that were just woken, so the verifier waits for them.
                     self._owes_ack = True
                     self._has_commands.set()
         except grpc.RpcError as failure:

@@ -21,7 +21,7 @@ _MIN_PREFILL_TOKENS = 256
 _DRAFTERS_COMPARED = 8
 
 
-class Placement:
+class RoutingPolicy:
     def __init__(self, members: Members, seed: int | None = None) -> None:
         self._members = members
         self._draw = random.Random(seed).random

@@ -9,7 +9,7 @@ _WEIGHT = 0.1
 _PROBE_STEPS = 48
 
 
-class Halves:
+class MicroBatcher:
     """Two halves hide the host's work behind the device's, and cost a second pass over the weights."""
 
     def __init__(self, costs: StepCosts) -> None:
@@ -19,7 +19,7 @@ class Halves:
         self._halves_in_a_row = 0
         self._passed_over: set[Request] = set()
 
-    def pay(self, requests: int) -> bool:
+    def is_worthwhile(self, requests: int) -> bool:
         if requests < 2 or self._halves_in_a_row >= _PROBE_STEPS:
             return False
         half = round(requests * self._rows / 2)

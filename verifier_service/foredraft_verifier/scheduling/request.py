@@ -43,10 +43,10 @@ class Request:
     prompt_logprobs: int | None = None
     scored: int = 0
     # Whether it has batch priority, and so waits for interactive requests.
-    batch: bool = False
+    low_priority: bool = False
     traceparent: str = ""
     drafter_kv_source: str = ""
-    # Shared by the sequences of one call. Empty for none.
+    # Shared by the sequences of one request. Empty for none.
     request_id: str = ""
     # If set, the request is handed over once its prompt is read, and this is told `computed`.
     on_prefilled: Callable[[int], object] | None = None

@@ -89,7 +89,7 @@ class Scheduler:
             if request in group:
                 group.remove(request)
                 self._tenants -= Counter([request.tenant])
-                request.table.offer()
+                request.table.offload()
                 request.table.shrink(0)
 
     def publish_all(self, request: Request) -> int:
@@ -152,7 +152,7 @@ class Scheduler:
         # An answer's blocks are offered when it ends, so that copying them never competes with it.
         if prompt_left > 0:
             self._metrics.prefill_tokens.inc(min(computed, prompt_left))
-            request.table.offer()
+            request.table.offload()
         request.table.shrink(self.slots_wanted(request))
 
     def _rows_wanted(self, request: Request) -> int:
@@ -166,7 +166,7 @@ class Scheduler:
     def _compact(self, request: Request) -> bool:
         """It needs a free block for each that it shares with another request, so alone it never fails."""
         table, kept = request.table, self.slot_limit - INTERVAL
-        table.offer()
+        table.offload()
         if not table.make_private(kept, self._copy_block):
             return False
         self._compact_slots(table.blocks, request.computed)
@@ -194,7 +194,7 @@ class Scheduler:
         return TenantShares(self.running, self._max_running, self.pool.size, blocks_of)
 
     def _last_in_order(self, shares: TenantShares) -> Request:
-        return max(reversed(self.running), key=lambda one: (one.batch, shares.of(one)))
+        return max(reversed(self.running), key=lambda one: (one.low_priority, shares.of(one)))
 
     def _admit_waiting(self, busy: Container[Request]) -> None:
         # The tenants whose next request must wait, and whether one of those waits for room.
@@ -206,36 +206,43 @@ class Scheduler:
                 return
             # Room that comes free is kept for that one, but an idle tenant may start a modest request.
             jumps_queue = short_of_room and (
-                newcomer.batch or shares.of(newcomer) > 0 or shares.of(newcomer, 1) > 1 / len(self._tenants)
+                newcomer.low_priority
+                or shares.of(newcomer) > 0
+                or shares.of(newcomer, 1) > 1 / len(self._tenants)
             )
             if jumps_queue or not self._has_budget_for(newcomer):
                 passed.add(newcomer.tenant)
             elif not self._admit(newcomer):
                 last = self._last_in_order(shares) if self.running else newcomer
                 fairer = shares.of(last, -1) >= shares.of(newcomer, 1)
-                if last not in busy and (fairer if last.batch == newcomer.batch else last.batch):
+                if last not in busy and (
+                    fairer if last.low_priority == newcomer.low_priority else last.low_priority
+                ):
                     self._preempt(last)
                 else:
                     passed.add(newcomer.tenant)
                     short_of_room = True
 
     def _may_have_slot(self) -> bool:
-        return len(self.running) < self._max_running or self.running[-1].batch or len(self._tenants) > 1
+        return (
+            len(self.running) < self._max_running or self.running[-1].low_priority or len(self._tenants) > 1
+        )
 
     def _next_in_line(self, shares: TenantShares, passed: Container[str]) -> Request | None:
-        # One call's sequences take half of the batch slots at most, so that they cannot shut others out.
+        # One request's sequences take half of the batch slots at most, so that they cannot shut others out.
         slots = Counter(request.request_id for request in self.running if request.request_id)
         first: dict[tuple[bool, str], Request] = {}
         for one in self._waiting:
             if one.tenant not in passed and 2 * slots[one.request_id] < self._max_running:
-                first.setdefault((one.batch, one.tenant), one)
-        return min(first.values(), key=lambda one: (one.batch, shares.of(one)), default=None)
+                first.setdefault((one.low_priority, one.tenant), one)
+        return min(first.values(), key=lambda one: (one.low_priority, shares.of(one)), default=None)
 
     def _has_budget_for(self, request: Request) -> bool:
         ahead = (
             one
             for one in self.running
-            if one.batch < request.batch or (one.batch == request.batch and one.tenant == request.tenant)
+            if one.low_priority < request.low_priority
+            or (one.low_priority == request.low_priority and one.tenant == request.tenant)
         )
         rows = list(map(self._rows_wanted, ahead))
         return sum(rows) < self.step_tokens and sum(rows) - len(rows) < self.prefill_tokens
@@ -275,5 +282,5 @@ class Scheduler:
             request.cached_tokens = min(cached, request.seq_data.prompt_length)
         self._waiting.remove(request)
         self.running.append(request)
-        self.running.sort(key=lambda one: one.batch)
+        self.running.sort(key=lambda one: one.low_priority)
         return True

@@ -30,13 +30,15 @@ def share_rows(wanted: Mapping[Request, int], spare: int) -> dict[Request, int]:
     """Interactive requests come first. Tenants get equal parts, and within one the earliest comes first."""
     groups: dict[tuple[bool, str], dict[Request, int]] = {}
     for request, count in wanted.items():
-        groups.setdefault((request.batch, request.tenant), {})[request] = count
-    groups_left = Counter(batch for batch, _ in groups)
+        groups.setdefault((request.low_priority, request.tenant), {})[request] = count
+    groups_left = Counter(low_priority for low_priority, _ in groups)
     granted = {}
     # The modest ones first, so that what they leave goes to the others.
-    for (batch, _), group in sorted(groups.items(), key=lambda item: (item[0][0], sum(item[1].values()))):
-        part = spare // groups_left[batch]
-        groups_left[batch] -= 1
+    for (low_priority, _), group in sorted(
+        groups.items(), key=lambda item: (item[0][0], sum(item[1].values()))
+    ):
+        part = spare // groups_left[low_priority]
+        groups_left[low_priority] -= 1
         for request, count in group.items():
             granted[request] = rows = min(count, part)
             part, spare = part - rows, spare - rows

@@ -54,7 +54,7 @@ def read_request(
         drafter=message.drafter_address,
         drafter_kv_source=message.drafter_kv_source,
         request_id=message.request_id,
-        batch=message.batch,
+        low_priority=message.low_priority,
         tenant=message.tenant,
         prompt_logprobs=message.prompt_logprobs if scoring else None,
         scored=message.scored,

@@ -15,15 +15,15 @@ from foredraft_verifier.serving.messages import add_response
 
 # Responses and log probabilities in one message. It stays far below gRPC's limit, and is quick to build.
 _ENTRIES_AT_ONCE = 10_000
-# After a message with this many responses, steps wait here until the router has dealt with it. It then gets
-# them together and sends each client one chunk, instead of falling further behind.
+# After a message with this many responses, outputs wait here until the router has dealt with it. It then
+# gets them together and sends each client one chunk, instead of falling further behind.
 _ACKNOWLEDGED_RESPONSES = 8
 
 Output = StepOutput | ForedraftError | verifier_pb2.DecodeResponse
 
 
 @dataclass(eq=False)
-class Call:
+class ActiveSequence:
     """A sequence, from its admission until its last output is sent or its router aborts it."""
 
     id: int
@@ -35,9 +35,9 @@ class Call:
 
 
 class RouterStream:
-    def __init__(self, on_output: Callable[[Call, Output], None]) -> None:
+    def __init__(self, on_output: Callable[[ActiveSequence, Output], None]) -> None:
         """`on_output` is told of each output just before it is sent."""
-        self.calls: dict[int, Call] = {}
+        self.calls: dict[int, ActiveSequence] = {}
         self._on_output = on_output
         self._loop = asyncio.get_running_loop()
         # Bounded by the sequences' lengths, so a slow router holds up nobody.

@@ -27,7 +27,7 @@ from foredraft_proto.internal import member_pb2, verifier_pb2, verifier_pb2_grpc
 from foredraft_proto.v1 import generation_pb2
 from foredraft_verifier.scheduling.request import Request, StepOutput
 from foredraft_verifier.serving.messages import read_constraint, read_request
-from foredraft_verifier.serving.router_stream import Call, Output, RouterStream
+from foredraft_verifier.serving.router_stream import ActiveSequence, Output, RouterStream
 from foredraft_verifier.verifier import Verifier
 
 _log = logging.getLogger(__name__)
@@ -63,7 +63,7 @@ class _VerifierService(verifier_pb2_grpc.VerifierServiceServicer):
         self._max_requests = max_requests
         self._prefill_only = prefill_only
         self._batch_slots = min(max_requests, verifier.max_running, verifier.scheduler.step_tokens)
-        self._calls: set[Call] = set()
+        self._calls: set[ActiveSequence] = set()
         self._streams = streams
         self._calls_by_tenant: Counter[str] = Counter()
         self._fetching = self._generated = self._accepted = 0
@@ -105,7 +105,7 @@ class _VerifierService(verifier_pb2_grpc.VerifierServiceServicer):
         if self._pod.draining and not message.moved:
             raise UnavailableError("the verifier is draining", reason="DRAINING")
         # An answer under way comes before a new one, and batch work leaves room for the rest.
-        limit = self._max_requests * (2 if message.moved else 0.5 if message.batch else 1)
+        limit = self._max_requests * (2 if message.moved else 0.5 if message.low_priority else 1)
         if len(self._calls) >= 2 * self._max_requests or not has_room(
             self._calls_by_tenant, message.tenant, 1, limit
         ):
@@ -117,30 +117,41 @@ class _VerifierService(verifier_pb2_grpc.VerifierServiceServicer):
     ) -> None:
         stream = RouterStream(self._on_output)
         self._streams.add(stream)
-        writing = asyncio.create_task(stream.write_to(context))
+        tasks = [
+            asyncio.create_task(self._read(stream, request_iterator)),
+            asyncio.create_task(stream.write_to(context)),
+        ]
         try:
-            async for commands in request_iterator:
-                if commands.ack:
-                    stream.acknowledged.set()
-                for message in commands.requests:
-                    if message.call_id in stream.calls:
-                        await rpc.abort(
-                            context, InvalidRequestError("the call id is in use", field="call_id")
-                        )
-                    self._admit(stream, message)
-                for update in commands.updates:
-                    if call := stream.calls.get(update.call_id):
-                        self._update(call, update)
-                for call_id in commands.aborted:
-                    if call := stream.calls.get(call_id):
-                        self._abort(call)
+            # If either fails, the stream must end, so that its router moves the sequences elsewhere.
+            done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+            for task in done:
+                if isinstance(error := task.exception(), ForedraftError):
+                    await rpc.abort(context, error)
+                if error and not context.done():
+                    _log.error("a router's stream failed", exc_info=error)
         finally:
             self._streams.discard(stream)
-            if not writing.cancel():
-                # A write fails when the router has gone, which is also why this ends.
-                writing.exception()
+            for task in tasks:
+                if not task.cancel() and not task.cancelled():
+                    # A write fails when the router has gone, which needs no report.
+                    task.exception()
             for call in list(stream.calls.values()):
                 self._abort(call)
+
+    async def _read(self, stream: RouterStream, messages: AsyncIterator[verifier_pb2.DecodeCommands]) -> None:
+        async for commands in messages:
+            if commands.ack:
+                stream.acknowledged.set()
+            for message in commands.requests:
+                if message.call_id in stream.calls:
+                    raise InvalidRequestError("the call id is in use", field="call_id")
+                self._admit(stream, message)
+            for update in commands.updates:
+                if call := stream.calls.get(update.call_id):
+                    self._update(call, update)
+            for call_id in commands.aborted:
+                if call := stream.calls.get(call_id):
+                    self._abort(call)
 
     def _admit(self, stream: RouterStream, message: verifier_pb2.DecodeRequest) -> None:
         emit = partial(stream.put, message.call_id)
@@ -153,7 +164,7 @@ class _VerifierService(verifier_pb2_grpc.VerifierServiceServicer):
             return
         if message.prefill_only:
             request.on_prefilled = lambda computed: emit(_handover(computed))
-        call = stream.calls[message.call_id] = Call(
+        call = stream.calls[message.call_id] = ActiveSequence(
             message.call_id, stream, request, Span("decode", message.traceparent)
         )
         request.traceparent = call.span.traceparent
@@ -161,7 +172,7 @@ class _VerifierService(verifier_pb2_grpc.VerifierServiceServicer):
         self._calls_by_tenant[request.tenant] += 1
         call.task = asyncio.create_task(self._start(call, message))
 
-    async def _start(self, call: Call, message: verifier_pb2.DecodeRequest) -> None:
+    async def _start(self, call: ActiveSequence, message: verifier_pb2.DecodeRequest) -> None:
         request, runner = call.request, self._verifier.runner
         try:
             if grammar := message.grammar:
@@ -183,7 +194,7 @@ class _VerifierService(verifier_pb2_grpc.VerifierServiceServicer):
             self._verifier.metrics.handovers.labels("in").inc()
             call.stream.send(call.id, verifier_pb2.DecodeResponse(taken_over=True))
 
-    def _on_output(self, call: Call, output: Output) -> None:
+    def _on_output(self, call: ActiveSequence, output: Output) -> None:
         if isinstance(output, StepOutput):
             self._generated += len(output.samples)
             self._accepted += output.accepted
@@ -194,15 +205,15 @@ class _VerifierService(verifier_pb2_grpc.VerifierServiceServicer):
         elif output.HasField("handover"):
             call.task = asyncio.create_task(self._forget_later(call))
 
-    async def _forget_later(self, call: Call) -> None:
+    async def _forget_later(self, call: ActiveSequence) -> None:
         await asyncio.sleep(_HANDOVER_SECONDS)
         self._forget(call)
 
-    def _abort(self, call: Call) -> None:
+    def _abort(self, call: ActiveSequence) -> None:
         self._forget(call)
         self._post(partial(self._verifier.remove, call.request))
 
-    def _forget(self, call: Call) -> None:
+    def _forget(self, call: ActiveSequence) -> None:
         request = call.request
         if call.task:
             call.task.cancel()
@@ -228,7 +239,7 @@ class _VerifierService(verifier_pb2_grpc.VerifierServiceServicer):
             finally:
                 self._fetching -= 1
 
-    def _update(self, call: Call, update: verifier_pb2.DecodeUpdate) -> None:
+    def _update(self, call: ActiveSequence, update: verifier_pb2.DecodeUpdate) -> None:
         if update.HasField("drafter_address"):
             self._post(
                 partial(self._verifier.speculator.change_drafter, call.request, update.drafter_address)
@@ -236,7 +247,7 @@ class _VerifierService(verifier_pb2_grpc.VerifierServiceServicer):
         if update.hand_over:
             self._post(partial(self._hand_over, call))
 
-    def _hand_over(self, call: Call) -> None:
+    def _hand_over(self, call: ActiveSequence) -> None:
         # One whose prefix is still being fetched is not there yet. The router asks again.
         if (computed := self._verifier.hand_over(call.request)) is not None:
             call.stream.put(call.id, _handover(computed))

@@ -22,8 +22,8 @@ _LOWEST_ACCEPT_PROB = 0.02
 _PROBE_STEPS = 24
 # Below this hit rate, an empty answer is taken to mean that the drafter finds guessing not worth its time.
 _POOR_HIT_RATE = 0.25
-# One step counts as at most this many times too slow, so that one hiccup does not pause drafting.
-_WORST_STEP = 8
+# The most tokens that one step can lose for each request, so that one stall does not pause drafting.
+_WORST_LOSS = 6
 _LEAST_HOST_SECONDS = 20e-6
 
 
@@ -98,7 +98,7 @@ class AdaptiveController:
         self._calibrations: defaultdict[Kind, Calibration] = defaultdict(Calibration)
         self._hit_rate, self._guesses_seen = 1.0, 0
         self._model_throttle = Throttle(balance=8, allowance=0.01, resume_at=1.5)
-        # For all drafting, lookup included. It is slower to pause, so that a bad draft model goes first.
+        # For all drafting, lookup included.
         self._throttle = Throttle(balance=16, allowance=0.015, resume_at=0.25)
         # A running mean of the host's time for a row, apart from drafting.
         self._row_host_seconds = 0.0
@@ -194,7 +194,12 @@ class AdaptiveController:
         """Compares the step with plain decoding, in tokens for each request."""
         plain, tokens = self._step_seconds(report.base_rows), report.tokens / report.decoding
         extra = report.draft_seconds + self._step_seconds(report.rows) - plain
-        self._throttle.record_step(tokens, tokens - 1 - min(extra / plain, _WORST_STEP * tokens))
+        gain = tokens - 1 - extra / plain
+        if report.decoding == report.base_rows:
+            # What the draft model loses counts against its own throttle, and must not pause lookup.
+            waited = min(report.model_seconds or 0.0, report.draft_seconds)
+            gain += max(0.0, waited / plain - report.model_tokens / report.decoding)
+        self._throttle.record_step(tokens, max(gain, -_WORST_LOSS))
 
 
 class FixedController:

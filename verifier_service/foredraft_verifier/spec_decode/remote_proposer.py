@@ -36,13 +36,13 @@ class _DrafterStream:
         self,
         address: str,
         handshake: drafter_pb2.Handshake,
-        offer: HiddenStateSource | None,
+        source: HiddenStateSource | None,
         report_failure: bool,
     ) -> None:
         # Set once the stream has ended.
         self.retry_at: float | None = None
         self.connected = self.drafts_ahead = False
-        self._offer = offer
+        self._source = source
         self._feed: HiddenStateFeed | None = None
         # Set by every response, and when the stream ends.
         self._responded = threading.Event()
@@ -83,8 +83,8 @@ class _DrafterStream:
 
     def _on_response(self, response: drafter_pb2.DraftResponse) -> None:
         if not self.connected:
-            if self._offer and response.hidden_state_chunk_tokens:
-                self._feed = HiddenStateFeed(self._offer, response.hidden_state_chunk_tokens)
+            if self._source and response.hidden_state_chunk_tokens:
+                self._feed = HiddenStateFeed(self._source, response.hidden_state_chunk_tokens)
             self.connected, self.drafts_ahead = True, response.drafts_ahead
             _log.info("drafting with %s", self._address)
         if self._feed:
@@ -189,11 +189,11 @@ class RemoteProposer:
         self,
         tokenizer_hash: str,
         on_late: Callable[[], None] = lambda: None,
-        offer: HiddenStateSource | None = None,
+        source: HiddenStateSource | None = None,
         gpus: Sequence[str] = (),
     ) -> None:
-        """With an `offer`, the requests come with hidden states, for the drafters that read them."""
-        self._offer = offer
+        """With an `source`, the requests come with hidden states, for the drafters that read them."""
+        self._source = source
         self._on_late = on_late
         self._gpus = [gpu for gpu in gpus if gpu]
         self._tokenizer_hash = tokenizer_hash
@@ -215,7 +215,7 @@ class RemoteProposer:
 
     def propose(self, requests: Sequence[DraftRequest], draft_budget: DraftBudget) -> list[Draft]:
         groups = self._by_free_stream(requests)
-        if self._offer:
+        if self._source:
             groups = self._caught_up(groups, draft_budget)
         deadline = time.monotonic() + draft_budget.seconds * _WAIT_FACTOR
         for link, group in groups.items():
@@ -249,8 +249,8 @@ class RemoteProposer:
             tokenizer_hash=self._tokenizer_hash,
             cores=usable_cores(),
             gpus=self._gpus,
-            hidden_states=self._offer.state_format if self._offer else None,
-            transfer_buffer_address=self._offer.transfer_buffers.address if self._offer else "",
+            hidden_states=self._source.state_format if self._source else None,
+            transfer_buffer_address=self._source.transfer_buffers.address if self._source else "",
         )
 
     def _by_free_stream(self, requests: Sequence[DraftRequest]) -> dict[_DrafterStream, list[DraftRequest]]:
@@ -263,7 +263,7 @@ class RemoteProposer:
         self._links = {address: link for address, link in self._links.items() if address not in ended}
         for address in groups.keys() - self._links.keys():
             self._links[address] = _DrafterStream(
-                address, self._handshake(), self._offer, report_failure=address not in ended
+                address, self._handshake(), self._source, report_failure=address not in ended
             )
         return {
             self._links[address]: group for address, group in groups.items() if self._links[address].is_free()

@@ -53,11 +53,11 @@ class Speculator:
         self._vocab_size = vocab_size
         self._lookup = lookup
         self._model = model
-        self._resting: list[Request] = []
+        self._deferred: list[Request] = []
         self._min_accept_probs: Sequence[float] = ()
         # The step being drafted for, and all that have yet to be learnt from, the oldest first.
         self._step = _Step(0, [], half=False)
-        self._open: deque[_Step] = deque()
+        self._pending_steps: deque[_Step] = deque()
 
     def release(self, request: Request) -> None:
         for proposer in (self._lookup, self._model):
@@ -72,15 +72,15 @@ class Speculator:
 
     def split_batch(self, rows: dict[Request, int]) -> dict[Request, int]:
         """Returns the planned rows, or half of them if the drafter can use the time for the other half."""
-        rested, self._resting = set(self._resting), []
+        deferred, self._deferred = set(self._deferred), []
         overlapping = self._model and self._model.drafts_ahead and len(rows) > 1 and self.is_on()
         if not (overlapping and self._controller.wants_drafts):
             return rows
         if not (all(request.pending == 1 for request in rows) and self._controller.wants_halves(len(rows))):
             return rows
-        queue = sorted(rows, key=lambda request: request not in rested)
+        queue = sorted(rows, key=lambda request: request not in deferred)
         count = (len(queue) + 1) // 2
-        self._resting = queue[count:]
+        self._deferred = queue[count:]
         return dict.fromkeys(queue[:count], 1)
 
     def draft(
@@ -88,10 +88,10 @@ class Speculator:
     ) -> dict[Request, Draft]:
         """Returns the drafts to verify beside the planned `rows`, with their slots reserved."""
         if half:
-            self._resting = []
+            self._deferred = []
         decoding = [request for request in rows if request.pending == 1]
-        self._step = step = _Step(sum(rows.values()), decoding, half or bool(self._resting))
-        self._open.append(step)
+        self._step = step = _Step(sum(rows.values()), decoding, half or bool(self._deferred))
+        self._pending_steps.append(step)
         if not self.is_on():
             return {}
         if not self._controller.wants_drafts:
@@ -122,8 +122,8 @@ class Speculator:
             for request, nodes in self._select(draft_budget).items():
                 step.verified[request] = nodes[: scheduler.reserve_draft(request, len(nodes))]
                 drafts[request] = to_draft(step.verified[request])
-        self._announce(rows, scheduler)
-        step.draft_seconds = time.perf_counter() - began if step.trees else 0.0
+            step.draft_seconds = time.perf_counter() - began
+        self._prefetch(rows, scheduler)
         return drafts
 
     def learn(
@@ -138,7 +138,7 @@ class Speculator:
 
         `host_seconds` includes the drafting. Up to `hidden_seconds` of it passed while the device was busy.
         """
-        step, began = self._open.popleft(), time.perf_counter()
+        step, began = self._pending_steps.popleft(), time.perf_counter()
         self._count_drafts(step, outputs)
         model_tokens = 0
         for request, tree in step.trees.items():
@@ -184,9 +184,9 @@ class Speculator:
             for node in nodes:
                 self._metrics.count_draft(node.proposed_by, node.depth, node in right)
 
-    def _announce(self, rows: Mapping[Request, int], scheduler: Scheduler) -> None:
+    def _prefetch(self, rows: Mapping[Request, int], scheduler: Scheduler) -> None:
         """Gives the draft model work for the time of this step."""
-        depths = dict.fromkeys(self._resting, self._controller.max_depth)
+        depths = dict.fromkeys(self._deferred, self._controller.max_depth)
         prefilling = [request for request in rows if request.pending > 1]
         batch = min(len(scheduler), scheduler.step_tokens)
         if (
@@ -206,13 +206,13 @@ class Speculator:
         if not draft_budget.min_accept_probs:
             return
         if self._lookup:
-            self._consult(self._lookup, Source.LOOKUP, list(self._step.trees), draft_budget)
+            self._propose(self._lookup, Source.LOOKUP, list(self._step.trees), draft_budget)
         self._constrain(draft_budget)
         requests = [request for request in self._step.trees if _may_use_model(request)]
         drafted = 0
         if self._model and requests and self._controller.wants_model(draft_budget):
             started = time.perf_counter()
-            drafted = self._consult(self._model, Source.MODEL, requests, draft_budget)
+            drafted = self._propose(self._model, Source.MODEL, requests, draft_budget)
             self._step.model_seconds = time.perf_counter() - started
             self._constrain(draft_budget)
         self._metrics.load.count_drafting(
@@ -227,16 +227,16 @@ class Speculator:
                     request.constraint, self._controller.prob, draft_budget.min_accept_probs[0], limit
                 )
 
-    def _consult(
+    def _propose(
         self, proposer: Proposer, source: Source, requests: Sequence[Request], draft_budget: DraftBudget
     ) -> int:
         """Returns how many of the requests got a draft."""
-        questions, drafted = [], 0
+        draft_requests, drafted = [], 0
         for request in requests:
             tree = self._step.trees[request]
             hint = to_draft([node for node in tree.nodes if node.prob > draft_budget.min_accept_probs[0]])
-            questions.append(request.to_draft_request(tree.max_depth, hint))
-        for request, draft in zip(requests, proposer.propose(questions, draft_budget), strict=True):
+            draft_requests.append(request.to_draft_request(tree.max_depth, hint))
+        for request, draft in zip(requests, proposer.propose(draft_requests, draft_budget), strict=True):
             if draft:
                 self._step.trees[request].merge(draft, source)
                 self._step.trees[request].rate(self._controller.prob)

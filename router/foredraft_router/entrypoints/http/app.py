@@ -17,7 +17,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from foredraft.errors import ForedraftError, InvalidRequestError
 from foredraft_proto.v1 import generation_pb2
 from foredraft_router.admission.caller import Caller
-from foredraft_router.admission.controller import Call
+from foredraft_router.admission.controller import AdmittedRequest
 from foredraft_router.admission.limits import MAX_BODY_BYTES, JsonMeter
 from foredraft_router.entrypoints.http.anthropic_requests import CountBody, MessagesBody
 from foredraft_router.entrypoints.http.dialect import Body, Json, http_status
@@ -59,7 +59,7 @@ async def _read_bytes(request: Request) -> bytearray:
 
 
 async def _read(
-    router: Router, call: Call, request: Request, kind: type[_Body]
+    router: Router, call: AdmittedRequest, request: Request, kind: type[_Body]
 ) -> tuple[_Body, list[generation_pb2.GenerateRequest]]:
     raw = await _read_bytes(request)
 
@@ -142,12 +142,12 @@ class _Answering(Response):
             await self._response(scope, receive, send)
 
     async def _answer(
-        self, call: Call, body: Body, requests: list[generation_pb2.GenerateRequest], send: Send
+        self, call: AdmittedRequest, body: Body, requests: list[generation_pb2.GenerateRequest], send: Send
     ) -> None:
         if self._kind is CountBody:
             self._response = _json({"input_tokens": len(await self._router.tokenize(requests[0], call))})
             return
-        async with self._router.generate(requests, call, clamp=body.CLAMPS) as run:
+        async with self._router.generate(requests, call, clamp_max_tokens=body.CLAMPS) as run:
             shape = body.shape(run)
             if body.stream:
                 headers = {"Cache-Control": "no-cache"}
