@@ -18,7 +18,7 @@ import ray
 from foredraft_engine.backends.choice import BackendChoice
 from foredraft_verifier.ranks import driver
 from foredraft_verifier.ranks.plan import Plan
-from foredraft_verifier.ranks.rank_group import Team
+from foredraft_verifier.ranks.rank_group import RankGroup
 
 def look(actor):
     os.write(1, f"NCCL INFO from process {os.getpid()} ends\\n".encode())
@@ -26,7 +26,7 @@ def look(actor):
 
 plan = Plan("", 2, BackendChoice("cuda", "cuda"), ray_address=sys.argv[1] or None)
 driver._start_private_ray(plan, os.environ["HOME"])
-team = Team(plan, lambda progress: None)
+team = RankGroup(plan, lambda progress: None)
 team._place()
 print("ranks have", json.dumps(ray.get([actor.__ray_call__.remote(look) for actor in team._actors])))
 sys.stdout.flush()
@@ -36,7 +36,7 @@ time.sleep(120)
 
 @contextmanager
 def placed(address="", **node_variables):
-    """Yields the driver and each rank's variables. An `address` only makes the team take Ray for a user's."""
+    """Yields the driver and each rank's variables. An `address` only makes the group take Ray for a user's."""
     home = private_ray.make_home()
     variables = private_ray.environment(home) | {"CUDA_VISIBLE_DEVICES": "GPU-f00,7,2"} | node_variables
     with Process(address, command=(sys.executable, "-c", _PLACE_RANKS), env=variables) as driver:
