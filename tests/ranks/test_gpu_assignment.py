@@ -36,7 +36,7 @@ time.sleep(120)
 
 @contextmanager
 def placed(address="", **node_variables):
-    """Yields the driver and each rank's variables. An `address` only makes the group take Ray for a user's."""
+    """Yields the driver and each rank's variables. An `address` only makes Ray count as a user's."""
     home = private_ray.make_home()
     variables = private_ray.environment(home) | {"CUDA_VISIBLE_DEVICES": "GPU-f00,7,2"} | node_variables
     with Process(address, command=(sys.executable, "-c", _PLACE_RANKS), env=variables) as driver:
