@@ -87,7 +87,7 @@ class InstantVerifier(member_pb2_grpc.MemberServiceServicer, verifier_pb2_grpc.V
         async def step_again_and_again() -> None:
             due = 0.0
             while await has_work.wait():
-                outputs = verifier_pb2.DecodeOutputs(responses=[{"call_id": one} for one in admitted])
+                outputs = verifier_pb2.DecodeResponse(responses=[{"call_id": one} for one in admitted])
                 admitted.clear()
                 if time.monotonic() >= due:
                     due = time.monotonic() + self.pause

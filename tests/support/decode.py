@@ -14,7 +14,7 @@ def decode_stream(address, *requests):
     """Starts the requests, with call ids from 0, and yields the verifier's messages."""
     commands = queue.SimpleQueue()
     commands.put(
-        verifier_pb2.DecodeCommands(requests=[one | {"call_id": at} for at, one in enumerate(requests)])
+        verifier_pb2.DecodeRequest(requests=[one | {"call_id": at} for at, one in enumerate(requests)])
     )
     with grpc.insecure_channel(address) as channel:
         call = verifier_pb2_grpc.VerifierServiceStub(channel).Decode(iter(commands.get, None), timeout=60)
@@ -23,7 +23,7 @@ def decode_stream(address, *requests):
             for message in call:
                 yield message
                 if message.wants_ack:
-                    commands.put(verifier_pb2.DecodeCommands(ack=True))
+                    commands.put(verifier_pb2.DecodeRequest(ack=True))
 
         try:
             yield acknowledging()

@@ -26,29 +26,29 @@ from foredraft_proto.internal import member_pb2 as foredraft__proto_dot_internal
 from foredraft_proto.v1 import generation_pb2 as foredraft__proto_dot_v1_dot_generation__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\'foredraft_proto/internal/verifier.proto\x12\x12\x66oredraft.internal\x1a%foredraft_proto/internal/member.proto\x1a#foredraft_proto/v1/generation.proto\"\x96\x01\n\x0e\x44\x65\x63odeCommands\x12\x33\n\x08requests\x18\x01 \x03(\x0b\x32!.foredraft.internal.DecodeRequest\x12\x31\n\x07updates\x18\x02 \x03(\x0b\x32 .foredraft.internal.DecodeUpdate\x12\x0f\n\x07\x61\x62orted\x18\x03 \x03(\x04\x12\x0b\n\x03\x61\x63k\x18\x04 \x01(\x08\"Y\n\rDecodeOutputs\x12\x35\n\tresponses\x18\x01 \x03(\x0b\x32\".foredraft.internal.DecodeResponse\x12\x11\n\twants_ack\x18\x02 \x01(\x08\"\x88\x05\n\rDecodeRequest\x12.\n\x08versions\x18\x01 \x01(\x0b\x32\x1c.foredraft.internal.Versions\x12\x12\n\nrequest_id\x18\x02 \x01(\t\x12\x13\n\x0b\x66ingerprint\x18\x03 \x01(\t\x12\x18\n\x10prompt_token_ids\x18\x04 \x03(\x05\x12\x18\n\x10output_token_ids\x18\x05 \x03(\x05\x12\x32\n\x06params\x18\x06 \x01(\x0b\x32\".foredraft.internal.SamplingParams\x12\x12\n\nmax_tokens\x18\x07 \x01(\x05\x12\x15\n\x08logprobs\x18\x08 \x01(\x05H\x00\x88\x01\x01\x12.\n\x0bspeculation\x18\t \x01(\x0e\x32\x19.foredraft.v1.Speculation\x12\x13\n\x0b\x63\x61\x63he_scope\x18\n \x01(\x0c\x12\x17\n\x0f\x64rafter_address\x18\x0b \x01(\t\x12\x0f\n\x07\x63\x61ll_id\x18\x0c \x01(\x04\x12\x11\n\tkv_source\x18\r \x01(\t\x12\x19\n\x11\x64rafter_kv_source\x18\x0e \x01(\t\x12.\n\x08handover\x18\x0f \x01(\x0b\x32\x1c.foredraft.internal.Handover\x12\r\n\x05moved\x18\x10 \x01(\x08\x12\x14\n\x0cprefill_only\x18\x11 \x01(\x08\x12\x0f\n\x07grammar\x18\x12 \x01(\t\x12\x14\n\x0clow_priority\x18\x13 \x01(\x08\x12\x13\n\x0btraceparent\x18\x14 \x01(\t\x12\x0e\n\x06tenant\x18\x15 \x01(\t\x12\x1c\n\x0fprompt_logprobs\x18\x16 \x01(\x05H\x01\x88\x01\x01\x12\x0e\n\x06scored\x18\x17 \x01(\x05\x42\x0b\n\t_logprobsB\x12\n\x10_prompt_logprobs\"\x1c\n\x08Handover\x12\x10\n\x08\x63omputed\x18\x01 \x01(\x05\"d\n\x0c\x44\x65\x63odeUpdate\x12\x0f\n\x07\x63\x61ll_id\x18\x01 \x01(\x04\x12\x1c\n\x0f\x64rafter_address\x18\x02 \x01(\tH\x00\x88\x01\x01\x12\x11\n\thand_over\x18\x03 \x01(\x08\x42\x12\n\x10_drafter_address\"#\n\rCancelRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\"!\n\x0e\x43\x61ncelResponse\x12\x0f\n\x07\x63hoices\x18\x01 \x01(\x05\"\xd9\x02\n\x0e\x44\x65\x63odeResponse\x12\x11\n\ttoken_ids\x18\x01 \x03(\x05\x12-\n\x08logprobs\x18\x02 \x03(\x0b\x32\x1b.foredraft.v1.TokenLogprobs\x12\x0f\n\x07\x64rafted\x18\x03 \x01(\x05\x12\x10\n\x08\x61\x63\x63\x65pted\x18\x04 \x01(\x05\x12\x15\n\rcached_tokens\x18\x05 \x01(\x05\x12\x31\n\rfinish_reason\x18\x06 \x01(\x0e\x32\x1a.foredraft.v1.FinishReason\x12.\n\x08handover\x18\x07 \x01(\x0b\x32\x1c.foredraft.internal.Handover\x12\x12\n\ntaken_over\x18\x08 \x01(\x08\x12\x34\n\x0fprompt_logprobs\x18\t \x03(\x0b\x32\x1b.foredraft.v1.TokenLogprobs\x12\x0f\n\x07\x63\x61ll_id\x18\n \x01(\x04\x12\r\n\x05\x65rror\x18\x0b \x01(\x0c\x32\xb7\x01\n\x0fVerifierService\x12S\n\x06\x44\x65\x63ode\x12\".foredraft.internal.DecodeCommands\x1a!.foredraft.internal.DecodeOutputs(\x01\x30\x01\x12O\n\x06\x43\x61ncel\x12!.foredraft.internal.CancelRequest\x1a\".foredraft.internal.CancelResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\'foredraft_proto/internal/verifier.proto\x12\x12\x66oredraft.internal\x1a%foredraft_proto/internal/member.proto\x1a#foredraft_proto/v1/generation.proto\"\x99\x01\n\rDecodeRequest\x12\x35\n\x08requests\x18\x01 \x03(\x0b\x32#.foredraft.internal.SequenceRequest\x12\x33\n\x07updates\x18\x02 \x03(\x0b\x32\".foredraft.internal.SequenceUpdate\x12\x0f\n\x07\x61\x62orted\x18\x03 \x03(\x04\x12\x0b\n\x03\x61\x63k\x18\x04 \x01(\x08\"\\\n\x0e\x44\x65\x63odeResponse\x12\x37\n\tresponses\x18\x01 \x03(\x0b\x32$.foredraft.internal.SequenceResponse\x12\x11\n\twants_ack\x18\x02 \x01(\x08\"\x8a\x05\n\x0fSequenceRequest\x12.\n\x08versions\x18\x01 \x01(\x0b\x32\x1c.foredraft.internal.Versions\x12\x12\n\nrequest_id\x18\x02 \x01(\t\x12\x13\n\x0b\x66ingerprint\x18\x03 \x01(\t\x12\x18\n\x10prompt_token_ids\x18\x04 \x03(\x05\x12\x18\n\x10output_token_ids\x18\x05 \x03(\x05\x12\x32\n\x06params\x18\x06 \x01(\x0b\x32\".foredraft.internal.SamplingParams\x12\x12\n\nmax_tokens\x18\x07 \x01(\x05\x12\x15\n\x08logprobs\x18\x08 \x01(\x05H\x00\x88\x01\x01\x12.\n\x0bspeculation\x18\t \x01(\x0e\x32\x19.foredraft.v1.Speculation\x12\x13\n\x0b\x63\x61\x63he_scope\x18\n \x01(\x0c\x12\x17\n\x0f\x64rafter_address\x18\x0b \x01(\t\x12\x0f\n\x07\x63\x61ll_id\x18\x0c \x01(\x04\x12\x11\n\tkv_source\x18\r \x01(\t\x12\x19\n\x11\x64rafter_kv_source\x18\x0e \x01(\t\x12.\n\x08handover\x18\x0f \x01(\x0b\x32\x1c.foredraft.internal.Handover\x12\r\n\x05moved\x18\x10 \x01(\x08\x12\x14\n\x0cprefill_only\x18\x11 \x01(\x08\x12\x0f\n\x07grammar\x18\x12 \x01(\t\x12\x14\n\x0clow_priority\x18\x13 \x01(\x08\x12\x13\n\x0btraceparent\x18\x14 \x01(\t\x12\x0e\n\x06tenant\x18\x15 \x01(\t\x12\x1c\n\x0fprompt_logprobs\x18\x16 \x01(\x05H\x01\x88\x01\x01\x12\x0e\n\x06scored\x18\x17 \x01(\x05\x42\x0b\n\t_logprobsB\x12\n\x10_prompt_logprobs\"\x1c\n\x08Handover\x12\x10\n\x08\x63omputed\x18\x01 \x01(\x05\"f\n\x0eSequenceUpdate\x12\x0f\n\x07\x63\x61ll_id\x18\x01 \x01(\x04\x12\x1c\n\x0f\x64rafter_address\x18\x02 \x01(\tH\x00\x88\x01\x01\x12\x11\n\thand_over\x18\x03 \x01(\x08\x42\x12\n\x10_drafter_address\"#\n\rCancelRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\"!\n\x0e\x43\x61ncelResponse\x12\x0f\n\x07\x63hoices\x18\x01 \x01(\x05\"\xdb\x02\n\x10SequenceResponse\x12\x11\n\ttoken_ids\x18\x01 \x03(\x05\x12-\n\x08logprobs\x18\x02 \x03(\x0b\x32\x1b.foredraft.v1.TokenLogprobs\x12\x0f\n\x07\x64rafted\x18\x03 \x01(\x05\x12\x10\n\x08\x61\x63\x63\x65pted\x18\x04 \x01(\x05\x12\x15\n\rcached_tokens\x18\x05 \x01(\x05\x12\x31\n\rfinish_reason\x18\x06 \x01(\x0e\x32\x1a.foredraft.v1.FinishReason\x12.\n\x08handover\x18\x07 \x01(\x0b\x32\x1c.foredraft.internal.Handover\x12\x12\n\ntaken_over\x18\x08 \x01(\x08\x12\x34\n\x0fprompt_logprobs\x18\t \x03(\x0b\x32\x1b.foredraft.v1.TokenLogprobs\x12\x0f\n\x07\x63\x61ll_id\x18\n \x01(\x04\x12\r\n\x05\x65rror\x18\x0b \x01(\x0c\x32\xb7\x01\n\x0fVerifierService\x12S\n\x06\x44\x65\x63ode\x12!.foredraft.internal.DecodeRequest\x1a\".foredraft.internal.DecodeResponse(\x01\x30\x01\x12O\n\x06\x43\x61ncel\x12!.foredraft.internal.CancelRequest\x1a\".foredraft.internal.CancelResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'foredraft_proto.internal.verifier_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_DECODECOMMANDS']._serialized_start=140
-  _globals['_DECODECOMMANDS']._serialized_end=290
-  _globals['_DECODEOUTPUTS']._serialized_start=292
-  _globals['_DECODEOUTPUTS']._serialized_end=381
-  _globals['_DECODEREQUEST']._serialized_start=384
-  _globals['_DECODEREQUEST']._serialized_end=1032
-  _globals['_HANDOVER']._serialized_start=1034
-  _globals['_HANDOVER']._serialized_end=1062
-  _globals['_DECODEUPDATE']._serialized_start=1064
-  _globals['_DECODEUPDATE']._serialized_end=1164
-  _globals['_CANCELREQUEST']._serialized_start=1166
-  _globals['_CANCELREQUEST']._serialized_end=1201
-  _globals['_CANCELRESPONSE']._serialized_start=1203
-  _globals['_CANCELRESPONSE']._serialized_end=1236
-  _globals['_DECODERESPONSE']._serialized_start=1239
-  _globals['_DECODERESPONSE']._serialized_end=1584
-  _globals['_VERIFIERSERVICE']._serialized_start=1587
-  _globals['_VERIFIERSERVICE']._serialized_end=1770
+  _globals['_DECODEREQUEST']._serialized_start=140
+  _globals['_DECODEREQUEST']._serialized_end=293
+  _globals['_DECODERESPONSE']._serialized_start=295
+  _globals['_DECODERESPONSE']._serialized_end=387
+  _globals['_SEQUENCEREQUEST']._serialized_start=390
+  _globals['_SEQUENCEREQUEST']._serialized_end=1040
+  _globals['_HANDOVER']._serialized_start=1042
+  _globals['_HANDOVER']._serialized_end=1070
+  _globals['_SEQUENCEUPDATE']._serialized_start=1072
+  _globals['_SEQUENCEUPDATE']._serialized_end=1174
+  _globals['_CANCELREQUEST']._serialized_start=1176
+  _globals['_CANCELREQUEST']._serialized_end=1211
+  _globals['_CANCELRESPONSE']._serialized_start=1213
+  _globals['_CANCELRESPONSE']._serialized_end=1246
+  _globals['_SEQUENCERESPONSE']._serialized_start=1249
+  _globals['_SEQUENCERESPONSE']._serialized_end=1596
+  _globals['_VERIFIERSERVICE']._serialized_start=1599
+  _globals['_VERIFIERSERVICE']._serialized_end=1782
 # @@protoc_insertion_point(module_scope)

@@ -21,7 +21,7 @@ else:
 DESCRIPTOR: _descriptor.FileDescriptor
 
 @_typing.final
-class DecodeCommands(_message.Message):
+class DecodeRequest(_message.Message):
     """What a router has to say since its last message. The fields apply in this order."""
 
     DESCRIPTOR: _descriptor.Descriptor
@@ -33,11 +33,11 @@ class DecodeCommands(_message.Message):
     ack: _builtins.bool
     """Says that the last message with `wants_ack` has been dealt with."""
     @_builtins.property
-    def requests(self) -> _containers.RepeatedCompositeFieldContainer[Global___DecodeRequest]:
+    def requests(self) -> _containers.RepeatedCompositeFieldContainer[Global___SequenceRequest]:
         """Sequences to start."""
 
     @_builtins.property
-    def updates(self) -> _containers.RepeatedCompositeFieldContainer[Global___DecodeUpdate]:
+    def updates(self) -> _containers.RepeatedCompositeFieldContainer[Global___SequenceUpdate]:
         """Changes to sequences. One that has ended is no error."""
 
     @_builtins.property
@@ -47,8 +47,8 @@ class DecodeCommands(_message.Message):
     def __init__(
         self,
         *,
-        requests: _abc.Iterable[Global___DecodeRequest] | None = ...,
-        updates: _abc.Iterable[Global___DecodeUpdate] | None = ...,
+        requests: _abc.Iterable[Global___SequenceRequest] | None = ...,
+        updates: _abc.Iterable[Global___SequenceUpdate] | None = ...,
         aborted: _abc.Iterable[_builtins.int] | None = ...,
         ack: _builtins.bool = ...,
     ) -> None: ...
@@ -58,10 +58,10 @@ class DecodeCommands(_message.Message):
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___DecodeCommands: _TypeAlias = DecodeCommands  # noqa: Y015
+Global___DecodeRequest: _TypeAlias = DecodeRequest  # noqa: Y015
 
 @_typing.final
-class DecodeOutputs(_message.Message):
+class DecodeResponse(_message.Message):
     """What a verifier has to say since its last message."""
 
     DESCRIPTOR: _descriptor.Descriptor
@@ -71,13 +71,13 @@ class DecodeOutputs(_message.Message):
     wants_ack: _builtins.bool
     """The verifier sends no more until the router acknowledges this message."""
     @_builtins.property
-    def responses(self) -> _containers.RepeatedCompositeFieldContainer[Global___DecodeResponse]:
+    def responses(self) -> _containers.RepeatedCompositeFieldContainer[Global___SequenceResponse]:
         """Those of one call are in order. A call's first is an error, or is empty and says that it was admitted."""
 
     def __init__(
         self,
         *,
-        responses: _abc.Iterable[Global___DecodeResponse] | None = ...,
+        responses: _abc.Iterable[Global___SequenceResponse] | None = ...,
         wants_ack: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
@@ -86,10 +86,10 @@ class DecodeOutputs(_message.Message):
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___DecodeOutputs: _TypeAlias = DecodeOutputs  # noqa: Y015
+Global___DecodeResponse: _TypeAlias = DecodeResponse  # noqa: Y015
 
 @_typing.final
-class DecodeRequest(_message.Message):
+class SequenceRequest(_message.Message):
     """One sequence to generate."""
 
     DESCRIPTOR: _descriptor.Descriptor
@@ -213,7 +213,7 @@ class DecodeRequest(_message.Message):
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__prompt_logprobs) -> _WhichOneofReturnType__prompt_logprobs | None: ...
 
-Global___DecodeRequest: _TypeAlias = DecodeRequest  # noqa: Y015
+Global___SequenceRequest: _TypeAlias = SequenceRequest  # noqa: Y015
 
 @_typing.final
 class Handover(_message.Message):
@@ -240,7 +240,7 @@ class Handover(_message.Message):
 Global___Handover: _TypeAlias = Handover  # noqa: Y015
 
 @_typing.final
-class DecodeUpdate(_message.Message):
+class SequenceUpdate(_message.Message):
     """Changes a sequence that is under way."""
 
     DESCRIPTOR: _descriptor.Descriptor
@@ -269,7 +269,7 @@ class DecodeUpdate(_message.Message):
     _WhichOneofArgType__drafter_address: _TypeAlias = _typing.Literal["_drafter_address", b"_drafter_address"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType__drafter_address) -> _WhichOneofReturnType__drafter_address | None: ...
 
-Global___DecodeUpdate: _TypeAlias = DecodeUpdate  # noqa: Y015
+Global___SequenceUpdate: _TypeAlias = SequenceUpdate  # noqa: Y015
 
 @_typing.final
 class CancelRequest(_message.Message):
@@ -316,7 +316,7 @@ class CancelResponse(_message.Message):
 Global___CancelResponse: _TypeAlias = CancelResponse  # noqa: Y015
 
 @_typing.final
-class DecodeResponse(_message.Message):
+class SequenceResponse(_message.Message):
     """What one step gave one sequence, or other news of it."""
 
     DESCRIPTOR: _descriptor.Descriptor
@@ -383,4 +383,4 @@ class DecodeResponse(_message.Message):
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___DecodeResponse: _TypeAlias = DecodeResponse  # noqa: Y015
+Global___SequenceResponse: _TypeAlias = SequenceResponse  # noqa: Y015

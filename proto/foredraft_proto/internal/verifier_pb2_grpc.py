@@ -37,8 +37,8 @@ class VerifierServiceStub:
         """
         self.Decode = channel.stream_stream(
                 '/foredraft.internal.VerifierService/Decode',
-                request_serializer=foredraft__proto_dot_internal_dot_verifier__pb2.DecodeCommands.SerializeToString,
-                response_deserializer=foredraft__proto_dot_internal_dot_verifier__pb2.DecodeOutputs.FromString,
+                request_serializer=foredraft__proto_dot_internal_dot_verifier__pb2.DecodeRequest.SerializeToString,
+                response_deserializer=foredraft__proto_dot_internal_dot_verifier__pb2.DecodeResponse.FromString,
                 _registered_method=True)
         self.Cancel = channel.unary_unary(
                 '/foredraft.internal.VerifierService/Cancel',
@@ -71,8 +71,8 @@ def add_VerifierServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
             'Decode': grpc.stream_stream_rpc_method_handler(
                     servicer.Decode,
-                    request_deserializer=foredraft__proto_dot_internal_dot_verifier__pb2.DecodeCommands.FromString,
-                    response_serializer=foredraft__proto_dot_internal_dot_verifier__pb2.DecodeOutputs.SerializeToString,
+                    request_deserializer=foredraft__proto_dot_internal_dot_verifier__pb2.DecodeRequest.FromString,
+                    response_serializer=foredraft__proto_dot_internal_dot_verifier__pb2.DecodeResponse.SerializeToString,
             ),
             'Cancel': grpc.unary_unary_rpc_method_handler(
                     servicer.Cancel,
@@ -106,8 +106,8 @@ class VerifierService:
             request_iterator,
             target,
             '/foredraft.internal.VerifierService/Decode',
-            foredraft__proto_dot_internal_dot_verifier__pb2.DecodeCommands.SerializeToString,
-            foredraft__proto_dot_internal_dot_verifier__pb2.DecodeOutputs.FromString,
+            foredraft__proto_dot_internal_dot_verifier__pb2.DecodeRequest.SerializeToString,
+            foredraft__proto_dot_internal_dot_verifier__pb2.DecodeResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -33,7 +33,7 @@ class VerifierServiceStub:
     def __new__(cls, channel: _grpc.Channel) -> _Self: ...
     @_typing.overload
     def __new__(cls, channel: _aio.Channel) -> VerifierServiceAsyncStub: ...
-    Decode: _grpc.StreamStreamMultiCallable[_verifier_pb2.DecodeCommands, _verifier_pb2.DecodeOutputs]
+    Decode: _grpc.StreamStreamMultiCallable[_verifier_pb2.DecodeRequest, _verifier_pb2.DecodeResponse]
     """One stream carries all sequences of one router, and they end with it. A verifier sends one message
     for each step, or one for several steps if the router is behind.
     """
@@ -45,7 +45,7 @@ class VerifierServiceAsyncStub(VerifierServiceStub):
     """Runs the served model on token ids."""
 
     def __init__(self, channel: _aio.Channel) -> None: ...
-    Decode: _aio.StreamStreamMultiCallable[_verifier_pb2.DecodeCommands, _verifier_pb2.DecodeOutputs]  # type: ignore[assignment]
+    Decode: _aio.StreamStreamMultiCallable[_verifier_pb2.DecodeRequest, _verifier_pb2.DecodeResponse]  # type: ignore[assignment]
     """One stream carries all sequences of one router, and they end with it. A verifier sends one message
     for each step, or one for several steps if the router is behind.
     """
@@ -58,9 +58,9 @@ class VerifierServiceServicer(metaclass=_abc_1.ABCMeta):
     @_abc_1.abstractmethod
     def Decode(
         self,
-        request_iterator: _MaybeAsyncIterator[_verifier_pb2.DecodeCommands],
+        request_iterator: _MaybeAsyncIterator[_verifier_pb2.DecodeRequest],
         context: _ServicerContext,
-    ) -> _typing.Union[_abc.Iterator[_verifier_pb2.DecodeOutputs], _abc.AsyncIterator[_verifier_pb2.DecodeOutputs]]:
+    ) -> _typing.Union[_abc.Iterator[_verifier_pb2.DecodeResponse], _abc.AsyncIterator[_verifier_pb2.DecodeResponse]]:
         """One stream carries all sequences of one router, and they end with it. A verifier sends one message
         for each step, or one for several steps if the router is behind.
         """

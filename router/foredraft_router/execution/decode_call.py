@@ -26,9 +26,9 @@ class DecodeCall:
     def __init__(
         self,
         verifier: Peer,
-        request: verifier_pb2.DecodeRequest,
+        request: verifier_pb2.SequenceRequest,
         seconds: float,
-        take: Callable[[verifier_pb2.DecodeResponse], bool],
+        take: Callable[[verifier_pb2.SequenceResponse], bool],
     ) -> None:
         loop = asyncio.get_running_loop()
         self.verifier = verifier
@@ -48,7 +48,7 @@ class DecodeCall:
         if error := await self._ended:
             raise error
 
-    def on_response(self, response: verifier_pb2.DecodeResponse) -> None:
+    def on_response(self, response: verifier_pb2.SequenceResponse) -> None:
         if self._ended.done():
             return
         if not response.token_ids and self._ends_early(response):
@@ -75,7 +75,7 @@ class DecodeCall:
         if self.admitted and (hand_over or drafter_address != self._drafter_address):
             self._drafter_address = drafter_address
             self._stream.update(
-                verifier_pb2.DecodeUpdate(
+                verifier_pb2.SequenceUpdate(
                     call_id=self._call_id, drafter_address=drafter_address, hand_over=hand_over
                 )
             )
@@ -89,7 +89,7 @@ class DecodeCall:
             if not self._ended.done():
                 self._lose(self.verifier.problem)
 
-    def _ends_early(self, response: verifier_pb2.DecodeResponse) -> bool:
+    def _ends_early(self, response: verifier_pb2.SequenceResponse) -> bool:
         if response.error:
             self._needs_abort = False
             self._end(unpack_error(response.error))

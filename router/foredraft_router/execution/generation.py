@@ -193,7 +193,7 @@ class Generation:
         except Exception as error:  # The reader raises it; otherwise it would wait for ever.
             self._inbox.put_nowait(error)
 
-    def _take_step(self, index: int, step: verifier_pb2.DecodeResponse) -> None:
+    def _take_step(self, index: int, step: verifier_pb2.SequenceResponse) -> None:
         output, tokens, accepted = self._outputs[index], step.token_ids, step.accepted
         prompt, choice = divmod(index, self.choices_per_prompt)
         request = self._groups[prompt].request
@@ -235,7 +235,7 @@ class Generation:
             self._inbox.put_nowait(unsent)
         return unsent
 
-    def _take_scores(self, prompt: int, step: verifier_pb2.DecodeResponse) -> None:
+    def _take_scores(self, prompt: int, step: verifier_pb2.SequenceResponse) -> None:
         scores = self.prompt_logprobs[prompt]
         add_token_text(step.prompt_logprobs, self.token_text)
         scores += map(copy.copy, step.prompt_logprobs)

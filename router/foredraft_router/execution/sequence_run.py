@@ -71,7 +71,7 @@ class SequenceRun:
         output: SequenceOutput,
         *,
         on_admitted: Callable[[], None] | None,
-        on_step: Callable[[verifier_pb2.DecodeResponse], None],
+        on_step: Callable[[verifier_pb2.SequenceResponse], None],
     ) -> None:
         """`on_step` must add a step's tokens to the output.
 
@@ -165,7 +165,7 @@ class SequenceRun:
         request, placement, previous = self._request, self._cluster.placement, self._previous_call
         room = verifier.description.context_length - len(request.prompt)
         self._output.max_tokens = min(request.max_tokens, room)
-        message = verifier_pb2.DecodeRequest(
+        message = verifier_pb2.SequenceRequest(
             versions=rpc.VERSIONS,
             request_id=self._start.request_id,
             fingerprint=self._start.fingerprint,
@@ -197,7 +197,7 @@ class SequenceRun:
         verifier.expect(prefix)
         return DecodeCall(verifier, message, deadline - time.monotonic(), self._take)
 
-    def _take(self, response: verifier_pb2.DecodeResponse) -> bool:
+    def _take(self, response: verifier_pb2.SequenceResponse) -> bool:
         if on_admitted := self._on_admitted:
             self._on_admitted = None
             on_admitted()

@@ -23,7 +23,7 @@ _MAX_REQUEST_BYTES = 16 << 20
 
 
 class Listener(Protocol):
-    def on_response(self, response: verifier_pb2.DecodeResponse) -> None: ...
+    def on_response(self, response: verifier_pb2.SequenceResponse) -> None: ...
 
     def on_stream_end(self, error: ForedraftError) -> None: ...
 
@@ -35,12 +35,12 @@ class DecodeStream:
         self.ended = self._owes_ack = False
         self._listeners: dict[int, Listener] = {}
         self._call_ids = itertools.count(1)
-        self._commands: deque[verifier_pb2.DecodeRequest | verifier_pb2.DecodeUpdate | int] = deque()
+        self._commands: deque[verifier_pb2.SequenceRequest | verifier_pb2.SequenceUpdate | int] = deque()
         self._has_commands = asyncio.Event()
         open_call: Callable[..., Any] = stub.Decode
         self._reading = asyncio.create_task(self._read(open_call(metadata=pod_metadata())))
 
-    def start(self, request: verifier_pb2.DecodeRequest, listener: Listener) -> int:
+    def start(self, request: verifier_pb2.SequenceRequest, listener: Listener) -> int:
         """Returns the call id."""
         # gRPC would end the whole stream, and with it other requests' sequences.
         if request.ByteSize() > _MAX_REQUEST_BYTES:
@@ -52,7 +52,7 @@ class DecodeStream:
         self._send(request)
         return call_id
 
-    def update(self, update: verifier_pb2.DecodeUpdate) -> None:
+    def update(self, update: verifier_pb2.SequenceUpdate) -> None:
         self._send(update)
 
     def close(self, call_id: int, *, abort: bool) -> None:
@@ -60,19 +60,19 @@ class DecodeStream:
         if self._listeners.pop(call_id, None) and abort:
             self._send(call_id)
 
-    def _send(self, command: verifier_pb2.DecodeRequest | verifier_pb2.DecodeUpdate | int) -> None:
+    def _send(self, command: verifier_pb2.SequenceRequest | verifier_pb2.SequenceUpdate | int) -> None:
         if not self.ended:
             self._commands.append(command)
             self._has_commands.set()
 
-    def _next_message(self) -> verifier_pb2.DecodeCommands:
-        message, size = verifier_pb2.DecodeCommands(ack=self._owes_ack), 0
+    def _next_message(self) -> verifier_pb2.DecodeRequest:
+        message, size = verifier_pb2.DecodeRequest(ack=self._owes_ack), 0
         self._owes_ack = False
         while self._commands and size < _MESSAGE_BYTES:
             command = self._commands.popleft()
             if isinstance(command, int):
                 message.aborted.append(command)
-            elif isinstance(command, verifier_pb2.DecodeUpdate):
+            elif isinstance(command, verifier_pb2.SequenceUpdate):
                 message.updates.append(command)
             else:
                 message.requests.append(command)

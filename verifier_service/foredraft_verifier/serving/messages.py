@@ -25,7 +25,9 @@ _FINISH_REASONS = {
 
 
 def read_request(
-    message: verifier_pb2.DecodeRequest, runner: Model, emit: Callable[[StepOutput | ForedraftError], object]
+    message: verifier_pb2.SequenceRequest,
+    runner: Model,
+    emit: Callable[[StepOutput | ForedraftError], object],
 ) -> Request:
     """Checks everything again, because one bad id in a step would fail every request in it."""
     rpc.check_versions(message.versions)
@@ -88,7 +90,7 @@ def _logprobs(sample: SamplerOutput) -> generation_pb2.TokenLogprobs:
 
 
 def add_response(
-    message: verifier_pb2.DecodeOutputs, call_id: int, output: StepOutput, with_logprobs: bool
+    message: verifier_pb2.DecodeResponse, call_id: int, output: StepOutput, with_logprobs: bool
 ) -> int:
     """Returns how many log probabilities that added."""
     response = message.responses.add(

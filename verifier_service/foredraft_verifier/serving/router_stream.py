@@ -19,7 +19,7 @@ _ENTRIES_AT_ONCE = 10_000
 # gets them together and sends each client one chunk, instead of falling further behind.
 _ACKNOWLEDGED_RESPONSES = 8
 
-Output = StepOutput | ForedraftError | verifier_pb2.DecodeResponse
+Output = StepOutput | ForedraftError | verifier_pb2.SequenceResponse
 
 
 @dataclass(eq=False)
@@ -72,8 +72,8 @@ class RouterStream:
                     # Keepalive pings end the stream of a router that never answers.
                     await self.acknowledged.wait()
 
-    def _next_message(self) -> verifier_pb2.DecodeOutputs:
-        message, entries = verifier_pb2.DecodeOutputs(), 0
+    def _next_message(self) -> verifier_pb2.DecodeResponse:
+        message, entries = verifier_pb2.DecodeResponse(), 0
         while self._outbox and entries < _ENTRIES_AT_ONCE:
             call_id, output = self._outbox.popleft()
             call, entries = self.calls.get(call_id), entries + 1

@@ -40,8 +40,8 @@ def _cancellation() -> ForedraftError:
     return aborted("an operator cancelled the request", "CANCELLED_BY_OPERATOR")
 
 
-def _handover(computed: int) -> verifier_pb2.DecodeResponse:
-    return verifier_pb2.DecodeResponse(handover=verifier_pb2.Handover(computed=computed))
+def _handover(computed: int) -> verifier_pb2.SequenceResponse:
+    return verifier_pb2.SequenceResponse(handover=verifier_pb2.Handover(computed=computed))
 
 
 class _VerifierService(verifier_pb2_grpc.VerifierServiceServicer):
@@ -97,7 +97,7 @@ class _VerifierService(verifier_pb2_grpc.VerifierServiceServicer):
         load.backlog_tokens, load.batch_slots = self._verifier.scheduler.backlog, self._batch_slots
         load.kv_blocks_wanted = self.kv_blocks_wanted
 
-    def _check_room(self, message: verifier_pb2.DecodeRequest) -> None:
+    def _check_room(self, message: verifier_pb2.SequenceRequest) -> None:
         if message.request_id in self._cancelled:
             raise _cancellation()
         if self._pod.failure:
@@ -113,7 +113,7 @@ class _VerifierService(verifier_pb2_grpc.VerifierServiceServicer):
 
     # It writes instead of yielding: a generator that is cancelled during a write is never closed.
     async def Decode(  # type: ignore[override]
-        self, request_iterator: AsyncIterator[verifier_pb2.DecodeCommands], context: Any
+        self, request_iterator: AsyncIterator[verifier_pb2.DecodeRequest], context: Any
     ) -> None:
         stream = RouterStream(self._on_output)
         self._streams.add(stream)
@@ -138,7 +138,7 @@ class _VerifierService(verifier_pb2_grpc.VerifierServiceServicer):
             for call in list(stream.calls.values()):
                 self._abort(call)
 
-    async def _read(self, stream: RouterStream, messages: AsyncIterator[verifier_pb2.DecodeCommands]) -> None:
+    async def _read(self, stream: RouterStream, messages: AsyncIterator[verifier_pb2.DecodeRequest]) -> None:
         async for commands in messages:
             if commands.ack:
                 stream.acknowledged.set()
@@ -153,7 +153,7 @@ class _VerifierService(verifier_pb2_grpc.VerifierServiceServicer):
                 if call := stream.calls.get(call_id):
                     self._abort(call)
 
-    def _admit(self, stream: RouterStream, message: verifier_pb2.DecodeRequest) -> None:
+    def _admit(self, stream: RouterStream, message: verifier_pb2.SequenceRequest) -> None:
         emit = partial(stream.put, message.call_id)
         try:
             self._check_room(message)
@@ -172,7 +172,7 @@ class _VerifierService(verifier_pb2_grpc.VerifierServiceServicer):
         self._calls_by_tenant[request.tenant] += 1
         call.task = asyncio.create_task(self._start(call, message))
 
-    async def _start(self, call: ActiveSequence, message: verifier_pb2.DecodeRequest) -> None:
+    async def _start(self, call: ActiveSequence, message: verifier_pb2.SequenceRequest) -> None:
         request, runner = call.request, self._verifier.runner
         try:
             if grammar := message.grammar:
@@ -180,7 +180,7 @@ class _VerifierService(verifier_pb2_grpc.VerifierServiceServicer):
                     read_constraint, grammar, request, runner, self._grammars, self._verifier.mask_threads
                 )
                 request.constraint = await self._grammars.run(request.tenant, compile_it, grammar)
-            call.stream.send(call.id, verifier_pb2.DecodeResponse())
+            call.stream.send(call.id, verifier_pb2.SequenceResponse())
             await self._fetch_prefix(request, message.kv_source)
         except ForedraftError as error:
             call.stream.send(call.id, error)
@@ -192,7 +192,7 @@ class _VerifierService(verifier_pb2_grpc.VerifierServiceServicer):
         self._post(partial(self._verifier.add, request))
         if message.HasField("handover"):
             self._verifier.metrics.handovers.labels("in").inc()
-            call.stream.send(call.id, verifier_pb2.DecodeResponse(taken_over=True))
+            call.stream.send(call.id, verifier_pb2.SequenceResponse(taken_over=True))
 
     def _on_output(self, call: ActiveSequence, output: Output) -> None:
         if isinstance(output, StepOutput):
@@ -239,7 +239,7 @@ class _VerifierService(verifier_pb2_grpc.VerifierServiceServicer):
             finally:
                 self._fetching -= 1
 
-    def _update(self, call: ActiveSequence, update: verifier_pb2.DecodeUpdate) -> None:
+    def _update(self, call: ActiveSequence, update: verifier_pb2.SequenceUpdate) -> None:
         if update.HasField("drafter_address"):
             self._post(
                 partial(self._verifier.speculator.change_drafter, call.request, update.drafter_address)
