@@ -7,9 +7,7 @@ import asyncio
 import itertools
 import json
 import multiprocessing
-import re
 import statistics
-import subprocess
 import sys
 import tempfile
 import time
@@ -22,6 +20,7 @@ from pathlib import Path
 from typing import Any
 
 import psutil
+from local_cluster import running
 
 from foredraft import AsyncClient, Client, ForedraftError
 
@@ -143,26 +142,15 @@ def first_token_seconds(client: Client, *, constrained: bool) -> float:
 @contextmanager
 def cluster(model: str) -> Iterator[tuple[str, int]]:
     with tempfile.TemporaryDirectory() as folder:
-        keys, log = Path(folder, "keys.toml"), Path(folder, "log")
+        keys = Path(folder, "keys.toml")
         limits = {"limited": "max_requests = 8"}
         entries = (
             f'[tenants.{name}]\nkeys = ["{key}"]\n{limits.get(name, "")}' for name, key in KEYS.items()
         )
         keys.write_text("\n".join(["version = 1", *entries]))
         flags = ["--port=0", "--http-port=0", f"--api-keys={keys}", "--redis=off"]
-        with log.open("w") as output:
-            command = [sys.executable, "-m", "foredraft_cli", "serve", model, *flags]
-            process = subprocess.Popen(command, stdout=output, stderr=output)
-        try:
-            deadline = time.monotonic() + 600
-            while not (found := re.search(r"on (\S+) \(gRPC\) and \S+:([0-9]+)", log.read_text())):
-                if process.poll() is not None or time.monotonic() > deadline:
-                    raise SystemExit(log.read_text())
-                time.sleep(0.2)
-            yield found[1], int(found[2])
-        finally:
-            process.terminate()
-            process.wait(60)
+        with running("serve", model, *flags, ready=r"on (\S+ \(gRPC\) and \S+)", seconds=600) as found:
+            yield found.split()[0], int(found.rpartition(":")[2])
 
 
 def main(model: str, *names: str) -> None:

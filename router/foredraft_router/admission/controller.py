@@ -31,13 +31,16 @@ class Admission:
     def __init__(self, tenants: Tenants, members: Members, metrics: RouterMetrics) -> None:
         self.tenants = tenants
         self.draining = False
-        self.running = 0
         self._members = members
         self._metrics = metrics
         self._requests: Counter[str] = Counter()
         self._sequences: Counter[str] = Counter()
         gauge(metrics.registry, "foredraft_open_requests", "Requests under way.", lambda: self.running)
         gauge(metrics.registry, "foredraft_draining", "1 after SIGTERM.", lambda: self.draining)
+
+    @property
+    def running(self) -> int:
+        return self._requests.total()
 
     @property
     def capacity(self) -> int:
@@ -53,7 +56,6 @@ class Admission:
             self.record_refusal(caller, error)
             raise
         tenant = call.tenant
-        self.running += 1
         self._requests[tenant.name] += 1
         try:
             if self.draining:
@@ -70,7 +72,6 @@ class Admission:
                 self.record_refusal(caller, error, tenant)
             raise
         finally:
-            self.running -= 1
             self._requests[tenant.name] -= 1
             self._sequences[tenant.name] -= call.sequences
             if call.outcome:
