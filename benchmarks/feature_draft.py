@@ -12,8 +12,8 @@ from dataclasses import dataclass
 
 import torch
 
-from foredraft.model_files import locate
-from foredraft.sampling_params import SamplingParams
+from foredraft_common.model_files import locate
+from foredraft_common.sampling_params import SamplingParams
 from foredraft_drafter.hidden_states.loading import load_hidden_state_proposer
 from foredraft_drafter.hidden_states.proposer import HiddenStateProposer
 from foredraft_engine.backends.cpu.backend import CpuBackend

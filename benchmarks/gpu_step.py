@@ -16,8 +16,8 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from foredraft.errors import ForedraftError
-from foredraft.model_files import read_json
 from foredraft_cli.doctor.random_model import QWEN3_8B, RandomModel, median_seconds, memory_speed
+from foredraft_common.model_files import read_json
 from foredraft_engine.backends.cuda.backend import CudaBackend
 from foredraft_engine.config import ModelConfig
 

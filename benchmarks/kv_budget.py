@@ -13,10 +13,10 @@ from typing import Any
 import torch
 
 from foredraft.errors import ForedraftError, SetupError
-from foredraft.model_files import locate, read_tokenizer
-from foredraft.sampling_params import SamplingParams
 from foredraft_cli.flags import STEP_TOKENS
 from foredraft_cli.loading import Compute, choose_backend
+from foredraft_common.model_files import locate, read_tokenizer
+from foredraft_common.sampling_params import SamplingParams
 from foredraft_drafter.lookup import LookupProposer
 from foredraft_engine.backends.factory import create_backend
 from foredraft_engine.backends.interface import Backend

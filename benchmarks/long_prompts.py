@@ -5,7 +5,7 @@ import json
 import sys
 from pathlib import Path
 
-from foredraft.model_files import locate, read_tokenizer
+from foredraft_common.model_files import locate, read_tokenizer
 
 TOKENS = 2000
 

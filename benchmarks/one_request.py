@@ -18,13 +18,13 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from foredraft import Client, Options
-from foredraft.model_files import locate
 from foredraft_cli.bench.load import Variant, drive
 from foredraft_cli.bench.prompts import Prompt, read_prompts
 from foredraft_cli.bench.report import show_table
 from foredraft_cli.bench.runs import Run, summarize, to_json
 from foredraft_cli.bench.targets import connect
 from foredraft_cli.flags import ADDRESS
+from foredraft_common.model_files import locate
 
 MODES = {
     "plain": Options(speculation="off", temperature=0.0, max_tokens=256, seed=0),

@@ -13,9 +13,9 @@ from pathlib import Path
 import torch
 
 from foredraft.errors import ForedraftError, SetupError
-from foredraft.model_files import locate, read_tokenizer
 from foredraft_cli.flags import BackendName, Weights
 from foredraft_cli.loading import Compute, choose_backend
+from foredraft_common.model_files import locate, read_tokenizer
 from foredraft_engine.backends.factory import create_backend
 from foredraft_engine.runner import Runner
 from foredraft_engine.step import Segment

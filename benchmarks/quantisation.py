@@ -11,9 +11,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from foredraft.errors import ForedraftError
-from foredraft.model_files import locate
-from foredraft.sampling_params import SamplingParams
 from foredraft_cli.loading import Compute, choose_backend
+from foredraft_common.model_files import locate
+from foredraft_common.sampling_params import SamplingParams
 from foredraft_engine.backends.choice import BackendChoice
 from foredraft_engine.backends.factory import DEFAULT_KV_BYTES, create_backend
 from foredraft_engine.runner import Runner

@@ -20,9 +20,10 @@ from typing import Any
 import grpc
 import psutil
 
-from foredraft import rpc
-from foredraft.model_files import locate, tokenizer_hash
+from foredraft.channels import CHANNEL_OPTIONS
 from foredraft_cli.display import print_table
+from foredraft_common import rpc
+from foredraft_common.model_files import locate, tokenizer_hash
 from foredraft_proto.internal import member_pb2, member_pb2_grpc, verifier_pb2, verifier_pb2_grpc
 from foredraft_proto.v1 import generation_pb2, generation_pb2_grpc
 
@@ -148,7 +149,7 @@ async def router_before(
 
 async def measure(load: Load, address: str, router: psutil.Process, seconds: float) -> tuple[str, ...]:
     """Any failed stream ends the benchmark."""
-    channels = [grpc.aio.insecure_channel(address, options=rpc.CHANNEL_OPTIONS) for _ in range(CONNECTIONS)]
+    channels = [grpc.aio.insecure_channel(address, options=CHANNEL_OPTIONS) for _ in range(CONNECTIONS)]
     streams = tokens = 0
     answered: set[int] = set()
 

@@ -18,14 +18,14 @@ import numpy
 from local_cluster import serving
 
 from foredraft import AsyncClient
-from foredraft.model_files import locate
-from foredraft.sampling_params import SamplingParams
 from foredraft_cli.display import print_table
 from foredraft_cli.flags import STEP_TOKENS
 from foredraft_cli.loading import Compute, load_target
 from foredraft_cli.simulate.cluster import Cluster, Setup
 from foredraft_cli.simulate.costs import BUILT_IN, CostModel, PodCost, StepCost, read_costs
 from foredraft_cli.simulate.trace import Arrival
+from foredraft_common.model_files import locate
+from foredraft_common.sampling_params import SamplingParams
 from foredraft_engine.runner import Model
 from foredraft_engine.sampling import SamplingMetadata, SequenceData
 from foredraft_engine.step import Segment

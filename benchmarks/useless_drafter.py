@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 from safetensors.torch import load_file, save_file
 
-from foredraft.model_files import locate
+from foredraft_common.model_files import locate
 
 
 def main(folder: Path) -> None:

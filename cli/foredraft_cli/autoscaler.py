@@ -7,12 +7,12 @@ from typing import Annotated
 
 import typer
 
-from foredraft import rpc
-from foredraft.credentials import pod_token
 from foredraft.errors import SetupError
 from foredraft_cli import flags
 from foredraft_cli.flags import LogStyle
 from foredraft_cli.role_process import begin, run
+from foredraft_common import rpc
+from foredraft_common.authentication import pod_token
 from foredraft_router.scaling import Bounds, ScalingSettings
 
 

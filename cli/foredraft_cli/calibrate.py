@@ -8,8 +8,8 @@ from typing import Annotated
 import typer
 
 from foredraft.errors import SetupError
-from foredraft.model_files import locate, read_tokenizer
 from foredraft_cli import flags
+from foredraft_common.model_files import locate, read_tokenizer
 from foredraft_engine.config import ModelConfig
 from foredraft_engine.kv_budget import check_windows
 

@@ -10,9 +10,9 @@ import grpc
 import typer
 
 from foredraft import ForedraftError
+from foredraft.channels import CHANNEL_OPTIONS
 from foredraft.credentials import Metadata, client_credentials
 from foredraft.progress import explain
-from foredraft.rpc import CHANNEL_OPTIONS
 from foredraft_cli import flags
 from foredraft_proto.internal import admin_pb2, admin_pb2_grpc, verifier_pb2
 

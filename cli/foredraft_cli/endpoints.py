@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
-from foredraft import rpc
-from foredraft.credentials import pod_token
 from foredraft.errors import SetupError
+from foredraft_common import rpc
+from foredraft_common.authentication import pod_token
 
 
 def router_endpoints(

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from foredraft.errors import SetupError
-from foredraft.model_files import check_same_tokenizer, locate
+from foredraft_common.model_files import check_same_tokenizer, locate
 from foredraft_engine.config import ModelConfig
 from foredraft_engine.hidden_state_spec import HiddenStateSpec, drafter_kind, read_hidden_state_spec
 from foredraft_engine.kv_budget import KvBudget

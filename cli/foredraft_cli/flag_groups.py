@@ -13,11 +13,11 @@ from typing import Annotated, Any
 
 import typer
 
-from foredraft import rpc
 from foredraft.errors import SetupError
 from foredraft_cli import flags
 from foredraft_cli.endpoints import pod_endpoints, router_endpoints
 from foredraft_cli.flags import GenerationConfigSource, LogStyle, Weights
+from foredraft_common import rpc
 from foredraft_engine.kv_budget import KvBudget
 
 

@@ -8,11 +8,11 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from foredraft.errors import ForedraftError, SetupError
-from foredraft.lifecycle import Signals
 from foredraft_cli.banner import show_sample, show_usage
 from foredraft_cli.flags import NO_REDIS, REDIS_VARIABLE
 from foredraft_cli.redis_settings import SECRET_VARIABLE
 from foredraft_cli.supervisor import Child, RedisChild, RoleChild, say
+from foredraft_common.lifecycle import Signals
 
 
 class Launcher:

@@ -5,8 +5,8 @@ from typing import Annotated
 
 import typer
 
-from foredraft.model_files import locate
 from foredraft_cli import flags
+from foredraft_common.model_files import locate
 
 _SECRET_KEYS = ("cluster-secret", "redis-password")
 

@@ -7,9 +7,9 @@ from contextlib import suppress
 from pathlib import Path
 
 from foredraft.errors import SetupError
-from foredraft.secret import ClusterSecret
-from foredraft.settings import RedisSettings
 from foredraft_cli.flags import NO_REDIS
+from foredraft_common.secret import ClusterSecret
+from foredraft_common.settings import RedisSettings
 
 SECRET_VARIABLE = "FOREDRAFT_CLUSTER_SECRET"
 
@@ -44,8 +44,8 @@ def redis_settings(url: str | None, secret_file: Path | None, deployment: str | 
             raise SetupError("--deployment needs --redis URL, which is where processes find each other")
         return None
     # Imported late, so that commands without Redis start fast.
-    from foredraft.membership import check_deployment
-    from foredraft.redis_link import connect
+    from foredraft_common.membership import check_deployment
+    from foredraft_common.redis_link import connect
 
     connect(url).close()
     if deployment is not None:

@@ -8,10 +8,10 @@ import threading
 from collections.abc import Iterator
 from contextlib import AbstractAsyncContextManager, contextmanager
 
-from foredraft import rpc, tracing
 from foredraft.errors import ForedraftError
-from foredraft.lifecycle import Service, Signals
 from foredraft_cli.flags import LogStyle
+from foredraft_common import rpc, tracing
+from foredraft_common.lifecycle import Service, Signals
 from foredraft_engine.machine import share_one_heap
 
 _END_SECONDS = 4
@@ -19,7 +19,7 @@ _PACKAGES = ("cli", "router", "verifier", "drafter", "engine", "kv")
 
 
 def begin(role: str, style: LogStyle, supervised: bool, *endpoints: rpc.Endpoint) -> None:
-    from foredraft.telemetry import JsonFormatter, TextFormatter
+    from foredraft_common.telemetry import JsonFormatter, TextFormatter
 
     as_text = sys.stderr.isatty() if style == LogStyle.auto else style == LogStyle.text
     handler = logging.StreamHandler()

@@ -7,8 +7,6 @@ from typing import Annotated
 import typer
 
 from foredraft.errors import SetupError
-from foredraft.model_files import locate
-from foredraft.settings import PodSettings
 from foredraft_cli import flags
 from foredraft_cli.fetching import Named, fetch_for_drafter, fetch_for_verifier
 from foredraft_cli.flag_groups import (
@@ -21,6 +19,8 @@ from foredraft_cli.flag_groups import (
 )
 from foredraft_cli.redis_settings import redis_settings
 from foredraft_cli.role_process import begin, importing, run
+from foredraft_common.model_files import locate
+from foredraft_common.settings import PodSettings
 
 
 def _check_addresses(addresses: list[str] | None) -> list[str]:

@@ -9,7 +9,6 @@ from typing import Annotated
 
 import typer
 
-from foredraft.credentials import POD_TOKEN_VARIABLE
 from foredraft.errors import SetupError
 from foredraft_cli import flags
 from foredraft_cli.fetching import Named, fetch_for_verifier
@@ -26,6 +25,7 @@ from foredraft_cli.gpus import GpuRequirements, assign_gpus, visible_gpus
 from foredraft_cli.launcher import Launcher
 from foredraft_cli.redis_settings import redis_settings
 from foredraft_cli.supervisor import RoleChild
+from foredraft_common.authentication import POD_TOKEN_VARIABLE
 from foredraft_engine.machine import count_cores
 
 

@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from foredraft.errors import InvalidRequestError, SetupError
-from foredraft.model_files import locate
 from foredraft.requests import build_request
 from foredraft_cli import flags, role_process
 from foredraft_cli.bench.prompts import read_prompts
+from foredraft_common.model_files import locate
 from foredraft_engine.config import ModelConfig
 from foredraft_engine.machine import count_cores
 

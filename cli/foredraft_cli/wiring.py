@@ -5,14 +5,14 @@ from contextlib import AbstractAsyncContextManager, asynccontextmanager, closing
 from copy import deepcopy
 from dataclasses import replace
 
-from foredraft import rpc
-from foredraft.grammars import Grammars
-from foredraft.lifecycle import Service
-from foredraft.settings import PodSettings
 from foredraft_cli.fetching import DrafterFiles, VerifierFiles
 from foredraft_cli.flag_groups import VerifierFlags
 from foredraft_cli.flags import Weights
 from foredraft_cli.loading import Compute, choose_batch, load_hidden_state_drafter, load_runner, load_target
+from foredraft_common import rpc
+from foredraft_common.grammars import Grammars
+from foredraft_common.lifecycle import Service
+from foredraft_common.settings import PodSettings
 from foredraft_drafter.draft_model.proposer import DraftModelProposer
 from foredraft_drafter.hidden_states.proposer import HiddenStateProposer
 from foredraft_drafter.lookup import LookupProposer

@@ -7,11 +7,11 @@ from typing import Any, Self, Unpack
 
 import grpc
 
+from foredraft.channels import CHANNEL_OPTIONS
 from foredraft.client_base import DEFAULT_ADDRESS, ClientBase, tokenize_request
 from foredraft.progress import Progress, closed_early
 from foredraft.requests import Options, Prompt
 from foredraft.results import Chunk, ClusterStatus, Completion, ModelInfo, read_model_info, read_status
-from foredraft.rpc import CHANNEL_OPTIONS
 from foredraft_proto.v1 import generation_pb2, generation_pb2_grpc
 
 

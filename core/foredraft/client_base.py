@@ -8,12 +8,12 @@ from pathlib import Path
 
 import grpc
 
+from foredraft.channels import BROKEN_CONNECTION
 from foredraft.credentials import client_credentials
 from foredraft.errors import InvalidRequestError
 from foredraft.progress import Progress, explain
 from foredraft.requests import Options, Prompt, build_request
 from foredraft.routers import Routers
-from foredraft.rpc import BROKEN_CONNECTION
 from foredraft_proto.v1 import generation_pb2
 
 DEFAULT_ADDRESS = "127.0.0.1:50051"

@@ -7,6 +7,7 @@ from typing import Any, NoReturn, TypeVar
 
 import grpc
 
+from foredraft.channels import BROKEN_CONNECTION
 from foredraft.chunks import join_chunks
 from foredraft.credentials import Metadata
 from foredraft.errors import DeadlineExceededError, ForedraftError, UnavailableError
@@ -22,7 +23,6 @@ from foredraft.results import (
     read_message,
 )
 from foredraft.routers import Routers
-from foredraft.rpc import BROKEN_CONNECTION
 from foredraft.status import from_rpc_error
 from foredraft_proto.v1 import generation_pb2
 

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any, Literal, TypeVar
 
-from foredraft.rpc import role_name
 from foredraft_proto.v1 import generation_pb2
 
 FinishReason = Literal["stop", "length", "tool_calls"]
@@ -226,3 +225,8 @@ def read_model_info(info: generation_pb2.GetModelInfoResponse) -> ModelInfo:
 def read_status(status: generation_pb2.GetClusterStatusResponse) -> ClusterStatus:
     members = [read_message(Member, member, role=role_name(member.role)) for member in status.members]
     return ClusterStatus(ready=status.ready, members=members, switched_off=tuple(status.switched_off))
+
+
+def role_name(role: generation_pb2.Role.ValueType) -> str:
+    known = role in generation_pb2.Role.values()
+    return generation_pb2.Role.Name(role).removeprefix("ROLE_").lower() if known else "unspecified"

@@ -9,7 +9,13 @@ import torch
 from safetensors import SafetensorError, safe_open
 
 from foredraft.errors import SetupError
-from foredraft.model_files import TORCH_WEIGHTS, WEIGHTS, needs_torch_weights, read_json, read_weight_map
+from foredraft_common.model_files import (
+    TORCH_WEIGHTS,
+    WEIGHTS,
+    needs_torch_weights,
+    read_json,
+    read_weight_map,
+)
 from foredraft_engine.tying import EMBEDDING_WEIGHT, HEAD_WEIGHT
 
 # Called with the bytes of the tensors visited so far, and the bytes in all.

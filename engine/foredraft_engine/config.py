@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from foredraft.errors import SetupError
-from foredraft.model_files import complete_config, read_json
+from foredraft_common.model_files import complete_config, read_json
 from foredraft_engine.models import FAMILIES
 from foredraft_engine.models.family import Attention, Family
 from foredraft_engine.options import Options

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, Literal, NoReturn
 
 from foredraft.errors import SetupError
-from foredraft.model_files import complete_config, read_json
+from foredraft_common.model_files import complete_config, read_json
 from foredraft_engine.config import ModelConfig
 from foredraft_engine.options import Options
 from foredraft_engine.rope import ROPE_OPTIONS, Rope, check_rope_form

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from foredraft.model_files import read_json
+from foredraft_common.model_files import read_json
 from foredraft_engine.config import ModelConfig
 from foredraft_engine.drafter_config import CaptureNorm, Kind, read_drafter_config, recognise
 

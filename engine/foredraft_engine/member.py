@@ -7,8 +7,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Protocol
 
-from foredraft import rpc
-from foredraft.switches import Switches
+from foredraft_common import rpc
+from foredraft_common.switches import Switches
 from foredraft_engine.config import ModelConfig
 from foredraft_kv.pool import BlockPool
 from foredraft_kv.storage import BlockStorage

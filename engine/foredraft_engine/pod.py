@@ -11,14 +11,14 @@ from typing import NoReturn, Protocol
 
 from prometheus_client import CollectorRegistry
 
-from foredraft import rpc, telemetry
-from foredraft.credentials import pod_check
-from foredraft.lifecycle import Service, until
-from foredraft.membership import RENEWAL_SECONDS, Leases
-from foredraft.redis_link import RedisLink
-from foredraft.settings import PodSettings
-from foredraft.switches import Switches
-from foredraft.worker import Worker
+from foredraft_common import rpc, telemetry
+from foredraft_common.authentication import pod_check
+from foredraft_common.lifecycle import Service, until
+from foredraft_common.membership import RENEWAL_SECONDS, Leases
+from foredraft_common.redis_link import RedisLink
+from foredraft_common.settings import PodSettings
+from foredraft_common.switches import Switches
+from foredraft_common.worker import Worker
 from foredraft_engine.member import Identity, MemberService
 from foredraft_kv.costs import PrefillCost
 from foredraft_kv.exchange import Exchange

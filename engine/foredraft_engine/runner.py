@@ -10,7 +10,7 @@ from typing import Any, Protocol
 
 import torch
 
-from foredraft.model_files import read_eos_token_ids, tokenizer_hash
+from foredraft_common.model_files import read_eos_token_ids, tokenizer_hash
 from foredraft_engine.backends.interface import Backend, Collect, QueueingBackend, Ranks
 from foredraft_engine.checkpoint import Checkpoint, Progress, Tensors
 from foredraft_engine.config import ModelConfig

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from foredraft.sampling_params import SamplingParams
+from foredraft_common.sampling_params import SamplingParams
 
 # Part of the fingerprint: raise it when the noise changes.
 NOISE_VERSION = 1

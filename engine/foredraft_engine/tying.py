@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from foredraft.errors import SetupError
-from foredraft.model_files import WEIGHTS, read_weight_map
+from foredraft_common.model_files import WEIGHTS, read_weight_map
 from foredraft_engine.weight_scheme import EMBEDDING, HEAD
 
 EMBEDDING_WEIGHT, HEAD_WEIGHT = f"{EMBEDDING}.weight", f"{HEAD}.weight"

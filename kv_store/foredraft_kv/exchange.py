@@ -5,9 +5,9 @@ from functools import partial
 
 from prometheus_client import CollectorRegistry
 
-from foredraft.redis_link import RedisLink
-from foredraft.switches import REDIS, TRANSFER, Switches
-from foredraft.telemetry import gauge
+from foredraft_common.redis_link import RedisLink
+from foredraft_common.switches import REDIS, TRANSFER, Switches
+from foredraft_common.telemetry import gauge
 from foredraft_kv.costs import FetchCost, PrefillCost
 from foredraft_kv.fetcher import Fetch, PrefixFetcher, Source
 from foredraft_kv.local_blocks import LocalBlocks

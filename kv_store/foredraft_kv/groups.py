@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import distributed
 
-from foredraft.hosts import is_loopback
+from foredraft_common.hosts import is_loopback
 
 # A ProcessGroupGloo or a ProcessGroupNCCL. torch's stubs leave out their methods.
 Group = Any

@@ -2,7 +2,7 @@
 
 from prometheus_client import CollectorRegistry, Counter, Histogram
 
-from foredraft.telemetry import SECONDS_BUCKETS
+from foredraft_common.telemetry import SECONDS_BUCKETS
 
 
 class KvMetrics:

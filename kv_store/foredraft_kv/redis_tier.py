@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from foredraft.redis_link import RedisLink
+from foredraft_common.redis_link import RedisLink
 from foredraft_kv.streams import to_host
 
 # In the names too, so that releases with different formats leave each other's values alone.

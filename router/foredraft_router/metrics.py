@@ -8,7 +8,7 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, gene
 from prometheus_client.core import HistogramMetricFamily
 from prometheus_client.registry import Collector
 
-from foredraft.telemetry import SECONDS_BUCKETS
+from foredraft_common.telemetry import SECONDS_BUCKETS
 
 
 class _LoopHistogram(Collector):

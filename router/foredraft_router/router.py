@@ -10,9 +10,9 @@ from functools import partial
 from typing import Any
 
 from foredraft.errors import FingerprintMismatchError, ForedraftError, ModelNotFoundError
-from foredraft.sampling_params import SamplingParams
-from foredraft.switches import FEATURES
-from foredraft.tracing import Span
+from foredraft_common.sampling_params import SamplingParams
+from foredraft_common.switches import FEATURES
+from foredraft_common.tracing import Span
 from foredraft_proto.v1 import generation_pb2
 from foredraft_router.admission.controller import Admission, AdmittedRequest
 from foredraft_router.admission.limits import (

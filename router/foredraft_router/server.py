@@ -12,13 +12,13 @@ from typing import TYPE_CHECKING, NoReturn
 
 import uvicorn
 
-from foredraft import rpc
-from foredraft.lifecycle import Service, until
-from foredraft.membership import Directory, Leases, StaticDirectory
-from foredraft.model_files import read_sampling_defaults, tokenizer_hash
-from foredraft.redis_link import RedisLink
-from foredraft.settings import RedisSettings
-from foredraft.telemetry import add_common_metrics
+from foredraft_common import rpc
+from foredraft_common.lifecycle import Service, until
+from foredraft_common.membership import Directory, Leases, StaticDirectory
+from foredraft_common.model_files import read_sampling_defaults, tokenizer_hash
+from foredraft_common.redis_link import RedisLink
+from foredraft_common.settings import RedisSettings
+from foredraft_common.telemetry import add_common_metrics
 from foredraft_proto.internal import admin_pb2_grpc
 from foredraft_proto.v1 import generation_pb2_grpc
 from foredraft_router.admission.controller import Admission

@@ -7,8 +7,8 @@ import psutil
 import pytest
 
 from foredraft import Client
-from foredraft.rpc import Endpoint
 from foredraft_cli.fetching import Named, VerifierFiles, fetch_for_verifier
+from foredraft_common.rpc import Endpoint
 from support.hidden_state_drafters import change_config, save_drafter
 from support.processes import COMMAND, Cluster, Process, Role, is_alive, run, wait_until
 from support.tiny_models import save_model

@@ -15,9 +15,9 @@ from foredraft import (
     UnavailableError,
 )
 from foredraft.requests import build_request
-from foredraft.rpc import VERSIONS
-from foredraft.sampling_params import SamplingParams
-from foredraft.sampling_params_wire import pack_params
+from foredraft_common.rpc import VERSIONS
+from foredraft_common.sampling_params import SamplingParams
+from foredraft_common.sampling_params_wire import pack_params
 from foredraft_proto.internal import member_pb2
 from foredraft_proto.v1.generation_pb2 import GenerateRequest
 from foredraft_proto.v1.generation_pb2_grpc import GenerationServiceStub

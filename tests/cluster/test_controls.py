@@ -8,7 +8,7 @@ import httpx
 import pytest
 
 from foredraft import Client, ForedraftError
-from foredraft.model_files import tokenizer_hash
+from foredraft_common.model_files import tokenizer_hash
 from foredraft_router.entrypoints.admin import is_local_caller
 from foredraft_verifier.spec_decode.remote_proposer import RemoteProposer
 from support.metrics import scrape

@@ -8,8 +8,8 @@ from unittest import mock
 import grpc
 import pytest
 
-from foredraft.model_files import tokenizer_hash
-from foredraft.rpc import VERSIONS
+from foredraft_common.model_files import tokenizer_hash
+from foredraft_common.rpc import VERSIONS
 from foredraft_drafter.serving.server import can_draft_ahead
 from foredraft_engine.step_costs import StepCosts
 from foredraft_proto.internal import drafter_pb2, drafter_pb2_grpc

@@ -6,10 +6,10 @@ import time
 import grpc
 import pytest
 
-from foredraft.model_files import tokenizer_hash
-from foredraft.rpc import VERSIONS
-from foredraft.sampling_params_wire import pack_params
 from foredraft.status import from_rpc_error
+from foredraft_common.model_files import tokenizer_hash
+from foredraft_common.rpc import VERSIONS
+from foredraft_common.sampling_params_wire import pack_params
 from foredraft_drafter.hidden_states.loading import load_hidden_state_proposer
 from foredraft_engine.backends.cpu.backend import CpuBackend
 from foredraft_engine.hidden_state_wire import HIDDEN_STATE_MISMATCH

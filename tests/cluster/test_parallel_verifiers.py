@@ -7,9 +7,10 @@ from contextlib import contextmanager
 import psutil
 import pytest
 
-from foredraft import Client, rpc
-from foredraft.sampling_params import SamplingParams
-from foredraft.sampling_params_wire import pack_params
+from foredraft import Client
+from foredraft_common import rpc
+from foredraft_common.sampling_params import SamplingParams
+from foredraft_common.sampling_params_wire import pack_params
 from support.decode import decode
 from support.health import is_serving
 from support.metrics import scrape

@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from foredraft import Client
-from foredraft.model_files import locate
+from foredraft_common.model_files import locate
 from foredraft_engine.config import ModelConfig
 from support.processes import LARGE, SMALL, Cluster
 

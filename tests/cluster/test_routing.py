@@ -5,7 +5,7 @@ import time
 import pytest
 
 from foredraft import OverloadedError, UnavailableError
-from foredraft.model_files import tokenizer_hash
+from foredraft_common.model_files import tokenizer_hash
 from foredraft_verifier.spec_decode.remote_proposer import RemoteProposer
 from support.processes import wait_until
 from support.rig import Rig, draft_model, random_tokens

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from foredraft.model_files import tokenizer_hash
-from foredraft.secret import ClusterSecret
+from foredraft_common.model_files import tokenizer_hash
+from foredraft_common.secret import ClusterSecret
 from foredraft_kv.keys import cache_scope, chain_keys, root_key
 from foredraft_kv.redis_tier import EXPIRY_SECONDS, FORMAT_VERSION
 from foredraft_verifier.spec_decode.remote_proposer import RemoteProposer
@@ -172,7 +172,7 @@ def test_a_fresh_drafter_gets_its_prefix_from_redis_and_is_accepted_as_often(ser
 def test_a_value_of_format_1_opens_in_another_process():
     stored = (Path(__file__).parent / "sealed_format_1.hex").read_text()
     code = f"""
-from foredraft.secret import ClusterSecret
+from foredraft_common.secret import ClusterSecret
 secret = ClusterSecret(b"0123456789abcdef")
 print(bytes(secret.unseal(secret.disguise(b"key"), 1, bytes.fromhex({stored!r}))).decode())
 """

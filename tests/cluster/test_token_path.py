@@ -9,11 +9,11 @@ import httpx
 import pytest
 
 from foredraft import InvalidRequestError
-from foredraft.lifecycle import until
-from foredraft.rpc import VERSIONS
-from foredraft.sampling_params import SamplingParams
-from foredraft.sampling_params_wire import pack_params
 from foredraft.status import unpack_error
+from foredraft_common.lifecycle import until
+from foredraft_common.rpc import VERSIONS
+from foredraft_common.sampling_params import SamplingParams
+from foredraft_common.sampling_params_wire import pack_params
 from foredraft_engine.proposer import Draft
 from foredraft_router.execution.generation import Generation
 from foredraft_verifier.serving.router_stream import RouterStream

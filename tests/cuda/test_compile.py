@@ -14,8 +14,8 @@ import pytest
 import torch
 import triton
 
-from foredraft.sampling_params import SamplingParams
 from foredraft_cli.doctor.random_model import QWEN3_8B, RandomModel
+from foredraft_common.sampling_params import SamplingParams
 from foredraft_engine.backends.cuda import executable, kernels
 from foredraft_engine.backends.cuda.backend import CudaBackend
 from foredraft_engine.backends.cuda.checks import attention, layers, quantised

@@ -5,7 +5,7 @@ from unittest import mock
 import pytest
 import torch
 
-from foredraft.sampling_params import SamplingParams
+from foredraft_common.sampling_params import SamplingParams
 from foredraft_engine.backends.choice import GPU_MAX_OUTPUTS
 from foredraft_engine.backends.cuda import executable as executables
 from foredraft_engine.backends.cuda.backend import CudaBackend

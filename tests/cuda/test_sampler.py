@@ -5,7 +5,7 @@ from unittest import mock
 import pytest
 import torch
 
-from foredraft.sampling_params import SamplingParams
+from foredraft_common.sampling_params import SamplingParams
 from foredraft_engine.backends.cpu import _native
 from foredraft_engine.backends.cuda import sampler
 from foredraft_engine.backends.cuda.backend import CudaBackend

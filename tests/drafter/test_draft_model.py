@@ -3,7 +3,7 @@ from unittest import mock
 
 import pytest
 
-from foredraft.sampling_params import SamplingParams
+from foredraft_common.sampling_params import SamplingParams
 from foredraft_drafter.draft_model.proposer import Batch, DraftModelProposer
 from foredraft_drafter.draft_model.session import Session
 from foredraft_engine.backends.cpu.backend import CpuBackend

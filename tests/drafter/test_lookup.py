@@ -1,4 +1,4 @@
-from foredraft.sampling_params import SamplingParams
+from foredraft_common.sampling_params import SamplingParams
 from foredraft_drafter.lookup import LookupProposer
 from foredraft_engine.proposer import DraftBudget, DraftRequest
 from foredraft_engine.sampling import SequenceData

@@ -3,8 +3,8 @@ from types import SimpleNamespace
 import pytest
 from prometheus_client import CollectorRegistry
 
-from foredraft.sampling_params import SamplingParams
-from foredraft.sampling_params_wire import pack_params
+from foredraft_common.sampling_params import SamplingParams
+from foredraft_common.sampling_params_wire import pack_params
 from foredraft_drafter.serving import model_scheduler
 from foredraft_drafter.serving.streams import VerifierStream
 from foredraft_engine.draft_wire import pack_draft_budget

@@ -9,10 +9,15 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoTokenizer, GenerationConfig
 
-from foredraft import transformers_calls, transformers_link
 from foredraft.errors import SetupError
-from foredraft.model_files import read_eos_token_ids, read_sampling_defaults, read_tokenizer, tokenizer_hash
 from foredraft.requests import build_request
+from foredraft_common import transformers_calls, transformers_link
+from foredraft_common.model_files import (
+    read_eos_token_ids,
+    read_sampling_defaults,
+    read_tokenizer,
+    tokenizer_hash,
+)
 from foredraft_engine.config import ModelConfig
 from foredraft_router.inputs.prompts import PromptEncoder
 from support.logits import error, load, our_logits, their_logits
@@ -220,7 +225,7 @@ def test_results_are_kept_by_content_and_need_no_cache(folder, tmp_path, monkeyp
 def test_a_process_without_torch_reads_the_same_and_stays_without(target, tmp_path, monkeypatch):
     script = """
 import sys, pathlib
-from foredraft.model_files import read_sampling_defaults, tokenizer_hash
+from foredraft_common.model_files import read_sampling_defaults, tokenizer_hash
 from foredraft_engine.config import ModelConfig
 from foredraft_router.inputs.prompts import PromptEncoder
 folder = pathlib.Path(sys.argv[1])

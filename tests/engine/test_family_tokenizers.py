@@ -15,8 +15,8 @@ from tokenizers import (
 )
 from transformers import AutoTokenizer, Qwen2Tokenizer
 
-from foredraft.model_files import read_eos_token_ids
 from foredraft.requests import build_request
+from foredraft_common.model_files import read_eos_token_ids
 from foredraft_router.inputs.prompts import PromptEncoder
 from foredraft_router.outputs.token_text import TokenText
 

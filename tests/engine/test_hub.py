@@ -12,7 +12,7 @@ from urllib.parse import urlsplit
 import pytest
 
 from foredraft.errors import SetupError
-from foredraft.model_files import locate
+from foredraft_common.model_files import locate
 from support.processes import run
 
 TOKEN = "hf_test"
@@ -23,7 +23,7 @@ FILES = [*NEEDED, "consolidated.safetensors", "original/params.json", "original/
 LOCATE = """
 import sys
 from foredraft.errors import SetupError
-from foredraft.model_files import locate
+from foredraft_common.model_files import locate
 try:
     print(locate("lab/gated", weights=True, revision=sys.argv[1] or None))
 except SetupError as error:

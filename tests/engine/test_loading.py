@@ -9,7 +9,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from foredraft.errors import SetupError
-from foredraft.model_files import check_same_tokenizer, locate
+from foredraft_common.model_files import check_same_tokenizer, locate
 from foredraft_engine.backends.cpu.backend import CpuBackend
 from foredraft_engine.checkpoint import Checkpoint
 from foredraft_engine.runner import Runner

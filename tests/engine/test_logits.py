@@ -2,7 +2,7 @@ import pytest
 import torch
 from transformers import AutoTokenizer
 
-from foredraft.model_files import locate
+from foredraft_common.model_files import locate
 from foredraft_engine.backends.cpu.backend import CpuBackend, kernel_paths
 from foredraft_engine.runner import Runner
 from foredraft_engine.step import Segment

@@ -6,7 +6,7 @@ import torch
 from scipy import stats
 from transformers.generation import logits_process
 
-from foredraft.sampling_params import SamplingParams
+from foredraft_common.sampling_params import SamplingParams
 from foredraft_engine.backends.cpu import _native
 from foredraft_engine.backends.cpu.backend import CpuBackend, kernel_paths
 from foredraft_engine.backends.reference.backend import ReferenceBackend

@@ -12,7 +12,8 @@ import pytest
 import torch
 from prometheus_client import CollectorRegistry
 
-from foredraft import ForedraftError, rpc
+from foredraft import ForedraftError
+from foredraft_common import rpc
 from foredraft_kv import groups
 from foredraft_kv.limits import MAX_NCCL_LINKS, NCCL_LINK_CTAS
 from foredraft_kv.metrics import KvMetrics

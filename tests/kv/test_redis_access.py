@@ -12,11 +12,11 @@ from redis.exceptions import ConnectionError as Unreachable
 from redis.exceptions import NoPermissionError
 
 from foredraft.errors import SetupError
-from foredraft.membership import Leases
-from foredraft.redis_link import RedisLink, connect
-from foredraft.secret import ClusterSecret
 from foredraft_cli.doctor.findings import Status
 from foredraft_cli.doctor.host import check_redis
+from foredraft_common.membership import Leases
+from foredraft_common.redis_link import RedisLink, connect
+from foredraft_common.secret import ClusterSecret
 from foredraft_kv.redis_tier import RedisTier
 from foredraft_proto.v1 import generation_pb2
 from support.certificates import self_signed

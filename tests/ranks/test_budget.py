@@ -3,7 +3,7 @@
 import pytest
 
 from foredraft.errors import SetupError
-from foredraft.sampling_params import SamplingParams
+from foredraft_common.sampling_params import SamplingParams
 from foredraft_engine.backends.cpu.backend import CpuBackend
 from foredraft_engine.runner import Runner
 from foredraft_engine.sampling import SequenceData

@@ -9,8 +9,8 @@ import pytest
 import torch
 
 from foredraft.errors import SetupError
-from foredraft.sampling_params import SamplingParams
 from foredraft_cli.flags import BackendName
+from foredraft_common.sampling_params import SamplingParams
 from foredraft_engine.backends.cpu.backend import CpuBackend
 from foredraft_engine.hidden_state_spec import HiddenStateSpec
 from foredraft_engine.sampling import SamplingMetadata, SequenceData

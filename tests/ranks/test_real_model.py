@@ -1,7 +1,7 @@
 import psutil
 import pytest
 
-from foredraft.model_files import locate
+from foredraft_common.model_files import locate
 from support.processes import LARGE, Cluster, run_json
 
 

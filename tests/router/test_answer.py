@@ -2,8 +2,8 @@ import random
 
 import pytest
 
-from foredraft.model_files import locate, read_tokenizer
 from foredraft.requests import build_request
+from foredraft_common.model_files import locate, read_tokenizer
 from foredraft_proto.internal.member_pb2 import DescribeResponse
 from foredraft_proto.v1.generation_pb2 import FINISH_REASON_LENGTH, FINISH_REASON_STOP
 from foredraft_router.inputs.validation import validate_request

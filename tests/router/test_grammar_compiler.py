@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 
 from foredraft import InvalidRequestError, OverloadedError
-from foredraft.grammars import SLOW_MARK, Grammars
-from foredraft.model_files import read_eos_token_ids, read_tokenizer
+from foredraft_common.grammars import SLOW_MARK, Grammars
+from foredraft_common.model_files import read_eos_token_ids, read_tokenizer
 from foredraft_proto.v1 import generation_pb2
 from foredraft_router.outputs.formats import HERMES, PLAIN, ReplyStyle
 from foredraft_router.structured_output import grammar_compiler

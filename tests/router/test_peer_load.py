@@ -3,8 +3,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from foredraft.membership import Listing
-from foredraft.switches import Switches
+from foredraft_common.membership import Listing
+from foredraft_common.switches import Switches
 from foredraft_proto.internal import member_pb2
 from foredraft_proto.v1.generation_pb2 import ROLE_VERIFIER
 from foredraft_router.routing.peer import Peer

@@ -8,8 +8,8 @@ from transformers import AutoTokenizer
 
 from foredraft import InvalidRequestError
 from foredraft.errors import SetupError
-from foredraft.model_files import locate
 from foredraft.requests import build_request
+from foredraft_common.model_files import locate
 from foredraft_router.inputs.prompts import PromptEncoder
 from support.processes import SMALL
 from support.tiny_models import CHAT_TEMPLATE, EOS

@@ -17,8 +17,8 @@ import pydantic
 import pytest
 
 from foredraft import InvalidRequestError
-from foredraft.grammars import Grammars, compile_grammar, make_tokenizer
-from foredraft.model_files import read_eos_token_ids, read_tokenizer
+from foredraft_common.grammars import Grammars, compile_grammar, make_tokenizer
+from foredraft_common.model_files import read_eos_token_ids, read_tokenizer
 from foredraft_proto.v1 import generation_pb2
 from foredraft_router.outputs.formats import END_THINK, HERMES, LLAMA3, PLAIN, Reasoning, ReplyStyle
 from foredraft_router.structured_output.grammar_task import GrammarTask
@@ -232,7 +232,8 @@ def test_a_refusal_is_in_our_words(tokenizer, schema, cause):
 def test_a_verifier_compiles_once_for_a_scope_and_keeps_only_so_many(target, tokenizer, monkeypatch):
     compiled, grammars = [], Grammars(target)
     monkeypatch.setattr(
-        "foredraft.grammars.compile_grammar", lambda *given: compiled.append(1) or compile_grammar(*given)
+        "foredraft_common.grammars.compile_grammar",
+        lambda *given: compiled.append(1) or compile_grammar(*given),
     )
     for grammar in ['start: ""'] * 8:
         assert grammars.matcher(tokenizer, grammar, b"").compute_logit_bias()[tokenizer.eos_token]

@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from foredraft.membership import Listing
+from foredraft_common.membership import Listing
 from foredraft_proto.internal import member_pb2
 from foredraft_proto.v1.generation_pb2 import ROLE_DRAFTER, ROLE_VERIFIER
 from foredraft_router.routing.members import Members

@@ -6,7 +6,8 @@ import time
 import grpc
 import pytest
 
-from foredraft import AsyncClient, rpc
+from foredraft import AsyncClient
+from foredraft.channels import CHANNEL_OPTIONS
 from foredraft_engine.proposer import Draft
 from foredraft_proto.internal import member_pb2, member_pb2_grpc
 from foredraft_router.scaling import Bounds, Policy, Pool, PoolState, ScalingSettings
@@ -21,7 +22,7 @@ OUTPUT_TOKENS = 60
 
 
 def describe(address):
-    with grpc.insecure_channel(address, options=rpc.CHANNEL_OPTIONS) as channel:
+    with grpc.insecure_channel(address, options=CHANNEL_OPTIONS) as channel:
         return member_pb2_grpc.MemberServiceStub(channel).Describe(member_pb2.DescribeRequest(), timeout=30)
 
 

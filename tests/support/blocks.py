@@ -9,7 +9,7 @@ import time
 import torch
 from prometheus_client import CollectorRegistry
 
-from foredraft import rpc
+from foredraft_common import rpc
 from foredraft_kv.keys import chain_keys
 from foredraft_kv.local_blocks import LocalBlocks
 from foredraft_kv.metrics import KvMetrics

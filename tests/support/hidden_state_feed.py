@@ -3,7 +3,7 @@
 import torch
 from transformers import AutoModelForCausalLM
 
-from foredraft.sampling_params import SamplingParams
+from foredraft_common.sampling_params import SamplingParams
 from foredraft_drafter.hidden_states.loading import load_hidden_state_proposer
 from foredraft_engine.backends.reference.backend import ReferenceBackend
 from foredraft_engine.hidden_state_store import Fusion

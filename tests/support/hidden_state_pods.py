@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import torch
 
-from foredraft.model_files import tokenizer_hash
+from foredraft_common.model_files import tokenizer_hash
 from foredraft_drafter.hidden_states.loading import load_hidden_state_proposer
 from foredraft_drafter.serving.hidden_state_drafter import HiddenStateDrafter
 from foredraft_engine.backends.cpu.backend import CpuBackend

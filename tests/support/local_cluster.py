@@ -7,8 +7,8 @@ from unittest import mock
 from prometheus_client.exposition import ThreadingWSGIServer
 
 from foredraft import Client
-from foredraft.rpc import Endpoint
-from foredraft.settings import PodSettings
+from foredraft_common.rpc import Endpoint
+from foredraft_common.settings import PodSettings
 from foredraft_drafter.serving.server import serve_drafter
 from foredraft_router.server import serve_router
 from foredraft_verifier.serving.server import serve_verifier

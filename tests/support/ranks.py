@@ -8,8 +8,8 @@ from unittest import mock
 import psutil
 import torch
 
-from foredraft.sampling_params import SamplingParams
 from foredraft_cli.loading import Compute, load_target
+from foredraft_common.sampling_params import SamplingParams
 from foredraft_engine.sampling import SamplingMetadata, SequenceData
 from foredraft_verifier.ranks import launch
 

@@ -7,8 +7,8 @@ from contextlib import suppress
 
 import redis
 
-from foredraft.secret import ClusterSecret
-from foredraft.settings import RedisSettings
+from foredraft_common.secret import ClusterSecret
+from foredraft_common.settings import RedisSettings
 from support.processes import wait_until
 
 SECRET = "a secret for the tests only"

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 
 import torch
 
-from foredraft.grammars import Grammars
-from foredraft.sampling_params import SamplingParams
+from foredraft_common.grammars import Grammars
+from foredraft_common.sampling_params import SamplingParams
 from foredraft_drafter.draft_model.proposer import DraftModelProposer
 from foredraft_engine.backends.cpu.backend import CpuBackend
 from foredraft_engine.proposer import Draft

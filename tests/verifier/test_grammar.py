@@ -8,9 +8,9 @@ import pytest
 import torch
 
 from foredraft import InvalidRequestError
-from foredraft.grammars import Grammars
-from foredraft.model_files import locate, read_tokenizer
-from foredraft.sampling_params import SamplingParams
+from foredraft_common.grammars import Grammars
+from foredraft_common.model_files import locate, read_tokenizer
+from foredraft_common.sampling_params import SamplingParams
 from foredraft_engine.backends.cpu.backend import CpuBackend
 from foredraft_engine.backends.reference.backend import ReferenceBackend
 from foredraft_engine.proposer import Draft

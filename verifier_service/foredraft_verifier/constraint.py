@@ -9,7 +9,7 @@ from concurrent import futures
 from typing import TYPE_CHECKING, NamedTuple
 
 from foredraft.errors import InvalidRequestError, grammar_error
-from foredraft.fair_executor import FairExecutor
+from foredraft_common.fair_executor import FairExecutor
 from foredraft_engine.sampling import SequenceData
 
 if TYPE_CHECKING:

@@ -5,7 +5,7 @@ from typing import get_args
 
 from prometheus_client import CollectorRegistry, Counter, Histogram
 
-from foredraft.telemetry import SECONDS_BUCKETS
+from foredraft_common.telemetry import SECONDS_BUCKETS
 from foredraft_engine.load_metrics import LoadMetrics
 from foredraft_verifier.load_meter import LoadMeter
 from foredraft_verifier.scheduling.request import Interruption

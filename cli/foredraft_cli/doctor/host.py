@@ -9,9 +9,9 @@ from typing import Any
 
 import redis
 
-from foredraft.redis_link import connect
 from foredraft_cli.doctor.findings import CheckResult, Status
 from foredraft_cli.flags import NO_REDIS
+from foredraft_common.redis_link import connect
 
 # A container gets 64 MB unless it asks, and neither NCCL nor Ray gets by on that.
 _ENOUGH_SHARED_BYTES = 1 << 30

@@ -7,9 +7,9 @@ from functools import partial
 
 import torch
 
-from foredraft import rpc
 from foredraft_cli.doctor.findings import CheckResult, Status
 from foredraft_cli.doctor.random_model import median_seconds
+from foredraft_common import rpc
 from foredraft_kv.limits import PIECE_BYTES
 from foredraft_kv.transfer.connector import Connector
 from foredraft_kv.transfer.receiver import Receiver

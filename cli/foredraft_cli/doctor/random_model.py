@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from foredraft.sampling_params import SamplingParams
+from foredraft_common.sampling_params import SamplingParams
 from foredraft_engine.backends.interface import Backend, Ranks
 from foredraft_engine.config import ModelConfig
 from foredraft_engine.models.decoder import Decoder

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from foredraft.errors import ForedraftError
-from foredraft.sampling_params import SamplingParams
+from foredraft_common.sampling_params import SamplingParams
 from foredraft_drafter.lookup import LookupProposer
 from foredraft_engine.backends.choice import GPU_MAX_OUTPUTS, GPU_MAX_RUNNING, GPU_STEP_TOKENS
 from foredraft_engine.proposer import Draft, DraftBudget, DraftRequest, Proposer

@@ -2,11 +2,11 @@
 
 import math
 
-from foredraft.switches import Switches
 from foredraft_cli.simulate.costs import PodCost
 from foredraft_cli.simulate.pod import Pod
 from foredraft_cli.simulate.timeline import Timeline
 from foredraft_cli.simulate.trace import Arrival
+from foredraft_common.switches import Switches
 from foredraft_proto.internal import member_pb2
 from foredraft_proto.v1 import generation_pb2
 

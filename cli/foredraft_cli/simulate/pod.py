@@ -4,11 +4,11 @@ import itertools
 from collections import OrderedDict
 from collections.abc import Sequence
 
-from foredraft.membership import Listing
-from foredraft.switches import Switches
 from foredraft_cli.simulate.costs import PodCost
 from foredraft_cli.simulate.timeline import Timeline
 from foredraft_cli.simulate.trace import TRACE_BLOCK_TOKENS, Arrival
+from foredraft_common.membership import Listing
+from foredraft_common.switches import Switches
 from foredraft_kv import blocks_for
 from foredraft_proto.internal import member_pb2
 from foredraft_proto.v1 import generation_pb2

@@ -6,12 +6,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
-from foredraft.switches import Switches
 from foredraft_cli.simulate.costs import CostModel
 from foredraft_cli.simulate.drafting import Drafts, plan_drafts
 from foredraft_cli.simulate.pod import Pod
 from foredraft_cli.simulate.request import Request
 from foredraft_cli.simulate.timeline import Timeline
+from foredraft_common.switches import Switches
 from foredraft_kv import blocks_for
 from foredraft_proto.internal import member_pb2
 from foredraft_proto.v1 import generation_pb2

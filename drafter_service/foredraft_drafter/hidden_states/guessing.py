@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from foredraft.sampling_params import SamplingParams
+from foredraft_common.sampling_params import SamplingParams
 from foredraft_drafter.hidden_states.vocabulary import Scores
 from foredraft_engine.backends.interface import Backend
 from foredraft_engine.sampling import SamplingMetadata, SequenceData

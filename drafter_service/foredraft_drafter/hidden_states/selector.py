@@ -6,7 +6,7 @@ from functools import partial
 
 import torch
 
-from foredraft.sampling_params import SamplingParams
+from foredraft_common.sampling_params import SamplingParams
 from foredraft_drafter.draft_model.pricing import DRAFT_TOP_K
 from foredraft_drafter.hidden_states.block_tree import CandidatesAfter
 from foredraft_drafter.hidden_states.guessing import Candidates, DraftSampler, is_plain_greedy, to_candidates

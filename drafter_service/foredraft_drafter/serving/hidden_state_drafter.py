@@ -6,7 +6,7 @@ from typing import Self
 
 import torch
 
-from foredraft.model_files import tokenizer_hash
+from foredraft_common.model_files import tokenizer_hash
 from foredraft_drafter.hidden_states.proposer import HiddenStateProposer
 from foredraft_engine.config import ModelConfig
 from foredraft_engine.hidden_state_wire import read_hidden_state_format

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from prometheus_client import CollectorRegistry, Counter, Histogram
 
 from foredraft.errors import ForedraftError
-from foredraft.telemetry import SECONDS_BUCKETS, gauge
+from foredraft_common.telemetry import SECONDS_BUCKETS, gauge
 from foredraft_drafter.draft_model.proposer import Batch
 from foredraft_drafter.serving.streams import VerifierStream, read_draft_budget
 from foredraft_engine.draft_wire import pack_draft

@@ -9,11 +9,11 @@ from typing import Any
 
 from prometheus_client import CollectorRegistry
 
-from foredraft import rpc
 from foredraft.errors import ForedraftError, SetupError
-from foredraft.lifecycle import Service
-from foredraft.settings import PodSettings
-from foredraft.worker import Worker, sender
+from foredraft_common import rpc
+from foredraft_common.lifecycle import Service
+from foredraft_common.settings import PodSettings
+from foredraft_common.worker import Worker, sender
 from foredraft_drafter.draft_model.proposer import DraftModelProposer
 from foredraft_drafter.serving.hidden_state_drafter import HiddenStateDrafter
 from foredraft_drafter.serving.hidden_state_scheduler import HiddenStateDraftScheduler

@@ -5,8 +5,8 @@ import math
 from collections.abc import Callable
 
 from foredraft.errors import ForedraftError, InvalidRequestError
-from foredraft.sampling_params_wire import unpack_params
-from foredraft.tracing import Span
+from foredraft_common.sampling_params_wire import unpack_params
+from foredraft_common.tracing import Span
 from foredraft_drafter.draft_model.proposer import Batch
 from foredraft_engine.draft_wire import unpack_draft, unpack_draft_budget
 from foredraft_engine.proposer import MAX_DRAFT_NODES, DraftBudget, DraftRequest

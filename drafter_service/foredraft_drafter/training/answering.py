@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from foredraft.sampling_params import SamplingParams
+from foredraft_common.sampling_params import SamplingParams
 from foredraft_engine.backends.choice import BackendChoice
 from foredraft_engine.backends.factory import count_blocks, create_backend
 from foredraft_engine.config import ModelConfig

@@ -10,7 +10,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 
 from foredraft.errors import SetupError
-from foredraft.model_files import read_weight_map
+from foredraft_common.model_files import read_weight_map
 from foredraft_engine.config import ModelConfig
 
 _FORMAT = "foredraft-kv-statistics"

@@ -10,10 +10,11 @@ from dataclasses import dataclass
 import grpc
 import torch
 
-from foredraft import rpc
-from foredraft.credentials import pod_metadata
+from foredraft.channels import CHANNEL_OPTIONS
 from foredraft.errors import ForedraftError, UnavailableError
 from foredraft.status import from_rpc_error
+from foredraft_common import rpc
+from foredraft_common.authentication import pod_metadata
 from foredraft_kv.storage import Piece
 from foredraft_kv.streams import record_on_step_stream
 from foredraft_kv.transfer.connector import Connector
@@ -74,7 +75,7 @@ class Receiver:
         self._transfer_buffers = transfer_buffers
         self._on_ranks = connector.ranks is not None and not (probe or transfer_buffers)
         self._gpus = connector.gpus(on_ranks=self._on_ranks)
-        self._channel = grpc.insecure_channel(address, options=rpc.CHANNEL_OPTIONS)
+        self._channel = grpc.insecure_channel(address, options=CHANNEL_OPTIONS)
         self._stub = transfer_pb2_grpc.TransferServiceStub(self._channel)
         self._lock = threading.Lock()
         self._connections: dict[str, _Connection] = {}

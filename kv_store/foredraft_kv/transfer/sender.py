@@ -12,8 +12,8 @@ from typing import Any
 
 import torch
 
-from foredraft import rpc
 from foredraft.errors import ForedraftError, InvalidRequestError, SetupError, UnavailableError
+from foredraft_common import rpc
 from foredraft_kv.limits import PIECE_BYTES, SENDING_PIECES
 from foredraft_kv.local_blocks import LocalBlocks
 from foredraft_kv.metrics import KvMetrics

@@ -6,8 +6,8 @@ import uuid
 from collections.abc import Iterable
 from typing import Any
 
-from foredraft.credentials import bearer_in
-from foredraft.telemetry import about
+from foredraft_common.authentication import bearer_in
+from foredraft_common.telemetry import about
 
 REQUEST_ID_HEADER = "x-request-id"
 # Anything else could forge a line in the log.

@@ -7,8 +7,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from foredraft.errors import ForedraftError, OverloadedError, UnavailableError
-from foredraft.fair_share import has_room
-from foredraft.telemetry import gauge
+from foredraft_common.fair_share import has_room
+from foredraft_common.telemetry import gauge
 from foredraft_router.admission.caller import Caller
 from foredraft_router.admission.tenants import Tenant, Tenants
 from foredraft_router.metrics import RouterMetrics

@@ -11,8 +11,8 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from foredraft.credentials import MIN_KEY_CHARACTERS
 from foredraft.errors import SetupError, UnauthenticatedError
+from foredraft_common.authentication import MIN_KEY_CHARACTERS
 
 _log = logging.getLogger(__name__)
 _RELOAD_SECONDS = 2.0

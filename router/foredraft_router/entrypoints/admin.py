@@ -8,10 +8,10 @@ from collections.abc import Collection
 from typing import Any
 from urllib.parse import unquote
 
-from foredraft import rpc
-from foredraft.credentials import bearer_in, pod_metadata
 from foredraft.errors import ForedraftError, InvalidRequestError, SetupError
-from foredraft.telemetry import about
+from foredraft_common import rpc
+from foredraft_common.authentication import bearer_in, pod_metadata
+from foredraft_common.telemetry import about
 from foredraft_proto.internal import admin_pb2, admin_pb2_grpc, verifier_pb2
 from foredraft_router.admission.tenants import Tenants
 from foredraft_router.execution.sequence_run import ClusterState

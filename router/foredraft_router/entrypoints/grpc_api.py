@@ -4,10 +4,10 @@ from collections.abc import AsyncIterator, Iterable
 from contextlib import asynccontextmanager
 from typing import Any
 
-from foredraft import rpc
 from foredraft.credentials import Metadata
 from foredraft.errors import ForedraftError, InvalidRequestError
 from foredraft.status import to_status
+from foredraft_common import rpc
 from foredraft_proto.v1 import generation_pb2, generation_pb2_grpc
 from foredraft_router.admission.caller import Caller
 from foredraft_router.admission.controller import Admission, AdmittedRequest

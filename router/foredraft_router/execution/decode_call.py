@@ -6,14 +6,14 @@ from collections.abc import Callable
 
 import grpc
 
-from foredraft import rpc
+from foredraft.channels import BROKEN_CONNECTION
 from foredraft.errors import DeadlineExceededError, ForedraftError, UnavailableError
 from foredraft.status import unpack_error
 from foredraft_proto.internal import verifier_pb2
 from foredraft_router.routing.peer import Peer
 
 # A connection that is reset in the middle of a message gives the last two.
-_LOST = (*rpc.BROKEN_CONNECTION, grpc.StatusCode.INTERNAL, grpc.StatusCode.UNKNOWN)
+_LOST = (*BROKEN_CONNECTION, grpc.StatusCode.INTERNAL, grpc.StatusCode.UNKNOWN)
 
 
 class DecodeCall:

@@ -6,7 +6,6 @@ import time
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 
-from foredraft import rpc
 from foredraft.errors import (
     DeadlineExceededError,
     FingerprintMismatchError,
@@ -15,8 +14,9 @@ from foredraft.errors import (
     UnavailableError,
     aborted,
 )
-from foredraft.sampling_params_wire import pack_params
-from foredraft.telemetry import about
+from foredraft_common import rpc
+from foredraft_common.sampling_params_wire import pack_params
+from foredraft_common.telemetry import about
 from foredraft_proto.internal import verifier_pb2
 from foredraft_proto.v1 import generation_pb2
 from foredraft_router.execution.decode_call import DecodeCall

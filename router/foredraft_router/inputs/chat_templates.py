@@ -10,7 +10,7 @@ from jinja2 import TemplateError
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from foredraft.errors import InvalidRequestError, SetupError
-from foredraft.model_files import read_chat_settings, template_file
+from foredraft_common.model_files import read_chat_settings, template_file
 from foredraft_proto.v1 import generation_pb2
 from foredraft_router.admission.limits import MAX_BODY_BYTES, MAX_PROMPT_CHARACTERS, read_json_text
 from foredraft_router.inputs.conversation import Conversation, check_prompt_size

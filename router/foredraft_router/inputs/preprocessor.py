@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 from foredraft.errors import ContextLengthError, InvalidRequestError
-from foredraft.fair_executor import FairExecutor
+from foredraft_common.fair_executor import FairExecutor
 from foredraft_proto.v1 import generation_pb2
 from foredraft_router.inputs.prompts import PromptEncoder
 

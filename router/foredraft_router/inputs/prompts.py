@@ -11,7 +11,7 @@ from typing import Any
 from tokenizers import AddedToken, Tokenizer
 
 from foredraft.errors import ContextLengthError
-from foredraft.model_files import read_tokenizer
+from foredraft_common.model_files import read_tokenizer
 from foredraft_proto.v1 import generation_pb2
 from foredraft_router.inputs.chat_templates import ChatTemplates, take_variables
 from foredraft_router.inputs.conversation import Conversation, check_prompt_size, read_conversation

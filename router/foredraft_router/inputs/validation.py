@@ -8,7 +8,13 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from foredraft.errors import InvalidRequestError
-from foredraft.sampling_params import MAX_LOGPROBS, SamplingParams, check_fits, check_range, check_token_ids
+from foredraft_common.sampling_params import (
+    MAX_LOGPROBS,
+    SamplingParams,
+    check_fits,
+    check_range,
+    check_token_ids,
+)
 from foredraft_kv.keys import cache_scope
 from foredraft_proto.internal import member_pb2
 from foredraft_proto.v1 import generation_pb2

@@ -8,8 +8,8 @@ from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager
 from typing import NoReturn
 
-from foredraft import rpc
-from foredraft.lifecycle import Service
+from foredraft_common import rpc
+from foredraft_common.lifecycle import Service
 from foredraft_proto.internal import member_pb2
 from foredraft_router.kubernetes.api import Api, ApiError
 from foredraft_router.kubernetes.leader import LeaderElector

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from foredraft.membership import Listing, check_deployment
+from foredraft_common.membership import Listing, check_deployment
 from foredraft_proto.v1 import generation_pb2
 from foredraft_router.kubernetes.pods import DRAFTER, VERIFIER, PodWatch
 

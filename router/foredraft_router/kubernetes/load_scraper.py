@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 import grpc
 
-from foredraft import rpc
-from foredraft.credentials import pod_metadata
+from foredraft.channels import CHANNEL_OPTIONS
+from foredraft_common.authentication import pod_metadata
 from foredraft_proto.internal import member_pb2, member_pb2_grpc
 from foredraft_router.kubernetes.pods import Pod
 
@@ -32,7 +32,7 @@ class LoadScraper:
 
     async def _describe(self, pod: Pod) -> member_pb2.DescribeResponse | None:
         if pod.address not in self._channels:
-            self._channels[pod.address] = grpc.aio.insecure_channel(pod.address, options=rpc.CHANNEL_OPTIONS)
+            self._channels[pod.address] = grpc.aio.insecure_channel(pod.address, options=CHANNEL_OPTIONS)
         stub = member_pb2_grpc.MemberServiceStub(self._channels[pod.address])
         try:
             answer = await stub.Describe(

@@ -7,7 +7,7 @@ from typing import Self
 
 from kubernetes.client import V1Pod, V1PodStatus
 
-from foredraft.rpc import Endpoint
+from foredraft_common.rpc import Endpoint
 from foredraft_router.kubernetes.api import GONE, Api, ApiError, version_of
 
 _log = logging.getLogger(__name__)

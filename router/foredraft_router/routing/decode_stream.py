@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any, NoReturn, Protocol
 
 import grpc
 
-from foredraft.credentials import pod_metadata
 from foredraft.errors import ForedraftError, InvalidRequestError, UnavailableError
 from foredraft.status import from_rpc_error
+from foredraft_common.authentication import pod_metadata
 from foredraft_proto.internal import verifier_pb2
 
 if TYPE_CHECKING:

@@ -7,8 +7,8 @@ from contextlib import asynccontextmanager
 from typing import NoReturn
 
 from foredraft.errors import UnavailableError
-from foredraft.membership import Directory, Listing
-from foredraft.switches import Switches
+from foredraft_common.membership import Directory, Listing
+from foredraft_common.switches import Switches
 from foredraft_proto.v1 import generation_pb2
 from foredraft_router.routing.peer import Peer
 

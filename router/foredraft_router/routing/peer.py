@@ -8,11 +8,13 @@ from typing import TYPE_CHECKING
 
 import grpc
 
-from foredraft import rpc
-from foredraft.credentials import pod_metadata
+from foredraft.channels import CHANNEL_OPTIONS
 from foredraft.errors import SetupError
-from foredraft.membership import Listing
-from foredraft.switches import Switches
+from foredraft.results import role_name
+from foredraft_common import rpc
+from foredraft_common.authentication import pod_metadata
+from foredraft_common.membership import Listing
+from foredraft_common.switches import Switches
 from foredraft_proto.internal import member_pb2, member_pb2_grpc, verifier_pb2_grpc
 from foredraft_proto.v1 import generation_pb2
 from foredraft_router.routing.decode_stream import DecodeStream
@@ -55,7 +57,7 @@ class Peer:
 
     @cached_property
     def channel(self) -> grpc.aio.Channel:
-        return grpc.aio.insecure_channel(self.address, options=rpc.CHANNEL_OPTIONS)
+        return grpc.aio.insecure_channel(self.address, options=CHANNEL_OPTIONS)
 
     @cached_property
     def verifier_stub(self) -> "VerifierServiceAsyncStub":
@@ -72,7 +74,7 @@ class Peer:
         return member_pb2_grpc.MemberServiceStub(self.channel)
 
     def __str__(self) -> str:
-        return f"the {rpc.role_name(self.role)} at {self.address}"
+        return f"the {role_name(self.role)} at {self.address}"
 
     @property
     def fingerprint(self) -> str:
@@ -164,7 +166,7 @@ class Peer:
     def _check(self, description: member_pb2.DescribeResponse) -> None:
         rpc.check_versions(description.versions)
         if description.member.role != self.role:
-            raise SetupError(f"it is a {rpc.role_name(description.member.role)}")
+            raise SetupError(f"it is a {role_name(description.member.role)}")
         if self._deployment not in ("", description.deployment):
             raise SetupError("it belongs to another deployment")
         if description.tokenizer_hash != self._tokenizer_hash:

@@ -3,7 +3,7 @@
 import random
 from collections.abc import Sequence
 
-from foredraft.switches import TRANSFER
+from foredraft_common.switches import TRANSFER
 from foredraft_proto.v1 import generation_pb2
 from foredraft_router.routing.members import Members
 from foredraft_router.routing.peer import Peer

@@ -12,9 +12,9 @@ from collections import defaultdict
 from collections.abc import Collection
 from pathlib import Path
 
-from foredraft.bounded_cache import BoundedCache
 from foredraft.errors import OverloadedError, UnavailableError, grammar_error
-from foredraft.grammars import SLOW_MARK
+from foredraft_common.bounded_cache import BoundedCache
+from foredraft_common.grammars import SLOW_MARK
 from foredraft_router.structured_output import grammar_worker
 from foredraft_router.structured_output.grammar_task import TOO_COSTLY, GrammarTask, Verdict
 

@@ -9,7 +9,7 @@ from typing import NamedTuple, Self
 from llguidance import LLTokenizer
 
 from foredraft.errors import ForedraftError, InvalidRequestError, grammar_error
-from foredraft.grammars import compile_grammar
+from foredraft_common.grammars import compile_grammar
 from foredraft_proto.v1 import generation_pb2
 from foredraft_router.outputs.formats import Reasoning, ReplyStyle, ToolFormat
 from foredraft_router.structured_output.grammar import format_rule, write_grammar

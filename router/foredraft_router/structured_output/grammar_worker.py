@@ -17,7 +17,7 @@ from typing import NoReturn
 from llguidance import LLTokenizer
 
 from foredraft.errors import ForedraftError, InvalidRequestError
-from foredraft.grammars import STACK_BYTES, make_tokenizer
+from foredraft_common.grammars import STACK_BYTES, make_tokenizer
 from foredraft_router.structured_output.grammar_task import GrammarTask, Verdict
 
 MEMORY_BYTES = 256 << 20

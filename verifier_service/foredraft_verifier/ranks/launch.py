@@ -13,7 +13,7 @@ from contextlib import suppress
 from typing import Any
 
 from foredraft.errors import SetupError
-from foredraft.hosts import is_loopback
+from foredraft_common.hosts import is_loopback
 from foredraft_engine.checkpoint import Progress
 from foredraft_verifier.ranks import private_ray
 from foredraft_verifier.ranks.plan import HEARTBEAT_SECONDS, Plan, RankInfo, Ready

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-from foredraft.model_files import tokenizer_hash
+from foredraft_common.model_files import tokenizer_hash
 from foredraft_engine.backends.interface import Collect
 from foredraft_engine.checkpoint import Progress
 from foredraft_engine.config import ModelConfig

@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass
 from typing import Self
 
 from foredraft.errors import SetupError
-from foredraft.hosts import is_loopback
+from foredraft_common.hosts import is_loopback
 from foredraft_engine.backends.choice import BackendChoice
 from foredraft_engine.hidden_state_spec import HiddenStateSpec
 from foredraft_engine.kv_budget import KvBudget

@@ -6,7 +6,7 @@ import site
 import tempfile
 from pathlib import Path
 
-from foredraft.hosts import is_loopback
+from foredraft_common.hosts import is_loopback
 
 LOOPBACK = "127.0.0.1"
 # Otherwise Ray swaps a loopback address for the one that faces the internet, and listens everywhere.

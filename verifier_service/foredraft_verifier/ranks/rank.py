@@ -8,7 +8,7 @@ from typing import NoReturn
 
 import torch
 
-from foredraft.hosts import is_loopback
+from foredraft_common.hosts import is_loopback
 from foredraft_engine.backends import factory
 from foredraft_engine.config import ModelConfig
 from foredraft_engine.machine import count_cores

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
-from foredraft.sampling_params_wire import pack_params, unpack_params
+from foredraft_common.sampling_params_wire import pack_params, unpack_params
 from foredraft_engine.sampling import SamplerOutput, SamplingMetadata, SequenceData
 from foredraft_engine.step import Segment
 from foredraft_proto.internal.ranks_pb2 import RankSamplerOutputs, RankStep

@@ -2,11 +2,11 @@
 
 from collections.abc import Callable
 
-from foredraft import rpc
 from foredraft.errors import FingerprintMismatchError, ForedraftError, InvalidRequestError
-from foredraft.grammars import Grammars
-from foredraft.sampling_params import MAX_LOGPROBS, check_fits, check_range, check_token_ids
-from foredraft.sampling_params_wire import unpack_params
+from foredraft_common import rpc
+from foredraft_common.grammars import Grammars
+from foredraft_common.sampling_params import MAX_LOGPROBS, check_fits, check_range, check_token_ids
+from foredraft_common.sampling_params_wire import unpack_params
 from foredraft_engine.runner import Model
 from foredraft_engine.sampling import SamplerOutput, SequenceData
 from foredraft_proto.internal import verifier_pb2

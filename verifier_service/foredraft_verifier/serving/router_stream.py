@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 
 from foredraft.errors import ForedraftError
 from foredraft.status import pack_error
-from foredraft.tracing import Span
+from foredraft_common.tracing import Span
 from foredraft_proto.internal import verifier_pb2
 from foredraft_verifier.scheduling.request import Request, StepOutput
 from foredraft_verifier.serving.messages import add_response

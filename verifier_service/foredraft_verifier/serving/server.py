@@ -9,16 +9,16 @@ from contextlib import asynccontextmanager
 from functools import partial
 from typing import Any
 
-from foredraft import rpc
 from foredraft.errors import ForedraftError, InvalidRequestError, OverloadedError, UnavailableError, aborted
-from foredraft.fair_share import has_room
-from foredraft.grammars import Grammars
-from foredraft.lifecycle import Service
-from foredraft.settings import PodSettings
-from foredraft.switches import SPECULATION
-from foredraft.telemetry import about, gauge
-from foredraft.tracing import Span
-from foredraft.worker import Worker
+from foredraft_common import rpc
+from foredraft_common.fair_share import has_room
+from foredraft_common.grammars import Grammars
+from foredraft_common.lifecycle import Service
+from foredraft_common.settings import PodSettings
+from foredraft_common.switches import SPECULATION
+from foredraft_common.telemetry import about, gauge
+from foredraft_common.tracing import Span
+from foredraft_common.worker import Worker
 from foredraft_engine.pod import Pod
 from foredraft_kv import blocks_for
 from foredraft_kv.keys import chain_keys, reusable_length, root_key

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from foredraft.sampling_params import SamplingParams
+from foredraft_common.sampling_params import SamplingParams
 from foredraft_engine.proposer import Draft
 from foredraft_engine.sampling import SamplerOutput, SamplingMetadata, SequenceData
 from foredraft_engine.step import Segment

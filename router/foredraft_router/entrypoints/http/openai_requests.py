@@ -8,7 +8,7 @@ from pydantic import ConfigDict, Field
 
 from foredraft.errors import ForedraftError, InvalidRequestError
 from foredraft.requests import Options, build_request
-from foredraft.sampling_params import MAX_LOGPROBS
+from foredraft_common.sampling_params import MAX_LOGPROBS
 from foredraft_proto.v1 import generation_pb2
 from foredraft_router.admission.limits import MAX_BODY_BYTES, MAX_SEQUENCES, check_count
 from foredraft_router.entrypoints.http import unserved

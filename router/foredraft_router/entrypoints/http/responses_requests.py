@@ -9,7 +9,7 @@ from pydantic import Field
 
 from foredraft.errors import ForedraftError
 from foredraft.requests import Options
-from foredraft.sampling_params import MAX_LOGPROBS
+from foredraft_common.sampling_params import MAX_LOGPROBS
 from foredraft_proto.v1 import generation_pb2
 from foredraft_router.entrypoints.http.custom_tools import TEXT_INPUT
 from foredraft_router.entrypoints.http.dialect import (

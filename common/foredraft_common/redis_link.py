@@ -1,4 +1,4 @@
-"""A connection to Redis that nobody waits on for long. Internal."""
+"""A connection to Redis that nobody waits on for long."""
 
 import logging
 import threading
@@ -15,7 +15,7 @@ from redis.exceptions import NoPermissionError
 from redis.retry import Retry
 
 from foredraft.errors import SetupError
-from foredraft.secret import ClusterSecret
+from foredraft_common.secret import ClusterSecret
 
 _log = logging.getLogger(__name__)
 _Result = TypeVar("_Result")

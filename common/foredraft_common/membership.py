@@ -1,4 +1,4 @@
-"""How routers learn where verifiers and drafters are. Internal.
+"""How routers learn where verifiers and drafters are.
 
 A directory only lists addresses. A router asks each process itself who it is and how it is doing.
 """
@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, Protocol
 import redis
 
 from foredraft.errors import SetupError
-from foredraft.redis_link import RedisLink
+from foredraft_common.redis_link import RedisLink
 from foredraft_proto.internal import member_pb2
 from foredraft_proto.v1 import generation_pb2
 

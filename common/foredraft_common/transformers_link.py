@@ -1,4 +1,4 @@
-"""Gets the results of `transformers_calls` without loading torch, and keeps them on disk. Internal.
+"""Gets the results of `transformers_calls` without loading torch, and keeps them on disk.
 
 `AutoConfig` and `AutoTokenizer` import torch, and cost seconds that every process of a cluster would pay.
 """
@@ -18,8 +18,8 @@ from pathlib import Path
 from threading import Lock
 from typing import Any
 
-from foredraft import transformers_calls
 from foredraft.errors import SetupError
+from foredraft_common import transformers_calls
 
 CACHE_VARIABLE = "FOREDRAFT_CACHE_DIR"
 _DEADLINE_S = 120

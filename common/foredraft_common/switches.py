@@ -1,4 +1,4 @@
-"""Features that an operator can switch off in a running cluster. Internal.
+"""Features that an operator can switch off in a running cluster.
 
 Routers and pods swap what they know at every poll, so a process that starts later catches up, and the
 state lasts for as long as any process does.

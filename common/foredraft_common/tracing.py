@@ -1,4 +1,4 @@
-"""OpenTelemetry spans, linked by W3C trace context. Nothing is loaded unless it is configured. Internal."""
+"""OpenTelemetry spans, linked by W3C trace context. Nothing is loaded unless it is configured."""
 
 import os
 from typing import Any

@@ -1,4 +1,4 @@
-"""gRPC settings and server plumbing shared by every role. Internal."""
+"""gRPC settings and server plumbing shared by every role."""
 
 import ipaddress
 import socket
@@ -13,45 +13,21 @@ import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
-from foredraft.credentials import Check
+from foredraft.channels import KEEPALIVE_OPTIONS, SIZE_OPTIONS
 from foredraft.errors import ForedraftError, SetupError
-from foredraft.interceptor import OnRefusal, RefusingInterceptor
 from foredraft.status import to_status
+from foredraft_common.authentication import Check
+from foredraft_common.interceptor import OnRefusal, RefusingInterceptor
 from foredraft_proto.internal import member_pb2
-from foredraft_proto.v1 import generation_pb2
 
 VERSIONS = member_pb2.Versions(oldest=3, newest=3)
-# What a caller sees when its peer dies or shuts down.
-BROKEN_CONNECTION = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED)
 
 # The health service's name for "do not restart me". The other names say "give me work".
 LIVENESS = "liveness"
 
-_MAX_MESSAGE_BYTES = 32 << 20
-_SIZE_OPTIONS = (
-    ("grpc.max_receive_message_length", _MAX_MESSAGE_BYTES),
-    ("grpc.max_send_message_length", _MAX_MESSAGE_BYTES),
-)
-# Pings find a peer that froze or vanished without closing its connection.
-_KEEPALIVE_OPTIONS = (
-    ("grpc.keepalive_time_ms", 10_000),
-    ("grpc.keepalive_timeout_ms", 20_000),
-    ("grpc.http2.ping_timeout_ms", 20_000),
-    ("grpc.http2.max_pings_without_data", 0),
-)
-CHANNEL_OPTIONS = (
-    *_SIZE_OPTIONS,
-    *_KEEPALIVE_OPTIONS,
-    # The default back-off grows to two minutes, long after a restarted peer is back.
-    ("grpc.initial_reconnect_backoff_ms", 100),
-    ("grpc.max_reconnect_backoff_ms", 1000),
-    ("grpc.use_local_subchannel_pool", 1),
-    # A proxy set for downloads must not get calls meant for a neighbour.
-    ("grpc.enable_http_proxy", 0),
-)
 _SERVER_OPTIONS = (
-    *_SIZE_OPTIONS,
-    *_KEEPALIVE_OPTIONS,
+    *SIZE_OPTIONS,
+    *KEEPALIVE_OPTIONS,
     ("grpc.http2.min_ping_interval_without_data_ms", 5000),
     ("grpc.keepalive_permit_without_calls", 1),
     # By default, a burst of over 1,000 calls that Python has yet to see is cut with CANCELLED, unexplained.
@@ -62,11 +38,6 @@ _SERVER_OPTIONS = (
     # With the default, two servers share a port without any error.
     ("grpc.so_reuseport", 0),
 )
-
-
-def role_name(role: generation_pb2.Role.ValueType) -> str:
-    known = role in generation_pb2.Role.values()
-    return generation_pb2.Role.Name(role).removeprefix("ROLE_").lower() if known else "unspecified"
 
 
 def check_versions(peer: member_pb2.Versions) -> None:

@@ -1,4 +1,4 @@
-"""A thread that owns a model, so that the event loop never waits behind one. Internal."""
+"""A thread that owns a model, so that the event loop never waits behind one."""
 
 import asyncio
 import queue

@@ -1,4 +1,4 @@
-"""The cluster secret, which authenticates whatever passes through Redis. Internal."""
+"""The cluster secret, which authenticates whatever passes through Redis."""
 
 import hmac
 import struct

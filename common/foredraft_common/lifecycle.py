@@ -1,4 +1,4 @@
-"""How a serving process ends. Internal."""
+"""How a serving process ends."""
 
 import asyncio
 import signal

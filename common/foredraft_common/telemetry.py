@@ -1,4 +1,4 @@
-"""Logs and Prometheus metrics. Internal."""
+"""Logs and Prometheus metrics."""
 
 import json
 import logging
@@ -16,8 +16,8 @@ from prometheus_client import (
 )
 
 from foredraft.errors import SetupError
-from foredraft.rpc import Endpoint
-from foredraft.switches import FEATURES, Switches
+from foredraft_common.rpc import Endpoint
+from foredraft_common.switches import FEATURES, Switches
 
 # From a GPU's step to a CPU's long prompt.
 SECONDS_BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 150, 600)

@@ -1,8 +1,8 @@
-"""How a process joins a cluster. Internal."""
+"""How a process joins a cluster."""
 
 from dataclasses import dataclass, field
 
-from foredraft.secret import ClusterSecret
+from foredraft_common.secret import ClusterSecret
 
 
 @dataclass(frozen=True)

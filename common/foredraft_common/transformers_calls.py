@@ -1,4 +1,4 @@
-"""The calls that make transformers read a model's small files. Internal.
+"""The calls that make transformers read a model's small files.
 
 `transformers_link` also runs this file as a program, so it imports nothing of Foredraft's.
 """

@@ -9,10 +9,10 @@ from typing import TypeVar
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
-from foredraft.bounded_cache import BoundedCache
 from foredraft.errors import InvalidRequestError, grammar_error
-from foredraft.fair_executor import FairExecutor
-from foredraft.model_files import read_tokenizer
+from foredraft_common.bounded_cache import BoundedCache
+from foredraft_common.fair_executor import FairExecutor
+from foredraft_common.model_files import read_tokenizer
 
 # A step's limits end an answer under way, so they lie above what an admitted schema needs: each optional
 # property that may come next takes four items. Verbose errors would quote the answer so far.

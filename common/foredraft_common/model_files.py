@@ -1,4 +1,4 @@
-"""Finds a model's files, and reads what every role needs from them. Internal."""
+"""Finds a model's files, and reads what every role needs from them."""
 
 import hashlib
 import json
@@ -10,8 +10,8 @@ from typing import Any
 from tokenizers import Tokenizer
 
 from foredraft.errors import InvalidRequestError, SetupError
-from foredraft.sampling_params import SamplingParams
-from foredraft.transformers_link import Call, RefusedError, result_of
+from foredraft_common.sampling_params import SamplingParams
+from foredraft_common.transformers_link import Call, RefusedError, result_of
 
 _TEMPLATE, _MORE_TEMPLATES = "chat_template.jinja", "additional_chat_templates"
 _TEXT_FILES = ["*.json", _TEMPLATE, f"{_MORE_TEMPLATES}/*.jinja"]

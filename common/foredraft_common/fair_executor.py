@@ -1,4 +1,4 @@
-"""Threads that tenants take turns on. Internal."""
+"""Threads that tenants take turns on."""
 
 import asyncio
 import os

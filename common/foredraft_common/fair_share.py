@@ -1,4 +1,4 @@
-"""The rule by which routers and verifiers share their queues between tenants. Internal."""
+"""The rule by which routers and verifiers share their queues between tenants."""
 
 from collections import Counter
 

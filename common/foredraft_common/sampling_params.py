@@ -1,4 +1,4 @@
-"""The settings that decide each token, shared by router, verifier and drafter. Internal."""
+"""The settings that decide each token, shared by router, verifier and drafter."""
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field

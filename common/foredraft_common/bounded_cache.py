@@ -1,4 +1,4 @@
-"""A least-recently-used cache whose entries differ in cost. Internal."""
+"""A least-recently-used cache whose entries differ in cost."""
 
 from collections import OrderedDict
 from collections.abc import Hashable

@@ -1,4 +1,4 @@
-"""Refuses gRPC calls that must not reach a service. Internal."""
+"""Refuses gRPC calls that must not reach a service."""
 
 from collections.abc import Awaitable, Callable, Iterable
 from typing import Any
@@ -6,9 +6,10 @@ from typing import Any
 import grpc
 from google.protobuf.message import DecodeError
 
-from foredraft.credentials import Check, Metadata, bearer_in
+from foredraft.credentials import Metadata
 from foredraft.errors import ForedraftError, InvalidRequestError
 from foredraft.status import to_status
+from foredraft_common.authentication import Check, bearer_in
 
 _HEALTH = "/grpc.health.v1.Health/"
 # Takes a refused call's metadata, and returns more trailing metadata for it.

@@ -1,4 +1,4 @@
-"""Host names and addresses. Internal."""
+"""Host names and addresses."""
 
 import ipaddress
 

@@ -1,8 +1,8 @@
-"""Sampling rules, to and from their message. Internal."""
+"""Sampling rules, to and from their message."""
 
 from dataclasses import fields
 
-from foredraft.sampling_params import SamplingParams
+from foredraft_common.sampling_params import SamplingParams
 from foredraft_proto.internal import member_pb2
 
 _SCALARS = [one.name for one in fields(SamplingParams) if one.name not in ("logit_bias", "end_token_ids")]

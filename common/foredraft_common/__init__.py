@@ -1,0 +1,1 @@
+"""What routers, verifiers and drafters share. All of it is internal."""
