@@ -15,7 +15,7 @@ from foredraft_common.lifecycle import Service, Signals
 from foredraft_engine.machine import share_one_heap
 
 _END_SECONDS = 4
-_PACKAGES = ("cli", "router", "verifier", "drafter", "engine", "kv")
+_PACKAGES = ("common", "cli", "router", "verifier", "drafter", "engine", "kv")
 
 
 def begin(role: str, style: LogStyle, supervised: bool, *endpoints: rpc.Endpoint) -> None:
