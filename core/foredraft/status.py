@@ -5,9 +5,9 @@ from typing import Any
 
 import grpc
 from google.protobuf import any_pb2
-from google.rpc import error_details_pb2, status_pb2
 
 from foredraft.errors import FingerprintMismatchError, ForedraftError, aborted
+from foredraft_proto.status import status_pb2
 
 _DOMAIN = "foredraft"
 _DETAILS_KEY = "grpc-status-details-bin"
@@ -17,28 +17,32 @@ _BY_CODE = {kind.code: kind for kind in ForedraftError.__subclasses__()}
 
 
 def _to_message(error: ForedraftError) -> Any:
+    # Only servers write a status. They use Google's messages, which grpcurl then finds by reflection.
+    from google.rpc.error_details_pb2 import ErrorInfo, RetryInfo
+
     message = str(error).encode(errors="replace")[:_MAX_MESSAGE_BYTES].decode(errors="ignore")
-    info = error_details_pb2.ErrorInfo(reason=error.reason, domain=_DOMAIN)
+    info = ErrorInfo(reason=error.reason, domain=_DOMAIN)
     if error.field:
         info.metadata["field"] = error.field
     details = [any_pb2.Any()]
     details[0].Pack(info)
     if error.retry_after is not None:
-        retry = error_details_pb2.RetryInfo()
+        retry = RetryInfo()
         retry.retry_delay.FromMilliseconds(round(error.retry_after * 1000))
         details.append(any_pb2.Any())
         details[1].Pack(retry)
     return status_pb2.Status(code=error.code.value[0], message=message, details=details)
 
 
-def _rebuild(code: grpc.StatusCode, message: str, details: Iterable[Any]) -> ForedraftError:
+def _rebuild(code: grpc.StatusCode, message: str, details: Iterable[any_pb2.Any]) -> ForedraftError:
     error = _BY_CODE.get(code, ForedraftError)(message or code.name)
     error.code = code
     for detail in details:
-        info, retry = error_details_pb2.ErrorInfo(), error_details_pb2.RetryInfo()
-        if detail.Unpack(info):
+        if detail.TypeName() == "google.rpc.ErrorInfo":
+            info = status_pb2.ErrorInfo.FromString(detail.value)
             error.reason, error.field = info.reason, info.metadata.get("field")
-        elif detail.Unpack(retry):
+        elif detail.TypeName() == "google.rpc.RetryInfo":
+            retry = status_pb2.RetryInfo.FromString(detail.value)
             error.retry_after = retry.retry_delay.ToMilliseconds() / 1000
     if isinstance(error, FingerprintMismatchError) and error.reason != "FINGERPRINT_MISMATCH":
         return aborted(str(error), error.reason)

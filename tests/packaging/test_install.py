@@ -4,21 +4,14 @@ import os
 import re
 import shutil
 import signal
-import subprocess
 import sys
-import sysconfig
 from pathlib import Path
 
 import psutil
 import pytest
 
+from support.installs import ROOT, Venv, call
 from support.processes import Cluster, Process, is_alive, run, run_json, wait_until
-
-ROOT = Path(__file__).parents[2]
-
-
-def call(*command):
-    subprocess.run(list(map(str, command)), check=True, timeout=900)
 
 
 def assert_serves(venv, target, draft):
@@ -40,11 +33,10 @@ def assert_serves(venv, target, draft):
 @pytest.mark.timeout(900)
 def test_a_wheel_built_from_the_source_archive_serves(target, draft, tmp_path):
     call(sys.executable, "-m", "build", ROOT, "--outdir", tmp_path)
-    call(sys.executable, "-m", "venv", venv := tmp_path / "venv")
-    call(venv / "bin" / "pip", "install", "--no-deps", *tmp_path.glob("*.whl"))
-    # Borrows the dependencies. The checkout's own install stays out, since it rests on a .pth file there.
-    (next(venv.glob("lib/*/site-packages")) / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
-    assert_serves(venv, target, draft)
+    venv = Venv(tmp_path / "venv")
+    venv.pip("install", "--no-deps", *tmp_path.glob("*.whl"))
+    venv.borrow_dependencies()
+    assert_serves(venv.folder, target, draft)
 
 
 @pytest.mark.full

@@ -1,0 +1,1 @@
+"""The details of a failed call, as the Python client reads them. Internal."""
