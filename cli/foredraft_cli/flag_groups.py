@@ -7,7 +7,7 @@ new field needs no other change to reach its role. A boolean must default to Fal
 import functools
 import inspect
 from collections.abc import Callable
-from dataclasses import dataclass, is_dataclass
+from dataclasses import dataclass, field, is_dataclass
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -17,12 +17,21 @@ from foredraft.errors import SetupError
 from foredraft_cli import flags
 from foredraft_cli.endpoints import pod_endpoints, router_endpoints
 from foredraft_cli.flags import GenerationConfigSource, LogStyle, Weights
+from foredraft_cli.router_settings import API_KEY_VARIABLE, flatten_lists, parse_length, read_api_keys
 from foredraft_common import rpc
+from foredraft_engine.config import ModelConfig
 from foredraft_engine.kv_budget import KvBudget
+from foredraft_router.entrypoints.http.cors import Cors
 
 
 def _seconds(least: int, text: str) -> Any:
     return typer.Option(min=least, max=10**9, metavar="SECONDS", help=text)
+
+
+def _list(metavar: str, text: str) -> Any:
+    return typer.Option(
+        metavar=metavar, callback=flatten_lists, help=f"{text} Repeat it, or give a JSON list."
+    )
 
 
 @dataclass(frozen=True)
@@ -54,23 +63,65 @@ class RouterFlags:
             help="`auto` takes sampling defaults from generation_config.json, and `none` neutral ones."
         ),
     ] = GenerationConfigSource.auto
+    max_model_len: Annotated[
+        int | None,
+        typer.Option(
+            metavar="TOKENS",
+            parser=parse_length,
+            help="The most tokens of a prompt with its answer, such as 8192 or 32K. Default: all that fit.",
+        ),
+    ] = None
+    chat_template: Annotated[
+        str | None, typer.Option(metavar="FILE|TEXT", help="A Jinja template to use instead of the model's.")
+    ] = None
     host: flags.Host = flags.HOST
     port: flags.Port = flags.PORT
     http_port: Annotated[int, typer.Option(min=0, max=65535, help="The HTTP port. 0 takes a free one.")] = (
         flags.HTTP_PORT
     )
     insecure: flags.Insecure = False
+    api_key: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="KEY", help=f"A key to require. Repeat it for more. Default: {API_KEY_VARIABLE}."
+        ),
+    ] = field(default=None, repr=False)
     api_keys: Annotated[Path | None, typer.Option(help="A TOML file of tenants and their API keys.")] = None
     tls_cert: Annotated[
         Path | None, typer.Option(help="The certificate chain for both public ports, as PEM.")
     ] = None
     tls_key: Annotated[Path | None, typer.Option(help="Its private key, as PEM.")] = None
+    allowed_origins: Annotated[list[str] | None, _list("ORIGIN", "Turns on CORS for this origin.")] = None
+    allowed_methods: Annotated[list[str] | None, _list("METHOD", "For CORS. Default: all.")] = None
+    allowed_headers: Annotated[list[str] | None, _list("HEADER", "For CORS. Default: all.")] = None
+    allow_credentials: Annotated[
+        bool, typer.Option("--allow-credentials", help="Let those origins send cookies.")
+    ] = False
     request_timeout: Annotated[int, _seconds(1, "The longest that a request may take.")] = 3600
     failover_timeout: Annotated[int, _seconds(0, "How long a stream waits without a verifier.")] = 15
 
     def endpoints(self) -> list[rpc.Endpoint]:
         ports = (self.port, self.http_port)
-        return router_endpoints(self.host, ports, self.insecure, self.api_keys, self.tls_cert, self.tls_key)
+        return router_endpoints(
+            self.host, ports, self.insecure, self.api_keys, self.tls_cert, self.tls_key, self.read_keys()
+        )
+
+    def read_keys(self) -> list[str]:
+        return read_api_keys(self.api_key or (), self.api_keys)
+
+    def cors(self) -> Cors | None:
+        methods, headers = self.allowed_methods, self.allowed_headers
+        if self.allowed_origins:
+            return Cors(self.allowed_origins, methods or ["*"], headers or ["*"], self.allow_credentials)
+        if methods or headers or self.allow_credentials:
+            raise SetupError("CORS is off until --allowed-origins names the origins that may call")
+        return None
+
+    def check_length(self, folder: Path) -> None:
+        if self.max_model_len and self.max_model_len > (most := ModelConfig.read(folder).context_length):
+            raise SetupError(
+                f"--max-model-len is {self.max_model_len}, but the model's context is {most} tokens"
+            )
 
 
 @dataclass(frozen=True)

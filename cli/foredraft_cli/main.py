@@ -21,17 +21,21 @@ from foredraft_cli import (
     status,
     train_drafter,
 )
+from foredraft_cli.batch import command as batch
 from foredraft_cli.bench import command as bench
 from foredraft_cli.doctor import command as doctor
 from foredraft_cli.simulate import command as simulate
+from foredraft_cli.vllm_flags import VllmSpellings
 
 app = typer.Typer(
     no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None
 )
+_LIKE_VLLM = (serve.serve, roles.router, roles.verifier, roles.drafter)
 for _command in (
     serve.serve,
     calls.generate,
     chat.chat,
+    batch.batch,
     status.status,
     controls.cancel,
     controls.switch,
@@ -45,7 +49,7 @@ for _command in (
     doctor.doctor,
     train_drafter.train_drafter,
 ):
-    app.command()(_command)
+    app.command(cls=VllmSpellings if _command in _LIKE_VLLM else None)(_command)
 app.command(hidden=True)(prepare.prepare)
 
 

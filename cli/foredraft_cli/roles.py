@@ -19,6 +19,7 @@ from foredraft_cli.flag_groups import (
 )
 from foredraft_cli.redis_settings import redis_settings
 from foredraft_cli.role_process import begin, importing, run
+from foredraft_cli.router_settings import read_chat_template
 from foredraft_common.model_files import locate
 from foredraft_common.settings import PodSettings
 
@@ -62,7 +63,7 @@ def router(
 ) -> None:
     """Run a router alone. It needs the model's tokenizer, not its weights."""
     grpc_endpoint, http_endpoint = router_flags.endpoints()
-    deployment = common.deployment
+    deployment, cors, template = common.deployment, router_flags.cors(), router_flags.chat_template
     if pods is not None and not (pods and deployment):
         raise SetupError("--pods needs a label selector, and --deployment NAME")
     if not verifier and deployment is None:
@@ -74,6 +75,7 @@ def router(
         from foredraft_router.server import serve_router
 
     folder, directory = locate(model, weights=False, revision=revision), None
+    router_flags.check_length(folder)
     with ExitStack() as stack:
         if pods and deployment:
             with importing():
@@ -94,6 +96,10 @@ def router(
             failover_seconds=router_flags.failover_timeout,
             pods=directory,
             api_keys=router_flags.api_keys,
+            keys=router_flags.read_keys(),
+            max_model_len=router_flags.max_model_len,
+            chat_template=None if template is None else read_chat_template(template),
+            cors=cors,
             generation_config=router_flags.generation_config == flags.GenerationConfigSource.auto,
             connection_seconds=max_connection_age,
         )

@@ -24,6 +24,7 @@ from foredraft_cli.flags import BackendName
 from foredraft_cli.gpus import GpuRequirements, assign_gpus, visible_gpus
 from foredraft_cli.launcher import Launcher
 from foredraft_cli.redis_settings import redis_settings
+from foredraft_cli.router_settings import API_KEY_VARIABLE, read_chat_template
 from foredraft_cli.supervisor import RoleChild
 from foredraft_common.authentication import POD_TOKEN_VARIABLE
 from foredraft_engine.machine import count_cores
@@ -36,6 +37,19 @@ class Placement(enum.StrEnum):
 
 def _local_device(device: str, backend: BackendName | None) -> str:
     return device if backend in (None, BackendName.cuda) else "cpu"
+
+
+def _check_early(router: RouterFlags, model: Named) -> None:
+    """The router starts last, and nobody should wait for the models only to learn of a mistake here."""
+    router.cors()
+    if router.api_keys:
+        from foredraft_router.admission.tenants import Tenants
+
+        Tenants(router.api_keys)
+    if router.chat_template is not None:
+        read_chat_template(router.chat_template)
+    if router.max_model_len:
+        router.check_length(model.small_files())
 
 
 @expand_groups
@@ -78,16 +92,14 @@ def serve(
         raise SetupError("--drafters needs --draft, with --placement remote")
     if placement == Placement.colocated and not draft:
         raise SetupError("--placement colocated needs --draft")
-    if demo and (router.api_keys or router.tls_cert):
+    keys = router.read_keys()
+    if demo and (keys or router.api_keys or router.tls_cert):
         raise SetupError("--demo has no key or certificate to call with: leave it out")
     endpoints = router.endpoints()
     with endpoints[0].bind():
         endpoints[1].check()
-    if router.api_keys:
-        from foredraft_router.admission.tenants import Tenants
-
-        # Read now, so that nobody waits for the models only to learn of a mistake in it.
-        Tenants(router.api_keys)
+    _check_early(router, Named(model, revision))
+    if keys or router.api_keys:
         os.environ.setdefault(POD_TOKEN_VARIABLE, secrets.token_hex(32))
     draft_backend = flags.draft_backend(engine.backend, verifier.draft_device)
     demand = GpuRequirements(
@@ -143,5 +155,7 @@ def serve(
         workers += [
             RoleChild("drafter", draft_folder, drafter_flags, gpus.environment) for gpus in drafter_gpus
         ]
-    router_child = RoleChild("router", folder, by_flag_name(every_role, replace(router, served_name=names)))
+    # The keys go in the environment, since every user of the machine can read a command line.
+    router_flags = by_flag_name(every_role, replace(router, served_name=names, api_key=None))
+    router_child = RoleChild("router", folder, router_flags, {API_KEY_VARIABLE: " ".join(keys)})
     asyncio.run(Launcher(workers, router_child, common.redis).run(demo, common.drain_timeout))

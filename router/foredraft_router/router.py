@@ -3,19 +3,21 @@
 import logging
 import os
 import time
+from collections import Counter
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager, closing
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from foredraft.errors import FingerprintMismatchError, ForedraftError, ModelNotFoundError
-from foredraft_common.sampling_params import SamplingParams
+from foredraft.errors import FingerprintMismatchError, ForedraftError, ModelNotFoundError, UnavailableError
+from foredraft_common.sampling_params import SamplingParams, check_token_ids
 from foredraft_common.switches import FEATURES
 from foredraft_common.tracing import Span
 from foredraft_proto.v1 import generation_pb2
 from foredraft_router.admission.controller import Admission, AdmittedRequest
 from foredraft_router.admission.limits import (
+    MAX_BODY_BYTES,
     MAX_CHOICES,
     MAX_OPEN_SEQUENCES,
     MAX_PROMPT_LOGPROBS,
@@ -34,6 +36,7 @@ from foredraft_router.structured_output.planner import ReplyPlanner, requires_ca
 
 _log = logging.getLogger(__name__)
 _Request = generation_pb2.GenerateRequest
+_TOKEN_BYTES = 4
 _SAMPLING_SETTINGS = set(generation_pb2.Sampling.DESCRIPTOR.fields_by_name) - {"seed", "logit_bias"}
 
 
@@ -47,12 +50,14 @@ class Router:
         admission: Admission,
         request_seconds: float,
         sampling_defaults: Mapping[str, float],
+        max_model_len: int | None = None,
     ) -> None:
         self.names = names
         self.members = cluster.members
         self.metrics = cluster.metrics
         self.admission = admission
         self.preprocessor = Preprocessor(encoder)
+        self.tokenizer = encoder.tokenizer
         self.url = ""
         # Whether it has a verifier, but should not be given traffic yet.
         self.standing_by = False
@@ -61,12 +66,40 @@ class Router:
         self._token_text = TokenText(encoder.tokenizer)
         self._request_seconds = request_seconds
         self._sampling_defaults = sampling_defaults
+        self._max_model_len = max_model_len
 
     @property
     def problem(self) -> str:
         if self.admission.draining:
             return "it is draining"
-        return "" if self.members.ready else "no verifier is ready"
+        if not self.members.ready:
+            return "no verifier is ready"
+        try:
+            self._verifiers()
+        except UnavailableError as error:
+            return str(error)
+        return ""
+
+    @property
+    def context_length(self) -> int | None:
+        """What any verifier in use can hold. None while that is unknown."""
+        if self._max_model_len or not self.members.ready:
+            return self._max_model_len
+        return min(peer.description.context_length for peer in self._verifiers())
+
+    def _verifiers(self) -> list[Peer]:
+        """The ready ones that can hold --max-model-len. There is at least one."""
+        ready = self.members.ready_verifiers()
+        if not (wanted := self._max_model_len):
+            return ready
+        if not (fitting := [peer for peer in ready if peer.description.context_length >= wanted]):
+            most = max(peer.description.context_length for peer in ready)
+            raise UnavailableError(
+                f"--max-model-len is {wanted}, but no verifier holds more than {most} tokens: lower it, or "
+                "give the verifiers a larger --kv-cache-tokens",
+                reason="NO_VERIFIER",
+            )
+        return fitting
 
     @asynccontextmanager
     async def generate(
@@ -137,8 +170,8 @@ class Router:
         """For each prompt, a function that checks it against a verifier, and fills in the defaults."""
         first, tenant = requests[0], call.tenant
         check_count("prompt", len(requests) * min(first.n or 1, MAX_CHOICES), MAX_SEQUENCES, "choices in all")
-        context_length = max(peer.description.context_length for peer in self.members.ready_verifiers())
-        prompts = await self.preprocessor.prompts(requests, tenant.name, context_length)
+        longest = max(peer.description.context_length for peer in self._verifiers())
+        prompts = await self.preprocessor.prompts(requests, tenant.name, self._max_model_len or longest)
         style, grammar = self._planner.style(first, prompts[0]), ""
         if first.HasField("output_format") or requires_calls(first.chat):
             model = self.members.ready_verifiers()[0].description
@@ -152,6 +185,7 @@ class Router:
                 self._sampling_defaults,
                 tenant=tenant,
                 clamp_max_tokens=clamp_max_tokens,
+                max_model_len=self._max_model_len,
             )
             return replace(validated, style=style, grammar=grammar, traceparent=span.traceparent)
 
@@ -161,9 +195,7 @@ class Router:
         self, request: _Request, validate_for: Callable[[Peer], ValidatedRequest]
     ) -> tuple[ValidatedRequest, Peer, Prefix]:
         fingerprint, placement = request.resume.fingerprint, self._cluster.placement
-        candidates = [
-            peer for peer in self.members.ready_verifiers() if fingerprint in ("", peer.fingerprint)
-        ]
+        candidates = [peer for peer in self._verifiers() if fingerprint in ("", peer.fingerprint)]
         if not candidates:
             raise FingerprintMismatchError(f"no ready verifier has the fingerprint {fingerprint[:64]!r}")
         # The roomiest has the last word on what is too long, and it checks the ids before they are hashed.
@@ -206,6 +238,22 @@ class Router:
         self.check_model(request.model)
         return await self.preprocessor.tokenize(request, call.tenant.name)
 
+    async def detokenize(self, model: str, tokens: Sequence[int], call: AdmittedRequest) -> str:
+        self.check_model(model)
+        # A model's table may be padded beyond the tokenizer's ids, and it can generate those too.
+        padded = max((peer.description.vocab_size for peer in self.members.verifiers), default=0)
+
+        def decode() -> str:
+            check_token_ids("tokens", tokens, max(padded, self.tokenizer.get_vocab_size()))
+            spell = self.tokenizer.id_to_token
+            size = sum(count * len(spell(token) or "") for token, count in Counter(tokens).items())
+            check_count("tokens", size, MAX_BODY_BYTES, "bytes of text")
+            # Unlike `decode`, the batch call lets other threads run.
+            text: str = self.tokenizer.decode_batch([tokens], skip_special_tokens=False)[0]
+            return text
+
+        return await self.preprocessor.run(call.tenant.name, _TOKEN_BYTES * len(tokens), decode)
+
     def model_info(self, model: str) -> generation_pb2.GetModelInfoResponse:
         name, neutral = self.check_model(model), SamplingParams()
         defaults: dict[str, Any] = {
@@ -216,7 +264,7 @@ class Router:
             model=name,
             names=self.names,
             default_sampling=generation_pb2.Sampling(**defaults),
-            context_length=min(one.context_length for one in descriptions),
+            context_length=self.context_length,
             vocab_size=descriptions[0].vocab_size,
             eos_token_ids=descriptions[0].eos_token_ids,
             fingerprints=sorted({one.member.fingerprint for one in descriptions}),

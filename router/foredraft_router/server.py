@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, NoReturn
 
 import uvicorn
 
+from foredraft.errors import SetupError
 from foredraft_common import rpc
 from foredraft_common.lifecycle import Service, until
 from foredraft_common.membership import Directory, Leases, StaticDirectory
@@ -26,6 +27,7 @@ from foredraft_router.admission.tenants import Tenants
 from foredraft_router.entrypoints.admin import AdminService
 from foredraft_router.entrypoints.grpc_api import GenerationService, record_refusal
 from foredraft_router.entrypoints.http.app import create_app
+from foredraft_router.entrypoints.http.cors import Cors
 from foredraft_router.entrypoints.http.protocol import BoundedHeadProtocol
 from foredraft_router.execution.sequence_run import ClusterState
 from foredraft_router.inputs.prompts import PromptEncoder
@@ -51,9 +53,11 @@ class _HttpServer(uvicorn.Server):
 
 
 @asynccontextmanager
-async def _serve_http(router: Router, endpoint: rpc.Endpoint, keep_alive: bool) -> AsyncIterator[str]:
+async def _serve_http(
+    router: Router, endpoint: rpc.Endpoint, keep_alive: bool, cors: Cors | None
+) -> AsyncIterator[str]:
     config = uvicorn.Config(
-        create_app(router),
+        create_app(router, cors),
         http=BoundedHeadProtocol,
         log_config=None,
         access_log=False,
@@ -109,14 +113,22 @@ async def serve_router(
     pods: "PodDirectory | None" = None,
     connection_seconds: int = 0,
     api_keys: Path | None = None,
+    keys: Sequence[str] = (),
     generation_config: bool = True,
+    max_model_len: int | None = None,
+    chat_template: str | None = None,
+    cors: Cors | None = None,
 ) -> AsyncIterator[Service]:
-    """Serves until the context is left. With `generation_config`, the model's file sets sampling defaults."""
+    """Serves until the context is left.
+
+    `api_keys` is a file of tenants, and `keys` are those of a single one. With `generation_config`, the
+    model's file sets sampling defaults.
+    """
     defaults = read_sampling_defaults(folder) if generation_config else {}
     if defaults:
         settings = ", ".join(f"{name} {value:g}" for name, value in defaults.items())
         _log.info("sampling defaults from generation_config.json: %s", settings)
-    metrics, tenants = RouterMetrics(), Tenants(api_keys)
+    metrics, tenants = RouterMetrics(), Tenants(api_keys, keys)
     directories: list[Directory] = [StaticDirectory(verifiers, drafters)]
     if pods:
         directories.append(pods)
@@ -125,15 +137,14 @@ async def serve_router(
     members = Members(directories, tokenizer_hash(folder))
     add_common_metrics(metrics.registry, members.switches)
     cluster = ClusterState(members, RoutingPolicy(members), metrics, failover_seconds, set())
-    admission, encoder = Admission(tenants, members, metrics), PromptEncoder(folder)
-    router = Router(
-        names, encoder, ReplyPlanner(encoder, folder), cluster, admission, request_seconds, defaults
-    )
+    admission, encoder = Admission(tenants, members, metrics), PromptEncoder(folder, chat_template)
+    planner = ReplyPlanner(encoder, folder)
+    router = Router(names, encoder, planner, cluster, admission, request_seconds, defaults, max_model_len)
     server = rpc.Server(
         grpc_endpoint,
         [GenerationService.NAME],
         connection_seconds,
-        tenants.identify if api_keys else None,
+        tenants.identify if tenants.has_keys else None,
         partial(record_refusal, admission),
     )
     router.standing_by = pods is not None
@@ -150,9 +161,17 @@ async def serve_router(
         await until(lambda: not admission.running)
         await server.grpc.stop(_LAST_WRITES_SECONDS)
 
+    @asynccontextmanager
+    async def watching() -> AsyncIterator[None]:
+        async with members.watching():
+            # Verifiers are ready, but too small for --max-model-len.
+            if members.ready and router.problem:
+                raise SetupError(router.problem)
+            yield
+
     async with (
-        members.watching(),
-        _serve_http(router, http_endpoint, keep_alive=not connection_seconds) as router.url,
+        watching(),
+        _serve_http(router, http_endpoint, keep_alive=not connection_seconds, cors=cors) as router.url,
         server.running(serving=members.ready and not pods),
         asyncio.TaskGroup() as group,
     ):

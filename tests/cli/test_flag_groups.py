@@ -41,6 +41,14 @@ def test_each_group_reaches_its_roles(parse_children):
     assert (roles["verifier"]["draft_tokens"], roles["verifier"]["served_name"]) == (0, "a")
 
 
+def test_the_routers_flags_reach_it_in_a_form_that_it_reads(parse_children):
+    router = parse_children(
+        "--max-model-len=0.5k", "--chat-template={{ messages }}", '--allowed-origins=["http://a", "http://b"]'
+    )["router"]
+    assert (router["max_model_len"], router["chat_template"]) == (500, "{{ messages }}")
+    assert list(router["allowed_origins"]) == ["http://a", "http://b"]
+
+
 def test_the_redis_url_is_on_no_command_line(parse_children, monkeypatch, tmp_path):
     monkeypatch.setenv("FOREDRAFT_CLUSTER_SECRET", "s" * 64)
     roles = parse_children(f"--redis=unix://:password@{tmp_path}/redis")

@@ -5,6 +5,7 @@ import hmac
 import logging
 import time
 import tomllib
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Literal
@@ -30,6 +31,8 @@ class Tenant:
 
 # Every caller of a router without keys.
 ANYONE = Tenant("", admin=True)
+# The owner of the keys that are given without a file.
+_DEFAULT = Tenant("default", admin=True)
 
 
 class _Entry(BaseModel):
@@ -71,20 +74,22 @@ def _parse(path: Path, content: bytes) -> list[tuple[bytes, Tenant]]:
 
 
 class Tenants:
-    def __init__(self, path: Path | None) -> None:
-        """Without a path, anyone may call."""
+    def __init__(self, path: Path | None, keys: Sequence[str] = ()) -> None:
+        """Takes a file of tenants, or the keys of a single one. With neither, anyone may call."""
+        self.has_keys = bool(path or keys)
         self._path = path
         self._content: bytes | None = None
-        self._owners: list[tuple[bytes, Tenant]] = []
+        self._owners = [(_digest(key), _DEFAULT) for key in keys]
         self._read_at = time.monotonic()
         self._complaint = ""
         if path:
             self._read(path)
 
     def identify(self, key: str) -> Tenant:
-        if not self._path:
+        if not self.has_keys:
             return ANYONE
-        self._reload(self._path)
+        if self._path:
+            self._reload(self._path)
         given = _digest(key)
         # Every key is compared, in constant time.
         matches = [tenant for digest, tenant in self._owners if hmac.compare_digest(digest, given)]

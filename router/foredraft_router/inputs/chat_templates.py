@@ -82,19 +82,23 @@ def _check_cost(variables: Mapping[str, Any], conversation: Conversation) -> Non
 class ChatTemplates:
     """`default` is None for a model without one. `for_tools` renders the chats that offer tools."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, override: str | None = None) -> None:
+        """`override` replaces all of the model's own."""
         templates, self._named_tokens = read_chat_settings(folder)
+        if override is not None:
+            templates = {"default": override}
         self.default = templates.get("default")
         self.for_tools = templates.get("tool_use", self.default)
         for name, tools in (("default", None), ("tool_use", [_TRIAL_TOOL])):
             if name in templates and (cause := self._fault(templates[name], tools)):
-                raise SetupError(f"the chat template in {template_file(folder, name)} is broken: {cause}")
+                source = template_file(folder, name) if override is None else "--chat-template"
+                raise SetupError(f"the chat template in {source} is broken: {cause}")
 
     def render(self, conversation: Conversation, chat: generation_pb2.Chat, given: Mapping[str, Any]) -> str:
         template = self.for_tools if conversation.tools else self.default
         if template is None:
             raise InvalidRequestError(
-                "this model has no chat template: send text or token ids",
+                "this model has no chat template: send text or token ids, or serve it with --chat-template",
                 reason="NO_CHAT_TEMPLATE",
                 field="messages",
             )

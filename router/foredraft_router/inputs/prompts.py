@@ -29,9 +29,9 @@ def _encode(tokenizer: Tokenizer, text: str, *, add_special_tokens: bool) -> lis
 
 
 class PromptEncoder:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, chat_template: str | None = None) -> None:
         self.tokenizer = read_tokenizer(folder)
-        self._templates = ChatTemplates(folder)
+        self._templates = ChatTemplates(folder, chat_template)
         self._native_format = format_of(self._templates.for_tools or "")
         self.tool_format = self._native_format or HERMES
         added = self.tokenizer.get_added_tokens_decoder()

@@ -125,14 +125,15 @@ def validate_request(
     *,
     tenant: Tenant = ANYONE,
     clamp_max_tokens: bool = False,
+    max_model_len: int | None = None,
 ) -> ValidatedRequest:
     """With `clamp_max_tokens`, a max_tokens beyond the room in the context is lowered instead of refused."""
-    stopping = request.stopping
+    stopping, context_length = request.stopping, max_model_len or model.context_length
     asked = stopping.max_tokens if stopping.HasField("max_tokens") else None
-    if clamp_max_tokens and asked is not None and len(prompt) + asked > model.context_length:
+    if clamp_max_tokens and asked is not None and len(prompt) + asked > context_length:
         asked = None
     scoring = request.HasField("prompt_logprobs")
-    max_tokens = check_fits(len(prompt), asked, model.context_length, scoring=scoring)
+    max_tokens = check_fits(len(prompt), asked, context_length, scoring=scoring)
     check_range("prompt_logprobs", request.prompt_logprobs, 0, MAX_LOGPROBS)
     check_token_ids("token_ids", prompt, model.vocab_size)
     check_range("min_tokens", stopping.min_tokens, 0, max_tokens)

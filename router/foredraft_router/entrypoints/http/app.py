@@ -4,6 +4,8 @@ import asyncio
 import json
 import math
 from collections.abc import Awaitable, Callable, Coroutine
+from functools import cache
+from importlib.metadata import version
 from typing import TypeVar
 
 from fastapi import Depends, FastAPI, Request, Response
@@ -11,18 +13,22 @@ from fastapi.responses import StreamingResponse
 from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.datastructures import Headers, MutableHeaders
 from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from foredraft.errors import ForedraftError, InvalidRequestError
 from foredraft_proto.v1 import generation_pb2
-from foredraft_router.admission.caller import Caller
+from foredraft_router.admission.caller import REQUEST_ID_HEADER, Caller
 from foredraft_router.admission.controller import AdmittedRequest
 from foredraft_router.admission.limits import MAX_BODY_BYTES, JsonMeter
 from foredraft_router.entrypoints.http.anthropic_requests import CountBody, MessagesBody
+from foredraft_router.entrypoints.http.cors import Cors
 from foredraft_router.entrypoints.http.dialect import Body, Json, http_status
 from foredraft_router.entrypoints.http.openai_requests import ChatBody, CompletionBody
+from foredraft_router.entrypoints.http.openapi import openapi_document
 from foredraft_router.entrypoints.http.responses_requests import ResponsesBody
+from foredraft_router.entrypoints.http.tokenize_requests import DetokenizeBody, TokenizeBody
 from foredraft_router.entrypoints.http.unread_bodies import DiscardUnreadBodies
 from foredraft_router.router import Router
 
@@ -163,7 +169,26 @@ class _Answering(Response):
                 self._response = await preprocessor.run(tenant, size, lambda: _json(shape.whole(whole)))
 
 
-def create_app(router: Router) -> FastAPI:
+async def _tokenize(router: Router, call: AdmittedRequest, request: Request) -> Response:
+    body, requests = await _read(router, call, request, TokenizeBody)
+    tokens = await router.tokenize(requests[0], call)
+    answer = {"count": len(tokens), "max_model_len": router.context_length, "tokens": tokens}
+
+    def respond() -> Response:
+        spellings = list(map(router.tokenizer.id_to_token, tokens)) if body.return_token_strs else None
+        return _json(answer | {"token_strs": spellings})
+
+    return await router.preprocessor.run(call.tenant.name, requests[0].ByteSize(), respond)
+
+
+async def _detokenize(router: Router, call: AdmittedRequest, request: Request) -> Response:
+    raw, run, tenant = await _read_bytes(request), router.preprocessor.run, call.tenant.name
+    body = await run(tenant, len(raw), lambda: DetokenizeBody.parse(raw))
+    text = await router.detokenize(body.model, body.tokens, call)
+    return await run(tenant, len(text), lambda: _json({"prompt": text}))
+
+
+def create_app(router: Router, cors: Cors | None = None) -> FastAPI:
     async def identify(request: Request) -> None:
         caller = request.scope["caller"]
         try:
@@ -175,6 +200,15 @@ def create_app(router: Router) -> FastAPI:
     app = FastAPI(openapi_url=None)
     app.add_middleware(DiscardUnreadBodies)
     app.add_middleware(_IdentifyRequests)
+    if cors:
+        app.add_middleware(
+            CORSMiddleware,
+            allow_origins=cors.origins,
+            allow_methods=[method.upper() for method in cors.methods],
+            allow_headers=cors.headers,
+            allow_credentials=cors.credentials,
+            expose_headers=[REQUEST_ID_HEADER, "retry-after", "x-should-retry"],
+        )
 
     def dialect(request: Request) -> type[Body]:
         anthropic = request.url.path.startswith("/v1/messages") or "anthropic-version" in request.headers
@@ -200,10 +234,21 @@ def create_app(router: Router) -> FastAPI:
     for path, kind in _ROUTES.items():
         app.post(path)(generating(kind))
 
+    @app.post("/tokenize")
+    async def tokenize(request: Request) -> Response:
+        with router.admission.admit(request.scope["caller"], generates=False) as call:
+            return await _tokenize(router, call, request)
+
+    @app.post("/detokenize")
+    async def detokenize(request: Request) -> Response:
+        with router.admission.admit(request.scope["caller"], generates=False) as call:
+            return await _detokenize(router, call, request)
+
     def describe_model(name: str) -> Json:
         """With the fields of both dialects, which share the route."""
         theirs = {"type": "model", "display_name": name, "created_at": "1970-01-01T00:00:00Z"}
-        return {"id": name, "object": "model", "created": 0, "owned_by": "foredraft"} | theirs
+        openai = {"id": name, "object": "model", "created": 0, "owned_by": "foredraft"}
+        return openai | theirs | {"max_model_len": router.context_length}
 
     @app.get("/v1/models", dependencies=[Depends(identify)])
     async def models() -> Response:
@@ -213,6 +258,20 @@ def create_app(router: Router) -> FastAPI:
     @app.get("/v1/models/{name:path}", dependencies=[Depends(identify)])
     async def model(name: str) -> Response:
         return _json(describe_model(router.check_model(name)))
+
+    release = version("foredraft")
+
+    @app.get("/version", dependencies=[Depends(identify)])
+    async def show_version() -> Response:
+        return _json({"version": release})
+
+    @cache
+    def document() -> str:
+        return json.dumps(openapi_document(release, has_keys=router.admission.tenants.has_keys))
+
+    @app.get("/openapi.json", dependencies=[Depends(identify)])
+    async def openapi() -> Response:
+        return Response(await asyncio.to_thread(document), media_type="application/json")
 
     @app.get("/health")
     async def health() -> Response:

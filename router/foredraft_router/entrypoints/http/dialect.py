@@ -101,14 +101,7 @@ class Shape(ABC):
         """Ends with an event that the dialect's SDK raises, if the answer fails."""
 
 
-class Body(Fields):
-    # Whether a max_tokens beyond the context is lowered, as clients that send a large constant expect.
-    CLAMPS: ClassVar[bool] = False
-    # What this dialect calls the fields that errors name otherwise.
-    OWN_NAMES: ClassVar[dict[str, str]] = {}
-
-    stream: bool = False
-
+class JsonBody(Fields):
     @classmethod
     def parse(cls, raw: bytearray) -> Self:
         """Takes a body that has passed a `JsonMeter`."""
@@ -132,6 +125,15 @@ class Body(Fields):
             problem = "this field is not supported" if first["type"] == "extra_forbidden" else first["msg"]
             field = str(first["loc"][0])[:200] if first["loc"] else None
             raise InvalidRequestError(f"{place}: {problem}", field=field) from None
+
+
+class Body(JsonBody):
+    # Whether a max_tokens beyond the context is lowered, as clients that send a large constant expect.
+    CLAMPS: ClassVar[bool] = False
+    # What this dialect calls the fields that errors name otherwise.
+    OWN_NAMES: ClassVar[dict[str, str]] = {}
+
+    stream: bool = False
 
     @staticmethod
     @abstractmethod

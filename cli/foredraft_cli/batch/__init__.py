@@ -1,0 +1,1 @@
+"""`foredraft batch`: a file of requests in OpenAI's batch format."""
