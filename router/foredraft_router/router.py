@@ -264,7 +264,7 @@ class Router:
             model=name,
             names=self.names,
             default_sampling=generation_pb2.Sampling(**defaults),
-            context_length=self.context_length,
+            context_length=self.context_length or 0,
             vocab_size=descriptions[0].vocab_size,
             eos_token_ids=descriptions[0].eos_token_ids,
             fingerprints=sorted({one.member.fingerprint for one in descriptions}),

@@ -55,7 +55,7 @@ class _WithUndeclaredFields(GenerateJsonSchema):
 
 
 def openapi_document(version: str, *, has_keys: bool) -> Json:
-    models = [
+    models: list[type[BaseModel]] = [
         answers.Error,
         *(one for route in _ROUTES.values() for one in (route.body, route.answer) if one),
     ]
