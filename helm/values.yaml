@@ -1,7 +1,14 @@
-# docs/kubernetes.md explains these. values.schema.json refuses any other.
+# docs/kubernetes.md and docs/ingress.md explain these. values.schema.json refuses any other.
+
+# Objects' names begin with RELEASE, or RELEASE-nameOverride, or fullnameOverride. Choose it at install: a change
+# replaces every object, and so makes new secrets.
+nameOverride: ""
+fullnameOverride: ""
+# For every object and pod. They enter no selector.
+commonLabels: {}
 
 model:
-  # Required: a Hugging Face name, or a folder under /models.
+  # Required: a Hugging Face name, or a folder under /weights or /models.
   name: ""
   # A branch, tag or commit. It is resolved to a commit once, for every pod of the release.
   revision: ""
@@ -12,7 +19,10 @@ model:
   generationConfig: auto
   # A Secret whose key `token` is a Hugging Face token.
   tokenSecret: ""
-  # A volume source, such as {persistentVolumeClaim: {claimName: models}}, mounted at /models.
+  # A volume source with models that you put there, such as {persistentVolumeClaim: {claimName: weights}}.
+  # It is mounted read-only at /weights.
+  volume: {}
+  # A writable volume source for downloads, mounted at /models.
   # Default: every pod downloads for itself.
   cache: {}
   # The longest that a pod may take to download and load.
@@ -37,6 +47,17 @@ draftModel:
   # auto: verifiers read it too, to keep the features that DFlash and EAGLE-3 need.
   kind: ordinary
 
+lora:
+  # By the name that requests give as `model`: a Hugging Face name, or a folder such as /adapters/sql.
+  adapters: {}
+  # A volume source, mounted read-only at /adapters on routers, verifiers and prefill pods.
+  volume: {}
+  # Where an admin may load more adapters from. Default: /adapters, if there is a volume.
+  folder: ""
+  # The adapters that a verifier holds at once. Default: 8 with any of the above, and otherwise LoRA is off.
+  # maxLoras: 8
+  maxRank: 64
+
 image:
   repository: foredraft
   # Default: the chart's appVersion.
@@ -53,21 +74,28 @@ existingSecret: ""
 apiKeysSecret: ""
 # Run with no API key, and no token between pods.
 insecure: false
+# Allows `insecure` together with an Ingress, a Gateway, a LoadBalancer or a NodePort.
+exposeWithoutKeys: false
 # A Secret of type kubernetes.io/tls, for the routers' two ports.
 tlsSecret: ""
+# For mutual TLS between pods: a Secret with tls.crt, tls.key and ca.crt. The certificate names `foredraft-pod`,
+# and is for both servers and clients.
+podTlsSecret: ""
 # The longest that a pod waits for its streams before it ends.
 drainSeconds: 600
 # For every container that runs Foredraft.
 env: []
+envFrom: []
 # Of every pod. Where the platform assigns ids, set these to null.
 podSecurityContext:
   runAsUser: 10001
   runAsGroup: 10001
   fsGroup: 10001
 
-# `router`, `verifier`, `prefill`, `drafter`, `autoscaling` and `redis` also take: args (more flags), env,
-# resources, nodeSelector, tolerations, affinity, topologySpreadConstraints, priorityClassName,
-# runtimeClassName, podAnnotations, podLabels, volumes and volumeMounts.
+# `router`, `verifier`, `prefill`, `drafter`, `autoscaling` and `redis` also take: args (more flags), env, envFrom,
+# resources, nodeSelector, tolerations, affinity, topologySpreadConstraints, priorityClassName, schedulerName,
+# runtimeClassName, serviceAccountName, initContainers, podAnnotations, podLabels, volumes and volumeMounts.
+# The first four take a disruptionBudget: {maxUnavailable: 1} by default, {minAvailable: 50%} or {enabled: false}.
 # `replicas` holds while autoscaling.mode is off, and the minimum and maximum hold otherwise.
 # Routers prefer different nodes, unless you give router.topologySpreadConstraints.
 # On `cuda` a verifier requests 1 core and 4Gi, plus 2 cores and 8Gi for each GPU, and a drafter 2 cores and 8Gi.
@@ -82,6 +110,10 @@ router:
   service:
     type: ClusterIP
     annotations: {}
+    # Who may call a LoadBalancer, as CIDRs. The NetworkPolicy admits them too.
+    loadBalancerSourceRanges: []
+    # Cluster or Local. Default: Local with source ranges, since it keeps the client's address.
+    externalTrafficPolicy: ""
   resources:
     # A router cannot use much more than one core. Its HPA aims at 70% of this.
     requests: {cpu: 1, memory: 512Mi}
@@ -132,11 +164,46 @@ redis:
   image: redis:8.2.1
   maxMemoryMiB: 2048
 
+ingress:
+  enabled: false
+  className: ""
+  # Required: the name for the HTTP APIs.
+  host: ""
+  # Another name, for gRPC. Default: gRPC stays inside the cluster.
+  grpcHost: ""
+  # A Secret of type kubernetes.io/tls, with the controller's certificate for both names.
+  tlsSecret: ""
+  # A little over the routers' own limit for a request.
+  timeoutSeconds: 3660
+  # They add to and replace the chart's, which are for ingress-nginx.
+  annotations: {}
+  # For the gRPC Ingress alone.
+  grpcAnnotations: {}
+
+# Routes for a Gateway that you already have.
+gateway:
+  enabled: false
+  # Required, such as [{name: public, namespace: gateways, sectionName: https}].
+  parentRefs: []
+  # These three are as for `ingress`.
+  host: ""
+  grpcHost: ""
+  timeoutSeconds: 3660
+  # To share `host` with other releases: take only requests in which this header names one of this release's models,
+  modelHeader: ""
+  # or only those under this path, such as /code.
+  pathPrefix: ""
+  # Required with `tlsSecret`: a ConfigMap whose key `ca.crt` is the authority of the routers' certificate.
+  caConfigMap: ""
+  annotations: {}
+
 networkPolicy:
   enabled: true
   # Who may call routers, as NetworkPolicy peers. Default: this namespace.
   clients:
     - podSelector: {}
+  # Where the Ingress controller or the Gateway calls from, if one is enabled. Default: any pod in the cluster.
+  proxies: []
   # Who else may reach the HTTP ports, for /metrics. On a router that port also serves the HTTP API.
   scrapers: []
 
@@ -149,3 +216,6 @@ monitoring:
   labels: {}
   # A Secret whose key `api-key` the ServiceMonitor sends to routers. Without one, tenants' tokens are summed.
   apiKeySecret: ""
+
+# More objects for the release. An object is installed as it is, with commonLabels. A string is a Helm template.
+extraObjects: []

@@ -55,3 +55,24 @@
   unit: short
   queries:
     "{{pod}}": foredraft_open_requests{$series}
+# A scrape without monitoring.apiKeySecret has one sum, with no tenant's name.
+- title: Generated tokens a second, by tenant
+  unit: short
+  queries:
+    "{{tenant}}": >-
+      label_replace(sum by (tenant) (rate(foredraft_tenant_tokens_total{$series,kind="completion"}[2m])),
+      "tenant", "all tenants", "tenant", "")
+- title: Prompt tokens a second, by tenant
+  unit: short
+  queries:
+    "{{tenant}} {{kind}}": >-
+      label_replace(sum by (tenant, kind) (rate(foredraft_tenant_tokens_total{$series,kind!="completion"}[2m])),
+      "tenant", "all tenants", "tenant", "")
+- title: Requests by adapter
+  unit: reqps
+  queries:
+    "{{adapter}}": sum by (adapter) (rate(foredraft_adapter_requests_total{$series}[2m]))
+- title: Adapters loaded
+  unit: short
+  queries:
+    "{{pod}}": foredraft_adapters_loaded{$series}

@@ -1,12 +1,18 @@
 {{/* A helper with several arguments takes a list, and the first is the root context. */}}
 
+{{/* Begins every name, and is the instance in every selector. So the selector under a given name never changes,
+and the autoscaler can derive both from it. */}}
+{{- define "foredraft.fullname" -}}
+{{ .Values.fullnameOverride | default (list .Release.Name .Values.nameOverride | compact | join "-") }}
+{{- end }}
+
 {{- define "foredraft.releaseLabels" -}}
 app.kubernetes.io/name: foredraft
-app.kubernetes.io/instance: {{ .Release.Name | quote }}
+app.kubernetes.io/instance: {{ include "foredraft.fullname" . | quote }}
 {{- end }}
 
 {{- define "foredraft.releaseSelector" -}}
-app.kubernetes.io/name=foredraft,app.kubernetes.io/instance={{ .Release.Name }}
+app.kubernetes.io/name=foredraft,app.kubernetes.io/instance={{ include "foredraft.fullname" . }}
 {{- end }}
 
 {{/* (root, component) */}}
@@ -18,20 +24,20 @@ app.kubernetes.io/component: {{ last . }}
 {{/* (root, component, and the end of the name if that is not the component) */}}
 {{- define "foredraft.metadata" -}}
 {{- $ := first . -}}
-name: {{ $.Release.Name }}-{{ last . }}
+name: {{ include "foredraft.fullname" $ }}-{{ last . }}
 namespace: {{ $.Release.Namespace | quote }}
 labels:
-  {{- include "foredraft.selector" (slice . 0 2) | nindent 2 }}
-  app.kubernetes.io/version: {{ $.Chart.AppVersion | quote }}
-  app.kubernetes.io/managed-by: {{ $.Release.Service }}
+  {{- $own := include "foredraft.selector" (slice . 0 2) | fromYaml }}
+  {{- $defaults := dict "app.kubernetes.io/version" $.Chart.AppVersion "app.kubernetes.io/managed-by" $.Release.Service }}
+  {{- merge $own ($.Values.commonLabels | default dict) $defaults | toYaml | nindent 2 }}
 {{- end }}
 
 {{/* (root, a model's values, and a list of whatever else the name stands for) */}}
 {{- define "foredraft.nameFor" -}}
 {{- $ := first . }}
 {{- $model := index . 1 }}
-{{- $identity := concat (list $.Release.Namespace $.Release.Name $model.name $model.revision) (last .) -}}
-{{ $.Release.Name }}-{{ toJson $identity | sha256sum | trunc 12 }}
+{{- $identity := concat (list $.Release.Namespace (include "foredraft.fullname" $) $model.name $model.revision) (last .) -}}
+{{ include "foredraft.fullname" $ }}-{{ toJson $identity | sha256sum | trunc 12 }}
 {{- end }}
 
 {{/* The verifiers' flags that change the text. Defaults are left out, so they change no name. */}}
@@ -47,10 +53,11 @@ labels:
 {{- end }}
 
 {{/* Stands for the release and its text. A router calls only pods that share it. Pods with the token refuse
-those without, so the token is part of it too, and turning it on or off rolls out as a change of model does. */}}
+those without, as do pods with a certificate. So turning either on or off rolls out as a change of model does. */}}
 {{- define "foredraft.deployment" -}}
 {{- $settings := include "foredraft.memoryFlags" . | fromJsonArray }}
-{{- if not .Values.insecure }}{{ $settings = append $settings "pod-token" }}{{ end -}}
+{{- if not .Values.insecure }}{{ $settings = append $settings "pod-token" }}{{ end }}
+{{- if .Values.podTlsSecret }}{{ $settings = append $settings "pod-tls" }}{{ end -}}
 {{ include "foredraft.nameFor" (list . .Values.model $settings) }}
 {{- end }}
 
@@ -66,18 +73,28 @@ those without, so the token is part of it too, and turning it on or off rolls ou
 {{- end }}
 
 {{- define "foredraft.secret" -}}
-{{ .Values.existingSecret | default (print .Release.Name "-secrets") }}
+{{ .Values.existingSecret | default (print (include "foredraft.fullname" .) "-secrets") }}
 {{- end }}
 
 {{/* The Secret that the Job puts an API key in. Empty if the user brings keys, or wants none. */}}
 {{- define "foredraft.madeKeySecret" -}}
-{{ if not (or .Values.insecure .Values.apiKeysSecret) }}{{ .Release.Name }}-api-key{{ end }}
+{{ if not (or .Values.insecure .Values.apiKeysSecret) }}{{ include "foredraft.fullname" . }}-api-key{{ end }}
 {{- end }}
 
 {{/* The model's names in the APIs, the main one first. */}}
 {{- define "foredraft.servedNames" -}}
 {{- $names := .Values.model.servedName | default .Values.model.name }}
 {{- kindIs "slice" $names | ternary $names (list $names) | toJson }}
+{{- end }}
+
+{{/* Not empty if an Ingress or a Gateway leads to the routers. */}}
+{{- define "foredraft.isProxied" -}}
+{{ if or (.Values.ingress).enabled (.Values.gateway).enabled }}true{{ end }}
+{{- end }}
+
+{{/* The HTTP paths that a proxy passes on. /metrics needs no key, so it stays inside the cluster. */}}
+{{- define "foredraft.publicPaths" -}}
+[/v1, /tokenize, /detokenize, /health, /version, /openapi.json]
 {{- end }}
 
 {{- define "foredraft.mode" -}}
@@ -120,7 +137,7 @@ gRPC adds up to a tenth to a connection's age, and Services take a moment to dro
 
 {{/* The PromQL matchers for this release's series. */}}
 {{- define "foredraft.series" -}}
-namespace="{{ .Release.Namespace }}",service="{{ .Release.Name }}-metrics"
+namespace="{{ .Release.Namespace }}",service="{{ include "foredraft.fullname" . }}-metrics"
 {{- end }}
 
 {{/* The pools that exist, each with the autoscaler's flag for it. */}}

@@ -5,11 +5,19 @@ container and spec (further fields), account (it calls the Kubernetes API) and i
 {{- $ := .root }}
 {{- $values := .values }}
 {{- $env := .env | default list }}
+{{- $envFrom := $values.envFrom | default list }}
 {{- $volumes := .volumes | default list }}
 {{- $mounts := .mounts | default list }}
 {{- if not .image }}
 {{- $env = concat (include "foredraft.commonEnv" $ | fromYamlArray) $env $.Values.env }}
-{{- if not (or $.Values.insecure (has .component (list "prepare" "test"))) }}
+{{- $envFrom = concat ($.Values.envFrom | default list) $envFrom }}
+{{- $callsPods := not (has .component (list "prepare" "test")) }}
+{{- if and $callsPods $.Values.podTlsSecret }}
+{{- $env = append $env (dict "name" "FOREDRAFT_POD_TLS" "value" "/secrets/pod-tls") }}
+{{- $volumes = append $volumes (dict "name" "pod-tls" "secret" (dict "secretName" $.Values.podTlsSecret)) }}
+{{- $mounts = append $mounts (dict "name" "pod-tls" "mountPath" "/secrets/pod-tls" "readOnly" true) }}
+{{- end }}
+{{- if and $callsPods (not $.Values.insecure) }}
 {{- $source := dict "secretKeyRef" (dict "name" (include "foredraft.secret" $) "key" "cluster-secret") }}
 {{- $env = append $env (dict "name" "FOREDRAFT_POD_TOKEN" "valueFrom" $source) }}
 {{- end }}
@@ -19,13 +27,15 @@ container and spec (further fields), account (it calls the Kubernetes API) and i
 metadata:
   labels:
     {{- $own := include "foredraft.selector" (list $ .component) | fromYaml }}
-    {{- merge $own (.labels | default dict) ($values.podLabels | default dict) | toYaml | nindent 4 }}
+    {{- merge $own (.labels | default dict) ($values.podLabels | default dict) ($.Values.commonLabels | default dict) | toYaml | nindent 4 }}
   {{- with $values.podAnnotations }}
   annotations: {{- toYaml . | nindent 4 }}
   {{- end }}
 spec:
-  {{- if .account }}
-  serviceAccountName: {{ $.Release.Name }}-{{ .component }}
+  {{- if $values.serviceAccountName }}
+  serviceAccountName: {{ quote $values.serviceAccountName }}
+  {{- else if .account }}
+  serviceAccountName: {{ include "foredraft.fullname" $ }}-{{ .component }}
   {{- end }}
   automountServiceAccountToken: {{ .account | default false }}
   enableServiceLinks: false
@@ -39,9 +49,17 @@ spec:
     - name: {{ quote . }}
     {{- end }}
   {{- end }}
-  {{- $placement := pick $values "nodeSelector" "tolerations" "affinity" "topologySpreadConstraints" "priorityClassName" "runtimeClassName" }}
+  {{- $placement := pick $values "nodeSelector" "tolerations" "affinity" "topologySpreadConstraints" "priorityClassName" "runtimeClassName" "schedulerName" }}
   {{- with merge (.spec | default dict) $placement }}
   {{- toYaml . | nindent 2 }}
+  {{- end }}
+  {{- with $values.initContainers }}
+  initContainers:
+    {{- /* Without these the `restricted` level would refuse the pod. */}}
+    {{- $restricted := dict "allowPrivilegeEscalation" false "capabilities" (dict "drop" (list "ALL")) }}
+    {{- range . }}
+    - {{ set (deepCopy .) "securityContext" (.securityContext | default $restricted) | toJson }}
+    {{- end }}
   {{- end }}
   containers:
     - name: {{ .component }}
@@ -59,6 +77,9 @@ spec:
         {{- range uniq $names }}
         - {{ get $variables . | toJson }}
         {{- end }}
+      {{- with $envFrom }}
+      envFrom: {{- toYaml . | nindent 8 }}
+      {{- end }}
       {{- with .resources | default $values.resources }}
       resources: {{- toYaml . | nindent 8 }}
       {{- end }}
@@ -118,15 +139,31 @@ env:
   {{- if $pinned }}
   - name: {{ $variable }}
     valueFrom:
-      configMapKeyRef: {name: {{ $.Release.Name }}-commits, key: {{ include "foredraft.commitKey" (list $ $model) }}}
+      configMapKeyRef: {name: {{ include "foredraft.fullname" $ }}-commits, key: {{ include "foredraft.commitKey" (list $ $model) }}}
   {{- else }} []
   {{- end }}
 {{- end }}
 
-{{- define "foredraft.servedModel" -}}
-{{- $parts := include "foredraft.namedModel" (list . "model" list "--revision") | fromYaml }}
-{{- $name := print "--served-name=" (include "foredraft.servedNames" . | fromJsonArray | first) }}
-{{- set $parts "args" (concat (slice $parts.args 0 1) (list $name) (rest $parts.args)) | toYaml }}
+{{/* (name, a volume source or nothing): parts that mount it read-only at /NAME. */}}
+{{- define "foredraft.readOnlyVolume" -}}
+{{- $name := first . }}
+{{- range $kind, $source := last . }}
+{{- /* Otherwise a disk could not be attached to several nodes, and the kubelet would change its files' group. */}}
+{{- if and (has $kind (list "persistentVolumeClaim" "csi" "nfs")) (not (hasKey $source "readOnly")) }}
+{{- $source = set (deepCopy $source) "readOnly" true }}
+{{- end }}
+volumes: [{{ dict "name" $name $kind $source | toJson }}]
+mounts: [{name: {{ $name }}, mountPath: /{{ $name }}, readOnly: true}]
+{{- end }}
+{{- end }}
+
+{{/* (the parts from "foredraft.serving", scheme, liveness path, readiness path): makes its probes ask over HTTP,
+since the kubelet's gRPC probes speak no TLS. */}}
+{{- define "foredraft.probeByHttp" -}}
+{{- range $name, $path := dict "startupProbe" (index . 2) "livenessProbe" (index . 2) "readinessProbe" (last .) }}
+{{- $probe := unset (get (first $).container $name) "grpc" }}
+{{- $_ := set $probe "httpGet" (dict "path" $path "port" 8000 "scheme" (index $ 1)) }}
+{{- end }}
 {{- end }}
 
 {{/* (root, gRPC port, seconds between the pod's deletion and its SIGTERM): what serving pods share. */}}
@@ -186,38 +223,4 @@ container:
 {{- end }}
 {{- end }}
 {{- include "foredraft.pod" $sum }}
-{{- end }}
-
-{{/* (root, component, rules): a service account that may do just that. */}}
-{{- define "foredraft.account" -}}
-{{- $ := first . }}
-{{- $metadata := include "foredraft.metadata" (slice . 0 2) | nindent 2 }}
-{{- $name := print $.Release.Name "-" (index . 1) -}}
-apiVersion: v1
-kind: ServiceAccount
-metadata: {{- $metadata }}
----
-apiVersion: rbac.authorization.k8s.io/v1
-kind: Role
-metadata: {{- $metadata }}
-rules: {{- last . | nindent 2 }}
----
-apiVersion: rbac.authorization.k8s.io/v1
-kind: RoleBinding
-metadata: {{- $metadata }}
-roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: {{ $name }}}
-subjects:
-  - {kind: ServiceAccount, name: {{ $name }}, namespace: {{ quote $.Release.Namespace }}}
-{{- end }}
-
-{{/* (root, component) */}}
-{{- define "foredraft.disruptionBudget" -}}
-apiVersion: policy/v1
-kind: PodDisruptionBudget
-metadata: {{- include "foredraft.metadata" . | nindent 2 }}
-spec:
-  maxUnavailable: 1
-  unhealthyPodEvictionPolicy: AlwaysAllow
-  selector:
-    matchLabels: {{- include "foredraft.selector" . | nindent 6 }}
 {{- end }}

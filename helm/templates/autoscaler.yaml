@@ -2,7 +2,7 @@
 args:
   - foredraft
   - autoscaler
-  - {{ quote .Release.Name }}
+  - {{ include "foredraft.fullname" . | quote }}
   - --namespace={{ .Release.Namespace }}
   - --host=$(POD_IP)
   - --port=50081
@@ -16,10 +16,14 @@ args:
   - --first-token-seconds={{ .Values.autoscaling.firstTokenSeconds }}
   - --token-seconds={{ .Values.autoscaling.tokenSeconds }}
   - --scale-down-seconds={{ .Values.autoscaling.scaleDownSeconds }}
+{{- $live := "grpc: {port: 50081, service: liveness}" }}
+{{- $ready := "grpc: {port: 50081}" }}
+{{- /* The kubelet has no certificate, and the autoscaler no HTTP port. */}}
+{{- if .Values.podTlsSecret }}{{ $live = "tcpSocket: {port: 50081}" }}{{ $ready = $live }}{{ end }}
 container:
-  startupProbe: {grpc: {port: 50081, service: liveness}, periodSeconds: 2, timeoutSeconds: 5, failureThreshold: 60}
-  readinessProbe: {grpc: {port: 50081}, periodSeconds: 2, timeoutSeconds: 5}
-  livenessProbe: {grpc: {port: 50081, service: liveness}, periodSeconds: 10, timeoutSeconds: 10, failureThreshold: 6}
+  startupProbe: { {{- $live }}, periodSeconds: 2, timeoutSeconds: 5, failureThreshold: 60}
+  readinessProbe: { {{- $ready }}, periodSeconds: 2, timeoutSeconds: 5}
+  livenessProbe: { {{- $live }}, periodSeconds: 10, timeoutSeconds: 10, failureThreshold: 6}
 {{- end }}
 
 {{- define "foredraft.autoscalerRules" -}}
@@ -28,13 +32,13 @@ container:
 - {apiGroups: [""], resources: [events], verbs: [create]}
 - apiGroups: [coordination.k8s.io]
   resources: [leases]
-  resourceNames: [{{ .Release.Name }}-autoscaler]
+  resourceNames: [{{ include "foredraft.fullname" . }}-autoscaler]
   verbs: [get, patch]
 - apiGroups: [apps]
   resources: [deployments/scale]
   resourceNames:
     {{- range $component, $_ := include "foredraft.scaledPools" . | fromYaml }}
-    - {{ $.Release.Name }}-{{ $component }}
+    - {{ include "foredraft.fullname" $ }}-{{ $component }}
     {{- end }}
   verbs: [get, patch]
 {{- end }}
@@ -58,5 +62,5 @@ apiVersion: coordination.k8s.io/v1
 kind: Lease
 metadata: {{- include "foredraft.metadata" $id | nindent 2 }}
 ---
-{{ include "foredraft.account" (append $id (include "foredraft.autoscalerRules" .)) }}
+{{ include "foredraft.account" (list . "autoscaler" .Values.autoscaling.serviceAccountName (include "foredraft.autoscalerRules" .)) }}
 {{- end }}

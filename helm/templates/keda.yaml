@@ -9,7 +9,7 @@ apiVersion: keda.sh/v1alpha1
 kind: ScaledObject
 metadata: {{- include "foredraft.metadata" (list $ $component) | nindent 2 }}
 spec:
-  scaleTargetRef: {name: {{ $.Release.Name }}-{{ $component }}}
+  scaleTargetRef: {name: {{ include "foredraft.fullname" $ }}-{{ $component }}}
   # A pool without pods has no metrics to wake it.
   minReplicaCount: {{ max 1 $pool.minReplicas }}
   maxReplicaCount: {{ int $pool.maxReplicas }}

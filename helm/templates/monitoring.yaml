@@ -1,6 +1,6 @@
 {{- $id := list . "monitoring" }}
 {{- $metadata := include "foredraft.metadata" $id | fromYaml }}
-{{- $_ := merge $metadata.labels .Values.monitoring.labels }}
+{{- $_ := mergeOverwrite $metadata.labels .Values.monitoring.labels (include "foredraft.selector" $id | fromYaml) }}
 {{- $series := include "foredraft.series" . }}
 apiVersion: v1
 kind: Service
@@ -47,13 +47,13 @@ kind: PrometheusRule
 metadata: {{- toYaml $metadata | nindent 2 }}
 spec:
   groups:
-    - name: foredraft-{{ .Release.Name }}
+    - name: foredraft-{{ include "foredraft.fullname" . }}
       rules:
         {{- $alerts := .Files.Get "monitoring/alerts.yaml" | replace "$series" $series
           | replace "$firstTokenSeconds" (toString .Values.autoscaling.firstTokenSeconds)
           | replace "$tokenSeconds" (toString .Values.autoscaling.tokenSeconds) }}
         {{- range fromYamlArray $alerts }}
-        {{- $_ := merge .labels (dict "namespace" $.Release.Namespace "release" $.Release.Name) }}
+        {{- $_ := merge .labels (dict "namespace" $.Release.Namespace "release" (include "foredraft.fullname" $)) }}
         {{- toYaml (list .) | nindent 8 }}
         {{- end }}
 {{- end }}
@@ -70,14 +70,14 @@ spec:
   "fieldConfig" (dict "defaults" (dict "unit" $panel.unit))
   "gridPos" (dict "w" 8 "h" 8 "x" (mod $index 3 | mul 8) "y" (div $index 3 | mul 8))) }}
 {{- end }}
-{{- $title := printf "Foredraft %s/%s" .Release.Namespace .Release.Name }}
+{{- $title := printf "Foredraft %s/%s" .Release.Namespace (include "foredraft.fullname" .) }}
 {{- $_ := merge $metadata.labels (dict "grafana_dashboard" "1") }}
 ---
 apiVersion: v1
 kind: ConfigMap
 metadata: {{- toYaml $metadata | nindent 2 }}
 data:
-  foredraft-{{ .Release.Namespace }}-{{ .Release.Name }}.json: |
+  foredraft-{{ .Release.Namespace }}-{{ include "foredraft.fullname" . }}.json: |
     {{- dict "title" $title "uid" (sha256sum $title | trunc 20) "schemaVersion" 39 "refresh" "30s" "panels" $panels
       "templating" (dict "list" (list (dict "name" "datasource" "type" "datasource" "query" "prometheus")))
       | toPrettyJson | nindent 4 }}

@@ -35,6 +35,12 @@ spec:
         {{- with .Values.networkPolicy.clients }}
         {{- toYaml . | nindent 8 }}
         {{- end }}
+        {{- if include "foredraft.isProxied" . }}
+        {{- .Values.networkPolicy.proxies | default (list (dict "namespaceSelector" dict)) | toYaml | nindent 8 }}
+        {{- end }}
+        {{- range .Values.router.service.loadBalancerSourceRanges }}
+        - ipBlock: {cidr: {{ quote . }}}
+        {{- end }}
       ports:
         - {port: 50051, protocol: TCP}
         - {port: 8000, protocol: TCP}

@@ -19,7 +19,7 @@ env:
   - name: REDIS_PASSWORD
     valueFrom: {secretKeyRef: {name: {{ include "foredraft.secret" $ | quote }}, key: redis-password}}
   - name: FOREDRAFT_REDIS_URL
-    value: redis://:$(REDIS_PASSWORD)@{{ $.Release.Name }}-redis.{{ $.Release.Namespace }}.svc:6379
+    value: redis://:$(REDIS_PASSWORD)@{{ include "foredraft.fullname" $ }}-redis.{{ $.Release.Namespace }}.svc:6379
   {{- end }}
 volumes:
   - {name: shm, emptyDir: {medium: Memory, sizeLimit: {{ $pool.sharedMemory }}}}
@@ -81,30 +81,34 @@ spec:
     matchLabels: {{- include "foredraft.selector" $id | nindent 6 }}
   template:
     {{- $parts := list (dict "root" $ "component" $component "values" $pool) }}
+    {{- $serving := dict }}
     {{- if eq $component "drafter" }}
     {{- $parts = append $parts (include "foredraft.namedModel" (list $ "draftModel" (list "foredraft" "drafter") "--revision") | fromYaml) }}
     {{- if $mayReadFeatures }}
     {{- $parts = append $parts (include "foredraft.namedModel" (list $ "model" (list "--target") "--target-revision") | fromYaml) }}
     {{- end }}
-    {{- $parts = append $parts (include "foredraft.serving" (list $ 50071 0) | fromYaml) }}
+    {{- $serving = include "foredraft.serving" (list $ 50071 0) | fromYaml }}
     {{- else }}
     {{- $flags := prepend (include "foredraft.memoryFlags" $ | fromJsonArray) (print "--tp=" (int $pool.tensorParallel)) }}
     {{- /* At a change of model, the last old verifier must outlast the old routers' last new request. */}}
     {{- $linger := add (include "foredraft.routerLinger" $) 8 }}
     {{- if eq $component "prefill" }}{{ $flags = append $flags "--prefill-only" }}{{ $linger = 0 }}{{ end }}
+    {{- $serving = include "foredraft.serving" (list $ 50061 $linger) | fromYaml }}
     {{- $parts = concat $parts (list
-      (dict "args" (list "foredraft" "verifier"))
-      (include "foredraft.servedModel" $ | fromYaml)
+      (include "foredraft.namedModel" (list $ "model" (list "foredraft" "verifier") "--revision") | fromYaml)
       (dict "args" $flags)
-      (include "foredraft.serving" (list $ 50061 $linger) | fromYaml)) }}
+      (include "foredraft.verifierLora" $ | fromYaml)) }}
     {{- if and $colocated (eq $component "verifier") }}
     {{- $parts = append $parts (include "foredraft.namedModel" (list $ "draftModel" (list "--draft") "--draft-revision") | fromYaml) }}
     {{- else if $mayReadFeatures }}
     {{- $parts = append $parts (include "foredraft.namedModel" (list $ "draftModel" (list "--features-for") "--features-revision") | fromYaml) }}
     {{- end }}
     {{- end }}
+    {{- if $.Values.podTlsSecret }}{{ include "foredraft.probeByHttp" (list $serving "HTTP" "/health" "/ready") }}{{ end }}
     {{- include "foredraft.podOf" (concat $parts (list
+      $serving
       (include "foredraft.modelFiles" $ | fromYaml)
+      (include "foredraft.readOnlyVolume" (list "weights" $.Values.model.volume) | fromYaml)
       (include "foredraft.poolParts" (list $ $component $pool) | fromYaml))) | nindent 4 }}
 ---
 {{ include "foredraft.disruptionBudget" $id }}

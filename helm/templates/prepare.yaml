@@ -27,7 +27,7 @@ apiVersion: v1
 kind: ConfigMap
 metadata: {{- include "foredraft.metadata" (append $id "commits") | nindent 2 }}
 {{- if include "foredraft.needsPin" . }}
-{{- $name := print .Release.Name "-commits" }}
+{{- $name := print (include "foredraft.fullname" .) "-commits" }}
 {{- $args = append $args (print "--config-map=" $name) }}
 {{- with .Values.model.revision }}{{ $args = append $args (print "--revision=" .) }}{{ end }}
 {{- if include "foredraft.isPinned" (list . "draftModel") }}
@@ -40,13 +40,13 @@ metadata: {{- include "foredraft.metadata" (append $id "commits") | nindent 2 }}
 {{- if $args }}
 {{- $command := list "foredraft" "prepare" .Values.model.name
   (print "--namespace=" .Release.Namespace) (print "--deployment=" (include "foredraft.commitKey" (list . .Values.model))) }}
-{{- $values := pick .Values.router "nodeSelector" "tolerations" "podAnnotations" "podLabels" "env" "volumes" "volumeMounts" "resources" }}
+{{- $values := pick .Values.router "nodeSelector" "tolerations" "schedulerName" "podAnnotations" "podLabels" "env" "envFrom" "volumes" "volumeMounts" "resources" }}
 {{- $pod := include "foredraft.podOf" (list
   (dict "root" . "component" "prepare" "values" $values "account" true "args" (concat $command $args))
   (dict "spec" (dict "restartPolicy" "OnFailure"))
   (include "foredraft.modelFiles" . | fromYaml)) }}
 ---
-{{ include "foredraft.account" (append $id (toYaml $rules)) }}
+{{ include "foredraft.account" (list . "prepare" "" (toYaml $rules)) }}
 ---
 apiVersion: batch/v1
 kind: Job

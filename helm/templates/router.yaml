@@ -39,13 +39,7 @@ spec:
 {{- end }}
 
 {{- $serving := include "foredraft.serving" (list . 50051 (include "foredraft.routerLinger" .)) | fromYaml }}
-{{- if .Values.tlsSecret }}
-{{- /* The kubelet's gRPC probes speak no TLS. */}}
-{{- range $name, $path := dict "startupProbe" "/metrics" "readinessProbe" "/health" "livenessProbe" "/metrics" }}
-{{- $probe := unset (get $serving.container $name) "grpc" }}
-{{- $_ := set $probe "httpGet" (dict "path" $path "port" 8000 "scheme" "HTTPS") }}
-{{- end }}
-{{- end }}
+{{- if .Values.tlsSecret }}{{ include "foredraft.probeByHttp" (list $serving "HTTPS" "/metrics" "/health") }}{{ end }}
 {{- $security := dict }}
 {{- if or (not .Values.insecure) .Values.tlsSecret }}{{ $security = include "foredraft.routerSecurity" . | fromYaml }}{{ end }}
 {{- $router := .Values.router }}
@@ -75,16 +69,18 @@ spec:
       (print "--namespace=" .Release.Namespace)
       (print "--pods=" (include "foredraft.releaseSelector" .))
       (print "--max-connection-age=" (int $router.maxConnectionAgeSeconds)) }}
-    {{- range include "foredraft.servedNames" . | fromJsonArray | rest }}
+    {{- range include "foredraft.servedNames" . | fromJsonArray }}
     {{- $flags = append $flags (print "--served-name=" .) }}
     {{- end }}
     {{- if eq (toString .Values.model.generationConfig) "none" }}
     {{- $flags = append $flags "--generation-config=none" }}
     {{- end }}
     {{- include "foredraft.podOf" (list
-      (dict "root" . "component" "router" "values" $router "account" true "args" (list "foredraft" "router"))
+      (dict "root" . "component" "router" "values" $router "account" true)
       (include "foredraft.modelFiles" . | fromYaml)
-      (include "foredraft.servedModel" . | fromYaml)
+      (include "foredraft.readOnlyVolume" (list "weights" .Values.model.volume) | fromYaml)
+      (include "foredraft.namedModel" (list . "model" (list "foredraft" "router") "--revision") | fromYaml)
+      (include "foredraft.routerLora" . | fromYaml)
       $serving
       $security
       $spread
@@ -101,6 +97,13 @@ metadata:
 spec:
   {{- if eq $name "router" }}
   type: {{ $router.service.type }}
+  {{- with $router.service.loadBalancerSourceRanges }}
+  loadBalancerSourceRanges: {{- toYaml . | nindent 4 }}
+  {{- end }}
+  {{- /* Local keeps a client's address, by which the NetworkPolicy admits it. */}}
+  {{- with $router.service.externalTrafficPolicy | default (empty $router.service.loadBalancerSourceRanges | ternary "" "Local") }}
+  externalTrafficPolicy: {{ . }}
+  {{- end }}
   {{- else }}
   clusterIP: None
   {{- end }}
@@ -110,7 +113,7 @@ spec:
     - {name: http, port: 8000, targetPort: http, protocol: TCP, appProtocol: {{ $.Values.tlsSecret | empty | ternary "http" "https" }}}
 {{- end }}
 ---
-{{ include "foredraft.account" (append $id `- {apiGroups: [""], resources: [pods], verbs: [list, watch]}`) }}
+{{ include "foredraft.account" (list . "router" $router.serviceAccountName `- {apiGroups: [""], resources: [pods], verbs: [list, watch]}`) }}
 ---
 {{ include "foredraft.disruptionBudget" $id }}
 {{- if $scaled }}
@@ -119,7 +122,7 @@ apiVersion: autoscaling/v2
 kind: HorizontalPodAutoscaler
 metadata: {{- include "foredraft.metadata" $id | nindent 2 }}
 spec:
-  scaleTargetRef: {apiVersion: apps/v1, kind: Deployment, name: {{ .Release.Name }}-router}
+  scaleTargetRef: {apiVersion: apps/v1, kind: Deployment, name: {{ include "foredraft.fullname" . }}-router}
   minReplicas: {{ int $router.minReplicas }}
   maxReplicas: {{ int $router.maxReplicas }}
   metrics:

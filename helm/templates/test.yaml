@@ -1,4 +1,4 @@
-{{- $address := printf "--address=%s-router.%s.svc:50051" .Release.Name .Release.Namespace }}
+{{- $address := printf "--address=%s-router.%s.svc:50051" (include "foredraft.fullname" .) .Release.Namespace }}
 {{- $env := list }}
 {{- $volumes := list }}
 {{- $mounts := list }}
@@ -14,7 +14,7 @@
 {{- end }}
 {{- $pod := include "foredraft.pod" (dict
   "env" $env "volumes" $volumes "mounts" $mounts
-  "root" . "component" "test" "values" (pick .Values.router "nodeSelector" "tolerations" "resources")
+  "root" . "component" "test" "values" (pick .Values.router "nodeSelector" "tolerations" "schedulerName" "resources")
   "args" (list "foredraft" "generate" "Say hello." "--max-tokens=16" "--json" $address)
   "spec" (dict "restartPolicy" "Never" "activeDeadlineSeconds" 300)) | fromYaml }}
 apiVersion: v1

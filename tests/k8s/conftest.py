@@ -1,9 +1,39 @@
-import pytest
+import functools
+import subprocess
 
-from support.control_plane import ControlPlane
+import pytest
+import yaml
+
+from support.control_plane import CHART, ControlPlane, bare_environment
 from support.kubelet import Kubelet
 from support.release import PACED_COMMAND, Release
 from support.tiny_models import save_model
+
+
+@pytest.fixture(scope="session")
+def helm(program, tmp_path_factory):
+    home = tmp_path_factory.mktemp("helm")
+    return lambda *arguments: subprocess.run(
+        [program("helm"), *map(str, arguments)],
+        env=bare_environment(home),
+        capture_output=True,
+        text=True,
+        timeout=120,
+    )
+
+
+@pytest.fixture(scope="session")
+def render(helm):
+    """Returns the objects by kind and name."""
+    template = functools.cache(functools.partial(helm, "template"))
+
+    def objects(*settings, release="chat", flags=()):
+        done = template(release, CHART, *(f"--set={one}" for one in settings), *flags)
+        assert done.returncode == 0, done.stderr
+        found = filter(None, yaml.load_all(done.stdout, yaml.CSafeLoader))
+        return {(one["kind"], one["metadata"]["name"].removeprefix(f"{release}-")): one for one in found}
+
+    return objects
 
 
 @pytest.fixture(scope="module")

@@ -1,93 +1,29 @@
 """What the chart renders, and what the API server makes of it."""
 
-import functools
 import json
-import subprocess
 from importlib.metadata import version
 
 import pytest
-import typer
 import yaml
 
-from foredraft_cli.main import app
-from support.control_plane import CHART, bare_environment
-from support.health import is_serving
-from support.processes import Role, wait_until
-
-MODEL = "model.name=acme/large"
-EVERYTHING = (
-    *(MODEL, "draftModel.name=acme/small", "prefill.enabled=true"),
-    *(f"monitoring.{part}=true" for part in ("serviceMonitor", "alerts", "dashboard")),
+from support.chart import (
+    EVERYTHING,
+    GATEWAY,
+    MODEL,
+    container_of,
+    define,
+    flags_of,
+    parse,
+    plural_of,
+    pod_of,
+    pods_of,
 )
+from support.control_plane import CHART
+from support.health import is_serving
+from support.processes import Role
+
 KEDA = ("autoscaling.mode=keda", "autoscaling.prometheusUrl=http://prometheus")
-CUSTOM_KINDS = ("ServiceMonitor", "PrometheusRule", "ScaledObject")
-
-
-@pytest.fixture(scope="module")
-def helm(program, tmp_path_factory):
-    home = tmp_path_factory.mktemp("helm")
-    return lambda *arguments: subprocess.run(
-        [program("helm"), *map(str, arguments)],
-        env=bare_environment(home),
-        capture_output=True,
-        text=True,
-        timeout=120,
-    )
-
-
-@pytest.fixture(scope="module")
-def render(helm):
-    """Returns the objects by kind and name."""
-    template = functools.cache(functools.partial(helm, "template"))
-
-    def objects(*settings, release="chat", flags=()):
-        done = template(release, CHART, *(f"--set={one}" for one in settings), *flags)
-        assert done.returncode == 0, done.stderr
-        found = filter(None, yaml.load_all(done.stdout, yaml.CSafeLoader))
-        return {(one["kind"], one["metadata"]["name"].removeprefix(f"{release}-")): one for one in found}
-
-    return objects
-
-
-def pod_of(workload):
-    return workload if workload["kind"] == "Pod" else workload["spec"]["template"]
-
-
-def pods_of(objects):
-    return [pod_of(one) for one in objects.values() if one["kind"] in ("Deployment", "Job", "Pod")]
-
-
-def container_of(objects, name):
-    return pod_of(objects["Deployment", name])["spec"]["containers"][0]
-
-
-def flags_of(container):
-    return dict(one.split("=", 1) for one in container["args"] if "=" in one)
-
-
-@functools.cache
-def commands():
-    return typer.main.get_command(app).commands
-
-
-def parse(arguments):
-    _, name, *rest = arguments
-    return commands()[name].make_context(name, rest).params
-
-
-def define(plane, custom):
-    """Stands in for an operator's definition, without its schema."""
-    (group, version), plural = custom["apiVersion"].split("/"), f"{custom['kind'].lower()}s"
-    schema = {"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": True}}
-    spec = {
-        "group": group,
-        "scope": "Namespaced",
-        "names": {"kind": custom["kind"], "plural": plural},
-        "versions": [{"name": version, "served": True, "storage": True, "schema": schema}],
-    }
-    definition = {"metadata": {"name": f"{plural}.{group}"}, "spec": spec}
-    plane.http.post("/apis/apiextensions.k8s.io/v1/customresourcedefinitions", json=definition)
-    wait_until(lambda: plane.http.get(f"/apis/{group}/{version}/{plural}").is_success)
+CUSTOM_KINDS = ("ServiceMonitor", "PrometheusRule", "ScaledObject", "Certificate")
 
 
 @pytest.mark.parametrize("example", sorted(CHART.glob("examples/*.yaml")), ids=lambda path: path.stem)
@@ -103,9 +39,9 @@ def test_an_example_passes_lint_and_a_dry_run_at_the_restricted_level(
         pod["metadata"]["name"] = "trial"
     for one in [*objects.values(), *pods]:
         if one["kind"] in CUSTOM_KINDS:
-            define(plane, one)
+            define(plane, one["apiVersion"], one["kind"])
         group = f"{'apis' if '/' in one['apiVersion'] else 'api'}/{one['apiVersion']}"
-        resource = f"{one['kind'].lower()}s".replace("cys", "cies")
+        resource = plural_of(one["kind"])
         query = {"fieldValidation": "Strict"} | ({} if one["kind"] == "ServiceAccount" else {"dryRun": "All"})
         answer = plane.http.post(f"/{group}/namespaces/{namespace}/{resource}", json=one, params=query)
         assert answer.status_code == 201 and "warning" not in answer.headers, (answer.headers, answer.text)
@@ -136,6 +72,20 @@ def test_an_example_passes_lint_and_a_dry_run_at_the_restricted_level(
         (f"{MODEL},model.kvStatistics=/models/s", "model.kvStatistics needs model.kvBudget"),
         (f"{MODEL},draftModel.placement=colocated", "needs draftModel.name"),
         ("model.name=/models/a,model.revision=main", "model.name is a folder"),
+        (f"{MODEL},fullnameOverride=Chat.1", "fullnameOverride"),
+        (f"{MODEL},commonLabels.app\\.kubernetes\\.io/name=a", "selectors rely on"),
+        (f"{MODEL},model.volume.claimName=a", "model/volume"),
+        (f"{MODEL},model.servedName=a,lora.adapters.a=acme/a", "a name of the model itself"),
+        (
+            f"{MODEL},router.disruptionBudget.minAvailable=1,router.disruptionBudget.maxUnavailable=0",
+            "not both",
+        ),
+        (f"{MODEL},router.service.loadBalancerSourceRanges={{10.0.0.0/8}}", "needs router.service.type"),
+        (f"{MODEL},ingress.enabled=true", "needs ingress.host"),
+        (f"{MODEL},ingress.host=https://a.example", "ingress/host"),
+        (f"{MODEL},gateway.enabled=true,gateway.host=a.example", "needs gateway.parentRefs"),
+        (f"{MODEL},{GATEWAY},gateway.grpcHost=llm.example", "gateway.grpcHost must differ"),
+        (f"{MODEL},{GATEWAY},tlsSecret=tls", "gateway.caConfigMap"),
     ],
 )
 def test_a_bad_value_is_named(helm, settings, named):
@@ -356,8 +306,8 @@ def test_routers_prefer_different_nodes_unless_told_otherwise(render):
         assert pod_of(objects["Deployment", "router"])["spec"]["topologySpreadConstraints"] == own
 
 
-def test_more_names_and_neutral_sampling_concern_only_routers(render):
-    before = render(*EVERYTHING, "model.servedName=chat")
+def test_served_names_and_neutral_sampling_concern_only_routers(render):
+    before = render(*EVERYTHING)
     after = render(*EVERYTHING, "model.servedName={chat,gpt-4o}", "model.generationConfig=none")
     assert [key for key in before if before[key] != after[key]] == [("Deployment", "router")]
     given = parse(container_of(after, "router")["args"])

@@ -237,3 +237,38 @@ def test_credentials_are_turned_on_under_load_and_fail_no_request(release):
         count = len(load.answers)
         release.wait(lambda: len(load.answers) > count + 2)
     assert_refuses_strangers(release)
+
+
+@pytest.mark.full
+def test_a_renamed_release_serves_from_a_volume_under_its_own_accounts(kubelet, models, tmp_path):
+    release = Release(kubelet, "chat-large", tmp_path, helm_name="chat")
+    release.apply(
+        nameOverride="large",
+        model={
+            "name": "/weights/first",
+            "servedName": "old",
+            "volume": {"persistentVolumeClaim": {"claimName": "models"}},
+            "cache": None,
+        },
+        router={"serviceAccountName": "ours"},
+        verifier={"maxReplicas": 1},
+        # Only the autoscaler can take this pool from its first pod to none.
+        draftModel={"name": "/weights/first"},
+        autoscaling={
+            "mode": "builtin",
+            "serviceAccountName": "ours",
+            "scaleDownSeconds": 4,
+            "args": ["--window-seconds=4", "--loading-seconds=4"],
+        },
+        extraObjects=[{"apiVersion": "v1", "kind": "ServiceAccount", "metadata": {"name": "ours"}}],
+    )
+    release.settle()
+    release.wait(lambda: not release.pods("drafter"))
+    verifiers = release.pods("verifier")
+    with release.client() as client:
+        assert ask(client).model == "old"
+        release.apply(model={"servedName": "new"})
+        release.settle()
+        answer = ask(client)
+    assert (answer.model, list(answer.token_ids)) == ("new", plain(models / "first"))
+    assert release.pods("verifier") == verifiers

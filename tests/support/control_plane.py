@@ -19,6 +19,11 @@ _GROUPS = {
     "deployments": "apis/apps/v1",
     "leases": "apis/coordination.k8s.io/v1",
     "jobs": "apis/batch/v1",
+    "ingresses": "apis/networking.k8s.io/v1",
+    "poddisruptionbudgets": "apis/policy/v1",
+    "httproutes": "apis/gateway.networking.k8s.io/v1",
+    "grpcroutes": "apis/gateway.networking.k8s.io/v1",
+    "backendtlspolicies": "apis/gateway.networking.k8s.io/v1",
 }
 
 

@@ -47,17 +47,19 @@ def paced(seconds, *, each_request=False):
 
 
 def _merged(base, changes):
-    both = (key for key in changes if isinstance(base.get(key), dict))
+    both = (key for key in changes if isinstance(base.get(key), dict) and changes[key] is not None)
     return base | changes | {key: _merged(base[key], changes[key]) for key in both}
 
 
 class Release:
-    def __init__(self, kubelet, name, folder):
-        self.name, self.kubelet = name, kubelet
+    """`name` begins the objects' names. Helm knows the release by it too, unless there is a `helm_name`."""
+
+    def __init__(self, kubelet, name, folder, helm_name=None):
+        self.name, self.kubelet, self._helm_name = name, kubelet, helm_name or name
         self._values, self._file = _VALUES, folder / f"{name}.json"
 
     def helm(self, command, *arguments):
-        return self.kubelet.plane.helm(self.kubelet.namespace, command, self.name, *arguments)
+        return self.kubelet.plane.helm(self.kubelet.namespace, command, self._helm_name, *arguments)
 
     def apply(self, **changes):
         """Installs or upgrades, without waiting."""
