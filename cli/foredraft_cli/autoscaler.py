@@ -3,16 +3,17 @@
 import re
 import socket
 import uuid
+from dataclasses import replace
 from typing import Annotated
 
 import typer
 
 from foredraft.errors import SetupError
 from foredraft_cli import flags
+from foredraft_cli.endpoints import pod_endpoints
 from foredraft_cli.flags import LogStyle
 from foredraft_cli.role_process import begin, run
-from foredraft_common import rpc
-from foredraft_common.authentication import pod_token
+from foredraft_common.tls import pod_certificate
 from foredraft_router.scaling import Bounds, ScalingSettings
 
 
@@ -63,7 +64,7 @@ def autoscaler(
         scale_down_seconds=scale_down_seconds,
         utilization=utilization,
     )
-    endpoint = rpc.Endpoint(host, port, insecure or bool(pod_token()))
+    endpoint = replace(pod_endpoints(host, [port], insecure)[0], tls=pod_certificate())
     begin("autoscaler", log_format, False, endpoint)
     from foredraft_router.kubernetes.api import Api
     from foredraft_router.kubernetes.autoscaler import serve_autoscaler

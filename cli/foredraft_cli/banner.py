@@ -34,12 +34,14 @@ async def show_sample(address: str) -> None:
         print(f"Speed-up:         {plain.timing.decode_s / fast.timing.decode_s:.1f}x, with {same} tokens")
 
 
-def show_usage(model: str, address: str, url: str) -> None:
+def show_usage(model: str, address: str, url: str, routers: int) -> None:
     installed = Path(sys.executable).with_name("foredraft")
     command = (
         "foredraft" if shutil.which("foredraft") or not installed.exists() else shlex.quote(str(installed))
     )
     body = json.dumps({"messages": [{"role": "user", "content": "Why is the sky blue?"}], "max_tokens": 100})
+    if routers > 1:
+        print(f"\n{routers} routers share the ports. `foredraft status` lists where each has its metrics.")
     print(
         f"\nServing {model} on {address} (gRPC) and {url} (HTTP). Ctrl-C stops it. Try:\n"
         f"  {command} chat --address {address}\n"

@@ -7,6 +7,7 @@ from foredraft.errors import SetupError
 from foredraft_common import rpc
 from foredraft_common.authentication import MIN_KEY_CHARACTERS, pod_token
 from foredraft_common.hosts import is_loopback
+from foredraft_common.tls import Certificate, pod_certificate
 
 
 def router_endpoints(
@@ -28,14 +29,17 @@ def router_endpoints(
         )
     if bool(chain) != bool(key):
         raise SetupError("--tls-cert and --tls-key go together")
-    tls = rpc.Certificate(chain, key) if chain and key else None
-    if tls:
-        tls.check()
-    # A bad one would otherwise fail only at the first call to a pod.
-    pod_token()
+    tls = Certificate(chain, key) if chain and key else None
+    # Bad ones would otherwise fail only at the first call to a pod.
+    _has_pod_credentials()
     return [rpc.Endpoint(host, port, insecure or bool(api_keys or keys), tls) for port in ports]
 
 
-def pod_endpoints(host: str, ports: tuple[int, int], insecure: bool) -> list[rpc.Endpoint]:
-    has_token = bool(pod_token())
-    return [rpc.Endpoint(host, port, insecure or has_token) for port in ports]
+def pod_endpoints(host: str, ports: Sequence[int], insecure: bool) -> list[rpc.Endpoint]:
+    allowed = _has_pod_credentials() or insecure
+    return [rpc.Endpoint(host, port, allowed) for port in ports]
+
+
+def _has_pod_credentials() -> bool:
+    """Raises if the token or the certificate is unusable."""
+    return any([pod_token(), pod_certificate()])

@@ -235,7 +235,7 @@ class PodFlags:
         str | None, typer.Option(metavar="HOST", help="Where peers reach this process. Default: --host.")
     ] = None
     http_port: Annotated[
-        int, typer.Option(min=0, max=65535, help="The port for /metrics. 0 takes a free one.")
+        int, typer.Option(min=0, max=65535, help="The port for /metrics and probes. 0 takes a free one.")
     ] = 0
 
     def endpoints(self, grpc_port: int) -> list[rpc.Endpoint]:

@@ -16,12 +16,14 @@ from foredraft_common.lifecycle import Signals
 
 
 class Launcher:
-    def __init__(self, workers: Sequence[RoleChild], router: RoleChild, redis_url: str | None) -> None:
+    def __init__(
+        self, workers: Sequence[RoleChild], routers: Sequence[RoleChild], redis_url: str | None
+    ) -> None:
         """Without a URL it starts a private Redis, if it can."""
         self._workers = workers
-        self._router = router
+        self._routers = routers
         self._redis_url = redis_url
-        self._children: list[Child] = [*workers, router]
+        self._children: list[Child] = [*workers, *routers]
         self._tasks: list[asyncio.Task[None]] = []
 
     async def run(self, demo: bool, drain_seconds: float) -> None:
@@ -48,8 +50,8 @@ class Launcher:
             task.cancel()
 
     async def _drain(self) -> None:
-        # Once the router's requests have ended, the others have no work but their last writes to Redis.
-        await self._router.drain()
+        # Once the routers' requests have ended, the others have no work but their last writes to Redis.
+        await asyncio.gather(*(child.drain() for child in self._routers))
         await asyncio.gather(*(child.drain() for child in self._workers))
 
     async def _keep_running(self, folder: Path, demo: bool) -> None:
@@ -57,22 +59,29 @@ class Launcher:
         environment = (
             {REDIS_VARIABLE: self._redis_url} if self._redis_url else await self._start_redis(folder)
         )
-        for child in (*self._workers, self._router):
+        for child in (*self._workers, *self._routers):
             child.environment |= environment
+        router_flags: dict[str, object] = {"group-folder": folder if len(self._routers) > 1 else None}
         # Drafters first: each process times its own steps as it starts, and needs the cores for that.
         for role in ("drafter", "verifier"):
             group = [child for child in self._workers if child.role == role]
-            self._tasks = [asyncio.create_task(child.start()) for child in group]
-            await asyncio.gather(*self._tasks)
-            self._router.flags[role] = [child.addresses[0] for child in group]
-        await self._router.start()
+            await self._start(group)
+            router_flags[role] = [child.addresses[0] for child in group]
+        for child in self._routers:
+            child.flags |= router_flags
+        await self._start(self._routers)
+        address, url = self._routers[0].addresses
         self._tasks = [asyncio.create_task(child.keep_running()) for child in self._children]
         if demo:
             try:
-                await show_sample(self._router.addresses[0])
+                await show_sample(address)
             except ForedraftError as error:
                 say(f"the sample failed: {error}")
-        show_usage(str(self._workers[0].flags["served-name"]), *self._router.addresses)
+        show_usage(str(self._workers[0].flags["served-name"]), address, url, len(self._routers))
+        await asyncio.gather(*self._tasks)
+
+    async def _start(self, children: Sequence[Child]) -> None:
+        self._tasks = [asyncio.create_task(child.start()) for child in children]
         await asyncio.gather(*self._tasks)
 
     async def _start_redis(self, folder: Path) -> dict[str, str]:

@@ -2,6 +2,7 @@
 
 from contextlib import ExitStack
 from dataclasses import replace
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -60,9 +61,15 @@ def router(
         ),
     ] = 0,
     supervised: flags.Supervised = False,
+    # How `serve --routers` describes a RouterGroup.
+    group_folder: Annotated[Path | None, typer.Option(hidden=True)] = None,
+    group_port: Annotated[list[int] | None, typer.Option(hidden=True)] = None,
+    own_port: Annotated[int, typer.Option(hidden=True)] = 0,
 ) -> None:
     """Run a router alone. It needs the model's tokenizer, not its weights."""
-    grpc_endpoint, http_endpoint = router_flags.endpoints()
+    grpc_endpoint, http_endpoint = (
+        replace(one, shared=bool(group_folder)) for one in router_flags.endpoints()
+    )
     deployment, cors, template = common.deployment, router_flags.cors(), router_flags.chat_template
     if pods is not None and not (pods and deployment):
         raise SetupError("--pods needs a label selector, and --deployment NAME")
@@ -72,6 +79,7 @@ def router(
     in_redis = deployment is not None and not pods
     shared = redis_settings(common.redis, common.secret_file, deployment) if in_redis else None
     with importing():
+        from foredraft_router.group import RouterGroup
         from foredraft_router.server import serve_router
 
     folder, directory = locate(model, weights=False, revision=revision), None
@@ -102,6 +110,7 @@ def router(
             cors=cors,
             generation_config=router_flags.generation_config == flags.GenerationConfigSource.auto,
             connection_seconds=max_connection_age,
+            group=RouterGroup(group_folder, own_port, group_port or ()) if group_folder else None,
         )
         run(serving, common.drain_timeout)
 

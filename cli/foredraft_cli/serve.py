@@ -4,6 +4,7 @@ import asyncio
 import enum
 import os
 import secrets
+from contextlib import ExitStack
 from dataclasses import replace
 from typing import Annotated
 
@@ -25,6 +26,7 @@ from foredraft_cli.gpus import GpuRequirements, assign_gpus, visible_gpus
 from foredraft_cli.launcher import Launcher
 from foredraft_cli.redis_settings import redis_settings
 from foredraft_cli.router_settings import API_KEY_VARIABLE, read_chat_template
+from foredraft_cli.shared_ports import metrics_endpoints, reserved
 from foredraft_cli.supervisor import RoleChild
 from foredraft_common.authentication import POD_TOKEN_VARIABLE
 from foredraft_engine.machine import count_cores
@@ -74,6 +76,13 @@ def serve(
     prefill_verifiers: Annotated[
         int, typer.Option(min=0, max=256, help="Further verifiers that only read long prompts.")
     ] = 0,
+    routers: Annotated[int, typer.Option(min=1, max=64, help="Router processes. They share both ports.")] = 1,
+    metrics_port: Annotated[
+        int,
+        typer.Option(
+            min=0, max=65535, help="With --routers, the first of their own HTTP ports. 0 takes free ones."
+        ),
+    ] = 0,
     router: RouterFlags,
     verifier: VerifierFlags,
     engine: EngineFlags,
@@ -96,8 +105,10 @@ def serve(
     if demo and (keys or router.api_keys or router.tls_cert):
         raise SetupError("--demo has no key or certificate to call with: leave it out")
     endpoints = router.endpoints()
-    with endpoints[0].bind():
-        endpoints[1].check()
+    endpoints += metrics_endpoints(endpoints[1], routers, metrics_port)
+    with ExitStack() as stack:
+        for endpoint in endpoints:
+            stack.enter_context(endpoint.bind())
     _check_early(router, Named(model, revision))
     if keys or router.api_keys:
         os.environ.setdefault(POD_TOKEN_VARIABLE, secrets.token_hex(32))
@@ -157,5 +168,13 @@ def serve(
         ]
     # The keys go in the environment, since every user of the machine can read a command line.
     router_flags = by_flag_name(every_role, replace(router, served_name=names, api_key=None))
-    router_child = RoleChild("router", folder, router_flags, {API_KEY_VARIABLE: " ".join(keys)})
-    asyncio.run(Launcher(workers, router_child, common.redis).run(demo, common.drain_timeout))
+    with ExitStack() as stack:
+        each_router = [router_flags]
+        if routers > 1:
+            port, http_port, *own_ports = stack.enter_context(reserved(endpoints))
+            shared = {"port": port, "http-port": http_port, "group-port": own_ports}
+            each_router = [router_flags | shared | {"own-port": own} for own in own_ports]
+        children = [
+            RoleChild("router", folder, one, {API_KEY_VARIABLE: " ".join(keys)}) for one in each_router
+        ]
+        asyncio.run(Launcher(workers, children, common.redis).run(demo, common.drain_timeout))

@@ -28,13 +28,17 @@ def _rates(now: Member, before: Member | None, seconds: float) -> tuple[str, str
 def _show(cluster: ClusterStatus, earlier: ClusterStatus | None = None, seconds: float = 0) -> None:
     """With an earlier status, it adds the rates since then."""
     rate_titles = ("TOKENS/S", "DRAFTED") if earlier else ()
-    rows = [("ROLE", "ADDRESS", "PID", "RUNNING", "QUEUED", "KV BLOCKS", *rate_titles, "MODEL", "STATE")]
+    # Routers that share a port differ only in these.
+    with_urls = sum(one.role == "router" for one in cluster.members) > 1
+    titles = (*rate_titles, *(["METRICS"] if with_urls else []))
+    rows = [("ROLE", "ADDRESS", "PID", "RUNNING", "QUEUED", "KV BLOCKS", *titles, "MODEL", "STATE")]
     before = {one.address: one for one in (earlier or _NOTHING).members}
     for one in cluster.members:
         counts = map(str, (one.pid, one.running, one.queued))
         blocks = f"{one.kv_blocks_used}/{one.kv_blocks_total}" if one.kv_blocks_total else "-"
         rates = _rates(one, before.get(one.address), seconds) if earlier else ()
-        rows.append((one.role, one.address, *counts, blocks, *rates, one.model, one.problem or "ready"))
+        more = (*rates, *([one.metrics_url or "-"] if with_urls else []))
+        rows.append((one.role, one.address, *counts, blocks, *more, one.model, one.problem or "ready"))
     print_table(rows)
     if cluster.switched_off:
         print("Switched off:", ", ".join(cluster.switched_off))

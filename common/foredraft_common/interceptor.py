@@ -8,8 +8,8 @@ from google.protobuf.message import DecodeError
 
 from foredraft.credentials import Metadata
 from foredraft.errors import ForedraftError, InvalidRequestError
-from foredraft.status import to_status
 from foredraft_common.authentication import Check, bearer_in
+from foredraft_common.status import to_status
 
 _HEALTH = "/grpc.health.v1.Health/"
 # Takes a refused call's metadata, and returns more trailing metadata for it.

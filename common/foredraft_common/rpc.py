@@ -2,11 +2,9 @@
 
 import ipaddress
 import socket
-import ssl
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, NoReturn
 
 import grpc
@@ -15,9 +13,10 @@ from grpc_reflection.v1alpha import reflection
 
 from foredraft.channels import KEEPALIVE_OPTIONS, SIZE_OPTIONS
 from foredraft.errors import ForedraftError, SetupError
-from foredraft.status import to_status
 from foredraft_common.authentication import Check
 from foredraft_common.interceptor import OnRefusal, RefusingInterceptor
+from foredraft_common.status import to_status
+from foredraft_common.tls import Certificate
 from foredraft_proto.internal import member_pb2
 
 VERSIONS = member_pb2.Versions(oldest=3, newest=3)
@@ -35,8 +34,6 @@ _SERVER_OPTIONS = (
     ("grpc.server.max_pending_requests_hard_limit", 30_000),
     # So is any call that Python has not seen after 30 seconds, whatever its deadline.
     ("grpc.server_max_unrequested_time_in_server", 3600),
-    # With the default, two servers share a port without any error.
-    ("grpc.so_reuseport", 0),
 )
 
 
@@ -55,27 +52,17 @@ async def abort(context: "grpc.aio.ServicerContext[Any, Any]", error: ForedraftE
 
 
 @dataclass(frozen=True)
-class Certificate:
-    """PEM files."""
-
-    chain: Path
-    key: Path
-
-    def check(self) -> None:
-        try:
-            ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(self.chain, self.key, password="")
-        except OSError as error:
-            raise SetupError(f"cannot use {self.chain} with {self.key} for TLS: {error}") from error
-
-
-@dataclass(frozen=True)
 class Endpoint:
-    """Where a server listens. Port 0 takes any free port. `insecure` allows hosts beyond loopback."""
+    """Where a server listens. Port 0 takes any free port. `insecure` allows hosts beyond loopback.
+
+    Processes that all listen with `shared` divide the port's connections among them.
+    """
 
     host: str = "127.0.0.1"
     port: int = 0
     insecure: bool = False
     tls: Certificate | None = None
+    shared: bool = False
 
     def __str__(self) -> str:
         return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
@@ -89,7 +76,7 @@ class Endpoint:
                     f"refusing to listen on {self.host}: beyond loopback anyone could call this server. "
                     "Pass --insecure if the network is trusted, or set up credentials"
                 )
-            return socket.create_server(address[:2], family=family)
+            return socket.create_server(address[:2], family=family, reuse_port=self.shared)
         except OSError as error:
             raise SetupError(f"cannot listen on {self}: {error.strerror}") from error
 
@@ -125,9 +112,10 @@ class Server:
         """After `connection_seconds`, if set, a client is asked to reconnect. Its calls under way go on."""
         endpoint.check()
         ageing = [("grpc.max_connection_age_ms", 1000 * connection_seconds)] if connection_seconds else []
-        self.grpc = grpc.aio.server(
-            options=[*_SERVER_OPTIONS, *ageing], interceptors=[RefusingInterceptor(check, on_refusal)]
-        )
+        # With gRPC's default, any two servers share a port without an error.
+        options = [*_SERVER_OPTIONS, *ageing, ("grpc.so_reuseport", int(endpoint.shared))]
+        self.grpc = grpc.aio.server(options=options, interceptors=[RefusingInterceptor(check, on_refusal)])
+        self.alive = self.serving = False
         self._health = health.aio.HealthServicer()
         self._service_names = service_names
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self.grpc)
@@ -135,9 +123,9 @@ class Server:
             [*service_names, health.SERVICE_NAME, reflection.SERVICE_NAME], self.grpc
         )
         try:
-            if tls := endpoint.tls:
-                credentials = grpc.ssl_server_credentials([(tls.key.read_bytes(), tls.chain.read_bytes())])
-                port = self.grpc.add_secure_port(str(endpoint), credentials)
+            if endpoint.tls:
+                self._credentials = endpoint.tls.grpc_credentials()
+                port = self.grpc.add_secure_port(str(endpoint), self._credentials)
             else:
                 port = self.grpc.add_insecure_port(str(endpoint))
         except RuntimeError as error:
@@ -146,11 +134,13 @@ class Server:
         self.address = str(Endpoint(endpoint.host, port))
 
     async def set_serving(self, serving: bool) -> None:
+        self.serving = serving
         statuses = health_pb2.HealthCheckResponse
         for name in ("", *self._service_names):
             await self._health.set(name, statuses.SERVING if serving else statuses.NOT_SERVING)
 
     async def set_alive(self, alive: bool) -> None:
+        self.alive = alive
         statuses = health_pb2.HealthCheckResponse
         await self._health.set(LIVENESS, statuses.SERVING if alive else statuses.NOT_SERVING)
 
@@ -162,4 +152,5 @@ class Server:
         try:
             yield
         finally:
+            self.serving = False
             await self.grpc.stop(grace=None)

@@ -1,17 +1,20 @@
 """Logs and Prometheus metrics."""
 
+import asyncio
 import json
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from datetime import UTC, datetime
 from functools import partial
+from wsgiref.types import StartResponse, WSGIEnvironment
 
 from prometheus_client import (
     CollectorRegistry,
     Gauge,
     ProcessCollector,
     disable_created_metrics,
+    make_wsgi_app,
     start_http_server,
 )
 
@@ -21,6 +24,7 @@ from foredraft_common.switches import FEATURES, Switches
 
 # From a GPU's step to a CPU's long prompt.
 SECONDS_BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 150, 600)
+_PROBE_SECONDS = 10
 
 
 def about(request_id: str, **facts: object) -> dict[str, object]:
@@ -70,13 +74,34 @@ def add_common_metrics(registry: CollectorRegistry, switches: Switches) -> None:
 
 
 @contextmanager
-def serve_metrics(registry: CollectorRegistry, endpoint: Endpoint) -> Iterator[int]:
-    """Yields the port. Threads of its own answer, so a scrape never waits behind a step."""
+def serve_metrics(
+    registry: CollectorRegistry, endpoint: Endpoint, probes: Mapping[str, Callable[[], bool]]
+) -> Iterator[int]:
+    """Yields the port, which is plain HTTP. Threads of its own answer, so a scrape never waits behind a step.
+
+    `probes` maps a path to its check. That runs in the caller's event loop, so that a stuck loop fails it.
+    """
+    loop, metrics = asyncio.get_running_loop(), make_wsgi_app(registry)
+
+    async def passes(path: str) -> bool:
+        return probes[path]()
+
+    def answer(request: WSGIEnvironment, start_response: StartResponse) -> Iterable[bytes]:
+        if (path := request["PATH_INFO"]) not in probes:
+            return list(metrics(request, start_response))
+        try:
+            passed = asyncio.run_coroutine_threadsafe(passes(path), loop).result(_PROBE_SECONDS)
+        except TimeoutError:
+            passed = False
+        start_response("200 OK" if passed else "503 Service Unavailable", [])
+        return []
+
     endpoint.check()
     try:
         server, _ = start_http_server(endpoint.port, endpoint.host, registry)
     except OSError as error:
         raise SetupError(f"cannot listen on {endpoint}: {error.strerror}") from error
+    server.set_app(answer)
     try:
         yield server.server_port
     finally:

@@ -18,6 +18,7 @@ from foredraft_common.membership import RENEWAL_SECONDS, Leases
 from foredraft_common.redis_link import RedisLink
 from foredraft_common.settings import PodSettings
 from foredraft_common.switches import Switches
+from foredraft_common.tls import pod_certificate
 from foredraft_common.worker import Worker
 from foredraft_engine.member import Identity, MemberService
 from foredraft_kv.costs import PrefillCost
@@ -80,7 +81,9 @@ class Pod:
     ) -> None:
         self.worker = worker
         self.server = rpc.Server(
-            endpoint, [service_name, MemberService.NAME, TransferService.NAME], check=pod_check()
+            replace(endpoint, tls=pod_certificate()),
+            [service_name, MemberService.NAME, TransferService.NAME],
+            check=pod_check(),
         )
         self.switches = Switches()
         self.draining = False
@@ -125,7 +128,9 @@ class Pod:
         member.add_to(self.server)
         async with AsyncExitStack() as stack:
             metrics_endpoint = replace(self._endpoint, port=self._settings.http_port)
-            port = stack.enter_context(telemetry.serve_metrics(self._registry, metrics_endpoint))
+            # For probes, which have no certificate to call the gRPC health check with.
+            probes = {"/health": lambda: self.server.alive, "/ready": lambda: self.server.serving}
+            port = stack.enter_context(telemetry.serve_metrics(self._registry, metrics_endpoint, probes))
             self._url = f"http://{rpc.Endpoint(self._host, port)}"
             if self._redis:
                 stack.callback(self._redis.close)

@@ -26,6 +26,7 @@ from foredraft_router.admission.limits import (
 )
 from foredraft_router.execution.generation import Generation
 from foredraft_router.execution.sequence_run import ClusterState
+from foredraft_router.group import RouterGroup
 from foredraft_router.inputs.preprocessor import Preprocessor
 from foredraft_router.inputs.prompts import PromptEncoder
 from foredraft_router.inputs.validation import ValidatedRequest, validate_request, with_one_seed
@@ -51,6 +52,7 @@ class Router:
         request_seconds: float,
         sampling_defaults: Mapping[str, float],
         max_model_len: int | None = None,
+        group: RouterGroup | None = None,
     ) -> None:
         self.names = names
         self.members = cluster.members
@@ -58,7 +60,8 @@ class Router:
         self.admission = admission
         self.preprocessor = Preprocessor(encoder)
         self.tokenizer = encoder.tokenizer
-        self.url = ""
+        self.group = group
+        self.address = self.metrics_url = ""
         # Whether it has a verifier, but should not be given traffic yet.
         self.standing_by = False
         self._cluster = cluster
@@ -270,22 +273,25 @@ class Router:
             fingerprints=sorted({one.member.fingerprint for one in descriptions}),
         )
 
-    async def status(self, own_address: str) -> generation_pb2.GetClusterStatusResponse:
-        await self.members.refresh()
-        ready = not self.problem
-        own = generation_pb2.Member(
+    def to_member(self) -> generation_pb2.Member:
+        return generation_pb2.Member(
             role=generation_pb2.ROLE_ROUTER,
-            address=own_address,
+            address=self.address,
             pid=os.getpid(),
-            ready=ready,
+            ready=not self.problem,
             running=self.admission.running,
             model=self.names[0],
             problem=self.problem,
-            metrics_url=f"{self.url}/metrics",
+            metrics_url=self.metrics_url,
         )
-        members = [own, *(peer.to_member() for peer in self.members.peers)]
+
+    async def status(self) -> generation_pb2.GetClusterStatusResponse:
+        others = await self.group.others(self.to_member()) if self.group else []
+        await self.members.refresh()
+        own = self.to_member()
+        members = [own, *others, *(peer.to_member() for peer in self.members.peers)]
         off = [feature for feature in FEATURES if not self.members.switches.is_on(feature)]
-        return generation_pb2.GetClusterStatusResponse(ready=ready, members=members, switched_off=off)
+        return generation_pb2.GetClusterStatusResponse(ready=own.ready, members=members, switched_off=off)
 
     def check_model(self, model: str) -> str:
         """Returns the name to answer under."""

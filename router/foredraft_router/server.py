@@ -4,7 +4,7 @@ import asyncio
 import logging
 import socket
 from collections.abc import AsyncIterator, Iterator, Sequence
-from contextlib import asynccontextmanager, contextmanager
+from contextlib import ExitStack, asynccontextmanager, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -30,6 +30,7 @@ from foredraft_router.entrypoints.http.app import create_app
 from foredraft_router.entrypoints.http.cors import Cors
 from foredraft_router.entrypoints.http.protocol import BoundedHeadProtocol
 from foredraft_router.execution.sequence_run import ClusterState
+from foredraft_router.group import RouterGroup
 from foredraft_router.inputs.prompts import PromptEncoder
 from foredraft_router.metrics import RouterMetrics
 from foredraft_router.router import Router
@@ -51,31 +52,43 @@ class _HttpServer(uvicorn.Server):
         """Leaves signals to the process."""
         yield
 
+    def leave_shared_port(self) -> None:
+        """Answers under way go on, and their connections end with them."""
+        self.servers[0].close()
+        for connection in list(self.server_state.connections):
+            connection.shutdown()
+
 
 @asynccontextmanager
 async def _serve_http(
     router: Router, endpoint: rpc.Endpoint, keep_alive: bool, cors: Cors | None
-) -> AsyncIterator[str]:
+) -> AsyncIterator[tuple[_HttpServer, str]]:
+    """Yields the server and its public URL."""
     config = uvicorn.Config(
         create_app(router, cors),
         http=BoundedHeadProtocol,
         log_config=None,
         access_log=False,
         lifespan="off",
-        ssl_certfile=endpoint.tls.chain if endpoint.tls else None,
-        ssl_keyfile=endpoint.tls.key if endpoint.tls else None,
         timeout_graceful_shutdown=1,
         # HTTP/1.1 can announce a connection's end only before an answer, when its length is not known.
         headers=[] if keep_alive else [("connection", "close")],
     )
+    config.load()
+    config.ssl = endpoint.tls.ssl_context() if endpoint.tls else None
     server = _HttpServer(config)
-    with endpoint.bind() as listener:
-        # asyncio leaves this off for a socket that it did not make, and small writes would wait 40 ms.
-        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        serving = asyncio.create_task(server.serve([listener]))
+    ports = [endpoint.port, router.group.own_port] if router.group else [endpoint.port]
+    with ExitStack() as stack:
+        listeners = [stack.enter_context(replace(endpoint, port=port).bind()) for port in ports]
+        for listener in listeners:
+            # asyncio leaves this off for a socket that it did not make, and small writes would wait 40 ms.
+            listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        scheme = "https" if endpoint.tls else "http"
+        urls = [f"{scheme}://{replace(endpoint, port=one.getsockname()[1])}" for one in listeners]
+        router.metrics_url = f"{urls[-1]}/metrics"
+        serving = asyncio.create_task(server.serve(listeners))
         try:
-            scheme = "https" if endpoint.tls else "http"
-            yield f"{scheme}://{replace(endpoint, port=listener.getsockname()[1])}"
+            yield server, urls[0]
         finally:
             server.should_exit = True
             await serving
@@ -118,11 +131,12 @@ async def serve_router(
     max_model_len: int | None = None,
     chat_template: str | None = None,
     cors: Cors | None = None,
+    group: RouterGroup | None = None,
 ) -> AsyncIterator[Service]:
     """Serves until the context is left.
 
     `api_keys` is a file of tenants, and `keys` are those of a single one. With `generation_config`, the
-    model's file sets sampling defaults.
+    model's file sets sampling defaults. In a `group`, both endpoints must be shared.
     """
     defaults = read_sampling_defaults(folder) if generation_config else {}
     if defaults:
@@ -139,7 +153,9 @@ async def serve_router(
     cluster = ClusterState(members, RoutingPolicy(members), metrics, failover_seconds, set())
     admission, encoder = Admission(tenants, members, metrics), PromptEncoder(folder, chat_template)
     planner = ReplyPlanner(encoder, folder)
-    router = Router(names, encoder, planner, cluster, admission, request_seconds, defaults, max_model_len)
+    router = Router(
+        names, encoder, planner, cluster, admission, request_seconds, defaults, max_model_len, group
+    )
     server = rpc.Server(
         grpc_endpoint,
         [GenerationService.NAME],
@@ -148,8 +164,8 @@ async def serve_router(
         partial(record_refusal, admission),
     )
     router.standing_by = pods is not None
-    service = GenerationService(router, server.address)
-    generation_pb2_grpc.add_GenerationServiceServicer_to_server(service, server.grpc)
+    router.address = server.address
+    generation_pb2_grpc.add_GenerationServiceServicer_to_server(GenerationService(router), server.grpc)
     admin_pb2_grpc.add_AdminServiceServicer_to_server(
         AdminService(cluster, tenants, grpc_endpoint.host), server.grpc
     )
@@ -158,8 +174,15 @@ async def serve_router(
         _log.info("draining")
         admission.draining = True
         await server.set_serving(False)
+        if group:
+            # New connections then go to the other routers, instead of being refused here.
+            await until(lambda: http.started)
+            http.leave_shared_port()
+            closing = asyncio.create_task(server.grpc.stop(request_seconds + _LAST_WRITES_SECONDS))
         await until(lambda: not admission.running)
         await server.grpc.stop(_LAST_WRITES_SECONDS)
+        if group:
+            await closing
 
     @asynccontextmanager
     async def watching() -> AsyncIterator[None]:
@@ -171,12 +194,13 @@ async def serve_router(
 
     async with (
         watching(),
-        _serve_http(router, http_endpoint, keep_alive=not connection_seconds, cors=cors) as router.url,
+        _serve_http(router, http_endpoint, keep_alive=not connection_seconds, cors=cors) as (http, url),
         server.running(serving=members.ready and not pods),
-        asyncio.TaskGroup() as group,
+        group.answering(router.to_member) if group else nullcontext(),
+        asyncio.TaskGroup() as tasks,
     ):
-        supervising = group.create_task(_supervise(router, cluster, server, pods))
+        supervising = tasks.create_task(_supervise(router, cluster, server, pods))
         try:
-            yield Service(server.address, router.url, drain)
+            yield Service(server.address, url, drain)
         finally:
             supervising.cancel()

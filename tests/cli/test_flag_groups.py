@@ -17,10 +17,10 @@ def parse_children(target, draft):
         arguments = ["serve", str(target), f"--draft={draft}", "--port=0", "--http-port=0", "--device=cpu"]
         with mock.patch.object(serve, "Launcher", return_value=mock.AsyncMock()) as launcher:
             main.app([*arguments, *flags], standalone_mode=False)
-        workers, router, _ = launcher.call_args.args
+        workers, routers, _ = launcher.call_args.args
         return {
             child.role: root.commands[child.role].make_context(child.role, child._arguments()[5:]).params
-            for child in (*workers, router)
+            for child in (*workers, *routers)
         }
 
     return parse

@@ -1,5 +1,6 @@
 """A release's life on a real control plane, with each pod a real process."""
 
+import os
 import re
 import shutil
 from concurrent.futures import ThreadPoolExecutor
@@ -13,8 +14,9 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from foredraft import Client, UnauthenticatedError
 from foredraft_proto.internal import member_pb2, member_pb2_grpc
-from support.certificates import self_signed
+from support.certificates import SECRET_FILES, Authority, self_signed
 from support.control_plane import CHART
+from support.processes import Role
 from support.release import POD_FLAGS, Load, Release, paced
 from support.rig import Rig
 
@@ -272,3 +274,42 @@ def test_a_renamed_release_serves_from_a_volume_under_its_own_accounts(kubelet, 
         answer = ask(client)
     assert (answer.model, list(answer.token_ids)) == ("new", plain(models / "first"))
     assert release.pods("verifier") == verifiers
+
+
+@pytest.mark.full
+def test_pods_with_a_certificate_serve_and_scale_and_refuse_a_pod_without_it(
+    release, kubelet, models, program, tmp_path
+):
+    files = Authority(program("openssl"), tmp_path).issue(tmp_path / "secret")
+    secret = {
+        "metadata": {"name": "pods"},
+        "stringData": {one: (files / one).read_text() for one in SECRET_FILES},
+    }
+    kubelet.plane.call("POST", kubelet.namespace, "secrets", secret)
+    release.apply(
+        podTlsSecret="pods",
+        # Without the token, the certificate alone keeps others out.
+        insecure=True,
+        draftModel={"name": "/models/first"},
+        verifier={"maxReplicas": 1, "args": [*POD_FLAGS, "--draft-tokens=2"]},
+        drafter={"maxReplicas": 1},
+        autoscaling={
+            "mode": "builtin",
+            "scaleDownSeconds": 4,
+            "args": ["--window-seconds=4", "--loading-seconds=4"],
+        },
+    )
+    release.settle()
+    # The autoscaler acts only on reports, for which it needs the certificate.
+    release.wait(lambda: not release.pods("drafter"))
+    with release.client(api_key="") as client:
+        release.wait(lambda: ask(client).speculation.accepted > 8)
+        assert list(ask(client).token_ids) == plain(models / "first")
+    (verifier,) = release.pods("verifier")
+    flags = ("--port=0", "--http-port=0", f"--verifier={verifier.host}:{verifier.port('grpc')}")
+    for environment, admitted in (({}, False), ({"FOREDRAFT_POD_TLS": str(files)}, True)):
+        with (
+            Role("router", models / "first", *flags, env=os.environ | environment) as router,
+            Client(router.address) as client,
+        ):
+            assert client.status().ready == admitted

@@ -13,7 +13,8 @@ from google.rpc import error_details_pb2, status_pb2
 from packaging.requirements import Requirement
 
 from foredraft import Client, OverloadedError
-from foredraft.status import pack_error, unpack_error
+from foredraft.status import unpack_error
+from foredraft_common.status import pack_error
 from support.installs import ROOT, Venv, call
 from support.processes import Cluster
 

@@ -69,8 +69,14 @@ class Servers:
         """Returns a future."""
         return self._call(self._running[address][0].drain())
 
+    def call(self, coroutine):
+        return self._call(coroutine).result(60)
+
+    def url_of(self, address):
+        return self._running[address][0].url
+
     def metrics(self, address):
-        return scrape(f"{self._running[address][0].url}/metrics")
+        return scrape(f"{self.url_of(address)}/metrics")
 
     def drafter(self, proposer, redis=None):
         return self._start(serve_drafter(proposer, "draft", Endpoint(), PodSettings(redis))).address
@@ -96,6 +102,7 @@ class Servers:
         request_seconds=60,
         failover_seconds=15,
         names=("tiny",),
+        endpoint=None,
         **options,
     ):
         """Returns a client that does not resume, so that it hides no failure."""
@@ -106,8 +113,8 @@ class Servers:
                 verifiers=verifiers,
                 drafters=drafters,
                 redis=redis,
-                grpc_endpoint=Endpoint(),
-                http_endpoint=Endpoint(),
+                grpc_endpoint=endpoint or Endpoint(),
+                http_endpoint=endpoint or Endpoint(),
                 request_seconds=request_seconds,
                 failover_seconds=failover_seconds,
                 **options,

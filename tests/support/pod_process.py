@@ -151,7 +151,9 @@ class PodProcess:
         def localize(text):
             text = re.sub(r"\$\((\w+)\)", lambda found: environment.get(found[1], found[0]), text)
             text = re.sub(r"[-\w]+\.[-\w]+\.svc", lambda found: self._kubelet.service_hosts[found[0]], text)
-            text = re.sub(r"^/\w+|(?<==)/secrets/[-\w]+", lambda found: mounts.get(found[0], found[0]), text)
+            text = re.sub(
+                r"(^|(?<==))/secrets/[-\w]+|^/\w+", lambda found: mounts.get(found[0], found[0]), text
+            )
             return text.replace("0.0.0.0", self.host)
 
         for variable in self._container.get("env", ()):

@@ -10,11 +10,11 @@ from dataclasses import dataclass
 import grpc
 import torch
 
-from foredraft.channels import CHANNEL_OPTIONS
 from foredraft.errors import ForedraftError, UnavailableError
 from foredraft.status import from_rpc_error
 from foredraft_common import rpc
 from foredraft_common.authentication import pod_metadata
+from foredraft_common.pod_channels import open_pod_channel, pod_pem
 from foredraft_kv.storage import Piece
 from foredraft_kv.streams import record_on_step_stream
 from foredraft_kv.transfer.connector import Connector
@@ -75,8 +75,7 @@ class Receiver:
         self._transfer_buffers = transfer_buffers
         self._on_ranks = connector.ranks is not None and not (probe or transfer_buffers)
         self._gpus = connector.gpus(on_ranks=self._on_ranks)
-        self._channel = grpc.insecure_channel(address, options=CHANNEL_OPTIONS)
-        self._stub = transfer_pb2_grpc.TransferServiceStub(self._channel)
+        self._open_channel()
         self._lock = threading.Lock()
         self._connections: dict[str, _Connection] = {}
         self._connecting: threading.Thread | None = None
@@ -111,10 +110,23 @@ class Receiver:
         for connection in self._connections.copy().values():
             connection.link.close()
 
+    def _open_channel(self) -> None:
+        self._pem = pod_pem()
+        self._channel = open_pod_channel(self._address)
+        self._stub = transfer_pb2_grpc.TransferServiceStub(self._channel)
+
+    def _renew_channel(self) -> None:
+        """Takes up a new certificate. The links go on, since they do not depend on the channel."""
+        in_use = self._connecting and self._connecting.is_alive()
+        if pod_pem() is not self._pem and not in_use and not self._closed:
+            self._channel.close()
+            self._open_channel()
+
     def _pull(self, keys: Sequence[bytes], max_blocks: int) -> Piece:
         if not self._lock.acquire(timeout=DEADLINE_SECONDS):
             raise UnavailableError("the link is busy")
         try:
+            self._renew_channel()
             for _ in (NCCL, GLOO):
                 try:
                     return self._attempt(keys, max_blocks)

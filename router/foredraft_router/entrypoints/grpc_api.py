@@ -6,8 +6,8 @@ from typing import Any
 
 from foredraft.credentials import Metadata
 from foredraft.errors import ForedraftError, InvalidRequestError
-from foredraft.status import to_status
 from foredraft_common import rpc
+from foredraft_common.status import to_status
 from foredraft_proto.v1 import generation_pb2, generation_pb2_grpc
 from foredraft_router.admission.caller import Caller
 from foredraft_router.admission.controller import Admission, AdmittedRequest
@@ -44,9 +44,8 @@ def record_refusal(
 class GenerationService(generation_pb2_grpc.GenerationServiceServicer):
     NAME = generation_pb2.DESCRIPTOR.services_by_name["GenerationService"].full_name
 
-    def __init__(self, router: Router, address: str) -> None:
+    def __init__(self, router: Router) -> None:
         self._router = router
-        self._address = address
 
     async def Generate(
         self, request: generation_pb2.GenerateRequest, context: Any
@@ -86,7 +85,7 @@ class GenerationService(generation_pb2_grpc.GenerationServiceServicer):
     async def GetClusterStatus(
         self, request: generation_pb2.GetClusterStatusRequest, context: Any
     ) -> generation_pb2.GetClusterStatusResponse:
-        return await self._router.status(self._address)
+        return await self._router.status()
 
     @asynccontextmanager
     async def _admit(self, context: Any, *, generates: bool = True) -> AsyncIterator[AdmittedRequest]:

@@ -3,25 +3,24 @@
 import logging
 import time
 from collections.abc import Callable
-from functools import cached_property
 from typing import TYPE_CHECKING
 
 import grpc
 
-from foredraft.channels import CHANNEL_OPTIONS
 from foredraft.errors import SetupError
 from foredraft.results import role_name
 from foredraft_common import rpc
 from foredraft_common.authentication import pod_metadata
 from foredraft_common.membership import Listing
+from foredraft_common.pod_channels import open_pod_channel, pod_pem
 from foredraft_common.switches import Switches
+from foredraft_common.tls import Pem
 from foredraft_proto.internal import member_pb2, member_pb2_grpc, verifier_pb2_grpc
 from foredraft_proto.v1 import generation_pb2
 from foredraft_router.routing.decode_stream import DecodeStream
 from foredraft_router.routing.prefix_index import Prefix, PrefixIndex
 
 if TYPE_CHECKING:
-    from foredraft_proto.internal.member_pb2_grpc import MemberServiceAsyncStub
     from foredraft_proto.internal.verifier_pb2_grpc import VerifierServiceAsyncStub
 
 _log = logging.getLogger(__name__)
@@ -50,16 +49,21 @@ class Peer:
         self.cache_fingerprint = ""
         self._of_other_routers = self._backlog = 0
         self._clock = clock
+        self._channel: grpc.aio.Channel | None = None
+        self._pem: Pem | None = None
         self._decode_stream: DecodeStream | None = None
         self._prefixes = PrefixIndex(clock)
         self._tokenizer_hash = tokenizer_hash
         self._switches = switches
 
-    @cached_property
+    @property
     def channel(self) -> grpc.aio.Channel:
-        return grpc.aio.insecure_channel(self.address, options=CHANNEL_OPTIONS)
+        if not self._channel:
+            self._pem = pod_pem()
+            self._channel = open_pod_channel(self.address, aio=True)
+        return self._channel
 
-    @cached_property
+    @property
     def verifier_stub(self) -> "VerifierServiceAsyncStub":
         return verifier_pb2_grpc.VerifierServiceStub(self.channel)
 
@@ -68,10 +72,6 @@ class Peer:
         if not self._decode_stream or self._decode_stream.ended:
             self._decode_stream = DecodeStream(self.verifier_stub)
         return self._decode_stream
-
-    @cached_property
-    def _stub(self) -> "MemberServiceAsyncStub":
-        return member_pb2_grpc.MemberServiceStub(self.channel)
 
     def __str__(self) -> str:
         return f"the {role_name(self.role)} at {self.address}"
@@ -113,15 +113,16 @@ class Peer:
             instance_id=self.description.instance_id or "unknown",
             prefix_cursor=self._prefixes.cursor,
         )
-        assigned = self.assigned
+        assigned, stub = self.assigned, member_pb2_grpc.MemberServiceStub(self.channel)
         try:
-            description = await self._stub.Describe(
-                request, timeout=_DESCRIBE_SECONDS, metadata=pod_metadata()
-            )
+            description = await stub.Describe(request, timeout=_DESCRIBE_SECONDS, metadata=pod_metadata())
             self._check(description)
         except grpc.RpcError as error:
-            self._forget(f"it does not answer ({error.code().name})")
+            cause = "the TLS handshake failed" if "handshake" in str(error.details()).lower() else ""
+            self._forget(f"it does not answer ({cause or error.code().name})")
             self.frozen = error.code() == grpc.StatusCode.DEADLINE_EXCEEDED
+            if error.code() == grpc.StatusCode.UNAVAILABLE:
+                await self._renew_channel()
         except SetupError as error:
             self._forget(str(error))
         else:
@@ -156,6 +157,13 @@ class Peer:
         self._backlog, self.cache_fingerprint = description.load.backlog_tokens, description.cache_fingerprint
         # The pod may have counted sequences of ours that ended while its answer was on the way.
         self._of_other_routers = max(0, description.member.running - max(assigned_when_asked, self.assigned))
+
+    async def _renew_channel(self) -> None:
+        """Takes up a new certificate. A connection that works keeps the old one, and so its streams."""
+        if self._channel and pod_pem() is not self._pem:
+            old, self._channel = self._channel, None
+            # Other polls get to fail by themselves, since closing would cancel their tasks.
+            await old.close(grace=2 * _DESCRIBE_SECONDS)
 
     def _forget(self, problem: str) -> None:
         self._describe_as(member_pb2.DescribeResponse())

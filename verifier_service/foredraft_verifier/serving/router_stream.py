@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any, NoReturn
 
 from foredraft.errors import ForedraftError
-from foredraft.status import pack_error
+from foredraft_common.status import pack_error
 from foredraft_common.tracing import Span
 from foredraft_proto.internal import verifier_pb2
 from foredraft_verifier.scheduling.request import Request, StepOutput

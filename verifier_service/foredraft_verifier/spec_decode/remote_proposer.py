@@ -10,10 +10,10 @@ from dataclasses import replace
 
 import grpc
 
-from foredraft.channels import CHANNEL_OPTIONS
 from foredraft.status import from_rpc_error
 from foredraft_common import rpc
 from foredraft_common.authentication import pod_metadata
+from foredraft_common.pod_channels import open_pod_channel
 from foredraft_common.sampling_params_wire import pack_params
 from foredraft_engine.draft_wire import pack_draft, pack_draft_budget, unpack_draft
 from foredraft_engine.hidden_state_wire import HIDDEN_STATE_MISMATCH
@@ -55,7 +55,7 @@ class _DrafterStream:
         self._tokens_sent: dict[int, int] = {}
         self._batch_ids = itertools.count(1)
         self._pending_batch_id = 0
-        self._channel = grpc.insecure_channel(address, options=CHANNEL_OPTIONS)
+        self._channel = open_pod_channel(address)
         self._outbox.put(drafter_pb2.DraftRequest(handshake=handshake))
         self._responses = drafter_pb2_grpc.DrafterServiceStub(self._channel).Draft(
             iter(self._outbox.get, None), metadata=pod_metadata()

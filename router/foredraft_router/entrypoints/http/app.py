@@ -279,6 +279,10 @@ def create_app(router: Router, cors: Cors | None = None) -> FastAPI:
 
     @app.get("/metrics")
     async def metrics(request: Request) -> Response:
+        if router.group and request.scope["server"][1] != router.group.own_port:
+            # Each scrape would reach another router, and its counters would seem to jump.
+            advice = "Several routers share this port. `foredraft status` lists where each has its metrics.\n"
+            return Response(advice, 404, media_type="text/plain")
         if has_key := bool(request.scope["caller"].key):
             await identify(request)
         return Response(router.metrics.render(tenant_names=has_key), media_type=CONTENT_TYPE_LATEST)
