@@ -2,7 +2,6 @@
 
 from collections.abc import AsyncIterator
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, closing
-from copy import deepcopy
 from dataclasses import replace
 
 from foredraft_cli.fetching import DrafterFiles, VerifierFiles
@@ -22,11 +21,9 @@ from foredraft_engine.backends.choice import GPU_MAX_OUTPUTS
 from foredraft_engine.hidden_state_wire import read_hidden_state_format
 from foredraft_engine.pod import link_host
 from foredraft_engine.proposer import Proposer
-from foredraft_engine.runner import Model
 from foredraft_engine.step_costs import StepCosts
 from foredraft_kv.transfer.buffers import TransferBuffers
 from foredraft_verifier.metrics import VerifierMetrics
-from foredraft_verifier.scheduling.halves import MicroBatcher
 from foredraft_verifier.serving.server import serve_verifier
 from foredraft_verifier.spec_decode.controller import AdaptiveController, Controller, FixedController
 from foredraft_verifier.spec_decode.hidden_state_feed import HiddenStateSource
@@ -64,13 +61,6 @@ def _load_colocated(
     return DraftModelProposer(load_runner(files.draft, compute)) if files.draft else None
 
 
-def can_overlap(model: Model, colocated: Model | None) -> bool:
-    """Whether planning can go on during a step. It must need neither the step's cores nor its GPU's queue."""
-    shares_gpu = colocated and colocated.on_gpu and colocated.storage.device == model.storage.device
-    # Reading a request's hidden states waits in that queue.
-    return model.on_gpu and not shares_gpu and not model.hidden_states
-
-
 @asynccontextmanager
 async def run_verifier(
     files: VerifierFiles,
@@ -105,12 +95,9 @@ async def run_verifier(
                 controller, runner.config.vocab_size, lookup, drafter, metrics, max_outputs
             )
             step_tokens, max_running = choose_batch(runner.on_gpu, flags.step_tokens, flags.max_num_seqs)
-            draft_runner = None
             if isinstance(colocated, DraftModelProposer):
                 colocated.set_prefill_budget(step_tokens)
-                draft_runner = colocated.runner
-            halves = MicroBatcher(deepcopy(costs)) if can_overlap(runner, draft_runner) else None
-            verifier = Verifier(runner, speculator, step_tokens, max_running, metrics, halves)
+            verifier = Verifier(runner, speculator, step_tokens, max_running, metrics)
             verifier.prefill_cost.record(_PROBED_PREFILL_TOKENS, costs.seconds(_PROBED_PREFILL_TOKENS))
             async with serve_verifier(
                 verifier,

@@ -1,15 +1,23 @@
 """Drafts and draft budgets, to and from their messages."""
 
-from foredraft_engine.proposer import Draft, DraftBudget
+import numpy as np
+
+from foredraft_engine.proposer import DraftBudget, Drafts
 from foredraft_proto.internal import drafter_pb2
 
 
-def pack_draft(draft: Draft) -> drafter_pb2.DraftTree:
-    return drafter_pb2.DraftTree(token_ids=draft.tokens, parents=draft.parents, confidences=draft.confidences)
+def pack_drafts(drafts: Drafts) -> drafter_pb2.Drafts:
+    tokens, parents, confidences, offsets = (one.tobytes() for one in drafts.arrays)
+    return drafter_pb2.Drafts(token_ids=tokens, parents=parents, confidences=confidences, offsets=offsets)
 
 
-def unpack_draft(message: drafter_pb2.DraftTree) -> Draft:
-    return Draft(list(message.token_ids), list(message.parents), list(message.confidences))
+def unpack_drafts(message: drafter_pb2.Drafts) -> Drafts:
+    """It checks nothing: the verifier drops what is malformed when it merges a draft."""
+    tokens, parents, confidences, offsets = (
+        np.frombuffer(data, np.int32, len(data) // 4)
+        for data in (message.token_ids, message.parents, message.confidences, message.offsets)
+    )
+    return Drafts(tokens, parents, confidences.view(np.float32), offsets)
 
 
 def pack_draft_budget(draft_budget: DraftBudget) -> drafter_pb2.DraftBudget:

@@ -10,7 +10,7 @@ from torch.nn import functional
 from foredraft_engine.backends.interface import Backend, Executable
 from foredraft_engine.checkpoint import Checkpoint
 from foredraft_engine.hidden_state_spec import HiddenStateSpec
-from foredraft_engine.step import Segment, written_blocks
+from foredraft_engine.step import Step
 from foredraft_kv import BLOCK_SIZE
 from foredraft_kv.streams import WriteEvents
 
@@ -69,11 +69,11 @@ class HiddenStateStore:
         index = torch.tensor(indexes, dtype=torch.long, pin_memory=self.device.type == "cuda")
         return index.to(self.device, non_blocking=True)
 
-    def record(self, segments: Sequence[Segment]) -> None:
+    def record(self, step: Step) -> None:
         """Stores the hidden states of the step that the executable has just run."""
-        slots = self._index([slot for segment in segments for slot in segment.row_slots()])
+        slots = self._index(step.row_slots().tolist())
         self._slots[slots] = self._fusion(self._executable.captured_layers()).to(torch.bfloat16)
-        self._writes.record(written_blocks(segments))
+        self._writes.record(step.written_blocks())
 
     def move(self, sources: Sequence[int], targets: Sequence[int]) -> None:
         self._slots[self._index(targets)] = self._slots[self._index(sources)]

@@ -1,15 +1,19 @@
 """The interface between a verifier and any source of drafts, local or remote."""
 
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol, Self
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 
+from foredraft_engine import _batch
 from foredraft_engine.sampling import SequenceData
 from foredraft_engine.step import slots_of
 
-MAX_DRAFT_NODES = 256
+MAX_DRAFT_NODES = _batch.MAX_DRAFT_NODES
 
 
 @dataclass(slots=True)
@@ -43,6 +47,54 @@ class Draft:
             and all(-1 <= parent < node for node, parent in enumerate(self.parents))
             and all(0 <= confidence <= 1 for confidence in self.confidences)
         )
+
+
+class Drafts:
+    """A batch's drafts in the one form that proposers write, the wire carries and the verifier reads.
+
+    Draft `i` has the nodes from `offsets[i]` to `offsets[i + 1]`. A parent counts from its draft's start.
+    """
+
+    def __init__(
+        self,
+        tokens: NDArray[np.int32],
+        parents: NDArray[np.int32],
+        confidences: NDArray[np.float32],
+        offsets: NDArray[np.int32],
+    ) -> None:
+        self.tokens, self.parents, self.confidences, self.offsets = tokens, parents, confidences, offsets
+        self.arrays = tokens, parents, confidences, offsets
+
+    @staticmethod
+    def of(drafts: Iterable[Draft]) -> "Drafts":
+        if isinstance(drafts, Drafts):
+            return drafts
+        kept = [one if len(one) == len(one.parents) == len(one.confidences) else Draft() for one in drafts]
+        return Drafts(
+            np.array([token for one in kept for token in one.tokens], np.int32),
+            np.array([parent for one in kept for parent in one.parents], np.int32),
+            np.array([confidence for one in kept for confidence in one.confidences], np.float32),
+            np.array([*itertools.accumulate(map(len, kept), initial=0)], np.int32),
+        )
+
+    def __len__(self) -> int:
+        return len(self.offsets) - 1
+
+    def __getitem__(self, at: int) -> Draft:
+        nodes = slice(self.offsets[at], self.offsets[at + 1])
+        return Draft(
+            self.tokens[nodes].tolist(), self.parents[nodes].tolist(), self.confidences[nodes].tolist()
+        )
+
+    def __iter__(self) -> Iterator[Draft]:
+        return map(self.__getitem__, range(len(self)))
+
+    def count_filled(self) -> int:
+        return int(np.count_nonzero(self.offsets[1:] > self.offsets[:-1]))
+
+
+# Shared, so nothing may be added to it.
+NO_HINT = Draft()
 
 
 class HiddenStates(Protocol):
@@ -84,7 +136,7 @@ def read_together(spans: Sequence[tuple[HiddenStates, int, int]], device: torch.
     return stored[0][0].read_slots(slots).to(device)
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class DraftRequest:
     """Asks for a draft of what follows a sequence.
 
@@ -101,7 +153,7 @@ class DraftRequest:
     seq_data: SequenceData
     max_depth: int = 0
     drafter: str = ""
-    hint: Draft = field(default_factory=Draft)
+    hint: Draft = field(default_factory=lambda: NO_HINT)
     kv_source: str = ""
     traceparent: str = ""
     hidden_states: HiddenStates | None = None
@@ -112,7 +164,7 @@ class DraftBudget:
     """What a proposer needs in order to decide how much work is worth doing.
 
     Attributes:
-        seconds: How long drafting may take: the time of a verifier's step without drafts.
+        seconds: How long drafting may take: about the time of a verifier's step.
         tokens_per_second: The tokens that the verifier loses for each second that it waits.
         min_accept_probs: The acceptance probability that the batch's first, second, ... draft token needs in
             order to be verified. Its length is the most draft tokens that are verified.
@@ -138,24 +190,16 @@ def interpolate(knots: Sequence[float], confidence: float) -> float:
     return knots[below] + (knots[below + 1] - knots[below]) * (position - below)
 
 
-def count_worth_verifying(descending_probs: Sequence[float], min_accept_probs: Sequence[float]) -> int:
-    return sum(prob > threshold for prob, threshold in zip(descending_probs, min_accept_probs, strict=False))
-
-
 class Proposer(Protocol):
     """A source of drafts. Whatever it returns can change the speed, never the text."""
 
-    @property
-    def drafts_ahead(self) -> bool:
-        """Whether it can draft while the verifier computes, without slowing the verifier."""
-
     def prefetch(self, requests: Sequence[DraftRequest]) -> None:
-        """Prefetches for requests that get no draft in this step: those in prefill (depth 0), or left out.
+        """Lets it read the prompts that the verifier is reading.
 
         Every step calls it, even with none, so that a proposer without its own thread can continue a prefill.
         """
 
-    def propose(self, requests: Sequence[DraftRequest], draft_budget: DraftBudget) -> list[Draft]:
+    def propose(self, requests: Sequence[DraftRequest], draft_budget: DraftBudget) -> Iterable[Draft]:
         """Returns one draft for each request, empty where there is none."""
 
     def release(self, request_id: int) -> None:

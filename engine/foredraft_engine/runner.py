@@ -2,8 +2,9 @@
 
 import hashlib
 import json
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import asdict
+from functools import partial
 from importlib.metadata import distributions
 from pathlib import Path
 from typing import Any, Protocol
@@ -20,8 +21,12 @@ from foredraft_engine.hidden_state_store import Fusion, HiddenStateStore
 from foredraft_engine.kv_budget import KvBudget, longest_context
 from foredraft_engine.machine import return_freed_memory
 from foredraft_engine.models.decoder import Decoder
-from foredraft_engine.sampling import NOISE_VERSION, SamplerOutput, SamplingMetadata
-from foredraft_engine.step import Segment, slots_of
+from foredraft_engine.sampling import (
+    NOISE_VERSION,
+    SamplerOutputs,
+    SamplingMetadata,
+)
+from foredraft_engine.step import Segment, Step
 from foredraft_kv.groups import gpu_name
 from foredraft_kv.storage import BlockStorage
 
@@ -45,13 +50,14 @@ class Model(Protocol):
     def storage(self) -> BlockStorage: ...
 
     def execute(
-        self, segments: Sequence[Segment], sampler_inputs: Sequence[SamplingMetadata]
-    ) -> list[SamplerOutput]: ...
+        self, segments: Iterable[Segment], sampler_inputs: Iterable[SamplingMetadata]
+    ) -> SamplerOutputs: ...
 
-    def start(self, segments: Sequence[Segment], sampler_inputs: Sequence[SamplingMetadata]) -> Collect:
-        """Like `execute`, but on a GPU it returns before the step ends. Calls take effect in their order."""
+    def start(self, segments: Iterable[Segment], sampler_inputs: Iterable[SamplingMetadata]) -> Collect:
+        """Like `execute`, but returns at once. A GPU runs the step meanwhile, a CPU when it is collected."""
 
-    def keep_nodes(self, blocks: Sequence[int], start: int, nodes: Sequence[int]) -> None: ...
+    def move_slots(self, sources: Sequence[int], targets: Sequence[int]) -> None:
+        """Closes up the kept nodes of trees. No slot is a source after it has been a target."""
 
     def read_hidden_states(self, slots: Sequence[int]) -> torch.Tensor:
         """With `hidden_states`, returns those of some slots: a new bfloat16 `[slot, width]`."""
@@ -145,39 +151,34 @@ class Runner:
     def problem(self) -> str:
         return ""
 
-    def forward(self, segments: Sequence[Segment]) -> torch.Tensor:
+    def forward(self, segments: Iterable[Segment]) -> torch.Tensor:
         """Returns logits for the segments' outputs, in order, valid until the next call."""
-        logits = self.executable.run(segments)
+        step = Step.of(segments)
+        logits = self.executable.run(step)
         if self._store:
-            self._store.record(segments)
+            self._store.record(step)
         return logits
 
     def read_hidden_states(self, slots: Sequence[int]) -> torch.Tensor:
         assert self._store, "this model keeps no hidden states"
         return self._store.read(slots)
 
-    def keep_nodes(self, blocks: Sequence[int], start: int, nodes: Sequence[int]) -> None:
-        """Moves the KV of some tree nodes, given in ascending order, into the slots that follow `start`."""
-        if not nodes or nodes[-1] == len(nodes) - 1:
-            return
-        slots = slots_of(blocks, start, start + nodes[-1] + 1)
-        for target, node in enumerate(nodes):
-            if target != node:
-                self.executable.copy_slot(slots[node], slots[target])
-        if self._store:
-            self._store.move([slots[node] for node in nodes], slots[: len(nodes)])
+    def move_slots(self, sources: Sequence[int], targets: Sequence[int]) -> None:
+        for source, target in zip(sources, targets, strict=True):
+            self.executable.copy_slot(source, target)
+        if self._store and sources:
+            self._store.move(sources, targets)
 
     def compact(self, blocks: Sequence[int], position: int) -> None:
         assert self._compactor, "this model has no budget"
         self._compactor.compact(self.executable, blocks, position)
 
     def execute(
-        self, segments: Sequence[Segment], sampler_inputs: Sequence[SamplingMetadata]
-    ) -> list[SamplerOutput]:
+        self, segments: Iterable[Segment], sampler_inputs: Iterable[SamplingMetadata]
+    ) -> SamplerOutputs:
         return self._backend.sample(self.forward(segments), sampler_inputs)
 
-    def start(self, segments: Sequence[Segment], sampler_inputs: Sequence[SamplingMetadata]) -> Collect:
+    def start(self, segments: Iterable[Segment], sampler_inputs: Iterable[SamplingMetadata]) -> Collect:
         if isinstance(self._backend, QueueingBackend):
             return self._backend.start_sampling(self.forward(segments), sampler_inputs)
-        outputs = self.execute(segments, sampler_inputs)
-        return lambda: outputs
+        return partial(self.execute, segments, sampler_inputs)

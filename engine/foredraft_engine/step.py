@@ -1,9 +1,16 @@
 """What a model step takes: integers only."""
 
-from collections.abc import Iterator, Sequence
+from array import array
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
-from foredraft_kv import BLOCK_SIZE, blocks_for
+import numpy as np
+from numpy.typing import NDArray
+
+from foredraft_engine import _batch
+from foredraft_kv import BLOCK_SIZE
+
+_HEADER, _SEGMENT_HEADER = 3, 7
 
 
 def slots_of(blocks: Sequence[int], start: int, stop: int) -> list[int]:
@@ -23,6 +30,7 @@ class Segment:
         outputs: How many of the last rows need logits.
         parents: For a tree, the earlier node that each node follows, or -1 for none. Empty for a chain.
             The rows are the last nodes. Any nodes before them were stored by earlier steps.
+        adapter: The slot of the LoRA adapter that the rows use, or 0 for none.
     """
 
     tokens: Sequence[int]
@@ -31,15 +39,48 @@ class Segment:
     position: int
     outputs: int
     parents: Sequence[int] = ()
-
-    def row_slots(self) -> list[int]:
-        stop = self.start + len(self.parents or self.tokens)
-        return slots_of(self.blocks, stop - len(self.tokens), stop)
+    adapter: int = 0
 
 
-def written_blocks(segments: Sequence[Segment]) -> Iterator[int]:
-    """The blocks that hold a step's nodes."""
-    for one in segments:
-        yield from one.blocks[
-            one.start // BLOCK_SIZE : blocks_for(one.start + len(one.parents or one.tokens))
-        ]
+class Step:
+    """Segments in one array, which is how the step loops write them, ranks get them and kernels read them.
+
+    It begins with the counts of segments, rows and outputs. Each segment has the lengths of its tokens,
+    parents and blocks, then its start, position, outputs and adapter, and then those three lists.
+    """
+
+    def __init__(self, words: NDArray[np.int32]) -> None:
+        self.words = words
+        self._count: int
+        self.rows: int
+        self.outputs: int
+        self._count, self.rows, self.outputs = words[:_HEADER].tolist()
+
+    @staticmethod
+    def of(segments: Iterable[Segment]) -> "Step":
+        if isinstance(segments, Step):
+            return segments
+        words = array("i", [0] * _HEADER)
+        for one in segments:
+            words.extend((len(one.tokens), len(one.parents), len(one.blocks)))
+            words.extend((one.start, one.position, one.outputs, one.adapter, *one.tokens, *one.parents))
+            words.extend(one.blocks)
+            words[0], words[1], words[2] = words[0] + 1, words[1] + len(one.tokens), words[2] + one.outputs
+        return Step(np.array(words, np.int32))
+
+    def __len__(self) -> int:
+        return self._count
+
+    def __iter__(self) -> Iterator[Segment]:
+        words, at = self.words.tolist(), _HEADER
+        for _ in range(self._count):
+            *lengths, start, position, outputs, adapter = words[at : (at := at + _SEGMENT_HEADER)]
+            tokens, parents, blocks = (words[at : (at := at + length)] for length in lengths)
+            yield Segment(tokens, blocks, start, position, outputs, parents, adapter)
+
+    def row_slots(self) -> NDArray[np.int32]:
+        return _batch.row_slots(self.words)
+
+    def written_blocks(self) -> list[int]:
+        blocks: list[int] = np.unique(self.row_slots() // BLOCK_SIZE).tolist()
+        return blocks

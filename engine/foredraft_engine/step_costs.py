@@ -1,16 +1,21 @@
 """How long a step takes for a number of rows, from this process's own measurements."""
 
 import bisect
-import statistics
+import math
 import time
 from collections import deque
 from typing import Self
+
+import numpy as np
+from numpy.typing import NDArray
 
 from foredraft_engine.runner import Model
 from foredraft_engine.step import Segment
 from foredraft_kv import BLOCK_SIZE, blocks_for
 
 _SAMPLES_KEPT = 7
+# A median that moves by less than this share is not worth a new hull.
+_TOLERANCE = 0.005
 _EXACT_ROWS = 32
 _PROBED_ROWS = (1, 2, 4, 8, 16, 32, 64)
 # A GPU's rows are still cheap beyond those, and sizes that were never timed are assumed to be slow.
@@ -26,6 +31,7 @@ class StepCosts:
 
     def __init__(self, seconds_by_rows: dict[int, float]) -> None:
         self._samples: dict[int, deque[float]] = {}
+        self._medians: dict[int, float] = {}
         self._hull: list[tuple[int, float]] = []
         for rows, seconds in seconds_by_rows.items():
             self.record(rows, seconds)
@@ -44,8 +50,20 @@ class StepCosts:
 
     def record(self, rows: int, seconds: float) -> None:
         bucket = rows if rows <= _EXACT_ROWS else round(rows / _EXACT_ROWS * 2) * _EXACT_ROWS // 2
-        self._samples.setdefault(bucket, deque(maxlen=_SAMPLES_KEPT)).append(seconds * bucket / rows)
-        self._hull = []
+        samples = self._samples.setdefault(bucket, deque(maxlen=_SAMPLES_KEPT))
+        samples.append(seconds * bucket / rows)
+        median = sorted(samples)[(len(samples) - 1) // 2]
+        if abs(median - self._medians.get(bucket, math.inf)) > _TOLERANCE * median:
+            self._medians[bucket], self._hull = median, []
+
+    def seconds_between(self, first: int, last: int) -> NDArray[np.float64]:
+        """For each number of rows from `first` to `last`."""
+        hull = self._hull or self._build_hull()
+        if last > hull[-1][0]:
+            hull = [*hull, (last, self.seconds(last))]
+        rows, seconds = zip(*hull, strict=True)
+        times: NDArray[np.float64] = np.interp(np.arange(first, last + 1), rows, seconds)
+        return times
 
     def seconds(self, rows: int) -> float:
         hull = self._hull or self._build_hull()
@@ -59,8 +77,7 @@ class StepCosts:
 
     def _build_hull(self) -> list[tuple[int, float]]:
         hull = self._hull
-        for rows in sorted(self._samples, reverse=True):
-            seconds = statistics.median_low(self._samples[rows])
+        for rows, seconds in sorted(self._medians.items(), reverse=True):
             if hull:
                 # Fewer rows never take longer.
                 seconds = min(seconds, hull[-1][1])

@@ -11,6 +11,7 @@ option(EMULATE_AVX512 "For tests: build the AVX-512 kernels to run, slowly, on A
 include(CheckCXXCompilerFlag)
 find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(nanobind CONFIG REQUIRED)
+find_package(pybind11 CONFIG REQUIRED)
 find_package(Threads REQUIRED)
 
 # A compiler that fused multiplies and adds as it liked would round each tile shape differently.
@@ -57,4 +58,7 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   endif()
 endif()
 
+pybind11_add_module(_batch NO_EXTRAS batch/bindings.cpp)
+
+install(TARGETS _batch LIBRARY DESTINATION foredraft_engine)
 install(TARGETS _native LIBRARY DESTINATION foredraft_engine/backends/cpu)

@@ -1,7 +1,6 @@
 // The Python module. _native.pyi describes it.
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
-#include <nanobind/stl/pair.h>
 #include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
@@ -17,7 +16,8 @@ namespace {
 
 template <typename Item>
 using Table = nb::ndarray<const Item, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
-using Logits = nb::ndarray<const float, nb::ndim<2>, nb::device::cpu>;
+using StridedRows = nb::ndarray<const float, nb::ndim<2>, nb::device::cpu>;
+using WordArray = nb::ndarray<const int32_t, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
 using Pages = nb::ndarray<uint8_t, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
 using Rows = nb::ndarray<float, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
 using Keys = nb::ndarray<float, nb::ndim<3>, nb::c_contig, nb::device::cpu>;
@@ -85,8 +85,8 @@ const Program::Register& without_gil(const Run& run) {
   }
 }
 
-auto run_program(Program& program, std::vector<Segment> segments, int result) {
-  return to_array(without_gil([&] { return &program.run(std::move(segments), result); }));
+auto run_program(Program& program, const WordArray& step, int result) {
+  return to_array(without_gil([&] { return &program.run({step.data(), step.size()}, result); }));
 }
 
 auto resume_program(Program& program, int result) {
@@ -95,13 +95,10 @@ auto resume_program(Program& program, int result) {
 
 auto view_register(const Program& program, int index) { return to_array(program.view(index)); }
 
-std::vector<SamplerOutput> sample_rows(Device& device, const Logits& logits,
-                                       const std::vector<SamplingMetadata>& inputs) {
-  for (const SamplingMetadata& input : inputs) {
-    if (input.row < 0 || size_t(input.row) >= logits.shape(0)) throw std::out_of_range("no such row of logits");
-  }
-  if (!inputs.empty() && logits.stride(1) != 1) throw std::invalid_argument("rows of logits must be contiguous");
-  return sample(device, logits.data(), logits.stride(0), int(logits.shape(1)), inputs);
+void sample_rows(Device& device, const StridedRows& logits, const WordArray& sampling, int guesses, const Rows& out) {
+  require(!out.shape(0) || logits.stride(1) == 1, "rows of logits must be contiguous");
+  sample(device, {logits.data(), size_t(logits.stride(0)), int(logits.shape(0)), int(logits.shape(1))},
+         {sampling.data(), sampling.size()}, {out.data(), int(out.shape(0)), int(out.shape(1)), guesses});
 }
 
 }  // namespace
@@ -128,22 +125,6 @@ NB_MODULE(_native, module) {
       .value("store", Epilogue::store)
       .value("add", Epilogue::add)
       .value("swiglu", Epilogue::swiglu);
-
-  nb::class_<Segment>(module, "Segment").def(nb::init<Integers, Integers, Integers, int, int, int>());
-  nb::class_<SamplingMetadata>(module, "SamplingMetadata")
-      .def("__init__", [](SamplingMetadata* self, int row, double temperature, int top_k, double top_p, double min_p,
-                          uint64_t seed, uint32_t index, float repetition, float presence, float frequency,
-                          Integers history, int prompt_length, std::vector<Scored> bias, int logprobs, int guesses,
-                          const nb::bytes& allowed) {
-        new (self) SamplingMetadata{row, temperature, top_k, top_p, min_p, seed, index, repetition, presence, frequency,
-                        std::move(history), prompt_length, std::move(bias), logprobs, guesses,
-                        std::string(allowed.c_str(), allowed.size())};
-      });
-  nb::class_<SamplerOutput>(module, "SamplerOutput")
-      .def_ro("token", &SamplerOutput::token)
-      .def_ro("logprob", &SamplerOutput::logprob)
-      .def_ro("top_logprobs", &SamplerOutput::top_logprobs)
-      .def_ro("guesses", &SamplerOutput::guesses);
 
   nb::class_<Device>(module, "Device")
       .def(nb::init<const std::string&, int, bool>())

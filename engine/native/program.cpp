@@ -119,8 +119,8 @@ void Program::select_outputs(int in, int out) {
 
 void Program::pause() { operations_.emplace_back(); }
 
-const Program::Register& Program::run(std::vector<Segment> segments, int result) {
-  const Step& step = step_.emplace(std::move(segments), cache_.pages, vocab_size_);
+const Program::Register& Program::run(Words words, int result) {
+  const Step& step = step_.emplace(words, cache_.pages, vocab_size_);
   ThreadPool::Shift shift(device_.pool);
   const int half = cache_.head_dim / 2;
   turns_.reserve(step.rows.size() * cache_.head_dim);

@@ -48,7 +48,7 @@ class Program {
   };
 
   // Runs to the first pause, or to the end. The result is valid until the next call.
-  const Register& run(std::vector<Segment> segments, int result);
+  const Register& run(Words step, int result);
   // Runs on to the next pause, or to the end.
   const Register& resume(int result);
   const Register& view(int index) const { return registers_.at(index); }

@@ -1,8 +1,10 @@
 #include "sampler.h"
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 #include <limits>
+#include <utility>
 
 namespace foredraft {
 namespace {
@@ -11,6 +13,17 @@ namespace {
 constexpr double kNoiseSpan = 19.5;
 // Tokens further than this below the best logit are not worth guessing.
 constexpr double kGuessSpan = 10;
+
+// A record, with the lists that it points to.
+struct SamplingMetadata : SamplingRecord {
+  explicit SamplingMetadata(Words words) {
+    std::memcpy(static_cast<SamplingRecord*>(this), words.data(), sizeof(SamplingRecord));
+    history = cut(words, history_at, history_length), path = cut(words, path_at, path_length);
+    bias = cut(words, bias_at, 2 * bias_length), allowed = cut(words, allowed_at, allowed_length);
+  }
+
+  Words history, path, bias, allowed;
+};
 
 struct Candidate {
   int32_t token;
@@ -30,7 +43,8 @@ class RowSampler {
  public:
   RowSampler(const Kernels& kernels, int vocab_size) : kernels_(kernels), size_(vocab_size) {}
 
-  SamplerOutput choose(const float* raw, const SamplingMetadata& input) {
+  // `out` takes the token and its log probability, then the guesses, and `top` the alternatives.
+  void choose(const float* raw, const SamplingMetadata& input, float* out, float* top) {
     const float* logits = adjust(raw, input);
     const float peak = kernels_.maximum(logits, size_);
     const double span = std::max(kNoiseSpan * input.temperature, input.guesses ? kGuessSpan : 0);
@@ -43,11 +57,9 @@ class RowSampler {
         candidate.score -= input.temperature * std::log(-std::log(uniform));
       }
     }
-    SamplerOutput choice;
-    if (!candidates.empty()) choice.token = std::min_element(candidates.begin(), candidates.end(), better)->token;
-    if (input.guesses && !candidates.empty()) choice.guesses = guess(candidates, input.guesses);
-    if (input.logprobs >= 0) add_logprobs(raw, input.logprobs, choice);
-    return choice;
+    out[0] = candidates.empty() ? 0 : float(std::min_element(candidates.begin(), candidates.end(), better)->token);
+    if (input.guesses && !candidates.empty()) guess(candidates, input.guesses, out + 2);
+    out[1] = input.logprobs >= 0 ? add_logprobs(raw, int(out[0]), input.logprobs, top) : 0;
   }
 
  private:
@@ -56,31 +68,39 @@ class RowSampler {
   const float* adjust(const float* raw, const SamplingMetadata& input) {
     if (input.history.empty() && input.bias.empty() && input.allowed.empty()) return raw;
     adjusted_.assign(raw, raw + size_);
-    // 0 for an unseen token, otherwise 1 more than its count in the output.
-    std::vector<int> marks(input.history.empty() ? 0 : size_);
-    for (int at = 0; at < int(input.history.size()); ++at) {
-      const int token = input.history[at];
-      if (known(token)) marks[token] = std::max(marks[token], 1) + (at >= input.prompt_length);
-    }
-    for (const int token : input.history) {
-      if (!known(token) || marks[token] == 0) continue;
-      const int count = std::exchange(marks[token], 0) - 1;
-      float& logit = adjusted_[token];
-      logit = logit > 0 ? logit / input.repetition_penalty : logit * input.repetition_penalty;
-      if (count) logit -= input.frequency_penalty * float(count) + input.presence_penalty;
-    }
-    for (const auto& [token, bias] : input.bias) {
-      if (known(token)) adjusted_[token] += bias;
+    if (!input.history.empty()) penalise(input);
+    for (int at = 0; at < input.bias_length; ++at) {
+      if (known(input.bias[at])) adjusted_[input.bias[at]] += std::bit_cast<float>(input.bias[input.bias_length + at]);
     }
     if (!input.allowed.empty()) ban_all_but(input.allowed);
     return adjusted_.data();
   }
 
-  void ban_all_but(const std::string& allowed) {
-    for (int first = 0; first < size_; first += 8) {
-      const uint8_t bits = size_t(first / 8) < allowed.size() ? allowed[first / 8] : 0;
-      if (bits == 0xFF) continue;
-      for (int token = first; token < std::min(first + 8, size_); ++token) {
+  void penalise(const SamplingMetadata& input) {
+    marks_.resize(size_);
+    int position = 0;
+    for (const Words tokens : {input.history, input.path}) {
+      for (const int token : tokens) {
+        const bool in_output = position++ >= input.prompt_length;
+        if (known(token)) marks_[token] = std::max(marks_[token], 1) + in_output;
+      }
+    }
+    for (const Words tokens : {input.history, input.path}) {
+      for (const int token : tokens) {
+        if (!known(token) || marks_[token] == 0) continue;
+        const int count = std::exchange(marks_[token], 0) - 1;
+        float& logit = adjusted_[token];
+        logit = logit > 0 ? logit / input.repetition_penalty : logit * input.repetition_penalty;
+        if (count) logit -= input.frequency_penalty * float(count) + input.presence_penalty;
+      }
+    }
+  }
+
+  void ban_all_but(Words allowed) {
+    for (int first = 0; first < size_; first += 32) {
+      const uint32_t bits = size_t(first / 32) < allowed.size() ? allowed[first / 32] : 0;
+      if (bits == UINT32_MAX) continue;
+      for (int token = first; token < std::min(first + 32, size_); ++token) {
         if (!(bits >> (token - first) & 1)) adjusted_[token] = -std::numeric_limits<float>::infinity();
       }
     }
@@ -122,33 +142,35 @@ class RowSampler {
 
   // Another model sees the same noise and slightly other logits, so a softmax of the noisy scores
   // estimates what it will choose.
-  static std::vector<Scored> guess(std::vector<Candidate>& candidates, int count) {
+  static void guess(std::vector<Candidate>& candidates, int count, float* out) {
     const double best = std::min_element(candidates.begin(), candidates.end(), better)->score;
     double total = 0;
     for (const Candidate& candidate : candidates) {
       if (candidate.score >= best - kGuessSpan) total += std::exp(candidate.score - best);
     }
     keep_best(candidates, count);
-    std::vector<Scored> guesses;
-    for (const auto& [token, score] : candidates) guesses.emplace_back(token, float(std::exp(score - best) / total));
-    return guesses;
+    for (const auto& [token, score] : candidates) *out++ = float(token), *out++ = float(std::exp(score - best) / total);
   }
 
-  void add_logprobs(const float* raw, int count, SamplerOutput& choice) {
+  // Returns the chosen token's.
+  float add_logprobs(const float* raw, int chosen, int count, float* out) {
     const float peak = kernels_.maximum(raw, size_);
     const double log_total = std::log(double(kernels_.sum_exp(raw, size_, peak, 1)));
-    choice.logprob = float(double(raw[choice.token]) - peak - log_total);
-    if (count == 0) return;
+    const float logprob = float(double(raw[chosen]) - peak - log_total);
+    if (count == 0) return logprob;
     std::vector<Candidate> top = within(raw, peak, kNoiseSpan);
     if (int(top.size()) < count) top = within(raw, peak, std::numeric_limits<double>::infinity());
     keep_best(top, count);
-    for (const auto& [token, score] : top) choice.top_logprobs.emplace_back(token, float(score - log_total));
+    for (const auto& [token, score] : top) *out++ = float(token), *out++ = float(score - log_total);
+    return logprob;
   }
 
   const Kernels& kernels_;
   const int size_;
   std::vector<float> adjusted_;
   std::vector<int32_t> indices_;
+  // 0 for an unseen token, otherwise 1 more than its count in the output. All are 0 between rows.
+  std::vector<int> marks_;
 };
 
 }  // namespace
@@ -167,15 +189,22 @@ float uniform_noise(uint64_t seed, uint32_t index, uint32_t token) {
   return (float(a >> 9) + 0.5f) / (1 << 23);
 }
 
-std::vector<SamplerOutput> sample(Device& device, const float* logits, size_t stride, int vocab_size,
-                           const std::vector<SamplingMetadata>& inputs) {
+void sample(Device& device, const Logits& logits, Words sampling, const Results& results) {
+  require(size_t(results.rows) * kRecordWords <= sampling.size(), "a result has no record");
+  std::vector<SamplingMetadata> inputs;
+  for (int at = 0; at < results.rows; ++at) {
+    const SamplingMetadata& input = inputs.emplace_back(sampling.subspan(at * kRecordWords));
+    if (input.row < 0 || input.row >= logits.rows) throw std::out_of_range("no such row of logits");
+    require(0 <= input.guesses && input.guesses <= results.guesses, "the results have no room for the guesses");
+    require(2 * (1 + results.guesses + std::max(0, input.logprobs)) <= results.width, "the results are too narrow");
+  }
+  std::fill_n(results.values, size_t(results.rows) * results.width, std::numeric_limits<float>::quiet_NaN());
   ThreadPool::Shift shift(device.pool);
-  std::vector<RowSampler> samplers(device.pool.size(), RowSampler(device.kernels, vocab_size));
-  std::vector<SamplerOutput> choices(inputs.size());
-  device.pool.run(int(inputs.size()), [&](int at, int thread) {
-    choices[at] = samplers[thread].choose(logits + inputs[at].row * stride, inputs[at]);
+  std::vector<RowSampler> samplers(device.pool.size(), RowSampler(device.kernels, logits.vocab_size));
+  device.pool.run(results.rows, [&](int at, int thread) {
+    float* out = results.values + size_t(at) * results.width;
+    samplers[thread].choose(logits.values + inputs[at].row * logits.stride, inputs[at], out, out + 2 + 2 * results.guesses);
   });
-  return choices;
 }
 
 }  // namespace foredraft

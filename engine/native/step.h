@@ -4,17 +4,9 @@
 #include <cstdint>
 #include <vector>
 
-namespace foredraft {
+#include "formats.h"
 
-// One sequence's part of a step. Mirrors foredraft_engine.step.Segment.
-struct Segment {
-  std::vector<int32_t> tokens;
-  std::vector<int32_t> parents;
-  std::vector<int32_t> pages;
-  int start;
-  int position;
-  int outputs;
-};
+namespace foredraft {
 
 struct Row {
   int token = 0;
@@ -27,8 +19,9 @@ struct Row {
 };
 
 struct Step {
-  Step(std::vector<Segment> segments, int cache_pages, int vocab_size);
+  Step(Words given, int cache_pages, int vocab_size);
 
+  std::vector<int32_t> words;  // A copy, since a paused step outlasts its call.
   std::vector<Segment> segments;
   std::vector<int> first_rows;  // Of each segment.
   std::vector<Row> rows;

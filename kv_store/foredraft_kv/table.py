@@ -1,5 +1,6 @@
 """The blocks of one sequence."""
 
+from array import array
 from collections.abc import Callable, Sequence
 
 from foredraft_kv import BLOCK_SIZE, blocks_for
@@ -11,7 +12,8 @@ class BlockTable:
     """Maps a sequence's slots to blocks. The sequence's committed tokens may only grow."""
 
     def __init__(self, pool: BlockPool, root_key: bytes) -> None:
-        self.blocks: list[int] = []
+        # Native code reads it in place, so it is never replaced.
+        self.blocks = array("i")
         self._pool = pool
         self._keys = [root_key]
         self._published = self._offloaded = 0
@@ -70,7 +72,8 @@ class BlockTable:
         """Grows to `slots` slots, or changes nothing and returns False."""
         if slots > self.reachable_slots:
             return False
-        self.blocks += [self._pool.allocate() for _ in range(blocks_for(slots) - len(self.blocks))]
+        for _ in range(blocks_for(slots) - len(self.blocks)):
+            self.blocks.append(self._pool.allocate())
         return True
 
     def make_private(self, slots: int, copy: Callable[[int, int], None]) -> bool:

@@ -11,6 +11,7 @@ import pytest
 from foredraft_common.model_files import tokenizer_hash
 from foredraft_common.rpc import VERSIONS
 from foredraft_drafter.serving.server import can_draft_ahead
+from foredraft_engine.proposer import DraftRequest
 from foredraft_engine.step_costs import StepCosts
 from foredraft_proto.internal import drafter_pb2, drafter_pb2_grpc
 from foredraft_verifier.spec_decode.controller import AdaptiveController, FixedController
@@ -142,15 +143,32 @@ def test_a_drafter_works_ahead_only_on_cores_of_its_own(servers, target, remote,
     drafter.draft_ahead = lambda batches, seconds: (
         draft_ahead(batches, seconds) and not worked.append(batches)
     )
-    controller = PatientController(4)
-    controller.wants_halves = lambda requests: True
     address, prompts = servers.drafter(drafter), [random_tokens(10, seed) for seed in range(3)]
-    rig = Rig(target, model=remote, controller=controller)
+    rig = Rig(target, model=remote, controller=PatientController(4))
+    rig.slowed(0.01)
     results = [rig.submit(prompt, 60, drafter=address) for prompt in prompts]
-    while rig.verifier.step():
-        time.sleep(0.01)
+    rig.finish()
     assert (remote.drafts_ahead, bool(worked)) == (own_cores, own_cores)
     assert [one.tokens for one in results] == [Rig(target, k=0).generate(one, 60).tokens for one in prompts]
+    assert all(one.accepted > 35 for one in results)
+
+
+def test_drafts_made_during_a_step_are_accepted_in_the_next_with_no_wait(
+    servers, target, remote, monkeypatch
+):
+    monkeypatch.setattr("foredraft_drafter.serving.server.usable_cores", lambda: frozenset(["elsewhere/0"]))
+    drafter, controller = draft_model(target), PatientController(4)
+    controller.wants_model = lambda draft_budget, missing: False
+    address, prompts = servers.drafter(drafter), [random_tokens(10, seed) for seed in range(3)]
+    rig = Rig(target, model=remote, controller=controller)
+    results = [rig.submit(prompt, 60, drafter=address, temperature=1, seed=7) for prompt in prompts]
+    remote.prefetch([DraftRequest(0, results[0].request.seq_data, 0, address)])
+    wait_until(lambda: remote.drafts_ahead)
+    (link,) = remote._links.values()
+    while rig.verifier.step():
+        wait_until(lambda: not link._asked_ahead or link._answer_ahead is not None)
+    plain = [Rig(target, k=0).generate(one, 60, temperature=1, seed=7).tokens for one in prompts]
+    assert [one.tokens for one in results] == plain
     assert all(one.accepted > 35 for one in results)
 
 
@@ -174,7 +192,7 @@ def test_a_drafter_works_ahead_on_a_gpu_of_its_own(monkeypatch, gpu, their_gpus,
 
 def test_the_wait_for_a_draft_is_two_plain_steps_however_short_they_are(remote, monkeypatch):
     link, waits = mock.Mock(), []
-    link.collect = lambda seconds: waits.append(seconds) or []
+    link.collect = lambda seconds: waits.append(seconds)
     monkeypatch.setattr(remote, "_by_free_stream", lambda requests: {link: requests})
     monkeypatch.setattr(
         "foredraft_verifier.spec_decode.remote_proposer.time", SimpleNamespace(monotonic=lambda: 0)

@@ -157,7 +157,7 @@ def test_acceptance_returns_and_the_prompt_is_not_read_again(servers, pair, long
         wait_until(lambda: survivor.scheduler.running)
     (moved,) = survivor.scheduler.running
     steps, emit = [], moved.emit
-    moved.emit = lambda step: (steps.append(len(step.samples)), emit(step))
+    moved.emit = lambda step: (steps.append(len(step.tokens)), emit(step))
     survivor.slowed(0)
 
     assert stream.result().token_ids == undisturbed.token_ids
@@ -179,16 +179,9 @@ def test_a_prefill_verifier_passes_the_hidden_states_on(servers, pair):
     assert_same_hidden_states(drafter, inside)
 
 
-@pytest.mark.parametrize("trouble", ["preemption", "halves"])
-def test_a_batch_is_drafted_for_across_preemptions_and_in_halves(servers, pair, monkeypatch, trouble):
-    monkeypatch.setattr("foredraft_drafter.serving.server.usable_cores", lambda: frozenset(["elsewhere/0"]))
-    drafter, inside, early = pair.serve_drafter(servers), pair.proposer(), []
-    rigs = [pair.rig(inside), pair.rig(blocks=12 if trouble == "preemption" else 256).slowed(0.004)]
-    rigs[1].verifier.speculator._controller.wants_halves = lambda requests: trouble == "halves"
-    propose = drafter.propose_batches
-    drafter.propose_batches = lambda batches: (
-        early.append(rigs[1].verifier.speculator._deferred) or propose(batches)
-    )
+def test_a_batch_is_drafted_for_across_preemptions(servers, pair):
+    drafter, inside = pair.serve_drafter(servers), pair.proposer()
+    rigs = [pair.rig(inside), pair.rig(blocks=12).slowed(0.004)]
     prompts = [[67 + (seed * at) % 26 for at in range(20)] for seed in range(1, 5)]
     runs = [[rig.submit(prompt, 70, drafter=drafter.address) for prompt in prompts] for rig in rigs]
     for rig in rigs:
@@ -196,7 +189,7 @@ def test_a_batch_is_drafted_for_across_preemptions_and_in_halves(servers, pair, 
     assert [one.tokens for one in runs[0]] == [one.tokens for one in runs[1]]
     steps = [sum(len(one.steps) for one in run) for run in runs]
     assert steps[1] < 1.1 * steps[0] < 4 * 70 / 1.3
-    assert rigs[1].scheduler.preemptions if trouble == "preemption" else any(early)
+    assert rigs[1].scheduler.preemptions
     assert_same_hidden_states(drafter, inside)
     # Only the first token, which the prompts share, came more than once: lost blocks cause no resending.
     assert sum(len(bits) - 1 for bits in drafter.seen.values()) == 3

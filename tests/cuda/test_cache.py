@@ -9,7 +9,7 @@ import torch
 from foredraft_engine.backends.cuda.backend import CudaBackend
 from foredraft_engine.hidden_state_spec import HiddenStateSpec
 from foredraft_engine.runner import Runner
-from foredraft_engine.step import Segment, written_blocks
+from foredraft_engine.step import Segment, Step
 from foredraft_kv import streams
 from support.rig import random_tokens
 from support.slots import read_slot
@@ -73,7 +73,7 @@ def test_a_read_waits_for_the_work_that_last_wrote_its_blocks_and_for_no_other()
     ):
         writes = streams.WriteEvents(torch.device("cuda", 0))
         for start in (0, 32, 48):
-            writes.record(written_blocks([Segment([1] * 17, [9, 8, 7, 6, 5], start, start, 1)]))
+            writes.record(Step.of([Segment([1] * 17, [9, 8, 7, 6, 5], start, start, 1)]).written_blocks())
         with writes.reading([9, 7]):
             assert not copies.record_event.called
     assert {call.args[0] for call in copies.wait_event.call_args_list} == {"first step", "second step"}

@@ -61,7 +61,7 @@ def test_hidden_states_follow_their_keys_through_trees_and_blocks(device, tmp_pa
         Runner(folder, CudaBackend(device, kv_int8=True), 3, hidden_states=CAPTURED_LAYERS) for _ in range(2)
     )
     _, captured_layers = run_steps(sender)
-    sender.keep_nodes([2, 0], 15, [0, 2])
+    sender.move_slots([1], [0])
     receiver.storage.write_blocks([0, 1], sender.storage.read_blocks([2, 0]).cpu())
     assert torch.equal(
         receiver.read_hidden_states(range(17)).cpu(), captured_layers[[*range(15), 17, 19]].bfloat16()

@@ -8,7 +8,6 @@ import torch
 from foredraft_drafter.draft_model.proposer import DraftModelProposer
 from foredraft_engine.backends.cuda.backend import CudaBackend
 from foredraft_engine.runner import Runner
-from foredraft_verifier.scheduling.halves import MicroBatcher
 from support import rig as rigs
 from support.rig import SteadyCosts, draft_model, hostile_drafter, perfect_drafter, random_tokens
 from support.tiny_models import save_model
@@ -95,18 +94,18 @@ def test_a_draft_model_on_either_back_end_is_accepted_and_changes_no_bit(device,
 
 
 @pytest.mark.full
-def test_halves_that_are_queued_behind_each_other_change_no_bit(device, tmp_path):
+def test_outputs_that_are_read_during_the_next_step_change_no_bit(device, tmp_path):
     folder = save_model(tmp_path, num_hidden_layers=1)
     requests = [(random_tokens(4), {}), (random_tokens(3, 1), SAMPLED)]
     plain_rig = cuda_rig(folder, device, k=0)
     plain = [plain_rig.generate(prompt, 5, **params) for prompt, params in requests]
 
     drafter = perfect_drafter(*(one.request.seq_data.tokens for one in plain))
-    rig = cuda_rig(folder, device, model=drafter, k=1, halves=MicroBatcher(SteadyCosts({1: 1e-9})))
+    rig = cuda_rig(folder, device, model=drafter, k=1, overlap=True)
     with mock.patch.object(rig.runner, "start", wraps=rig.runner.start) as start:
-        halved = [rig.submit(prompt, 5, **params) for prompt, params in requests]
+        batched = [rig.submit(prompt, 5, **params) for prompt, params in requests]
         rig.finish()
-    assert start.call_count >= 4
-    for result, expected in zip(halved, plain, strict=True):
+    assert start.call_count >= 3
+    for result, expected in zip(batched, plain, strict=True):
         assert result.accepted == 2
         assert_identical(rig, result, plain_rig, expected)

@@ -5,7 +5,6 @@ import pytest
 
 from foredraft_common.sampling_params import SamplingParams
 from foredraft_drafter.draft_model.proposer import Batch, DraftModelProposer
-from foredraft_drafter.draft_model.session import Session
 from foredraft_engine.backends.cpu.backend import CpuBackend
 from foredraft_engine.proposer import DraftBudget, DraftRequest
 from foredraft_engine.runner import Runner
@@ -83,7 +82,7 @@ def test_requests_of_several_verifiers_share_steps(tmp_path):
         [Batch([request(0), request(1)], DRAFT_BUDGET), Batch([request(2)], DRAFT_BUDGET)]
     )
     assert steps[:3] == [3, 3, 3]
-    for number, draft in enumerate(first + second):
+    for number, draft in enumerate([*first, *second]):
         alone = draft_model(folder, costs=SteadyCosts(COSTS)).propose([request(number)], DRAFT_BUDGET)[0]
         assert draft.tokens[:3] == alone.tokens[:3]
 
@@ -93,6 +92,7 @@ def test_working_ahead_leaves_nothing_to_compute_when_the_guess_comes_true(tmp_p
     truth = Rig(folder, k=0, int8=True).generate(asked.seq_data.tokens, 25).tokens
     proposer = draft_model(folder, costs=SteadyCosts(COSTS))
     proposer.propose([asked], DRAFT_BUDGET)
+    proposer.begin_ahead(Batch([asked], DRAFT_BUDGET))
     while proposer.draft_ahead([Batch([asked], DRAFT_BUDGET)], 60):
         pass
     steps = count_steps(proposer)
@@ -116,10 +116,11 @@ def test_a_claim_cuts_a_step_ahead_short_and_leaves_no_trace(tmp_path):
     proposer.runner.execute = execute_under_claim
     for tokens in ([], truth[:5], truth[5:]):
         asked.seq_data.tokens += tokens
-        draft = proposer.propose([asked], DRAFT_BUDGET)
-        assert draft == undisturbed.propose([asked], DRAFT_BUDGET)
+        draft = list(proposer.propose([asked], DRAFT_BUDGET))
+        assert draft == list(undisturbed.propose([asked], DRAFT_BUDGET))
         assert len(draft[0]) >= 12
         finished.clear()
+        proposer.begin_ahead(Batch([asked], DRAFT_BUDGET))
         assert proposer.draft_ahead([Batch([asked], DRAFT_BUDGET)], 60)
         assert not finished
 
@@ -128,10 +129,11 @@ def test_a_claim_from_just_before_the_step_counts_and_the_prompt_is_read_again(t
     folder, asked = sharpened(tmp_path, 50), request(length=100)
     proposer, undisturbed = (draft_model(folder, costs=SteadyCosts(COSTS)) for _ in range(2))
     proposer.prefetch([asked])
+    proposer.begin_ahead(Batch([asked], DRAFT_BUDGET))
     proposer.interrupt_guard.request_interrupt()
     assert proposer.draft_ahead([Batch([asked], DRAFT_BUDGET)], 60)
     assert proposer.prefill_chunk()
-    assert proposer.propose([asked], DRAFT_BUDGET) == undisturbed.propose([asked], DRAFT_BUDGET)
+    assert proposer.propose([asked], DRAFT_BUDGET)[0] == undisturbed.propose([asked], DRAFT_BUDGET)[0]
 
 
 def test_work_ahead_is_bounded_and_gives_up_its_blocks_before_a_prompt_does(tmp_path):
@@ -139,6 +141,7 @@ def test_work_ahead_is_bounded_and_gives_up_its_blocks_before_a_prompt_does(tmp_
     idle, eager = request(1, length=200), replace(request(2), max_depth=256)
     for asked in (idle, eager):
         proposer.propose([asked], DRAFT_BUDGET)
+    proposer.begin_ahead(Batch([eager], DRAFT_BUDGET))
     while proposer.draft_ahead([Batch([eager], DRAFT_BUDGET)], 60):
         pass
     assert 30 < proposer.pool.used < 40
@@ -148,16 +151,6 @@ def test_work_ahead_is_bounded_and_gives_up_its_blocks_before_a_prompt_does(tmp_
     assert len(steps) == 1
 
 
-def test_new_tokens_end_what_a_session_takes_to_be_under_verification(target):
-    proposer, seq_data = draft_model(target, costs=SteadyCosts(COSTS)), request().seq_data
-    session = Session(seq_data, proposer.runner, proposer.pool)
-    session.follow_sequence()
-    assert session.verifying == {session.tree.root}
-    seq_data.tokens.append(5)
-    session.follow_sequence()
-    assert not session.verifying
-
-
 def test_no_work_is_done_ahead_on_guesses_that_seldom_come_true(tmp_path):
     asked, doubtful = (
         request(),
@@ -165,18 +158,9 @@ def test_no_work_is_done_ahead_on_guesses_that_seldom_come_true(tmp_path):
     )
     proposer = draft_model(sharpened(tmp_path, 0.1), costs=SteadyCosts(COSTS))
     proposer.propose([asked], doubtful)
+    proposer.begin_ahead(Batch([asked], doubtful))
     assert not proposer.draft_ahead([Batch([asked], doubtful)], 60)
     assert proposer.draft_ahead([Batch([asked], replace(doubtful, top1_accept_probs=[0.5] * 2))], 60)
-
-
-@pytest.mark.parametrize(("prob", "rows"), [(0.0, 0), (0.5, 3), (1.0, 12)])
-def test_the_time_for_working_ahead_grows_with_the_rows_that_will_be_verified(target, prob, rows):
-    draft_budget = DraftBudget(
-        60, 20, [0.1] * 24, top1_accept_probs=[prob] * 2, runner_up_accept_probs=[0] * 2
-    )
-    proposer, asked = draft_model(target, costs=SteadyCosts({1: 1e-6})), request()
-    proposer.propose([asked], draft_budget)
-    assert proposer.seconds_to_verify(Batch([asked], draft_budget)) == pytest.approx(60 + rows * 0.1 / 20)
 
 
 def test_a_full_pool_costs_drafts_and_nothing_else(target):
@@ -196,4 +180,4 @@ def test_a_gpu_reads_more_of_a_prompt_in_a_step(target, on_gpu, rows):
     proposer = DraftModelProposer(runner, SteadyCosts({1: 0.002}))
     with mock.patch.object(runner, "execute", wraps=runner.execute) as execute:
         proposer.prefetch([DraftRequest(1, SequenceData(random_tokens(400), 400, SamplingParams(), b""))])
-    assert [len(call.args[0][0].tokens) for call in execute.call_args_list] == [rows]
+    assert [call.args[0].rows for call in execute.call_args_list] == [rows]

@@ -46,7 +46,7 @@ def test_a_batch_gets_the_drafts_of_its_requests_alone(tmp_path, target, monkeyp
             for at, (length, params) in enumerate(cases)
         ]
         first, second = together.propose_batches([Batch(requests[:4], TREES), Batch(requests[4:], TREES)])
-    for request, draft in zip(requests, first + second, strict=True):
+    for request, draft in zip(requests, [*first, *second], strict=True):
         assert_same(draft, load(folder, target).propose([request], TREES)[0])
 
 

@@ -55,3 +55,12 @@ def test_old_answers_are_forgotten():
         lookup.release(number)
     assert not propose(request([10, 11, 12], 100), lookup)
     assert propose(request([140_010, 140_011, 140_012], 101), lookup).tokens[0] == 140_013
+
+
+def test_a_long_prompt_is_indexed_over_several_steps_and_holds_up_no_other_request():
+    lookup, long = LookupProposer(), request([*range(100_000), 99_000, 99_001], 1)
+    assert not propose(long, lookup)
+    assert bytes(propose(request(b"abcdef ab", 2), lookup).tokens) == b"cdef "
+    for _ in range(7):
+        lookup.prefetch([long])
+    assert propose(long, lookup).tokens[0] == 99_002

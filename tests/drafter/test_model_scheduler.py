@@ -7,7 +7,7 @@ from foredraft_common.sampling_params import SamplingParams
 from foredraft_common.sampling_params_wire import pack_params
 from foredraft_drafter.serving import model_scheduler
 from foredraft_drafter.serving.streams import VerifierStream
-from foredraft_engine.draft_wire import pack_draft_budget
+from foredraft_engine.draft_wire import pack_draft_budget, unpack_drafts
 from foredraft_engine.proposer import DraftBudget
 from foredraft_proto.internal import drafter_pb2
 from support.rig import Rig, SteadyCosts, draft_model, random_tokens
@@ -31,48 +31,47 @@ def started(session_id, max_depth):
     return {"session_id": session_id, "start": start, "new_token_ids": tokens, "max_depth": max_depth}
 
 
-def question(update):
+def question(update, **more):
     return drafter_pb2.DraftRequest(
-        batch_id=update["session_id"], updates=[update], draft_budget=DRAFT_BUDGET
+        batch_id=update["session_id"], updates=[update], draft_budget=DRAFT_BUDGET, **more
     )
 
 
-@pytest.mark.parametrize("interruptible", [False, True])
-def test_steps_ahead_end_when_the_verifiers_should_unless_they_can_be_cut_short(
-    target, monkeypatch, interruptible
-):
-    clock = SimpleNamespace(monotonic=lambda: now)
-    monkeypatch.setattr(model_scheduler, "time", clock)
-    (proposer, scheduler), replies = open_scheduler(target), []
-    proposer.interrupt_guard.possible &= interruptible
-    scheduler.receive(VerifierStream(True, replies.append), question(started(1, 8)))
-
-    now = 100
+def test_a_draft_made_ahead_is_sent_when_no_further_step_would_end_in_time(target, monkeypatch):
+    monkeypatch.setattr(model_scheduler, "time", SimpleNamespace(monotonic=lambda: now))
+    (_, scheduler), replies, now = open_scheduler(target), [], 100
+    scheduler.receive(VerifierStream(True, replies.append), question(started(1, 8), ahead=True))
+    assert scheduler.step() and not replies
+    now = 111
     assert scheduler.step()
-    assert replies[0].batch_id == 1
-    now = 110
-    assert scheduler.step() == interruptible
-    now = 105
-    assert scheduler.step()
+    assert (replies[0].batch_id, max(unpack_drafts(replies[0].drafts)[0].parents) >= 0) == (1, True)
+    assert not scheduler.step()
 
 
-@pytest.mark.parametrize("overlap", [False, True])
-def test_the_first_draft_is_made_while_the_verifier_reads_the_prompt(target, overlap):
-    (proposer, scheduler), replies = open_scheduler(target), []
-    stream = VerifierStream(overlap, replies.append)
-    scheduler.receive(stream, question(started(1, 8)))
-    scheduler.step()
-    scheduler.receive(stream, drafter_pb2.DraftRequest(released=[1], updates=[started(2, 0)]))
+def test_the_draft_that_follows_the_first_token_is_made_while_the_verifier_reads_the_prompt(target):
+    (_, scheduler), replies = open_scheduler(target), []
+    scheduler.receive(VerifierStream(True, replies.append), question(started(1, 8), ahead=True))
     while scheduler.step():
         pass
+    first, second = Rig(target, k=0, int8=True).generate(random_tokens(9, 1), 2).tokens
+    (draft,) = unpack_drafts(replies[0].drafts)
+    assert (second, draft.tokens.index(first)) in zip(draft.tokens, draft.parents, strict=True)
 
-    steps, execute = [], proposer.runner.execute
-    proposer.runner.execute = lambda *step: steps.append(step) or execute(*step)
-    (first_token,) = Rig(target, k=0, int8=True).generate(random_tokens(9, 2), 1).tokens
-    scheduler.receive(stream, question({"session_id": 2, "new_token_ids": [first_token], "max_depth": 1}))
+
+def test_a_draft_made_ahead_is_sent_before_its_sessions_change_and_skips_those_that_ended(target):
+    (_, scheduler), replies = open_scheduler(target), []
+    stream, asked = VerifierStream(True, replies.append), question(started(1, 8), ahead=True)
+    asked.updates.add(**started(2, 8))
+    scheduler.receive(stream, asked)
     scheduler.step()
-    assert replies[1].trees[0].token_ids
-    assert bool(steps) != overlap
+    scheduler.receive(stream, drafter_pb2.DraftRequest(released=[1]))
+    assert not replies
+    scheduler.receive(stream, question({"session_id": 2, "new_token_ids": [5], "max_depth": 1}))
+    scheduler.step()
+    assert [[bool(draft) for draft in unpack_drafts(one.drafts)] for one in replies] == [
+        [False, True],
+        [True],
+    ]
 
 
 @pytest.mark.parametrize("background_prefill", [False, True])
@@ -92,16 +91,4 @@ def test_a_request_taken_over_is_read_between_questions_if_that_is_worth_it(targ
         )
         while scheduler.step():
             pass
-    assert [bool(reply.trees[0].token_ids) for reply in replies] == [False, background_prefill]
-
-
-def test_only_live_prompts_are_worked_ahead_on_and_each_once(target):
-    (_, scheduler), stream = open_scheduler(target), VerifierStream(True, lambda response: None)
-    scheduler.receive(stream, question(started(1, 8)))
-    scheduler.step()
-    for number in range(2, 10):
-        scheduler.receive(
-            stream, drafter_pb2.DraftRequest(released=[number - 1], updates=[started(number, 0)])
-        )
-    scheduler.receive(stream, drafter_pb2.DraftRequest(updates=[{"session_id": 9}]))
-    assert [one.id for one in stream.ahead.requests] == [stream.request_id(9)]
+    assert [bool(reply.drafts.token_ids) for reply in replies] == [False, background_prefill]

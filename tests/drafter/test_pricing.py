@@ -1,66 +1,79 @@
-import sys
+from array import array
 
+import numpy as np
 import pytest
 
-from foredraft_drafter.draft_model.guess_tree import CandidateTree, Node
-from foredraft_drafter.draft_model.lookahead import Lookahead
-from foredraft_drafter.draft_model.pricing import count_rows_to_expand_ahead, likely_verified
-from foredraft_engine.proposer import Draft, DraftBudget
+from foredraft_common.sampling_params import SamplingParams
+from foredraft_drafter.draft_model.pricing import count_rows_to_expand_ahead
+from foredraft_engine import _batch
+from foredraft_engine.proposer import DraftBudget, Drafts
+from foredraft_engine.sampling import SequenceData
+from foredraft_engine.step import Step
 from foredraft_engine.step_costs import StepCosts
 
-DRAFT_BUDGET = DraftBudget(seconds=1, tokens_per_second=1, min_accept_probs=[0.3] * 8)
+BUDGET = _batch.Budget(DraftBudget(seconds=1, tokens_per_second=1, min_accept_probs=[0.3] * 8))
 
 
-def expand(tree, node, guesses):
-    tree.store(node)
-    node.set_children(guesses)
+class Tree(_batch.SessionState):
+    """Its root is token 0."""
 
+    def __init__(self):
+        seq_data = SequenceData([0], 1, SamplingParams(), b"")
+        super().__init__(seq_data.native, array("i", range(9)), 99)
+        self.tokens, self.max_depth = seq_data.tokens, 8
 
-def uses(lookahead):
-    return {node.token: prob for node, prob in lookahead.expansion_probs()}
+    def expand(self, token, guesses):
+        node = next(at for at in range(99) if self.node(at).token == token)
+        self.store(node)
+        for rank, guess in enumerate(guesses):
+            self.add_guess(node, *guess, rank == 0)
+
+    def offers_ahead(self):
+        """The gain of expanding each token."""
+        step = _batch.DraftStep()
+        step.offer_ahead([self], BUDGET)
+        gains = step.rank(99).tolist()
+        step.take(len(gains), 0)
+        (segment,) = Step(step.lay_out(999, 1)[0])
+        step.undo()
+        return dict(zip(segment.tokens, gains, strict=True))
 
 
 def forked_tree():
     """Tokens 1 and 2 may follow the root, and each has a likely and an unlikely child."""
-    tree = CandidateTree(0)
-    expand(tree, tree.root, [(1, 0.75), (2, 0.25)])
+    tree = Tree()
+    tree.expand(0, [(1, 0.75), (2, 0.25)])
     for token in (1, 2):
-        expand(tree, tree.root.child(token), [(10 * token, 0.5), (10 * token + 1, 0.125)])
-    return tree, list(tree.walk(DRAFT_BUDGET, 8, 0.0))
+        tree.expand(token, [(10 * token, 0.5), (10 * token + 1, 0.125)])
+    return tree
 
 
 def test_a_node_is_worth_as_much_as_the_outcome_whose_draft_needs_it():
-    tree, walk = forked_tree()
-    (verifying,) = likely_verified([walk], DRAFT_BUDGET)
-    assert {node.token for node in verifying} == {0, 1, 10}
-    lookahead = Lookahead(tree.root, verifying, DRAFT_BUDGET)
+    tree = forked_tree()
+    # That marks 0, 1 and 10.
+    _batch.mark_verifying([tree], BUDGET)
     # 20 is needed whenever 2 comes. 11 would be an outcome itself, and 21 only a weak guess.
-    assert uses(lookahead) == {10: 0.375, 11: 0.09375, 20: 0.25}
-    expand(tree, tree.root.child(1).child(10), [(100, 0.5)])
-    expand(tree, tree.root.child(2).child(20), [(200, 0.5), (201, 0.25)])
-    assert uses(lookahead) == {100: 0.1875, 11: 0.09375, 200: 0.25}
+    assert tree.offers_ahead() == {10: 0.375, 11: 0.09375, 20: 0.25}
+    tree.expand(10, [(100, 0.5)])
+    tree.expand(20, [(200, 0.75), (201, 0.25)])
+    assert tree.offers_ahead() == {100: 0.1875, 11: 0.09375, 200: 0.25}
 
 
-def test_once_the_outcome_is_known_only_its_draft_is_needed():
-    tree, _ = forked_tree()
-    tree.advance([1])
-    assert uses(Lookahead(tree.root, set(), DRAFT_BUDGET)) == {10: 1}
+def test_new_tokens_keep_the_subtree_that_came_true_and_close_up_its_slots():
+    tree, moves = forked_tree(), _batch.SlotMoves()
+    tree.tokens.append(2)
+    _batch.follow_sequences([tree], moves)
+    assert (tree.computed, moves.sources, moves.targets) == (1, [2], [1])
+    assert tree.offers_ahead() == {20: 1}
+    _batch.walk_trees([tree], BUDGET)
+    assert Drafts(*_batch.write_drafts([tree]))[0].tokens == [20, 21]
 
 
 def test_a_hint_can_be_read_in_one_step_ahead():
-    tree = CandidateTree(0)
-    tree.set_hint(Draft.chain([1, 2, 3], [0.5] * 3))
-    (verifying,) = likely_verified([list(tree.walk(DRAFT_BUDGET, 8, 0.0))], DRAFT_BUDGET)
-    found = uses(Lookahead(tree.root, verifying, DRAFT_BUDGET))
-    assert list(found.items()) == [(0, 1), (1, 0.5), (2, 0.25), (3, 0.25)]
-
-
-def test_nodes_that_did_not_come_true_are_freed_without_the_garbage_collector():
-    tree = forked_tree()[0]
-    dropped, alone = tree.root.child(2).child(20), Node(20)
-    tree.advance([1])
-    assert sys.getrefcount(dropped) == sys.getrefcount(alone)
-    assert set(tree.root.children) == {10, 11}
+    tree = Tree()
+    tree.set_hint([1, 2, 3], [0.5] * 3)
+    _batch.mark_verifying([tree], BUDGET)
+    assert list(tree.offers_ahead().items()) == [(0, 1), (1, 0.5), (2, 0.25), (3, 0.25)]
 
 
 @pytest.mark.parametrize(
@@ -74,4 +87,4 @@ def test_nodes_that_did_not_come_true_are_freed_without_the_garbage_collector():
     ],
 )
 def test_steps_ahead_are_few_and_wide(probs, seconds_left, rows):
-    assert count_rows_to_expand_ahead(probs, seconds_left, StepCosts({1: 8, 4: 8, 32: 64})) == rows
+    assert count_rows_to_expand_ahead(np.array(probs), seconds_left, StepCosts({1: 8, 4: 8, 32: 64})) == rows

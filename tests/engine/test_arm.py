@@ -9,6 +9,7 @@ import torch
 
 from foredraft_engine.backends.cpu import _native
 from foredraft_engine.backends.cpu.matrices import pack
+from foredraft_engine.step import Segment, Step
 from support.random_weights import random_weight
 
 NATIVE = Path(__file__).parents[2] / "engine" / "native"
@@ -26,7 +27,7 @@ def run_here(weights, kv_int8):
     program.matmul(hidden, gated, _native.Epilogue.swiglu, normed)
     program.matmul(normed, fp8, _native.Epilogue.store, out)
     program.matmul(normed, int4, _native.Epilogue.add, out)
-    return program.run([_native.Segment(list(range(40)), [], [0, 1, 2], 0, 0, 0)], out).copy()
+    return program.run(Step.of([Segment(range(40), [0, 1, 2], 0, 0, 0)]).words, out).copy()
 
 
 def to_bytes(weight):

@@ -13,24 +13,25 @@ from foredraft_common.sampling_params import SamplingParams
 from foredraft_engine.sampling import SamplingMetadata, SequenceData
 from foredraft_verifier.ranks import launch
 
-_RAW_LOGITS = -1
-# The real driver, with ranks that answer `logprobs=_RAW_LOGITS` with every logit of the step.
-_DRIVER = f"""
+# The real driver, with ranks that answer a step with its logits if it asks for a row below 0.
+_DRIVER = """
 import runpy
 from foredraft_verifier.ranks import actor, rank_group
 
 class RankActor(actor.RankActor):
     def serve(self):
-        from foredraft_engine.sampling import SamplerOutput
+        from foredraft_engine.sampling import SamplerOutputs
 
         runner = self._rank._runner
         sample = runner.execute
 
         def execute(segments, inputs):
-            if not inputs or inputs[0].logprobs != {_RAW_LOGITS}:
+            if (inputs.records["row"] >= 0).all():
                 return sample(segments, inputs)
-            rows = runner.forward(segments).tolist()
-            return [SamplerOutput(0, 0, list(enumerate(row)), []) for row in rows]
+            logits = runner.forward(segments).cpu()
+            padded = logits.new_zeros(len(logits), inputs.result_shape()[1])
+            padded[:, : logits.shape[1]] = logits
+            return SamplerOutputs(padded.numpy())
 
         runner.execute = execute
         super().serve()
@@ -41,9 +42,9 @@ runpy.run_module("foredraft_verifier.ranks.driver", run_name="__main__")
 
 
 def _forward(model, segments):
-    request = SamplingMetadata(0, SequenceData([0], 1, SamplingParams(), b""), logprobs=_RAW_LOGITS)
-    rows = [[logit for _, logit in output.top_logprobs] for output in model.execute(segments, [request])]
-    return torch.tensor(rows).reshape(len(rows), model.config.vocab_size)
+    vocab_size = model.config.vocab_size
+    request = SamplingMetadata(-1, SequenceData([0], 1, SamplingParams(), b""), logprobs=vocab_size // 2)
+    return torch.tensor(model.execute(segments, [request]).table[:, :vocab_size])
 
 
 def _with_node_id(rank):

@@ -54,12 +54,20 @@ class RecordingRunner(Runner):
         super().__init__(*arguments, **options)
         # The bits of the logits that followed each sequence of tokens, once for each time computed.
         self.logits = {}
+        # Those of the verifier's step, in the order of its segments.
+        self.sequences = []
 
     def recorded_forward(self, segments, sampler_inputs):
         logits = self.forward(segments)
-        for sampler_input in sampler_inputs:
-            key = (*sampler_input.seq_data.tokens, *sampler_input.path)
-            self.logits.setdefault(key, set()).add(logits[sampler_input.row].numpy().tobytes())
+        rows = iter(logits.numpy())
+        for seq_data, segment in zip(self.sequences, segments, strict=False):
+            known, paths = tuple(seq_data.tokens[: segment.position]), {-1: ()}
+            parents = segment.parents or range(-1, len(segment.tokens) - 1)
+            for node, (token, parent) in enumerate(zip(segment.tokens, parents, strict=True)):
+                paths[node] = (*paths[parent], token)
+                if node >= len(segment.tokens) - segment.outputs:
+                    self.logits.setdefault(known + paths[node], set()).add(next(rows).tobytes())
+        self.sequences = []
         return logits
 
     def execute(self, segments, sampler_inputs):
@@ -77,11 +85,14 @@ class Result:
 
     @property
     def samples(self):
-        return [sample for step in self.steps for sample in step.samples]
+        """The tokens with their log probabilities, which must have been asked for."""
+        samples = [sample for step in self.steps for sample in step.logprobs]
+        assert [sample.token for sample in samples] == self.tokens
+        return samples
 
     @property
     def tokens(self):
-        return [sample.token for sample in self.samples]
+        return [token for step in self.steps for token in step.tokens]
 
     @property
     def accepted(self):
@@ -103,7 +114,7 @@ class Rig:
         controller=None,
         blocks=256,
         step_tokens=256,
-        halves=None,
+        overlap=False,
         max_outputs=None,
         budget=None,
         hidden_states=None,
@@ -112,25 +123,32 @@ class Rig:
         self.runner = RecordingRunner(
             folder, CpuBackend(**backend), blocks, budget=budget, hidden_states=hidden_states
         )
+        self.runner.on_gpu |= overlap
         self.grammars, self.metrics = Grammars(folder), VerifierMetrics()
         vocab_size = self.runner.config.vocab_size
         speculator = Speculator(
             controller or FixedController(k), vocab_size, lookup, model, self.metrics, max_outputs
         )
-        self.verifier = Verifier(self.runner, speculator, step_tokens, 64, self.metrics, halves)
+        self.verifier = Verifier(self.runner, speculator, step_tokens, 64, self.metrics)
         # So that counts of drafts do not depend on timing.
         self.verifier.mask_threads.MIN_WAIT_SECONDS = 20
         self.scheduler = self.verifier.scheduler
         self._results, self._pause = {}, None
-        remove = self.scheduler.remove
+        plan, remove = self.scheduler.plan, self.scheduler.remove
+
+        def plan_and_note():
+            rows = plan()
+            self.runner.sequences = [request.seq_data for request in rows]
+            return rows
 
         def keep_kv_and_remove(request):
-            if request in self._results and request.finish_reason() and request.table.blocks:
+            ended = not request.room or request.seq_data.tokens[-1] in request.seq_data.params.end_token_ids
+            if request in self._results and ended and request.table.blocks:
                 count = len(request.seq_data.tokens) - 1 - request.evicted
                 self._results[request].kv = self.runner.stored(request.table.blocks, count)
             remove(request)
 
-        self.scheduler.remove = keep_kv_and_remove
+        self.scheduler.plan, self.scheduler.remove = plan_and_note, keep_kv_and_remove
 
     def slowed(self, seconds=0.01):
         """Makes answers last, and recomputing dearer than any fetch. A later call sets another pace."""
@@ -191,8 +209,6 @@ class Rig:
 
 class Double:
     """A proposer whose `draft(request)` a test supplies."""
-
-    drafts_ahead = False
 
     def __init__(self, draft):
         self.draft = draft

@@ -1,7 +1,5 @@
 """Models that say what a test wants, in the chat templates of three families."""
 
-from dataclasses import replace
-
 from tokenizers import AddedToken, Tokenizer
 
 from foredraft_drafter.lookup import LookupProposer
@@ -65,13 +63,10 @@ class Actor(Rig):
 
         def recite(segments, sampler_inputs):
             choices = execute(segments, sampler_inputs)
-            if self.line is None:
-                return choices
-            tokens = [*self.tokenizer.encode(self.line).ids, *[EOS] * 100]
-            return [
-                replace(one, token=tokens[sampler_input.index])
-                for one, sampler_input in zip(choices, sampler_inputs, strict=True)
-            ]
+            if self.line is not None:
+                tokens = [*self.tokenizer.encode(self.line).ids, *[EOS] * 100]
+                choices.table[:, 0] = [tokens[index] for index in sampler_inputs.records["index"]]
+            return choices
 
         def note(request):
             prompt = request.seq_data.tokens[: request.seq_data.prompt_length]

@@ -1,13 +1,13 @@
 """The controller, under given step costs instead of measured ones."""
 
 import random
+import statistics
 import time
 
 import pytest
 
 from foredraft_drafter.lookup import LookupProposer
 from foredraft_engine.proposer import Draft
-from foredraft_verifier.spec_decode.calibration import Calibration
 from foredraft_verifier.spec_decode.controller import AdaptiveController, StepReport
 from support.rig import MEMORY_BOUND, Double, Rig, SteadyCosts, draft_model, perfect_drafter, random_tokens
 
@@ -49,10 +49,9 @@ def test_drafts_shrink_as_the_batch_grows(target, draft):
 def test_a_probe_of_a_poor_drafter_does_not_have_it_read_whole_prompts():
     controller = adaptive({1: 0.1, 64: 0.73})
     assert controller.draft_budget(1, 1, 63).background_prefill
-    for _ in range(50):
-        controller.observe_model(False)
+    controller.calibration.hit_rate = 0.04
     for _ in range(30):
-        controller.observe_step(StepReport(1, 1, 0.1, 1, 1, None, 0, half=False))
+        controller.observe_step(StepReport(1, 1, 0.1, 1, 1, None, 0))
     probe = controller.draft_budget(1, 1, 63)
     assert (probe.hit_rate, controller.wants_model(probe), probe.background_prefill) == (1, True, False)
 
@@ -108,12 +107,20 @@ def test_lookup_in_an_earlier_answer_extends_the_model_to_long_drafts(target, dr
     assert len(again.steps) < len(first.steps) / 2
 
 
-def test_calibration_learns_what_a_confidence_is_worth():
-    calibration, generator = Calibration(), random.Random(0)
-    for _ in range(5000):
-        confidence = generator.random()
-        calibration.observe(confidence, generator.random() < confidence**3)
-    assert [calibration.prob(at) for at in (0.2, 0.6, 0.9)] == pytest.approx([0.01, 0.22, 0.73], abs=0.08)
+def test_calibration_learns_what_a_confidence_is_worth(target, sequence):
+    generator, controller = random.Random(0), adaptive()
+
+    def overconfident(request):
+        confidence, right = generator.random(), sequence[len(request.seq_data.tokens)]
+        return Draft.chain([right ^ (generator.random() > confidence**3)], [confidence])
+
+    controller.wants_model = lambda draft_budget, missing: True
+    rig = Rig(target, controller=controller, model=Double(overconfident))
+    for _ in range(12):
+        rig.submit(PROMPT, 400)
+    rig.finish()
+    curve = controller.calibration.model_curve(True)
+    assert [curve[knot] for knot in (3, 10, 14)] == pytest.approx([0.01, 0.24, 0.67], abs=0.09)
 
 
 def test_a_large_batch_and_one_hiccup_do_not_write_a_good_drafter_off(target, sequence):
@@ -128,28 +135,16 @@ def test_a_large_batch_and_one_hiccup_do_not_write_a_good_drafter_off(target, se
     assert len(rig.generate(PROMPT, 100).steps) < 10
 
 
-@pytest.mark.parametrize("drafts_ahead", [True, False])
-def test_under_load_half_of_the_batch_is_drafted_while_the_other_is_verified(target, drafts_ahead):
-    prompts = [random_tokens(4, seed) for seed in range(6)]
-    plain = [Rig(target, k=0).generate(prompt, 60).tokens for prompt in prompts]
-    drafter = perfect_drafter(*(prompt + tokens for prompt, tokens in zip(prompts, plain, strict=True)))
-    asked, announced, propose = [], [], drafter.propose
-
-    def slowly(requests, draft_budget):
-        time.sleep(0.02)
-        asked.append({request.id for request in requests})
-        return propose(requests, draft_budget)
-
-    def prefetch(requests):
-        if ids := {request.id for request in requests if request.max_depth}:
-            announced.append((len(asked), ids))
-
-    drafter.propose, drafter.prefetch, drafter.drafts_ahead = slowly, prefetch, drafts_ahead
-    # Three requests already fill a step, so two halves cost little more than the whole.
-    rig = Rig(target, controller=adaptive({1: 0.1, 3: 0.1, 6: 0.199, 64: 2.1135}), model=drafter)
-    results = [rig.submit(prompt, 60) for prompt in prompts]
-    rig.finish()
-    assert [one.tokens for one in results] == plain
-    assert bool(announced) == drafts_ahead
-    for step, ids in announced[:3]:
-        assert (len(ids), ids & asked[step - 1], ids <= asked[step]) == (3, set(), True)
+@pytest.mark.parametrize("hard", [0, 4])
+def test_easy_requests_get_long_drafts_only_if_that_slows_no_other_request(target, sequence, hard):
+    costs = SteadyCosts({1: 0.1, 8: 0.1, 256: 1.34})
+    rig = Rig(target, controller=AdaptiveController(costs), model=perfect_drafter(sequence))
+    easy = [rig.submit(PROMPT, 400) for _ in range(8 - hard)]
+    for seed in range(hard):
+        rig.submit(random_tokens(12, seed + 1), 100)
+    for _ in range(60):
+        rig.verifier.step()
+    steps = list(zip(*(one.steps for one in easy), strict=False))[1:]
+    seconds = statistics.mean(costs.seconds(8 + sum(one.drafted for one in step)) for step in steps)
+    assert sum(one.accepted for one in easy) > 30
+    assert seconds < 0.1 / 0.93 if hard else seconds > 0.2

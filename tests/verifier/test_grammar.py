@@ -17,14 +17,17 @@ from foredraft_engine.proposer import Draft
 from foredraft_engine.sampling import SamplingMetadata, SequenceData
 from foredraft_router.outputs.formats import Reasoning, ReplyStyle
 from foredraft_router.structured_output.grammar import write_grammar
-from foredraft_verifier.constraint import Constraint, MaskThreads, allows
-from foredraft_verifier.scheduling.halves import MicroBatcher
+from foredraft_verifier.constraint import Constraint, MaskThreads
 from support.processes import SMALL
-from support.rig import Double, Rig, SteadyCosts, hostile_drafter, perfect_drafter
+from support.rig import Double, Rig, hostile_drafter, perfect_drafter
 from support.tiny_models import EOS
 
 PARAMS = {"temperature": 1, "seed": 5, "end_token_ids": frozenset([EOS])}
 OBJECT = r'"{\"key\": \"" /[a-z]{12}/ "\", \"n\": " /[0-9]{3}/ "}"'
+
+
+def allows(mask, token):
+    return mask[token // 8] >> token % 8 & 1
 
 
 def text_of(folder, result):
@@ -127,13 +130,10 @@ def test_a_grammar_that_leads_nowhere_ends_its_own_request_only(target):
     assert other.tokens == Rig(target, k=0).generate([6], 30).tokens
 
 
-@pytest.mark.parametrize("halves", [False, True])
-def test_a_slow_mask_delays_only_its_own_request_and_changes_no_token(target, halves, monkeypatch):
-    rig, gate, grammar = Rig(target, k=8), threading.Event(), f"start: {OBJECT}"
+@pytest.mark.parametrize("overlap", [False, True])
+def test_a_slow_mask_delays_only_its_own_request_and_changes_no_token(target, overlap, monkeypatch):
+    rig, gate, grammar = Rig(target, k=8, overlap=overlap), threading.Event(), f"start: {OBJECT}"
     rig.verifier.mask_threads.MIN_WAIT_SECONDS = 0.01
-    if halves:
-        rig.verifier._halves = MicroBatcher(SteadyCosts({1: 0.0, 48: 0.0}))
-        rig.verifier._halves.is_worthwhile = lambda requests: requests > 1
     slow = rig.submit([5], 99, grammar=grammar, tenant="slow", **PARAMS)
     submit = rig.verifier.mask_threads.submit
 

@@ -11,9 +11,8 @@ from foredraft_engine.kv_budget import KvBudget
 from foredraft_engine.step import Segment
 from foredraft_kv.keys import chain_keys, root_key
 from foredraft_kv.local_blocks import LocalBlocks
-from foredraft_verifier.scheduling.halves import MicroBatcher
 from support.budgets import calibrated_budget
-from support.rig import Rig, SteadyCosts, hostile_drafter, perfect_drafter, random_tokens
+from support.rig import Rig, hostile_drafter, perfect_drafter, random_tokens
 
 BENCHMARK = str(Path(__file__).parents[2] / "benchmarks" / "kv_budget.py")
 SHARED = random_tokens(330)
@@ -92,12 +91,11 @@ def test_positions_go_on_counting_while_slots_start_again(target):
         (perfect_drafter, {"k": 64}),
         (perfect_drafter, {"k": 5, "step_tokens": 23, "blocks": 10}),
         (hostile_drafter, {"k": 9, "step_tokens": 100, "blocks": 23}),
-        (hostile_drafter, {"k": 9, "step_tokens": 300, "blocks": 36, "halves": True}),
+        (hostile_drafter, {"k": 9, "step_tokens": 300, "blocks": 36, "overlap": True}),
     ],
 )
 def test_no_bit_depends_on_drafts_chunks_the_batch_or_the_pool(target, budget, plain, drafter, settings):
-    halves = MicroBatcher(SteadyCosts({1: 1e-9})) if settings.get("halves") else None
-    rig = Rig(target, model=drafter(*texts(plain)), budget=budget, **settings | {"halves": halves})
+    rig = Rig(target, model=drafter(*texts(plain)), budget=budget, **settings)
     results, check = [submit(rig, at) for at in range(len(PROMPTS))], watch_published_blocks(rig)
     while rig.verifier.step():
         check()

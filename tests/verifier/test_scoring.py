@@ -36,7 +36,7 @@ def test_a_warm_cache_chunks_drafts_and_sampling_settings_change_no_bit(target, 
     plain = rig.generate(PROMPT, 20, **params)
     scored = rig.generate(PROMPT, 20, prompt_logprobs=3, **params)
     assert scores_of(scored) == cold and scored.tokens == plain.tokens and scored.accepted
-    widest = max(len(step.prompt_logprobs) + bool(step.samples) + step.drafted for step in scored.steps)
+    widest = max(len(step.prompt_logprobs) + bool(step.tokens) + step.drafted for step in scored.steps)
     assert widest <= options.get("max_outputs", 256)
 
 

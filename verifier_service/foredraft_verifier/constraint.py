@@ -19,25 +19,6 @@ if TYPE_CHECKING:
 Path = tuple[int, ...]
 
 
-def allows(mask: bytes, token: int) -> bool:
-    return bool(mask[token >> 3] >> (token & 7) & 1)
-
-
-def only_token(mask: bytes) -> int | None:
-    """The token that a mask forces, if it allows just one."""
-    rest = mask.lstrip(b"\0")
-    if not rest or rest[0].bit_count() > 1 or rest.count(0) < len(rest) - 1:
-        return None
-    return (len(mask) - len(rest)) * 8 + rest[0].bit_length() - 1
-
-
-def mask_of(token: int, vocab_size: int) -> bytes:
-    """The mask that forces a token."""
-    mask = bytearray(-(-vocab_size // 32) * 4)
-    mask[token >> 3] = 1 << (token & 7)
-    return bytes(mask)
-
-
 class _State(NamedTuple):
     matcher: LLMatcher
     mask: bytes

@@ -1,24 +1,42 @@
 """A verifier's metrics."""
 
-import functools
+from collections import defaultdict
+from collections.abc import Iterator
 from typing import get_args
 
+import numpy as np
+from numpy.typing import NDArray
 from prometheus_client import CollectorRegistry, Counter, Histogram
+from prometheus_client.core import CounterMetricFamily
+from prometheus_client.registry import Collector
 
 from foredraft_common.telemetry import SECONDS_BUCKETS
+from foredraft_engine import _batch
 from foredraft_engine.load_metrics import LoadMetrics
 from foredraft_verifier.load_meter import LoadMeter
 from foredraft_verifier.scheduling.request import Interruption
-from foredraft_verifier.spec_decode.candidates import Source
 
-# Deeper positions share one label.
-_LAST_POSITION = 16
-_PROPOSERS = {
-    Source.GRAMMAR: "grammar",
-    Source.LOOKUP: "lookup",
-    Source.MODEL: "model",
-    Source.LOOKUP | Source.MODEL: "both",
-}
+# A node that nobody vouched for only carries the draft model's later guesses, so the rest count as "model".
+_PROPOSERS = {_batch.GRAMMAR: "grammar", _batch.LOOKUP: "lookup", _batch.LOOKUP | _batch.MODEL: "both"}
+
+
+class _DraftCounts(Collector):
+    def __init__(self, counts: NDArray[np.int64]) -> None:
+        self._counts = counts
+
+    def collect(self) -> Iterator[CounterMetricFamily]:
+        totals: defaultdict[tuple[str, str], NDArray[np.int64]] = defaultdict(lambda: np.zeros(2, np.int64))
+        last_depth = self._counts.shape[1] - 1
+        for sources, depth in np.argwhere(self._counts[..., 0]).tolist():
+            position = f"{depth}+" if depth == last_depth else str(depth)
+            totals[_PROPOSERS.get(sources, "model"), position] += self._counts[sources, depth]
+        for column, (name, verb) in enumerate((("draft", "verified"), ("accepted", "accepted"))):
+            family = CounterMetricFamily(
+                f"foredraft_{name}_tokens", f"Draft tokens {verb}.", labels=("proposer", "position")
+            )
+            for labels, counts in totals.items():
+                family.add_metric(labels, int(counts[column]))
+            yield family
 
 
 class VerifierMetrics:
@@ -36,23 +54,12 @@ class VerifierMetrics:
         self.step_seconds = self._histogram("step_seconds", "The model's time for a step.")
         self.draft_wait_seconds = self._histogram("draft_wait_seconds", "A step's wait for the draft model.")
         self.queue_seconds = self._histogram("queue_seconds", "The wait for a slot in the batch.")
-        self._verified = self._counter("draft_tokens", "Draft tokens verified.", "proposer", "position")
-        self._accepted = self._counter("accepted_tokens", "Draft tokens accepted.", "proposer", "position")
-        self._draft_counters = functools.cache(self._find_draft_counters)
         for cause in get_args(Interruption):
             self.recomputed_tokens.labels(cause)
 
-    def count_draft(self, proposed_by: Source, depth: int, accepted: bool) -> None:
-        verified_count, accepted_count = self._draft_counters(proposed_by, depth)
-        verified_count.inc()
-        if accepted:
-            accepted_count.inc()
-
-    def _find_draft_counters(self, proposed_by: Source, depth: int) -> tuple[Counter, Counter]:
-        # A node that nobody vouched for only carries the draft model's later guesses.
-        proposer = _PROPOSERS.get(proposed_by, "model")
-        position = str(depth) if depth < _LAST_POSITION else f"{_LAST_POSITION}+"
-        return self._verified.labels(proposer, position), self._accepted.labels(proposer, position)
+    def report_drafts(self, counts: NDArray[np.int64]) -> None:
+        """`counts` is `[proposers, depth, verified or accepted]`, and is read at every scrape."""
+        self.registry.register(_DraftCounts(counts))
 
     def _counter(self, name: str, meaning: str, *labels: str) -> Counter:
         return Counter(f"foredraft_{name}", meaning, labels, registry=self.registry)

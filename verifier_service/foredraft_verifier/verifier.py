@@ -1,26 +1,22 @@
 """The verifier's step: plan, execute, commit."""
 
-import itertools
 import time
-from collections.abc import Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from foredraft.errors import ForedraftError
-from foredraft_engine.backends.interface import Collect
-from foredraft_engine.proposer import Draft
+from foredraft_engine import _batch
 from foredraft_engine.runner import Model
-from foredraft_engine.sampling import SamplerOutput, SamplingMetadata
-from foredraft_engine.step import Segment
+from foredraft_engine.sampling import SamplerOutputs, SamplingBatch
+from foredraft_engine.step import Step
 from foredraft_kv import BLOCK_SIZE
 from foredraft_kv.costs import PrefillCost
 from foredraft_kv.pool import BlockPool
 from foredraft_verifier.constraint import MaskThreads
-from foredraft_verifier.scheduling.halves import MicroBatcher
-from foredraft_verifier.scheduling.request import Request
+from foredraft_verifier.scheduling.request import FinishReason, Request, StepOutput
 from foredraft_verifier.scheduling.scheduler import Scheduler
-from foredraft_verifier.spec_decode.acceptance import Verification
-from foredraft_verifier.spec_decode.speculator import Speculator
+from foredraft_verifier.spec_decode.speculator import SpeculativeStep, Speculator
 
 if TYPE_CHECKING:
     from foredraft_verifier.metrics import VerifierMetrics
@@ -30,31 +26,27 @@ if TYPE_CHECKING:
 # called, prompts may make a step only this long. A GPU's steps are shorter anyway.
 _SHARED_STEP_SECONDS = 0.1
 _SHARED_FOR_SECONDS = 60
+_FINISH_REASONS: tuple[FinishReason | None, ...] = (None, "stop", "length")
 
 
-@dataclass(frozen=True, slots=True)
-class _Batch:
-    rows: dict[Request, int]
-    # Each with the index of its first row of logits.
-    verifications: list[tuple[Verification, int]]
-    row_count: int
-    half: bool
-    # When its planning began, and when the model got it.
-    began: float
-    started: float
+@dataclass(slots=True)
+class _CommittedStep:
+    """A step whose tokens have yet to be sent out and learnt from."""
 
-
-@dataclass(frozen=True, slots=True)
-class _PendingStep:
-    batch: _Batch
-    collect: Collect
+    step: SpeculativeStep
+    outcome: "_batch.Outcome[Request]"
+    samples: SamplerOutputs
+    rows: int
+    seconds: float
+    # For how long the device had waited when it got the step.
+    gap: float
 
 
 class Verifier:
     """One thread makes every call.
 
-    With `halves`, a step may still be on the device between calls. Its requests keep their blocks until it is
-    committed, so whatever would take them commits it first, and copies into the cache find them held.
+    Between two steps on a GPU, the host does only what the second needs: it accepts drafts and lays out rows.
+    Outputs, statistics and the request for the next drafts wait until the GPU is running again.
     """
 
     def __init__(
@@ -64,7 +56,6 @@ class Verifier:
         step_tokens: int,
         max_running: int,
         metrics: "VerifierMetrics",
-        halves: MicroBatcher | None = None,
     ) -> None:
         self.runner = runner
         self.max_running = max_running
@@ -84,14 +75,19 @@ class Verifier:
         self.mask_threads = MaskThreads()
         self.speculator = speculator
         self.metrics = metrics
-        self._halves = halves
-        self._pending_step: _PendingStep | None = None
+        # Called once a step's outputs have been emitted.
+        self.on_emitted: Callable[[], None] = lambda: None
+        self._committed: _CommittedStep | None = None
+        # On a CPU the next step would only delay the outputs.
+        self._overlaps = runner.on_gpu
         self._last_ended = self._step_seconds = self._shared_until = 0.0
         self._last_tenant: str | None = None
 
     def add(self, request: Request) -> None:
         if self.runner.hidden_states:
             request.read_hidden_states = self.runner.read_hidden_states
+        # Such a request must leave before it could take part in another step.
+        self._overlaps &= request.on_prefilled is None
         self.scheduler.add(request)
         if self._last_tenant not in (None, request.tenant):
             self._shared_until = time.monotonic() + _SHARED_FOR_SECONDS
@@ -99,8 +95,6 @@ class Verifier:
 
     def remove(self, request: Request) -> None:
         """Cancels or retires a request. Doing so twice is fine."""
-        if self._is_in_flight(request):
-            self._finish_pending()
         self.scheduler.remove(request)
         self.speculator.release(request)
         if request.constraint:
@@ -111,8 +105,7 @@ class Verifier:
 
         Returns how many tokens they cover, or None if the request is not here, or no longer.
         """
-        if self._is_in_flight(request):
-            self._finish_pending()
+        self._digest()
         return self._release_for_handover(request) if request in self.scheduler else None
 
     def _release_for_handover(self, request: Request) -> int:
@@ -128,25 +121,44 @@ class Verifier:
     def _await_masks(self) -> None:
         """Waits briefly for the next tokens' masks, and ends the requests whose grammar leads nowhere."""
         self.mask_threads.start_step(self._step_seconds)
-        for request in self.scheduler.running.copy():
+        constrained = {one: one.constraint for one in self.scheduler.running if one.constraint}
+        for constraint in constrained.values():
+            constraint.advance()
+        for request, constraint in constrained.items():
             try:
-                if request.constraint and not self._is_in_flight(request):
-                    request.constraint.check()
+                constraint.check()
             except ForedraftError as error:
+                self._digest()
                 self.remove(request)
                 request.emit(error)
+                self.on_emitted()
 
     def step(self) -> bool:
-        """Returns False if there was nothing to do. It may leave half of the batch in flight."""
-        running = self.scheduler.running
-        self.scheduler.prefill_tokens = self._prefill_tokens()
-        if self._halves and self._halves.is_worthwhile(len(running)) and not self.scheduler.would_preempt():
-            worked = self._step_half(self._halves)
-        else:
-            worked = self._step_whole()
-        if not worked and running:
-            self.mask_threads.wait_for_any(one.constraint for one in running if one.constraint)
-        return worked or bool(running)
+        """Returns False if there was nothing to do. On a GPU, the next call emits this step's outputs."""
+        scheduler, speculator = self.scheduler, self.speculator
+        scheduler.prefill_tokens = self._prefill_tokens()
+        self._await_masks()
+        if not (rows := scheduler.plan()):
+            self._digest()
+            self._last_ended = 0.0
+            if scheduler.running:
+                self.mask_threads.wait_for_any(one.constraint for one in scheduler.running if one.constraint)
+            return bool(scheduler.running)
+        step = speculator.draft(rows, scheduler, before_waiting=self._digest)
+        words, sampling, count = step.verification.lay_out(step.masks)
+        segments, started = Step(words), time.perf_counter()
+        collect = self.runner.start(segments, SamplingBatch(sampling, count))
+        speculator.draft_ahead(step, segments.rows, scheduler)
+        self._digest()
+        samples = collect()
+        gap = started - self._last_ended if self._last_ended else step.draft_seconds
+        self._last_ended = time.perf_counter()
+        self._step_seconds = self._last_ended - started
+        outcome = self._commit(step, samples)
+        self._committed = _CommittedStep(step, outcome, samples, segments.rows, self._step_seconds, gap)
+        if not self._overlaps:
+            self._digest()
+        return True
 
     def _prefill_tokens(self) -> int:
         most = self.scheduler.step_tokens
@@ -155,86 +167,38 @@ class Verifier:
         # Very few rows would waste a pass over the weights.
         return min(most, max(3 * BLOCK_SIZE, int(_SHARED_STEP_SECONDS / self.prefill_cost.seconds_per_token)))
 
-    def _step_whole(self) -> bool:
-        self._finish_pending()
-        self._await_masks()
-        began = time.perf_counter()
-        rows = self.speculator.split_batch(self.scheduler.plan())
-        if not rows:
-            return False
-        batch, segments, sampler_inputs = self._prepare(rows, began, half=False)
-        self._commit(batch, self.runner.execute(segments, sampler_inputs))
-        return True
+    def _commit(self, step: SpeculativeStep, samples: SamplerOutputs) -> "_batch.Outcome[Request]":
+        outcome = step.verification.accept(samples.table, self.speculator.draft_counts)
+        moves = outcome.moves
+        self.runner.move_slots(moves.sources, moves.targets)
+        for request in outcome.changed:
+            self.scheduler.commit(request)
+        for request in outcome.finished:
+            self.remove(request)
+        return outcome
 
-    def _step_half(self, halves: MicroBatcher) -> bool:
-        """Starts one half behind the one in flight, and then commits that."""
-        self._await_masks()
-        began, earlier = time.perf_counter(), self._pending_step
-        planned = self.scheduler.plan(earlier.batch.rows if earlier else ())
-        self._pending_step = None
-        if rows := halves.pick(planned, len(self.scheduler.running)):
-            batch, segments, sampler_inputs = self._prepare(rows, began, half=True)
-            self._pending_step = _PendingStep(batch, self.runner.start(segments, sampler_inputs))
-        if earlier:
-            self._commit(earlier.batch, earlier.collect())
-        return bool(rows or earlier)
-
-    def _is_in_flight(self, request: Request) -> bool:
-        return self._pending_step is not None and request in self._pending_step.batch.rows
-
-    def _finish_pending(self) -> None:
-        pending_step, self._pending_step = self._pending_step, None
-        if pending_step:
-            self._commit(pending_step.batch, pending_step.collect())
-
-    def _prepare(
-        self, rows: dict[Request, int], began: float, *, half: bool
-    ) -> tuple[_Batch, list[Segment], list[SamplingMetadata]]:
-        drafts = self.speculator.draft(rows, self.scheduler, half=half)
-        verifications = [
-            Verification(request, count, drafts.get(request, Draft())) for request, count in rows.items()
-        ]
-        firsts = itertools.accumulate((verification.outputs for verification in verifications), initial=0)
-        placed = list(zip(verifications, firsts, strict=False))
-        segments = [verification.segment() for verification in verifications]
-        vocab_size = self.runner.config.vocab_size
-        sampler_inputs = [
-            sampler_input
-            for verification, first in placed
-            for sampler_input in verification.sampler_inputs(first, vocab_size)
-        ]
-        row_count = sum(len(segment.tokens) for segment in segments)
-        return _Batch(rows, placed, row_count, half, began, time.perf_counter()), segments, sampler_inputs
-
-    def _commit(self, batch: _Batch, samples: Sequence[SamplerOutput]) -> None:
-        rows, row_count, ended = batch.rows, batch.row_count, time.perf_counter()
-        # A half's time on the device begins when the one before it ends.
-        seconds, self._last_ended = ended - max(batch.started, self._last_ended), ended
-        self._step_seconds = seconds
-        self.metrics.step_seconds.observe(seconds)
-        self.metrics.load.count_step(seconds, sum(rows.values()), row_count, self.scheduler.step_tokens)
-        if max(rows.values()) >= BLOCK_SIZE:
-            self.prefill_cost.record(row_count, seconds)
-
-        outputs = {}
-        for verification, first in batch.verifications:
-            request = verification.request
-            kept, output = verification.accept(samples[first : first + verification.outputs])
-            self.runner.keep_nodes(request.table.blocks, request.stored, kept)
-            self.scheduler.commit(request, len(kept))
-            if output:
-                outputs[request] = output
-                if request.constraint and not output.finish_reason:
-                    request.constraint.advance()
-        host_seconds = batch.started - batch.began + time.perf_counter() - ended
-        self.speculator.learn(outputs, row_count, seconds, host_seconds, seconds if batch.half else 0.0)
-        self.metrics.generated_tokens.inc(sum([len(output.samples) for output in outputs.values()]))
-        for request, output in outputs.items():
-            if output.finish_reason:
-                self.remove(request)
+    def _digest(self) -> None:
+        """Emits the outputs of the last step and learns from it, unless that has been done."""
+        done, self._committed = self._committed, None
+        if not done:
+            return
+        samples, verification, metrics = done.samples, done.step.verification, self.metrics
+        for request, tokens, drafted, accepted, finish, token_rows, prompt_rows in done.outcome.outputs:
+            output = StepOutput(
+                tokens, drafted, accepted, request.cached_tokens or 0, _FINISH_REASONS[finish]
+            )
+            if token_rows or prompt_rows:
+                output.logprobs = [samples[row] for row in token_rows or ()]
+                output.prompt_logprobs = [samples[row] for row in prompt_rows or ()]
             request.emit(output)
-            if request.on_prefilled and output.samples and not output.finish_reason:
+            if request.on_prefilled and tokens and not finish:
                 request.on_prefilled(self._release_for_handover(request))
-        if self._halves:
-            host_seconds = batch.started - batch.began + time.perf_counter() - ended
-            self._halves.observe(len(rows), row_count, seconds, host_seconds, half=batch.half)
+        metrics.generated_tokens.inc(done.outcome.tokens)
+        if prompt_tokens := done.outcome.prompt_tokens:
+            metrics.prefill_tokens.inc(prompt_tokens)
+        metrics.step_seconds.observe(done.seconds)
+        metrics.load.count_step(done.seconds, verification.base_rows, done.rows, self.scheduler.step_tokens)
+        if verification.most_rows >= BLOCK_SIZE:
+            self.prefill_cost.record(done.rows, done.seconds)
+        self.speculator.learn(done.step, done.outcome, done.rows, done.seconds, done.gap)
+        self.on_emitted()

@@ -20,7 +20,7 @@ _SETTINGS = (
     {"temperature": 0.7, "top_k": 50, "top_p": 0.9, "repetition_penalty": 1.1},
     {"temperature": 1},
 )
-# Steps that cost nothing, so that the batch runs in halves wherever it may.
+# Steps that cost nothing, so that the draft model grows its trees as far as it may.
 _COSTS = {1: 1e-9}
 
 
@@ -35,20 +35,20 @@ class _Comparison:
         self._runner = load(self._shape, CudaBackend(device, int8=int8, kv_int8=int8), self._blocks, device)
         self.plain: list[Answer] = []
         for prompt, params in make_requests(self._runner, count, length, _SETTINGS):
-            workload = Workload(self._runner, StepCosts(_COSTS), "off", halves=False)
+            workload = Workload(self._runner, StepCosts(_COSTS), "off")
             self.plain.append(workload.submit(prompt, params, self._tokens, logprobs=2))
             workload.finish()
 
     def with_trees(self) -> Finding:
-        return self._compare(ScriptedProposer(self.plain, 0.9, trees=True), halves=True)
+        return self._compare(ScriptedProposer(self.plain, 0.9, trees=True))
 
     def with_draft_model(self) -> Finding:
         """The target's own weights at 8 bits, which mostly agree with it."""
         runner = load(self._shape, CudaBackend(self._device, int8=True), self._blocks, self._device)
-        return self._compare(DraftModelProposer(runner, StepCosts(_COSTS)), halves=False)
+        return self._compare(DraftModelProposer(runner, StepCosts(_COSTS)))
 
-    def _compare(self, drafter: Proposer, *, halves: bool) -> Finding:
-        workload = Workload(self._runner, StepCosts(_COSTS), "auto", drafter, draft_tokens=8, halves=halves)
+    def _compare(self, drafter: Proposer) -> Finding:
+        workload = Workload(self._runner, StepCosts(_COSTS), "auto", drafter, draft_tokens=8)
         answers = [workload.submit(one.prompt, one.params, self._tokens, logprobs=2) for one in self.plain]
         workload.finish()
         return require_same_answers(answers, self.plain)
@@ -56,10 +56,10 @@ class _Comparison:
 
 def require_same_answers(answers: Sequence[Answer], plain: Sequence[Answer]) -> Finding:
     for answer, expected in zip(answers, plain, strict=True):
-        for at, (ours, theirs) in enumerate(zip(answer.samples, expected.samples, strict=True)):
+        for at, (ours, theirs) in enumerate(zip(answer.logprobs, expected.logprobs, strict=True)):
             if ours != theirs:
                 raise Mismatch(f"token {at} under {answer.params} is {ours}, and in plain decoding {theirs}")
-    tokens, accepted = sum(len(one.samples) for one in answers), sum(one.accepted for one in answers)
+    tokens, accepted = sum(len(one.logprobs) for one in answers), sum(one.accepted for one in answers)
     # Right text would hide a drafter that is never used.
     if accepted < tokens / 4:
         raise Mismatch(f"only {accepted} of {tokens} tokens were accepted drafts")

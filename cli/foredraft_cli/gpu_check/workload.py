@@ -11,11 +11,10 @@ from foredraft.errors import ForedraftError
 from foredraft_common.sampling_params import SamplingParams
 from foredraft_drafter.lookup import LookupProposer
 from foredraft_engine.backends.choice import GPU_MAX_OUTPUTS, GPU_MAX_RUNNING, GPU_STEP_TOKENS
-from foredraft_engine.proposer import Draft, DraftBudget, DraftRequest, Proposer
+from foredraft_engine.proposer import Draft, DraftBudget, DraftRequest, Drafts, Proposer
 from foredraft_engine.runner import Runner
 from foredraft_engine.sampling import SamplerOutput, SequenceData
 from foredraft_engine.step_costs import StepCosts
-from foredraft_verifier.scheduling.halves import MicroBatcher
 from foredraft_verifier.scheduling.request import Request, Speculation, StepOutput
 from foredraft_verifier.spec_decode.controller import AdaptiveController, FixedController
 from foredraft_verifier.spec_decode.speculator import Speculator
@@ -39,26 +38,22 @@ class _NoMetrics:
 class Answer:
     prompt: Sequence[int]
     params: SamplingParams
-    samples: list[SamplerOutput] = field(default_factory=list)
+    tokens: list[int] = field(default_factory=list)
+    logprobs: list[SamplerOutput] = field(default_factory=list)
     accepted: int = 0
     decode_steps: int = 0
-
-    @property
-    def tokens(self) -> list[int]:
-        return [choice.token for choice in self.samples]
 
     def take(self, output: StepOutput | ForedraftError) -> None:
         if isinstance(output, ForedraftError):
             raise output
-        self.samples += output.samples
+        self.tokens += output.tokens
+        self.logprobs += output.logprobs
         self.accepted += output.accepted
         self.decode_steps += 1
 
 
 class ScriptedProposer:
     """Knows the answers, and gets each token right with a given chance. Its time is that of a lookup."""
-
-    drafts_ahead = False
 
     def __init__(self, answers: Sequence[Answer], accuracy: float, *, trees: bool = False) -> None:
         """With `trees`, the right token has a likelier, wrong sibling. Seeds tell the answers apart."""
@@ -73,8 +68,8 @@ class ScriptedProposer:
     def release(self, request_id: int) -> None:
         pass
 
-    def propose(self, requests: Sequence[DraftRequest], draft_budget: DraftBudget) -> list[Draft]:
-        return [self._draft(request) for request in requests]
+    def propose(self, requests: Sequence[DraftRequest], draft_budget: DraftBudget) -> Drafts:
+        return Drafts.of(map(self._draft, requests))
 
     def _draft(self, request: DraftRequest) -> Draft:
         seq_data, draft, parent = request.seq_data, Draft(), -1
@@ -114,7 +109,6 @@ class Workload:
         drafter: Proposer | None = None,
         *,
         draft_tokens: int | None = None,
-        halves: bool = True,
     ) -> None:
         self._speculation = speculation
         metrics: Any = _NoMetrics()
@@ -122,8 +116,7 @@ class Workload:
         speculator = Speculator(
             controller, runner.config.vocab_size, LookupProposer(), drafter, metrics, GPU_MAX_OUTPUTS
         )
-        overlap = MicroBatcher(deepcopy(costs)) if halves else None
-        self.verifier = Verifier(runner, speculator, GPU_STEP_TOKENS, GPU_MAX_RUNNING, metrics, overlap)
+        self.verifier = Verifier(runner, speculator, GPU_STEP_TOKENS, GPU_MAX_RUNNING, metrics)
 
     def submit(
         self, prompt: Sequence[int], params: SamplingParams, max_tokens: int, logprobs: int | None = None

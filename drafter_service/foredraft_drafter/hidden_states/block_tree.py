@@ -5,8 +5,8 @@ import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from foredraft_drafter.draft_model.pricing import MIN_PATH_PROB
 from foredraft_drafter.hidden_states.guessing import Candidates
+from foredraft_engine._batch import MIN_PATH_PROB
 from foredraft_engine.proposer import MAX_DRAFT_NODES, Draft, DraftBudget, DraftRequest, interpolate
 
 # Gives the candidates at a depth in the block, after a parent token (the anchor at depth 0).

@@ -11,7 +11,7 @@ from foredraft_drafter.hidden_states.block_drafter import BlockDrafter
 from foredraft_drafter.hidden_states.context import Chunk, Context, DraftBatch
 from foredraft_drafter.hidden_states.level_drafter import LevelDrafter
 from foredraft_engine.hidden_state_spec import HiddenStateSpec
-from foredraft_engine.proposer import Draft, DraftBudget, DraftRequest, HiddenStates, read_together
+from foredraft_engine.proposer import Draft, DraftBudget, DraftRequest, Drafts, HiddenStates, read_together
 from foredraft_kv import BLOCK_SIZE
 from foredraft_kv.pool import BlockPool
 
@@ -23,8 +23,6 @@ _IDLE_SECONDS = 2.0
 
 class HiddenStateProposer:
     """A request that finds no room loses its context, and gets no drafts until all of it fits again."""
-
-    drafts_ahead = False
 
     def __init__(
         self, spec: HiddenStateSpec, drafter: BlockDrafter | LevelDrafter, blocks: int, device: torch.device
@@ -49,10 +47,10 @@ class HiddenStateProposer:
         with torch.inference_mode():
             self._prefill(requests)
 
-    def propose(self, requests: Sequence[DraftRequest], draft_budget: DraftBudget) -> list[Draft]:
+    def propose(self, requests: Sequence[DraftRequest], draft_budget: DraftBudget) -> Drafts:
         return self.propose_batches([Batch(requests, draft_budget)])[0]
 
-    def propose_batches(self, batches: Sequence[Batch]) -> list[list[Draft]]:
+    def propose_batches(self, batches: Sequence[Batch]) -> list[Drafts]:
         """Drafts for several verifiers in shared passes."""
         drafts: dict[int, Draft] = {}
         with torch.inference_mode():
@@ -61,7 +59,7 @@ class HiddenStateProposer:
                 draft_batch for draft_batch in map(self._draft_batch, batches) if draft_batch.requests
             ]:
                 drafts = self.drafter.draft(draft_batches)
-        return [[drafts.get(request.id) or Draft() for request in batch.requests] for batch in batches]
+        return [Drafts.of(drafts.get(one.id) or Draft() for one in batch.requests) for batch in batches]
 
     def _draft_batch(self, batch: Batch) -> DraftBatch:
         draft_budget = batch.draft_budget

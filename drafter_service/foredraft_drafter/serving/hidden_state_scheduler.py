@@ -15,7 +15,7 @@ from foredraft_drafter.serving.hidden_state_intake import HiddenStateReceiver, R
 from foredraft_drafter.serving.scheduler import DraftScheduler
 from foredraft_drafter.serving.streams import VerifierStream
 from foredraft_engine.hidden_state_wire import check_hidden_state_format, row_bytes
-from foredraft_engine.proposer import Draft, DraftRequest
+from foredraft_engine.proposer import DraftRequest, Drafts
 from foredraft_kv.transfer.connector import Connector
 from foredraft_kv.transfer.receiver import Receiver
 from foredraft_proto.internal import drafter_pb2
@@ -42,10 +42,6 @@ class HiddenStateDraftScheduler(DraftScheduler):
         self._intakes: dict[VerifierStream, HiddenStateReceiver] = {}
         # The sessions whose hidden states came inline on the stream and are not yet acknowledged.
         self._unacknowledged: dict[VerifierStream, list[int]] = {}
-        # Requests left out of their verifier's current step, and the drafts made early for them, each with
-        # the sequence length that it continues.
-        self._resting: dict[int, tuple[VerifierStream, DraftRequest]] = {}
-        self._early_drafts: dict[int, tuple[int, Draft]] = {}
 
     def answer_handshake(
         self, stream: VerifierStream, handshake: drafter_pb2.Handshake
@@ -119,49 +115,9 @@ class HiddenStateDraftScheduler(DraftScheduler):
         self._proposer.prefetch(requests)
         if stream in self._unacknowledged:
             self._reply(stream, drafter_pb2.DraftResponse())
-        self._resting |= {one.id: (stream, one) for one in requests if one.max_depth > 0}
 
-    def _propose(self, batches: Sequence[Batch]) -> list[list[Draft]]:
-        drafts = {}
-        for request in (request for batch in batches for request in batch.requests):
-            self._resting.pop(request.id, None)
-            length, draft = self._early_drafts.pop(request.id, (0, None))
-            if draft and length == len(request.seq_data.tokens):
-                drafts[request.id] = draft
-        drafts |= self._draft(
-            [
-                Batch([one for one in batch.requests if one.id not in drafts], batch.draft_budget)
-                for batch in batches
-            ]
-        )
-        return [[drafts[request.id] for request in batch.requests] for batch in batches]
-
-    def _draft(self, batches: Sequence[Batch]) -> dict[int, Draft]:
-        batches = [batch for batch in batches if batch.requests]
-        results = self._proposer.propose_batches(batches) if batches else []
-        return {
-            request.id: draft
-            for batch, drafts in zip(batches, results, strict=True)
-            for request, draft in zip(batch.requests, drafts, strict=True)
-        }
-
-    def _run_when_idle(self) -> bool:
-        """Drafts early only for requests outside the running step, since the others lack hidden states."""
-        waiting, self._resting = self._resting.values(), {}
-        batches = [
-            Batch([request for owner, request in waiting if owner is stream], stream.ahead.draft_budget)
-            for stream in {stream for stream, _ in waiting}
-            if stream.ahead
-        ]
-        started = time.monotonic()
-        drafts = self._draft(batches)
-        for _, request in waiting:
-            if request.id in drafts:
-                self._early_drafts[request.id] = len(request.seq_data.tokens), drafts[request.id]
-        self._count_work(time.monotonic() - started, len(drafts))
-        return bool(drafts)
+    def _propose(self, batches: Sequence[Batch]) -> list[Drafts]:
+        return self._proposer.propose_batches(batches)
 
     def _release_request(self, request_id: int) -> None:
-        self._resting.pop(request_id, None)
-        self._early_drafts.pop(request_id, None)
         self._proposer.release(request_id)

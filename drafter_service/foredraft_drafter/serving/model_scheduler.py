@@ -1,25 +1,27 @@
 """The scheduler of an ordinary draft model, which needs only tokens and shares KV with its peers."""
 
-import math
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from functools import partial
+from typing import NamedTuple
 
 from prometheus_client import CollectorRegistry
 
 from foredraft_drafter.draft_model.proposer import Batch, DraftModelProposer
 from foredraft_drafter.serving.scheduler import DraftScheduler
 from foredraft_drafter.serving.streams import VerifierStream
-from foredraft_engine.proposer import Draft, DraftRequest
+from foredraft_engine.proposer import DraftRequest, Drafts
 from foredraft_kv.fetcher import Fetch
 from foredraft_kv.keys import chain_keys, reusable_length, root_key
 from foredraft_proto.internal import drafter_pb2
 
-# Drafting ahead that cannot be interrupted should end within this share of the verifier's step.
-_AHEAD_SHARE = 0.9
-# The assumed depth of a request's first draft, until the verifier asks for it.
-_FIRST_DEPTH = 16
+
+class _Ahead(NamedTuple):
+    """A batch that is drafted for while its verifier runs a step."""
+
+    batch_id: int
+    batch: Batch
+    deadline: float
 
 
 class ModelDraftScheduler(DraftScheduler):
@@ -36,64 +38,81 @@ class ModelDraftScheduler(DraftScheduler):
         self._post = post
         # When to stop waiting for each request's prefix.
         self._fetch_deadlines: dict[int, float] = {}
+        self._ahead: dict[VerifierStream, _Ahead] = {}
+
+    def answer_handshake(
+        self, stream: VerifierStream, handshake: drafter_pb2.Handshake
+    ) -> drafter_pb2.DraftResponse:
+        return drafter_pb2.DraftResponse(drafts_ahead=stream.overlap)
 
     def step(self) -> bool:
         now = time.monotonic()
         for request_id in [one for one, deadline in self._fetch_deadlines.items() if deadline < now]:
             self._resume(request_id)
-        return super().step()
+        return super().step() or self._draft_ahead() or self._prefill()
 
     def interrupt(self) -> None:
         self._proposer.interrupt_guard.request_interrupt()
 
+    def close(self, stream: VerifierStream) -> None:
+        self._ahead.pop(stream, None)
+        super().close(stream)
+
     def _read(self, stream: VerifierStream, message: drafter_pb2.DraftRequest) -> list[DraftRequest]:
+        if stream in self._ahead and (message.updates or message.batch_id):
+            self._answer_ahead(stream)
+        known = len(stream.sessions)
         requests = [stream.apply(update) for update in message.updates]
-        for update, request in zip(message.updates, requests, strict=True):
-            if update.HasField("start"):
-                self._fetch_prefix(request)
+        if len(stream.sessions) > known:
+            for update, request in zip(message.updates, requests, strict=True):
+                if update.HasField("start"):
+                    self._fetch_prefix(request, update.start.kv_source)
         return requests
 
     def _prefetch(self, stream: VerifierStream, requests: Sequence[DraftRequest]) -> None:
         self._proposer.prefetch(requests)
-        prompts = [replace(one, max_depth=_FIRST_DEPTH) for one in requests if not one.max_depth]
-        # The verifier's prefill time is unknown, so draft ahead until its next request interrupts.
-        if prompts and stream.ahead and self._proposer.interrupt_guard.possible:
-            live = {request_id for request_id, _ in stream.sessions.values()}
-            by_id = {one.id: one for one in (*stream.ahead.requests, *prompts) if one.id in live}
-            stream.ahead = Batch(list(by_id.values()), stream.ahead.draft_budget)
-            stream.ahead_until = math.inf
 
-    def _propose(self, batches: Sequence[Batch]) -> list[list[Draft]]:
+    def _propose(self, batches: Sequence[Batch]) -> list[Drafts]:
         return self._proposer.propose_batches(batches)
 
-    def _plan_ahead(self, stream: VerifierStream, drafted: Batch) -> None:
-        super()._plan_ahead(stream, drafted)
-        if self._proposer.interrupt_guard.possible:
-            stream.ahead_until = math.inf
-        else:
-            stream.ahead_until = time.monotonic() + _AHEAD_SHARE * self._proposer.seconds_to_verify(drafted)
+    def _take_ahead(self, stream: VerifierStream, batch_id: int, batch: Batch) -> None:
+        self._ahead[stream] = _Ahead(batch_id, batch, time.monotonic() + batch.draft_budget.seconds)
+        self._proposer.begin_ahead(batch)
 
-    def _run_when_idle(self) -> bool:
-        now = time.monotonic()
-        if self._proposer.prefill_chunk():
-            self.totals.work_seconds += time.monotonic() - now
-            return True
-        # Drafting ahead uses idle time, so it does not count as load.
-        busy = [
-            (one.ahead, one.ahead_until - now) for one in self.streams if one.ahead and now < one.ahead_until
-        ]
-        seconds_left = min((seconds for _, seconds in busy), default=0.0)
-        return self._proposer.draft_ahead([batch for batch, _ in busy], seconds_left)
+    def _draft_ahead(self) -> bool:
+        """Runs one step for all such batches, and answers those that have no time for another."""
+        if not self._ahead:
+            return False
+        started, batches = time.monotonic(), [one.batch for one in self._ahead.values()]
+        worked = self._proposer.draft_ahead(
+            batches, min(one.deadline for one in self._ahead.values()) - started
+        )
+        ended = time.monotonic()
+        self._count_work(ended - started, sum(len(batch.requests) for batch in batches))
+        next_end = ended + min(ended - started, 2 * self._proposer.least_step_seconds)
+        for stream in [one for one, ahead in self._ahead.items() if not worked or ahead.deadline < next_end]:
+            self._answer_ahead(stream)
+        return True
+
+    def _answer_ahead(self, stream: VerifierStream) -> None:
+        batch_id, batch, _ = self._ahead.pop(stream)
+        self._send_drafts(stream, batch_id, self._proposer.end_ahead(batch))
+
+    def _prefill(self) -> bool:
+        started = time.monotonic()
+        worked = self._proposer.prefill_chunk()
+        self.totals.work_seconds += worked * (time.monotonic() - started)
+        return worked
 
     def _release_request(self, request_id: int) -> None:
         self._proposer.release(request_id)
 
-    def _fetch_prefix(self, request: DraftRequest) -> None:
+    def _fetch_prefix(self, request: DraftRequest, kv_source: str) -> None:
         tokens, runner = request.seq_data.tokens, self._proposer.runner
         if len(tokens) > runner.context_length:
             return
         root = root_key(runner.fingerprint, request.seq_data.cache_scope)
-        if fetch := self._fetch(chain_keys(root, tokens[: reusable_length(len(tokens))]), request.kv_source):
+        if fetch := self._fetch(chain_keys(root, tokens[: reusable_length(len(tokens))]), kv_source):
             self._proposer.await_prefix(request)
             self._fetch_deadlines[request.id] = fetch.deadline
             fetch.done.add_done_callback(lambda _: self._post(partial(self._resume, request.id)))

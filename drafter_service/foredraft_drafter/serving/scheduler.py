@@ -6,13 +6,13 @@ from collections.abc import Sequence
 
 from prometheus_client import CollectorRegistry, Counter, Histogram
 
-from foredraft.errors import ForedraftError
+from foredraft.errors import ForedraftError, InvalidRequestError
 from foredraft_common.telemetry import SECONDS_BUCKETS, gauge
 from foredraft_drafter.draft_model.proposer import Batch
 from foredraft_drafter.serving.streams import VerifierStream, read_draft_budget
-from foredraft_engine.draft_wire import pack_draft
+from foredraft_engine.draft_wire import pack_drafts
 from foredraft_engine.load_metrics import LoadMetrics
-from foredraft_engine.proposer import Draft, DraftRequest
+from foredraft_engine.proposer import DraftRequest, Drafts
 from foredraft_proto.internal import drafter_pb2, member_pb2
 
 # A batch of this many requests counts as full load. A smaller one could serve more in the same time.
@@ -41,7 +41,7 @@ class DraftScheduler(ABC):
         self, stream: VerifierStream, handshake: drafter_pb2.Handshake
     ) -> drafter_pb2.DraftResponse:
         """Answers a handshake, or raises `SetupError`. The event loop calls it, before any other call."""
-        return drafter_pb2.DraftResponse(drafts_ahead=stream.overlap)
+        return drafter_pb2.DraftResponse()
 
     @abstractmethod
     def _read(self, stream: VerifierStream, message: drafter_pb2.DraftRequest) -> list[DraftRequest]:
@@ -51,11 +51,7 @@ class DraftScheduler(ABC):
     def _prefetch(self, stream: VerifierStream, requests: Sequence[DraftRequest]) -> None: ...
 
     @abstractmethod
-    def _propose(self, batches: Sequence[Batch]) -> list[list[Draft]]: ...
-
-    @abstractmethod
-    def _run_when_idle(self) -> bool:
-        """Returns False if there is nothing to do."""
+    def _propose(self, batches: Sequence[Batch]) -> list[Drafts]: ...
 
     @abstractmethod
     def _release_request(self, request_id: int) -> None: ...
@@ -63,11 +59,11 @@ class DraftScheduler(ABC):
     def _reply(self, stream: VerifierStream, response: drafter_pb2.DraftResponse) -> None:
         stream.reply(response)
 
-    def _plan_ahead(self, stream: VerifierStream, drafted: Batch) -> None:
-        stream.ahead = drafted
+    def _take_ahead(self, stream: VerifierStream, batch_id: int, batch: Batch) -> None:
+        raise InvalidRequestError("this drafter cannot draft ahead", field="ahead")
 
     def interrupt(self) -> None:  # noqa: B027
-        """The event loop calls it after posting a verifier's draft request."""
+        """The event loop calls it after posting a request that a verifier waits for."""
 
     def count_sessions(self) -> int:
         """Any thread may call it."""
@@ -82,17 +78,15 @@ class DraftScheduler(ABC):
         try:
             requests = self._read(stream, message)
             if message.batch_id:
-                self._waiting[stream] = (
-                    message.batch_id,
-                    Batch(requests, read_draft_budget(message.draft_budget)),
-                )
+                batch = Batch(requests, read_draft_budget(message.draft_budget))
+                if message.ahead:
+                    self._take_ahead(stream, message.batch_id, batch)
+                else:
+                    self._waiting[stream] = message.batch_id, batch
             elif requests:
                 started = time.monotonic()
                 self._prefetch(stream, requests)
-                if not any(request.max_depth for request in requests):
-                    self.totals.work_seconds += time.monotonic() - started
-                if stream.ahead and (next_batch := [one for one in requests if one.max_depth > 0]):
-                    stream.ahead = Batch(next_batch, stream.ahead.draft_budget)
+                self.totals.work_seconds += time.monotonic() - started
         except ForedraftError as error:
             stream.reply(error)
 
@@ -102,10 +96,10 @@ class DraftScheduler(ABC):
         self._release(stream, list(stream.sessions))
 
     def step(self) -> bool:
-        if self._waiting:
-            self._draft_waiting()
-            return True
-        return self._run_when_idle()
+        if not self._waiting:
+            return False
+        self._draft_waiting()
+        return True
 
     def _release(self, stream: VerifierStream, session_ids: list[int]) -> None:
         for session_id in session_ids:
@@ -123,10 +117,9 @@ class DraftScheduler(ABC):
         seconds = time.monotonic() - started
         self._seconds.observe(seconds)
         self._count_work(seconds, sum(map(len, results)))
-        self._proposed.inc(sum(len(draft) for drafts in results for draft in drafts))
         for (stream, (batch_id, _)), drafts in zip(waiting.items(), results, strict=True):
-            trees = [pack_draft(draft) for draft in drafts]
-            self._reply(stream, drafter_pb2.DraftResponse(batch_id=batch_id, trees=trees))
-        for stream, (_, batch) in waiting.items():
-            if stream.overlap:
-                self._plan_ahead(stream, batch)
+            self._send_drafts(stream, batch_id, drafts)
+
+    def _send_drafts(self, stream: VerifierStream, batch_id: int, drafts: Drafts) -> None:
+        self._reply(stream, drafter_pb2.DraftResponse(batch_id=batch_id, drafts=pack_drafts(drafts)))
+        self._proposed.inc(len(drafts.tokens))

@@ -100,7 +100,7 @@ class _DrafterService(drafter_pb2_grpc.DrafterServiceServicer):
             try:
                 async for message in request_iterator:
                     self.worker.post(partial(self._scheduler.receive, stream, message))
-                    if message.batch_id:
+                    if message.batch_id and not message.ahead:
                         self._scheduler.interrupt()
             finally:
                 replies.put_nowait(None)

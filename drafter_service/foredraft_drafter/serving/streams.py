@@ -7,9 +7,8 @@ from collections.abc import Callable
 from foredraft.errors import ForedraftError, InvalidRequestError
 from foredraft_common.sampling_params_wire import unpack_params
 from foredraft_common.tracing import Span
-from foredraft_drafter.draft_model.proposer import Batch
-from foredraft_engine.draft_wire import unpack_draft, unpack_draft_budget
-from foredraft_engine.proposer import MAX_DRAFT_NODES, DraftBudget, DraftRequest
+from foredraft_engine.draft_wire import unpack_draft_budget
+from foredraft_engine.proposer import MAX_DRAFT_NODES, NO_HINT, Draft, DraftBudget, DraftRequest
 from foredraft_engine.sampling import SequenceData
 from foredraft_proto.internal import drafter_pb2
 
@@ -21,10 +20,8 @@ Reply = Callable[[drafter_pb2.DraftResponse | ForedraftError], object]
 class VerifierStream:
     def __init__(self, overlap: bool, reply: Reply) -> None:
         self.reply = reply
-        # Whether to draft ahead during this verifier's step, for which batch, and until when.
+        # Whether it is worth drafting during this verifier's steps.
         self.overlap = overlap
-        self.ahead: Batch | None = None
-        self.ahead_until = 0.0
         # Session ids are the verifier's. Request ids are unique across verifiers.
         self.sessions: dict[int, tuple[int, SequenceData]] = {}
         self.spans: dict[int, Span] = {}
@@ -41,20 +38,16 @@ class VerifierStream:
             seq_data = SequenceData([], start.prompt_length, unpack_params(start.params), start.cache_scope)
             self.sessions[update.session_id] = next(_request_ids), seq_data
             self.spans[update.session_id] = Span("draft", start.traceparent)
-        hint = unpack_draft(update.hint)
-        if not hint.is_well_formed() or min(update.new_token_ids, default=0) < 0:
+        new_tokens, hint = list(update.new_token_ids), NO_HINT
+        if update.hint_token_ids:
+            hint = Draft.chain(update.hint_token_ids, update.hint_probs)
+        if (hint and not hint.is_well_formed()) or min(new_tokens, default=0) < 0:
             raise InvalidRequestError(
                 f"session {update.session_id} has a malformed hint or a negative token id"
             )
         request_id, seq_data = self.sessions[update.session_id]
-        seq_data.tokens += update.new_token_ids
-        return DraftRequest(
-            request_id,
-            seq_data,
-            min(update.max_depth, MAX_DRAFT_NODES),
-            hint=hint,
-            kv_source=update.start.kv_source,
-        )
+        seq_data.tokens += new_tokens
+        return DraftRequest(request_id, seq_data, min(update.max_depth, MAX_DRAFT_NODES), "", hint)
 
 
 def read_draft_budget(message: drafter_pb2.DraftBudget) -> DraftBudget:
@@ -64,7 +57,8 @@ def read_draft_budget(message: drafter_pb2.DraftBudget) -> DraftBudget:
     if not (
         all(len(curve) >= 2 for curve in curves)
         and all(0 <= prob <= 1 for prob in itertools.chain([draft_budget.hit_rate], *curves))
-        and all(0 <= amount < math.inf for amount in amounts)
+        and min(amounts) >= 0
+        and math.isfinite(sum(amounts))
     ):
         raise InvalidRequestError("the budget holds a number out of range", field="draft_budget")
     return draft_budget

@@ -7,7 +7,7 @@ logits are float32. Other rows may be as narrow as bfloat16.
 The KV cache is bfloat16, or int8 with scales that never span tokens or heads.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeVar, runtime_checkable
 
@@ -15,7 +15,7 @@ import torch
 
 from foredraft_engine.config import ModelConfig
 from foredraft_engine.quantised import Weight
-from foredraft_engine.sampling import SamplerOutput, SamplingMetadata
+from foredraft_engine.sampling import SamplerOutputs, SamplingMetadata
 from foredraft_engine.step import Segment
 from foredraft_kv.storage import BlockStorage
 
@@ -23,7 +23,7 @@ Matrix = TypeVar("Matrix")
 Operand = TypeVar("Operand", contravariant=True)
 Rows = TypeVar("Rows")
 # Waits for a step that was started, and returns its sampled tokens.
-Collect = Callable[[], list[SamplerOutput]]
+Collect = Callable[[], SamplerOutputs]
 
 
 class Ranks(Protocol):
@@ -101,7 +101,7 @@ Forward = Callable[[Operations[Matrix, Any]], Any]
 class Executable(BlockStorage, Protocol):
     """A model together with its KV cache. Slots are numbered `block * BLOCK_SIZE + offset`."""
 
-    def run(self, segments: Sequence[Segment]) -> torch.Tensor:
+    def run(self, segments: Iterable[Segment]) -> torch.Tensor:
         """Returns float32 logits, one row for each output, valid until the next run."""
 
     def captured_layers(self) -> list[torch.Tensor]:
@@ -143,16 +143,14 @@ class Backend(Protocol[Matrix]):
     ) -> Executable:
         """With `ranks`, `config` is narrowed to this rank's shard, and every rank runs the same steps."""
 
-    def sample(
-        self, logits: torch.Tensor, sampler_inputs: Sequence[SamplingMetadata]
-    ) -> list[SamplerOutput]: ...
+    def sample(self, logits: torch.Tensor, sampler_inputs: Iterable[SamplingMetadata]) -> SamplerOutputs: ...
 
 
 @runtime_checkable
 class QueueingBackend(Protocol):
     """A back end whose `Executable.run` only queues its work, and which can queue the sampling too."""
 
-    def start_sampling(self, logits: torch.Tensor, sampler_inputs: Sequence[SamplingMetadata]) -> Collect: ...
+    def start_sampling(self, logits: torch.Tensor, sampler_inputs: Iterable[SamplingMetadata]) -> Collect: ...
 
 
 @runtime_checkable

@@ -221,7 +221,8 @@ class SessionUpdate(_message.Message):
     START_FIELD_NUMBER: _builtins.int
     NEW_TOKEN_IDS_FIELD_NUMBER: _builtins.int
     MAX_DEPTH_FIELD_NUMBER: _builtins.int
-    HINT_FIELD_NUMBER: _builtins.int
+    HINT_TOKEN_IDS_FIELD_NUMBER: _builtins.int
+    HINT_PROBS_FIELD_NUMBER: _builtins.int
     HIDDEN_STATES_FIELD_NUMBER: _builtins.int
     session_id: _builtins.int
     """Unique on this stream."""
@@ -236,8 +237,12 @@ class SessionUpdate(_message.Message):
         """Tokens committed since the last update."""
 
     @_builtins.property
-    def hint(self) -> Global___DraftTree:
-        """A chain that another proposer expects, with calibrated confidences."""
+    def hint_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """A chain that another proposer expects."""
+
+    @_builtins.property
+    def hint_probs(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]:
+        """The calibrated probability of each of its tokens, given the one before."""
 
     @_builtins.property
     def hidden_states(self) -> Global___HiddenStateChunk:
@@ -250,12 +255,13 @@ class SessionUpdate(_message.Message):
         start: Global___SessionStart | None = ...,
         new_token_ids: _abc.Iterable[_builtins.int] | None = ...,
         max_depth: _builtins.int = ...,
-        hint: Global___DraftTree | None = ...,
+        hint_token_ids: _abc.Iterable[_builtins.int] | None = ...,
+        hint_probs: _abc.Iterable[_builtins.float] | None = ...,
         hidden_states: Global___HiddenStateChunk | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["hidden_states", b"hidden_states", "hint", b"hint", "start", b"start"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["hidden_states", b"hidden_states", "start", b"start"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["hidden_states", b"hidden_states", "hint", b"hint", "max_depth", b"max_depth", "new_token_ids", b"new_token_ids", "session_id", b"session_id", "start", b"start"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["hidden_states", b"hidden_states", "hint_probs", b"hint_probs", "hint_token_ids", b"hint_token_ids", "max_depth", b"max_depth", "new_token_ids", b"new_token_ids", "session_id", b"session_id", "start", b"start"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -324,8 +330,13 @@ class DraftRequest(_message.Message):
     UPDATES_FIELD_NUMBER: _builtins.int
     RELEASED_FIELD_NUMBER: _builtins.int
     DRAFT_BUDGET_FIELD_NUMBER: _builtins.int
+    AHEAD_FIELD_NUMBER: _builtins.int
     batch_id: _builtins.int
     """Echoed in the response. 0 asks for no drafts: the drafter only prefills."""
+    ahead: _builtins.bool
+    """Set if the verifier is running a step and does not wait. It will use the part of each draft that follows
+    that step's tokens. The answer is due after the budget's seconds, or before any later update is read.
+    """
     @_builtins.property
     def handshake(self) -> Global___Handshake:
         """Set on the first message only."""
@@ -350,52 +361,51 @@ class DraftRequest(_message.Message):
         updates: _abc.Iterable[Global___SessionUpdate] | None = ...,
         released: _abc.Iterable[_builtins.int] | None = ...,
         draft_budget: Global___DraftBudget | None = ...,
+        ahead: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["draft_budget", b"draft_budget", "handshake", b"handshake"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["batch_id", b"batch_id", "draft_budget", b"draft_budget", "handshake", b"handshake", "released", b"released", "updates", b"updates"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["ahead", b"ahead", "batch_id", b"batch_id", "draft_budget", b"draft_budget", "handshake", b"handshake", "released", b"released", "updates", b"updates"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___DraftRequest: _TypeAlias = DraftRequest  # noqa: Y015
 
 @_typing.final
-class DraftTree(_message.Message):
-    """Draft tokens in a tree, parents before children."""
+class Drafts(_message.Message):
+    """A tree of draft tokens for each update, parents before children. The fields are little-endian arrays."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
     TOKEN_IDS_FIELD_NUMBER: _builtins.int
     PARENTS_FIELD_NUMBER: _builtins.int
     CONFIDENCES_FIELD_NUMBER: _builtins.int
-    @_builtins.property
-    def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """Each node's token."""
-
-    @_builtins.property
-    def parents(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """Each node's parent, or -1 for the last committed token."""
-
-    @_builtins.property
-    def confidences(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]:
-        """Each node's estimated acceptance probability, given that its parent is accepted. 0 marks a node
-        that is there only to carry its children.
-        """
-
+    OFFSETS_FIELD_NUMBER: _builtins.int
+    token_ids: _builtins.bytes
+    """Each node's token, as int32."""
+    parents: _builtins.bytes
+    """Each node's parent within its tree, or -1 for the last committed token, as int32."""
+    confidences: _builtins.bytes
+    """Each node's estimated acceptance probability, given that its parent is accepted, as float32. 0 marks a node
+    that is there only to carry its children.
+    """
+    offsets: _builtins.bytes
+    """Where each tree begins, and then where the last one ends, as int32."""
     def __init__(
         self,
         *,
-        token_ids: _abc.Iterable[_builtins.int] | None = ...,
-        parents: _abc.Iterable[_builtins.int] | None = ...,
-        confidences: _abc.Iterable[_builtins.float] | None = ...,
+        token_ids: _builtins.bytes = ...,
+        parents: _builtins.bytes = ...,
+        confidences: _builtins.bytes = ...,
+        offsets: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["confidences", b"confidences", "parents", b"parents", "token_ids", b"token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["confidences", b"confidences", "offsets", b"offsets", "parents", b"parents", "token_ids", b"token_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___DraftTree: _TypeAlias = DraftTree  # noqa: Y015
+Global___Drafts: _TypeAlias = Drafts  # noqa: Y015
 
 @_typing.final
 class DraftResponse(_message.Message):
@@ -404,19 +414,19 @@ class DraftResponse(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     BATCH_ID_FIELD_NUMBER: _builtins.int
-    TREES_FIELD_NUMBER: _builtins.int
+    DRAFTS_FIELD_NUMBER: _builtins.int
     DRAFTS_AHEAD_FIELD_NUMBER: _builtins.int
     HIDDEN_STATE_CHUNK_TOKENS_FIELD_NUMBER: _builtins.int
     ACKS_FIELD_NUMBER: _builtins.int
     batch_id: _builtins.int
     """The batch's id. 0 in the response to the handshake, and in one that only acknowledges chunks."""
     drafts_ahead: _builtins.bool
-    """In the response to the handshake: whether the drafter will draft ahead during this verifier's steps."""
+    """In the response to the handshake: whether this verifier may ask for drafts ahead."""
     hidden_state_chunk_tokens: _builtins.int
     """In the response to the handshake: the most tokens in a chunk of hidden states. 0 if it reads none."""
     @_builtins.property
-    def trees(self) -> _containers.RepeatedCompositeFieldContainer[Global___DraftTree]:
-        """One tree for each update, in order."""
+    def drafts(self) -> Global___Drafts:
+        """In the order of the updates."""
 
     @_builtins.property
     def acks(self) -> _containers.RepeatedCompositeFieldContainer[Global___HiddenStateAck]:
@@ -426,14 +436,14 @@ class DraftResponse(_message.Message):
         self,
         *,
         batch_id: _builtins.int = ...,
-        trees: _abc.Iterable[Global___DraftTree] | None = ...,
+        drafts: Global___Drafts | None = ...,
         drafts_ahead: _builtins.bool = ...,
         hidden_state_chunk_tokens: _builtins.int = ...,
         acks: _abc.Iterable[Global___HiddenStateAck] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["drafts", b"drafts"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["acks", b"acks", "batch_id", b"batch_id", "drafts_ahead", b"drafts_ahead", "hidden_state_chunk_tokens", b"hidden_state_chunk_tokens", "trees", b"trees"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["acks", b"acks", "batch_id", b"batch_id", "drafts", b"drafts", "drafts_ahead", b"drafts_ahead", "hidden_state_chunk_tokens", b"hidden_state_chunk_tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -48,7 +48,7 @@ class DrafterServiceServicer:
 
     def Draft(self, request_iterator, context):
         """One stream carries all requests of one verifier, and its sessions end with it. The first
-        message is a handshake, answered by a response without trees.
+        message is a handshake, answered by a response without drafts.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

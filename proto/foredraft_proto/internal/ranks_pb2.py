@@ -22,10 +22,9 @@ _runtime_version.ValidateProtobufRuntimeVersion(
 _sym_db = _symbol_database.Default()
 
 
-from foredraft_proto.internal import member_pb2 as foredraft__proto_dot_internal_dot_member__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n$foredraft_proto/internal/ranks.proto\x12\x12\x66oredraft.internal\x1a%foredraft_proto/internal/member.proto\"\xd3\x02\n\x0bRankCommand\x12\x31\n\nkeep_nodes\x18\x01 \x03(\x0b\x32\x1d.foredraft.internal.KeepNodes\x12,\n\x04step\x18\x02 \x01(\x0b\x32\x1c.foredraft.internal.RankStepH\x00\x12\x33\n\x07install\x18\x03 \x01(\x0b\x32 .foredraft.internal.InstallationH\x00\x12\x35\n\x0cwrite_blocks\x18\x04 \x01(\x0b\x32\x1d.foredraft.internal.BlockListH\x00\x12:\n\x12read_hidden_states\x18\x05 \x01(\x0b\x32\x1c.foredraft.internal.SlotListH\x00\x12\x31\n\x07\x63ompact\x18\x06 \x01(\x0b\x32\x1e.foredraft.internal.CompactionH\x00\x42\x08\n\x06\x61\x63tion\"\x85\x05\n\x0c\x41gentCommand\x12\r\n\x05\x61\x66ter\x18\x01 \x01(\x03\x12\x11\n\tdiscarded\x18\x02 \x03(\x03\x12\x0c\n\x04link\x18\x03 \x01(\x03\x12\x0b\n\x03job\x18\x04 \x01(\x03\x12\x35\n\x04open\x18\x05 \x01(\x0b\x32%.foredraft.internal.AgentCommand.OpenH\x00\x12\x35\n\x04meet\x18\x06 \x01(\x0b\x32%.foredraft.internal.AgentCommand.MeetH\x00\x12\x0f\n\x05\x63lose\x18\x07 \x01(\x08H\x00\x12-\n\x04read\x18\x08 \x01(\x0b\x32\x1d.foredraft.internal.BlockListH\x00\x12\x39\n\x04send\x18\t \x01(\x0b\x32).foredraft.internal.AgentCommand.TransferH\x00\x12<\n\x07receive\x18\n \x01(\x0b\x32).foredraft.internal.AgentCommand.TransferH\x00\x12\x0e\n\x04poll\x18\x0b \x01(\x08H\x00\x12\x12\n\x08\x64ownload\x18\x0c \x01(\x08H\x00\x1a\'\n\x04Open\x12\x11\n\ttransport\x18\x01 \x01(\t\x12\x0c\n\x04role\x18\x02 \x01(\x05\x1a{\n\x04Meet\x12\x43\n\x07\x65ntries\x18\x01 \x03(\x0b\x32\x32.foredraft.internal.AgentCommand.Meet.EntriesEntry\x1a.\n\x0c\x45ntriesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x0c:\x02\x38\x01\x1a=\n\x08Transfer\x12\x13\n\x0btransfer_id\x18\x01 \x01(\x05\x12\x0c\n\x04rows\x18\x02 \x01(\x05\x12\x0e\n\x06source\x18\x03 \x01(\x03\x42\x08\n\x06\x61\x63tion\"\x97\x01\n\nAgentReply\x12\x0c\n\x04\x64one\x18\x01 \x01(\x08\x12\r\n\x05\x65rror\x18\x02 \x01(\t\x12<\n\x07\x65ntries\x18\x03 \x03(\x0b\x32+.foredraft.internal.AgentReply.EntriesEntry\x1a.\n\x0c\x45ntriesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x0c:\x02\x38\x01\"9\n\x0cInstallation\x12\x0b\n\x03job\x18\x01 \x01(\x03\x12\x0c\n\x04rows\x18\x02 \x03(\x05\x12\x0e\n\x06\x62locks\x18\x03 \x03(\x05\".\n\nCompaction\x12\x0e\n\x06\x62locks\x18\x01 \x03(\x05\x12\x10\n\x08position\x18\x02 \x01(\x05\"\x19\n\x08SlotList\x12\r\n\x05slots\x18\x01 \x03(\x05\"9\n\tKeepNodes\x12\x0e\n\x06\x62locks\x18\x01 \x03(\x05\x12\r\n\x05start\x18\x02 \x01(\x05\x12\r\n\x05nodes\x18\x03 \x03(\x05\"\x1b\n\tBlockList\x12\x0e\n\x06\x62locks\x18\x01 \x03(\x05\"\xa8\x04\n\x08RankStep\x12\x36\n\x08segments\x18\x01 \x03(\x0b\x32$.foredraft.internal.RankStep.Segment\x12<\n\tsequences\x18\x02 \x03(\x0b\x32).foredraft.internal.RankStep.SequenceData\x12\x45\n\x0esampler_inputs\x18\x03 \x03(\x0b\x32-.foredraft.internal.RankStep.SamplingMetadata\x1al\n\x07Segment\x12\x0e\n\x06tokens\x18\x01 \x03(\x05\x12\x0e\n\x06\x62locks\x18\x02 \x03(\x05\x12\r\n\x05start\x18\x03 \x01(\x05\x12\x10\n\x08position\x18\x04 \x01(\x05\x12\x0f\n\x07outputs\x18\x05 \x01(\x05\x12\x0f\n\x07parents\x18\x06 \x03(\x05\x1ai\n\x0cSequenceData\x12\x32\n\x06params\x18\x01 \x01(\x0b\x32\".foredraft.internal.SamplingParams\x12\x15\n\routput_length\x18\x02 \x01(\x05\x12\x0e\n\x06tokens\x18\x03 \x03(\x05\x1a\x85\x01\n\x10SamplingMetadata\x12\x0b\n\x03row\x18\x01 \x01(\x05\x12\x10\n\x08seq_data\x18\x02 \x01(\x05\x12\x0c\n\x04path\x18\x03 \x03(\x05\x12\x15\n\x08logprobs\x18\x04 \x01(\x05H\x00\x88\x01\x01\x12\x0f\n\x07guesses\x18\x05 \x01(\x05\x12\x0f\n\x07\x61llowed\x18\x06 \x01(\x0c\x42\x0b\n\t_logprobs\"\xba\x02\n\x12RankSamplerOutputs\x12\x45\n\x07outputs\x18\x01 \x03(\x0b\x32\x34.foredraft.internal.RankSamplerOutputs.SamplerOutput\x1a&\n\x06Scored\x12\r\n\x05token\x18\x01 \x01(\x05\x12\r\n\x05score\x18\x02 \x01(\x01\x1a\xb4\x01\n\rSamplerOutput\x12\r\n\x05token\x18\x01 \x01(\x05\x12\x0f\n\x07logprob\x18\x02 \x01(\x01\x12\x43\n\x0ctop_logprobs\x18\x03 \x03(\x0b\x32-.foredraft.internal.RankSamplerOutputs.Scored\x12>\n\x07guesses\x18\x04 \x03(\x0b\x32-.foredraft.internal.RankSamplerOutputs.Scoredb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n$foredraft_proto/internal/ranks.proto\x12\x12\x66oredraft.internal\"\xce\x02\n\x0bRankCommand\x12,\n\x05moves\x18\x01 \x03(\x0b\x32\x1d.foredraft.internal.SlotMoves\x12,\n\x04step\x18\x02 \x01(\x0b\x32\x1c.foredraft.internal.RankStepH\x00\x12\x33\n\x07install\x18\x03 \x01(\x0b\x32 .foredraft.internal.InstallationH\x00\x12\x35\n\x0cwrite_blocks\x18\x04 \x01(\x0b\x32\x1d.foredraft.internal.BlockListH\x00\x12:\n\x12read_hidden_states\x18\x05 \x01(\x0b\x32\x1c.foredraft.internal.SlotListH\x00\x12\x31\n\x07\x63ompact\x18\x06 \x01(\x0b\x32\x1e.foredraft.internal.CompactionH\x00\x42\x08\n\x06\x61\x63tion\"\x85\x05\n\x0c\x41gentCommand\x12\r\n\x05\x61\x66ter\x18\x01 \x01(\x03\x12\x11\n\tdiscarded\x18\x02 \x03(\x03\x12\x0c\n\x04link\x18\x03 \x01(\x03\x12\x0b\n\x03job\x18\x04 \x01(\x03\x12\x35\n\x04open\x18\x05 \x01(\x0b\x32%.foredraft.internal.AgentCommand.OpenH\x00\x12\x35\n\x04meet\x18\x06 \x01(\x0b\x32%.foredraft.internal.AgentCommand.MeetH\x00\x12\x0f\n\x05\x63lose\x18\x07 \x01(\x08H\x00\x12-\n\x04read\x18\x08 \x01(\x0b\x32\x1d.foredraft.internal.BlockListH\x00\x12\x39\n\x04send\x18\t \x01(\x0b\x32).foredraft.internal.AgentCommand.TransferH\x00\x12<\n\x07receive\x18\n \x01(\x0b\x32).foredraft.internal.AgentCommand.TransferH\x00\x12\x0e\n\x04poll\x18\x0b \x01(\x08H\x00\x12\x12\n\x08\x64ownload\x18\x0c \x01(\x08H\x00\x1a\'\n\x04Open\x12\x11\n\ttransport\x18\x01 \x01(\t\x12\x0c\n\x04role\x18\x02 \x01(\x05\x1a{\n\x04Meet\x12\x43\n\x07\x65ntries\x18\x01 \x03(\x0b\x32\x32.foredraft.internal.AgentCommand.Meet.EntriesEntry\x1a.\n\x0c\x45ntriesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x0c:\x02\x38\x01\x1a=\n\x08Transfer\x12\x13\n\x0btransfer_id\x18\x01 \x01(\x05\x12\x0c\n\x04rows\x18\x02 \x01(\x05\x12\x0e\n\x06source\x18\x03 \x01(\x03\x42\x08\n\x06\x61\x63tion\"\x97\x01\n\nAgentReply\x12\x0c\n\x04\x64one\x18\x01 \x01(\x08\x12\r\n\x05\x65rror\x18\x02 \x01(\t\x12<\n\x07\x65ntries\x18\x03 \x03(\x0b\x32+.foredraft.internal.AgentReply.EntriesEntry\x1a.\n\x0c\x45ntriesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x0c:\x02\x38\x01\"9\n\x0cInstallation\x12\x0b\n\x03job\x18\x01 \x01(\x03\x12\x0c\n\x04rows\x18\x02 \x03(\x05\x12\x0e\n\x06\x62locks\x18\x03 \x03(\x05\".\n\nCompaction\x12\x0e\n\x06\x62locks\x18\x01 \x03(\x05\x12\x10\n\x08position\x18\x02 \x01(\x05\"\x19\n\x08SlotList\x12\r\n\x05slots\x18\x01 \x03(\x05\"-\n\tSlotMoves\x12\x0f\n\x07sources\x18\x01 \x03(\x05\x12\x0f\n\x07targets\x18\x02 \x03(\x05\"\x1b\n\tBlockList\x12\x0e\n\x06\x62locks\x18\x01 \x03(\x05\";\n\x08RankStep\x12\x0c\n\x04step\x18\x01 \x01(\x0c\x12\x10\n\x08sampling\x18\x02 \x01(\x0c\x12\x0f\n\x07samples\x18\x03 \x01(\x05\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -36,44 +35,32 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_AGENTCOMMAND_MEET_ENTRIESENTRY']._serialized_options = b'8\001'
   _globals['_AGENTREPLY_ENTRIESENTRY']._loaded_options = None
   _globals['_AGENTREPLY_ENTRIESENTRY']._serialized_options = b'8\001'
-  _globals['_RANKCOMMAND']._serialized_start=100
-  _globals['_RANKCOMMAND']._serialized_end=439
-  _globals['_AGENTCOMMAND']._serialized_start=442
-  _globals['_AGENTCOMMAND']._serialized_end=1087
-  _globals['_AGENTCOMMAND_OPEN']._serialized_start=850
-  _globals['_AGENTCOMMAND_OPEN']._serialized_end=889
-  _globals['_AGENTCOMMAND_MEET']._serialized_start=891
-  _globals['_AGENTCOMMAND_MEET']._serialized_end=1014
-  _globals['_AGENTCOMMAND_MEET_ENTRIESENTRY']._serialized_start=968
-  _globals['_AGENTCOMMAND_MEET_ENTRIESENTRY']._serialized_end=1014
-  _globals['_AGENTCOMMAND_TRANSFER']._serialized_start=1016
-  _globals['_AGENTCOMMAND_TRANSFER']._serialized_end=1077
-  _globals['_AGENTREPLY']._serialized_start=1090
-  _globals['_AGENTREPLY']._serialized_end=1241
-  _globals['_AGENTREPLY_ENTRIESENTRY']._serialized_start=968
-  _globals['_AGENTREPLY_ENTRIESENTRY']._serialized_end=1014
-  _globals['_INSTALLATION']._serialized_start=1243
-  _globals['_INSTALLATION']._serialized_end=1300
-  _globals['_COMPACTION']._serialized_start=1302
-  _globals['_COMPACTION']._serialized_end=1348
-  _globals['_SLOTLIST']._serialized_start=1350
-  _globals['_SLOTLIST']._serialized_end=1375
-  _globals['_KEEPNODES']._serialized_start=1377
-  _globals['_KEEPNODES']._serialized_end=1434
-  _globals['_BLOCKLIST']._serialized_start=1436
-  _globals['_BLOCKLIST']._serialized_end=1463
-  _globals['_RANKSTEP']._serialized_start=1466
-  _globals['_RANKSTEP']._serialized_end=2018
-  _globals['_RANKSTEP_SEGMENT']._serialized_start=1667
-  _globals['_RANKSTEP_SEGMENT']._serialized_end=1775
-  _globals['_RANKSTEP_SEQUENCEDATA']._serialized_start=1777
-  _globals['_RANKSTEP_SEQUENCEDATA']._serialized_end=1882
-  _globals['_RANKSTEP_SAMPLINGMETADATA']._serialized_start=1885
-  _globals['_RANKSTEP_SAMPLINGMETADATA']._serialized_end=2018
-  _globals['_RANKSAMPLEROUTPUTS']._serialized_start=2021
-  _globals['_RANKSAMPLEROUTPUTS']._serialized_end=2335
-  _globals['_RANKSAMPLEROUTPUTS_SCORED']._serialized_start=2114
-  _globals['_RANKSAMPLEROUTPUTS_SCORED']._serialized_end=2152
-  _globals['_RANKSAMPLEROUTPUTS_SAMPLEROUTPUT']._serialized_start=2155
-  _globals['_RANKSAMPLEROUTPUTS_SAMPLEROUTPUT']._serialized_end=2335
+  _globals['_RANKCOMMAND']._serialized_start=61
+  _globals['_RANKCOMMAND']._serialized_end=395
+  _globals['_AGENTCOMMAND']._serialized_start=398
+  _globals['_AGENTCOMMAND']._serialized_end=1043
+  _globals['_AGENTCOMMAND_OPEN']._serialized_start=806
+  _globals['_AGENTCOMMAND_OPEN']._serialized_end=845
+  _globals['_AGENTCOMMAND_MEET']._serialized_start=847
+  _globals['_AGENTCOMMAND_MEET']._serialized_end=970
+  _globals['_AGENTCOMMAND_MEET_ENTRIESENTRY']._serialized_start=924
+  _globals['_AGENTCOMMAND_MEET_ENTRIESENTRY']._serialized_end=970
+  _globals['_AGENTCOMMAND_TRANSFER']._serialized_start=972
+  _globals['_AGENTCOMMAND_TRANSFER']._serialized_end=1033
+  _globals['_AGENTREPLY']._serialized_start=1046
+  _globals['_AGENTREPLY']._serialized_end=1197
+  _globals['_AGENTREPLY_ENTRIESENTRY']._serialized_start=924
+  _globals['_AGENTREPLY_ENTRIESENTRY']._serialized_end=970
+  _globals['_INSTALLATION']._serialized_start=1199
+  _globals['_INSTALLATION']._serialized_end=1256
+  _globals['_COMPACTION']._serialized_start=1258
+  _globals['_COMPACTION']._serialized_end=1304
+  _globals['_SLOTLIST']._serialized_start=1306
+  _globals['_SLOTLIST']._serialized_end=1331
+  _globals['_SLOTMOVES']._serialized_start=1333
+  _globals['_SLOTMOVES']._serialized_end=1378
+  _globals['_BLOCKLIST']._serialized_start=1380
+  _globals['_BLOCKLIST']._serialized_end=1407
+  _globals['_RANKSTEP']._serialized_start=1409
+  _globals['_RANKSTEP']._serialized_end=1468
 # @@protoc_insertion_point(module_scope)

@@ -4,7 +4,6 @@ isort:skip_file
 Verifier to its tensor-parallel ranks, over torch.distributed. Both sides run the same release."""
 
 from collections import abc as _abc
-from foredraft_proto.internal import member_pb2 as _member_pb2
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from google.protobuf.internal import containers as _containers
@@ -25,19 +24,19 @@ class RankCommand(_message.Message):
 
     DESCRIPTOR: _descriptor.Descriptor
 
-    KEEP_NODES_FIELD_NUMBER: _builtins.int
+    MOVES_FIELD_NUMBER: _builtins.int
     STEP_FIELD_NUMBER: _builtins.int
     INSTALL_FIELD_NUMBER: _builtins.int
     WRITE_BLOCKS_FIELD_NUMBER: _builtins.int
     READ_HIDDEN_STATES_FIELD_NUMBER: _builtins.int
     COMPACT_FIELD_NUMBER: _builtins.int
     @_builtins.property
-    def keep_nodes(self) -> _containers.RepeatedCompositeFieldContainer[Global___KeepNodes]:
+    def moves(self) -> _containers.RepeatedCompositeFieldContainer[Global___SlotMoves]:
         """Carried out first, in order."""
 
     @_builtins.property
     def step(self) -> Global___RankStep:
-        """Rank 0 answers with a RankSamplerOutputs."""
+        """Rank 0 answers with the bytes of the SamplerOutputs' table."""
 
     @_builtins.property
     def install(self) -> Global___Installation:
@@ -58,7 +57,7 @@ class RankCommand(_message.Message):
     def __init__(
         self,
         *,
-        keep_nodes: _abc.Iterable[Global___KeepNodes] | None = ...,
+        moves: _abc.Iterable[Global___SlotMoves] | None = ...,
         step: Global___RankStep | None = ...,
         install: Global___Installation | None = ...,
         write_blocks: Global___BlockList | None = ...,
@@ -67,7 +66,7 @@ class RankCommand(_message.Message):
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["action", b"action", "compact", b"compact", "install", b"install", "read_hidden_states", b"read_hidden_states", "step", b"step", "write_blocks", b"write_blocks"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["action", b"action", "compact", b"compact", "install", b"install", "keep_nodes", b"keep_nodes", "read_hidden_states", b"read_hidden_states", "step", b"step", "write_blocks", b"write_blocks"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["action", b"action", "compact", b"compact", "install", b"install", "moves", b"moves", "read_hidden_states", b"read_hidden_states", "step", b"step", "write_blocks", b"write_blocks"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_action: _TypeAlias = _typing.Literal["step", "install", "write_blocks", "read_hidden_states", "compact"]  # noqa: Y015
     _WhichOneofArgType_action: _TypeAlias = _typing.Literal["action", b"action"]  # noqa: Y015
@@ -390,38 +389,34 @@ class SlotList(_message.Message):
 Global___SlotList: _TypeAlias = SlotList  # noqa: Y015
 
 @_typing.final
-class KeepNodes(_message.Message):
-    """Closes up the accepted nodes of a stored tree."""
+class SlotMoves(_message.Message):
+    """Copies that close up the accepted nodes of stored trees."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
-    BLOCKS_FIELD_NUMBER: _builtins.int
-    START_FIELD_NUMBER: _builtins.int
-    NODES_FIELD_NUMBER: _builtins.int
-    start: _builtins.int
-    """The slots in them before its first node."""
+    SOURCES_FIELD_NUMBER: _builtins.int
+    TARGETS_FIELD_NUMBER: _builtins.int
     @_builtins.property
-    def blocks(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """The blocks that hold the tree."""
+    def sources(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """In the order in which they are copied."""
 
     @_builtins.property
-    def nodes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """In rising order."""
+    def targets(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """One for each source."""
 
     def __init__(
         self,
         *,
-        blocks: _abc.Iterable[_builtins.int] | None = ...,
-        start: _builtins.int = ...,
-        nodes: _abc.Iterable[_builtins.int] | None = ...,
+        sources: _abc.Iterable[_builtins.int] | None = ...,
+        targets: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["blocks", b"blocks", "nodes", b"nodes", "start", b"start"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["sources", b"sources", "targets", b"targets"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___KeepNodes: _TypeAlias = KeepNodes  # noqa: Y015
+Global___SlotMoves: _TypeAlias = SlotMoves  # noqa: Y015
 
 @_typing.final
 class BlockList(_message.Message):
@@ -453,238 +448,26 @@ class RankStep(_message.Message):
 
     DESCRIPTOR: _descriptor.Descriptor
 
-    @_typing.final
-    class Segment(_message.Message):
-        """Mirrors foredraft_engine.step.Segment."""
-
-        DESCRIPTOR: _descriptor.Descriptor
-
-        TOKENS_FIELD_NUMBER: _builtins.int
-        BLOCKS_FIELD_NUMBER: _builtins.int
-        START_FIELD_NUMBER: _builtins.int
-        POSITION_FIELD_NUMBER: _builtins.int
-        OUTPUTS_FIELD_NUMBER: _builtins.int
-        PARENTS_FIELD_NUMBER: _builtins.int
-        start: _builtins.int
-        """The slots before the first node."""
-        position: _builtins.int
-        """The position that follows those slots."""
-        outputs: _builtins.int
-        """How many of the last rows need logits."""
-        @_builtins.property
-        def tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-            """One for each row."""
-
-        @_builtins.property
-        def blocks(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-            """The sequence's KV blocks."""
-
-        @_builtins.property
-        def parents(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-            """Empty for a chain."""
-
-        def __init__(
-            self,
-            *,
-            tokens: _abc.Iterable[_builtins.int] | None = ...,
-            blocks: _abc.Iterable[_builtins.int] | None = ...,
-            start: _builtins.int = ...,
-            position: _builtins.int = ...,
-            outputs: _builtins.int = ...,
-            parents: _abc.Iterable[_builtins.int] | None = ...,
-        ) -> None: ...
-        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
-        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["blocks", b"blocks", "outputs", b"outputs", "parents", b"parents", "position", b"position", "start", b"start", "tokens", b"tokens"]  # noqa: Y015
-        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-        def WhichOneof(self, oneof_group: _Never) -> None: ...
-
-    @_typing.final
-    class SequenceData(_message.Message):
-        """What the sampled rows of one sequence share."""
-
-        DESCRIPTOR: _descriptor.Descriptor
-
-        PARAMS_FIELD_NUMBER: _builtins.int
-        OUTPUT_LENGTH_FIELD_NUMBER: _builtins.int
-        TOKENS_FIELD_NUMBER: _builtins.int
-        output_length: _builtins.int
-        """The tokens committed after the prompt."""
-        @_builtins.property
-        def params(self) -> _member_pb2.SamplingParams:
-            """The request's."""
-
-        @_builtins.property
-        def tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-            """Prompt and output. Left out unless a penalty counts them."""
-
-        def __init__(
-            self,
-            *,
-            params: _member_pb2.SamplingParams | None = ...,
-            output_length: _builtins.int = ...,
-            tokens: _abc.Iterable[_builtins.int] | None = ...,
-        ) -> None: ...
-        _HasFieldArgType: _TypeAlias = _typing.Literal["params", b"params"]  # noqa: Y015
-        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["output_length", b"output_length", "params", b"params", "tokens", b"tokens"]  # noqa: Y015
-        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-        def WhichOneof(self, oneof_group: _Never) -> None: ...
-
-    @_typing.final
-    class SamplingMetadata(_message.Message):
-        """Mirrors foredraft_engine.sampling.SamplingMetadata."""
-
-        DESCRIPTOR: _descriptor.Descriptor
-
-        ROW_FIELD_NUMBER: _builtins.int
-        SEQ_DATA_FIELD_NUMBER: _builtins.int
-        PATH_FIELD_NUMBER: _builtins.int
-        LOGPROBS_FIELD_NUMBER: _builtins.int
-        GUESSES_FIELD_NUMBER: _builtins.int
-        ALLOWED_FIELD_NUMBER: _builtins.int
-        row: _builtins.int
-        """The row of logits."""
-        seq_data: _builtins.int
-        """An index into the step's sequences."""
-        logprobs: _builtins.int
-        """How many alternatives to report."""
-        guesses: _builtins.int
-        """How many guesses to report."""
-        allowed: _builtins.bytes
-        """A bit for each token that may be chosen. Empty allows all."""
-        @_builtins.property
-        def path(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-            """The uncommitted tokens after the sequence."""
-
-        def __init__(
-            self,
-            *,
-            row: _builtins.int = ...,
-            seq_data: _builtins.int = ...,
-            path: _abc.Iterable[_builtins.int] | None = ...,
-            logprobs: _builtins.int | None = ...,
-            guesses: _builtins.int = ...,
-            allowed: _builtins.bytes = ...,
-        ) -> None: ...
-        _HasFieldArgType: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs", "logprobs", b"logprobs"]  # noqa: Y015
-        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs", "allowed", b"allowed", "guesses", b"guesses", "logprobs", b"logprobs", "path", b"path", "row", b"row", "seq_data", b"seq_data"]  # noqa: Y015
-        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-        _WhichOneofReturnType__logprobs: _TypeAlias = _typing.Literal["logprobs"]  # noqa: Y015
-        _WhichOneofArgType__logprobs: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs"]  # noqa: Y015
-        def WhichOneof(self, oneof_group: _WhichOneofArgType__logprobs) -> _WhichOneofReturnType__logprobs | None: ...
-
-    SEGMENTS_FIELD_NUMBER: _builtins.int
-    SEQUENCES_FIELD_NUMBER: _builtins.int
-    SAMPLER_INPUTS_FIELD_NUMBER: _builtins.int
-    @_builtins.property
-    def segments(self) -> _containers.RepeatedCompositeFieldContainer[Global___RankStep.Segment]:
-        """The rows."""
-
-    @_builtins.property
-    def sequences(self) -> _containers.RepeatedCompositeFieldContainer[Global___RankStep.SequenceData]:
-        """Only for rank 0."""
-
-    @_builtins.property
-    def sampler_inputs(self) -> _containers.RepeatedCompositeFieldContainer[Global___RankStep.SamplingMetadata]:
-        """Only for rank 0."""
-
+    STEP_FIELD_NUMBER: _builtins.int
+    SAMPLING_FIELD_NUMBER: _builtins.int
+    SAMPLES_FIELD_NUMBER: _builtins.int
+    step: _builtins.bytes
+    """The words of a foredraft_engine.step.Step."""
+    sampling: _builtins.bytes
+    """Only for rank 0: the words of a foredraft_engine.sampling.SamplingBatch."""
+    samples: _builtins.int
+    """How many records those begin with."""
     def __init__(
         self,
         *,
-        segments: _abc.Iterable[Global___RankStep.Segment] | None = ...,
-        sequences: _abc.Iterable[Global___RankStep.SequenceData] | None = ...,
-        sampler_inputs: _abc.Iterable[Global___RankStep.SamplingMetadata] | None = ...,
+        step: _builtins.bytes = ...,
+        sampling: _builtins.bytes = ...,
+        samples: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["sampler_inputs", b"sampler_inputs", "segments", b"segments", "sequences", b"sequences"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["samples", b"samples", "sampling", b"sampling", "step", b"step"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___RankStep: _TypeAlias = RankStep  # noqa: Y015
-
-@_typing.final
-class RankSamplerOutputs(_message.Message):
-    """What rank 0 sampled."""
-
-    DESCRIPTOR: _descriptor.Descriptor
-
-    @_typing.final
-    class Scored(_message.Message):
-        """An alternative or a guess."""
-
-        DESCRIPTOR: _descriptor.Descriptor
-
-        TOKEN_FIELD_NUMBER: _builtins.int
-        SCORE_FIELD_NUMBER: _builtins.int
-        token: _builtins.int
-        """Its id."""
-        score: _builtins.float
-        """An alternative's log probability, or a guess's chance."""
-        def __init__(
-            self,
-            *,
-            token: _builtins.int = ...,
-            score: _builtins.float = ...,
-        ) -> None: ...
-        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
-        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["score", b"score", "token", b"token"]  # noqa: Y015
-        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-        def WhichOneof(self, oneof_group: _Never) -> None: ...
-
-    @_typing.final
-    class SamplerOutput(_message.Message):
-        """Mirrors foredraft_engine.sampling.SamplerOutput."""
-
-        DESCRIPTOR: _descriptor.Descriptor
-
-        TOKEN_FIELD_NUMBER: _builtins.int
-        LOGPROB_FIELD_NUMBER: _builtins.int
-        TOP_LOGPROBS_FIELD_NUMBER: _builtins.int
-        GUESSES_FIELD_NUMBER: _builtins.int
-        token: _builtins.int
-        """The id chosen."""
-        logprob: _builtins.float
-        """Under the unprocessed logits."""
-        @_builtins.property
-        def top_logprobs(self) -> _containers.RepeatedCompositeFieldContainer[Global___RankSamplerOutputs.Scored]:
-            """Best first."""
-
-        @_builtins.property
-        def guesses(self) -> _containers.RepeatedCompositeFieldContainer[Global___RankSamplerOutputs.Scored]:
-            """Best first."""
-
-        def __init__(
-            self,
-            *,
-            token: _builtins.int = ...,
-            logprob: _builtins.float = ...,
-            top_logprobs: _abc.Iterable[Global___RankSamplerOutputs.Scored] | None = ...,
-            guesses: _abc.Iterable[Global___RankSamplerOutputs.Scored] | None = ...,
-        ) -> None: ...
-        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
-        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-        _ClearFieldArgType: _TypeAlias = _typing.Literal["guesses", b"guesses", "logprob", b"logprob", "token", b"token", "top_logprobs", b"top_logprobs"]  # noqa: Y015
-        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-        def WhichOneof(self, oneof_group: _Never) -> None: ...
-
-    OUTPUTS_FIELD_NUMBER: _builtins.int
-    @_builtins.property
-    def outputs(self) -> _containers.RepeatedCompositeFieldContainer[Global___RankSamplerOutputs.SamplerOutput]:
-        """One for each of the step's sampler inputs."""
-
-    def __init__(
-        self,
-        *,
-        outputs: _abc.Iterable[Global___RankSamplerOutputs.SamplerOutput] | None = ...,
-    ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["outputs", b"outputs"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
-
-Global___RankSamplerOutputs: _TypeAlias = RankSamplerOutputs  # noqa: Y015

@@ -2,11 +2,12 @@
 
 import hashlib
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 import torch
 
 from foredraft_common.model_files import tokenizer_hash
@@ -15,8 +16,8 @@ from foredraft_engine.checkpoint import Progress
 from foredraft_engine.config import ModelConfig
 from foredraft_engine.kv_budget import longest_context
 from foredraft_engine.runner import read_end_tokens
-from foredraft_engine.sampling import SamplerOutput, SamplingMetadata
-from foredraft_engine.step import Segment
+from foredraft_engine.sampling import SamplerOutputs, SamplingBatch, SamplingMetadata
+from foredraft_engine.step import Segment, Step
 from foredraft_kv import BLOCK_SIZE
 from foredraft_kv.limits import PIECE_BYTES
 from foredraft_kv.storage import BlockStorage
@@ -24,12 +25,11 @@ from foredraft_proto.internal.ranks_pb2 import (
     BlockList,
     Compaction,
     Installation,
-    KeepNodes,
     RankCommand,
     RankStep,
     SlotList,
+    SlotMoves,
 )
-from foredraft_verifier.ranks import wire
 from foredraft_verifier.ranks.client import RankClient
 from foredraft_verifier.ranks.launch import Launch
 from foredraft_verifier.ranks.link import Link
@@ -64,7 +64,7 @@ class ParallelModel:
         self.block_bytes = sum(self._shard_bytes)
         self._launch = launch
         self._rank_client = rank_client
-        self._unsent: deque[KeepNodes] = deque()
+        self._unsent: deque[SlotMoves] = deque()
         # What a read must wait for on each rank. See `AgentCommand.after`.
         self._progress = 0
         self.gpus: Sequence[str] = [rank.gpu for rank in self.ranks]
@@ -83,15 +83,14 @@ class ParallelModel:
         return self._launch.problem()
 
     def execute(
-        self, segments: Sequence[Segment], sampler_inputs: Sequence[SamplingMetadata]
-    ) -> list[SamplerOutput]:
+        self, segments: Iterable[Segment], sampler_inputs: Iterable[SamplingMetadata]
+    ) -> SamplerOutputs:
         return self.start(segments, sampler_inputs)()
 
-    def start(self, segments: Sequence[Segment], sampler_inputs: Sequence[SamplingMetadata]) -> Collect:
-        command, sampling = (
-            RankCommand(step=wire.pack_segments(segments)),
-            wire.pack_sampler_inputs(sampler_inputs),
-        )
+    def start(self, segments: Iterable[Segment], sampler_inputs: Iterable[SamplingMetadata]) -> Collect:
+        batch = SamplingBatch.of(sampler_inputs)
+        command = RankCommand(step=RankStep(step=Step.of(segments).words.tobytes()))
+        sampling = RankStep(sampling=batch.words.tobytes(), samples=len(batch))
 
         def exchange() -> bytes:
             self._send(command, sampling)
@@ -100,15 +99,13 @@ class ParallelModel:
             return answer
 
         answer = self._rank_client.start(exchange)
-        return lambda: wire.unpack_sampler_outputs(answer())
+        guesses, width = batch.result_shape()
+        return lambda: SamplerOutputs(np.frombuffer(answer(), np.float32).reshape(-1, width), guesses)
 
-    def keep_nodes(self, blocks: Sequence[int], start: int, nodes: Sequence[int]) -> None:
-        # It is sent with the next command, since nothing can read these slots before that.
-        if any(index != node for index, node in enumerate(nodes)):
-            first, last = start // BLOCK_SIZE, (start + nodes[-1]) // BLOCK_SIZE
-            self._unsent.append(
-                KeepNodes(blocks=blocks[first : last + 1], start=start % BLOCK_SIZE, nodes=nodes)
-            )
+    def move_slots(self, sources: Sequence[int], targets: Sequence[int]) -> None:
+        # They are sent with the next command, since nothing can read these slots before that.
+        if sources:
+            self._unsent.append(SlotMoves(sources=sources, targets=targets))
 
     def compact(self, blocks: Sequence[int], position: int) -> None:
         command = RankCommand(compact=Compaction(blocks=blocks, position=position))
@@ -157,7 +154,7 @@ class ParallelModel:
 
     def _prepare_read(self, blocks: Sequence[int]) -> None:
         self._check_blocks(blocks)
-        if any(not set(keep.blocks).isdisjoint(blocks) for keep in self._unsent.copy()):
+        if {slot // BLOCK_SIZE for moves in self._unsent.copy() for slot in moves.targets} & set(blocks):
             self._rank_client.call(partial(self._send, RankCommand()))
 
     def _pieces(self, blocks: Sequence[int], size: int) -> list[slice]:
@@ -172,7 +169,7 @@ class ParallelModel:
         # Counted first, so that a reader who finds nothing unsent has the agents wait for this command.
         self._progress += 1
         while self._unsent:
-            command.keep_nodes.append(self._unsent.popleft())
+            command.moves.append(self._unsent.popleft())
         messages = dict.fromkeys(range(len(self.ranks)), command.SerializeToString())
         if for_rank_0 is not None:
             command.step.MergeFrom(for_rank_0)

@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NoReturn
 
+import numpy as np
 import torch
 
 from foredraft_common.hosts import is_loopback
@@ -13,8 +14,10 @@ from foredraft_engine.backends import factory
 from foredraft_engine.config import ModelConfig
 from foredraft_engine.machine import count_cores
 from foredraft_engine.runner import Runner
+from foredraft_engine.sampling import SamplingBatch
+from foredraft_engine.step import Step
 from foredraft_proto.internal.ranks_pb2 import RankCommand, RankStep
-from foredraft_verifier.ranks import groups, wire
+from foredraft_verifier.ranks import groups
 from foredraft_verifier.ranks.agent import TransferAgent
 from foredraft_verifier.ranks.collectives import Collectives
 from foredraft_verifier.ranks.link import Link
@@ -113,8 +116,8 @@ class Rank:
             self._agent_thread.result()
 
     def _change_cache(self, link: Link, agent: TransferAgent, command: RankCommand) -> None:
-        for keep in command.keep_nodes:
-            self._runner.keep_nodes(keep.blocks, keep.start, keep.nodes)
+        for moves in command.moves:
+            self._runner.move_slots(list(moves.sources), list(moves.targets))
         match command.WhichOneof("action"):
             case "install":
                 agent.install(command.install)
@@ -126,10 +129,11 @@ class Rank:
             case "compact":
                 self._runner.compact(list(command.compact.blocks), command.compact.position)
 
-    def _step(self, link: Link, step: RankStep) -> None:
-        segments = wire.unpack_segments(step)
+    def _step(self, link: Link, message: RankStep) -> None:
+        step = Step(np.frombuffer(message.step, np.int32))
         if self._index != 0:
-            self._runner.forward(segments)
+            self._runner.forward(step)
         else:
-            outputs = self._runner.execute(segments, wire.unpack_sampler_inputs(step))
-            link.send({self._verifier: wire.pack_sampler_outputs(outputs)})
+            # A copy, because torch wants memory that it could write to.
+            sampling = SamplingBatch(np.frombuffer(message.sampling, np.int32).copy(), message.samples)
+            link.send({self._verifier: self._runner.execute(step, sampling).table.tobytes()})

@@ -7,10 +7,12 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from foredraft.errors import ForedraftError
+from foredraft_engine import _batch
 from foredraft_engine.proposer import Draft, DraftRequest, ReadHiddenStates, StoredHiddenStates
 from foredraft_engine.sampling import SamplerOutput, SequenceData
 from foredraft_kv.table import BlockTable
 from foredraft_verifier.constraint import Constraint
+from foredraft_verifier.spec_decode.controller import MAX_DEPTH
 
 Interruption = Literal["failover", "handover", "preemption"]
 Speculation = Literal["auto", "off", "lookup"]
@@ -21,16 +23,28 @@ FinishReason = Literal["stop", "length"]
 class StepOutput:
     """What one step added to a request. The first `accepted` tokens were drafts."""
 
-    samples: Sequence[SamplerOutput]
+    tokens: list[int]
     drafted: int
     accepted: int
     cached_tokens: int
     finish_reason: FinishReason | None
+    # Empty unless they were asked for.
+    logprobs: Sequence[SamplerOutput] = ()
     prompt_logprobs: Sequence[SamplerOutput] = ()
 
 
 @dataclass(eq=False)
-class Request:
+class Request(_batch.RequestState):
+    """What changes at every step is native.
+
+    Attributes:
+        computed: The tokens whose keys and values its blocks hold.
+        evicted: How many of those a KV budget has evicted. The others are `stored`.
+        pending: Committed tokens that await computation: one while decoding, more in prefill.
+        scored: The prompt tokens that have been scored.
+        room: The tokens that it may still generate.
+    """
+
     seq_data: SequenceData
     max_tokens: int
     emit: Callable[[StepOutput | ForedraftError], object]
@@ -39,9 +53,8 @@ class Request:
     drafter: str = ""
     constraint: Constraint | None = None
     tenant: str = ""
-    # If set, the prompt's tokens after the first are scored, with this many alternatives. `scored` have been.
+    # If set, the prompt's tokens after the first are scored, with this many alternatives.
     prompt_logprobs: int | None = None
-    scored: int = 0
     # Whether it has batch priority, and so waits for interactive requests.
     low_priority: bool = False
     traceparent: str = ""
@@ -57,36 +70,21 @@ class Request:
     # The verifier's, if its model keeps hidden states.
     read_hidden_states: ReadHiddenStates | None = None
 
-    # The scheduler's: the blocks, and the tokens whose keys and values they hold.
+    # The scheduler's.
     table: BlockTable = field(init=False)
-    computed: int = 0
-    # Of those, how many a KV budget has evicted.
-    evicted: int = 0
     cached_tokens: int | None = None
     queued_at: float = field(default_factory=time.monotonic)
 
-    @property
-    def pending(self) -> int:
-        """Committed tokens that await computation: one while decoding, more in prefill."""
-        return len(self.seq_data.tokens) - self.computed
-
-    @property
-    def stored(self) -> int:
-        """The slots that hold committed tokens."""
-        return self.computed - self.evicted
-
-    @property
-    def is_scoring(self) -> bool:
-        return self.prompt_logprobs is not None and self.scored < self.seq_data.prompt_length - 1
+    def __post_init__(self) -> None:
+        counts = (-1 if one is None else one for one in (self.logprobs, self.prompt_logprobs))
+        super().__init__(self.seq_data.native, self.max_tokens, *counts)
+        # Lookup needs nothing that changes, so one serves every step.
+        self.lookup_request = DraftRequest(self.id, self.seq_data, MAX_DEPTH)
 
     @property
     def reusable(self) -> int:
         """How many tokens may come from a cache. Those whose logits are needed may not."""
         return self.scored if self.is_scoring else len(self.seq_data.tokens) - 1
-
-    @property
-    def room(self) -> int:
-        return self.max_tokens - self.seq_data.output_length
 
     def to_draft_request(self, max_depth: int, hint: Draft) -> DraftRequest:
         read = self.read_hidden_states
@@ -100,9 +98,3 @@ class Request:
             self.traceparent,
             StoredHiddenStates(self.computed, self.table.blocks, read) if read else None,
         )
-
-    def finish_reason(self) -> FinishReason | None:
-        """Whether the latest token ends the request, and why."""
-        if self.seq_data.tokens[-1] in self.seq_data.params.end_token_ids:
-            return "stop"
-        return None if self.room else "length"

@@ -1,11 +1,13 @@
 """Decides which tokens each step computes. It sees integers only."""
 
+import bisect
 import sys
 import time
 from collections import Counter, deque
 from collections.abc import Callable, Container, Sequence
 from typing import TYPE_CHECKING
 
+from foredraft_engine import _batch
 from foredraft_engine.kv_budget import INTERVAL, KvBudget
 from foredraft_kv import blocks_for
 from foredraft_kv.keys import root_key
@@ -20,6 +22,7 @@ if TYPE_CHECKING:
 
 # Each scored row needs logits, which take far more memory than its other activations.
 _MAX_SCORED_ROWS = 256
+_NO_LIMIT = 2**31 - 1
 
 
 class Scheduler:
@@ -48,13 +51,15 @@ class Scheduler:
         self._metrics = metrics
         self._copy_block = copy_block
         self._compact_slots = compact
-        self.slot_limit = budget.limit if budget else sys.maxsize
+        self.slot_limit = budget.limit if budget else _NO_LIMIT
         self.pool = pool
         self.step_tokens = step_tokens
         # How many rows prompts may fill a step to. The verifier lowers it while tenants share it.
         self.prefill_tokens = step_tokens
         self.preemptions = 0
         self.running: list[Request] = []
+        # Those of them that had several pending tokens at the latest plan.
+        self.prefilling: list[Request] = []
         self._waiting: deque[Request] = deque()
         self._fingerprint = fingerprint
         self._max_running = min(max_running, step_tokens)
@@ -74,13 +79,10 @@ class Scheduler:
         """The tokens that await computation. Any thread may ask."""
         return sum(request.pending for request in (*self.running.copy(), *self._waiting.copy()))
 
-    def slots_wanted(self, request: Request) -> int:
-        """For its committed tokens, up to the next compaction. Any thread may ask."""
-        return min(len(request.seq_data.tokens) - request.evicted, self.slot_limit)
-
     def add(self, request: Request) -> None:
         """The request, at its longest, must fit the pool."""
         request.table = BlockTable(self.pool, root_key(self._fingerprint, request.seq_data.cache_scope))
+        request.blocks = request.table.blocks
         self._waiting.append(request)
         self._tenants[request.tenant] += 1
 
@@ -99,33 +101,29 @@ class Scheduler:
         # One that still waits for its turn has the blocks that it came with.
         return request.computed or request.computed_before
 
-    def would_preempt(self) -> bool:
-        """Whether the next plan must take blocks from a running request."""
-        return sum(map(self._blocks_lacking, self.running)) > self.pool.available
-
     def _blocks_lacking(self, request: Request) -> int:
         if request.stored == self.slot_limit:
             return request.table.shared
-        return max(0, blocks_for(self.slots_wanted(request)) - len(request.table.blocks))
+        return max(0, blocks_for(request.slots_wanted(self.slot_limit)) - len(request.table.blocks))
 
-    def plan(self, busy: Container[Request] = ()) -> dict[Request, int]:
+    def plan(self) -> dict[Request, int]:
         """Returns how many pending tokens of each running request to compute. Their slots are reserved.
 
-        The `busy` ones get none. There may be such only if the plan would not preempt. Those that wait for a
-        grammar's mask get none either.
+        Those that wait for a grammar's mask get none.
         """
-        for request in self.running.copy():
+        short_of_room, self.prefilling = _batch.survey(self.running, self.slot_limit)
+        for request in short_of_room:
             while request in self.running and not self._make_room(request):
                 self._preempt(self._last_in_order(self._shares()))
-        self._admit_waiting(busy)
+        self._admit_waiting()
 
         # Every request gets one row, so that a long prefill stops nobody's decoding.
-        rows = {
-            request: 1
-            for request in self.running
-            if request not in busy and (not request.constraint or request.constraint.is_ready)
+        rows = {one: 1 for one in self.running if not one.constraint or one.constraint.is_ready}
+        wanted = {
+            one: more for one in self.prefilling if one in rows and (more := self._rows_wanted(one) - 1)
         }
-        wanted = {request: more for request in rows if (more := self._rows_wanted(request) - 1)}
+        if not wanted:
+            return rows
         scoring = {request: more for request, more in wanted.items() if request.is_scoring}
         wanted |= share_rows(scoring, max(0, min(_MAX_SCORED_ROWS, self._max_outputs - len(rows))))
         spare = min(
@@ -135,33 +133,27 @@ class Scheduler:
             rows[request] += more
         return rows
 
-    def reserve_draft(self, request: Request, rows: int) -> int:
-        """Reserves slots for up to `rows` draft tokens, and returns how many. Drafts never preempt."""
-        length = self.slots_wanted(request)
-        rows = min(rows, min(request.table.reachable_slots, self.slot_limit) - length)
-        request.table.reserve(length + rows)
-        return rows
+    def reserve_draft(self, request: Request, slots: int) -> None:
+        """Reserves as many of the slots as it can. Drafts never preempt."""
+        request.table.reserve(min(slots, request.table.reachable_slots))
 
-    def commit(self, request: Request, computed: int) -> None:
-        """Records that `computed` more committed tokens are stored, and frees what rejected drafts held."""
-        prompt_left = request.seq_data.prompt_length - request.computed
-        request.computed += computed
+    def commit(self, request: Request) -> None:
+        """After a step: shares the blocks that it has filled, and frees what rejected drafts held."""
         if not request.evicted:
             # The last token before the first compaction is always computed, so nobody could use its block.
             request.table.publish(request.seq_data.tokens, min(request.computed, self.slot_limit - 1))
         # An answer's blocks are offered when it ends, so that copying them never competes with it.
-        if prompt_left > 0:
-            self._metrics.prefill_tokens.inc(min(computed, prompt_left))
+        if request in self.prefilling or request.computed <= request.seq_data.prompt_length:
             request.table.offload()
-        request.table.shrink(self.slots_wanted(request))
+        request.table.shrink(request.slots_wanted(self.slot_limit))
 
     def _rows_wanted(self, request: Request) -> int:
-        return self.slots_wanted(request) - request.stored
+        return request.slots_wanted(self.slot_limit) - request.stored
 
     def _make_room(self, request: Request) -> bool:
         if request.stored == self.slot_limit and not self._compact(request):
             return False
-        return request.table.reserve(self.slots_wanted(request))
+        return request.table.reserve(request.slots_wanted(self.slot_limit))
 
     def _compact(self, request: Request) -> bool:
         """It needs a free block for each that it shares with another request, so alone it never fails."""
@@ -180,6 +172,8 @@ class Scheduler:
 
     def _preempt(self, request: Request) -> None:
         self.running.remove(request)
+        if request in self.prefilling:
+            self.prefilling.remove(request)
         request.table.shrink(0)
         request.computed_before = max(request.computed_before, request.computed)
         request.computed, request.evicted, request.interruption = 0, 0, "preemption"
@@ -189,14 +183,14 @@ class Scheduler:
 
     def _shares(self) -> TenantShares:
         def blocks_of(request: Request) -> int:
-            return blocks_for(self.slots_wanted(request))
+            return blocks_for(request.slots_wanted(self.slot_limit))
 
         return TenantShares(self.running, self._max_running, self.pool.size, blocks_of)
 
     def _last_in_order(self, shares: TenantShares) -> Request:
         return max(reversed(self.running), key=lambda one: (one.low_priority, shares.of(one)))
 
-    def _admit_waiting(self, busy: Container[Request]) -> None:
+    def _admit_waiting(self) -> None:
         # The tenants whose next request must wait, and whether one of those waits for room.
         passed: set[str] = set()
         short_of_room = False
@@ -215,9 +209,7 @@ class Scheduler:
             elif not self._admit(newcomer):
                 last = self._last_in_order(shares) if self.running else newcomer
                 fairer = shares.of(last, -1) >= shares.of(newcomer, 1)
-                if last not in busy and (
-                    fairer if last.low_priority == newcomer.low_priority else last.low_priority
-                ):
+                if fairer if last.low_priority == newcomer.low_priority else last.low_priority:
                     self._preempt(last)
                 else:
                     passed.add(newcomer.tenant)
@@ -230,22 +222,31 @@ class Scheduler:
 
     def _next_in_line(self, shares: TenantShares, passed: Container[str]) -> Request | None:
         # One request's sequences take half of the batch slots at most, so that they cannot shut others out.
-        slots = Counter(request.request_id for request in self.running if request.request_id)
+        running_ids = [request.request_id for request in self.running]
         first: dict[tuple[bool, str], Request] = {}
         for one in self._waiting:
-            if one.tenant not in passed and 2 * slots[one.request_id] < self._max_running:
-                first.setdefault((one.low_priority, one.tenant), one)
-        return min(first.values(), key=lambda one: (one.low_priority, shares.of(one)), default=None)
+            if one.tenant in passed or (one.low_priority, one.tenant) in first:
+                continue
+            if not one.request_id or 2 * running_ids.count(one.request_id) < self._max_running:
+                first[one.low_priority, one.tenant] = one
+        if len(first) < 2:
+            return next(iter(first.values()), None)
+        return min(first.values(), key=lambda one: (one.low_priority, shares.of(one)))
 
     def _has_budget_for(self, request: Request) -> bool:
-        ahead = (
-            one
-            for one in self.running
-            if one.low_priority < request.low_priority
-            or (one.low_priority == request.low_priority and one.tenant == request.tenant)
+        def ahead(requests: list[Request]) -> list[Request]:
+            low_priority, tenant = request.low_priority, request.tenant
+            return [
+                one
+                for one in requests
+                if one.low_priority < low_priority
+                or (one.low_priority == low_priority and one.tenant == tenant)
+            ]
+
+        prefill_rows = sum(self._rows_wanted(one) - 1 for one in ahead(self.prefilling))
+        return (
+            len(ahead(self.running)) + prefill_rows < self.step_tokens and prefill_rows < self.prefill_tokens
         )
-        rows = list(map(self._rows_wanted, ahead))
-        return sum(rows) < self.step_tokens and sum(rows) - len(rows) < self.prefill_tokens
 
     def _blocks_ahead(self, request: Request) -> int:
         """The blocks that a request will take by the time that it is full and shares none."""
@@ -257,7 +258,9 @@ class Scheduler:
             return len(one.seq_data.tokens) > self.slot_limit
 
         # Spare blocks for each running request keep the newcomer from being preempted at once.
-        spare = sum(self._blocks_ahead(one) if outgrows(one) else 1 for one in self.running)
+        spare = len(self.running)
+        if self.slot_limit != _NO_LIMIT:
+            spare += sum(self._blocks_ahead(one) - 1 for one in self.running if outgrows(one))
         own = self._blocks_ahead(request) if outgrows(request) else self._blocks_lacking(request)
         return own + spare <= self.pool.available
 
@@ -272,7 +275,7 @@ class Scheduler:
         has_tail = request.interruption == "handover" and request.computed_before <= request.reusable
         if has_tail and request.table.match_partial_block(tokens, request.computed_before, self._copy_block):
             cached = request.computed_before
-        request.table.reserve(self.slots_wanted(request))
+        request.table.reserve(request.slots_wanted(self.slot_limit))
         request.computed = cached
         self._metrics.recomputed_tokens.labels(request.interruption).inc(
             max(0, request.computed_before - cached)
@@ -281,6 +284,6 @@ class Scheduler:
             self._metrics.queue_seconds.observe(time.monotonic() - request.queued_at)
             request.cached_tokens = min(cached, request.seq_data.prompt_length)
         self._waiting.remove(request)
-        self.running.append(request)
-        self.running.sort(key=lambda one: one.low_priority)
+        for group in (self.running, self.prefilling) if request.pending > 1 else (self.running,):
+            bisect.insort(group, request, key=lambda one: one.low_priority)
         return True

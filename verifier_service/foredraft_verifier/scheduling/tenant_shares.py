@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
+from functools import cached_property
 
 from foredraft_verifier.scheduling.request import Request
 
@@ -12,17 +13,22 @@ class TenantShares:
     def __init__(
         self, running: Iterable[Request], slots: int, blocks: int, blocks_of: Callable[[Request], int]
     ) -> None:
+        self._running = list(running)
         self._slots, self._blocks, self._blocks_of = slots, blocks, blocks_of
-        self._slots_held: Counter[str] = Counter()
-        self._blocks_held: Counter[str] = Counter()
-        for request in running:
-            self._slots_held[request.tenant] += 1
-            self._blocks_held[request.tenant] += blocks_of(request)
+
+    @cached_property
+    def _held(self) -> tuple[Counter[str], Counter[str]]:
+        """Counted on demand, since one tenant alone seldom needs it."""
+        blocks: Counter[str] = Counter()
+        for request in self._running:
+            blocks[request.tenant] += self._blocks_of(request)
+        return Counter([request.tenant for request in self._running]), blocks
 
     def of(self, request: Request, change: int = 0) -> float:
         """The share of the request's tenant. With a `change` of 1 or -1, once it has joined or left."""
-        slots = self._slots_held[request.tenant] + change
-        blocks = self._blocks_held[request.tenant] + change * self._blocks_of(request)
+        slots_held, blocks_held = self._held
+        slots = slots_held[request.tenant] + change
+        blocks = blocks_held[request.tenant] + change * self._blocks_of(request)
         return max(slots / self._slots, blocks / self._blocks)
 
 

@@ -59,8 +59,8 @@ def read_request(
         low_priority=message.low_priority,
         tenant=message.tenant,
         prompt_logprobs=message.prompt_logprobs if scoring else None,
-        scored=message.scored,
     )
+    request.scored = message.scored
     if message.HasField("handover"):
         request.computed_before, request.interruption = message.handover.computed, "handover"
     elif message.output_token_ids:
@@ -89,21 +89,17 @@ def _logprobs(sample: SamplerOutput) -> generation_pb2.TokenLogprobs:
     )
 
 
-def add_response(
-    message: verifier_pb2.DecodeResponse, call_id: int, output: StepOutput, with_logprobs: bool
-) -> int:
+def add_response(message: verifier_pb2.DecodeResponse, call_id: int, output: StepOutput) -> int:
     """Returns how many log probabilities that added."""
     response = message.responses.add(
-        call_id=call_id,
-        token_ids=[sample.token for sample in output.samples],
-        cached_tokens=output.cached_tokens,
+        call_id=call_id, token_ids=output.tokens, cached_tokens=output.cached_tokens
     )
     if output.drafted:
         response.drafted, response.accepted = output.drafted, output.accepted
     if output.finish_reason:
         response.finish_reason = _FINISH_REASONS[output.finish_reason]
-    if not (with_logprobs or output.prompt_logprobs):
+    if not (output.logprobs or output.prompt_logprobs):
         return 0
-    response.logprobs.extend(map(_logprobs, output.samples if with_logprobs else ()))
+    response.logprobs.extend(map(_logprobs, output.logprobs))
     response.prompt_logprobs.extend(map(_logprobs, output.prompt_logprobs))
     return sum(1 + len(one.top) for one in (*response.logprobs, *response.prompt_logprobs))

@@ -79,7 +79,7 @@ class RouterStream:
             call, entries = self.calls.get(call_id), entries + 1
             if isinstance(output, StepOutput):
                 if call:
-                    entries += add_response(message, call_id, output, call.request.logprobs is not None)
+                    entries += add_response(message, call_id, output)
             elif isinstance(output, ForedraftError):
                 message.responses.add(call_id=call_id, error=pack_error(output))
             else:

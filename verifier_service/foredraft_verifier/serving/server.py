@@ -81,8 +81,8 @@ class _VerifierService(verifier_pb2_grpc.VerifierServiceServicer):
     @property
     def kv_blocks_wanted(self) -> int:
         requests = (call.request for call in self._calls.copy())
-        slots_wanted = self._verifier.scheduler.slots_wanted
-        unplaced = sum(blocks_for(slots_wanted(one)) for one in requests if one.cached_tokens is None)
+        limit = self._verifier.scheduler.slot_limit
+        unplaced = sum(blocks_for(one.slots_wanted(limit)) for one in requests if one.cached_tokens is None)
         return self._verifier.pool.used + unplaced
 
     def add_state(self, description: member_pb2.DescribeResponse) -> None:
@@ -196,7 +196,7 @@ class _VerifierService(verifier_pb2_grpc.VerifierServiceServicer):
 
     def _on_output(self, call: ActiveSequence, output: Output) -> None:
         if isinstance(output, StepOutput):
-            self._generated += len(output.samples)
+            self._generated += len(output.tokens)
             self._accepted += output.accepted
             if output.finish_reason:
                 self._forget(call)
@@ -286,10 +286,9 @@ async def serve_verifier(
     def step() -> bool:
         # The calls that were posted since the last step can have outputs too.
         flush()
-        worked = verifier.step()
-        flush()
-        return worked
+        return verifier.step()
 
+    verifier.on_emitted = flush
     pod = Pod(verifier, Worker(step), endpoint, _VerifierService.NAME, settings, registry, transfer_buffers)
     verifier.speculator.is_on = partial(pod.switches.is_on, SPECULATION)
     service = _VerifierService(verifier, grammars, pod, streams, max_requests, prefill_only)

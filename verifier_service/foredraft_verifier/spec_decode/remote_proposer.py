@@ -5,7 +5,7 @@ import logging
 import queue
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
 import grpc
@@ -15,12 +15,13 @@ from foredraft_common import rpc
 from foredraft_common.authentication import pod_metadata
 from foredraft_common.pod_channels import open_pod_channel
 from foredraft_common.sampling_params_wire import pack_params
-from foredraft_engine.draft_wire import pack_draft, pack_draft_budget, unpack_draft
+from foredraft_engine.draft_wire import pack_draft_budget, unpack_drafts
 from foredraft_engine.hidden_state_wire import HIDDEN_STATE_MISMATCH
 from foredraft_engine.member import usable_cores
-from foredraft_engine.proposer import Draft, DraftBudget, DraftRequest
+from foredraft_engine.proposer import NO_HINT, DraftBudget, DraftRequest, Drafts
 from foredraft_proto.internal import drafter_pb2, drafter_pb2_grpc
 from foredraft_verifier.spec_decode.hidden_state_feed import HiddenStateFeed, HiddenStateSource
+from foredraft_verifier.spec_decode.speculator import DraftsAhead
 
 _log = logging.getLogger(__name__)
 _RECONNECT_SECONDS = 0.25
@@ -28,6 +29,8 @@ _RECONNECT_SECONDS = 0.25
 _REFUSED_SECONDS = 5.0
 # The drafter gets the time of one plain step, and as much again for the round trip and its running step.
 _WAIT_FACTOR = 2
+# The share of a step that a drafter gets for drafting ahead. A late answer lowers it, and it creeps back.
+_LEAST_AHEAD_SHARE, _MOST_AHEAD_SHARE, _AHEAD_FALL, _AHEAD_RISE = 0.3, 0.9, 0.95, 0.005
 
 
 class _DrafterStream:
@@ -55,6 +58,10 @@ class _DrafterStream:
         self._tokens_sent: dict[int, int] = {}
         self._batch_ids = itertools.count(1)
         self._pending_batch_id = 0
+        # The batch asked for ahead: its id, its requests' ids and lengths, and then the answer.
+        self._asked_ahead: tuple[int, list[int], list[int]] | None = None
+        self._answer_ahead: drafter_pb2.DraftResponse | None = None
+        self._ahead_share = _MOST_AHEAD_SHARE
         self._channel = open_pod_channel(address)
         self._outbox.put(drafter_pb2.DraftRequest(handshake=handshake))
         self._responses = drafter_pb2_grpc.DrafterServiceStub(self._channel).Draft(
@@ -92,6 +99,8 @@ class _DrafterStream:
             self._feed.deliver(response.acks)
         if 0 < response.batch_id == self._pending_batch_id and self._inbox.empty():
             self._inbox.put(response)
+        elif (asked := self._asked_ahead) and response.batch_id == asked[0]:
+            self._answer_ahead = response
         self._timed_out = False
         self._responded.set()
 
@@ -104,35 +113,37 @@ class _DrafterStream:
             self.collect(0)
         return not self._pending_batch_id and self.retry_at is None
 
-    def _update(
-        self, request: DraftRequest, chunk: drafter_pb2.HiddenStateChunk | None
-    ) -> drafter_pb2.SessionUpdate:
+    def _add_update(
+        self,
+        message: drafter_pb2.DraftRequest,
+        request: DraftRequest,
+        chunk: drafter_pb2.HiddenStateChunk | None,
+    ) -> None:
         seq_data, sent = request.seq_data, self._tokens_sent.get(request.id, 0)
         self._tokens_sent[request.id] = len(seq_data.tokens)
-        update = drafter_pb2.SessionUpdate(
-            session_id=request.id,
-            new_token_ids=seq_data.tokens[sent:],
-            max_depth=request.max_depth,
-            hint=pack_draft(request.hint),
-            hidden_states=chunk,
+        update = message.updates.add(
+            session_id=request.id, new_token_ids=seq_data.tokens[sent:], max_depth=request.max_depth
         )
+        if request.hint.tokens:
+            update.hint_token_ids.extend(request.hint.tokens)
+            update.hint_probs.extend(request.hint.confidences)
+        if chunk:
+            update.hidden_states.CopyFrom(chunk)
         if not sent:
             update.start.cache_scope = seq_data.cache_scope
             update.start.traceparent = request.traceparent
             update.start.kv_source = request.kv_source
             update.start.prompt_length = seq_data.prompt_length
             update.start.params.CopyFrom(pack_params(seq_data.params))
-        return update
 
     def prefetch(self, requests: Sequence[DraftRequest]) -> None:
         chunks = self._feed.chunks_to_prefetch(requests) if self._feed else [None] * len(requests)
-        updates = [
-            self._update(request, chunk)
-            for request, chunk in zip(requests, chunks, strict=True)
-            if chunk or request.max_depth or request.id not in self._tokens_sent
-        ]
-        if updates:
-            self._outbox.put(drafter_pb2.DraftRequest(updates=updates))
+        message = drafter_pb2.DraftRequest()
+        for request, chunk in zip(requests, chunks, strict=True):
+            if chunk or request.id not in self._tokens_sent:
+                self._add_update(message, request, chunk)
+        if message.updates:
+            self._outbox.put(message)
 
     def catch_up(self, requests: Sequence[DraftRequest]) -> list[DraftRequest]:
         """Returns the requests that can be drafted for, and sends the hidden states that the others lack."""
@@ -143,7 +154,7 @@ class _DrafterStream:
             return list(requests)
         ready, behind = self._feed.split(requests)
         if behind:
-            self.prefetch([replace(request, max_depth=0, hint=Draft()) for request in behind])
+            self.prefetch([replace(request, max_depth=0, hint=NO_HINT) for request in behind])
             ready, _ = self._feed.split(requests)
         return ready
 
@@ -158,31 +169,62 @@ class _DrafterStream:
                 return ready
         return self.catch_up(requests)
 
+    def _ask(
+        self, batch_id: int, requests: Sequence[DraftRequest], budget: DraftBudget, *, ahead: bool
+    ) -> None:
+        message = drafter_pb2.DraftRequest(
+            batch_id=batch_id, draft_budget=pack_draft_budget(budget), ahead=ahead
+        )
+        chunks = self._feed.chunks_for_draft(requests) if self._feed else [None] * len(requests)
+        for request, chunk in zip(requests, chunks, strict=True):
+            self._add_update(message, request, chunk)
+        self._outbox.put(message)
+
     def request_drafts(self, requests: Sequence[DraftRequest], draft_budget: DraftBudget) -> None:
         self._pending_batch_id = next(self._batch_ids)
-        chunks = self._feed.chunks_for_draft(requests) if self._feed else [None] * len(requests)
-        updates = list(map(self._update, requests, chunks))
-        self._outbox.put(
-            drafter_pb2.DraftRequest(
-                batch_id=self._pending_batch_id, updates=updates, draft_budget=pack_draft_budget(draft_budget)
-            )
-        )
+        self._ask(self._pending_batch_id, requests, draft_budget, ahead=False)
 
-    def collect(self, seconds: float) -> Sequence[drafter_pb2.DraftTree]:
+    def collect(self, seconds: float) -> Drafts | None:
         try:
             response = self._inbox.get(timeout=max(0.0, seconds))
         except queue.Empty:
-            return []
+            return None
         if response is None or response.batch_id != self._pending_batch_id:
-            return []
+            return None
         self._pending_batch_id = 0
-        return response.trees
+        return unpack_drafts(response.drafts)
+
+    def start_ahead(self, requests: Sequence[DraftRequest], draft_budget: DraftBudget) -> None:
+        """A drafter that still owes such an answer gets no new request."""
+        if not self.drafts_ahead or (self._asked_ahead and self._answer_ahead is None):
+            return
+        batch_id, lengths = next(self._batch_ids), [len(one.seq_data.tokens) for one in requests]
+        self._answer_ahead, self._asked_ahead = None, (batch_id, [one.id for one in requests], lengths)
+        seconds = self._ahead_share * draft_budget.seconds
+        self._ask(batch_id, requests, replace(draft_budget, seconds=seconds), ahead=True)
+
+    def collect_ahead(self) -> DraftsAhead | None:
+        if not self._asked_ahead:
+            return None
+        if (answer := self._answer_ahead) is None:
+            self._ahead_share = max(_LEAST_AHEAD_SHARE, self._ahead_share * _AHEAD_FALL)
+            return None
+        self._ahead_share = min(_MOST_AHEAD_SHARE, self._ahead_share + _AHEAD_RISE)
+        (_, request_ids, lengths), self._asked_ahead = self._asked_ahead, None
+        return DraftsAhead(request_ids, lengths, unpack_drafts(answer.drafts))
 
     def release(self, request_id: int) -> None:
         if self._feed:
             self._feed.release(request_id)
         if self._tokens_sent.pop(request_id, None):
             self._outbox.put(drafter_pb2.DraftRequest(released=[request_id]))
+
+
+def _in_order(requests: Sequence[DraftRequest], answers: list[tuple[list[DraftRequest], Drafts]]) -> Drafts:
+    if len(answers) == 1 and len(answers[0][0]) == len(requests):
+        return answers[0][1]
+    by_id = {one.id: draft for group, drafts in answers for one, draft in zip(group, drafts, strict=False)}
+    return Drafts.of(by_id.get(request.id, NO_HINT) for request in requests)
 
 
 class RemoteProposer:
@@ -193,7 +235,7 @@ class RemoteProposer:
         source: HiddenStateSource | None = None,
         gpus: Sequence[str] = (),
     ) -> None:
-        """With an `source`, the requests come with hidden states, for the drafters that read them."""
+        """With a `source`, the requests come with hidden states, for the drafters that read them."""
         self._source = source
         self._on_late = on_late
         self._gpus = [gpu for gpu in gpus if gpu]
@@ -214,20 +256,27 @@ class RemoteProposer:
         for link, group in self._by_free_stream(requests).items():
             link.prefetch(group)
 
-    def propose(self, requests: Sequence[DraftRequest], draft_budget: DraftBudget) -> list[Draft]:
+    def propose(self, requests: Sequence[DraftRequest], draft_budget: DraftBudget) -> Drafts:
         groups = self._by_free_stream(requests)
         if self._source:
             groups = self._caught_up(groups, draft_budget)
         deadline = time.monotonic() + draft_budget.seconds * _WAIT_FACTOR
         for link, group in groups.items():
             link.request_drafts(group, draft_budget)
-        drafts: dict[int, Draft] = {}
+        answers = []
         for link, group in groups.items():
-            trees = link.collect(deadline - time.monotonic())
-            if not trees:
+            if (drafts := link.collect(deadline - time.monotonic())) is None:
                 self._on_late()
-            drafts |= {request.id: unpack_draft(tree) for request, tree in zip(group, trees, strict=False)}
-        return [drafts.get(request.id, Draft()) for request in requests]
+            else:
+                answers.append((group, drafts))
+        return _in_order(requests, answers)
+
+    def start_ahead(self, requests: Sequence[DraftRequest], draft_budget: DraftBudget) -> None:
+        for link, group in self._by_free_stream(requests).items():
+            link.start_ahead(group, draft_budget)
+
+    def collect_ahead(self) -> Iterable[DraftsAhead]:
+        return [answer for link in self._links.values() if (answer := link.collect_ahead())]
 
     def release(self, request_id: int) -> None:
         for link in self._links.values():

@@ -22,51 +22,16 @@ class Epilogue(enum.Enum):
     add = ...
     swiglu = ...
 
-class Segment:
-    def __init__(
-        self,
-        tokens: Sequence[int],
-        parents: Sequence[int],
-        pages: Sequence[int],
-        start: int,
-        position: int,
-        outputs: int,
-        /,
-    ) -> None: ...
-
-class SamplingMetadata:
-    def __init__(
-        self,
-        row: int,
-        temperature: float,
-        top_k: int,
-        top_p: float,
-        min_p: float,
-        seed: int,
-        index: int,
-        repetition_penalty: float,
-        presence_penalty: float,
-        frequency_penalty: float,
-        history: Sequence[int],
-        prompt_length: int,
-        bias: Sequence[tuple[int, float]],
-        logprobs: int,
-        guesses: int,
-        allowed: bytes,
-        /,
-    ) -> None: ...
-
-class SamplerOutput:
-    token: int
-    logprob: float
-    top_logprobs: list[tuple[int, float]]
-    guesses: list[tuple[int, float]]
-
 class Device:
     def __init__(self, path: str, threads: int, many_streams: bool, /) -> None: ...
     def sample(
-        self, logits: NDArray[np.float32], sampler_inputs: Sequence[SamplingMetadata], /
-    ) -> list[SamplerOutput]: ...
+        self,
+        logits: NDArray[np.float32],
+        sampling: NDArray[np.int32],
+        guesses: int,
+        out: NDArray[np.float32],
+        /,
+    ) -> None: ...
 
 class Matrix:
     aligned: bool
@@ -118,4 +83,4 @@ class Program:
     def set_interrupted(self, interrupted: bool, /) -> None: ...
     def resume(self, result: int, /) -> NDArray[np.float32]: ...
     def view(self, index: int, /) -> NDArray[np.float32]: ...
-    def run(self, segments: Sequence[Segment], result: int, /) -> NDArray[np.float32]: ...
+    def run(self, step: NDArray[np.int32], result: int, /) -> NDArray[np.float32]: ...

@@ -1,7 +1,7 @@
 """The `cpu` back end: bfloat16 or quantised weights, float32 sums, a bfloat16 or int8 KV cache."""
 
 import platform
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 import torch
@@ -12,8 +12,8 @@ from foredraft_engine.backends.cpu.recorder import Recorder
 from foredraft_engine.backends.interface import Forward, Ranks
 from foredraft_engine.config import ModelConfig
 from foredraft_engine.quantised import Quantised, Weight
-from foredraft_engine.sampling import SamplerOutput, SamplingMetadata
-from foredraft_engine.step import Segment
+from foredraft_engine.sampling import SamplerOutputs, SamplingBatch, SamplingMetadata
+from foredraft_engine.step import Segment, Step
 
 # Part of the fingerprint: raise it when a change to the kernels can change a bit of any result.
 _KERNEL_VERSION = 4
@@ -67,11 +67,12 @@ class CpuBackend:
     ) -> "CpuExecutable":
         return CpuExecutable(self._device, forward, config, blocks, ranks, self._kv_int8)
 
-    def sample(self, logits: torch.Tensor, sampler_inputs: Sequence[SamplingMetadata]) -> list[SamplerOutput]:
-        results = self._device.sample(
-            logits.numpy(), [_to_native(sampler_input) for sampler_input in sampler_inputs]
-        )
-        return [SamplerOutput(one.token, one.logprob, one.top_logprobs, one.guesses) for one in results]
+    def sample(self, logits: torch.Tensor, sampler_inputs: Iterable[SamplingMetadata]) -> SamplerOutputs:
+        batch = SamplingBatch.of(sampler_inputs)
+        guesses, width = batch.result_shape()
+        table = np.empty((len(batch), width), np.float32)
+        self._device.sample(logits.numpy(), batch.words, guesses, table)
+        return SamplerOutputs(table, guesses)
 
 
 class CpuExecutable:
@@ -95,12 +96,8 @@ class CpuExecutable:
         self._pauses = recorder.pauses
         self._captured_layers = recorder.captured_layers
 
-    def run(self, segments: Sequence[Segment]) -> torch.Tensor:
-        native = [
-            _native.Segment(one.tokens, one.parents, one.blocks, one.start, one.position, one.outputs)
-            for one in segments
-        ]
-        logits = self._program.run(native, self._logits)
+    def run(self, segments: Iterable[Segment]) -> torch.Tensor:
+        logits = self._program.run(Step.of(segments).words, self._logits)
         if not self._ranks:
             return torch.from_numpy(logits)
         for pause in self._pauses:
@@ -142,25 +139,3 @@ class CpuExecutable:
         self, layer: int, source: Sequence[int], kept: torch.Tensor, target: Sequence[int]
     ) -> None:
         self._cache.gather_slots(layer, source, kept.contiguous().numpy(), target)
-
-
-def _to_native(sampler_input: SamplingMetadata) -> _native.SamplingMetadata:
-    params = sampler_input.seq_data.params
-    return _native.SamplingMetadata(
-        sampler_input.row,
-        params.temperature,
-        params.top_k,
-        params.top_p,
-        params.min_p,
-        params.seed,
-        sampler_input.index,
-        params.repetition_penalty,
-        params.presence_penalty,
-        params.frequency_penalty,
-        sampler_input.history,
-        sampler_input.seq_data.prompt_length,
-        sampler_input.bias,
-        -1 if sampler_input.logprobs is None else sampler_input.logprobs,
-        sampler_input.guesses,
-        sampler_input.allowed,
-    )

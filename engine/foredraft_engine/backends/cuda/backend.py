@@ -1,26 +1,31 @@
 """The `cuda` back end: bfloat16 or quantised weights, float32 sums, a bfloat16 or int8 KV cache."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 import torch
 import triton
 
 from foredraft.errors import SetupError
+from foredraft_common.sampling_params import SamplingParams
 from foredraft_engine.backends.cuda.device import open_device
 from foredraft_engine.backends.cuda.executable import CudaExecutable
 from foredraft_engine.backends.cuda.kernels import KERNEL_VERSION
 from foredraft_engine.backends.cuda.kernels.matmul import Matrix, library_matmul, matmul
 from foredraft_engine.backends.cuda.kernels.rowwise import add_parts
-from foredraft_engine.backends.cuda.kernels.sampler_records import SamplerArgs
 from foredraft_engine.backends.cuda.kernels.tiles import ROW_CLASSES
-from foredraft_engine.backends.cuda.sampler import start_sampling, to_sampler_args
+from foredraft_engine.backends.cuda.sampler import start_sampling
 from foredraft_engine.backends.cuda.tuning import Tuner
 from foredraft_engine.backends.cuda.weights import WeightLoader
 from foredraft_engine.backends.interface import Collect, Forward, Ranks
 from foredraft_engine.config import ModelConfig
 from foredraft_engine.quantised import Weight
-from foredraft_engine.sampling import SamplerOutput, SamplingMetadata
+from foredraft_engine.sampling import (
+    SamplerOutputs,
+    SamplingBatch,
+    SamplingMetadata,
+    SequenceData,
+)
 
 
 class CudaBackend:
@@ -84,14 +89,12 @@ class CudaBackend:
                 self._warm_up(executable, config.vocab_size)
         return executable
 
-    def sample(self, logits: torch.Tensor, sampler_inputs: Sequence[SamplingMetadata]) -> list[SamplerOutput]:
+    def sample(self, logits: torch.Tensor, sampler_inputs: Iterable[SamplingMetadata]) -> SamplerOutputs:
         return self.start_sampling(logits, sampler_inputs)()
 
-    def start_sampling(self, logits: torch.Tensor, sampler_inputs: Sequence[SamplingMetadata]) -> Collect:
+    def start_sampling(self, logits: torch.Tensor, sampler_inputs: Iterable[SamplingMetadata]) -> Collect:
         """Returns at once, with a call that waits for the tokens. More steps may be queued before it."""
-        return start_sampling(
-            self._device, logits, [to_sampler_args(sampler_input) for sampler_input in sampler_inputs]
-        )
+        return start_sampling(self._device, logits, SamplingBatch.of(sampler_inputs))
 
     def _tuned(self, matrix: Matrix) -> Matrix:
         return self._tuner.tuned(matrix) if self._exact or matrix.packing else matrix
@@ -101,8 +104,8 @@ class CudaBackend:
         executable.copy_slot(0, 1)
         executable.write_blocks([0], executable.read_blocks([0]))
         logits = torch.zeros(1, vocab_size, dtype=torch.float32, device=self._device.where)
-        for args in (SamplerArgs(0), SamplerArgs(0, temperature=1, top_k=1, bias={0: 1})):
-            start_sampling(self._device, logits, [args])
+        for params in (SamplingParams(temperature=0), SamplingParams(top_k=1, logit_bias={0: 1})):
+            self.start_sampling(logits, [SamplingMetadata(0, SequenceData([0], 1, params, b""))])
         self._device.fence()()
 
     @contextmanager

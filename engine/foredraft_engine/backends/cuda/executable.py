@@ -3,7 +3,7 @@
 import bisect
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable
 
 import torch
 
@@ -16,7 +16,7 @@ from foredraft_engine.backends.cuda.operations import Context, Launcher, Product
 from foredraft_engine.backends.cuda.plan import Limits, make_plan
 from foredraft_engine.backends.interface import Forward, Ranks
 from foredraft_engine.config import ModelConfig
-from foredraft_engine.step import Segment, written_blocks
+from foredraft_engine.step import Segment, Step
 
 ROW_BUCKETS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 640, 768, 896, 1024)
 ATTENTION_PARTS_BYTES = 256 << 20
@@ -79,11 +79,12 @@ class CudaExecutable(KvCache):
             for shape in sorted(shapes, reverse=True)
         }
 
-    def run(self, segments: Sequence[Segment]) -> torch.Tensor:
+    def run(self, segments: Iterable[Segment]) -> torch.Tensor:
         """Only queues the step. The logits are ready for whatever is queued next."""
-        rows, outputs = sum(len(one.tokens) for one in segments), sum(one.outputs for one in segments)
+        step = Step.of(segments)
+        rows, outputs = step.rows, step.outputs
         shape = bucket(rows, outputs)
-        plan = make_plan(segments, shape[0] if shape else rows, self._limits)
+        plan = make_plan(step, shape[0] if shape else rows, self._limits)
         with self._queue.queue():
             self.flush_copies()
             parts_fit = plan.parts <= len(self._parts)
@@ -100,7 +101,7 @@ class CudaExecutable(KvCache):
                     self._queue.upload(plan.words), parts, rows, max(outputs, 1)
                 )
                 logits = logits.contiguous()
-            self._writes.record(written_blocks(segments))
+            self._writes.record(step.written_blocks())
         self._captured_layers = [layer.narrow(0, 0, rows) for layer in captured_layers]
         return logits.narrow(0, 0, outputs)
 

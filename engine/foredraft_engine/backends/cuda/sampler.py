@@ -1,62 +1,41 @@
 """Samples in two calls: one queues the work, and one waits for its single copy to the host."""
 
-from collections.abc import Sequence
-
+import numpy as np
 import torch
 
 from foredraft_engine.backends.cuda.device import Device
-from foredraft_engine.backends.cuda.kernels.sampler_records import SamplerArgs, pack
-from foredraft_engine.backends.cuda.kernels.sampling import choose, read_result, result_width
+from foredraft_engine.backends.cuda.kernels.sampling import choose
 from foredraft_engine.backends.interface import Collect
-from foredraft_engine.sampling import SamplerOutput, SamplingMetadata
+from foredraft_engine.sampling import RECORD_WORDS, SamplerOutputs, SamplingBatch
 
 # Bounds the scratch space, which is several times the logits.
 SAMPLES_AT_ONCE = 128
 
 
-def start_sampling(device: Device, logits: torch.Tensor, all_args: Sequence[SamplerArgs]) -> Collect:
-    width = result_width(all_args)
-    batches = [all_args[at : at + SAMPLES_AT_ONCE] for at in range(0, len(all_args), SAMPLES_AT_ONCE)]
-    tables = [pack(batch, logits.shape[1]) for batch in batches]
+def start_sampling(device: Device, logits: torch.Tensor, batch: SamplingBatch) -> Collect:
+    guesses, width = batch.result_shape()
     with device.queue():
-        logits = logits.to(device.where, torch.float32).contiguous()
-        results = [
-            choose(logits, batch, device.upload(table), width)
-            for batch, table in zip(batches, tables, strict=True)
-        ]
-        host = device.download(torch.cat(results) if len(results) > 1 else results[0]) if results else None
+        host = torch.empty(0, width)
+        if len(batch):
+            logits = logits.to(device.where, torch.float32).contiguous()
+            table = device.upload(torch.from_numpy(batch.words))
+            results = [
+                choose(logits, batch.records[at:][:SAMPLES_AT_ONCE], _from(table, at), guesses, width)
+                for at in range(0, len(batch), SAMPLES_AT_ONCE)
+            ]
+            host = device.download(torch.cat(results) if len(results) > 1 else results[0])
         wait = device.fence()
 
-    def collect() -> list[SamplerOutput]:
+    def collect() -> SamplerOutputs:
         # Even with nothing to sample, because callers time their steps.
         wait()
-        rows = [] if host is None else host.tolist()
-        return [SamplerOutput(*read_result(args, row)) for args, row in zip(all_args, rows, strict=True)]
+        outputs = SamplerOutputs(host.numpy(), guesses)
+        probs = outputs.table[:, 3 : 2 + 2 * guesses : 2]
+        np.exp(probs, out=probs)
+        return outputs
 
     return collect
 
 
-def to_sampler_args(sampler_input: SamplingMetadata) -> SamplerArgs:
-    seq_data, params = sampler_input.seq_data, sampler_input.seq_data.params
-    bias: dict[int, float] = {}
-    for token, value in sampler_input.bias:
-        bias[token] = bias.get(token, 0) + value
-    return SamplerArgs(
-        row=sampler_input.row,
-        index=sampler_input.index,
-        seed=params.seed,
-        temperature=params.temperature,
-        top_k=params.top_k,
-        top_p=params.top_p,
-        min_p=params.min_p,
-        repetition_penalty=params.repetition_penalty,
-        presence_penalty=params.presence_penalty,
-        frequency_penalty=params.frequency_penalty,
-        history=seq_data.tokens if params.has_penalties else (),
-        prompt_length=seq_data.prompt_length,
-        path=sampler_input.path if params.has_penalties else (),
-        bias=bias,
-        logprobs=sampler_input.logprobs,
-        guesses=sampler_input.guesses,
-        allowed=sampler_input.allowed,
-    )
+def _from(table: torch.Tensor, record: int) -> torch.Tensor:
+    return table.narrow(0, record * RECORD_WORDS, len(table) - record * RECORD_WORDS)

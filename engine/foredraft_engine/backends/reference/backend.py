@@ -1,6 +1,6 @@
 """The `reference` back end."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -11,7 +11,7 @@ from foredraft_engine.backends.reference.cache import Cache
 from foredraft_engine.backends.reference.sampler import choose
 from foredraft_engine.config import ModelConfig
 from foredraft_engine.quantised import Quantised, Weight, join_rows, quantise_int8
-from foredraft_engine.sampling import SamplerOutput, SamplingMetadata
+from foredraft_engine.sampling import SamplerOutputs, SamplingBatch, SamplingMetadata
 from foredraft_engine.step import Segment, slots_of
 from foredraft_kv import BLOCK_SIZE
 
@@ -48,8 +48,10 @@ class ReferenceBackend:
     ) -> "ReferenceExecutable":
         return ReferenceExecutable(forward, config, Cache(config, blocks, self._kv_int8), ranks)
 
-    def sample(self, logits: torch.Tensor, sampler_inputs: Sequence[SamplingMetadata]) -> list[SamplerOutput]:
-        return [choose(logits[sampler_input.row], sampler_input) for sampler_input in sampler_inputs]
+    def sample(self, logits: torch.Tensor, sampler_inputs: Iterable[SamplingMetadata]) -> SamplerOutputs:
+        inputs = list(sampler_inputs)
+        outputs = [choose(logits[one.row], one) for one in inputs]
+        return SamplerOutputs.of(outputs, *SamplingBatch.of(inputs).result_shape())
 
 
 class ReferenceExecutable:
@@ -65,8 +67,8 @@ class ReferenceExecutable:
         self.block_bytes = self._blocks.shape[1]
         self.device = cache.slots.device
 
-    def run(self, segments: Sequence[Segment]) -> torch.Tensor:
-        step = _Step(segments, self._config, self._cache, self._ranks)
+    def run(self, segments: Iterable[Segment]) -> torch.Tensor:
+        step = _Step(list(segments), self._config, self._cache, self._ranks)
         self._captured_layers = step.captured_layers
         logits: torch.Tensor = self._forward(step)
         return logits

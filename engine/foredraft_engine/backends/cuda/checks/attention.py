@@ -1,7 +1,7 @@
 """Checks RoPE, the KV cache's kernels and attention, on a ragged batch over scattered blocks."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 
@@ -87,7 +87,7 @@ class _Attention:
     ) -> None:
         heads, kv_heads, dim, self.window = shape
         self.name = f"attention of {heads} heads over {kv_heads} of {dim}, with a window of {self.window},"
-        self.limits = replace(batch.limits, group_rows=group_rows(heads, kv_heads))
+        self.limits = batch.limits._replace(group_rows=group_rows(heads, kv_heads))
         self.queries = 2 * inputs.normal(len(batch.rows) + _PADDING, heads, dim, dtype=torch.bfloat16)
         self.cache = self.queries.new_full((batch.blocks * BLOCK_SIZE, kv_heads, 2, dim), torch.nan)
         seen = sorted({slot for row in batch.rows for slot in row.slots})
@@ -137,7 +137,7 @@ def check_attention_invariance(inputs: Inputs, *, int8: bool = False) -> str:
     for shape in _SHAPES + _FULL_SHAPES * inputs.full_size:
         case = _Attention(inputs, batch, shape, int8=int8)
         spread = case.run(batch.segments, case.queries, case.limits)
-        folded = case.run(batch.segments, case.queries, replace(case.limits, spare_parts=0))
+        folded = case.run(batch.segments, case.queries, case.limits._replace(spare_parts=0))
         require_same_bits(f"{case.name} with splits on one program and on many", spread, folded)
         for at in range(len(batch.rows) - 1, 0, -1 if inputs.full_size else -2):
             slots = batch.rows[at].slots

@@ -4,21 +4,19 @@ import math
 import random
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import torch
 import triton
 import triton.language as tl
 
+from foredraft_common.sampling_params import SamplingParams
 from foredraft_engine.backends.cuda.checks.compare import Inputs, Mismatch
+from foredraft_engine.backends.cuda.device import open_device
 from foredraft_engine.backends.cuda.kernels.arithmetic import STRICT
-from foredraft_engine.backends.cuda.kernels.sampler_records import SamplerArgs, pack
-from foredraft_engine.backends.cuda.kernels.sampling import (
-    SampleResult,
-    choose,
-    read_result,
-    result_width,
-    uniform_noise,
-)
+from foredraft_engine.backends.cuda.kernels.sampling import uniform_noise
+from foredraft_engine.backends.cuda.sampler import start_sampling
+from foredraft_engine.sampling import SamplerOutput, SamplingBatch, SamplingMetadata, SequenceData
 
 # The seed, the index and the token, and the top 23 bits of the first word of Philox4x32-10.
 NOISE_VECTORS = {
@@ -52,30 +50,28 @@ def check_noise(inputs: Inputs) -> str:
     return f"{len(NOISE_VECTORS)} values equal the CPU's"
 
 
-def _sample(logits: torch.Tensor, all_args: Sequence[SamplerArgs]) -> list[SampleResult]:
-    table = pack(all_args, logits.shape[1]).to(logits.device)
-    results = choose(logits, all_args, table, result_width(all_args)).tolist()
-    return [read_result(args, result) for args, result in zip(all_args, results, strict=True)]
+def _sample(logits: torch.Tensor, cases: Sequence[SamplingMetadata]) -> list[SamplerOutput]:
+    return list(start_sampling(open_device(logits.device), logits, SamplingBatch.of(cases))())
 
 
-def _exact_scores(raw: torch.Tensor, args: SamplerArgs, device: torch.device) -> torch.Tensor:
-    scores, tokens = raw.clone(), [*args.history, *args.path]
+def _exact_scores(raw: torch.Tensor, case: SamplingMetadata, device: torch.device) -> torch.Tensor:
+    scores, tokens, params = raw.clone(), case.history, case.seq_data.params
     for token in set(tokens):
-        scores[token] *= args.repetition_penalty ** (-1 if raw[token] > 0 else 1)
-        if count := tokens[args.prompt_length :].count(token):
-            scores[token] -= args.frequency_penalty * count + args.presence_penalty
-    for token, bias in args.bias.items():
+        scores[token] *= params.repetition_penalty ** (-1 if raw[token] > 0 else 1)
+        if count := tokens[case.seq_data.prompt_length :].count(token):
+            scores[token] -= params.frequency_penalty * count + params.presence_penalty
+    for token, bias in case.bias:
         scores[token] += bias
-    if args.allowed:
-        banned = [not args.allowed[token >> 3] >> (token & 7) & 1 for token in range(len(raw))]
+    if case.allowed:
+        banned = [not case.allowed[token >> 3] >> (token & 7) & 1 for token in range(len(raw))]
         scores[torch.tensor(banned)] = -math.inf
-    if args.temperature == 0:
+    if params.temperature == 0:
         return scores
-    order = scores.argsort(descending=True, stable=True)[: args.top_k or None]
-    probs = (scores[order] / args.temperature).softmax(0)
-    kept = order[(probs.cumsum(0) - probs < args.top_p) & (probs >= args.min_p * probs[0])]
-    noise = -(-device_noise(args.seed, args.index, len(raw), device).double().log()).log()
-    return torch.full_like(scores, -math.inf).scatter(0, kept, (scores + args.temperature * noise)[kept])
+    order = scores.argsort(descending=True, stable=True)[: params.top_k or None]
+    probs = (scores[order] / params.temperature).softmax(0)
+    kept = order[(probs.cumsum(0) - probs < params.top_p) & (probs >= params.min_p * probs[0])]
+    noise = -(-device_noise(params.seed, case.index, len(raw), device).double().log()).log()
+    return torch.full_like(scores, -math.inf).scatter(0, kept, (scores + params.temperature * noise)[kept])
 
 
 def _agrees(ours: Sequence[tuple[int, float]], exact: torch.Tensor, count: int, floor: float) -> bool:
@@ -83,52 +79,54 @@ def _agrees(ours: Sequence[tuple[int, float]], exact: torch.Tensor, count: int, 
     return [token for token, _ in ours] == best and all(abs(value - exact[at]) < 1e-3 for at, value in ours)
 
 
-def _cases(inputs: Inputs) -> tuple[torch.Tensor, list[SamplerArgs]]:
+def _cases(inputs: Inputs) -> tuple[torch.Tensor, list[SamplingMetadata]]:
     logits = 4 * inputs.normal(2, 151_936 if inputs.full_size else 4201)
     # The second row is full of exact ties.
     logits[1] = logits[1].round()
     generator = random.Random(0)
     settings = [
-        SamplerArgs(0),
-        SamplerArgs(0, temperature=1.0),
-        SamplerArgs(0, temperature=0.7, top_k=20, top_p=0.8),
-        SamplerArgs(0, temperature=1.0, top_p=0.9),
-        SamplerArgs(0, temperature=3.0, top_k=4150),
-        SamplerArgs(0, temperature=1.5, min_p=0.2),
+        SamplingParams(temperature=0),
+        SamplingParams(temperature=1.0),
+        SamplingParams(temperature=0.7, top_k=20, top_p=0.8),
+        SamplingParams(temperature=1.0, top_p=0.9),
+        SamplingParams(temperature=3.0, top_k=4150),
+        SamplingParams(temperature=1.5, min_p=0.2),
     ]
-    all_args = []
+    cases = []
     for row, likely in enumerate(logits.topk(6).indices.tolist()):
+        edits: dict[str, Any] = {
+            "repetition_penalty": 1.25,
+            "presence_penalty": 0.5,
+            "frequency_penalty": 0.25,
+        }
+        edits |= {"logit_bias": {7: 20.0}, "min_tokens": 99, "end_token_ids": frozenset(likely[1:2])}
         for at, setting in enumerate(settings):
-            args = replace(setting, row=row, seed=generator.getrandbits(64), index=at, guesses=5, logprobs=at)
-            if (at + row) % 2:
-                args.history, args.prompt_length, args.path = generator.choices(likely, k=6), 3, likely[:1]
-                args.repetition_penalty, args.presence_penalty, args.frequency_penalty = 1.25, 0.5, 0.25
-                args.bias = {likely[1]: -math.inf, 7: 20.0}
-            if at % 3 == row:
-                args.allowed = generator.randbytes(-(-logits.shape[1] // 32) * 4)
-            all_args.append(args)
-    return logits, all_args
+            params = replace(setting, seed=generator.getrandbits(64), **(edits if (at + row) % 2 else {}))
+            seq_data = SequenceData(generator.choices(likely, k=3 + at), 3, params, b"")
+            allowed = generator.randbytes(-(-logits.shape[1] // 32) * 4) if at % 3 == row else b""
+            cases.append(SamplingMetadata(row, seq_data, likely[:1], at, 5, allowed))
+    return logits, cases
 
 
 def check_sampling(inputs: Inputs) -> str:
-    logits, all_args = _cases(inputs)
-    for args, output in zip(all_args, _sample(logits, all_args), strict=True):
-        raw = logits[args.row].cpu().double()
-        scores, logprobs = _exact_scores(raw, args, inputs.device), raw.log_softmax(0)
+    logits, cases = _cases(inputs)
+    for case, output in zip(cases, _sample(logits, cases), strict=True):
+        raw = logits[case.row].cpu().double()
+        scores, logprobs = _exact_scores(raw, case, inputs.device), raw.log_softmax(0)
         if not (
             output.token == scores.argmax()
             and abs(output.logprob - logprobs[output.token]) < 1e-3
-            and _agrees(output.guesses, scores.softmax(0), args.guesses, 0)
-            and _agrees(output.top_logprobs, logprobs, args.logprobs or 0, -math.inf)
+            and _agrees(output.guesses, scores.softmax(0), case.guesses, 0)
+            and _agrees(output.top_logprobs, logprobs, case.logprobs or 0, -math.inf)
         ):
-            raise Mismatch(f"{args} should choose token {int(scores.argmax())}, and gave {output}")
-    return f"{len(all_args)} samples over {logits.shape[1]} tokens equal the reference's"
+            raise Mismatch(f"{case} should choose token {int(scores.argmax())}, and gave {output}")
+    return f"{len(cases)} samples over {logits.shape[1]} tokens equal the reference's"
 
 
 def check_sampling_invariance(inputs: Inputs) -> str:
-    logits, all_args = _cases(inputs)
-    all_args = all_args if inputs.full_size else all_args[:4]
-    for args, output in zip(all_args, _sample(logits, all_args), strict=True):
-        if _sample(logits[args.row : args.row + 1].clone(), [replace(args, row=0)]) != [output]:
-            raise Mismatch(f"{args} has one answer alone and another in a batch")
-    return f"{len(all_args)} samples are the same alone and in a batch"
+    logits, cases = _cases(inputs)
+    cases = cases if inputs.full_size else cases[:4]
+    for case, output in zip(cases, _sample(logits, cases), strict=True):
+        if _sample(logits[case.row : case.row + 1].clone(), [replace(case, row=0)]) != [output]:
+            raise Mismatch(f"{case} has one answer alone and another in a batch")
+    return f"{len(cases)} samples are the same alone and in a batch"

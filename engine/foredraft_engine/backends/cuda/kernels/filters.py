@@ -93,6 +93,7 @@ def _find_cutoff(
     )
     if tl.load(args + sampler_records.FILTERED) != 0:
         top_k, top_p = tl.load(args + sampler_records.TOP_K), load_float(args + sampler_records.TOP_P)
+        top_k = tl.where(top_k < vocab, top_k, 0)
         temperature = load_float(args + sampler_records.TEMPERATURE)
         lane_peaks = tl.full((BLOCK,), LOWEST_SCORE, tl.float32)
         for first in range(0, vocab, BLOCK):

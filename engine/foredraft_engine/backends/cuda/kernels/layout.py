@@ -1,6 +1,7 @@
 """Where things are in a step's plan: one int32 array, which is all that the kernels know of the step.
 
 The array has a header, then a record for each row, then lists that the records point to by offset.
+native/batch/cuda_plan.h writes it.
 """
 
 import triton.language as tl
@@ -25,6 +26,8 @@ FIRST_PART = tl.constexpr(4)
 PARTS = tl.constexpr(5)
 # In record `i`, the row that gives output `i`.
 OUTPUT = tl.constexpr(6)
+# The slot of its LoRA adapter, or 0.
+ADAPTER = tl.constexpr(7)
 RECORD = tl.constexpr(8)
 
 # A group: rows that read the same keys. The list of its rows follows these fields.

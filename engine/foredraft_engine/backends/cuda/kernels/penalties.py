@@ -36,8 +36,8 @@ def _spread_edits(table: tl.tensor, edits: tl.tensor, vocab: tl.tensor, BLOCK: t
         edits + tl.program_id(0).to(tl.int64) * 2 * vocab,
     )
     history, path = (
-        table + tl.load(args + sampler_records.HISTORY_AT),
-        table + tl.load(args + sampler_records.PATH_AT),
+        args + tl.load(args + sampler_records.HISTORY_AT),
+        args + tl.load(args + sampler_records.PATH_AT),
     )
     _count(
         marks,
@@ -49,7 +49,7 @@ def _spread_edits(table: tl.tensor, edits: tl.tensor, vocab: tl.tensor, BLOCK: t
     )
     _count(marks, path, tl.load(args + sampler_records.PATH_LENGTH), 0, vocab, BLOCK)
     biased, length = (
-        table + tl.load(args + sampler_records.BIAS_AT),
+        args + tl.load(args + sampler_records.BIAS_AT),
         tl.load(args + sampler_records.BIAS_LENGTH),
     )
     for first in range(0, length, BLOCK):
@@ -80,8 +80,10 @@ def _adjust(
             args + sampler_records.PRESENCE
         )
         score = tl.where(count > 0, score - penalty, score) + bias
-    allowed_at = tl.load(args + sampler_records.ALLOWED_AT)
-    word = tl.load(table + allowed_at + (token >> 5), tl.where(exists, allowed_at, 0) > 0, -1)
+    allowed = args + tl.load(args + sampler_records.ALLOWED_AT)
+    words = tl.load(args + sampler_records.ALLOWED_LENGTH)
+    # No mask allows every token, and a short one none beyond its end.
+    word = tl.load(allowed + (token >> 5), (token >> 5) < words, 0) | tl.where(words > 0, 0, -1)
     score = tl.where(((word >> (token & 31)) & 1) != 0, score, -float("inf"))
     tl.store(scores + sample_index * vocab + token, bounded(score), exists)
 

@@ -5,12 +5,12 @@ noisy scores give the token and the top candidates, and the raw logits give the 
 """
 
 import math
-from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any
 
 import torch
 import triton
 import triton.language as tl
+from numpy.typing import NDArray
 
 from foredraft_engine.backends.cuda.kernels import sampler_records as fields
 from foredraft_engine.backends.cuda.kernels.arithmetic import STRICT, load_float
@@ -24,19 +24,9 @@ from foredraft_engine.backends.cuda.kernels.ranking import (
     to_key,
     token_of,
 )
-from foredraft_engine.backends.cuda.kernels.sampler_records import SamplerArgs
 
 _CHUNK = 2048
 _LIST = tl.constexpr(32)
-
-
-class SampleResult(NamedTuple):
-    """A `SamplerOutput` in plain values."""
-
-    token: int
-    logprob: float
-    top_logprobs: list[tuple[int, float]]
-    guesses: list[tuple[int, float]]
 
 
 @triton.jit
@@ -120,7 +110,7 @@ def _merge_list(
     return winner, log_total
 
 
-@triton.jit(do_not_specialize=["width"])
+@triton.jit(do_not_specialize=["width", "most_guesses"])
 def _choose(
     logits: tl.tensor,
     table: tl.tensor,
@@ -130,6 +120,7 @@ def _choose(
     vocab: tl.tensor,
     chunks: tl.tensor,
     width: tl.tensor,
+    most_guesses: tl.tensor,
     CHUNKS: tl.constexpr,
 ) -> None:
     sample_index = tl.program_id(0).to(tl.int64)
@@ -144,7 +135,7 @@ def _choose(
     if logprobs >= 0:
         at += chunks
         likeliest, log_total = _merge_list(
-            best + at * _LIST, sums + at, chunks, logprobs, out + 2 + 2 * guesses, CHUNKS
+            best + at * _LIST, sums + at, chunks, logprobs, out + 2 + 2 * most_guesses, CHUNKS
         )
         raw = tl.load(logits + tl.load(args + fields.ROW).to(tl.int64) * vocab + token)
         logprob = bounded(raw) - score_of(likeliest) - log_total
@@ -152,41 +143,29 @@ def _choose(
     tl.store(out + 1, logprob)
 
 
-def result_width(all_args: Sequence[SamplerArgs]) -> int:
-    return max((2 * (1 + args.guesses + (args.logprobs or 0)) for args in all_args), default=0)
-
-
 def choose(
-    logits: torch.Tensor, all_args: Sequence[SamplerArgs], table: torch.Tensor, width: int
+    logits: torch.Tensor, records: NDArray[Any], table: torch.Tensor, guesses: int, width: int
 ) -> torch.Tensor:
-    """Takes contiguous logits, and the arguments both plain and packed. Returns rows for `read_result`."""
-    count, (rows, vocab) = len(all_args), logits.shape
-    for args in all_args:
-        if not 0 <= args.row < rows:
-            raise ValueError(f"a sample asks for row {args.row} of {rows} rows of logits")
-        if not (0 <= args.guesses <= _LIST.value and 0 <= (args.logprobs or 0) <= _LIST.value):
-            raise ValueError(f"a sample may ask for 0 to {_LIST.value} guesses, and as many logprobs")
-    scores = adjust(logits, table, count, edited=any(args.edited for args in all_args))
-    cutoffs = find_cutoffs(scores, table, filtered=any(args.filtered for args in all_args))
+    """Takes contiguous logits, and some records both on the host and where `table` begins.
+
+    Returns the table of a `SamplerOutputs`, but with the logarithms of the guesses' probabilities.
+    """
+    count, (rows, vocab) = len(records), logits.shape
+    for row in (records["row"].min(), records["row"].max()):
+        if not 0 <= row < rows:
+            raise ValueError(f"a sample asks for row {row} of {rows} rows of logits")
+    if max(guesses, width // 2 - 1 - guesses) > _LIST.value:
+        raise ValueError(f"a sample may ask for 0 to {_LIST.value} guesses, and as many logprobs")
+    edited = records["history_length"].any() or records["bias_length"].any()
+    scores = adjust(logits, table, count, edited=bool(edited))
+    cutoffs = find_cutoffs(scores, table, filtered=bool(records["filtered"].any()))
     chunk = min(_CHUNK, triton.next_power_of_2(vocab))
     chunks = triton.cdiv(vocab, chunk)
     best, sums = cutoffs.new_empty(count, 2, chunks, _LIST.value), logits.new_empty(count, 2, chunks)
     _rank_chunks[count, chunks](
         logits, scores, table, cutoffs, best, sums, vocab, chunk, num_warps=8, **STRICT
     )
-    results = logits.new_empty(count, width)
-    _choose[(count,)](
-        logits, table, best, sums, results, vocab, chunks, width, triton.next_power_of_2(chunks), **STRICT
-    )
+    results = logits.new_full((count, width), math.nan) if width > 2 else logits.new_empty(count, width)
+    padded = triton.next_power_of_2(chunks)
+    _choose[(count,)](logits, table, best, sums, results, vocab, chunks, width, guesses, padded, **STRICT)
     return results
-
-
-def read_result(args: SamplerArgs, result: Sequence[float]) -> SampleResult:
-    def pairs(first: int, count: int) -> list[tuple[int, float]]:
-        # A list longer than the vocabulary ends in NaNs.
-        offsets = range(first, first + 2 * count, 2)
-        return [(int(result[at]), result[at + 1]) for at in offsets if not math.isnan(result[at + 1])]
-
-    probs = ((token, math.exp(logprob)) for token, logprob in pairs(2, args.guesses))
-    top_logprobs = pairs(2 + 2 * args.guesses, args.logprobs or 0)
-    return SampleResult(int(result[0]), result[1], top_logprobs, [guess for guess in probs if guess[1] > 0])

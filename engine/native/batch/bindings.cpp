@@ -1,0 +1,216 @@
+// The Python module for the host's loops over sequences and draft nodes. _batch.pyi describes it.
+// It uses pybind11, whose headers come with torch, so that scripts/gpu-check can build it on a bare node.
+#include <pybind11/numpy.h>
+
+#include "cuda_plan.h"
+#include "draft_step.h"
+#include "lookup.h"
+#include "verification.h"
+
+using namespace foredraft;
+
+namespace {
+
+template <typename Item>
+using Array = py::array_t<Item, py::array::c_style>;
+
+template <typename Item>
+std::span<const Item> view(const Array<Item>& array) {
+  return {array.data(), size_t(array.size())};
+}
+
+template <typename Item>
+Array<Item> to_array(const std::vector<Item>& items) {
+  Array<Item> array(items.size());
+  std::copy(items.begin(), items.end(), array.mutable_data());
+  return array;
+}
+
+py::tuple to_arrays(const DraftsWriter& drafts) {
+  return py::make_tuple(to_array(drafts.tokens), to_array(drafts.parents), to_array(drafts.confidences),
+                        to_array(drafts.offsets));
+}
+
+py::tuple to_arrays(const StepWriter& step, const SamplingWriter& sampling) {
+  return py::make_tuple(to_array(step.words), to_array(sampling.finish()), sampling.count());
+}
+
+Samples to_samples(const Array<float>& table) {
+  require(table.ndim() == 2 && table.shape(1) >= 2, "samples are [row, 2 or more]");
+  return {table.data(), int(table.shape(0)), int(table.shape(1))};
+}
+
+void bind_steps(py::module_& module) {
+  py::class_<Sequence, std::shared_ptr<Sequence>>(module, "Sequence").def(py::init<const py::object&>());
+  py::class_<SlotMoves>(module, "SlotMoves")
+      .def(py::init())
+      .def_readonly("sources", &SlotMoves::sources)
+      .def_readonly("targets", &SlotMoves::targets);
+  module.def("pack_sampling", [](const std::vector<std::tuple<Sequence*, Integers, int, int, int, std::string>>& rows) {
+    SamplingWriter sampling;
+    for (const auto& [sequence, path, row, logprobs, guesses, allowed] : rows) {
+      sampling.add(*sequence, sequence->length(), path, row, logprobs, guesses, allowed);
+    }
+    return to_array(sampling.finish());
+  });
+  module.def("row_slots", [](const Array<int32_t>& step) {
+    Integers slots;
+    for (const Segment& one : read_step(view(step), INT32_MAX, INT32_MAX)) {
+      for (int node = one.nodes() - int(one.tokens.size()); node < one.nodes(); ++node) {
+        slots.push_back(cache_slot(one.pages, one.start + node));
+      }
+    }
+    return to_array(slots);
+  });
+  module.def("plan_for_cuda", [](const Array<int32_t>& step, int rows, const std::array<int, 5>& limits) {
+    const CudaPlan plan(view(step), rows, {limits[0], limits[1], limits[2], limits[3], limits[4]});
+    return py::make_tuple(to_array(plan.words), plan.parts);
+  });
+}
+
+void bind_verifier(py::module_& module) {
+  module.attr("LOOKUP") = int(kLookup), module.attr("MODEL") = int(kModel), module.attr("GRAMMAR") = int(kGrammar);
+  module.attr("COUNTS_SHAPE") = py::make_tuple(int(kSourceSets), kCountedDepths, 2);
+  module.def("survey", survey);
+  py::class_<RequestState>(module, "RequestState")
+      .def(py::init<std::shared_ptr<Sequence>, int, int, int>())
+      .def_readwrite("blocks", &RequestState::blocks)
+      .def_readwrite("computed", &RequestState::computed)
+      .def_readwrite("evicted", &RequestState::evicted)
+      .def_readwrite("scored", &RequestState::scored)
+      .def_readwrite("adapter_slot", &RequestState::adapter)
+      .def_property_readonly("pending", &RequestState::pending)
+      .def_property_readonly("stored", &RequestState::stored)
+      .def_property_readonly("room", &RequestState::room)
+      .def_property_readonly("is_scoring", &RequestState::is_scoring)
+      .def("slots_wanted", &RequestState::slots_wanted);
+  py::class_<Calibration, std::shared_ptr<Calibration>>(module, "Calibration")
+      .def(py::init<bool>(), py::arg("fixed") = false)
+      .def_readwrite("hit_rate", &Calibration::hit_rate)
+      .def_readonly("guesses", &Calibration::guesses)
+      .def("model_curve", &Calibration::model_curve);
+  py::class_<Outcome>(module, "Outcome")
+      .def_readonly("outputs", &Outcome::outputs)
+      .def_readonly("finished", &Outcome::finished)
+      .def_readonly("changed", &Outcome::changed)
+      .def_readonly("moves", &Outcome::moves)
+      .def_readonly("tokens", &Outcome::tokens)
+      .def_readonly("decoded_tokens", &Outcome::decoded_tokens)
+      .def_readonly("model_tokens", &Outcome::model_tokens)
+      .def_readonly("prompt_tokens", &Outcome::prompt_tokens);
+  py::class_<Verification>(module, "Verification")
+      .def(py::init<const py::dict&, std::shared_ptr<Calibration>, int, int>())
+      .def_readonly("base_rows", &Verification::base_rows)
+      .def_readonly("base_outputs", &Verification::base_outputs)
+      .def_readonly("decoding", &Verification::decoding)
+      .def_readonly("most_rows", &Verification::most_rows)
+      .def("open_trees", &Verification::open_trees)
+      .def("merge",
+           [](Verification& self, const py::list& requests, int source, const Integers& lengths,
+              const Array<int32_t>& tokens, const Array<int32_t>& parents, const Array<float>& confidences,
+              const Array<int32_t>& offsets) {
+             return self.merge(requests, {{view(tokens), view(parents), view(confidences)}, view(offsets)}, source, lengths);
+           })
+      .def("constrain", &Verification::constrain)
+      .def("note_hints", &Verification::note_hints)
+      .def("hints", &Verification::hints)
+      .def("unexpanded_prob", &Verification::unexpanded_prob)
+      .def("select",
+           [](Verification& self, const Array<double>& min_accept_probs, const Array<double>& slowdowns, int max_nodes) {
+             return self.select(view(min_accept_probs), view(slowdowns), max_nodes);
+           })
+      .def("lay_out",
+           [](Verification& self, const py::dict& constraints) {
+             StepWriter step;
+             SamplingWriter sampling;
+             self.lay_out(constraints, step, sampling);
+             return to_arrays(step, sampling);
+           })
+      .def("accept", [](Verification& self, const Array<float>& samples, Array<int64_t>& counts) {
+        return self.accept(to_samples(samples), {counts.mutable_data(), size_t(counts.size())});
+      });
+}
+
+void bind_proposers(py::module_& module) {
+  using Trees = std::vector<GuessTree*>;
+  using Sessions = DraftStep::Sessions;
+  module.attr("MAX_DRAFT_NODES") = kMaxDraftNodes;
+  module.attr("MIN_PATH_PROB") = GuessTree::kMinPathProb;
+  py::class_<Lookup>(module, "Lookup")
+      .def(py::init())
+      .def("start_step", &Lookup::start_step)
+      .def("prefetch", &Lookup::prefetch)
+      .def("release", &Lookup::release)
+      .def("propose", [](Lookup& self, const std::vector<std::tuple<int64_t, std::shared_ptr<Sequence>, int>>& requests) {
+        DraftsWriter drafts;
+        for (const auto& [id, sequence, max_depth] : requests) self.propose(id, sequence, max_depth, drafts);
+        return to_arrays(drafts);
+      });
+  py::class_<Budget>(module, "Budget").def(py::init<const py::object&>());
+  py::class_<Guess>(module, "Guess")
+      .def_readonly("token", &Guess::token)
+      .def_readonly("parent", &Guess::parent)
+      .def_readonly("depth", &Guess::depth)
+      .def_readonly("cache_index", &Guess::cache_index);
+  py::class_<GuessTree>(module, "GuessTree")
+      .def(py::init<std::shared_ptr<Sequence>>())
+      .def_readwrite("length", &GuessTree::length)
+      .def_readwrite("max_depth", &GuessTree::max_depth)
+      .def("clear", &GuessTree::clear)
+      .def("set_hint", &GuessTree::set_hint)
+      .def("store", &GuessTree::store)
+      .def("add_guess", &GuessTree::add_guess)
+      .def("frontier", &GuessTree::frontier)
+      .def("node", [](const GuessTree& self, size_t at) { return self.nodes.at(at); })
+      .def("path", &GuessTree::path);
+  py::class_<SessionState, GuessTree>(module, "SessionState")
+      .def(py::init<std::shared_ptr<Sequence>, py::object, int>())
+      .def_readwrite("computed", &SessionState::computed)
+      .def_readwrite("fetching", &SessionState::fetching)
+      .def_property_readonly("uncomputed", &SessionState::uncomputed)
+      .def_property_readonly("slots", &SessionState::slots)
+      .def_property_readonly("reach", &SessionState::reach);
+  module.def("follow_sequences", follow_sequences);
+  module.def("walk_trees", walk_trees<Trees>);
+  module.def("mark_verifying", mark_verifying<Trees>);
+  module.def("write_drafts", [](const Trees& trees) {
+    DraftsWriter drafts;
+    for (const GuessTree* tree : trees) tree->write(drafts, 0);
+    return to_arrays(drafts);
+  });
+  module.def("write_drafts_ahead", [](const Sessions& sessions, const Budget& budget) {
+    DraftsWriter drafts;
+    for (SessionState* session : sessions) {
+      session ? session->write_ahead(budget, drafts) : drafts.end_draft();
+    }
+    return to_arrays(drafts);
+  });
+  py::class_<DraftStep>(module, "DraftStep")
+      .def(py::init())
+      .def_readonly("prefilled", &DraftStep::prefilled)
+      .def("offer_for_draft", &DraftStep::offer_for_draft)
+      .def("offer_ahead", &DraftStep::offer_ahead)
+      .def("offer_root", &DraftStep::offer_root)
+      .def("rank", [](DraftStep& self, size_t most) { return to_array(self.rank(most)); })
+      .def("take", &DraftStep::take, py::return_value_policy::reference)
+      .def("lay_out",
+           [](DraftStep& self, int vocab_size, int guesses) {
+             StepWriter step;
+             SamplingWriter sampling;
+             self.lay_out(vocab_size, guesses, step, sampling);
+             return to_arrays(step, sampling);
+           })
+      .def("undo", &DraftStep::undo)
+      .def(
+          "commit",
+          [](DraftStep& self, const Array<float>& samples, int guesses) { return self.commit(to_samples(samples), guesses); },
+          py::return_value_policy::reference);
+}
+
+}  // namespace
+
+PYBIND11_MODULE(_batch, module) {
+  bind_steps(module);
+  bind_verifier(module);
+  bind_proposers(module);
+}

@@ -1,0 +1,40 @@
+// A request's part of the persistent batch. foredraft_verifier's Request extends it.
+#pragma once
+
+#include "sequence.h"
+
+namespace foredraft {
+
+struct RequestState {
+  int pending() const { return sequence->length() - computed; }
+  int stored() const { return computed - evicted; }
+  int room() const { return max_tokens - (sequence->length() - sequence->prompt_length); }
+  bool is_scoring() const { return prompt_logprobs >= 0 && scored < sequence->prompt_length - 1; }
+  // For its committed tokens, up to the next compaction.
+  int slots_wanted(int slot_limit) const { return std::min(sequence->length() - evicted, slot_limit); }
+
+  std::shared_ptr<Sequence> sequence;
+  int max_tokens;
+  // Negative for none.
+  int logprobs, prompt_logprobs;
+  py::object blocks = py::bytes();
+  int computed = 0, evicted = 0, scored = 0, adapter = 0;
+  // The tokens by which it is ahead of the slowest pace that speculation may hold it to.
+  double lead = 1;
+  // Its place in the latest step that it took part in.
+  size_t place = 0;
+};
+
+// Returns the requests that need blocks or a compaction before a step, and those with several pending tokens.
+inline std::pair<py::list, py::list> survey(const py::list& requests, int slot_limit) {
+  py::list short_of_room, prefilling;
+  for (const py::handle handle : requests) {
+    const auto& request = handle.cast<const RequestState&>();
+    const int blocks = blocks_for(request.slots_wanted(slot_limit));
+    if (request.stored() == slot_limit || blocks > int(read_blocks(request.blocks).size())) short_of_room.append(handle);
+    if (request.pending() > 1) prefilling.append(handle);
+  }
+  return {short_of_room, prefilling};
+}
+
+}  // namespace foredraft

@@ -1,0 +1,69 @@
+// Chooses which of a batch's draft nodes get rows.
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "candidates.h"
+
+namespace foredraft {
+
+// Other requests' drafts may slow a request down to this share of its speed without speculation.
+constexpr double kSlowestPace = 0.97;
+// A request's lead over that pace is kept within these bounds, and a step may use or win back this share.
+constexpr double kLeastLead = -2, kMostLead = 4, kLeadPerStep = 0.15;
+// Rows that make a step no slower than this are free.
+constexpr double kFreeSlowdown = 1.02;
+
+// One request's share of a step's draft rows.
+struct Share {
+  double last_prob() const { return probs[count - 1]; }
+
+  // Of its nodes, falling.
+  std::vector<double> probs;
+  double lead = 0;
+  // How many of them get rows, and the tokens that the request can then expect.
+  int count = 0;
+  double tokens = 1;
+};
+
+// The batch's likeliest nodes get rows, for as long as each exceeds its row's threshold. Returns how many do.
+inline int share_rows(std::vector<Share>& shares, std::span<const double> min_accept_probs) {
+  std::vector<std::pair<double, Share*>> ranked;
+  for (Share& share : shares) {
+    for (const double prob : share.probs) ranked.emplace_back(prob, &share);
+  }
+  std::stable_sort(ranked.begin(), ranked.end(), [](const auto& a, const auto& b) { return a.first > b.first; });
+  size_t rows = 0;
+  for (; rows < std::min(ranked.size(), min_accept_probs.size()); ++rows) {
+    const auto [prob, share] = ranked[rows];
+    if (prob <= min_accept_probs[rows]) break;
+    ++share->count, share->tokens += prob;
+  }
+  return int(rows);
+}
+
+// Takes rows from those who gain least by them, relative to their speed, until every request keeps its pace.
+// `slowdowns[n]` is the time of the step with n draft rows, over its time with none. Returns the rows left.
+inline int keep_pace(std::vector<Share>& shares, int rows, std::span<const double> slowdowns) {
+  const auto bearable = [](const Share& one) { return (one.tokens + kLeadPerStep * one.lead) / kSlowestPace; };
+  const auto gain = [](const Share& one) { return one.last_prob() / one.tokens; };
+  for (; rows && slowdowns[rows] > kFreeSlowdown * slowdowns[0]; --rows) {
+    const Share& slowest = *std::min_element(shares.begin(), shares.end(),
+                                             [&](const Share& a, const Share& b) { return bearable(a) < bearable(b); });
+    if (slowdowns[rows] <= bearable(slowest)) break;
+    Share* giver = nullptr;
+    for (Share& share : shares) {
+      if (share.count && &share != &slowest && (!giver || gain(share) < gain(*giver))) giver = &share;
+    }
+    if (!giver) break;
+    giver->tokens -= giver->last_prob(), --giver->count;
+  }
+  return rows;
+}
+
+inline double next_lead(double lead, int tokens, double slowdown) {
+  return std::clamp(lead + tokens - kSlowestPace * slowdown, kLeastLead, kMostLead);
+}
+
+}  // namespace foredraft

@@ -1,0 +1,282 @@
+// One step of a verifier, for the whole batch: its drafts, its rows, and the tokens that it commits.
+#pragma once
+
+#include <numeric>
+
+#include "request.h"
+#include "selection.h"
+
+namespace foredraft {
+
+// Counts of draft tokens are [proposed_by, depth, verified or accepted]. Deeper ones share the last depth.
+constexpr int kCountedDepths = 17;
+
+enum Finish { kRunning, kStop, kLength };
+
+struct Outcome {
+  // For each request that gained anything: it, its tokens, how many were drafted and accepted, its Finish,
+  // and the samples that hold the log probabilities of its tokens and of its prompt.
+  py::list outputs;
+  py::list finished;
+  // The requests that filled a block, or hold one too many, or read a part of their prompt.
+  py::list changed;
+  SlotMoves moves;
+  int tokens = 0, decoded_tokens = 0, model_tokens = 0, prompt_tokens = 0;
+};
+
+class Verification {
+ public:
+  // `rows` says how many pending tokens of each request to compute.
+  Verification(const py::dict& rows, std::shared_ptr<Calibration> calibration, int vocab_size, int slot_limit)
+      : calibration_(std::move(calibration)), vocab_size_(vocab_size), slot_limit_(slot_limit) {
+    entries_.reserve(rows.size());
+    for (const auto [handle, count] : rows) {
+      auto& request = handle.cast<RequestState&>();
+      request.place = entries_.size();
+      Entry& entry = entries_.emplace_back(py::reinterpret_borrow<py::object>(handle), request, count.cast<int>());
+      require(0 < entry.rows && entry.rows <= request.pending(), "only pending tokens can be computed");
+      base_rows += entry.rows, decoding += entry.is_decoding;
+      base_outputs += entry.to_score + entry.is_last;
+      most_rows = std::max(most_rows, entry.rows);
+    }
+  }
+
+  // Returns those of the requests that can take a draft.
+  py::list open_trees(const py::list& requests, int max_depth) {
+    py::list opened;
+    for (const py::handle handle : requests) {
+      Entry* entry = find(handle);
+      if (!entry || !entry->is_decoding || entry->request.room() < 2) continue;
+      entry->tree.open(*entry->request.sequence, std::min(max_depth, entry->request.room() - 1));
+      opened.append(handle);
+    }
+    return opened;
+  }
+
+  // `lengths` are those of the sequences when the drafts were asked for, if that was before this step.
+  // Returns how many requests gained nodes.
+  int merge(const py::list& requests, const Drafts& drafts, int source, const Integers& lengths) {
+    int gained = 0;
+    for (size_t at = 0; at < requests.size(); ++at) {
+      const Draft draft = drafts[at];
+      Entry* entry = draft.size() ? find(requests[at]) : nullptr;
+      if (!entry || !entry->tree.is_open()) continue;
+      const Words tokens = entry->request.sequence->tokens();
+      const Words passed = lengths.empty() ? Words() : cut(tokens, lengths.at(at), int(tokens.size()) - lengths[at]);
+      if (!entry->tree.merge(draft, passed, source, vocab_size_)) continue;
+      entry->tree.rate(*calibration_);
+      ++gained;
+    }
+    return gained;
+  }
+
+  void constrain(const py::handle& request, const py::handle& constraint, double floor, int limit) {
+    Entry* entry = find(request);
+    if (entry && entry->tree.is_open()) entry->tree.constrain(constraint, *calibration_, floor, limit);
+  }
+
+  // Remembers each tree's likeliest chain above `floor`, as the draft model's hint.
+  void note_hints(double floor) {
+    for (Entry& entry : entries_) {
+      for (int at = entry.tree.is_open() ? 0 : -1; at >= 0;) {
+        const auto& nodes = entry.tree.nodes;
+        int best = -1;
+        entry.tree.for_children(at, [&](int child, const Candidate& node) {
+          if (node.prob > (best < 0 ? floor : nodes[best].prob)) best = child;
+        });
+        if (best >= 0) entry.hint.emplace_back(nodes[best].token, nodes[best].prob / nodes[at].prob);
+        at = best;
+      }
+    }
+  }
+
+  // For each request that has one, the hint's tokens and their probabilities.
+  py::dict hints() const {
+    py::dict found;
+    for (const Entry& entry : entries_) {
+      if (entry.hint.empty()) continue;
+      py::list tokens, probs;
+      for (const auto& [token, prob] : entry.hint) tokens.append(token), probs.append(prob);
+      found[entry.handle] = py::make_tuple(tokens, probs);
+    }
+    return found;
+  }
+
+  double unexpanded_prob(const py::list& requests, double floor) {
+    double total = 0;
+    for (const py::handle handle : requests) {
+      if (Entry* entry = find(handle)) total += entry->tree.unexpanded_prob(floor);
+    }
+    return total;
+  }
+
+  // Ranks all nodes once, and chooses those that get rows. Without `slowdowns`, nobody's pace is kept.
+  // Returns the requests whose drafts need more blocks, each with its slots.
+  py::list select(std::span<const double> min_accept_probs, std::span<const double> slowdowns, int max_nodes) {
+    py::list short_of_room;
+    if (min_accept_probs.empty()) return short_of_room;
+    require(slowdowns.empty() || slowdowns.size() > min_accept_probs.size(), "every number of rows needs a time");
+    std::vector<Share> shares;
+    for (Entry& entry : entries_) {
+      if (!entry.is_decoding) continue;
+      Share& share = shares.emplace_back(Share{.lead = entry.request.lead});
+      if (entry.tree.nodes.size() < 2) continue;
+      entry.draft = entry.tree.ranked(min_accept_probs[0]);
+      const int room = std::min(max_nodes, slot_limit_ - entry.request.stored() - 1);
+      entry.draft.resize(std::min(int(entry.draft.size()), room));
+      for (const int node : entry.draft) share.probs.push_back(entry.tree.nodes[node].prob);
+    }
+    const int rows = share_rows(shares, min_accept_probs);
+    if (!slowdowns.empty()) slowdown_ = slowdowns[keep_pace(shares, rows, slowdowns)];
+    auto share = shares.begin();
+    for (Entry& entry : entries_) {
+      if (!entry.is_decoding) continue;
+      entry.draft.resize(share++->count);
+      const int slots = entry.request.stored() + 1 + int(entry.draft.size());
+      if (!entry.draft.empty() && blocks_for(slots) > int(read_blocks(entry.request.blocks).size())) {
+        short_of_room.append(py::make_tuple(entry.handle, slots));
+      }
+    }
+    return short_of_room;
+  }
+
+  // A draft is cut to the blocks that its request has. `constraints` holds Constraint.mask by request.
+  void lay_out(const py::dict& constraints, StepWriter& step, SamplingWriter& sampling) {
+    Integers tokens, parents;
+    for (Entry& entry : entries_) {
+      RequestState& request = entry.request;
+      const Words blocks = read_blocks(request.blocks), known = request.sequence->tokens();
+      const Words pending = known.subspan(request.computed, entry.rows);
+      tokens.assign(pending.begin(), pending.end());
+      parents.clear();
+      if (!entry.draft.empty()) {
+        const int room = std::max(0, int(blocks.size()) * kBlockSize - request.stored() - 1);
+        entry.draft = entry.tree.place(Words(entry.draft).first(std::min(int(entry.draft.size()), room)));
+        parents.push_back(-1);
+        for (const int node : entry.draft) {
+          tokens.push_back(entry.tree.nodes[node].token);
+          parents.push_back(1 + entry.tree.nodes[entry.tree.nodes[node].parent].row);
+        }
+      }
+      entry.first_output = step.outputs();
+      const int outputs = entry.to_score + entry.is_last + int(entry.draft.size());
+      step.add({tokens, parents, blocks, request.stored(), request.computed, outputs, request.adapter});
+      for (int at = 0; at < entry.to_score; ++at) {
+        sampling.add_scored(known[request.scored + 1 + at], sampling.count(), request.prompt_logprobs);
+      }
+      if (entry.is_last) ask_for_samples(entry, constraints, sampling);
+    }
+  }
+
+  Outcome accept(const Samples& samples, std::span<int64_t> counts) {
+    require(counts.size() == kSourceSets * kCountedDepths * 2, "the counts have the wrong shape");
+    Outcome outcome;
+    for (Entry& entry : entries_) commit(entry, samples, counts, outcome);
+    return outcome;
+  }
+
+  int base_rows = 0, base_outputs = 0, decoding = 0, most_rows = 0;
+
+ private:
+  struct Entry {
+    Entry(py::object object, RequestState& state, int count)
+        : handle(std::move(object)), request(state), rows(count), is_last(count == state.pending()) {
+      is_decoding = state.pending() == 1;
+      if (state.is_scoring()) {
+        to_score = std::max(0, std::min(state.computed + rows, state.sequence->length() - 1) - state.scored);
+      }
+    }
+
+    py::object handle;
+    RequestState& request;
+    int rows;
+    bool is_last, is_decoding;
+    // The prompt tokens that its rows predict, and that await a score.
+    int to_score = 0;
+    int first_output = 0;
+    CandidateTree tree;
+    // The nodes that get rows: by rank, and once they are laid out, by row.
+    Integers draft;
+    std::vector<std::pair<int, double>> hint;
+  };
+
+  Entry* find(const py::handle& handle) {
+    if (handle.is_none()) return nullptr;
+    const size_t place = handle.cast<const RequestState&>().place;
+    return place < entries_.size() && entries_[place].handle.is(handle) ? &entries_[place] : nullptr;
+  }
+
+  void ask_for_samples(const Entry& entry, const py::dict& constraints, SamplingWriter& sampling) const {
+    Sequence& sequence = *entry.request.sequence;
+    const bool constrained = !constraints.empty() && constraints.contains(entry.handle);
+    Integers path;
+    for (int row = -1; row < int(entry.draft.size()); ++row) {
+      if (row >= 0) {
+        // Rows are depth first, so the path to the parent is in place.
+        const Candidate& node = entry.tree.nodes[entry.draft[row]];
+        path.resize(node.depth);
+        path.back() = node.token;
+      }
+      py::object mask;
+      if (constrained) mask = mask_after(constraints[entry.handle], path);
+      const std::string_view allowed = constrained ? std::string_view(py::bytes(mask)) : std::string_view();
+      require(!constrained || !allowed.empty(), "a constrained row has no mask");
+      sampling.add(sequence, sequence.length(), path, sampling.count(), entry.request.logprobs, 0, allowed);
+    }
+  }
+
+  // Commits tokens one at a time, as plain decoding would, for as long as the draft foresaw them.
+  void commit(Entry& entry, const Samples& samples, std::span<int64_t> counts, Outcome& outcome) {
+    RequestState& request = entry.request;
+    Sequence& sequence = *request.sequence;
+    CandidateTree& tree = entry.tree;
+    const auto count = [&](const Candidate& node) {
+      return &counts[2 * (node.proposed_by * kCountedDepths + std::min(node.depth, kCountedDepths - 1))];
+    };
+    for (const int node : entry.draft) ++count(tree.nodes[node])[0];
+
+    py::list tokens;
+    Integers token_rows, accepted_rows, scored_rows(entry.to_score);
+    std::iota(scored_rows.begin(), scored_rows.end(), entry.first_output);
+    Finish finish = entry.is_last && !request.room() ? kLength : kRunning;
+    for (int at = 0, row = -1; entry.is_last && at >= 0 && !finish;) {
+      const int sample = entry.first_output + entry.to_score + row + 1, token = int(samples.row(sample)[0]);
+      const py::int_ number(token);
+      sequence.append(number), tokens.append(number);
+      if (request.logprobs >= 0) token_rows.push_back(sample);
+      finish = sequence.ends_with(token) ? kStop : request.room() ? kRunning : kLength;
+      at = entry.draft.empty() ? -1 : tree.find_child(at, token);
+      if (at < 0 || (row = tree.nodes[at].row) < 0) break;
+      accepted_rows.push_back(row);
+      ++count(tree.nodes[at])[1];
+    }
+
+    const int gained = int(tokens.size()), accepted = int(accepted_rows.size()), before = request.computed;
+    const Words blocks = read_blocks(request.blocks);
+    outcome.moves.keep(blocks, request.stored() + entry.rows, accepted_rows);
+    request.computed += entry.rows + accepted, request.scored += entry.to_score;
+    outcome.tokens += gained;
+    outcome.prompt_tokens += std::clamp(sequence.prompt_length - before, 0, entry.rows);
+    if (entry.is_decoding) {
+      outcome.decoded_tokens += gained;
+      request.lead = next_lead(request.lead, gained, slowdown_);
+    }
+    if (tree.nodes.size() > 1) outcome.model_tokens += tree.learn(sequence.tokens().last(gained), *calibration_);
+    if (before < sequence.prompt_length || before / kBlockSize < request.computed / kBlockSize ||
+        int(blocks.size()) > blocks_for(request.slots_wanted(slot_limit_))) {
+      outcome.changed.append(entry.handle);
+    }
+    if (finish) outcome.finished.append(entry.handle);
+    if (!entry.is_last && !entry.to_score) return;
+    const auto listed = [](const Integers& rows) { return rows.empty() ? py::none() : py::cast(rows); };
+    outcome.outputs.append(py::make_tuple(entry.handle, tokens, entry.draft.size(), accepted, int(finish),
+                                          listed(token_rows), listed(scored_rows)));
+  }
+
+  std::shared_ptr<Calibration> calibration_;
+  const int vocab_size_, slot_limit_;
+  std::vector<Entry> entries_;
+  double slowdown_ = 1;
+};
+
+}  // namespace foredraft

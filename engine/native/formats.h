@@ -1,0 +1,95 @@
+// A step and its sampling as arrays of 32-bit words. foredraft_engine's step.py and sampling.py describe them.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <cstring>
+#include <span>
+#include <stdexcept>
+#include <vector>
+
+namespace foredraft {
+
+using Words = std::span<const int32_t>;
+
+constexpr int kBlockSize = 16;
+// The counts of segments, rows and outputs.
+constexpr int kStepHeader = 3;
+
+inline void require(bool condition, const char* problem) {
+  if (!condition) throw std::invalid_argument(problem);
+}
+
+inline int blocks_for(int slots) { return (slots + kBlockSize - 1) / kBlockSize; }
+
+inline int cache_slot(Words blocks, int at) { return blocks[at / kBlockSize] * kBlockSize + at % kBlockSize; }
+
+inline Words cut(Words words, int64_t at, int64_t count) {
+  require(at >= 0 && count >= 0 && at + count <= int64_t(words.size()), "a list lies outside its array");
+  return words.subspan(at, count);
+}
+
+struct Segment {
+  Words tokens, parents, pages;
+  int start, position, outputs, adapter;
+
+  int nodes() const { return int(parents.empty() ? tokens.size() : parents.size()); }
+  int parent(int node) const { return parents.empty() ? node - 1 : parents[node]; }
+};
+
+class StepWriter {
+ public:
+  void add(const Segment& one) {
+    const int rows = int(one.tokens.size());
+    words.insert(words.end(), {rows, int(one.parents.size()), int(one.pages.size()), one.start, one.position,
+                               one.outputs, one.adapter});
+    for (const Words list : {one.tokens, one.parents, one.pages}) words.insert(words.end(), list.begin(), list.end());
+    words[0] += 1, words[1] += rows, words[2] += one.outputs;
+  }
+
+  int outputs() const { return words[2]; }
+
+  std::vector<int32_t> words = std::vector<int32_t>(kStepHeader);
+};
+
+// A kernel that strays takes the process or the device down, so nothing unchecked reaches one.
+inline std::vector<Segment> read_step(Words words, int cache_pages, int vocab_size) {
+  const auto all_below = [](Words values, int limit) {
+    return std::all_of(values.begin(), values.end(), [&](int value) { return 0 <= value && value < limit; });
+  };
+  size_t at = 0;
+  const auto take = [&](int count) { return cut(words, (at += count) - count, count); };
+  std::vector<Segment> segments;
+  for (int left = take(kStepHeader)[0]; left > 0; --left) {
+    const Words head = take(7);
+    const Segment& one =
+        segments.emplace_back(Segment{take(head[0]), take(head[1]), take(head[2]), head[3], head[4], head[5], head[6]});
+    require(one.nodes() >= head[0], "every row needs a parent");
+    require(all_below(one.tokens, vocab_size), "a token id is outside the vocabulary");
+    require(all_below(one.pages, cache_pages), "a block is outside the KV cache");
+    require(one.start >= 0 && size_t(one.start) + one.nodes() <= one.pages.size() * kBlockSize, "a row has no block");
+    require(0 <= one.outputs && one.outputs <= head[0], "there are more outputs than rows");
+    for (int node = 0; node < one.nodes(); ++node) {
+      require(-1 <= one.parent(node) && one.parent(node) < node, "a parent must come before its children");
+    }
+  }
+  return segments;
+}
+
+// Each `_at` counts words from the record's own start.
+struct SamplingRecord {
+  int32_t row;
+  uint32_t index;
+  uint64_t seed;
+  int32_t guesses, logprobs, filtered, top_k;
+  int32_t history_at, history_length, prompt_length, path_at, path_length;
+  int32_t bias_at, bias_length, allowed_at, allowed_length;
+  float gpu_temperature, gpu_top_p, gpu_min_p_gap;
+  float repetition_penalty, presence_penalty, frequency_penalty;
+  int32_t unused;
+  double temperature, top_p, min_p;
+};
+constexpr int kRecordWords = 30;
+static_assert(sizeof(SamplingRecord) == 4 * kRecordWords);
+
+}  // namespace foredraft
