@@ -11,10 +11,15 @@ from pathlib import Path
 
 
 @contextmanager
-def running(*arguments: str, ready: str, seconds: float, core: int | None = None) -> Iterator[str]:
-    """Yields the address that the pattern `ready` finds. It gets `seconds` to start, and as many to end."""
+def running(
+    *arguments: str, ready: str, seconds: float, core: int | None = None, script: str | None = None
+) -> Iterator[str]:
+    """Yields the address that the pattern `ready` finds. It gets `seconds` to start, and as many to end.
+
+    A `script` stands in for the `foredraft` command.
+    """
     pin = [] if core is None else ["taskset", "--cpu-list", str(core)]
-    command = [*pin, sys.executable, "-m", "foredraft_cli", *arguments]
+    command = [*pin, sys.executable, *([script] if script else ["-m", "foredraft_cli"]), *arguments]
     with tempfile.NamedTemporaryFile() as log, subprocess.Popen(command, stdout=log, stderr=log) as server:
         try:
             deadline = time.monotonic() + seconds

@@ -124,6 +124,15 @@ class Generation:
             task.cancel()
 
     async def events(self) -> AsyncIterator[_Event]:
+        async for item in self.outputs():
+            if isinstance(item, UnsentTokens):
+                for chunk in item.chunks(self.token_text):
+                    yield _Event(chunk=chunk)
+            else:
+                yield item
+
+    async def outputs(self) -> AsyncIterator[UnsentTokens | _Event]:
+        """Like `events`, but it leaves the making of chunks to the reader."""
         yield _Event(start=self.start)
         unfinished = len(self._unfinished)
         while unfinished:
@@ -135,9 +144,7 @@ class Generation:
                     unfinished -= 1
                     if len(self._tasks) < len(self._unfinished):
                         self._start_next(None)
-                for chunk in item.chunks(self.token_text):
-                    yield _Event(chunk=chunk)
-            elif item:
+            if item:
                 yield item
         speculation = generation_pb2.SpeculationStats(
             steps=self._steps, drafted=self._drafted, accepted=self._accepted

@@ -48,6 +48,17 @@ class UnsentTokens:
         self.finish_reason = generation_pb2.FINISH_REASON_UNSPECIFIED
         self.stop_string = ""
 
+    def plain_text(self) -> str | None:
+        """The text, if this is neither the first nor the last chunk, and would hold nothing else."""
+        if not self.offset or self.finish_reason or self.logprobs:
+            return None
+        text = ""
+        for delta in self.deltas:
+            if delta.reasoning or delta.tool_calls:
+                return None
+            text += delta.text
+        return text
+
     def chunks(self, token_text: TokenText) -> Iterator[generation_pb2.Chunk]:
         for run in _runs(self.deltas):
             part = self.deltas[run]

@@ -1,6 +1,7 @@
 """Answers and errors in the shapes of OpenAI's chat and completion routes."""
 
 import asyncio
+import json
 import time
 from abc import abstractmethod
 from collections import defaultdict
@@ -21,6 +22,7 @@ from foredraft_router.entrypoints.http.logprobs import (
     prompt_logprobs,
 )
 from foredraft_router.execution.generation import Generation
+from foredraft_router.outputs.chunking import UnsentTokens
 
 _Piece = generation_pb2.Chunk | generation_pb2.Choice
 _Call = generation_pb2.ToolCall | generation_pb2.ToolCallDelta
@@ -93,6 +95,9 @@ class _OpenAiShape(Shape):
         self._extras = extras
         # Whether an answer tells of its prompt, which can be far longer than any chunk.
         self._has_prompt = extras.prompt_token_ids or extras.prompt_logprobs is not None
+        # Whether a chunk depends on more of the earlier ones than that there were some.
+        self._follows_every_token = False
+        self._templates: dict[int, tuple[str, str]] = {}
         self._head = {
             "id": f"{self._ID_PREFIX}-{run.start.request_id}",
             "created": int(time.time()),
@@ -105,26 +110,37 @@ class _OpenAiShape(Shape):
         return self._envelope(self._WHOLE, response.choices) | _totals(response)
 
     async def stream(self, run: Generation) -> AsyncIterator[str]:
-        def frame(chunk: generation_pb2.Chunk, more: Json) -> str:
-            return event(self._envelope(self._STREAMED, [chunk]) | more)
-
-        sent = 0
+        extras, sent = self._extras, 0
+        is_plain = not (extras.token_ids or extras.continuous_usage or self._follows_every_token)
         try:
-            async for one in run.events():
-                if one.HasField("chunk"):
-                    sent += len(one.chunk.token_ids)
-                    more = {"usage": self._usage_after(sent)} if self._extras.continuous_usage else {}
-                    is_large = self._has_prompt and _is_first(one.chunk)
-                    yield (
-                        await asyncio.to_thread(frame, one.chunk, more)
-                        if is_large
-                        else frame(one.chunk, more)
-                    )
-                elif one.HasField("end") and self._extras.usage:
-                    yield event(self._envelope(self._STREAMED, []) | _totals(one.end))
+            async for one in run.outputs():
+                if not isinstance(one, UnsentTokens):
+                    if one.HasField("end") and extras.usage:
+                        yield event(self._envelope(self._STREAMED, []) | _totals(one.end))
+                elif is_plain and one.index in self._templates and (text := one.plain_text()) is not None:
+                    yield json.dumps(text).join(self._templates[one.index])
+                else:
+                    for chunk in one.chunks(run.token_text):
+                        sent += len(chunk.token_ids)
+                        more = {"usage": self._usage_after(sent)} if extras.continuous_usage else {}
+                        if self._has_prompt and _is_first(chunk):
+                            yield await asyncio.to_thread(self._frame, chunk, more)
+                        else:
+                            yield self._frame(chunk, more)
+                    if is_plain and one.index not in self._templates:
+                        self._templates[one.index] = self._template(one.index)
         except ForedraftError as error:
             yield event(error_body(error))
         yield "data: [DONE]\n\n"
+
+    def _frame(self, chunk: generation_pb2.Chunk, more: Json) -> str:
+        return event(self._envelope(self._STREAMED, [chunk]) | more)
+
+    def _template(self, index: int) -> tuple[str, str]:
+        """What surrounds the text in a chunk that holds nothing else. Most chunks are such."""
+        frame = self._frame(generation_pb2.Chunk(index=index, token_offset=1, text="?"), {})
+        before, _, after = frame.rpartition('"?"')
+        return before, after
 
     def _usage_after(self, sent: int) -> Json:
         """The run's own count includes chunks that are still to be sent."""
@@ -183,6 +199,7 @@ class CompletionShape(_OpenAiShape):
         self._spells_controls = spells_controls
         self._cursors: dict[int, TextCursor] = defaultdict(lambda: TextCursor(run.token_text))
         self._has_prompt |= bool(echoed)
+        self._follows_every_token = alternatives is not None
         if self._has_prompt:
             self._check_repeats(max(extras.prompt_logprobs or 0, (alternatives or 0) if echoed else 0))
 
@@ -241,6 +258,7 @@ class ChatShape(_OpenAiShape):
         self._custom_tools = custom_tools
         self._as_function_call = as_function_call
         self._has_prompt |= prompt_text
+        self._follows_every_token = bool(custom_tools)
         self._told_of_prompt = False
         # By choice, the call of a custom tool that is being written. Its text lies escaped in the arguments.
         self._held: dict[int, generation_pb2.ToolCallDelta] = {}
