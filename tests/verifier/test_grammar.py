@@ -3,6 +3,7 @@
 import json
 import random
 import threading
+from unittest import mock
 
 import pytest
 import torch
@@ -17,7 +18,9 @@ from foredraft_engine.proposer import Draft
 from foredraft_engine.sampling import SamplingMetadata, SequenceData
 from foredraft_router.outputs.formats import Reasoning, ReplyStyle
 from foredraft_router.structured_output.grammar import write_grammar
-from foredraft_verifier.constraint import Constraint, MaskThreads
+from foredraft_verifier import constraint
+from foredraft_verifier.constraint import Constraint
+from foredraft_verifier.masks import MaskThreads
 from support.processes import SMALL
 from support.rig import Double, Rig, hostile_drafter, perfect_drafter
 from support.tiny_models import EOS
@@ -112,13 +115,13 @@ def test_a_mask_does_not_depend_on_the_drafts_that_were_masked_before():
         )
 
     for _ in range(40):
-        constraint = fresh([])
-        output = constraint._seq_data.tokens
-        while len(output) < 12 and (legal := [one for one in pieces if allows(constraint.mask(()), one)]):
+        walked = fresh([])
+        output = walked._seq_data.tokens
+        while len(output) < 12 and (legal := [one for one in pieces if allows(walked.mask(()), one)]):
             for token in generator.sample(legal, len(legal)):
-                assert constraint.mask((token,)) == fresh([*output[1:], token]).mask(())
+                assert walked.mask((token,)) == fresh([*output[1:], token]).mask(())
             output.append(generator.choice(legal))
-            assert constraint.mask(()) == fresh(output[1:]).mask(())
+            assert walked.mask(()) == fresh(output[1:]).mask(())
 
 
 def test_a_grammar_that_leads_nowhere_ends_its_own_request_only(target):
@@ -140,7 +143,8 @@ def test_a_slow_mask_delays_only_its_own_request_and_changes_no_token(target, ov
     def gated(tenant, work, **options):
         def late():
             assert gate.wait(60)
-            return work()._replace(cpu_seconds=0.1)
+            done = work()
+            return done if isinstance(done, list) else done._replace(cpu_seconds=0.1)
 
         return submit(
             tenant,
@@ -158,3 +162,26 @@ def test_a_slow_mask_delays_only_its_own_request_and_changes_no_token(target, ov
     rig.finish()
     assert slow.tokens == Rig(target, k=0).generate([5], 99, grammar=grammar, **PARAMS).tokens
     assert other.tokens == Rig(target, k=0).generate([6], 99, grammar=grammar, **PARAMS).tokens
+
+
+def test_a_batchs_masks_are_computed_together_and_a_late_batch_is_taken_apart(target, monkeypatch):
+    grammar, gate = f"start: {OBJECT}", threading.Event()
+    plain = [Rig(target, k=0).generate([at], 99, grammar=grammar, **PARAMS) for at in range(5, 13)]
+    rig = Rig(target, k=8, model=perfect_drafter(*(one.request.seq_data.tokens for one in plain)))
+    results = [rig.submit([at], 99, grammar=grammar, **PARAMS) for at in range(5, 13)]
+    sizes, advance_many = [], constraint.advance_many
+
+    def noting(jobs, mask_bytes):
+        sizes.append(len(jobs))
+        return advance_many(jobs, mask_bytes)
+
+    with mock.patch.object(constraint, "advance_one", side_effect=AssertionError):
+        monkeypatch.setattr(constraint, "advance_many", noting)
+        rig.verifier.step(), rig.verifier.step()
+    assert sizes == [8] * 9 and all(one.accepted == 8 for one in results)
+
+    rig.verifier.mask_threads.MIN_WAIT_SECONDS = 0.01
+    monkeypatch.setattr(constraint, "advance_many", lambda *given: gate.wait(60))
+    rig.finish()
+    gate.set()
+    assert [one.tokens for one in results] == [one.tokens for one in plain]

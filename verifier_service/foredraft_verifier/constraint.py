@@ -3,83 +3,22 @@
 from __future__ import annotations
 
 import functools
-import time
-from collections.abc import Callable, Iterable
-from concurrent import futures
-from typing import TYPE_CHECKING, NamedTuple
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from concurrent.futures import Future
+from typing import TYPE_CHECKING
 
 from foredraft.errors import InvalidRequestError, grammar_error
-from foredraft_common.fair_executor import FairExecutor
+from foredraft_engine import _batch
 from foredraft_engine.sampling import SequenceData
+from foredraft_verifier.masks import MaskThreads, MatcherState, advance_many, advance_one, consume
 
 if TYPE_CHECKING:
-    from llguidance import LLExecutor, LLMatcher
+    from llguidance import LLMatcher
 
 # Uncommitted tokens after the sequence.
 Path = tuple[int, ...]
-
-
-class _State(NamedTuple):
-    matcher: LLMatcher
-    mask: bytes
-    cpu_seconds: float
-
-
-@functools.cache
-def _executor() -> LLExecutor:
-    # Imported late, because the step loop also runs where llguidance is not installed.
-    from llguidance import LLExecutor
-
-    return LLExecutor(1)
-
-
-def _consume(matcher: LLMatcher, tokens: Iterable[int]) -> None:
-    # Copies of a matcher share a lock, and `consume_tokens` would wait for it while holding the GIL.
-    for token in tokens:
-        _executor().consume_token_par([(matcher, token)])
-
-
-def _advance(parent: LLMatcher, tokens: Path) -> _State:
-    began, matcher = time.thread_time(), parent.deep_copy()
-    _consume(matcher, tokens)
-    mask = matcher.compute_bitmask()
-    usable = not matcher.is_error() and mask.strip(b"\0")
-    return _State(matcher, mask if usable else b"", time.thread_time() - began)
-
-
-class MaskThreads:
-    """Computes masks outside the step, which waits for all of them together for half its own length."""
-
-    # A thread can need this long just to get the GIL.
-    MIN_WAIT_SECONDS = 0.01
-
-    def __init__(self) -> None:
-        self._threads = FairExecutor("mask", threads=16, per_owner=2)
-        self._slow_threads = FairExecutor("slow-mask", threads=4, background=True)
-        self.start_step(0)
-
-    def start_step(self, step_seconds: float) -> None:
-        self._allowed = self._left = max(step_seconds / 2, self.MIN_WAIT_SECONDS)
-
-    @property
-    def has_time(self) -> bool:
-        return self._left > 0
-
-    def is_slow(self, state: _State) -> bool:
-        return state.cpu_seconds > self._allowed / 2
-
-    def submit(self, tenant: str, work: Callable[[], _State], *, slow: bool) -> futures.Future[_State]:
-        return (self._slow_threads if slow else self._threads).submit(tenant, work)
-
-    def wait(self, state: futures.Future[_State]) -> None:
-        if self.has_time and not state.done():
-            began = time.perf_counter()
-            futures.wait([state], self._left)
-            self._left -= time.perf_counter() - began
-
-    def wait_for_any(self, constraints: Iterable[Constraint]) -> None:
-        """For when the step has nothing else to do."""
-        futures.wait([one.advance() for one in constraints], self._allowed, futures.FIRST_COMPLETED)
+# After a batch of masks was late, its requests' next masks are computed apart, which shows the slow one.
+_MASKS_APART = 32
 
 
 class Constraint:
@@ -93,65 +32,132 @@ class Constraint:
         self, matcher: LLMatcher, seq_data: SequenceData, threads: MaskThreads, tenant: str = ""
     ) -> None:
         """It computes the first mask on the caller's thread."""
-        _consume(matcher, seq_data.tokens[seq_data.prompt_length :])
-        if matcher.is_error():
+        if consume(matcher, seq_data.tokens[seq_data.prompt_length :]).is_error():
             raise InvalidRequestError("resume holds tokens that the output format forbids", field="resume")
         self._seq_data = seq_data
         self._threads = threads
         self._tenant = tenant
         self._committed = len(seq_data.tokens)
-        self._states: dict[Path, futures.Future[_State]] = {(): futures.Future()}
-        self._states[()].set_result(_advance(matcher, ()))
+        # Paths start from the first `_committed` tokens. The empty one is in one of the two.
+        self._states: dict[Path, MatcherState] = {(): advance_one(matcher, ())}
+        self._pending: dict[Path, Future[MatcherState]] = {}
         # After a slow mask, the step waits for no other, and the request gets no drafts.
         self._slow = False
+        self._masks_apart = 0
         self.check()
 
     @property
     def is_ready(self) -> bool:
         """Whether the next token can be chosen now."""
-        state = self.advance()
-        return state.done() and bool(state.result().mask)
+        self.advance()
+        return bool((state := self._finished(())) and state.mask)
 
-    def advance(self) -> futures.Future[_State]:
+    @property
+    def pending(self) -> Collection[Future[MatcherState]]:
+        return self._pending.values()
+
+    def advance(self) -> None:
         """Starts on the mask after the committed tokens, unless that has been done."""
-        tokens = self._seq_data.tokens
-        if len(tokens) > self._committed:
-            state = self._state(tuple(tokens[self._committed :]))
-            self.cancel(keep=state)
-            self._states, self._committed = {(): state}, len(tokens)
-        return self._states[()]
+        if len(self._seq_data.tokens) == self._committed:
+            return
+        path = self._new_tokens()
+        self._start(path)
+        state, pending = self._states.get(path), self._pending.pop(path, None)
+        self.cancel()
+        self._states, self._pending = {(): state} if state else {}, {(): pending} if pending else {}
+        self._committed += len(path)
 
-    def cancel(self, keep: futures.Future[_State] | None = None) -> None:
-        for state in self._states.values():
-            if state is not keep:
-                state.cancel()
+    def cancel(self) -> None:
+        for state in self._pending.values():
+            state.cancel()
 
     def check(self) -> None:
         """Raises if there is no next token, because the grammar is too costly or leads nowhere."""
-        if (state := self._await(self.advance())) and not state.mask:
+        self.advance()
+        if (state := self._await(())) and not state.mask:
             raise grammar_error(state.matcher.get_error() or "it allows no token here", None)
 
     def mask(self, path: Path) -> bytes:
         """The tokens allowed after a path of allowed tokens. Empty if that cannot be worked out in time."""
         self.advance()
-        if path not in self._states and (self._slow or not self._threads.has_time):
-            return b""
-        state = self._await(self._state(path))
-        return state.mask if state else b""
+        if state := self._states.get(path):
+            return state.mask
+        if not self._slow and self._threads.has_time and self._finished(()):
+            self._start(path)
+        return state.mask if (state := self._await(path)) else b""
 
-    def _await(self, state: futures.Future[_State]) -> _State | None:
-        if not self._slow:
-            self._threads.wait(state)
-        if not state.done():
-            return None
-        self._slow = self._threads.is_slow(state.result())
-        return state.result()
+    @staticmethod
+    def advance_all(constraints: Collection[Constraint]) -> None:
+        """Like `advance` for each, but quicker."""
+        Constraint._fill([(one, one._new_tokens()) for one in constraints])
+        for constraint in constraints:
+            constraint.advance()
 
-    def _state(self, path: Path) -> futures.Future[_State]:
-        if path not in self._states:
-            known = len(path) - 1
-            while known and not (path[:known] in self._states and self._states[path[:known]].done()):
-                known -= 1
-            work = functools.partial(_advance, self._states[path[:known]].result().matcher, path[known:])
-            self._states[path] = self._threads.submit(self._tenant, work, slow=self._slow)
-        return self._states[path]
+    @staticmethod
+    def explore(drafts: Mapping[Constraint, Mapping[Path, Sequence[int]]], max_depth: int) -> None:
+        """Computes the masks that drafts will need, a level at a time. A draft lists each path's children."""
+        level: list[tuple[Constraint, Path]] = [(constraint, ()) for constraint in drafts]
+        for _ in range(max_depth):
+            level = [
+                (one, (*path, token))
+                for one, path in level
+                for token in one._possible_after(path, drafts[one].get(path, ()))
+            ]
+            if not level:
+                return
+            Constraint._fill(level)
+
+    @staticmethod
+    def _fill(wanted: Iterable[tuple[Constraint, Path]]) -> None:
+        """Computes each tenant's masks in one batch. Those of a late batch are left to be computed apart."""
+        groups: dict[str, list[tuple[Constraint, Path]]] = {}
+        for one, path in wanted:
+            is_new = path not in one._states and path not in one._pending
+            if is_new and not (one._slow or one._masks_apart) and one._threads.has_time:
+                groups.setdefault(one._tenant, []).append((one, path))
+        batches = {}
+        for tenant, group in groups.items():
+            threads, size = group[0][0]._threads, len(group[0][0]._states[()].mask)
+            work = functools.partial(advance_many, [one._job(path) for one, path in group], size)
+            batches[threads.submit(tenant, work, slow=False)] = group
+        if batches:
+            threads.wait(*batches)
+        for batch, group in batches.items():
+            if batch.cancel() or not batch.done():
+                for one, _ in group:
+                    one._masks_apart = _MASKS_APART
+                continue
+            for (one, path), state in zip(group, batch.result(), strict=True):
+                one._states[path] = state
+
+    def _possible_after(self, path: Path, guesses: Sequence[int]) -> list[int]:
+        if not (state := self._states.get(path)):
+            return []
+        ends = self._seq_data.params.end_token_ids
+        return [token for token in _batch.possible_tokens(state.mask, guesses) if token not in ends]
+
+    def _new_tokens(self) -> Path:
+        return tuple(self._seq_data.tokens[self._committed :])
+
+    def _job(self, path: Path) -> tuple[LLMatcher, Path]:
+        known = len(path) - 1
+        while known and path[:known] not in self._states:
+            known -= 1
+        return self._states[path[:known]].matcher, path[known:]
+
+    def _start(self, path: Path) -> None:
+        if path not in self._states and path not in self._pending:
+            self._masks_apart = max(0, self._masks_apart - 1)
+            work = functools.partial(advance_one, *self._job(path))
+            self._pending[path] = self._threads.submit(self._tenant, work, slow=self._slow)
+
+    def _await(self, path: Path) -> MatcherState | None:
+        if path in self._pending and not self._slow:
+            self._threads.wait(self._pending[path])
+        return self._finished(path)
+
+    def _finished(self, path: Path) -> MatcherState | None:
+        if path in self._pending and self._pending[path].done():
+            self._states[path] = state = self._pending.pop(path).result()
+            self._slow = self._threads.is_slow(state)
+        return self._states.get(path)

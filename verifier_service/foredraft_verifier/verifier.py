@@ -13,7 +13,8 @@ from foredraft_engine.step import Step
 from foredraft_kv import BLOCK_SIZE
 from foredraft_kv.costs import PrefillCost
 from foredraft_kv.pool import BlockPool
-from foredraft_verifier.constraint import MaskThreads
+from foredraft_verifier.constraint import Constraint
+from foredraft_verifier.masks import MaskThreads
 from foredraft_verifier.scheduling.request import FinishReason, Request, StepOutput
 from foredraft_verifier.scheduling.scheduler import Scheduler
 from foredraft_verifier.spec_decode.speculator import SpeculativeStep, Speculator
@@ -122,8 +123,8 @@ class Verifier:
         """Waits briefly for the next tokens' masks, and ends the requests whose grammar leads nowhere."""
         self.mask_threads.start_step(self._step_seconds)
         constrained = {one: one.constraint for one in self.scheduler.running if one.constraint}
-        for constraint in constrained.values():
-            constraint.advance()
+        if constrained:
+            Constraint.advance_all(constrained.values())
         for request, constraint in constrained.items():
             try:
                 constraint.check()
@@ -142,7 +143,8 @@ class Verifier:
             self._digest()
             self._last_ended = 0.0
             if scheduler.running:
-                self.mask_threads.wait_for_any(one.constraint for one in scheduler.running if one.constraint)
+                constraints = [one.constraint for one in scheduler.running if one.constraint]
+                self.mask_threads.wait_for_any([state for one in constraints for state in one.pending])
             return bool(scheduler.running)
         step = speculator.draft(rows, scheduler, before_waiting=self._digest)
         words, sampling, count = step.verification.lay_out(step.masks)

@@ -71,6 +71,7 @@ void bind_steps(py::module_& module) {
 void bind_verifier(py::module_& module) {
   module.attr("LOOKUP") = int(kLookup), module.attr("MODEL") = int(kModel), module.attr("GRAMMAR") = int(kGrammar);
   module.attr("COUNTS_SHAPE") = py::make_tuple(int(kSourceSets), kCountedDepths, 2);
+  module.def("possible_tokens", possible_tokens);
   module.def("survey", survey);
   py::class_<RequestState>(module, "RequestState")
       .def(py::init<std::shared_ptr<Sequence>, int, int, int>())
@@ -111,6 +112,7 @@ void bind_verifier(py::module_& module) {
               const Array<int32_t>& offsets) {
              return self.merge(requests, {{view(tokens), view(parents), view(confidences)}, view(offsets)}, source, lengths);
            })
+      .def("children_by_path", &Verification::children_by_path)
       .def("constrain", &Verification::constrain)
       .def("note_hints", &Verification::note_hints)
       .def("hints", &Verification::hints)

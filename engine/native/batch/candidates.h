@@ -29,6 +29,13 @@ inline int only_token(std::string_view mask) {
   return int(at) * 8 + std::countr_zero(uint8_t(mask[at]));
 }
 
+// The token that a mask forces, or else the guesses that it allows.
+inline Integers possible_tokens(const py::bytes& mask, Integers guesses) {
+  if (const int forced = only_token(mask); forced >= 0) return {forced};
+  std::erase_if(guesses, [&](int token) { return !allows(mask, token); });
+  return guesses;
+}
+
 class CandidateTree : public Tree<Candidate> {
  public:
   void open(const Sequence& sequence, int depth) { sequence_ = &sequence, max_depth = depth, nodes.assign(1, {}); }

@@ -70,6 +70,20 @@ class Verification {
     return gained;
   }
 
+  // The tokens of up to `limit` nodes above `floor`, by their parents' paths. None if it can take no draft.
+  py::object children_by_path(const py::handle& request, double floor, size_t limit) {
+    Entry* entry = find(request);
+    if (!entry || !entry->tree.is_open()) return py::none();
+    const Integers ranked = entry->tree.ranked(floor);
+    std::map<int, Integers> children;
+    for (const int at : Words(ranked).first(std::min(limit, ranked.size()))) {
+      children[entry->tree.nodes[at].parent].push_back(entry->tree.nodes[at].token);
+    }
+    py::dict by_path;
+    for (const auto& [parent, tokens] : children) by_path[py::tuple(py::cast(entry->tree.path(parent)))] = tokens;
+    return by_path;
+  }
+
   void constrain(const py::handle& request, const py::handle& constraint, double floor, int limit) {
     Entry* entry = find(request);
     if (entry && entry->tree.is_open()) entry->tree.constrain(constraint, *calibration_, floor, limit);

@@ -11,7 +11,8 @@ from foredraft_engine.runner import Model
 from foredraft_engine.sampling import SamplerOutput, SequenceData
 from foredraft_proto.internal import verifier_pb2
 from foredraft_proto.v1 import generation_pb2
-from foredraft_verifier.constraint import Constraint, MaskThreads
+from foredraft_verifier.constraint import Constraint
+from foredraft_verifier.masks import MaskThreads
 from foredraft_verifier.scheduling.request import Request, Speculation, StepOutput
 
 _SPECULATIONS: dict[int, Speculation] = {

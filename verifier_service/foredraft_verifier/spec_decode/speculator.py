@@ -10,6 +10,7 @@ import numpy as np
 
 from foredraft_engine import _batch
 from foredraft_engine.proposer import NO_HINT, Draft, DraftBudget, DraftRequest, Drafts, Proposer
+from foredraft_verifier.constraint import Constraint
 from foredraft_verifier.scheduling.request import Request
 from foredraft_verifier.scheduling.scheduler import Scheduler
 from foredraft_verifier.spec_decode.controller import Controller, StepReport
@@ -230,9 +231,18 @@ class Speculator:
         return other_seconds
 
     def _constrain(self, step: SpeculativeStep, budget: DraftBudget) -> None:
+        if not step.masks:
+            return
+        verification, floor = step.verification, budget.min_accept_probs[0]
         limit = min(len(budget.min_accept_probs), 2 * self._controller.max_nodes)
+        drafts = {
+            one.constraint: children
+            for one in step.masks
+            if one.constraint and (children := verification.children_by_path(one, floor, limit)) is not None
+        }
+        Constraint.explore(drafts, min(limit, self._controller.max_depth))
         for request, mask in step.masks.items():
-            step.verification.constrain(request, mask, budget.min_accept_probs[0], limit)
+            verification.constrain(request, mask, floor, limit)
 
     def _draft_requests(self, step: SpeculativeStep, requests: list[Request]) -> list[DraftRequest]:
         hints = {request: Draft.chain(*hint) for request, hint in step.verification.hints().items()}
