@@ -93,7 +93,7 @@ def test_a_drafter_that_the_controller_left_alone_for_a_while_catches_up(servers
     controller = AdaptiveController(SteadyCosts({1: 10, 24: 10, 48: 20}))
     drafter, verifier = pair.serve_drafter(servers), pair.serve_verifier(servers, controller=controller)
     wants_model, asked = controller.wants_model, itertools.count()
-    controller.wants_model = lambda draft_budget: not 10 <= next(asked) < 110 and wants_model(draft_budget)
+    controller.wants_model = lambda *given: not 10 <= next(asked) < 110 and wants_model(*given)
     client = servers.router(target, [verifier.address], [drafter.address])
     answer = client.generate(wheel(40, 20), **GREEDY | {"max_tokens": 301})
     assert answer.token_ids == wheel(40, 321)[20:]

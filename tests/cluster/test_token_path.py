@@ -61,14 +61,14 @@ def test_the_sequences_of_a_router_end_with_its_stream(servers, endless):
 @pytest.fixture
 def late_reader(monkeypatch):
     """The router starts to send only when the answer is whole."""
-    events = Generation.events
+    outputs = Generation.outputs
 
     async def late(self):
         await until(lambda: self.is_finished, 0.01)
-        async for event in events(self):
-            yield event
+        async for output in outputs(self):
+            yield output
 
-    monkeypatch.setattr(Generation, "events", late)
+    monkeypatch.setattr(Generation, "outputs", late)
 
 
 def test_a_late_reader_gets_merged_chunks_that_still_mark_the_drafts(servers, target, plain, late_reader):

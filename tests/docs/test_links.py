@@ -51,8 +51,8 @@ def test_the_readme_links_to_every_page():
 def test_the_path_through_the_code_names_what_exists():
     page = (ROOT / "docs" / "architecture.md").read_text(encoding="utf-8")
     section = page.partition("## A request's path through the code")[2].partition("\n## ")[0]
-    files = [*ROOT.glob("*/foredraft*/**/*.py"), *ROOT.glob("proto/**/*.proto")]
-    source = "".join(file.read_text(encoding="utf-8") for file in files)
+    files = [*ROOT.glob("*/foredraft*/**/*.py*"), *ROOT.glob("proto/**/*.proto")]
+    source = "".join(file.read_text(encoding="utf-8") for file in files if file.suffix != ".pyc")
     defined = set(re.findall(r"(?:class|def|message) (\w+)", source))
     names = re.findall(r"`([^`]+)`", section)
     assert names
