@@ -3,8 +3,8 @@ import random
 
 import pytest
 
-from foredraft_router.outputs.formats import HERMES, LLAMA3, MISTRAL, Reasoning, ReplyStyle
-from foredraft_router.outputs.parser import CLOSER, OPENER, ReplyParser
+from foredraft_router.outputs.formats import CLOSER, HERMES, LLAMA3, MISTRAL, OPENER, Reasoning, ReplyStyle
+from foredraft_router.outputs.parser import ReplyParser
 
 NAMES = frozenset(["get", "put"])
 TRICKY = json.dumps({"text": 'a "} </tool_call> \\', "name": "x", "list": [{"a": []}]})

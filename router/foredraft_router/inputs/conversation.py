@@ -3,7 +3,6 @@
 import json
 import re
 from dataclasses import dataclass
-from typing import Any
 
 from foredraft.errors import InvalidRequestError
 from foredraft_proto.v1 import generation_pb2
@@ -15,10 +14,10 @@ from foredraft_router.admission.limits import (
     check_count,
     read_json_text,
 )
+from foredraft_router.inputs.histories import REWRITERS, Json
 from foredraft_router.outputs.formats import HERMES, MISTRAL, ToolFormat
 from foredraft_router.outputs.parser import short_id
 
-Json = dict[str, Any]
 _ROLES = ("system", "user", "assistant", "tool")
 _TOOL_INSTRUCTIONS = """You can call these functions:
 {tools}
@@ -48,8 +47,11 @@ def offered_tools(chat: generation_pb2.Chat) -> list[generation_pb2.Tool]:
     return [] if chat.tool_mode == generation_pb2.TOOL_MODE_NONE else list(chat.tools)
 
 
-def read_conversation(chat: generation_pb2.Chat, form: ToolFormat | None) -> Conversation:
-    """For a template without a `form` of its own, tools and their calls are written into the messages."""
+def read_conversation(chat: generation_pb2.Chat, form: ToolFormat | None, opener: str) -> Conversation:
+    """For a template without a `form` of its own, tools and their calls are written into the messages.
+
+    `opener` stands for the form's own, where that has to be put in a message's text.
+    """
     check_count("messages", len(chat.messages), MAX_MESSAGES, "messages")
     _check_tool_choice(chat)
     messages = [_read_message(message, form) for message in chat.messages]
@@ -61,6 +63,8 @@ def read_conversation(chat: generation_pb2.Chat, form: ToolFormat | None) -> Con
     if chat.continue_last and (messages[-1]["role"] != "assistant" or not messages[-1]["content"].strip()):
         raise InvalidRequestError("only an assistant's message with text can be continued", field="messages")
     tools = [_read_tool(tool) for tool in offered_tools(chat)]
+    if rewrite := REWRITERS.get(form):
+        messages = rewrite(messages, opener)
     return Conversation(messages, tools or None) if form else Conversation(_spell_out(messages, tools), None)
 
 

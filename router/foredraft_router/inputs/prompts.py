@@ -10,12 +10,17 @@ from typing import Any
 
 from tokenizers import AddedToken, Tokenizer
 
-from foredraft.errors import ContextLengthError
+from foredraft.errors import ContextLengthError, InvalidRequestError
 from foredraft_common.model_files import read_tokenizer
 from foredraft_proto.v1 import generation_pb2
 from foredraft_router.inputs.chat_templates import ChatTemplates, take_variables
-from foredraft_router.inputs.conversation import Conversation, check_prompt_size, read_conversation
-from foredraft_router.outputs.formats import END_THINK, HERMES, THINK, Reasoning, format_of
+from foredraft_router.inputs.conversation import (
+    Conversation,
+    check_prompt_size,
+    offered_tools,
+    read_conversation,
+)
+from foredraft_router.outputs.formats import HARMONY, HERMES, THINKING, Reasoning, format_of, knows_tools
 
 _SLICE_CHARACTERS = 16_384
 # Enough for a marker and the line breaks after it, even at a token a byte.
@@ -34,6 +39,7 @@ class PromptEncoder:
         self._templates = ChatTemplates(folder, chat_template)
         self._native_format = format_of(self._templates.for_tools or "")
         self.tool_format = self._native_format or HERMES
+        self._unknown_format = not self._native_format and knows_tools(self._templates.for_tools or "")
         added = self.tokenizer.get_added_tokens_decoder()
         self._controls = {token_id: token for token_id, token in added.items() if token.special}
         self._control_ids = {token.content: token_id for token_id, token in self._controls.items()}
@@ -53,10 +59,22 @@ class PromptEncoder:
     def encode_chat(self, chat: generation_pb2.Chat, context_length: int | None = None) -> list[int]:
         """It sets `chat.continue_last` if `chat_template_kwargs` asks for that."""
         variables = take_variables(chat)
-        conversation = read_conversation(chat, self._native_format)
+        if self._unknown_format and offered_tools(chat):
+            raise InvalidRequestError(
+                "this model's chat template writes tool calls in a format that Foredraft cannot read: "
+                "send no tools, or serve the model with a --chat-template in a supported format",
+                field="tools",
+            )
+        if self.tool_format == HARMONY and variables.get("enable_thinking") is False:
+            # These models cannot answer without reasoning.
+            variables.setdefault("reasoning_effort", "low")
+        opener = f"{self._nonce}opener;"
+        conversation = read_conversation(chat, self._native_format, opener)
         # Hide the control tokens that messages quote, rename the template's own, and restore the quotes.
         hidden = Conversation(self._hide(conversation.messages), self._hide(conversation.tools))
-        text = self._templates.render(hidden, chat, self._hide(variables))
+        text = self._templates.render(hidden, chat, self._hide(variables)).replace(
+            opener, self.tool_format.opener
+        )
         # The template supplies the special tokens, so the tokenizer must add none.
         if self._nonce not in text:
             self._check_fits(text, context_length)
@@ -73,14 +91,17 @@ class PromptEncoder:
 
     def reasoning_after(self, prompt: Sequence[int]) -> Reasoning:
         """For a prompt from `encode_chat` that starts a new message."""
-        if THINK not in (self._templates.default or ""):
+        if self.tool_format == HARMONY:
+            return Reasoning.POSSIBLE
+        thinking = THINKING[self.tool_format.thinking]
+        if thinking.opener not in (self._templates.default or ""):
             return Reasoning.NONE
         end = self.tokenizer.decode(prompt[-_MARKER_TOKENS:], skip_special_tokens=False).rstrip()
         return (
             Reasoning.BEGUN
-            if end.endswith(THINK)
+            if end.endswith(thinking.opener + thinking.label)
             else Reasoning.NONE
-            if end.endswith(END_THINK)
+            if end.endswith(thinking.closer)
             else Reasoning.POSSIBLE
         )
 

@@ -2,6 +2,9 @@
 
 import json
 from contextlib import suppress
+from typing import ClassVar
+
+from foredraft_router.outputs.formats import ReplyStyle
 
 _ARGUMENT_KEYS = ("arguments", "parameters")
 
@@ -17,11 +20,13 @@ def _string(literal: str) -> str | None:
 class CallScanner:
     """It follows only strings and nesting, so arguments stream as they come, valid or not."""
 
-    def __init__(self) -> None:
+    lead: ClassVar[str] = "{"
+
+    def __init__(self, style: ReplyStyle) -> None:
         self.name: str | None = None
         self.closed = False
-        self._raw: list[str] = []
-        self._depth = 0
+        self._raw = [self.lead]
+        self._depth = 1
         self._in_string = self._escaped = False
         # The member under way: its key once that is whole, and the rest.
         self._key: str | None = None
@@ -44,15 +49,12 @@ class CallScanner:
         return taken
 
     def feed(self, character: str) -> None:
-        """The first character is the opening brace."""
         self._raw.append(character)
         if self._in_string:
             self._in_string = self._escaped or character != '"'
             self._escaped = not self._escaped and character == "\\"
         elif character in "{[":
             self._depth += 1
-            if self._depth == 1:
-                return
             if self._depth == 2 and self._key in _ARGUMENT_KEYS and not self._has_arguments:
                 self._streaming = self._has_arguments = True
         elif self._depth == 1 and character in ",}]":

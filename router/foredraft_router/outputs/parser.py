@@ -7,10 +7,17 @@ from dataclasses import dataclass, field
 
 from foredraft_proto.v1 import generation_pb2
 from foredraft_router.outputs.call_scanner import CallScanner
-from foredraft_router.outputs.formats import END_THINK, THINK, Reasoning, ReplyStyle
+from foredraft_router.outputs.formats import CLOSER, OPENER, QUOTE, THINKING, Reasoning, ReplyStyle
+from foredraft_router.outputs.function_tags import FunctionTagScanner
+from foredraft_router.outputs.gemma_calls import GemmaScanner
+from foredraft_router.outputs.scanner import Scanner
 
-# Stands for a control token that opens or closes calls. No decoded text holds a lone surrogate.
-OPENER, CLOSER = "\ud800", "\ud801"
+_SCANNERS: dict[str, type[Scanner]] = {
+    "json": CallScanner,
+    "function_tags": FunctionTagScanner,
+    "gemma": GemmaScanner,
+}
+_WITHOUT_MARKERS = dict.fromkeys(map(ord, (OPENER, CLOSER, QUOTE)))
 _BETWEEN_CALLS = "[],;"
 _ID_LETTERS = string.ascii_letters + string.digits
 
@@ -20,11 +27,23 @@ def short_id(source: bytes) -> str:
     return "".join(_ID_LETTERS[byte % len(_ID_LETTERS)] for byte in hashlib.sha256(source).digest()[:9])
 
 
+def call_id(source: bytes, index: int) -> str:
+    return short_id(source + str(index).encode())
+
+
 @dataclass(slots=True)
 class Delta:
     text: str = ""
     reasoning: str = ""
     tool_calls: list[generation_pb2.ToolCallDelta] = field(default_factory=list)
+
+
+def add_arguments(delta: Delta, index: int, arguments: str) -> None:
+    calls = delta.tool_calls
+    if arguments:
+        if not calls or calls[-1].index != index:
+            calls.append(generation_pb2.ToolCallDelta(index=index))
+        calls[-1].arguments += arguments
 
 
 class ReplyParser:
@@ -40,7 +59,16 @@ class ReplyParser:
         self._delta = Delta()
         # What may be the start of a marker, and the white space before it.
         self._held = self._space = ""
-        self._scanner = CallScanner()
+        # What may be the start of a call, or of a marker after one.
+        self._lead = ""
+        self._thinking = thinking = THINKING[style.thinking]
+        self._scanner = _SCANNERS[style.tools.syntax if style.tools else "json"](style)
+        # What to feed for each control token that means something here.
+        self.markers: dict[str, str] = {}
+        if style.reasoning != Reasoning.NONE:
+            self.markers |= {thinking.opener: thinking.opener, thinking.closer: thinking.closer}
+        if tools := style.tools:
+            self.markers |= {tools.opener: OPENER, tools.closer: CLOSER, tools.quote: QUOTE}
         self._announced = self._marked = self._has_reasoning = False
         self._state: Callable[[str], None] = {
             Reasoning.NONE: self._at_start,
@@ -70,7 +98,7 @@ class ReplyParser:
 
     def _go(self, state: Callable[[str], None], *, again: str = "") -> None:
         """Drops what is held, and reads `again` in the new state."""
-        self._state, self._held, self._space = state, "", ""
+        self._state, self._held, self._space, self._lead = state, "", "", ""
         self._replay(again)
 
     def _finish(self) -> None:
@@ -80,32 +108,35 @@ class ReplyParser:
             self._delta.reasoning += self._space + self._held if self._held else ""
         elif self._state == self._in_call:
             self._say("" if self._announced else self._space + self._held + self._scanner.raw)
-        elif self._state != self._after_reasoning and (self._state != self._between_calls or not self.calls):
-            self._say(self._space + self._held)
+        elif self._state == self._between_calls and self.calls:
+            self._say(self._lead)
+        elif self._state != self._after_reasoning:
+            self._say(self._space + self._held + self._lead)
 
     def _say(self, text: str) -> None:
-        self._delta.text += text.replace(OPENER, "").replace(CLOSER, "")
+        self._delta.text += text.translate(_WITHOUT_MARKERS)
 
-    def _watch_for(self, marker: str, character: str) -> str | None:
-        """Returns None at the marker's end, and otherwise the text that can no longer lead up to it."""
+    def _watch_for(self, character: str, *markers: str) -> str | None:
+        """Returns None at a marker's end, and otherwise the text that can no longer lead up to one."""
         self._held += character
         passed = ""
-        while not marker.startswith(self._held):
+        while not any(marker.startswith(self._held) for marker in markers):
             first, self._held = self._held[0], self._held[1:]
             self._space += first
             if not first.isspace():
                 passed, self._space = passed + self._space, ""
-        return None if self._held == marker else passed
+        return None if self._held in markers else passed
 
     def _before_reasoning(self, character: str) -> None:
         self._held += character
-        if self._held.lstrip() == THINK:
+        opening = self._thinking.opener + self._thinking.label
+        if self._held.lstrip() == opening:
             self._go(self._in_reasoning)
-        elif not THINK.startswith(self._held.lstrip()):
+        elif not opening.startswith(self._held.lstrip()):
             self._go(self._at_start, again=self._held)
 
     def _in_reasoning(self, character: str) -> None:
-        passed = self._watch_for(END_THINK, "" if character in (OPENER, CLOSER) else character)
+        passed = self._watch_for(character.translate(_WITHOUT_MARKERS), self._thinking.closer)
         if passed is None:
             self._go(self._after_reasoning)
         elif passed:
@@ -123,8 +154,10 @@ class ReplyParser:
 
     def _at_start(self, character: str) -> None:
         tools = self._style.tools
-        if tools and tools.bare and character == "{":
+        if tools and tools.bare and not tools.listed and character == "{":
             self._begin_call()
+        elif tools and tools.bare and tools.listed and character == "[" and not self._style.constrained_text:
+            self._state, self._held = self._between_calls, character
         elif tools and character.isspace():
             self._space += character
         else:
@@ -136,7 +169,8 @@ class ReplyParser:
         if not tools:
             self._say(character)
             return
-        passed = None if character == OPENER else self._watch_for(tools.opener, character)
+        openers = (tools.opener, tools.alias or tools.opener)
+        passed = None if character == OPENER else self._watch_for(character, *openers)
         if passed is None:
             if character == OPENER and self._held:
                 self._say(self._space + self._held)
@@ -150,29 +184,24 @@ class ReplyParser:
 
     def _between_calls(self, character: str) -> None:
         """What it holds is text after all, should no call follow."""
-        if character == "{":
-            self._begin_call()
-        elif character.isspace() or character in _BETWEEN_CALLS + OPENER + CLOSER:
+        tools = self._style.tools
+        assert tools
+        if not self._lead and (character.isspace() or character in _BETWEEN_CALLS + OPENER + CLOSER):
             self._held += "" if self.calls else character
-        elif self.calls:
-            self._go(self._in_marker, again=character)
-        else:
-            self._say(self._space + self._held)
-            self._go(self._in_text, again=character)
-
-    def _in_marker(self, character: str) -> None:
-        """After a call, markers are dropped, and anything else is text."""
-        assert self._style.tools
-        self._held += character
-        markers = (self._style.tools.opener, self._style.tools.closer)
-        if self._held in markers:
+            return
+        self._lead += character
+        # After a call, markers are dropped, and anything else is text.
+        markers = (tools.opener, tools.closer) if self.calls else ()
+        if self._lead == self._scanner.lead:
+            self._begin_call()
+        elif self._lead in markers:
             self._go(self._between_calls)
-        elif not any(marker.startswith(self._held) for marker in markers):
-            self._go(self._in_text, again=self._held)
+        elif not any(marker.startswith(self._lead) for marker in (self._scanner.lead, *markers)):
+            self._say("" if self.calls else self._space + self._held)
+            self._go(self._in_text, again=self._lead)
 
     def _begin_call(self) -> None:
-        self._state, self._scanner, self._announced = self._in_call, CallScanner(), False
-        self._scanner.feed("{")
+        self._state, self._scanner, self._announced = self._in_call, type(self._scanner)(self._style), False
 
     def _in_call(self, character: str) -> None:
         scanner = self._scanner
@@ -181,23 +210,17 @@ class ReplyParser:
         # Without a marker, only a tool's name tells a call from an answer in JSON.
         named = scanner.name in self._style.tool_names or (scanner.name is not None and self._marked)
         if named and not self._announced:
-            call_id = short_id(self._id_source + str(self.calls).encode())
             self._delta.tool_calls.append(
-                generation_pb2.ToolCallDelta(index=self.calls, id=call_id, name=scanner.name or "")
+                generation_pb2.ToolCallDelta(
+                    index=self.calls, id=call_id(self._id_source, self.calls), name=scanner.name or ""
+                )
             )
             self._announced, self.calls = True, self.calls + 1
         if self._announced:
-            self._add_arguments(scanner.take_arguments())
+            add_arguments(self._delta, self.calls - 1, scanner.take_arguments())
             if scanner.closed:
                 self._go(self._between_calls)
                 self.is_full = self.calls == self._style.max_calls
         elif scanner.closed or scanner.name is not None or (not self._marked and scanner.has_other_key):
             self._say(self._space + self._held + scanner.raw)
             self._go(self._say if self._style.constrained_text else self._in_text)
-
-    def _add_arguments(self, arguments: str) -> None:
-        calls = self._delta.tool_calls
-        if arguments:
-            if not calls or calls[-1].index != self.calls - 1:
-                calls.append(generation_pb2.ToolCallDelta(index=self.calls - 1))
-            calls[-1].arguments += arguments

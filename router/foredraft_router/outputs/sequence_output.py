@@ -6,8 +6,9 @@ from collections.abc import Iterable, Mapping
 
 from foredraft_proto.v1 import generation_pb2
 from foredraft_router.inputs.validation import ValidatedRequest
-from foredraft_router.outputs.formats import END_THINK, PLAIN, THINK, Reasoning
-from foredraft_router.outputs.parser import CLOSER, OPENER, Delta, ReplyParser
+from foredraft_router.outputs.formats import PLAIN
+from foredraft_router.outputs.harmony import HarmonyParser
+from foredraft_router.outputs.parser import Delta, ReplyParser
 from foredraft_router.outputs.token_text import TokenText
 
 # A UTF-8 character has at most this many bytes before its last.
@@ -48,13 +49,10 @@ class SequenceOutput:
             self._decoder.decode(b"".join(map(token_text.bytes_of, request.prompt[-_CONTEXT_TOKENS:])))
         self._held = ""
         id_source = f"{request.params_of(index).seed} {len(request.prompt)} ".encode()
-        self._parser = None if request.style == PLAIN else ReplyParser(request.style, id_source)
+        parser = HarmonyParser if request.style.thinking == "harmony" else ReplyParser
+        self._parser = None if request.style == PLAIN else parser(request.style, id_source)
         # Control tokens add no text, but some mean something to the parser.
-        tools = request.style.tools
-        self._markers = (
-            {THINK: THINK, END_THINK: END_THINK} if request.style.reasoning != Reasoning.NONE else {}
-        )
-        self._markers |= {tools.opener: OPENER, tools.closer: CLOSER} if tools else {}
+        self._markers = self._parser.markers if self._parser else {}
         self._placeholders, self._stops = _with_placeholders(tuple(request.stop), token_text)
         self._without_placeholders = {
             ord(placeholder): self._control_text(spelling)
@@ -81,7 +79,11 @@ class SequenceOutput:
         self.reasoning_tokens += self._parser.is_reasoning
         ended = self.finish_reason == generation_pb2.FINISH_REASON_STOP and not self.stop_string
         if self._parser.is_full or (ended and self._parser.calls):
-            self.finish_reason = generation_pb2.FINISH_REASON_TOOL_CALLS
+            self.finish_reason = (
+                generation_pb2.FINISH_REASON_TOOL_CALLS
+                if self._parser.calls
+                else generation_pb2.FINISH_REASON_STOP
+            )
         return delta
 
     def _control_text(self, spelling: str) -> str:

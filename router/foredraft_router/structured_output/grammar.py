@@ -1,6 +1,8 @@
 """Writes the grammar that an answer must follow, in llguidance's dialect of Lark."""
 
+import copy
 import json
+import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -16,7 +18,16 @@ from foredraft_router.admission.limits import (
     check_count,
     read_json_text,
 )
-from foredraft_router.outputs.formats import END_THINK, THINK, Reasoning, ReplyStyle, ToolFormat
+from foredraft_router.outputs.formats import THINKING, Reasoning, ReplyStyle, ToolFormat
+from foredraft_router.outputs.function_tags import (
+    ANNOTATIONS,
+    END_FUNCTION,
+    END_PARAMETER,
+    PARAMETER,
+    is_free_text,
+    text_choices,
+)
+from foredraft_router.outputs.harmony import CONTROLS
 from foredraft_router.structured_output.schemas import adapt_schema
 
 # Fixed white space leaves a model no room to stall in, and makes more tokens free drafts.
@@ -26,6 +37,8 @@ _ANY_TEXT = r"(.|\n)*"
 
 # Gives the id of the control token with this spelling, if there is one.
 ControlToken = Callable[[str], int | None]
+# Gives the grammar's term for a marker.
+_Marker = Callable[[str], str]
 
 
 def _literal(text: str) -> str:
@@ -72,6 +85,14 @@ def format_rule(output: generation_pb2.OutputFormat) -> str | None:
     return None
 
 
+def marker_spellings(form: ToolFormat | None) -> Sequence[str]:
+    """Those that `write_grammar` may ask `control` for."""
+    if form is None:
+        return ()
+    thinking = THINKING.get(form.thinking)
+    return (form.opener, form.closer, thinking.opener, thinking.closer) if thinking else CONTROLS
+
+
 def write_grammar(
     style: ReplyStyle, text_rule: str | None, tools: Sequence[generation_pb2.Tool], control: ControlToken
 ) -> str:
@@ -88,35 +109,109 @@ def write_grammar(
     if tools and style.tools:
         bodies.append("calls")
         rules += _call_rules(style.tools, style.max_calls == 1, tools, marker)
-    opening = ""
+    kind = style.tools.thinking if style.tools else style.thinking
+    if kind == "harmony":
+        return "\n".join([*_harmony_rules(style.reasoning, bodies, marker), *rules])
+    opening, thinking = "", THINKING[kind]
     if style.reasoning != Reasoning.NONE:
-        if control(END_THINK) is None:
-            rules.append(f"thought[lazy]: /{_ANY_TEXT}{regex_to_lark(END_THINK)}/")
+        end = regex_to_lark(re.escape(thinking.closer))
+        if control(thinking.closer) is None:
+            rules.append(f"thought[lazy]: /{_ANY_TEXT}{end}/")
         else:
             # Spelled in ordinary tokens, the marker would end the reasoning for the parser alone.
-            rules.append(f"THOUGHT: /{_ANY_TEXT}/ & ~/{_ANY_TEXT}{regex_to_lark(END_THINK)}{_ANY_TEXT}/")
-            rules.append(f"thought: THOUGHT {marker(END_THINK)}")
-        opening = r'thought "\n\n"'
-        opening = opening if style.reasoning == Reasoning.BEGUN else f"({marker(THINK)} {opening})?"
+            rules.append(f"THOUGHT: /{_ANY_TEXT}/ & ~/{_ANY_TEXT}{end}{_ANY_TEXT}/")
+            rules.append(f"thought: THOUGHT {marker(thinking.closer)}")
+        opening = f"thought {_optional_literal(thinking.gap)}"
+        if style.reasoning == Reasoning.POSSIBLE:
+            opening = f"({marker(thinking.opener)} {_optional_literal(thinking.label)} {opening})?"
     return "\n".join([f"start: {opening} ({' | '.join(bodies)})", *rules])
 
 
+def _optional_literal(text: str) -> str:
+    return _literal(text) if text else ""
+
+
+def _harmony_rules(reasoning: Reasoning, bodies: Sequence[str], marker: _Marker) -> list[str]:
+    channel, message = marker("<|channel|>"), marker("<|message|>")
+    next_message = f'{marker("<|end|>")} {marker("<|start|>")} "assistant"'
+    if reasoning == Reasoning.NONE:
+        opening, heads = "", {"text": "", "calls": next_message}
+    else:
+        opening = f'({channel} "analysis" {message} /{_ANY_TEXT}/ {next_message})?'
+        heads = {"text": f'{channel} "final" {message}', "calls": ""}
+    return [f"start: {opening} ({' | '.join(f'{heads[body]} {body}' for body in bodies)})"]
+
+
 def _call_rules(
-    form: ToolFormat, single: bool, tools: Sequence[generation_pb2.Tool], marker: Callable[[str], str]
+    form: ToolFormat, single: bool, tools: Sequence[generation_pb2.Tool], marker: _Marker
 ) -> list[str]:
     rules = [f"call: {' | '.join(f'call_{index}' for index in range(len(tools)))}"]
     for index, tool in enumerate(tools):
         schema = json.loads(tool.parameters or "{}") or _NO_ARGUMENTS
-        head = _literal(f'{{"name": "{tool.name}", "{form.arguments_key}": ')
-        rules.append(f'call_{index}: {head} arguments_{index} "}}"')
+        arguments, name = f"arguments_{index}", tool.name
         # Tools' schemas are written for a model to read, and often hold keywords that no grammar has.
-        rules.append(f"arguments_{index}: {_json(schema | {'type': 'object'}, 'tools', lenient=True)}")
+        rule = _json(copy.deepcopy(schema) | {"type": "object"}, "tools", lenient=True)
+        if form.syntax == "function_tags":
+            rule = (
+                _parameter_rules(schema, arguments)
+                or rf'{arguments}_json "\n"' + f"\n{arguments}_json: {rule}"
+            )
+        head, tail = {
+            "json": (_literal(f'{{"name": "{name}", "{form.arguments_key}": '), '"}"'),
+            "function_tags": (_literal(f"<function={name}>\n"), _literal(END_FUNCTION)),
+            "gemma": (_literal(f"call:{name}"), ""),
+            "harmony": (
+                f'{marker("<|channel|>")} "commentary to=functions.{name} " '
+                f'{marker("<|constrain|>")} "json" {marker("<|message|>")}',
+                "",
+            ),
+        }[form.syntax]
+        rules += [f"call_{index}: {head} {arguments} {tail}", f"{arguments}: {rule}"]
     if form.listed:
         more = "" if single else '(", " call)*'
         calls = f'{marker(form.opener)} " "? "[" call {more} "]"'
-    elif form.bare:
+    elif form.bare or form.syntax == "harmony":
         calls = "call"
     else:
-        one = rf'{marker(form.opener)} "\n" call "\n" {marker(form.closer)}'
-        calls = one if single else rf'{one} ("\n" {one})*'
+        padding = _optional_literal(form.padding)
+        one = f"{marker(form.opener)} {padding} call {padding} {marker(form.closer)}"
+        calls = one if single else f"{one} ({padding} {one})*"
     return [f"calls: {calls}", *rules]
+
+
+def _parameter_rules(schema: dict[str, Any], rule: str) -> str | None:
+    """The body of `rule`, and the rules that it uses. None unless the schema just lists its properties."""
+    definitions = {key: schema[key] for key in ("$defs", "definitions") if key in schema}
+    properties, required = schema.get("properties", {}), schema.get("required", [])
+    known = {"type", "properties", "required", "additionalProperties", *definitions, *ANNOTATIONS}
+    if not (
+        schema.keys() <= known
+        and isinstance(properties, dict)
+        and isinstance(required, list)
+        and (properties or schema.get("additionalProperties") is False)
+        and all(isinstance(key, str) and key in properties for key in required)
+        and all(">" not in key and isinstance(value, dict) for key, value in properties.items())
+        and all(
+            re.match(r"#/(\$defs|definitions)/", str(one["$ref"]))
+            for one in _objects(schema)
+            if "$ref" in one
+        )
+    ):
+        return None
+    end = f"\n{END_PARAMETER}"
+    terms, rules = [], []
+    for index, (key, value) in enumerate(properties.items()):
+        name = f"{rule}_{index}"
+        term = name
+        if is_free_text(value):
+            rules.append(rf"{name}[lazy]: /{_ANY_TEXT}\n{regex_to_lark(END_PARAMETER)}/")
+        elif choices := text_choices(value):
+            rules.append(f"{name}: {' | '.join(_literal(choice + end) for choice in choices)}")
+        else:
+            refers = any("$ref" in one for one in _objects(value))
+            whole = copy.deepcopy(value | definitions if refers else value)
+            rules.append(f"{name}: {_json(whole, 'tools', lenient=True)}")
+            term += f" {_literal(end)}"
+        head = _literal(f"{PARAMETER}{key}>\n")
+        terms.append(rf'({head} {term} "\n"){"" if key in required else "?"}')
+    return "\n".join([" ".join(terms) or '""', *rules])

@@ -8,8 +8,8 @@ from foredraft_proto.internal import member_pb2
 from foredraft_proto.v1 import generation_pb2
 from foredraft_router.inputs.conversation import offered_tools
 from foredraft_router.inputs.prompts import PromptEncoder
-from foredraft_router.outputs.formats import END_THINK, PLAIN, THINK, Reasoning, ReplyStyle
-from foredraft_router.structured_output.grammar import format_field
+from foredraft_router.outputs.formats import PLAIN, Reasoning, ReplyStyle
+from foredraft_router.structured_output.grammar import format_field, marker_spellings
 from foredraft_router.structured_output.grammar_compiler import GrammarCompiler
 from foredraft_router.structured_output.grammar_task import GrammarTask
 
@@ -27,7 +27,8 @@ class ReplyPlanner:
         if not request.HasField("chat"):
             return PLAIN
         chat, form = request.chat, self._encoder.tool_format
-        style = ReplyStyle(Reasoning.NONE if chat.continue_last else self._encoder.reasoning_after(prompt))
+        reasoning = Reasoning.NONE if chat.continue_last else self._encoder.reasoning_after(prompt)
+        style = ReplyStyle(reasoning, thinking=form.thinking)
         if not (tools := offered_tools(chat)):
             return style
         single = chat.tool_name or (chat.HasField("parallel_tool_calls") and not chat.parallel_tool_calls)
@@ -37,6 +38,8 @@ class ReplyPlanner:
             tool_names=frozenset(tool.name for tool in tools),
             max_calls=1 if single else form.max_calls,
             constrained_text=request.HasField("output_format"),
+            schemas=tuple((tool.name, tool.parameters) for tool in tools),
+            constrained_calls=requires_calls(chat) or format_field(request.output_format) is not None,
         )
 
     async def grammar(
@@ -56,11 +59,12 @@ class ReplyPlanner:
                 raise InvalidRequestError(
                     f"{name} cannot be used where {field} constrains the answer", field=name
                 )
-        spellings = [THINK, END_THINK, *((style.tools.opener, style.tools.closer) if style.tools else ())]
+        # The format also says how reasoning is written, so a chat's grammar needs it even without tools.
+        form = self._encoder.tool_format if request.HasField("chat") else None
         task = GrammarTask(
             field,
-            style,
-            {spelling: self._encoder.tokenizer.token_to_id(spelling) for spelling in spellings},
+            replace(style, tools=form),
+            {spelling: self._encoder.tokenizer.token_to_id(spelling) for spelling in marker_spellings(form)},
             request.output_format,
             [tool for tool in offered_tools(chat) if chat.tool_name in ("", tool.name)],
         )
