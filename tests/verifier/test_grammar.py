@@ -178,7 +178,7 @@ def test_a_batchs_masks_are_computed_together_and_a_late_batch_is_taken_apart(ta
     with mock.patch.object(constraint, "advance_one", side_effect=AssertionError):
         monkeypatch.setattr(constraint, "advance_many", noting)
         rig.verifier.step(), rig.verifier.step()
-    assert set(sizes) == {8} and all(one.accepted == 8 for one in results)
+    assert (set(sizes), [one.accepted for one in results]) == ({8}, [16] * 8)
 
     rig.verifier.mask_threads.MIN_WAIT_SECONDS = 0.01
     monkeypatch.setattr(constraint, "advance_many", lambda *given: gate.wait(60))

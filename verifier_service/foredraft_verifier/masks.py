@@ -55,7 +55,7 @@ def advance_many(jobs: Sequence[tuple[LLMatcher, Sequence[int]]], mask_bytes: in
     _executor(None).unsafe_compute_mask_ptr(rows, masks.ctypes.data, mask_bytes, len(jobs))
     return [
         MatcherState(matcher, mask.tobytes() if allows_any and not matcher.is_error() else b"")
-        for matcher, mask, allows_any in zip(matchers, masks, masks.any(axis=1).tolist(), strict=True)
+        for matcher, mask, allows_any in zip(matchers, masks, np.count_nonzero(masks, axis=1), strict=True)
     ]
 
 
