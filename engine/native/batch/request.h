@@ -20,7 +20,7 @@ struct RequestState {
   py::object blocks = py::bytes();
   int computed = 0, evicted = 0, scored = 0, adapter = 0;
   // The tokens by which it is ahead of the slowest pace that speculation may hold it to.
-  double lead = 1;
+  double lead = 2;
   // Its place in the latest step that it took part in.
   size_t place = 0;
 };

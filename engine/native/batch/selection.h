@@ -11,7 +11,7 @@ namespace foredraft {
 // Other requests' drafts may slow a request down to this share of its speed without speculation.
 constexpr double kSlowestPace = 0.97;
 // A request's lead over that pace is kept within these bounds, and a step may use or win back this share.
-constexpr double kLeastLead = -2, kMostLead = 4, kLeadPerStep = 0.15;
+constexpr double kLeastLead = -2, kMostLead = 32, kLeadPerStep = 0.5;
 // Rows that make a step no slower than this are free.
 constexpr double kFreeSlowdown = 1.02;
 
