@@ -216,6 +216,12 @@ class VerifierFlags:
             help="From `foredraft calibrate`, to choose those tokens. Default: the first and the latest.",
         ),
     ] = None
+    max_loras: Annotated[
+        int, typer.Option(min=0, max=1024, help="The most LoRA adapters in a batch. 0 turns LoRA off.")
+    ] = 0
+    max_lora_rank: Annotated[
+        int, typer.Option(min=1, max=1024, help="The largest rank of an adapter. Each slot is sized for it.")
+    ] = 64
 
     def read_budget(self) -> KvBudget | None:
         tokens, statistics = self.kv_budget, self.kv_statistics

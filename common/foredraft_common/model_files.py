@@ -34,25 +34,33 @@ def locate(model: str, *, weights: bool, revision: str | None = None, tensors: S
 
     With `tensors`, the only weights fetched are the shards in which a name starts with one of those.
     """
-    folder = Path(model).expanduser()
-    if folder.is_dir():
+    if folder := find_folder(model):
         if revision:
             raise SetupError(f"{model!r} is a folder, and only a model on Hugging Face has revisions")
         return folder
-    if folder.exists() or model.startswith(("/", ".", "~")):
-        raise SetupError(f"unknown model {model!r}: there is no such folder", reason="MODEL_NOT_FOUND")
-
     if not weights:
-        return _download(model, revision, _TEXT_FILES)
-    folder = _download(model, revision, _TEXT_FILES if tensors else [*_TEXT_FILES, "model*.safetensors"])
+        return download(model, revision, _TEXT_FILES)
+    folder = download(model, revision, _TEXT_FILES if tensors else [*_TEXT_FILES, "model*.safetensors"])
     # A snapshot's folder is named after its commit, so the rest comes from the same one.
     if tensors:
         shards = read_weight_map(folder)
         wanted = {file for name, file in shards.items() if name.startswith(tuple(tensors))}
-        _download(model, folder.name, [*_TEXT_FILES, *(sorted(wanted) if shards else [WEIGHTS])])
+        download(model, folder.name, [*_TEXT_FILES, *(sorted(wanted) if shards else [WEIGHTS])])
     if needs_torch_weights(folder):
-        _download(model, folder.name, [TORCH_WEIGHTS])
+        download(model, folder.name, [TORCH_WEIGHTS])
     return folder
+
+
+def find_folder(name: str, kind: str = "model") -> Path | None:
+    """Returns None for what can only be a Hugging Face name."""
+    folder = Path(name).expanduser()
+    if folder.is_dir():
+        return folder
+    if folder.exists() or name.startswith(("/", ".", "~")):
+        raise SetupError(
+            f"unknown {kind} {name!r}: there is no such folder", reason=f"{kind.upper()}_NOT_FOUND"
+        )
+    return None
 
 
 def read_weight_map(folder: Path) -> dict[str, str]:
@@ -75,7 +83,8 @@ def needs_torch_weights(folder: Path) -> bool:
     return "draft_vocab_size" in raw or "eagle3" in names.lower()
 
 
-def _download(model: str, revision: str | None, patterns: list[str]) -> Path:
+def download(model: str, revision: str | None, patterns: list[str], kind: str = "model") -> Path:
+    """Returns the folder of a snapshot. `kind` is `model` or `adapter`."""
     # Imported late, because a folder needs none of it.
     from huggingface_hub import hf_hub_download, snapshot_download
     from huggingface_hub.errors import HfHubHTTPError, LocalEntryNotFoundError
@@ -93,27 +102,29 @@ def _download(model: str, revision: str | None, patterns: list[str]) -> Path:
             if not isinstance(cause, HfHubHTTPError) or cause.response.status_code != HTTPStatus.NOT_FOUND:
                 raise
         # A mirror may name a commit that it does not hold. Its files tell which one it does.
-        return snapshot(Path(hf_hub_download(model, "config.json", revision=revision)).parent.name)
+        config = "config.json" if kind == "model" else patterns[0]
+        return snapshot(Path(hf_hub_download(model, config, revision=revision)).parent.name)
     except Exception as error:  # The hub raises its own, its HTTP client's and built-in errors.
-        raise _explain(model, revision, error) from error
+        raise _explain(model, revision, error, kind) from error
 
 
-def _explain(model: str, revision: str | None, error: Exception) -> SetupError:
+def _explain(model: str, revision: str | None, error: Exception, kind: str) -> SetupError:
     from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError, RevisionNotFoundError
 
     if isinstance(error, GatedRepoError):
         return SetupError(
-            f"the model {model!r} is gated: accept its terms on Hugging Face, and set HF_TOKEN to a token of "
-            "that account",
-            reason="MODEL_GATED",
+            f"the {kind} {model!r} is gated: accept its terms on Hugging Face, and set HF_TOKEN to a token "
+            "of that account",
+            reason=f"{kind.upper()}_GATED",
         )
+    not_found = f"{kind.upper()}_NOT_FOUND"
     if isinstance(error, RevisionNotFoundError):
-        return SetupError(f"the model {model!r} has no revision {revision!r}", reason="MODEL_NOT_FOUND")
-    hint = ". A private model needs HF_TOKEN" if isinstance(error, RepositoryNotFoundError) else ""
+        return SetupError(f"the {kind} {model!r} has no revision {revision!r}", reason=not_found)
+    hint = f". A private {kind} needs HF_TOKEN" if isinstance(error, RepositoryNotFoundError) else ""
     cause = next((line for line in str(error).splitlines() if line), type(error).__name__)
     return SetupError(
-        f"unknown model {model!r}: it is no folder, and Hugging Face did not supply it ({cause}){hint}",
-        reason="MODEL_NOT_FOUND",
+        f"unknown {kind} {model!r}: it is no folder, and Hugging Face did not supply it ({cause}){hint}",
+        reason=not_found,
     )
 
 

@@ -16,6 +16,11 @@ def cache_scope(tenant: str, salt: str) -> bytes:
     return _digest(b"foredraft scope 1", tenant.encode(), salt.encode())
 
 
+def adapter_scope(scope: bytes, adapter_digest: str) -> bytes:
+    """Narrows a scope to one version of a LoRA adapter. An empty digest stands for the base model."""
+    return _digest(b"foredraft adapter scope 1", scope, adapter_digest.encode()) if adapter_digest else scope
+
+
 def root_key(fingerprint: str, scope: bytes) -> bytes:
     """The parent of a sequence's first block."""
     return _digest(b"foredraft root 1", fingerprint.encode(), scope)

@@ -243,6 +243,9 @@ class DescribeResponse(_message.Message):
     COMPACTS_AFTER_FIELD_NUMBER: _builtins.int
     MAX_REQUESTS_FIELD_NUMBER: _builtins.int
     LOAD_FIELD_NUMBER: _builtins.int
+    MAX_LORAS_FIELD_NUMBER: _builtins.int
+    MAX_LORA_RANK_FIELD_NUMBER: _builtins.int
+    ADAPTER_DIGESTS_FIELD_NUMBER: _builtins.int
     instance_id: _builtins.str
     """Differs after a restart."""
     tokenizer_hash: _builtins.str
@@ -267,6 +270,10 @@ class DescribeResponse(_message.Message):
     """Under a KV budget, the tokens before the first compaction. No later ones are cached or sent. Otherwise 0."""
     max_requests: _builtins.int
     """The most sequences that a verifier holds, queued ones included."""
+    max_loras: _builtins.int
+    """The most LoRA adapters in a verifier's batch. 0 if it serves none."""
+    max_lora_rank: _builtins.int
+    """The largest rank that it takes."""
     @_builtins.property
     def versions(self) -> Global___Versions:
         """The protocol versions that it speaks."""
@@ -291,6 +298,10 @@ class DescribeResponse(_message.Message):
     def load(self) -> Global___Load:
         """The input to autoscaling and routing."""
 
+    @_builtins.property
+    def adapter_digests(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The adapters that it holds in memory, and so can serve without their files."""
+
     def __init__(
         self,
         *,
@@ -312,10 +323,13 @@ class DescribeResponse(_message.Message):
         compacts_after: _builtins.int = ...,
         max_requests: _builtins.int = ...,
         load: Global___Load | None = ...,
+        max_loras: _builtins.int = ...,
+        max_lora_rank: _builtins.int = ...,
+        adapter_digests: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["load", b"load", "member", b"member", "prefixes", b"prefixes", "versions", b"versions"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_fingerprint", b"cache_fingerprint", "compacts_after", b"compacts_after", "context_length", b"context_length", "deployment", b"deployment", "draining", b"draining", "eos_token_ids", b"eos_token_ids", "failed", b"failed", "instance_id", b"instance_id", "load", b"load", "max_requests", b"max_requests", "member", b"member", "prefill_only", b"prefill_only", "prefixes", b"prefixes", "switches", b"switches", "tokenizer_hash", b"tokenizer_hash", "uses_redis", b"uses_redis", "versions", b"versions", "vocab_size", b"vocab_size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter_digests", b"adapter_digests", "cache_fingerprint", b"cache_fingerprint", "compacts_after", b"compacts_after", "context_length", b"context_length", "deployment", b"deployment", "draining", b"draining", "eos_token_ids", b"eos_token_ids", "failed", b"failed", "instance_id", b"instance_id", "load", b"load", "max_lora_rank", b"max_lora_rank", "max_loras", b"max_loras", "max_requests", b"max_requests", "member", b"member", "prefill_only", b"prefill_only", "prefixes", b"prefixes", "switches", b"switches", "tokenizer_hash", b"tokenizer_hash", "uses_redis", b"uses_redis", "versions", b"versions", "vocab_size", b"vocab_size"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

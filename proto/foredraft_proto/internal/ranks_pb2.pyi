@@ -30,6 +30,9 @@ class RankCommand(_message.Message):
     WRITE_BLOCKS_FIELD_NUMBER: _builtins.int
     READ_HIDDEN_STATES_FIELD_NUMBER: _builtins.int
     COMPACT_FIELD_NUMBER: _builtins.int
+    LOAD_ADAPTER_FIELD_NUMBER: _builtins.int
+    load_adapter: _builtins.int
+    """Followed by a message with the rank's shard of a LoRA adapter, as safetensors, for this slot."""
     @_builtins.property
     def moves(self) -> _containers.RepeatedCompositeFieldContainer[Global___SlotMoves]:
         """Carried out first, in order."""
@@ -63,12 +66,13 @@ class RankCommand(_message.Message):
         write_blocks: Global___BlockList | None = ...,
         read_hidden_states: Global___SlotList | None = ...,
         compact: Global___Compaction | None = ...,
+        load_adapter: _builtins.int = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["action", b"action", "compact", b"compact", "install", b"install", "read_hidden_states", b"read_hidden_states", "step", b"step", "write_blocks", b"write_blocks"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["action", b"action", "compact", b"compact", "install", b"install", "load_adapter", b"load_adapter", "read_hidden_states", b"read_hidden_states", "step", b"step", "write_blocks", b"write_blocks"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["action", b"action", "compact", b"compact", "install", b"install", "moves", b"moves", "read_hidden_states", b"read_hidden_states", "step", b"step", "write_blocks", b"write_blocks"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["action", b"action", "compact", b"compact", "install", b"install", "load_adapter", b"load_adapter", "moves", b"moves", "read_hidden_states", b"read_hidden_states", "step", b"step", "write_blocks", b"write_blocks"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_action: _TypeAlias = _typing.Literal["step", "install", "write_blocks", "read_hidden_states", "compact"]  # noqa: Y015
+    _WhichOneofReturnType_action: _TypeAlias = _typing.Literal["step", "install", "write_blocks", "read_hidden_states", "compact", "load_adapter"]  # noqa: Y015
     _WhichOneofArgType_action: _TypeAlias = _typing.Literal["action", b"action"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_action) -> _WhichOneofReturnType_action | None: ...
 

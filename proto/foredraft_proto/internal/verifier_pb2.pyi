@@ -117,6 +117,7 @@ class SequenceRequest(_message.Message):
     TENANT_FIELD_NUMBER: _builtins.int
     PROMPT_LOGPROBS_FIELD_NUMBER: _builtins.int
     SCORED_FIELD_NUMBER: _builtins.int
+    ADAPTER_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     """Shared by the sequences of one request."""
     fingerprint: _builtins.str
@@ -173,6 +174,10 @@ class SequenceRequest(_message.Message):
     def handover(self) -> Global___Handover:
         """Set if `kv_source` has just handed this sequence over."""
 
+    @_builtins.property
+    def adapter(self) -> Global___Adapter:
+        """If set, the LoRA adapter to apply. The verifier itself narrows `cache_scope` to its digest."""
+
     def __init__(
         self,
         *,
@@ -199,10 +204,11 @@ class SequenceRequest(_message.Message):
         tenant: _builtins.str = ...,
         prompt_logprobs: _builtins.int | None = ...,
         scored: _builtins.int = ...,
+        adapter: Global___Adapter | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs", "_prompt_logprobs", b"_prompt_logprobs", "handover", b"handover", "logprobs", b"logprobs", "params", b"params", "prompt_logprobs", b"prompt_logprobs", "versions", b"versions"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs", "_prompt_logprobs", b"_prompt_logprobs", "adapter", b"adapter", "handover", b"handover", "logprobs", b"logprobs", "params", b"params", "prompt_logprobs", b"prompt_logprobs", "versions", b"versions"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs", "_prompt_logprobs", b"_prompt_logprobs", "cache_scope", b"cache_scope", "call_id", b"call_id", "drafter_address", b"drafter_address", "drafter_kv_source", b"drafter_kv_source", "fingerprint", b"fingerprint", "grammar", b"grammar", "handover", b"handover", "kv_source", b"kv_source", "logprobs", b"logprobs", "low_priority", b"low_priority", "max_tokens", b"max_tokens", "moved", b"moved", "output_token_ids", b"output_token_ids", "params", b"params", "prefill_only", b"prefill_only", "prompt_logprobs", b"prompt_logprobs", "prompt_token_ids", b"prompt_token_ids", "request_id", b"request_id", "scored", b"scored", "speculation", b"speculation", "tenant", b"tenant", "traceparent", b"traceparent", "versions", b"versions"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs", "_prompt_logprobs", b"_prompt_logprobs", "adapter", b"adapter", "cache_scope", b"cache_scope", "call_id", b"call_id", "drafter_address", b"drafter_address", "drafter_kv_source", b"drafter_kv_source", "fingerprint", b"fingerprint", "grammar", b"grammar", "handover", b"handover", "kv_source", b"kv_source", "logprobs", b"logprobs", "low_priority", b"low_priority", "max_tokens", b"max_tokens", "moved", b"moved", "output_token_ids", b"output_token_ids", "params", b"params", "prefill_only", b"prefill_only", "prompt_logprobs", b"prompt_logprobs", "prompt_token_ids", b"prompt_token_ids", "request_id", b"request_id", "scored", b"scored", "speculation", b"speculation", "tenant", b"tenant", "traceparent", b"traceparent", "versions", b"versions"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__logprobs: _TypeAlias = _typing.Literal["logprobs"]  # noqa: Y015
     _WhichOneofArgType__logprobs: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs"]  # noqa: Y015
@@ -214,6 +220,32 @@ class SequenceRequest(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType__prompt_logprobs) -> _WhichOneofReturnType__prompt_logprobs | None: ...
 
 Global___SequenceRequest: _TypeAlias = SequenceRequest  # noqa: Y015
+
+@_typing.final
+class Adapter(_message.Message):
+    """One version of a LoRA adapter."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SOURCE_FIELD_NUMBER: _builtins.int
+    DIGEST_FIELD_NUMBER: _builtins.int
+    source: _builtins.str
+    """Where its files are: an absolute path, or NAME@COMMIT on Hugging Face."""
+    digest: _builtins.str
+    """The call fails with the reason ADAPTER_CHANGED if the verifier lacks this version and the files are another."""
+    def __init__(
+        self,
+        *,
+        source: _builtins.str = ...,
+        digest: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["digest", b"digest", "source", b"source"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Adapter: _TypeAlias = Adapter  # noqa: Y015
 
 @_typing.final
 class Handover(_message.Message):
