@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from foredraft_common import rpc
+from foredraft_common.adapter_changes import AdapterChanges
 from foredraft_common.switches import Switches
 from foredraft_engine.config import ModelConfig
 from foredraft_kv.pool import BlockPool
@@ -53,6 +54,7 @@ class MemberService(member_pb2_grpc.MemberServiceServicer):
     ) -> None:
         self._pool = pool
         self._switches = switches
+        self._adapter_changes = AdapterChanges()
         self._add_state = add_state
         self._identity = member_pb2.DescribeResponse(
             versions=rpc.VERSIONS,
@@ -86,7 +88,12 @@ class MemberService(member_pb2_grpc.MemberServiceServicer):
         self, request: member_pb2.DescribeRequest, context: Any
     ) -> member_pb2.DescribeResponse:
         self._switches.merge(request.switches)
+        changes = self._adapter_changes
+        changes.merge(request.adapter_changes)
         description = self.describe()
+        description.adapter_changes_summary = changes.summary
+        for name, change in changes.news_for(request.adapter_changes_summary).items():
+            description.adapter_changes[name].CopyFrom(change)
         if request.instance_id:
             same_process = request.instance_id == description.instance_id
             news = self._pool.journal.news(request.prefix_cursor if same_process else 0)

@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from foredraft_proto.v1 import generation_pb2 as foredraft__proto_dot_v1_dot_generation__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n%foredraft_proto/internal/member.proto\x12\x12\x66oredraft.internal\x1a#foredraft_proto/v1/generation.proto\"*\n\x08Versions\x12\x0e\n\x06oldest\x18\x01 \x01(\x05\x12\x0e\n\x06newest\x18\x02 \x01(\x05\"#\n\x06Switch\x12\n\n\x02on\x18\x01 \x01(\x08\x12\r\n\x05stamp\x18\x02 \x01(\x04\"\xcf\x01\n\x0f\x44\x65scribeRequest\x12\x43\n\x08switches\x18\x01 \x03(\x0b\x32\x31.foredraft.internal.DescribeRequest.SwitchesEntry\x12\x13\n\x0binstance_id\x18\x02 \x01(\t\x12\x15\n\rprefix_cursor\x18\x03 \x01(\x04\x1aK\n\rSwitchesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12)\n\x05value\x18\x02 \x01(\x0b\x32\x1a.foredraft.internal.Switch:\x02\x38\x01\"P\n\x10PrefixCacheDelta\x12\r\n\x05since\x18\x01 \x01(\x04\x12\r\n\x05until\x18\x02 \x01(\x04\x12\r\n\x05\x61\x64\x64\x65\x64\x18\x03 \x03(\x06\x12\x0f\n\x07removed\x18\x04 \x03(\x06\"i\n\x05Lease\x12\x12\n\ndeployment\x18\x01 \x01(\t\x12$\n\x06member\x18\x02 \x01(\x0b\x32\x14.foredraft.v1.Member\x12\x13\n\x0binstance_id\x18\x03 \x01(\t\x12\x11\n\tissued_at\x18\x04 \x01(\x01\"\xb7\x05\n\x10\x44\x65scribeResponse\x12.\n\x08versions\x18\x01 \x01(\x0b\x32\x1c.foredraft.internal.Versions\x12$\n\x06member\x18\x02 \x01(\x0b\x32\x14.foredraft.v1.Member\x12\x13\n\x0binstance_id\x18\x03 \x01(\t\x12\x16\n\x0etokenizer_hash\x18\x04 \x01(\t\x12\x12\n\nvocab_size\x18\x05 \x01(\x05\x12\x16\n\x0e\x63ontext_length\x18\x06 \x01(\x05\x12\x15\n\reos_token_ids\x18\x07 \x03(\x05\x12\x12\n\ndeployment\x18\x08 \x01(\t\x12\x10\n\x08\x64raining\x18\t \x01(\x08\x12\x14\n\x0cprefill_only\x18\n \x01(\x08\x12\x19\n\x11\x63\x61\x63he_fingerprint\x18\x0b \x01(\t\x12\x12\n\nuses_redis\x18\x0c \x01(\x08\x12\x44\n\x08switches\x18\r \x03(\x0b\x32\x32.foredraft.internal.DescribeResponse.SwitchesEntry\x12\x36\n\x08prefixes\x18\x0e \x01(\x0b\x32$.foredraft.internal.PrefixCacheDelta\x12\x0e\n\x06\x66\x61iled\x18\x0f \x01(\x08\x12\x16\n\x0e\x63ompacts_after\x18\x10 \x01(\x05\x12\x14\n\x0cmax_requests\x18\x11 \x01(\x05\x12&\n\x04load\x18\x14 \x01(\x0b\x32\x18.foredraft.internal.Load\x12\x11\n\tmax_loras\x18\x15 \x01(\x05\x12\x15\n\rmax_lora_rank\x18\x16 \x01(\x05\x12\x17\n\x0f\x61\x64\x61pter_digests\x18\x17 \x03(\t\x1aK\n\rSwitchesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12)\n\x05value\x18\x02 \x01(\x0b\x32\x1a.foredraft.internal.Switch:\x02\x38\x01\"}\n\x04Load\x12.\n\x06totals\x18\x01 \x01(\x0b\x32\x1e.foredraft.internal.LoadTotals\x12\x16\n\x0e\x62\x61\x63klog_tokens\x18\x02 \x01(\x03\x12\x18\n\x10kv_blocks_wanted\x18\x03 \x01(\x03\x12\x13\n\x0b\x62\x61tch_slots\x18\x04 \x01(\x05\"\xe7\x01\n\nLoadTotals\x12\x14\n\x0cwork_seconds\x18\x01 \x01(\x01\x12\x14\n\x0cstep_seconds\x18\x02 \x01(\x01\x12\x0c\n\x04rows\x18\x03 \x01(\x01\x12\r\n\x05turns\x18\x04 \x01(\x01\x12\x14\n\x0cturn_seconds\x18\x05 \x01(\x01\x12\x13\n\x0bturn_tokens\x18\x06 \x01(\x01\x12\x17\n\x0f\x64raftable_turns\x18\x07 \x01(\x01\x12\x15\n\rdrafted_turns\x18\x08 \x01(\x01\x12\x19\n\x11\x64raft_gain_tokens\x18\t \x01(\x01\x12\x1a\n\x12\x64raft_wait_seconds\x18\n \x01(\x01\"\xd5\x02\n\x0eSamplingParams\x12\x13\n\x0btemperature\x18\x01 \x01(\x01\x12\r\n\x05top_k\x18\x02 \x01(\x05\x12\r\n\x05top_p\x18\x03 \x01(\x01\x12\r\n\x05min_p\x18\x04 \x01(\x01\x12\x0c\n\x04seed\x18\x05 \x01(\x04\x12\x1a\n\x12repetition_penalty\x18\x06 \x01(\x01\x12\x18\n\x10presence_penalty\x18\x07 \x01(\x01\x12\x19\n\x11\x66requency_penalty\x18\x08 \x01(\x01\x12\x45\n\nlogit_bias\x18\t \x03(\x0b\x32\x31.foredraft.internal.SamplingParams.LogitBiasEntry\x12\x12\n\nmin_tokens\x18\n \x01(\x05\x12\x15\n\rend_token_ids\x18\x0b \x03(\x05\x1a\x30\n\x0eLogitBiasEntry\x12\x0b\n\x03key\x18\x01 \x01(\x05\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x32\x66\n\rMemberService\x12U\n\x08\x44\x65scribe\x12#.foredraft.internal.DescribeRequest\x1a$.foredraft.internal.DescribeResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n%foredraft_proto/internal/member.proto\x12\x12\x66oredraft.internal\x1a#foredraft_proto/v1/generation.proto\"*\n\x08Versions\x12\x0e\n\x06oldest\x18\x01 \x01(\x05\x12\x0e\n\x06newest\x18\x02 \x01(\x05\"#\n\x06Switch\x12\n\n\x02on\x18\x01 \x01(\x08\x12\r\n\x05stamp\x18\x02 \x01(\x04\"p\n\rAdapterChange\x12\r\n\x05stamp\x18\x01 \x01(\x04\x12\x0e\n\x06\x64igest\x18\x02 \x01(\t\x12\x0c\n\x04path\x18\x03 \x01(\t\x12\x0e\n\x06source\x18\x04 \x01(\t\x12\x0c\n\x04rank\x18\x05 \x01(\x05\x12\x14\n\x0c\x66lagged_path\x18\x06 \x01(\t\"\x9c\x03\n\x0f\x44\x65scribeRequest\x12\x43\n\x08switches\x18\x01 \x03(\x0b\x32\x31.foredraft.internal.DescribeRequest.SwitchesEntry\x12\x13\n\x0binstance_id\x18\x02 \x01(\t\x12\x15\n\rprefix_cursor\x18\x03 \x01(\x04\x12\x1f\n\x17\x61\x64\x61pter_changes_summary\x18\x04 \x01(\x0c\x12P\n\x0f\x61\x64\x61pter_changes\x18\x05 \x03(\x0b\x32\x37.foredraft.internal.DescribeRequest.AdapterChangesEntry\x1aK\n\rSwitchesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12)\n\x05value\x18\x02 \x01(\x0b\x32\x1a.foredraft.internal.Switch:\x02\x38\x01\x1aX\n\x13\x41\x64\x61pterChangesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\x30\n\x05value\x18\x02 \x01(\x0b\x32!.foredraft.internal.AdapterChange:\x02\x38\x01\"P\n\x10PrefixCacheDelta\x12\r\n\x05since\x18\x01 \x01(\x04\x12\r\n\x05until\x18\x02 \x01(\x04\x12\r\n\x05\x61\x64\x64\x65\x64\x18\x03 \x03(\x06\x12\x0f\n\x07removed\x18\x04 \x03(\x06\"i\n\x05Lease\x12\x12\n\ndeployment\x18\x01 \x01(\t\x12$\n\x06member\x18\x02 \x01(\x0b\x32\x14.foredraft.v1.Member\x12\x13\n\x0binstance_id\x18\x03 \x01(\t\x12\x11\n\tissued_at\x18\x04 \x01(\x01\"\x85\x07\n\x10\x44\x65scribeResponse\x12.\n\x08versions\x18\x01 \x01(\x0b\x32\x1c.foredraft.internal.Versions\x12$\n\x06member\x18\x02 \x01(\x0b\x32\x14.foredraft.v1.Member\x12\x13\n\x0binstance_id\x18\x03 \x01(\t\x12\x16\n\x0etokenizer_hash\x18\x04 \x01(\t\x12\x12\n\nvocab_size\x18\x05 \x01(\x05\x12\x16\n\x0e\x63ontext_length\x18\x06 \x01(\x05\x12\x15\n\reos_token_ids\x18\x07 \x03(\x05\x12\x12\n\ndeployment\x18\x08 \x01(\t\x12\x10\n\x08\x64raining\x18\t \x01(\x08\x12\x14\n\x0cprefill_only\x18\n \x01(\x08\x12\x19\n\x11\x63\x61\x63he_fingerprint\x18\x0b \x01(\t\x12\x12\n\nuses_redis\x18\x0c \x01(\x08\x12\x44\n\x08switches\x18\r \x03(\x0b\x32\x32.foredraft.internal.DescribeResponse.SwitchesEntry\x12\x36\n\x08prefixes\x18\x0e \x01(\x0b\x32$.foredraft.internal.PrefixCacheDelta\x12\x0e\n\x06\x66\x61iled\x18\x0f \x01(\x08\x12\x16\n\x0e\x63ompacts_after\x18\x10 \x01(\x05\x12\x14\n\x0cmax_requests\x18\x11 \x01(\x05\x12&\n\x04load\x18\x14 \x01(\x0b\x32\x18.foredraft.internal.Load\x12\x11\n\tmax_loras\x18\x15 \x01(\x05\x12\x15\n\rmax_lora_rank\x18\x16 \x01(\x05\x12\x17\n\x0f\x61\x64\x61pter_digests\x18\x17 \x03(\t\x12\x1f\n\x17\x61\x64\x61pter_changes_summary\x18\x12 \x01(\x0c\x12Q\n\x0f\x61\x64\x61pter_changes\x18\x13 \x03(\x0b\x32\x38.foredraft.internal.DescribeResponse.AdapterChangesEntry\x1aK\n\rSwitchesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12)\n\x05value\x18\x02 \x01(\x0b\x32\x1a.foredraft.internal.Switch:\x02\x38\x01\x1aX\n\x13\x41\x64\x61pterChangesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\x30\n\x05value\x18\x02 \x01(\x0b\x32!.foredraft.internal.AdapterChange:\x02\x38\x01\"}\n\x04Load\x12.\n\x06totals\x18\x01 \x01(\x0b\x32\x1e.foredraft.internal.LoadTotals\x12\x16\n\x0e\x62\x61\x63klog_tokens\x18\x02 \x01(\x03\x12\x18\n\x10kv_blocks_wanted\x18\x03 \x01(\x03\x12\x13\n\x0b\x62\x61tch_slots\x18\x04 \x01(\x05\"\xe7\x01\n\nLoadTotals\x12\x14\n\x0cwork_seconds\x18\x01 \x01(\x01\x12\x14\n\x0cstep_seconds\x18\x02 \x01(\x01\x12\x0c\n\x04rows\x18\x03 \x01(\x01\x12\r\n\x05turns\x18\x04 \x01(\x01\x12\x14\n\x0cturn_seconds\x18\x05 \x01(\x01\x12\x13\n\x0bturn_tokens\x18\x06 \x01(\x01\x12\x17\n\x0f\x64raftable_turns\x18\x07 \x01(\x01\x12\x15\n\rdrafted_turns\x18\x08 \x01(\x01\x12\x19\n\x11\x64raft_gain_tokens\x18\t \x01(\x01\x12\x1a\n\x12\x64raft_wait_seconds\x18\n \x01(\x01\"\xd5\x02\n\x0eSamplingParams\x12\x13\n\x0btemperature\x18\x01 \x01(\x01\x12\r\n\x05top_k\x18\x02 \x01(\x05\x12\r\n\x05top_p\x18\x03 \x01(\x01\x12\r\n\x05min_p\x18\x04 \x01(\x01\x12\x0c\n\x04seed\x18\x05 \x01(\x04\x12\x1a\n\x12repetition_penalty\x18\x06 \x01(\x01\x12\x18\n\x10presence_penalty\x18\x07 \x01(\x01\x12\x19\n\x11\x66requency_penalty\x18\x08 \x01(\x01\x12\x45\n\nlogit_bias\x18\t \x03(\x0b\x32\x31.foredraft.internal.SamplingParams.LogitBiasEntry\x12\x12\n\nmin_tokens\x18\n \x01(\x05\x12\x15\n\rend_token_ids\x18\x0b \x03(\x05\x1a\x30\n\x0eLogitBiasEntry\x12\x0b\n\x03key\x18\x01 \x01(\x05\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x32\x66\n\rMemberService\x12U\n\x08\x44\x65scribe\x12#.foredraft.internal.DescribeRequest\x1a$.foredraft.internal.DescribeResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -34,34 +34,44 @@ if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_DESCRIBEREQUEST_SWITCHESENTRY']._loaded_options = None
   _globals['_DESCRIBEREQUEST_SWITCHESENTRY']._serialized_options = b'8\001'
+  _globals['_DESCRIBEREQUEST_ADAPTERCHANGESENTRY']._loaded_options = None
+  _globals['_DESCRIBEREQUEST_ADAPTERCHANGESENTRY']._serialized_options = b'8\001'
   _globals['_DESCRIBERESPONSE_SWITCHESENTRY']._loaded_options = None
   _globals['_DESCRIBERESPONSE_SWITCHESENTRY']._serialized_options = b'8\001'
+  _globals['_DESCRIBERESPONSE_ADAPTERCHANGESENTRY']._loaded_options = None
+  _globals['_DESCRIBERESPONSE_ADAPTERCHANGESENTRY']._serialized_options = b'8\001'
   _globals['_SAMPLINGPARAMS_LOGITBIASENTRY']._loaded_options = None
   _globals['_SAMPLINGPARAMS_LOGITBIASENTRY']._serialized_options = b'8\001'
   _globals['_VERSIONS']._serialized_start=98
   _globals['_VERSIONS']._serialized_end=140
   _globals['_SWITCH']._serialized_start=142
   _globals['_SWITCH']._serialized_end=177
-  _globals['_DESCRIBEREQUEST']._serialized_start=180
-  _globals['_DESCRIBEREQUEST']._serialized_end=387
-  _globals['_DESCRIBEREQUEST_SWITCHESENTRY']._serialized_start=312
-  _globals['_DESCRIBEREQUEST_SWITCHESENTRY']._serialized_end=387
-  _globals['_PREFIXCACHEDELTA']._serialized_start=389
-  _globals['_PREFIXCACHEDELTA']._serialized_end=469
-  _globals['_LEASE']._serialized_start=471
-  _globals['_LEASE']._serialized_end=576
-  _globals['_DESCRIBERESPONSE']._serialized_start=579
-  _globals['_DESCRIBERESPONSE']._serialized_end=1274
-  _globals['_DESCRIBERESPONSE_SWITCHESENTRY']._serialized_start=312
-  _globals['_DESCRIBERESPONSE_SWITCHESENTRY']._serialized_end=387
-  _globals['_LOAD']._serialized_start=1276
-  _globals['_LOAD']._serialized_end=1401
-  _globals['_LOADTOTALS']._serialized_start=1404
-  _globals['_LOADTOTALS']._serialized_end=1635
-  _globals['_SAMPLINGPARAMS']._serialized_start=1638
-  _globals['_SAMPLINGPARAMS']._serialized_end=1979
-  _globals['_SAMPLINGPARAMS_LOGITBIASENTRY']._serialized_start=1931
-  _globals['_SAMPLINGPARAMS_LOGITBIASENTRY']._serialized_end=1979
-  _globals['_MEMBERSERVICE']._serialized_start=1981
-  _globals['_MEMBERSERVICE']._serialized_end=2083
+  _globals['_ADAPTERCHANGE']._serialized_start=179
+  _globals['_ADAPTERCHANGE']._serialized_end=291
+  _globals['_DESCRIBEREQUEST']._serialized_start=294
+  _globals['_DESCRIBEREQUEST']._serialized_end=706
+  _globals['_DESCRIBEREQUEST_SWITCHESENTRY']._serialized_start=541
+  _globals['_DESCRIBEREQUEST_SWITCHESENTRY']._serialized_end=616
+  _globals['_DESCRIBEREQUEST_ADAPTERCHANGESENTRY']._serialized_start=618
+  _globals['_DESCRIBEREQUEST_ADAPTERCHANGESENTRY']._serialized_end=706
+  _globals['_PREFIXCACHEDELTA']._serialized_start=708
+  _globals['_PREFIXCACHEDELTA']._serialized_end=788
+  _globals['_LEASE']._serialized_start=790
+  _globals['_LEASE']._serialized_end=895
+  _globals['_DESCRIBERESPONSE']._serialized_start=898
+  _globals['_DESCRIBERESPONSE']._serialized_end=1799
+  _globals['_DESCRIBERESPONSE_SWITCHESENTRY']._serialized_start=541
+  _globals['_DESCRIBERESPONSE_SWITCHESENTRY']._serialized_end=616
+  _globals['_DESCRIBERESPONSE_ADAPTERCHANGESENTRY']._serialized_start=618
+  _globals['_DESCRIBERESPONSE_ADAPTERCHANGESENTRY']._serialized_end=706
+  _globals['_LOAD']._serialized_start=1801
+  _globals['_LOAD']._serialized_end=1926
+  _globals['_LOADTOTALS']._serialized_start=1929
+  _globals['_LOADTOTALS']._serialized_end=2160
+  _globals['_SAMPLINGPARAMS']._serialized_start=2163
+  _globals['_SAMPLINGPARAMS']._serialized_end=2504
+  _globals['_SAMPLINGPARAMS_LOGITBIASENTRY']._serialized_start=2456
+  _globals['_SAMPLINGPARAMS_LOGITBIASENTRY']._serialized_end=2504
+  _globals['_MEMBERSERVICE']._serialized_start=2506
+  _globals['_MEMBERSERVICE']._serialized_end=2608
 # @@protoc_insertion_point(module_scope)

@@ -72,6 +72,48 @@ class Switch(_message.Message):
 Global___Switch: _TypeAlias = Switch  # noqa: Y015
 
 @_typing.final
+class AdapterChange(_message.Message):
+    """An admin's latest change to one adapter's name. Of two changes, the one with the higher stamp wins."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    STAMP_FIELD_NUMBER: _builtins.int
+    DIGEST_FIELD_NUMBER: _builtins.int
+    PATH_FIELD_NUMBER: _builtins.int
+    SOURCE_FIELD_NUMBER: _builtins.int
+    RANK_FIELD_NUMBER: _builtins.int
+    FLAGGED_PATH_FIELD_NUMBER: _builtins.int
+    stamp: _builtins.int
+    """Nanoseconds since the epoch, or more."""
+    digest: _builtins.str
+    """The version now served. Empty if the name was unloaded."""
+    path: _builtins.str
+    """Where the admin said that it is."""
+    source: _builtins.str
+    """Where verifiers find it."""
+    rank: _builtins.int
+    """Its largest rank."""
+    flagged_path: _builtins.str
+    """The path that --lora gave for this name. A router whose flag gives another ignores the change."""
+    def __init__(
+        self,
+        *,
+        stamp: _builtins.int = ...,
+        digest: _builtins.str = ...,
+        path: _builtins.str = ...,
+        source: _builtins.str = ...,
+        rank: _builtins.int = ...,
+        flagged_path: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["digest", b"digest", "flagged_path", b"flagged_path", "path", b"path", "rank", b"rank", "source", b"source", "stamp", b"stamp"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___AdapterChange: _TypeAlias = AdapterChange  # noqa: Y015
+
+@_typing.final
 class DescribeRequest(_message.Message):
     """Asks who a process is."""
 
@@ -98,16 +140,45 @@ class DescribeRequest(_message.Message):
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
+    @_typing.final
+    class AdapterChangesEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        @_builtins.property
+        def value(self) -> Global___AdapterChange: ...
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: Global___AdapterChange | None = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _typing.Literal["value", b"value"]  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     SWITCHES_FIELD_NUMBER: _builtins.int
     INSTANCE_ID_FIELD_NUMBER: _builtins.int
     PREFIX_CURSOR_FIELD_NUMBER: _builtins.int
+    ADAPTER_CHANGES_SUMMARY_FIELD_NUMBER: _builtins.int
+    ADAPTER_CHANGES_FIELD_NUMBER: _builtins.int
     instance_id: _builtins.str
     """The process that `prefix_cursor` came from. Empty asks for no changes to the prefix cache."""
     prefix_cursor: _builtins.int
     """The `until` of the last changes that the caller applied."""
+    adapter_changes_summary: _builtins.bytes
+    """A hash of the changes to adapters that the caller knows."""
     @_builtins.property
     def switches(self) -> _containers.MessageMap[_builtins.str, Global___Switch]:
         """The switches that the caller knows, by feature."""
+
+    @_builtins.property
+    def adapter_changes(self) -> _containers.MessageMap[_builtins.str, Global___AdapterChange]:
+        """Those changes by name, unless the process's last summary was the same."""
 
     def __init__(
         self,
@@ -115,10 +186,12 @@ class DescribeRequest(_message.Message):
         switches: _abc.Mapping[_builtins.str, Global___Switch] | None = ...,
         instance_id: _builtins.str = ...,
         prefix_cursor: _builtins.int = ...,
+        adapter_changes_summary: _builtins.bytes = ...,
+        adapter_changes: _abc.Mapping[_builtins.str, Global___AdapterChange] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["instance_id", b"instance_id", "prefix_cursor", b"prefix_cursor", "switches", b"switches"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter_changes", b"adapter_changes", "adapter_changes_summary", b"adapter_changes_summary", "instance_id", b"instance_id", "prefix_cursor", b"prefix_cursor", "switches", b"switches"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -225,6 +298,27 @@ class DescribeResponse(_message.Message):
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
+    @_typing.final
+    class AdapterChangesEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        @_builtins.property
+        def value(self) -> Global___AdapterChange: ...
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: Global___AdapterChange | None = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _typing.Literal["value", b"value"]  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     VERSIONS_FIELD_NUMBER: _builtins.int
     MEMBER_FIELD_NUMBER: _builtins.int
     INSTANCE_ID_FIELD_NUMBER: _builtins.int
@@ -246,6 +340,8 @@ class DescribeResponse(_message.Message):
     MAX_LORAS_FIELD_NUMBER: _builtins.int
     MAX_LORA_RANK_FIELD_NUMBER: _builtins.int
     ADAPTER_DIGESTS_FIELD_NUMBER: _builtins.int
+    ADAPTER_CHANGES_SUMMARY_FIELD_NUMBER: _builtins.int
+    ADAPTER_CHANGES_FIELD_NUMBER: _builtins.int
     instance_id: _builtins.str
     """Differs after a restart."""
     tokenizer_hash: _builtins.str
@@ -274,6 +370,8 @@ class DescribeResponse(_message.Message):
     """The most LoRA adapters in a verifier's batch. 0 if it serves none."""
     max_lora_rank: _builtins.int
     """The largest rank that it takes."""
+    adapter_changes_summary: _builtins.bytes
+    """A hash of the changes to adapters that it carries for the routers."""
     @_builtins.property
     def versions(self) -> Global___Versions:
         """The protocol versions that it speaks."""
@@ -302,6 +400,10 @@ class DescribeResponse(_message.Message):
     def adapter_digests(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The adapters that it holds in memory, and so can serve without their files."""
 
+    @_builtins.property
+    def adapter_changes(self) -> _containers.MessageMap[_builtins.str, Global___AdapterChange]:
+        """Those changes by name, unless the caller's summary is the same."""
+
     def __init__(
         self,
         *,
@@ -326,10 +428,12 @@ class DescribeResponse(_message.Message):
         max_loras: _builtins.int = ...,
         max_lora_rank: _builtins.int = ...,
         adapter_digests: _abc.Iterable[_builtins.str] | None = ...,
+        adapter_changes_summary: _builtins.bytes = ...,
+        adapter_changes: _abc.Mapping[_builtins.str, Global___AdapterChange] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["load", b"load", "member", b"member", "prefixes", b"prefixes", "versions", b"versions"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter_digests", b"adapter_digests", "cache_fingerprint", b"cache_fingerprint", "compacts_after", b"compacts_after", "context_length", b"context_length", "deployment", b"deployment", "draining", b"draining", "eos_token_ids", b"eos_token_ids", "failed", b"failed", "instance_id", b"instance_id", "load", b"load", "max_lora_rank", b"max_lora_rank", "max_loras", b"max_loras", "max_requests", b"max_requests", "member", b"member", "prefill_only", b"prefill_only", "prefixes", b"prefixes", "switches", b"switches", "tokenizer_hash", b"tokenizer_hash", "uses_redis", b"uses_redis", "versions", b"versions", "vocab_size", b"vocab_size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter_changes", b"adapter_changes", "adapter_changes_summary", b"adapter_changes_summary", "adapter_digests", b"adapter_digests", "cache_fingerprint", b"cache_fingerprint", "compacts_after", b"compacts_after", "context_length", b"context_length", "deployment", b"deployment", "draining", b"draining", "eos_token_ids", b"eos_token_ids", "failed", b"failed", "instance_id", b"instance_id", "load", b"load", "max_lora_rank", b"max_lora_rank", "max_loras", b"max_loras", "max_requests", b"max_requests", "member", b"member", "prefill_only", b"prefill_only", "prefixes", b"prefixes", "switches", b"switches", "tokenizer_hash", b"tokenizer_hash", "uses_redis", b"uses_redis", "versions", b"versions", "vocab_size", b"vocab_size"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
