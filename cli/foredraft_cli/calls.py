@@ -22,6 +22,7 @@ def _read_standard_input() -> str:
 def generate(
     prompt: Annotated[str, typer.Argument(help="The user's message, or - to read standard input.")],
     address: flags.Address = flags.ADDRESS,
+    model: flags.ServedModel = None,
     max_tokens: flags.MaxTokens = None,
     temperature: flags.Temperature = None,
     seed: flags.Seed = None,
@@ -32,7 +33,12 @@ def generate(
     messages = [{"role": "user", "content": _read_standard_input() if prompt == "-" else prompt}]
     with Client(address) as client:
         stream = client.stream(
-            messages, max_tokens=max_tokens, temperature=temperature, seed=seed, speculation=speculation.value
+            messages,
+            model=model,
+            max_tokens=max_tokens,
+            temperature=temperature,
+            seed=seed,
+            speculation=speculation.value,
         )
         if not as_json:
             for chunk in stream:

@@ -32,6 +32,7 @@ def _answer(client: Client, messages: list[dict[str, str]], options: Options, co
 def chat(
     address: flags.Address = flags.ADDRESS,
     system: Annotated[str | None, typer.Option(help="A system message.")] = None,
+    model: flags.ServedModel = None,
     max_tokens: flags.MaxTokens = None,
     temperature: flags.Temperature = None,
     seed: flags.Seed = None,
@@ -46,7 +47,7 @@ def chat(
     """Talk to the model."""
     colour = sys.stdout.isatty() and not os.environ.get("NO_COLOR") if color is None else color
     options = Options(
-        max_tokens=max_tokens, temperature=temperature, seed=seed, speculation=speculation.value
+        model=model, max_tokens=max_tokens, temperature=temperature, seed=seed, speculation=speculation.value
     )
     options["logprobs"] = 0 if colour else None
     opening = [{"role": "system", "content": system}] if system else []
@@ -54,7 +55,7 @@ def chat(
         import readline  # noqa: F401  Gives `input` line editing and history.
 
     with Client(address) as client, suppress(EOFError, KeyboardInterrupt):
-        print(f"Chatting with {client.model_info().model}. /clear starts afresh; Ctrl-D leaves.")
+        print(f"Chatting with {model or client.model_info().model}. /clear starts afresh; Ctrl-D leaves.")
         messages = opening
         while True:
             line = input("\n> ")

@@ -31,7 +31,7 @@ class State(enum.StrEnum):
 
 
 @contextmanager
-def _admin(address: str) -> Iterator[tuple[admin_pb2_grpc.AdminServiceStub, Metadata]]:
+def connect(address: str) -> Iterator[tuple[grpc.Channel, Metadata]]:
     metadata, tls = client_credentials(None, None)
     channel = (
         grpc.secure_channel(address, tls, CHANNEL_OPTIONS)
@@ -40,7 +40,7 @@ def _admin(address: str) -> Iterator[tuple[admin_pb2_grpc.AdminServiceStub, Meta
     )
     try:
         with channel:
-            yield admin_pb2_grpc.AdminServiceStub(channel), metadata
+            yield channel, metadata
     except grpc.RpcError as failure:
         raise explain(failure, address) from None
 
@@ -52,7 +52,8 @@ def cancel(
     """End a request, whichever router it came through. Run it on a router's machine."""
     # HTTP puts a word before the id.
     request = verifier_pb2.CancelRequest(request_id=re.split("[-_]", request_id)[-1])
-    with _admin(address) as (admin, metadata):
+    with connect(address) as (channel, metadata):
+        admin = admin_pb2_grpc.AdminServiceStub(channel)
         choices = admin.Cancel(request, timeout=_CALL_SECONDS, metadata=metadata).choices
     if not choices:
         raise ForedraftError(f"no verifier that answered is running the request {request_id}")
@@ -62,7 +63,8 @@ def cancel(
 def switch(feature: Feature, state: State, address: flags.Address = flags.ADDRESS) -> None:
     """Switch a feature off or on in the whole cluster. Run it on a router's machine."""
     request = admin_pb2.SetSwitchRequest(feature=feature, on=state == State.on)
-    with _admin(address) as (admin, metadata):
+    with connect(address) as (channel, metadata):
+        admin = admin_pb2_grpc.AdminServiceStub(channel)
         unreached = admin.SetSwitch(request, timeout=_CALL_SECONDS, metadata=metadata).unreached
     print(f"{feature} is {state}")
     for process in unreached:

@@ -74,6 +74,18 @@ class RouterFlags:
     chat_template: Annotated[
         str | None, typer.Option(metavar="FILE|TEXT", help="A Jinja template to use instead of the model's.")
     ] = None
+    lora: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="NAME=PATH", help="A LoRA adapter: a folder or a Hugging Face name. Repeat it for more."
+        ),
+    ] = None
+    lora_dir: Annotated[
+        Path | None,
+        typer.Option(
+            exists=True, file_okay=False, metavar="FOLDER", help="Where an admin may load more adapters from."
+        ),
+    ] = None
     host: flags.Host = flags.HOST
     port: flags.Port = flags.PORT
     http_port: Annotated[int, typer.Option(min=0, max=65535, help="The HTTP port. 0 takes a free one.")] = (

@@ -94,6 +94,9 @@ LogFormat = Annotated[LogStyle, typer.Option(help="`auto` is text on a terminal,
 Supervised = Annotated[bool, typer.Option("--supervised", hidden=True)]
 
 Address = Annotated[str, typer.Option(metavar="HOST:PORT", callback=check_address, help="The router.")]
+ServedModel = Annotated[
+    str | None, typer.Option(metavar="NAME", help="A LoRA adapter's name. Default: the served model.")
+]
 MaxTokens = Annotated[
     int | None, typer.Option(help="The longest answer. Default: until the context is full.")
 ]

@@ -15,6 +15,7 @@ from foredraft_cli import (
     calls,
     chat,
     controls,
+    lora,
     prepare,
     roles,
     serve,
@@ -50,6 +51,7 @@ for _command in (
     train_drafter.train_drafter,
 ):
     app.command(cls=VllmSpellings if _command in _LIKE_VLLM else None)(_command)
+app.add_typer(lora.app, name="lora")
 app.command(hidden=True)(prepare.prepare)
 
 

@@ -20,7 +20,7 @@ from foredraft_cli.flag_groups import (
 )
 from foredraft_cli.redis_settings import redis_settings
 from foredraft_cli.role_process import begin, importing, run
-from foredraft_cli.router_settings import read_chat_template
+from foredraft_cli.router_settings import read_chat_template, read_loras
 from foredraft_common.model_files import locate
 from foredraft_common.settings import PodSettings
 
@@ -107,6 +107,8 @@ def router(
             keys=router_flags.read_keys(),
             max_model_len=router_flags.max_model_len,
             chat_template=None if template is None else read_chat_template(template),
+            loras=read_loras(router_flags.lora or ()),
+            lora_dir=router_flags.lora_dir,
             cors=cors,
             generation_config=router_flags.generation_config == flags.GenerationConfigSource.auto,
             connection_seconds=max_connection_age,

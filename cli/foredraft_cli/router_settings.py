@@ -45,6 +45,18 @@ def flatten_lists(values: list[str] | None) -> list[str]:
     return items
 
 
+def read_loras(given: Sequence[str]) -> dict[str, str]:
+    """The paths of --lora, by name."""
+    paths: dict[str, str] = {}
+    for one in given:
+        name, _, path = one.partition("=")
+        if not name or not path:
+            raise SetupError(f"--lora takes NAME=PATH, got {one!r}")
+        if paths.setdefault(name, path) != path:
+            raise SetupError(f"--lora gives {name!r} two paths: {paths[name]} and {path}")
+    return paths
+
+
 def read_api_keys(given: Sequence[str], file: Path | None) -> list[str]:
     """The keys of --api-key. The environment supplies them only if no flag sets up keys."""
     if file:

@@ -25,11 +25,14 @@ from foredraft_cli.flags import BackendName
 from foredraft_cli.gpus import GpuRequirements, assign_gpus, visible_gpus
 from foredraft_cli.launcher import Launcher
 from foredraft_cli.redis_settings import redis_settings
-from foredraft_cli.router_settings import API_KEY_VARIABLE, read_chat_template
+from foredraft_cli.router_settings import API_KEY_VARIABLE, read_chat_template, read_loras
 from foredraft_cli.shared_ports import metrics_endpoints, reserved
 from foredraft_cli.supervisor import RoleChild
 from foredraft_common.authentication import POD_TOKEN_VARIABLE
+from foredraft_engine.config import ModelConfig
 from foredraft_engine.machine import count_cores
+
+_MAX_LORAS = 8
 
 
 class Placement(enum.StrEnum):
@@ -41,7 +44,15 @@ def _local_device(device: str, backend: BackendName | None) -> str:
     return device if backend in (None, BackendName.cuda) else "cpu"
 
 
-def _check_early(router: RouterFlags, model: Named) -> None:
+def _with_lora(verifier: VerifierFlags, router: RouterFlags, context: typer.Context) -> VerifierFlags:
+    if verifier.max_loras or not (router.lora or router.lora_dir):
+        return verifier
+    if (source := context.get_parameter_source("max_loras")) and source.name != "DEFAULT":
+        raise SetupError("--max-loras 0 turns LoRA off, which --lora and --lora-dir need")
+    return replace(verifier, max_loras=_MAX_LORAS)
+
+
+def _check_early(router: RouterFlags, model: Named, max_lora_rank: int) -> None:
     """The router starts last, and nobody should wait for the models only to learn of a mistake here."""
     router.cors()
     if router.api_keys:
@@ -52,12 +63,19 @@ def _check_early(router: RouterFlags, model: Named) -> None:
         read_chat_template(router.chat_template)
     if router.max_model_len:
         router.check_length(model.small_files())
+    if loras := read_loras(router.lora or ()):
+        from foredraft_router.lora.files import read_flagged
+
+        # First, since an adapter is checked against the shapes of a model that can be served.
+        ModelConfig.read(folder := model.small_files())
+        read_flagged(loras, folder, router.served_name or [model.name], max_lora_rank)
 
 
 @expand_groups
 def serve(
     model: flags.Model,
     *,
+    context: typer.Context,
     draft: Annotated[
         str | None,
         typer.Option(
@@ -95,6 +113,7 @@ def serve(
     if not draft and (draft_revision or verifier.draft_device):
         raise SetupError("--draft-revision and --draft-device need --draft")
     redis_settings(common.redis, common.secret_file, common.deployment)
+    verifier = _with_lora(verifier, router, context)
     budget = verifier.read_budget()
     remote = draft is not None and placement == Placement.remote
     if drafters and not remote:
@@ -109,7 +128,7 @@ def serve(
     with ExitStack() as stack:
         for endpoint in endpoints:
             stack.enter_context(endpoint.bind())
-    _check_early(router, Named(model, revision))
+    _check_early(router, Named(model, revision), verifier.max_lora_rank)
     if keys or router.api_keys:
         os.environ.setdefault(POD_TOKEN_VARIABLE, secrets.token_hex(32))
     draft_backend = flags.draft_backend(engine.backend, verifier.draft_device)

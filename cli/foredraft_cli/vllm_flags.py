@@ -11,6 +11,7 @@ from typer.core import TyperCommand, TyperOption
 RENAMED = {
     **dict.fromkeys(("--tensor-parallel-size", "-tp"), "--tp"),
     **dict.fromkeys(("--data-parallel-size", "-dp"), "--verifiers"),
+    **dict.fromkeys(("--api-server-count", "-asc"), "--routers"),
     "--served-model-name": "--served-name",
     "--max-num-batched-tokens": "--step-tokens",
     "--ssl-certfile": "--tls-cert",
@@ -24,7 +25,8 @@ _LISTS = ("--served-name", "--api-key")
 _REPLACED = {
     ("--model",): "give MODEL as the first argument",
     ("--speculative-config", "-sc"): "use --draft MODEL. Lookup, which vLLM calls ngram, is on by default",
-    ("--lora-modules", "--enable-lora"): "use --lora NAME=PATH, once for each adapter",
+    ("--lora-modules",): "use --lora NAME=PATH, once for each adapter",
+    ("--enable-lora",): "use --max-loras N. It is not needed with --lora or --lora-dir",
     ("--otlp-traces-endpoint",): "set OTEL_EXPORTER_OTLP_ENDPOINT",
     ("--download-dir",): "set HF_HUB_CACHE",
     ("--hf-token",): "set HF_TOKEN",
@@ -36,6 +38,8 @@ _NOT_NEEDED = {
     ("--dtype",): "models run in bfloat16",
     ("--quantization", "-q"): "it is read from the checkpoint, and --weights int8 quantises at load time",
     ("--enable-prefix-caching", "--enable-chunked-prefill"): "it is built in",
+    ("--max-cpu-loras",): "a verifier reads an adapter's files again when it needs them",
+    ("--lora-dtype",): "adapters run in bfloat16",
     ("--block-size",): "a block holds 16 tokens",
     ("--swap-space",): "a preempted sequence is computed again",
     ("--enable-auto-tool-choice", "--tool-call-parser", "--reasoning-parser"): (
@@ -64,7 +68,7 @@ _NOT_SUPPORTED = (
     *("--no-enable-prefix-caching", "--no-enable-chunked-prefill", "--cpu-offload-gb", "--load-format"),
     *("--tokenizer", "--tokenizer-mode", "--hf-overrides", "--limit-mm-per-prompt", "--runner"),
     *("--default-chat-template-kwargs", "--override-generation-config", "--root-path", "--config"),
-    "--async-scheduling",
+    *("--async-scheduling", "--fully-sharded-loras"),
 )
 REFUSED = {
     **{flag: f"instead, {advice}" for flags, advice in _REPLACED.items() for flag in flags},

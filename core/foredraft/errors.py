@@ -122,6 +122,12 @@ def aborted(message: str, reason: str) -> ForedraftError:
     return error
 
 
+def permission_denied(message: str, reason: str) -> ForedraftError:
+    error = ForedraftError(message, reason=reason)
+    error.code = grpc.StatusCode.PERMISSION_DENIED
+    return error
+
+
 def grammar_error(message: str, field: str | None) -> InvalidRequestError:
     # The lines after the cause point into our grammar, which the caller never wrote.
     cause = message.partition("\n   1 |")[0].partition("): ")[2] or message

@@ -141,6 +141,8 @@ class ModelInfo:
     # The settings of a request that gives none, named as in `Options`.
     default_sampling: dict[str, float] = field(default_factory=dict)
     names: list[str] = field(default_factory=list)
+    # The LoRA adapters that this caller may give as `model`.
+    adapters: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,14 +1,16 @@
 """A router's metrics."""
 
 import bisect
+import collections
 import itertools
 from collections.abc import Iterator
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
-from prometheus_client.core import HistogramMetricFamily
+from prometheus_client.core import CounterMetricFamily, HistogramMetricFamily
 from prometheus_client.registry import Collector
 
 from foredraft_common.telemetry import SECONDS_BUCKETS
+from foredraft_router.admission.tenants import Tenant, Tenants
 
 
 class _LoopHistogram(Collector):
@@ -29,6 +31,14 @@ class _LoopHistogram(Collector):
         yield HistogramMetricFamily(self._name, self._meaning, buckets, self._sum)
 
 
+class _Family(Collector):
+    def __init__(self, family: CounterMetricFamily) -> None:
+        self._family = family
+
+    def collect(self) -> Iterator[CounterMetricFamily]:
+        yield self._family
+
+
 class RouterMetrics:
     def __init__(self) -> None:
         self.registry = registry = CollectorRegistry()
@@ -40,6 +50,8 @@ class RouterMetrics:
             named: Counter("foredraft_tenant_tokens", "Tokens used.", ["tenant", "kind"], registry=None)
             for named in (False, True)
         }
+        # With the adapter's limit at the time, which so outlasts its entry in the file of keys.
+        self._adapter_requests = collections.Counter[tuple[str, frozenset[str] | None]]()
         self.members = Gauge("foredraft_members", "Known pods.", ["role", "state"], registry=registry)
         self.first_token_seconds = self._histogram("first_token_seconds", "The time to the first token.")
         self.token_seconds = self._histogram("token_seconds", "A request's mean time for each later token.")
@@ -53,9 +65,21 @@ class RouterMetrics:
         self._tokens[True].labels(tenant, kind).inc(tokens)
         self._tokens[False].labels("", kind).inc(tokens)
 
-    def render(self, *, tenant_names: bool) -> bytes:
-        """Without `tenant_names`, the tenants' tokens are summed under an empty name."""
-        return generate_latest(self.registry) + generate_latest(self._tokens[tenant_names])
+    def count_adapter_request(self, adapter: str, limit: frozenset[str] | None) -> None:
+        self._adapter_requests[adapter, limit] += 1
+
+    def render(self, reader: Tenant | None, tenants: Tenants) -> bytes:
+        """Names that the reader may not see are summed under an empty one. A None reader has no key."""
+        counts = collections.Counter[str]()
+        for (adapter, limit), count in self._adapter_requests.items():
+            limits = [one for one in (limit, tenants.limit_of(adapter)) if one is not None]
+            shown = not limits or (reader and (reader.admin or all(map(reader.is_within, limits))))
+            counts[adapter if shown else ""] += count
+        requests = CounterMetricFamily("foredraft_adapter_requests", "Requests started.", labels=["adapter"])
+        for adapter, count in counts.items():
+            requests.add_metric([adapter], count)
+        parts: list[Collector] = [self.registry, self._tokens[bool(reader)], _Family(requests)]
+        return b"".join(map(generate_latest, parts))
 
     def _histogram(self, name: str, meaning: str) -> Histogram:
         return Histogram(f"foredraft_{name}", meaning, buckets=SECONDS_BUCKETS, registry=self.registry)

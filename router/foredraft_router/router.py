@@ -10,7 +10,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from foredraft.errors import FingerprintMismatchError, ForedraftError, ModelNotFoundError, UnavailableError
+from foredraft.errors import FingerprintMismatchError, ForedraftError, UnavailableError
 from foredraft_common.sampling_params import SamplingParams, check_token_ids
 from foredraft_common.switches import FEATURES
 from foredraft_common.tracing import Span
@@ -24,12 +24,16 @@ from foredraft_router.admission.limits import (
     MAX_SEQUENCES,
     check_count,
 )
+from foredraft_router.admission.tenants import Tenant
 from foredraft_router.execution.generation import Generation
 from foredraft_router.execution.sequence_run import ClusterState
 from foredraft_router.group import RouterGroup
 from foredraft_router.inputs.preprocessor import Preprocessor
 from foredraft_router.inputs.prompts import PromptEncoder
 from foredraft_router.inputs.validation import ValidatedRequest, validate_request, with_one_seed
+from foredraft_router.lora.admin import AdapterAdmin
+from foredraft_router.lora.registry import ModelRegistry
+from foredraft_router.lora.served import ServedAdapter, stream_fingerprint, verifiers_for
 from foredraft_router.outputs.token_text import TokenText
 from foredraft_router.routing.peer import Peer
 from foredraft_router.routing.prefix_index import Prefix
@@ -44,7 +48,8 @@ _SAMPLING_SETTINGS = set(generation_pb2.Sampling.DESCRIPTOR.fields_by_name) - {"
 class Router:
     def __init__(
         self,
-        names: Sequence[str],
+        models: ModelRegistry,
+        adapter_admin: AdapterAdmin,
         encoder: PromptEncoder,
         planner: ReplyPlanner,
         cluster: ClusterState,
@@ -54,7 +59,8 @@ class Router:
         max_model_len: int | None = None,
         group: RouterGroup | None = None,
     ) -> None:
-        self.names = names
+        self.models = models
+        self.adapter_admin = adapter_admin
         self.members = cluster.members
         self.metrics = cluster.metrics
         self.admission = admission
@@ -122,9 +128,9 @@ class Router:
         caller, tenant = call.caller, call.tenant
         generation, outcome, span = None, "cancelled", Span("generate", caller.traceparent)
         try:
-            model = self.check_model(requests[0].model)
-            validators = await self._prepare(requests, call, clamp_max_tokens, span)
-            first, verifier, prefix = self._place(requests[0], validators[0])
+            model, adapter = self.models.resolve(requests[0].model, tenant)
+            validators = await self._prepare(requests, call, adapter, clamp_max_tokens, span)
+            first, verifier, prefix = self._place(requests[0], adapter, validators[0])
             validated = with_one_seed([first, *(validate_for(verifier) for validate_for in validators[1:])])
             scores = sum(
                 len(one.prompt) * (1 + one.prompt_logprobs)
@@ -143,7 +149,7 @@ class Router:
                 request_id=caller.request_id,
                 model=model,
                 seed=first.params.seed,
-                fingerprint=verifier.fingerprint,
+                fingerprint=stream_fingerprint(verifier, adapter),
             )
             run = Generation(
                 validated, start, self._token_text, self._cluster, reports_accepted=reports_accepted
@@ -153,9 +159,11 @@ class Router:
                 await run.admit(verifier, prefix, limit, call.sequences)
                 generation, prompt_tokens = run, run.usage.prompt_tokens
                 self.metrics.count_tokens(tenant.name, "prompt", prompt_tokens)
-                _log.info(
-                    "request started", extra=caller.facts(tenant=tenant.name, prompt_tokens=prompt_tokens)
-                )
+                facts: dict[str, object] = {"tenant": tenant.name, "prompt_tokens": prompt_tokens}
+                if adapter:
+                    self.metrics.count_adapter_request(model, self.admission.tenants.limit_of(model))
+                    facts["adapter"] = model
+                _log.info("request started", extra=caller.facts(**facts))
                 yield run
         except ForedraftError as error:
             outcome = error.reason.lower()
@@ -168,7 +176,12 @@ class Router:
             span.end(outcome=outcome, tenant=tenant.name, request_id=caller.request_id)
 
     async def _prepare(
-        self, requests: Sequence[_Request], call: AdmittedRequest, clamp_max_tokens: bool, span: Span
+        self,
+        requests: Sequence[_Request],
+        call: AdmittedRequest,
+        adapter: ServedAdapter | None,
+        clamp_max_tokens: bool,
+        span: Span,
     ) -> list[Callable[[Peer], ValidatedRequest]]:
         """For each prompt, a function that checks it against a verifier, and fills in the defaults."""
         first, tenant = requests[0], call.tenant
@@ -190,29 +203,41 @@ class Router:
                 clamp_max_tokens=clamp_max_tokens,
                 max_model_len=self._max_model_len,
             )
-            return replace(validated, style=style, grammar=grammar, traceparent=span.traceparent)
+            return replace(
+                validated, style=style, grammar=grammar, adapter=adapter, traceparent=span.traceparent
+            )
 
         return [partial(validate_for, prompt) for prompt in prompts]
 
     def _place(
-        self, request: _Request, validate_for: Callable[[Peer], ValidatedRequest]
+        self,
+        request: _Request,
+        adapter: ServedAdapter | None,
+        validate_for: Callable[[Peer], ValidatedRequest],
     ) -> tuple[ValidatedRequest, Peer, Prefix]:
         fingerprint, placement = request.resume.fingerprint, self._cluster.placement
-        candidates = [peer for peer in self._verifiers() if fingerprint in ("", peer.fingerprint)]
+        candidates = verifiers_for(adapter, self._verifiers())
+        if fingerprint:
+            candidates = [peer for peer in candidates if stream_fingerprint(peer, adapter) == fingerprint]
         if not candidates:
-            raise FingerprintMismatchError(f"no ready verifier has the fingerprint {fingerprint[:64]!r}")
+            weights = f" with the weights that {adapter.name!r} has now" if adapter else ""
+            raise FingerprintMismatchError(
+                f"no ready verifier has the fingerprint {fingerprint[:64]!r}{weights}"
+            )
         # The roomiest has the last word on what is too long, and it checks the ids before they are hashed.
         roomiest = max(candidates, key=lambda peer: peer.description.context_length)
         validated = validate_for(roomiest)
         prompt = validated.prompt
         length = len(prompt) + validated.max_tokens
-        prefix = Prefix([*prompt, *validated.received.get(0, ())], validated.cache_scope)
+        prefix = Prefix([*prompt, *validated.received.get(0, ())], validated.prefix_scope)
         needed = length if request.stopping.HasField("max_tokens") else prefix.length + 1
         fitting = [peer for peer in candidates if peer.description.context_length >= needed]
-        verifier = placement.best(fitting or [roomiest], prefix)
+        verifier = placement.best(fitting or [roomiest], prefix, adapter)
         if verifier is not roomiest:
             validated = validate_for(verifier)
-        prefill_verifier = placement.prefill_verifier(verifier, prefix, len(prompt) + validated.max_tokens)
+        prefill_verifier = placement.prefill_verifier(
+            verifier, prefix, len(prompt) + validated.max_tokens, adapter
+        )
         return validated, prefill_verifier or verifier, prefix
 
     def _record_end(self, generation: Generation, call: AdmittedRequest, outcome: str) -> str:
@@ -238,11 +263,11 @@ class Router:
     async def tokenize(
         self, request: _Request | generation_pb2.TokenizeRequest, call: AdmittedRequest
     ) -> list[int]:
-        self.check_model(request.model)
+        self.models.resolve(request.model, call.tenant)
         return await self.preprocessor.tokenize(request, call.tenant.name)
 
     async def detokenize(self, model: str, tokens: Sequence[int], call: AdmittedRequest) -> str:
-        self.check_model(model)
+        self.models.resolve(model, call.tenant)
         # A model's table may be padded beyond the tokenizer's ids, and it can generate those too.
         padded = max((peer.description.vocab_size for peer in self.members.verifiers), default=0)
 
@@ -257,20 +282,21 @@ class Router:
 
         return await self.preprocessor.run(call.tenant.name, _TOKEN_BYTES * len(tokens), decode)
 
-    def model_info(self, model: str) -> generation_pb2.GetModelInfoResponse:
-        name, neutral = self.check_model(model), SamplingParams()
+    def model_info(self, model: str, tenant: Tenant) -> generation_pb2.GetModelInfoResponse:
+        (name, adapter), neutral = self.models.resolve(model, tenant), SamplingParams()
         defaults: dict[str, Any] = {
             key: self._sampling_defaults.get(key, getattr(neutral, key)) for key in _SAMPLING_SETTINGS
         }
-        descriptions = [peer.description for peer in self.members.ready_verifiers()]
+        verifiers = verifiers_for(adapter, self.members.ready_verifiers())
         return generation_pb2.GetModelInfoResponse(
             model=name,
-            names=self.names,
+            names=[name] if adapter else self.models.names,
+            adapters=[one.name for one in self.models.adapters(tenant)],
             default_sampling=generation_pb2.Sampling(**defaults),
             context_length=self.context_length or 0,
-            vocab_size=descriptions[0].vocab_size,
-            eos_token_ids=descriptions[0].eos_token_ids,
-            fingerprints=sorted({one.member.fingerprint for one in descriptions}),
+            vocab_size=verifiers[0].description.vocab_size,
+            eos_token_ids=verifiers[0].description.eos_token_ids,
+            fingerprints=sorted({stream_fingerprint(peer, adapter) for peer in verifiers}),
         )
 
     def to_member(self) -> generation_pb2.Member:
@@ -280,7 +306,7 @@ class Router:
             pid=os.getpid(),
             ready=not self.problem,
             running=self.admission.running,
-            model=self.names[0],
+            model=self.models.names[0],
             problem=self.problem,
             metrics_url=self.metrics_url,
         )
@@ -292,12 +318,3 @@ class Router:
         members = [own, *others, *(peer.to_member() for peer in self.members.peers)]
         off = [feature for feature in FEATURES if not self.members.switches.is_on(feature)]
         return generation_pb2.GetClusterStatusResponse(ready=own.ready, members=members, switched_off=off)
-
-    def check_model(self, model: str) -> str:
-        """Returns the name to answer under."""
-        if model and model not in self.names:
-            served = ", ".join(map(repr, self.names))
-            raise ModelNotFoundError(
-                f"unknown model {model[:200]!r}: this cluster serves {served}", field="model"
-            )
-        return model or self.names[0]

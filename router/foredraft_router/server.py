@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import socket
-from collections.abc import AsyncIterator, Iterator, Sequence
+from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
 from contextlib import ExitStack, asynccontextmanager, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
@@ -21,17 +21,21 @@ from foredraft_common.redis_link import RedisLink
 from foredraft_common.settings import RedisSettings
 from foredraft_common.telemetry import add_common_metrics
 from foredraft_proto.internal import admin_pb2_grpc
-from foredraft_proto.v1 import generation_pb2_grpc
+from foredraft_proto.v1 import adapters_pb2_grpc, generation_pb2_grpc
 from foredraft_router.admission.controller import Admission
+from foredraft_router.admission.local_callers import LocalCallers
 from foredraft_router.admission.tenants import Tenants
 from foredraft_router.entrypoints.admin import AdminService
-from foredraft_router.entrypoints.grpc_api import GenerationService, record_refusal
+from foredraft_router.entrypoints.grpc_api import AdapterService, GenerationService, record_refusal
 from foredraft_router.entrypoints.http.app import create_app
 from foredraft_router.entrypoints.http.cors import Cors
 from foredraft_router.entrypoints.http.protocol import BoundedHeadProtocol
 from foredraft_router.execution.sequence_run import ClusterState
 from foredraft_router.group import RouterGroup
 from foredraft_router.inputs.prompts import PromptEncoder
+from foredraft_router.lora.admin import AdapterAdmin
+from foredraft_router.lora.files import read_flagged
+from foredraft_router.lora.registry import ModelRegistry
 from foredraft_router.metrics import RouterMetrics
 from foredraft_router.router import Router
 from foredraft_router.routing.members import Members
@@ -132,11 +136,14 @@ async def serve_router(
     chat_template: str | None = None,
     cors: Cors | None = None,
     group: RouterGroup | None = None,
+    loras: Mapping[str, str] | None = None,
+    lora_dir: Path | None = None,
 ) -> AsyncIterator[Service]:
     """Serves until the context is left.
 
     `api_keys` is a file of tenants, and `keys` are those of a single one. With `generation_config`, the
-    model's file sets sampling defaults. In a `group`, both endpoints must be shared.
+    model's file sets sampling defaults. In a `group`, both endpoints must be shared. `loras` has the paths
+    of adapters by name, and admins may load more from `lora_dir`.
     """
     defaults = read_sampling_defaults(folder) if generation_config else {}
     if defaults:
@@ -153,12 +160,24 @@ async def serve_router(
     cluster = ClusterState(members, RoutingPolicy(members), metrics, failover_seconds, set())
     admission, encoder = Admission(tenants, members, metrics), PromptEncoder(folder, chat_template)
     planner = ReplyPlanner(encoder, folder)
+    models = ModelRegistry(names, read_flagged(loras or {}, folder, names), members.adapter_changes, tenants)
+    local = LocalCallers(grpc_endpoint.host)
+    adapters = AdapterAdmin(models, members, local, folder, lora_dir)
     router = Router(
-        names, encoder, planner, cluster, admission, request_seconds, defaults, max_model_len, group
+        models,
+        adapters,
+        encoder,
+        planner,
+        cluster,
+        admission,
+        request_seconds,
+        defaults,
+        max_model_len,
+        group,
     )
     server = rpc.Server(
         grpc_endpoint,
-        [GenerationService.NAME],
+        [GenerationService.NAME, AdapterService.NAME],
         connection_seconds,
         tenants.identify if tenants.has_keys else None,
         partial(record_refusal, admission),
@@ -166,9 +185,8 @@ async def serve_router(
     router.standing_by = pods is not None
     router.address = server.address
     generation_pb2_grpc.add_GenerationServiceServicer_to_server(GenerationService(router), server.grpc)
-    admin_pb2_grpc.add_AdminServiceServicer_to_server(
-        AdminService(cluster, tenants, grpc_endpoint.host), server.grpc
-    )
+    adapters_pb2_grpc.add_AdapterServiceServicer_to_server(AdapterService(adapters, admission), server.grpc)
+    admin_pb2_grpc.add_AdminServiceServicer_to_server(AdminService(cluster, tenants, local), server.grpc)
 
     async def drain() -> None:
         _log.info("draining")

@@ -5,7 +5,9 @@ from unittest import mock
 import pytest
 import typer
 
+from foredraft.errors import SetupError
 from foredraft_cli import main, serve
+from support.adapters import save_adapter
 
 
 @pytest.fixture(scope="module")
@@ -47,6 +49,38 @@ def test_the_routers_flags_reach_it_in_a_form_that_it_reads(parse_children):
     )["router"]
     assert (router["max_model_len"], router["chat_template"]) == (500, "{{ messages }}")
     assert list(router["allowed_origins"]) == ["http://a", "http://b"]
+
+
+@pytest.fixture(scope="module")
+def adapter(target, tmp_path_factory):
+    return save_adapter(tmp_path_factory.mktemp("adapter"), target)
+
+
+def test_adapters_reach_the_router_and_turn_lora_on_in_the_verifier(parse_children, adapter):
+    roles = parse_children(f"--lora=a={adapter}", f"--lora=b={adapter}")
+    assert list(roles["router"]["lora"]) == [f"a={adapter}", f"b={adapter}"]
+    assert roles["verifier"]["max_loras"] == 8
+    assert parse_children(f"--lora-dir={adapter}")["verifier"]["max_loras"] == 8
+    assert parse_children(f"--lora-dir={adapter}", "--max-loras=2")["verifier"]["max_loras"] == 2
+    assert parse_children()["verifier"]["max_loras"] == 0
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ("--lora=a={} --max-lora-rank=2", "--lora a: .* rank 4, and --max-lora-rank is 2"),
+        ("--lora=a={} --max-loras=0", "turns LoRA off"),
+        ("--lora=a={} --served-name=a", "a name of the model itself"),
+        ("--lora=a={} --lora=a=./other", "two paths"),
+        ("--lora={}", "NAME=PATH"),
+        ("--lora=a={}/gone", "no such folder"),
+        ("--lora=a={}/..", "no adapter_config.json"),
+    ],
+)
+def test_a_bad_adapter_stops_serve_before_any_weights_are_fetched(parse_children, adapter, flags, cause):
+    with mock.patch.object(serve, "fetch_for_verifier") as fetch, pytest.raises(SetupError, match=cause):
+        parse_children(*flags.format(adapter).split())
+    fetch.assert_not_called()
 
 
 def test_the_redis_url_is_on_no_command_line(parse_children, monkeypatch, tmp_path):

@@ -1,5 +1,8 @@
+from types import SimpleNamespace
+
 import pytest
 
+from foredraft_router.lora import admin
 from support.local_cluster import Servers
 from support.rig import Rig
 
@@ -8,6 +11,23 @@ from support.rig import Rig
 def servers():
     with Servers() as running:
         yield running
+
+
+@pytest.fixture(scope="session")
+def adapters(target, tmp_path_factory):
+    """The adapters a, b and c, in one folder."""
+    # PEFT is slow to import.
+    from support.adapters import save_adapter
+
+    folder = tmp_path_factory.mktemp("adapters")
+    paths = {name: str(save_adapter(folder / name, target, seed)) for seed, name in enumerate("abc")}
+    return SimpleNamespace(folder=folder, paths=paths)
+
+
+@pytest.fixture
+def one_router(monkeypatch):
+    """A change to the adapters then does not wait for other routers."""
+    monkeypatch.setattr(admin, "SPREAD_SECONDS", 0)
 
 
 @pytest.fixture(scope="session")

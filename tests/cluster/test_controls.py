@@ -9,7 +9,7 @@ import pytest
 
 from foredraft import Client, ForedraftError
 from foredraft_common.model_files import tokenizer_hash
-from foredraft_router.entrypoints.admin import is_local_caller
+from foredraft_router.admission.local_callers import LocalCallers, grpc_host
 from foredraft_verifier.spec_decode.remote_proposer import RemoteProposer
 from support.metrics import scrape
 from support.processes import Process, run, run_json, wait_until
@@ -110,7 +110,8 @@ def test_redis_and_transfer_are_switched_apart(servers, target, redis):
 
 def test_only_callers_on_the_routers_machine_may_use_the_controls():
     callers = ["ipv4:127.0.0.1:9", "ipv6:%5B::1%5D:9", "ipv4:192.0.2.7:9", "ipv4:192.0.2.8:9", "unknown"]
-    assert [is_local_caller(caller, {"192.0.2.7"}) for caller in callers] == [True, True, True, False, False]
+    local = LocalCallers("192.0.2.7")
+    assert [grpc_host(caller) in local for caller in callers] == [True, True, True, False, False]
 
 
 def test_every_role_s_metrics_agree_with_the_answer(cluster, client):

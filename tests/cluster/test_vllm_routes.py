@@ -135,7 +135,9 @@ def test_any_of_the_keys_opens_every_route_and_nothing_else_does(start):
             http.request(method, path.format(name="tiny"), json=BODIES.get(path), headers=headers).status_code
             for headers in ({}, {"authorization": "Bearer two"})
         ]
-        assert statuses == [200 if path in ("/health", "/metrics") else 401, 200], path
+        # Those for adapters are sent no body.
+        opened = 400 if path.endswith("lora_adapter") else 200
+        assert statuses == [200 if path in ("/health", "/metrics") else 401, opened], path
         assert bool(operation.get("security")) == (statuses[0] == 401)
     with pytest.raises(UnauthenticatedError, match="needs an API key"):
         client.status()

@@ -166,6 +166,10 @@ class Shell:
             self._run("helm", "template", *arguments)
 
     def check_foredraft(self, name, *arguments):
+        if name == "lora":
+            # The reader's own adapters, so these are only parsed.
+            CLI.commands[name].commands[arguments[0]].make_context(name, list(arguments[1:]))
+            return
         assert name in PARSED_ONLY | CLIENTS, f"this test does not know how to check `foredraft {name}`"
         # The reader's own files.
         for file in re.findall(r"(?<!\S)[\w-]+\.(?:jsonl?|csv|txt|safetensors)(?!\S)", " ".join(arguments)):

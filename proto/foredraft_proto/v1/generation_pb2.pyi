@@ -689,7 +689,7 @@ class GenerateRequest(_message.Message):
     ADD_SPECIAL_TOKENS_FIELD_NUMBER: _builtins.int
     TRUNCATE_PROMPT_TOKENS_FIELD_NUMBER: _builtins.int
     model: _builtins.str
-    """The served model's name. Empty means the one model that the cluster serves."""
+    """The served model's name, or a LoRA adapter's. Empty means the served model, without an adapter."""
     text: _builtins.str
     """Raw text, tokenized with the tokenizer's special tokens."""
     n: _builtins.int
@@ -1355,6 +1355,7 @@ class GetModelInfoResponse(_message.Message):
     FINGERPRINTS_FIELD_NUMBER: _builtins.int
     DEFAULT_SAMPLING_FIELD_NUMBER: _builtins.int
     NAMES_FIELD_NUMBER: _builtins.int
+    ADAPTERS_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     """The served name."""
     context_length: _builtins.int
@@ -1377,6 +1378,10 @@ class GetModelInfoResponse(_message.Message):
     def names(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Every name that the model answers to, starting with the served name."""
 
+    @_builtins.property
+    def adapters(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The LoRA adapters that the caller may name as a request's model."""
+
     def __init__(
         self,
         *,
@@ -1387,10 +1392,11 @@ class GetModelInfoResponse(_message.Message):
         fingerprints: _abc.Iterable[_builtins.str] | None = ...,
         default_sampling: Global___Sampling | None = ...,
         names: _abc.Iterable[_builtins.str] | None = ...,
+        adapters: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["default_sampling", b"default_sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["context_length", b"context_length", "default_sampling", b"default_sampling", "eos_token_ids", b"eos_token_ids", "fingerprints", b"fingerprints", "model", b"model", "names", b"names", "vocab_size", b"vocab_size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapters", b"adapters", "context_length", b"context_length", "default_sampling", b"default_sampling", "eos_token_ids", b"eos_token_ids", "fingerprints", b"fingerprints", "model", b"model", "names", b"names", "vocab_size", b"vocab_size"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

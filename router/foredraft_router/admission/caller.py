@@ -12,6 +12,8 @@ from foredraft_common.telemetry import about
 REQUEST_ID_HEADER = "x-request-id"
 # Anything else could forge a line in the log.
 _REQUEST_ID = re.compile(r"[!-~]{1,200}")
+# What proxies and browsers add.
+_RELAY_HEADERS = ("forwarded", "x-forwarded-for", "x-forwarded-proto", "x-real-ip", "via", "origin")
 
 
 class Caller:
@@ -19,6 +21,8 @@ class Caller:
         found = dict(headers or ())
         self.arrived = time.monotonic()
         self.key = bearer_in(found.items())
+        # Whether the caller's address may be that of a program which acts for someone else.
+        self.relayed = not found.keys().isdisjoint(_RELAY_HEADERS)
         self.traceparent = str(found.get("traceparent", ""))
         # Always our own, since cancelling goes by it, and a client's need not be unique.
         self.request_id = uuid.uuid4().hex

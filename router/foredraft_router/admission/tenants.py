@@ -5,7 +5,7 @@ import hmac
 import logging
 import time
 import tomllib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Literal
@@ -25,8 +25,11 @@ class Tenant:
     max_requests: int | None = None
     # Whether all of its requests give way.
     batch: bool = False
-    # Whether it may cancel requests and switch features.
+    # Whether it may cancel requests, switch features and load adapters.
     admin: bool = False
+
+    def is_within(self, limit: frozenset[str] | None) -> bool:
+        return limit is None or self.name in limit
 
 
 # Every caller of a router without keys.
@@ -44,18 +47,27 @@ class _Entry(BaseModel):
     admin: bool = False
 
 
+class _AdapterEntry(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True)
+
+    # It may name a tenant that is gone. Refusing the file for that would keep revoked keys in force.
+    tenants: list[str]
+
+
 class _File(BaseModel):
     model_config = ConfigDict(extra="forbid", strict=True)
 
     version: Literal[1]
     tenants: dict[Annotated[str, Field(pattern=r"^[A-Za-z0-9._-]{1,64}$")], _Entry]
+    adapters: dict[str, _AdapterEntry] = {}
 
 
 def _digest(key: str) -> bytes:
     return hashlib.sha256(key.encode(errors="replace")).digest()
 
 
-def _parse(path: Path, content: bytes) -> list[tuple[bytes, Tenant]]:
+def _parse(path: Path, content: bytes) -> tuple[list[tuple[bytes, Tenant]], dict[str, frozenset[str]]]:
+    """Returns each key's digest with its owner, and the tenants of each limited adapter."""
     try:
         file = _File.model_validate(tomllib.loads(content.decode("utf-8-sig")))
     except ValidationError as error:
@@ -70,7 +82,7 @@ def _parse(path: Path, content: bytes) -> list[tuple[bytes, Tenant]]:
         for key in entry.keys:
             if (owner := owners.setdefault(_digest(key), tenant)) is not tenant:
                 raise SetupError(f"{path}: the tenants {owner.name} and {name} share a key")
-    return list(owners.items())
+    return list(owners.items()), {name: frozenset(entry.tenants) for name, entry in file.adapters.items()}
 
 
 class Tenants:
@@ -80,6 +92,7 @@ class Tenants:
         self._path = path
         self._content: bytes | None = None
         self._owners = [(_digest(key), _DEFAULT) for key in keys]
+        self._adapter_limits: Mapping[str, frozenset[str]] = {}
         self._read_at = time.monotonic()
         self._complaint = ""
         if path:
@@ -97,13 +110,18 @@ class Tenants:
             raise UnauthenticatedError("the API key is wrong" if key else "this router needs an API key")
         return matches[0]
 
+    def limit_of(self, adapter: str) -> frozenset[str] | None:
+        """The names of the tenants that may use an adapter. None if all may."""
+        return self._adapter_limits.get(adapter)
+
     def _read(self, path: Path) -> None:
         try:
             content = path.read_bytes()
         except OSError as error:
             raise SetupError(f"cannot read the API keys: {error}") from error
         if content != self._content:
-            self._owners, self._content = _parse(path, content), content
+            self._owners, self._adapter_limits = _parse(path, content)
+            self._content = content
 
     def _reload(self, path: Path) -> None:
         if time.monotonic() - self._read_at < _RELOAD_SECONDS:

@@ -1,18 +1,15 @@
 """The controls for an incident."""
 
 import asyncio
-import ipaddress
 import logging
-import socket
-from collections.abc import Collection
 from typing import Any
-from urllib.parse import unquote
 
 from foredraft.errors import ForedraftError, InvalidRequestError, SetupError
 from foredraft_common import rpc
 from foredraft_common.authentication import bearer_in, pod_metadata
 from foredraft_common.telemetry import about
 from foredraft_proto.internal import admin_pb2, admin_pb2_grpc, verifier_pb2
+from foredraft_router.admission.local_callers import LocalCallers, grpc_host
 from foredraft_router.admission.tenants import Tenants
 from foredraft_router.execution.sequence_run import ClusterState
 
@@ -21,23 +18,13 @@ _CALL_SECONDS = 3.0
 _MAX_ID_CHARACTERS = 128
 
 
-def is_local_caller(peer: str, own_addresses: Collection[str]) -> bool:
-    """Takes gRPC's name for a caller, such as `ipv6:%5B::1%5D:4000`."""
-    host = unquote(peer).partition(":")[2].rpartition(":")[0].strip("[]")
-    try:
-        return ipaddress.ip_address(host).is_loopback or host in own_addresses
-    except ValueError:
-        return False
-
-
 class AdminService(admin_pb2_grpc.AdminServiceServicer):
     NAME = admin_pb2.DESCRIPTOR.services_by_name["AdminService"].full_name
 
-    def __init__(self, cluster: ClusterState, tenants: Tenants, own_host: str) -> None:
+    def __init__(self, cluster: ClusterState, tenants: Tenants, local: LocalCallers) -> None:
         self._cluster = cluster
         self._tenants = tenants
-        # A call from this machine to an address of its own comes from that address.
-        self._own_addresses = {str(found[4][0]) for found in socket.getaddrinfo(own_host, None)}
+        self._local = local
 
     async def Cancel(self, request: verifier_pb2.CancelRequest, context: Any) -> verifier_pb2.CancelResponse:
         await self._check_caller(context)
@@ -67,7 +54,7 @@ class AdminService(admin_pb2_grpc.AdminServiceServicer):
         return admin_pb2.SetSwitchResponse(unreached=map(str, unreached))
 
     async def _check_caller(self, context: Any) -> None:
-        if not is_local_caller(context.peer(), self._own_addresses):
+        if grpc_host(context.peer()) not in self._local:
             refusal = SetupError("run this command on the router's own machine", reason="NOT_LOCAL")
             await rpc.abort(context, refusal)
         if not self._tenants.identify(bearer_in(context.invocation_metadata())).admin:

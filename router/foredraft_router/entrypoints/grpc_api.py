@@ -1,4 +1,4 @@
-"""The public gRPC service."""
+"""The public gRPC services."""
 
 from collections.abc import AsyncIterator, Iterable
 from contextlib import asynccontextmanager
@@ -8,9 +8,11 @@ from foredraft.credentials import Metadata
 from foredraft.errors import ForedraftError, InvalidRequestError
 from foredraft_common import rpc
 from foredraft_common.status import to_status
-from foredraft_proto.v1 import generation_pb2, generation_pb2_grpc
+from foredraft_proto.v1 import adapters_pb2, adapters_pb2_grpc, generation_pb2, generation_pb2_grpc
 from foredraft_router.admission.caller import Caller
 from foredraft_router.admission.controller import Admission, AdmittedRequest
+from foredraft_router.admission.local_callers import grpc_host
+from foredraft_router.lora.admin import AdapterAdmin
 from foredraft_router.router import Router
 
 
@@ -78,8 +80,8 @@ class GenerationService(generation_pb2_grpc.GenerationServiceServicer):
     async def GetModelInfo(
         self, request: generation_pb2.GetModelInfoRequest, context: Any
     ) -> generation_pb2.GetModelInfoResponse:
-        async with _errors_as_status(context):
-            return self._router.model_info(request.model)
+        async with _errors_as_status(context) as caller:
+            return self._router.model_info(request.model, self._router.admission.tenants.identify(caller.key))
         return generation_pb2.GetModelInfoResponse()
 
     async def GetClusterStatus(
@@ -91,4 +93,44 @@ class GenerationService(generation_pb2_grpc.GenerationServiceServicer):
     async def _admit(self, context: Any, *, generates: bool = True) -> AsyncIterator[AdmittedRequest]:
         async with _errors_as_status(context) as caller:
             with self._router.admission.admit(caller, generates=generates) as call:
+                yield call
+
+
+class AdapterService(adapters_pb2_grpc.AdapterServiceServicer):
+    NAME = adapters_pb2.DESCRIPTOR.services_by_name["AdapterService"].full_name
+
+    def __init__(self, adapters: AdapterAdmin, admission: Admission) -> None:
+        self._adapters = adapters
+        self._admission = admission
+
+    async def LoadAdapter(
+        self, request: adapters_pb2.LoadAdapterRequest, context: Any
+    ) -> adapters_pb2.LoadAdapterResponse:
+        async with self._admit_admin(context) as call:
+            adapter = await self._adapters.load(
+                request.name, request.path, call.tenant, replace=request.replace
+            )
+            return adapters_pb2.LoadAdapterResponse(adapter=adapter)
+        return adapters_pb2.LoadAdapterResponse()
+
+    async def UnloadAdapter(
+        self, request: adapters_pb2.UnloadAdapterRequest, context: Any
+    ) -> adapters_pb2.UnloadAdapterResponse:
+        async with self._admit_admin(context) as call:
+            await self._adapters.unload(request.name, call.tenant)
+        return adapters_pb2.UnloadAdapterResponse()
+
+    async def ListAdapters(
+        self, request: adapters_pb2.ListAdaptersRequest, context: Any
+    ) -> adapters_pb2.ListAdaptersResponse:
+        async with _errors_as_status(context) as caller:
+            tenant = self._admission.tenants.identify(caller.key)
+            return adapters_pb2.ListAdaptersResponse(adapters=self._adapters.describe_all(tenant))
+        return adapters_pb2.ListAdaptersResponse()
+
+    @asynccontextmanager
+    async def _admit_admin(self, context: Any) -> AsyncIterator[AdmittedRequest]:
+        async with _errors_as_status(context) as caller:
+            with self._admission.admit(caller, generates=False) as call:
+                self._adapters.authorize(call, grpc_host(context.peer()))
                 yield call

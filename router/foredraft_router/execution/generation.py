@@ -21,6 +21,8 @@ from foredraft_router.routing.prefix_index import Prefix
 
 _Event = generation_pb2.GenerateStreamResponse
 _ADMISSION_SECONDS = 15
+# A verifier reads an adapter, and may download it, before it admits the sequence.
+_ADAPTER_SECONDS = 120
 # How many sequences await a verifier's admission at once, so that other requests get in between them.
 _ADMITTED_AT_ONCE = 4
 # While a client is behind, further steps join its next chunk until that has this many tokens.
@@ -95,11 +97,12 @@ class Generation:
         """
         self._deadline, self._prefixes[0] = time.monotonic() + seconds, prefix
         count = min(len(self._unfinished), max_concurrent)
+        patience = _ADMISSION_SECONDS + (_ADAPTER_SECONDS if self._groups[0].request.adapter else 0)
         try:
             for admitted in range(count):
                 while len(self._tasks) < min(count, admitted + _ADMITTED_AT_ONCE):
                     self._start_next(verifier)
-                async with asyncio.timeout(_ADMISSION_SECONDS):
+                async with asyncio.timeout(patience):
                     while event := await self._receive():
                         self._early.append(event)
         except TimeoutError:
@@ -195,7 +198,7 @@ class Generation:
         )
         try:
             if prompt not in self._prefixes:
-                self._prefixes[prompt] = Prefix(group.request.prompt, group.request.cache_scope)
+                self._prefixes[prompt] = Prefix(group.request.prompt, group.request.prefix_scope)
             await sequence_run.run(None if prompt else verifier, self._prefixes[prompt], self._deadline)
         except Exception as error:  # The reader raises it; otherwise it would wait for ever.
             self._inbox.put_nowait(error)

@@ -11,6 +11,7 @@ from foredraft.errors import (
     FingerprintMismatchError,
     ForedraftError,
     OverloadedError,
+    SetupError,
     UnavailableError,
     aborted,
 )
@@ -21,6 +22,7 @@ from foredraft_proto.internal import verifier_pb2
 from foredraft_proto.v1 import generation_pb2
 from foredraft_router.execution.decode_call import DecodeCall
 from foredraft_router.inputs.validation import ValidatedRequest
+from foredraft_router.lora.served import can_apply
 from foredraft_router.metrics import RouterMetrics
 from foredraft_router.outputs.sequence_output import SequenceOutput
 from foredraft_router.routing.members import Members
@@ -115,10 +117,16 @@ class SequenceRun:
                     error = failure
                     if call.admitted:
                         self._count_failover(call, error)
+                except SetupError as failure:
+                    if not self._request.adapter:
+                        raise
+                    # It cannot read this version of the adapter, which another verifier may still hold.
+                    call.close()
+                    error = failure
                 self._call = None
                 if call.admitted:
                     prefix = Prefix(
-                        [*self._request.prompt, *self._output.token_ids], self._request.cache_scope
+                        [*self._request.prompt, *self._output.token_ids], self._request.prefix_scope
                     )
                     refused, failover_deadline = set(), None
                 if call is not self._previous_call:
@@ -126,7 +134,7 @@ class SequenceRun:
                 failover_deadline = failover_deadline or time.monotonic() + cluster.failover_seconds
                 candidates = await self._await_candidates(refused, error, failover_deadline, deadline)
                 if group.failover_target is None or group.failover_target not in candidates:
-                    group.failover_target = cluster.placement.best(candidates, prefix)
+                    group.failover_target = cluster.placement.best(candidates, prefix, self._request.adapter)
                 verifier = group.failover_target
                 self._stay_until = time.monotonic() + _STAY_SECONDS if verifier.is_draining else 0.0
         finally:
@@ -159,7 +167,7 @@ class SequenceRun:
         error = UnavailableError("no verifier is ready for this prompt")
         until = time.monotonic() + self._cluster.failover_seconds
         candidates = await self._await_candidates(set(), error, until, deadline)
-        return self._cluster.placement.best(candidates, prefix)
+        return self._cluster.placement.best(candidates, prefix, self._request.adapter)
 
     def _start_call(self, verifier: Peer, prefix: Prefix, deadline: float) -> DecodeCall:
         request, placement, previous = self._request, self._cluster.placement, self._previous_call
@@ -168,7 +176,7 @@ class SequenceRun:
         message = verifier_pb2.SequenceRequest(
             versions=rpc.VERSIONS,
             request_id=self._start.request_id,
-            fingerprint=self._start.fingerprint,
+            fingerprint=request.verifier_fingerprint,
             prompt_token_ids=request.prompt,
             output_token_ids=self._output.token_ids,
             params=pack_params(request.params_of(self._index)),
@@ -188,6 +196,9 @@ class SequenceRun:
             moved=self._admitted,
             prefill_only=verifier.description.prefill_only,
         )
+        if adapter := request.adapter:
+            message.adapter.source, message.adapter.digest = adapter.source, adapter.digest
+            verifier.adapter_digests.add(adapter.digest)
         if request.speculation not in _WITHOUT_MODEL and not self._drafter:
             self._assign_drafter(placement.drafter(prefix))
         if self._drafter:
@@ -240,7 +251,8 @@ class SequenceRun:
             peer
             for peer in self._cluster.members.verifiers
             if peer not in refused
-            and peer.fingerprint == self._start.fingerprint
+            and peer.fingerprint == request.verifier_fingerprint
+            and can_apply(peer, request.adapter)
             and peer.description.context_length >= len(request.prompt) + output_length
             and not peer.description.prefill_only
         ]
@@ -265,7 +277,7 @@ class SequenceRun:
     def _explain_no_failover(self, error: ForedraftError) -> ForedraftError:
         members = self._cluster.members
         if members.ready and all(
-            one.fingerprint != self._start.fingerprint for one in members.ready_verifiers()
+            one.fingerprint != self._request.verifier_fingerprint for one in members.ready_verifiers()
         ):
             return FingerprintMismatchError(f"{error}; those left would continue with other text")
         return error

@@ -15,7 +15,7 @@ from foredraft_common.sampling_params import (
     check_range,
     check_token_ids,
 )
-from foredraft_kv.keys import cache_scope
+from foredraft_kv.keys import adapter_scope, cache_scope
 from foredraft_proto.internal import member_pb2
 from foredraft_proto.v1 import generation_pb2
 from foredraft_router.admission.limits import (
@@ -28,6 +28,7 @@ from foredraft_router.admission.limits import (
     check_count,
 )
 from foredraft_router.admission.tenants import ANYONE, Tenant
+from foredraft_router.lora.served import ServedAdapter
 from foredraft_router.outputs.formats import PLAIN, ReplyStyle
 
 # Drawn seeds survive JSON parsers that read numbers as doubles.
@@ -58,6 +59,14 @@ class ValidatedRequest:
     include_stop_string: bool = False
     # How many sequences of an equal prompt come earlier in the same list.
     repeats: int = 0
+    # Of the verifier that it was checked against. Only others with the same may go on with it.
+    verifier_fingerprint: str = ""
+    adapter: ServedAdapter | None = None
+
+    @property
+    def prefix_scope(self) -> bytes:
+        """The scope that pods keep its blocks under."""
+        return adapter_scope(self.cache_scope, self.adapter.digest if self.adapter else "")
 
     def params_of(self, choice: int) -> SamplingParams:
         """The first choice uses the request's seed, so that `n` does not change it."""
@@ -165,6 +174,7 @@ def validate_request(
         speculation=request.speculation if max_tokens else generation_pb2.SPECULATION_OFF,
         cache_scope=cache_scope(tenant.name, request.cache_salt),
         received=received,
+        verifier_fingerprint=model.member.fingerprint,
         tenant=tenant.name,
         # A client that holds a token has had the scores.
         prompt_logprobs=request.prompt_logprobs if scoring and not any(received.values()) else None,

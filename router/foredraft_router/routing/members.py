@@ -7,13 +7,14 @@ from contextlib import asynccontextmanager
 from typing import NoReturn
 
 from foredraft.errors import UnavailableError
+from foredraft_common.adapter_changes import AdapterChanges
 from foredraft_common.membership import Directory, Listing
 from foredraft_common.switches import Switches
 from foredraft_proto.v1 import generation_pb2
 from foredraft_router.routing.peer import Peer
 
 _log = logging.getLogger(__name__)
-_POLL_SECONDS = 0.5
+POLL_SECONDS = 0.5
 _POLL_SECONDS_WHILE_DOWN = 0.2
 _ROLES = (generation_pb2.ROLE_VERIFIER, generation_pb2.ROLE_DRAFTER)
 
@@ -23,6 +24,7 @@ class Members:
 
     def __init__(self, directories: Sequence[Directory], tokenizer_hash: str) -> None:
         self.switches = Switches()
+        self.adapter_changes = AdapterChanges()
         self._directories = directories
         self._tokenizer_hash = tokenizer_hash
         self._peers: dict[tuple[int, str], Peer] = {}
@@ -65,7 +67,7 @@ class Members:
     async def watching(self) -> AsyncIterator[None]:
         async def follow() -> NoReturn:
             while True:
-                await asyncio.sleep(_POLL_SECONDS)
+                await asyncio.sleep(POLL_SECONDS)
                 await self._read_directories()
 
         await self._read_directories()
@@ -86,7 +88,10 @@ class Members:
                     listed.setdefault((listing.role, listing.address), listing)
         for key, listing in listed.items():
             if key not in self._peers:
-                self.add(peer := Peer(listing, self._tokenizer_hash, self.switches))
+                peer = Peer(
+                    listing, self._tokenizer_hash, self.switches, adapter_changes=self.adapter_changes
+                )
+                self.add(peer)
                 self._polls[peer] = asyncio.create_task(self._poll(peer))
         for key, peer in list(self._peers.items()):
             if None not in readings and key not in listed and not peer.answers and not peer.assigned:
@@ -96,7 +101,7 @@ class Members:
     async def _poll(self, peer: Peer) -> NoReturn:
         while True:
             await peer.refresh()
-            await asyncio.sleep(_POLL_SECONDS_WHILE_DOWN if peer.problem else _POLL_SECONDS)
+            await asyncio.sleep(_POLL_SECONDS_WHILE_DOWN if peer.problem else POLL_SECONDS)
 
     async def _drop(self, peer: Peer) -> None:
         self.remove(peer)

@@ -10,6 +10,7 @@ import grpc
 from foredraft.errors import SetupError
 from foredraft.results import role_name
 from foredraft_common import rpc
+from foredraft_common.adapter_changes import AdapterChanges
 from foredraft_common.authentication import pod_metadata
 from foredraft_common.membership import Listing
 from foredraft_common.pod_channels import open_pod_channel, pod_pem
@@ -37,6 +38,7 @@ class Peer:
         tokenizer_hash: str,
         switches: Switches,
         clock: Callable[[], float] = time.monotonic,
+        adapter_changes: AdapterChanges | None = None,
     ) -> None:
         self.role, self.address, self._deployment = listing
         self.description = member_pb2.DescribeResponse()
@@ -48,6 +50,8 @@ class Peer:
         # Copied from the description, whose fields are slow to read for each pod and request.
         self.cache_fingerprint = ""
         self._of_other_routers = self._backlog = 0
+        # The adapters that it holds: as last reported, and those of the requests sent since.
+        self.adapter_digests: set[str] = set()
         self._clock = clock
         self._channel: grpc.aio.Channel | None = None
         self._pem: Pem | None = None
@@ -55,6 +59,7 @@ class Peer:
         self._prefixes = PrefixIndex(clock)
         self._tokenizer_hash = tokenizer_hash
         self._switches = switches
+        self._adapter_changes = adapter_changes or AdapterChanges()
 
     @property
     def channel(self) -> grpc.aio.Channel:
@@ -112,6 +117,8 @@ class Peer:
             switches=self._switches.known,
             instance_id=self.description.instance_id or "unknown",
             prefix_cursor=self._prefixes.cursor,
+            adapter_changes_summary=self._adapter_changes.summary,
+            adapter_changes=self._adapter_changes.news_for(self.description.adapter_changes_summary),
         )
         assigned, stub = self.assigned, member_pb2_grpc.MemberServiceStub(self.channel)
         try:
@@ -148,6 +155,7 @@ class Peer:
         self._prefixes.take(description.prefixes)
         description.ClearField("prefixes")
         self._switches.merge(description.switches)
+        self._adapter_changes.merge(description.adapter_changes)
         self._describe_as(description, assigned_when_asked)
         self.answers, self.frozen = True, False
         self.set_problem(description.member.problem)
@@ -155,6 +163,7 @@ class Peer:
     def _describe_as(self, description: member_pb2.DescribeResponse, assigned_when_asked: int = 0) -> None:
         self.description = description
         self._backlog, self.cache_fingerprint = description.load.backlog_tokens, description.cache_fingerprint
+        self.adapter_digests = set(description.adapter_digests)
         # The pod may have counted sequences of ours that ended while its answer was on the way.
         self._of_other_routers = max(0, description.member.running - max(assigned_when_asked, self.assigned))
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from foredraft_common.switches import TRANSFER
 from foredraft_proto.v1 import generation_pb2
+from foredraft_router.lora.served import ServedAdapter, can_apply
 from foredraft_router.routing.members import Members
 from foredraft_router.routing.peer import Peer
 from foredraft_router.routing.prefix_index import Prefix
@@ -15,6 +16,8 @@ _ANSWER_TOKENS = 256
 _PREFILL_SLOWDOWN = 1 / 16
 # What fetching a token is taken to cost, against computing it.
 _FETCH_SHARE = 0.125
+# What loading an adapter is taken to cost. A verifier that holds it is preferred until it is much busier.
+_ADAPTER_LOAD_TOKENS = 4 * _ANSWER_TOKENS
 # Fewer new tokens than one step's worth are not worth a hand-over.
 _MIN_PREFILL_TOKENS = 256
 # Every running request asks for a better drafter many times a second, so each time it sees only a few.
@@ -26,7 +29,7 @@ class RoutingPolicy:
         self._members = members
         self._draw = random.Random(seed).random
 
-    def best(self, candidates: Sequence[Peer], prefix: Prefix) -> Peer:
+    def best(self, candidates: Sequence[Peer], prefix: Prefix, adapter: ServedAdapter | None = None) -> Peer:
         """The quickest to read its backlog and this prompt, and to answer beside its other requests."""
         if len(candidates) == 1:
             return candidates[0]
@@ -45,6 +48,8 @@ class RoutingPolicy:
             own = cached.get(peer, 0)
             fetched = max(0, fetchable.get(peer.cache_fingerprint, 0) - own)
             reading, load = peer.backlog + prefix.length - own - (1 - _FETCH_SHARE) * fetched, peer.load
+            if adapter and adapter.digest not in peer.adapter_digests:
+                reading += _ADAPTER_LOAD_TOKENS
             # Ties are drawn, or every router would choose the same pod.
             return reading * (1 + _PREFILL_SLOWDOWN * load) + _ANSWER_TOKENS * (1 + load), self._draw()
 
@@ -56,7 +61,9 @@ class RoutingPolicy:
         source = max([chosen, *alike], key=lambda peer: peer.cached_tokens(prefix))
         return "" if source is chosen else source.address
 
-    def prefill_verifier(self, decoder: Peer, prefix: Prefix, length: int) -> Peer | None:
+    def prefill_verifier(
+        self, decoder: Peer, prefix: Prefix, length: int, adapter: ServedAdapter | None = None
+    ) -> Peer | None:
         """A prefill-only verifier to start at instead of `decoder`, if much of the prompt is uncached."""
         # The decoder would have to read everything after the first compaction again.
         if 0 < decoder.description.compacts_after < prefix.length:
@@ -68,11 +75,12 @@ class RoutingPolicy:
             if peer.description.prefill_only
             and not peer.problem
             and peer.description.context_length >= length
+            and can_apply(peer, adapter)
         ]
         if not readers or not self._members.switches.is_on(TRANSFER):
             return None
         unread = prefix.length - max(peer.cached_tokens(prefix) for peer in alike)
-        return self.best(readers, prefix) if unread >= _MIN_PREFILL_TOKENS else None
+        return self.best(readers, prefix, adapter) if unread >= _MIN_PREFILL_TOKENS else None
 
     def drafter(self, prefix: Prefix) -> Peer | None:
         ready = [peer for peer in self._members.drafters if not peer.problem]

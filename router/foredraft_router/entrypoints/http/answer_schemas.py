@@ -103,6 +103,8 @@ class Model(BaseModel):
     object: Literal["model"]
     created: int
     owned_by: str
+    root: str = Field(description="Where an adapter was loaded from, or else the model's first name.")
+    parent: str | None = Field(description="For a LoRA adapter, the model that it adapts.")
     max_model_len: int | None = Field(description="The context length. Null until it is known.")
 
 

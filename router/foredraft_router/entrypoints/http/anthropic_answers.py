@@ -13,6 +13,7 @@ from foredraft_router.execution.generation import Generation
 _ERROR_TYPES = {
     400: "invalid_request_error",
     401: "authentication_error",
+    403: "permission_error",
     404: "not_found_error",
     429: "rate_limit_error",
     504: "timeout_error",

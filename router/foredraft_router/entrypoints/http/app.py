@@ -3,13 +3,14 @@
 import asyncio
 import json
 import math
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine, Iterator
+from contextlib import contextmanager
 from functools import cache
 from importlib.metadata import version
 from typing import TypeVar
 
 from fastapi import Depends, FastAPI, Request, Response
-from fastapi.responses import StreamingResponse
+from fastapi.responses import PlainTextResponse, StreamingResponse
 from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.datastructures import Headers, MutableHeaders
 from starlette.exceptions import HTTPException
@@ -22,14 +23,17 @@ from foredraft_proto.v1 import generation_pb2
 from foredraft_router.admission.caller import REQUEST_ID_HEADER, Caller
 from foredraft_router.admission.controller import AdmittedRequest
 from foredraft_router.admission.limits import MAX_BODY_BYTES, JsonMeter
+from foredraft_router.admission.tenants import Tenant
 from foredraft_router.entrypoints.http.anthropic_requests import CountBody, MessagesBody
 from foredraft_router.entrypoints.http.cors import Cors
 from foredraft_router.entrypoints.http.dialect import Body, Json, http_status
+from foredraft_router.entrypoints.http.lora_requests import LORA_FIELDS, LoadLoraBody, UnloadLoraBody
 from foredraft_router.entrypoints.http.openai_requests import ChatBody, CompletionBody
 from foredraft_router.entrypoints.http.openapi import openapi_document
 from foredraft_router.entrypoints.http.responses_requests import ResponsesBody
 from foredraft_router.entrypoints.http.tokenize_requests import DetokenizeBody, TokenizeBody
 from foredraft_router.entrypoints.http.unread_bodies import DiscardUnreadBodies
+from foredraft_router.lora.served import ServedAdapter
 from foredraft_router.router import Router
 
 _BODY_SECONDS = 60
@@ -188,11 +192,24 @@ async def _detokenize(router: Router, call: AdmittedRequest, request: Request) -
     return await run(tenant, len(text), lambda: _json({"prompt": text}))
 
 
+@contextmanager
+def _admit_admin(router: Router, request: Request) -> Iterator[Tenant]:
+    with router.admission.admit(request.scope["caller"], generates=False) as call:
+        router.adapter_admin.authorize(call, request.client.host if request.client else "")
+        try:
+            yield call.tenant
+        except ForedraftError as error:
+            if error.field == "replace":
+                error.args = (str(error).replace("replace", LORA_FIELDS["replace"], 1),)
+            error.field = error.field and LORA_FIELDS.get(error.field, error.field)
+            raise
+
+
 def create_app(router: Router, cors: Cors | None = None) -> FastAPI:
-    async def identify(request: Request) -> None:
+    async def identify(request: Request) -> Tenant:
         caller = request.scope["caller"]
         try:
-            router.admission.tenants.identify(caller.key)
+            return router.admission.tenants.identify(caller.key)
         except ForedraftError as error:
             router.admission.record_refusal(caller, error)
             raise
@@ -244,20 +261,41 @@ def create_app(router: Router, cors: Cors | None = None) -> FastAPI:
         with router.admission.admit(request.scope["caller"], generates=False) as call:
             return await _detokenize(router, call, request)
 
-    def describe_model(name: str) -> Json:
+    @app.post("/v1/load_lora_adapter")
+    async def load_adapter(request: Request) -> Response:
+        with _admit_admin(router, request) as tenant:
+            body = LoadLoraBody.parse(await _read_bytes(request))
+            await router.adapter_admin.load(body.lora_name, body.lora_path, tenant, replace=body.load_inplace)
+        return PlainTextResponse(f"Success: LoRA adapter '{body.lora_name}' added successfully.")
+
+    @app.post("/v1/unload_lora_adapter")
+    async def unload_adapter(request: Request) -> Response:
+        with _admit_admin(router, request) as tenant:
+            body = UnloadLoraBody.parse(await _read_bytes(request))
+            await router.adapter_admin.unload(body.lora_name, tenant)
+        return PlainTextResponse(f"Success: LoRA adapter '{body.lora_name}' removed successfully.")
+
+    def describe_model(name: str, adapter: ServedAdapter | None = None) -> Json:
         """With the fields of both dialects, which share the route."""
         theirs = {"type": "model", "display_name": name, "created_at": "1970-01-01T00:00:00Z"}
         openai = {"id": name, "object": "model", "created": 0, "owned_by": "foredraft"}
-        return openai | theirs | {"max_model_len": router.context_length}
+        base = router.models.names[0]
+        lineage = {"root": adapter.path if adapter else base, "parent": base if adapter else None}
+        return openai | theirs | lineage | {"max_model_len": router.context_length}
 
-    @app.get("/v1/models", dependencies=[Depends(identify)])
-    async def models() -> Response:
-        page = {"has_more": False, "first_id": router.names[0], "last_id": router.names[-1]}
-        return _json({"object": "list", "data": list(map(describe_model, router.names)), **page})
+    @app.get("/v1/models")
+    async def models(request: Request) -> Response:
+        adapters = router.models.adapters(await identify(request))
+        data = [
+            *map(describe_model, router.models.names),
+            *(describe_model(one.name, one) for one in adapters),
+        ]
+        page = {"has_more": False, "first_id": data[0]["id"], "last_id": data[-1]["id"]}
+        return _json({"object": "list", "data": data, **page})
 
-    @app.get("/v1/models/{name:path}", dependencies=[Depends(identify)])
-    async def model(name: str) -> Response:
-        return _json(describe_model(router.check_model(name)))
+    @app.get("/v1/models/{name:path}")
+    async def model(name: str, request: Request) -> Response:
+        return _json(describe_model(*router.models.resolve(name, await identify(request))))
 
     release = version("foredraft")
 
@@ -283,8 +321,9 @@ def create_app(router: Router, cors: Cors | None = None) -> FastAPI:
             # Each scrape would reach another router, and its counters would seem to jump.
             advice = "Several routers share this port. `foredraft status` lists where each has its metrics.\n"
             return Response(advice, 404, media_type="text/plain")
-        if has_key := bool(request.scope["caller"].key):
-            await identify(request)
-        return Response(router.metrics.render(tenant_names=has_key), media_type=CONTENT_TYPE_LATEST)
+        reader = await identify(request) if request.scope["caller"].key else None
+        return Response(
+            router.metrics.render(reader, router.admission.tenants), media_type=CONTENT_TYPE_LATEST
+        )
 
     return app

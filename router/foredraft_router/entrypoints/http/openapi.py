@@ -9,6 +9,7 @@ from pydantic_core.core_schema import ModelSchema
 from foredraft_router.entrypoints.http import answer_schemas as answers
 from foredraft_router.entrypoints.http.anthropic_requests import CountBody, MessagesBody
 from foredraft_router.entrypoints.http.dialect import Fields, Json
+from foredraft_router.entrypoints.http.lora_requests import LoadLoraBody, UnloadLoraBody
 from foredraft_router.entrypoints.http.openai_requests import ChatBody, CompletionBody
 from foredraft_router.entrypoints.http.responses_requests import ResponsesBody
 from foredraft_router.entrypoints.http.tokenize_requests import DetokenizeBody, TokenizeBody
@@ -34,6 +35,8 @@ _ROUTES = {
     "/detokenize": _Route("Turn token ids into text", answers.Detokenized, DetokenizeBody),
     "/v1/models": _Route("List the served models", answers.ModelList),
     "/v1/models/{name}": _Route("Describe a served model", answers.Model),
+    "/v1/load_lora_adapter": _Route("Load a LoRA adapter, as an admin", body=LoadLoraBody),
+    "/v1/unload_lora_adapter": _Route("Unload a LoRA adapter, as an admin", body=UnloadLoraBody),
     "/version": _Route("Foredraft's version", answers.Version),
     "/openapi.json": _Route("This document"),
     "/health": _Route("200 if the router can serve, otherwise 503", needs_key=False),

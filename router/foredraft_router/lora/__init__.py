@@ -1,0 +1,1 @@
+"""LoRA adapters by name: which are served, to whom, and how an admin changes that."""
