@@ -21,6 +21,7 @@ from foredraft_engine.checkpoint import Progress
 from foredraft_engine.config import ModelConfig
 from foredraft_engine.hidden_state_spec import HiddenStateSpec
 from foredraft_engine.kv_budget import KvBudget
+from foredraft_engine.lora_limits import LoraLimits
 from foredraft_engine.machine import count_cores
 from foredraft_engine.runner import Model, Runner
 from foredraft_kv import BLOCK_SIZE
@@ -58,10 +59,11 @@ class Compute:
     ray: str | None = None
     insecure: bool = False
     link_host: str = "127.0.0.1"
-    # These three are for the served model alone.
+    # These four are for the served model alone.
     kv_dtype: Weights = Weights.bfloat16
     budget: KvBudget | None = None
     hidden_states: HiddenStateSpec | None = None
+    lora: LoraLimits | None = None
 
     @classmethod
     def from_flags(cls, engine: EngineFlags) -> Self:
@@ -148,6 +150,7 @@ def plan_ranks(folder: Path, compute: Compute) -> Plan:
         compute.hidden_states,
         compute.budget,
         compute.link_host,
+        compute.lora,
     )
     if compute.ray:
         plan.check_nodes([compute.ray.rpartition(":")[0]])
@@ -162,7 +165,9 @@ def _log_cache(model: Model) -> None:
 def _load_here(folder: Path, compute: Compute, *, draft: bool = False) -> Runner:
     choice, config = choose_backend(compute), ModelConfig.read(folder)
     backend = create_backend(choice)
-    blocks = count_blocks(config, choice, compute.kv_cache_tokens, hidden_states=compute.hidden_states)
+    blocks = count_blocks(
+        config, choice, compute.kv_cache_tokens, hidden_states=compute.hidden_states, lora=compute.lora
+    )
     if draft and choice.on_gpu and not compute.kv_cache_tokens:
         # A draft model loads first, and must leave a shared GPU's memory to the served model.
         blocks = min(blocks, DEFAULT_KV_BYTES // (BLOCK_SIZE * config.kv_bytes_per_token))
@@ -173,6 +178,7 @@ def _load_here(folder: Path, compute: Compute, *, draft: bool = False) -> Runner
         _progress_logger(),
         hidden_states=compute.hidden_states,
         budget=compute.budget,
+        lora=compute.lora,
     )
     _log.info("loaded on %s, %d threads", backend.identity, choice.threads)
     _log_cache(runner)
@@ -184,7 +190,13 @@ def for_drafter(compute: Compute) -> Compute:
     backend = draft_backend(compute.backend, compute.draft_device)
     device = compute.draft_device or compute.device
     own = replace(
-        compute, backend=backend, device=device, kv_dtype=Weights.bfloat16, budget=None, hidden_states=None
+        compute,
+        backend=backend,
+        device=device,
+        kv_dtype=Weights.bfloat16,
+        budget=None,
+        hidden_states=None,
+        lora=None,
     )
     return replace(own, weights=Weights.bfloat16) if backend == BackendName.reference else own
 

@@ -19,6 +19,7 @@ from foredraft_drafter.serving.hidden_state_drafter import HiddenStateDrafter
 from foredraft_drafter.serving.server import Drafter, serve_drafter
 from foredraft_engine.backends.choice import GPU_MAX_OUTPUTS
 from foredraft_engine.hidden_state_wire import read_hidden_state_format
+from foredraft_engine.lora_limits import LoraLimits
 from foredraft_engine.pod import link_host
 from foredraft_engine.proposer import Proposer
 from foredraft_engine.step_costs import StepCosts
@@ -79,7 +80,8 @@ async def run_verifier(
     offer = None
     if files.hidden_states and not colocated:
         offer = HiddenStateSource(read_hidden_state_format(files.hidden_states, folder), transfer_buffers)
-    compute = replace(compute, insecure=endpoint.insecure, link_host=link_host(endpoint, settings))
+    lora = LoraLimits(flags.max_loras, flags.max_lora_rank) if flags.max_loras else None
+    compute = replace(compute, insecure=endpoint.insecure, link_host=link_host(endpoint, settings), lora=lora)
     with load_target(folder, compute) as runner:
         costs, metrics = StepCosts.measure(runner), VerifierMetrics()
         controller: Controller = (

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from foredraft.errors import SetupError
+from foredraft_common.adapters import BaseShape
 from foredraft_common.model_files import complete_config, read_json
 from foredraft_engine.models import FAMILIES
 from foredraft_engine.models.family import Attention, Family
@@ -122,6 +123,11 @@ class ModelConfig:
     @property
     def context_length(self) -> int:
         return self.rope.context_length
+
+    @property
+    def base_shape(self) -> BaseShape:
+        queries, keys = self.heads * self.head_dim, self.kv_heads * self.head_dim
+        return BaseShape(self.layers, self.hidden_size, self.intermediate_size, queries, keys)
 
     @property
     def kv_bytes_per_token(self) -> int:

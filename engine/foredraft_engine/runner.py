@@ -19,6 +19,8 @@ from foredraft_engine.eviction.compactor import Compactor
 from foredraft_engine.hidden_state_spec import HiddenStateSpec
 from foredraft_engine.hidden_state_store import Fusion, HiddenStateStore
 from foredraft_engine.kv_budget import KvBudget, longest_context
+from foredraft_engine.lora import AdapterWeights, Lora
+from foredraft_engine.lora_limits import LoraLimits
 from foredraft_engine.machine import return_freed_memory
 from foredraft_engine.models.decoder import Decoder
 from foredraft_engine.sampling import (
@@ -45,6 +47,7 @@ class Model(Protocol):
     gpus: Sequence[str]
     hidden_states: HiddenStateSpec | None
     budget: KvBudget | None
+    lora: LoraLimits | None
 
     @property
     def storage(self) -> BlockStorage: ...
@@ -68,6 +71,12 @@ class Model(Protocol):
         `position` counts the tokens computed so far, evicted ones included.
         """
 
+    def pack_adapter(self, weights: AdapterWeights) -> object:
+        """With `lora`, does the slow part of loading an adapter, in host memory. Any thread may call it."""
+
+    def load_adapter(self, slot: int, packed: object) -> None:
+        """Puts it in a slot. No step that has been started and not collected may use that slot."""
+
     def problem(self) -> str:
         """Why it will never run a step again, or empty. Any thread may call it, and it does not block."""
 
@@ -79,8 +88,8 @@ def read_end_tokens(folder: Path, config: ModelConfig) -> frozenset[int]:
 class Runner:
     """Holds the weights and a KV cache of `blocks` blocks. One thread uses it at a time.
 
-    With `ranks` it holds one shard of each, and its fingerprint is that shard's. `tensors` stand in for the
-    folder's weights.
+    With `ranks` it holds one shard of each, takes adapters as shards, and its fingerprint is that shard's.
+    `tensors` stand in for the folder's weights.
     """
 
     def __init__(
@@ -94,6 +103,7 @@ class Runner:
         hidden_states: HiddenStateSpec | None = None,
         budget: KvBudget | None = None,
         tensors: Tensors | None = None,
+        lora: LoraLimits | None = None,
     ) -> None:
         self.config = ModelConfig.read(folder)
         self.blocks = blocks
@@ -118,7 +128,15 @@ class Runner:
         self.hidden_states = hidden_states
         self.budget = budget
         self._backend = backend
-        self.executable = backend.compile(model.forward, self.config.narrowed(shard), blocks, ranks)
+        self.lora = lora
+        self._targets = model.lora_targets() if lora else []
+        self.executable = backend.compile(
+            model.forward,
+            self.config.narrowed(shard),
+            blocks,
+            ranks,
+            Lora(lora, self._targets) if lora else None,
+        )
         self.on_gpu = self.executable.device.type == "cuda"
         self.gpus: Sequence[str] = [gpu_name(self.executable.device)]
         identity = {
@@ -150,6 +168,12 @@ class Runner:
 
     def problem(self) -> str:
         return ""
+
+    def pack_adapter(self, weights: AdapterWeights) -> object:
+        return self.executable.pack_adapter([target.update(weights) for target in self._targets])
+
+    def load_adapter(self, slot: int, packed: object) -> None:
+        self.executable.load_adapter(slot, packed)
 
     def forward(self, segments: Iterable[Segment]) -> torch.Tensor:
         """Returns logits for the segments' outputs, in order, valid until the next call."""

@@ -39,6 +39,11 @@ void pack_matrix(Matrix* self, Device& device, const Table<uint8_t>& bytes, Form
   new (self) Matrix(device, weights, std::move(bias));
 }
 
+void add_update(Adapter& adapter, const Table<uint16_t>& a, const Table<uint16_t>& b) {
+  require(a.shape(0) == b.shape(1), "A and B differ in rank");
+  adapter.add(a.data(), b.data(), int(a.shape(0)), int(a.shape(1)), int(b.shape(0)));
+}
+
 template <auto copy>
 void copy_pages(KvCache& cache, const Integers& pages, const Pages& data) {
   if (data.shape(0) != pages.size() || data.shape(1) != cache.page_bytes()) {
@@ -137,6 +142,11 @@ NB_MODULE(_native, module) {
       .def_ro("outputs", &Matrix::outputs)
       .def_ro("inputs", &Matrix::inputs);
 
+  nb::class_<Adapter>(module, "Adapter")
+      .def(nb::init<size_t>())
+      .def_static("count_words", &Adapter::count_words)
+      .def("add", add_update, Unlocked());
+
   nb::class_<Multiplier>(module, "Multiplier")
       .def(nb::init<Device&>(), nb::keep_alive<1, 2>())
       .def("multiply", multiply, Unlocked());
@@ -152,17 +162,18 @@ NB_MODULE(_native, module) {
 
   nb::class_<HeadNorms>(module, "HeadNorms").def(nb::init<std::vector<float>, std::vector<float>, float>());
   nb::class_<Program>(module, "Program")
-      .def(nb::init<Device&, KvCache&, std::vector<float>, double>(), "device"_a, "cache"_a, "rope_frequencies"_a,
-           "rope_scale"_a = 1.0, nb::keep_alive<1, 2>(), nb::keep_alive<1, 3>())
+      .def(nb::init<Device&, KvCache&, std::vector<float>, double, int>(), "device"_a, "cache"_a, "rope_frequencies"_a,
+           "rope_scale"_a = 1.0, "max_loras"_a = 0, nb::keep_alive<1, 2>(), nb::keep_alive<1, 3>())
       .def("add_register", &Program::add_register)
       .def("embed", &Program::embed, "table"_a, "out"_a, "first_token"_a = 0, "vocab_size"_a = 0)
       .def("rms_norm", &Program::rms_norm)
-      .def("matmul", &Program::matmul)
+      .def("matmul", &Program::matmul, "source"_a, "matrix"_a, "epilogue"_a, "out"_a, "update"_a = -1)
       .def("attention", &Program::attention, "qkv"_a, "layer"_a, "heads"_a, "out"_a, "window"_a = 0,
            "norms"_a = HeadNorms())
       .def("copy", &Program::copy)
       .def("select_outputs", &Program::select_outputs)
       .def("pause", &Program::pause)
+      .def("set_adapter", &Program::set_adapter)
       .def("set_interrupted", &Program::set_interrupted)
       .def("run", run_program, nb::rv_policy::reference_internal)
       .def("resume", resume_program, nb::rv_policy::reference_internal)

@@ -53,7 +53,7 @@ class StepWriter {
 };
 
 // A kernel that strays takes the process or the device down, so nothing unchecked reaches one.
-inline std::vector<Segment> read_step(Words words, int cache_pages, int vocab_size) {
+inline std::vector<Segment> read_step(Words words, int cache_pages, int vocab_size, int max_loras) {
   const auto all_below = [](Words values, int limit) {
     return std::all_of(values.begin(), values.end(), [&](int value) { return 0 <= value && value < limit; });
   };
@@ -69,6 +69,7 @@ inline std::vector<Segment> read_step(Words words, int cache_pages, int vocab_si
     require(all_below(one.pages, cache_pages), "a block is outside the KV cache");
     require(one.start >= 0 && size_t(one.start) + one.nodes() <= one.pages.size() * kBlockSize, "a row has no block");
     require(0 <= one.outputs && one.outputs <= head[0], "there are more outputs than rows");
+    require(0 <= one.adapter && one.adapter <= max_loras, "there is no such adapter slot");
     for (int node = 0; node < one.nodes(); ++node) {
       require(-1 <= one.parent(node) && one.parent(node) < node, "a parent must come before its children");
     }

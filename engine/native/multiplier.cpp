@@ -18,7 +18,7 @@ struct PanelSplit {
 }  // namespace
 
 void Multiplier::multiply(const float* in, int rows, const Matrix& matrix, const Matrix& next, Epilogue epilogue,
-                          float* out, int out_stride) {
+                          float* out, int out_stride, const LoraProduct* lora) {
   const Kernels& kernels = device_.kernels;
   const int threads = device_.pool.size();
   if (rows == 0) return;
@@ -27,7 +27,8 @@ void Multiplier::multiply(const float* in, int rows, const Matrix& matrix, const
   const int tiles = count_tiles(rows, kernels.tile_rows(matrix.format, matrix.depth));
   const int stacks = matrix.format == Format::int16 ? count_tiles(rows, kStackRows) : 0;
   stacks_.reserve(size_t(stacks) * kStackRows * matrix.depth);
-  device_.pool.run(tiles + stacks, [&](int tile, int) {
+  device_.pool.run(tiles + stacks + (lora ? lora->shrink_tasks() : 0), [&](int tile, int) {
+    if (tile >= tiles + stacks) return lora->shrink(tile - tiles - stacks);
     if (tile >= tiles) {
       const int row = (tile - tiles) * kStackRows;
       const size_t at = size_t(row) * matrix.depth;
@@ -69,6 +70,8 @@ void Multiplier::multiply(const float* in, int rows, const Matrix& matrix, const
         .next = share_continues ? matrix.panel(end) : next.panel(next_first),
         .next_panel_words = share_continues ? matrix.panel_words : next.panel_words,
         .many_streams = device_.many_streams,
+        .deltas = lora ? lora->expand(first, end, thread) : nullptr,
+        .adapted = lora ? lora->adapted() : nullptr,
     });
   });
 }

@@ -18,10 +18,12 @@ void prefetch(const float* values, int count) {
 
 }  // namespace
 
-Program::Program(Device& device, KvCache& cache, std::vector<float> rope_frequencies, double rope_scale)
+Program::Program(Device& device, KvCache& cache, std::vector<float> rope_frequencies, double rope_scale, int max_loras)
     : device_(device),
       cache_(cache),
       multiplier_(device),
+      lora_(device),
+      adapters_(1 + std::max(max_loras, 0)),
       rope_frequencies_(std::move(rope_frequencies)),
       rope_scale_(rope_scale) {
   if (int(rope_frequencies_.size()) * 2 != cache.head_dim) throw std::invalid_argument("wrong number of frequencies");
@@ -75,15 +77,19 @@ void Program::rms_norm(int in, std::vector<float> weight, float epsilon, int out
   });
 }
 
-void Program::matmul(int in, std::shared_ptr<Matrix> matrix, Epilogue epilogue, int out) {
+void Program::matmul(int in, std::shared_ptr<Matrix> matrix, Epilogue epilogue, int out, int update) {
   check_width(in, matrix->inputs);
   check_width(out, epilogue == Epilogue::swiglu ? matrix->outputs / 2 : matrix->outputs);
   const size_t index = matrices_.size();
   matrices_.push_back(matrix);
+  if (update >= 0) updated_.emplace_back(update, matrix.get());
+  const AdapterRows* rows = outputs_selected_ ? &output_rows_ : &all_rows_;
   operations_.push_back([=, this](const Step&) {
     const Matrix& next = *matrices_[(index + 1) % matrices_.size()];
     const Register &from = registers_[in], &to = target(out, from.rows);
-    multiplier_.multiply(from.row(0), from.rows, *matrix, next, epilogue, to.row(0), to.stride);
+    const bool adapts = update >= 0 && lora_.plan(*rows, update, *matrix, from.row(0));
+    multiplier_.multiply(from.row(0), from.rows, *matrix, next, epilogue, to.row(0), to.stride,
+                         adapts ? &lora_ : nullptr);
   });
 }
 
@@ -110,6 +116,7 @@ void Program::copy(int in, int out) {
 }
 
 void Program::select_outputs(int in, int out) {
+  outputs_selected_ = true;
   check_width(out, registers_.at(in).width);
   operations_.push_back([=, this](const Step& step) {
     const Register &from = registers_[in], &to = target(out, int(step.output_rows.size()));
@@ -119,8 +126,24 @@ void Program::select_outputs(int in, int out) {
 
 void Program::pause() { operations_.emplace_back(); }
 
+void Program::set_adapter(int slot, std::shared_ptr<Adapter> adapter) {
+  require(0 < slot && slot < int(adapters_.size()), "there is no such adapter slot");
+  for (const auto& [index, matrix] : updated_) {
+    const Update& update = adapter->updates.at(index);
+    require(update.depth == matrix->depth && update.panels == matrix->panels, "the adapter does not fit the model");
+  }
+  adapters_[slot] = std::move(adapter);
+}
+
 const Program::Register& Program::run(Words words, int result) {
-  const Step& step = step_.emplace(words, cache_.pages, vocab_size_);
+  const Step& step = step_.emplace(words, cache_.pages, vocab_size_, int(adapters_.size()) - 1);
+  all_rows_.clear(), output_rows_.clear();
+  if (!updated_.empty()) {
+    for (const Segment& segment : step.segments) {
+      all_rows_.append(adapters_[segment.adapter].get(), int(segment.tokens.size()));
+      output_rows_.append(adapters_[segment.adapter].get(), segment.outputs);
+    }
+  }
   ThreadPool::Shift shift(device_.pool);
   const int half = cache_.head_dim / 2;
   turns_.reserve(step.rows.size() * cache_.head_dim);

@@ -24,7 +24,8 @@ struct Interrupted {};
 
 class Program {
  public:
-  Program(Device& device, KvCache& cache, std::vector<float> rope_frequencies, double rope_scale = 1);
+  Program(Device& device, KvCache& cache, std::vector<float> rope_frequencies, double rope_scale = 1,
+          int max_loras = 0);
   Program(const Program&) = delete;
 
   // Recording. A register holds `width` floats for each row of a step, zero-padded to whole panels.
@@ -32,14 +33,18 @@ class Program {
   // A table may hold only the tokens from `first_token` of a larger vocabulary. The others give zeros.
   void embed(std::shared_ptr<Matrix> table, int out, int first_token = 0, int vocab_size = 0);
   void rms_norm(int in, std::vector<float> weight, float epsilon, int out);
-  void matmul(int in, std::shared_ptr<Matrix> matrix, Epilogue epilogue, int out);
+  // Adapters add their `update`, counted from 0, unless that is negative.
+  void matmul(int in, std::shared_ptr<Matrix> matrix, Epilogue epilogue, int out, int update = -1);
   // Rotates the queries and keys in `qkv`, stores keys and values, and attends to the last `window`
   // of them, or to all if that is 0.
   void attention(int qkv, int layer, int heads, int out, int window = 0, HeadNorms norms = {});
   void copy(int in, int out);
-  // Keeps only the rows whose logits are wanted.
+  // Keeps only the rows whose logits are wanted. All later products are of those rows.
   void select_outputs(int in, int out);
   void pause();
+
+  // Between steps. Slots count from 1.
+  void set_adapter(int slot, std::shared_ptr<Adapter> adapter);
 
   struct Register {
     int width, stride, rows = 0;
@@ -68,6 +73,11 @@ class Program {
   Device& device_;
   KvCache& cache_;
   Multiplier multiplier_;
+  LoraProduct lora_;
+  std::vector<std::shared_ptr<Adapter>> adapters_;  // By slot.
+  std::vector<std::pair<int, const Matrix*>> updated_;
+  AdapterRows all_rows_, output_rows_;
+  bool outputs_selected_ = false;
   const std::vector<float> rope_frequencies_;
   const double rope_scale_;
   int vocab_size_ = 0;

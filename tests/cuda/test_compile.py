@@ -18,7 +18,7 @@ from foredraft_cli.doctor.random_model import QWEN3_8B, RandomModel
 from foredraft_common.sampling_params import SamplingParams
 from foredraft_engine.backends.cuda import executable, kernels
 from foredraft_engine.backends.cuda.backend import CudaBackend
-from foredraft_engine.backends.cuda.checks import attention, layers, quantised
+from foredraft_engine.backends.cuda.checks import attention, layers, lora, quantised
 from foredraft_engine.backends.cuda.checks.catalogue import KERNEL_CHECKS
 from foredraft_engine.backends.cuda.checks.compare import Inputs, Mismatch
 from foredraft_engine.backends.cuda.device import avoid_compiler_faults
@@ -26,6 +26,7 @@ from foredraft_engine.backends.cuda.kernels.matmul import matmul
 from foredraft_engine.backends.cuda.kernels.tiles import ROW_CLASSES
 from foredraft_engine.backends.cuda.tuning import tiles_for
 from foredraft_engine.config import ModelConfig
+from foredraft_engine.lora_limits import LoraLimits
 from foredraft_engine.quantised import Quantised
 from foredraft_engine.sampling import SamplingMetadata, SequenceData
 from foredraft_engine.step import Segment
@@ -60,6 +61,7 @@ SHARED_KIB = {80: 163, 89: 99, 90: 227, 100: 227}
 TENSOR_CORES = {80: "mma.sync", 89: "mma.sync", 90: "wgmma.mma_async", 100: "tcgen05.mma"}
 REAL_MODELS = ("Qwen3-8B", "Llama-3.1-70B", "Qwen2.5-0.5B")
 HEAVY_KERNELS = ("_matmul", "_attend")
+LORA = LoraLimits(8, 64)
 _WAITS = "a request would wait for the compiler"
 
 
@@ -97,7 +99,7 @@ class MixedFormats(CudaBackend):
 
 
 @functools.cache
-def record(name, capability=90, exact=True, narrow=False):
+def record(name, capability=90, exact=True, narrow=False, adapters=None):
     """Returns the launches of starting up, those of serving afterwards, and the copies to the host."""
     shape, ranks = MODELS[name]
     config = ModelConfig.parse({**shape, "num_hidden_layers": 2})
@@ -106,7 +108,7 @@ def record(name, capability=90, exact=True, narrow=False):
             gpu.where, exact=exact, int8=narrow, kv_int8=narrow
         )
         model = RandomModel(
-            config, backend, 900, torch.device("cpu"), FakeRanks(ranks) if ranks > 1 else None
+            config, backend, 900, torch.device("cpu"), FakeRanks(ranks) if ranks > 1 else None, adapters
         )
         starting, gpu.launches, gpu.downloads = gpu.launches, [], 0
         params = SamplingParams(top_p=0.9, repetition_penalty=1.1)
@@ -154,6 +156,19 @@ def test_the_kernels_for_quantised_weights_and_keys_do_too(capability):
     assert_ready("Qwen3-8B", capability, starting)
     assert len(operand_widths(compiled(starting, capability).values())) <= 1
     assert compiled(serving, capability).keys() <= compiled(starting, capability).keys(), _WAITS
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("capability", SHARED_KIB)
+def test_the_kernels_for_lora_do_too(capability):
+    starting, serving, _ = record("Qwen3-8B", capability, adapters=LORA)
+    assert_ready("Qwen3-8B", capability, starting)
+    binaries = compiled(starting, capability)
+    assert compiled(serving, capability).keys() <= binaries.keys(), _WAITS
+    ours = [one for one in binaries.values() if one.name in ("_shrink", "_expand")]
+    # One for each kind of matrix, whatever the step.
+    assert len(ours) == 6
+    assert not any(map(stack_bytes, ours))
 
 
 @pytest.mark.full
@@ -242,6 +257,7 @@ def test_the_doctors_own_launches_compile(name):
         recording(host),
         mock.patch.multiple(attention, **lenient),
         mock.patch.multiple(layers, **lenient),
+        mock.patch.multiple(lora, **lenient),
         mock.patch.object(quantised, "require_close", lenient["require_close"]),
         contextlib.suppress(Mismatch, ValueError, OverflowError, IndexError),
     ):
@@ -253,6 +269,7 @@ def test_the_doctors_own_launches_compile(name):
 @pytest.mark.full
 def test_no_kernel_goes_uncompiled():
     records = record("Llama-3.1-70B"), record("Llama-3.1-70B", exact=False), record("Qwen3-8B", narrow=True)
+    records += (record("Qwen3-8B", 90, adapters=LORA),)
     launched = {launch.kernel.__name__ for starting, _, _ in records for launch in starting}
     sources = [path.read_text() for path in Path(kernels.__file__).parent.glob("*.py")]
     assert launched == {

@@ -4,10 +4,10 @@ import pytest
 import torch
 
 from foredraft_engine.backends.cuda.backend import CudaBackend
-from foredraft_engine.backends.cuda.device import Device
 from foredraft_engine.backends.reference.backend import ReferenceBackend
 from foredraft_engine.runner import Runner
 from foredraft_engine.step import Segment
+from support.interpreter import TakingTurns
 from support.logits import BLOCKS, error, their_logits
 from support.quantised_models import save_quantised
 from support.rig import random_tokens
@@ -43,25 +43,6 @@ def test_cublas_gives_close_logits_under_another_fingerprint(device, tmp_path):
     exact, inexact = (Runner(folder, CudaBackend(device, exact=exact), 8) for exact in (True, False))
     assert exact.fingerprint != inexact.fingerprint
     assert_as_close_as_bfloat16(last_logits(inexact, tokens), folder, tokens)
-
-
-class TakingTurns:
-    """The interpreter runs one thread at a time, so a rank lets go of it while it waits for the others."""
-
-    def __init__(self, ranks):
-        self.rank, self.size = ranks.rank, ranks.size
-        self.sum, self.partials, self.join = map(self._unlocked, (ranks.sum, ranks.partials, ranks.join))
-
-    @staticmethod
-    def _unlocked(exchange):
-        def call(tensor):
-            Device.lock.release()
-            try:
-                return exchange(tensor)
-            finally:
-                Device.lock.acquire()
-
-        return call
 
 
 @pytest.mark.parametrize("device", ["interpreter"], indirect=True)

@@ -106,6 +106,27 @@ def freeze(device, work):
     return lambda: [function(*arguments, **keywords) for function, arguments, keywords in calls]
 
 
+class TakingTurns:
+    """The interpreter runs one thread at a time, so a rank lets go of it while it waits for the others."""
+
+    def __init__(self, ranks):
+        self.rank, self.size = ranks.rank, ranks.size
+        self.sum, self.partials, self.join = map(self._unlocked, (ranks.sum, ranks.partials, ranks.join))
+
+    @staticmethod
+    def _unlocked(exchange):
+        from foredraft_engine.backends.cuda.device import Device
+
+        def call(tensor):
+            Device.lock.release()
+            try:
+                return exchange(tensor)
+            finally:
+                Device.lock.acquire()
+
+        return call
+
+
 def run_test(path, name, arguments):
     """Returns the traceback of a failure. It goes as text, because not every exception can be pickled."""
     try:

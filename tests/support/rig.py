@@ -10,12 +10,14 @@ from foredraft_common.grammars import Grammars
 from foredraft_common.sampling_params import SamplingParams
 from foredraft_drafter.draft_model.proposer import DraftModelProposer
 from foredraft_engine.backends.cpu.backend import CpuBackend
+from foredraft_engine.lora import read_weights
 from foredraft_engine.proposer import Draft
 from foredraft_engine.runner import Runner
 from foredraft_engine.sampling import SequenceData
 from foredraft_engine.step_costs import StepCosts
+from foredraft_kv.keys import adapter_scope
 from foredraft_verifier.metrics import VerifierMetrics
-from foredraft_verifier.scheduling.request import Request
+from foredraft_verifier.scheduling.request import LoadedAdapter, Request
 from foredraft_verifier.serving.messages import read_constraint
 from foredraft_verifier.spec_decode.controller import FixedController
 from foredraft_verifier.spec_decode.speculator import Speculator
@@ -118,10 +120,11 @@ class Rig:
         max_outputs=None,
         budget=None,
         hidden_states=None,
+        lora=None,
         **backend,
     ):
         self.runner = RecordingRunner(
-            folder, CpuBackend(**backend), blocks, budget=budget, hidden_states=hidden_states
+            folder, CpuBackend(**backend), blocks, budget=budget, hidden_states=hidden_states, lora=lora
         )
         self.runner.on_gpu |= overlap
         self.grammars, self.metrics = Grammars(folder), VerifierMetrics()
@@ -171,9 +174,15 @@ class Rig:
         batch=False,
         tenant="",
         prompt_logprobs=None,
+        adapter=None,
         **params,
     ):
+        """`adapter` is a folder."""
         result = Result()
+        if adapter:
+            found, weights = read_weights(str(adapter), self.runner.config, self.runner.lora.max_rank)
+            adapter = LoadedAdapter(found.digest, 0, self.runner.pack_adapter(weights))
+            scope = adapter_scope(scope, found.digest)
         seq_data = SequenceData(
             list(prompt), len(prompt), SamplingParams(**{"temperature": 0} | params), scope
         )
@@ -186,6 +195,7 @@ class Rig:
             low_priority=batch,
             tenant=tenant,
             prompt_logprobs=prompt_logprobs,
+            adapter=adapter,
         )
         if grammar:
             result.request.constraint = read_constraint(

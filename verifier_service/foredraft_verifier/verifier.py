@@ -15,6 +15,7 @@ from foredraft_kv.costs import PrefillCost
 from foredraft_kv.pool import BlockPool
 from foredraft_verifier.constraint import Constraint
 from foredraft_verifier.masks import MaskThreads
+from foredraft_verifier.scheduling.adapter_slots import AdapterSlots
 from foredraft_verifier.scheduling.request import FinishReason, Request, StepOutput
 from foredraft_verifier.scheduling.scheduler import Scheduler
 from foredraft_verifier.spec_decode.speculator import SpeculativeStep, Speculator
@@ -71,6 +72,7 @@ class Verifier:
             self._copy_block,
             runner.budget,
             runner.compact,
+            AdapterSlots(runner.lora.max_loras if runner.lora else 0, runner.load_adapter),
             speculator.max_outputs,
         )
         self.mask_threads = MaskThreads()

@@ -12,6 +12,8 @@ import torch
 from foredraft_common.sampling_params import SamplingParams
 from foredraft_engine.backends.interface import Backend, Ranks
 from foredraft_engine.config import ModelConfig
+from foredraft_engine.lora import Lora
+from foredraft_engine.lora_limits import LoraLimits
 from foredraft_engine.models.decoder import Decoder
 from foredraft_engine.sampling import SamplingMetadata, SequenceData
 from foredraft_engine.step import Segment
@@ -68,6 +70,7 @@ class RandomModel:
         context: int,
         made_on: torch.device,
         ranks: Ranks | None = None,
+        lora: LoraLimits | None = None,
     ) -> None:
         self.config = config
         self.context = context
@@ -75,7 +78,10 @@ class RandomModel:
         self._backend = backend
         shard = config.shard(ranks.rank, ranks.size) if ranks else config.shard()
         decoder = Decoder(config, shard, RandomTensors(made_on), backend)
-        self.executable = backend.compile(decoder.forward, config.narrowed(shard), len(self.blocks), ranks)
+        slots = Lora(lora, decoder.lora_targets()) if lora else None
+        self.executable = backend.compile(
+            decoder.forward, config.narrowed(shard), len(self.blocks), ranks, slots
+        )
         prompt = self._tokens(context)
         self._seq_data = SequenceData(prompt, context, SamplingParams(temperature=0), b"")
         self.executable.run([Segment(prompt, self.blocks, 0, 0, 0)])

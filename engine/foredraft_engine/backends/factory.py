@@ -13,6 +13,7 @@ from foredraft_engine.backends.interface import Backend
 from foredraft_engine.backends.reference.backend import ReferenceBackend
 from foredraft_engine.config import ModelConfig
 from foredraft_engine.hidden_state_spec import HiddenStateSpec
+from foredraft_engine.lora_limits import LoraLimits
 from foredraft_engine.machine import memory_bytes
 from foredraft_kv import BLOCK_SIZE, blocks_for
 
@@ -53,6 +54,7 @@ def count_blocks(
     ranks: int = 1,
     ranks_here: int = 1,
     hidden_states: HiddenStateSpec | None = None,
+    lora: LoraLimits | None = None,
 ) -> int:
     """Call it after `create_backend`, before loading. `ranks_here` of the `ranks` share this machine."""
     if choice.on_gpu:
@@ -66,6 +68,7 @@ def count_blocks(
             int8=choice.int8,
             kv_int8=choice.kv_int8,
             hidden_states=hidden_states,
+            lora=lora,
         )
     memory = memory_bytes()
     weights = config.weight_bytes(ranks, int8=choice.int8) * ranks_here
@@ -79,6 +82,14 @@ def count_blocks(
             f"the model does not fit: its weights need {weights / 1e9:.1f} GB on this machine, and there are "
             f"{memory / 1e9:.1f} GB of memory: use a smaller model, or more machines with --tp and --ray"
         )
+    if lora:
+        slots = lora.slot_bytes(config, ranks) * ranks_here
+        if weights + slots + BLOCK_SIZE * token_bytes > memory:
+            raise SetupError(
+                f"the adapters' slots need {slots / 1e9:.1f} GB beside {weights / 1e9:.1f} GB of weights, "
+                f"and there are {memory / 1e9:.1f} GB of memory: lower --max-loras or --max-lora-rank"
+            )
+        weights += slots
     if tokens is None:
         budget = min(DEFAULT_KV_BYTES, memory // 4, memory - weights)
         return max(

@@ -14,6 +14,7 @@ from typing import Any, Protocol, TypeVar, runtime_checkable
 import torch
 
 from foredraft_engine.config import ModelConfig
+from foredraft_engine.lora import Lora, Update
 from foredraft_engine.quantised import Weight
 from foredraft_engine.sampling import SamplerOutputs, SamplingMetadata
 from foredraft_engine.step import Segment
@@ -61,7 +62,8 @@ class HeadNorms:
 class Operations(Protocol[Operand, Rows]):
     """Operations on all rows of a step. A back end may run them at once or record them.
 
-    Only `embed`, `add_linear` and `logits` meet the other ranks, where there are any.
+    Only `embed`, `add_linear` and `logits` meet the other ranks, where there are any. A product with
+    one of LoRA's targets includes what each row's adapter adds to it.
     """
 
     def embed(self, table: Operand) -> Rows:
@@ -89,7 +91,7 @@ class Operations(Protocol[Operand, Rows]):
         """Copies the rows for `Executable.captured_layers`. Call it before `select_outputs`."""
 
     def select_outputs(self, rows: Rows) -> Rows:
-        """Keeps the rows whose logits are wanted."""
+        """Keeps the rows whose logits are wanted. All later products are of such rows."""
 
     def logits(self, rows: Rows, head: Operand) -> Rows:
         """Returns the first `config.vocab_size` columns of `Ranks.join(linear(rows))`. It comes last."""
@@ -106,6 +108,12 @@ class Executable(BlockStorage, Protocol):
 
     def captured_layers(self) -> list[torch.Tensor]:
         """Returns float32 `[row, width]` on `device` for each captured layer, valid until the next run."""
+
+    def pack_adapter(self, updates: Sequence[Update]) -> Any:
+        """Lays out an update for each of LoRA's targets, in host memory. Any thread may call it."""
+
+    def load_adapter(self, slot: int, packed: Any) -> None:
+        """Puts it in a slot, for the runs that are started from now on."""
 
     def copy_slot(self, source: int, target: int) -> None: ...
 
@@ -139,7 +147,12 @@ class Backend(Protocol[Matrix]):
         """`linear` outside any step: float32 `[row, inputs]` on the device in, a new such tensor out."""
 
     def compile(
-        self, forward: Forward[Matrix], config: ModelConfig, blocks: int, ranks: Ranks | None = None
+        self,
+        forward: Forward[Matrix],
+        config: ModelConfig,
+        blocks: int,
+        ranks: Ranks | None = None,
+        lora: Lora[Matrix] | None = None,
     ) -> Executable:
         """With `ranks`, `config` is narrowed to this rank's shard, and every rank runs the same steps."""
 

@@ -6,7 +6,9 @@ from typing import Generic
 from foredraft_engine.backends.interface import Backend, Matrix, Operations, Rows
 from foredraft_engine.checkpoint import Tensors
 from foredraft_engine.config import ModelConfig, Shard
+from foredraft_engine.lora import Target
 from foredraft_engine.models.loader import Loader
+from foredraft_engine.weight_scheme import ATTENTION_OUT, DOWN, GATE_UP, QKV
 
 
 class Decoder(Generic[Matrix]):
@@ -28,6 +30,17 @@ class Decoder(Generic[Matrix]):
         self._layers = [load.layer(f"model.layers.{index}") for index in range(config.layers)]
         self._final_norm = load.norm("model.norm", config.hidden_size)
         load.check_nothing_is_left()
+        self._shape = config.narrowed(shard).base_shape
+
+    def lora_targets(self) -> list[Target[Matrix]]:
+        shapes, targets = self._shape.modules(), []
+        for index, layer in enumerate(self._layers):
+            matrices = (layer.qkv, layer.attention_out, layer.gate_up, layer.down)
+            for matrix, names in zip(matrices, (QKV, ATTENTION_OUT, GATE_UP, DOWN), strict=True):
+                modules = [f"model.layers.{index}.{name}" for name in names]
+                widths = {module: shapes[module][0] for module in modules}
+                targets.append(Target(matrix, shapes[modules[0]][1], widths, gated=names is GATE_UP))
+        return targets
 
     def forward(self, ops: Operations[Matrix, Rows]) -> Rows:
         hidden = ops.embed(self._embedding)

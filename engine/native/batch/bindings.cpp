@@ -55,15 +55,15 @@ void bind_steps(py::module_& module) {
   });
   module.def("row_slots", [](const Array<int32_t>& step) {
     Integers slots;
-    for (const Segment& one : read_step(view(step), INT32_MAX, INT32_MAX)) {
+    for (const Segment& one : read_step(view(step), INT32_MAX, INT32_MAX, INT32_MAX)) {
       for (int node = one.nodes() - int(one.tokens.size()); node < one.nodes(); ++node) {
         slots.push_back(cache_slot(one.pages, one.start + node));
       }
     }
     return to_array(slots);
   });
-  module.def("plan_for_cuda", [](const Array<int32_t>& step, int rows, const std::array<int, 5>& limits) {
-    const CudaPlan plan(view(step), rows, {limits[0], limits[1], limits[2], limits[3], limits[4]});
+  module.def("plan_for_cuda", [](const Array<int32_t>& step, int rows, const std::array<int, 6>& limits) {
+    const CudaPlan plan(view(step), rows, {limits[0], limits[1], limits[2], limits[3], limits[4], limits[5]});
     return py::make_tuple(to_array(plan.words), plan.parts);
   });
 }

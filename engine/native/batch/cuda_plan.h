@@ -9,14 +9,14 @@ namespace foredraft {
 
 // Mirrors Limits in foredraft_engine's backends/cuda/plan.py.
 struct PlanLimits {
-  int vocab_size, blocks, group_rows, spare_parts, filling_groups;
+  int vocab_size, blocks, group_rows, spare_parts, filling_groups, max_loras;
 };
 
 class CudaPlan {
  public:
   // The rows beyond the step's are padding, which reads and stores no keys.
   CudaPlan(Words step, int rows, PlanLimits limits) : words(kHeader + size_t(rows) * kRecord), limits_(limits) {
-    const std::vector<Segment> segments = read_step(step, limits.blocks, limits.vocab_size);
+    const std::vector<Segment> segments = read_step(step, limits.blocks, limits.vocab_size, limits.max_loras);
     std::vector<int> firsts{0}, order(segments.size());
     for (const Segment& one : segments) firsts.push_back(firsts.back() + int(one.tokens.size()));
     require(firsts.back() <= rows, "the step has more rows than its plan");

@@ -15,8 +15,12 @@ INLINE float* outputs_at(const MatmulTask& task, int panel, int row) {
 
 // `sums` holds one row of one panel.
 INLINE void finish_row(const MatmulTask& task, int panel, int row, const float* sums) {
+  const bool adapted = task.deltas && task.adapted[row];
   const auto sum_at = [&](int column) {
-    return task.bias ? load(sums + column) + load(task.bias + panel * kPanel + column) : load(sums + column);
+    Floats sum = load(sums + column);
+    if (task.bias) sum += load(task.bias + panel * kPanel + column);
+    if (adapted) sum += load(task.deltas + (size_t(row) * task.panels + panel) * kPanel + column);
+    return sum;
   };
   const int width = outputs_of_panel(task);
   float* out = outputs_at(task, panel, row);

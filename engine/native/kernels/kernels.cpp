@@ -3,6 +3,7 @@
 #include "kernels.h"
 
 #include "attention.h"
+#include "lora.h"
 #include "matmul.h"
 #include "rowwise.h"
 
@@ -20,6 +21,8 @@ extern const Kernels KERNEL_PATH{
     .pack = pack,
     .stack_rows = stack_rows,
     .matmul = matmul,
+    .shrink = shrink,
+    .expand = expand,
     .rms_norm = rms_norm,
     .rotate = rotate,
     .store_kv = store_kv,

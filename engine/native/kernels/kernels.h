@@ -25,6 +25,9 @@ constexpr int kPageTokens = 16;
 constexpr int kRunPages = 32;
 constexpr int kMaxQueries = 16;
 constexpr int kMaxHeadDim = 256;
+// LoRA's A lies as [tile of ranks][2 * kStrip inputs][rank][word], where word w holds inputs w and w + kStrip.
+// Its B lies in strips of columns, as [strip][word][column], where a word holds two consecutive ranks.
+constexpr int kRankTile = 4, kStrip = 16;
 
 // int16 is another way to store bfloat16 weights: see alignment.h.
 enum class Format { bfloat16, int8, fp8, int4, int16 };
@@ -70,6 +73,38 @@ struct MatmulTask {
   size_t next_panel_words;
   // Whether this CPU reads memory faster at several places at once than in order.
   bool many_streams;
+  // What LoRA adds to the sums, as [row][panel][column], or null. Only the `adapted` rows have any.
+  const float* deltas;
+  const uint8_t* adapted;
+};
+
+// Some ranks of A times `count` rows. `rows` index both `in` and `shrunk`.
+struct ShrinkTask {
+  const uint32_t* a;
+  int first_rank, end_rank, depth;
+  const float* in;
+  const int* rows;
+  int count;
+  float* shrunk;
+  int stride;
+};
+
+// Outside its ranks, these columns of B are zero.
+struct Strip {
+  const uint32_t* weights;
+  int first_rank, end_rank;
+};
+
+// Some strips of B times `count` rows. `rows` index both `shrunk` and `deltas`.
+struct ExpandTask {
+  const Strip* strips;
+  int strip_count;
+  const float* shrunk;
+  int stride;
+  const int* rows;
+  int count;
+  float* deltas;
+  const uint32_t* next;  // What this thread reads next, to prefetch.
 };
 
 // One KV head of one sequence. A page holds keys, then values.
@@ -111,6 +146,8 @@ struct Kernels {
   // Packs one stack of `rows` rows. Null unless `aligns_weights`.
   void (*stack_rows)(const float* in, int rows, int depth, float* stack);
   void (*matmul)(const MatmulTask&);
+  void (*shrink)(const ShrinkTask&);
+  void (*expand)(const ExpandTask&);
   void (*rms_norm)(const float* in, const float* weight, int width, int stride, float epsilon, float* out);
   // `turn` holds head_dim / 2 cosines, then as many sines.
   void (*rotate)(float* head, const float* turn, int head_dim);

@@ -6,8 +6,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 from pathlib import Path
+from typing import cast
 
 import numpy as np
+import safetensors.torch
 import torch
 
 from foredraft_common.model_files import tokenizer_hash
@@ -15,6 +17,7 @@ from foredraft_engine.backends.interface import Collect
 from foredraft_engine.checkpoint import Progress
 from foredraft_engine.config import ModelConfig
 from foredraft_engine.kv_budget import longest_context
+from foredraft_engine.lora import AdapterWeights, shard_weights
 from foredraft_engine.runner import read_end_tokens
 from foredraft_engine.sampling import SamplerOutputs, SamplingBatch, SamplingMetadata
 from foredraft_engine.step import Segment, Step
@@ -49,7 +52,7 @@ class ParallelModel:
         self, plan: Plan, launch: Launch, rank_client: RankClient, agents_client: RankClient
     ) -> None:
         folder = Path(plan.folder)
-        self.hidden_states, self.budget = plan.hidden_states, plan.budget
+        self.hidden_states, self.budget, self.lora = plan.hidden_states, plan.budget, plan.lora
         self.config = ModelConfig.read(folder)
         self.tokenizer_hash = tokenizer_hash(folder)
         self.eos_token_ids = read_end_tokens(folder, self.config)
@@ -110,6 +113,24 @@ class ParallelModel:
     def compact(self, blocks: Sequence[int], position: int) -> None:
         command = RankCommand(compact=Compaction(blocks=blocks, position=position))
         self._rank_client.call(partial(self._send, command))
+
+    def pack_adapter(self, weights: AdapterWeights) -> dict[int, bytes]:
+        """The ranks get their shards from here, so their nodes need no files and cannot read others."""
+
+        def pack(rank: int) -> bytes:
+            pairs = shard_weights(weights, self.config, self.config.shard(rank, len(self.ranks))).items()
+            return safetensors.torch.save(
+                {f"{module}.{name}": half for module, pair in pairs for name, half in pair._asdict().items()}
+            )
+
+        return {rank: pack(rank) for rank in range(len(self.ranks))}
+
+    def load_adapter(self, slot: int, packed: object) -> None:
+        def exchange() -> None:
+            self._send(RankCommand(load_adapter=slot))
+            self._link.send(cast("dict[int, bytes]", packed))
+
+        self._rank_client.call(exchange)
 
     def read_hidden_states(self, slots: Sequence[int]) -> torch.Tensor:
         assert self.hidden_states, "this model keeps no hidden states"

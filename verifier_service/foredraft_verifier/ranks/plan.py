@@ -10,6 +10,7 @@ from foredraft_common.hosts import is_loopback
 from foredraft_engine.backends.choice import BackendChoice
 from foredraft_engine.hidden_state_spec import HiddenStateSpec
 from foredraft_engine.kv_budget import KvBudget
+from foredraft_engine.lora_limits import LoraLimits
 
 # How often the driver asks the ranks whether they live, and then tells the verifier.
 HEARTBEAT_SECONDS = 0.5
@@ -39,6 +40,7 @@ class Plan:
     hidden_states: HiddenStateSpec | None = None
     budget: KvBudget | None = None
     link_host: str = "127.0.0.1"
+    lora: LoraLimits | None = None
 
     def check_nodes(self, hosts: Iterable[str]) -> None:
         """The ranks and the verifier listen on their nodes' addresses, without authentication."""
@@ -61,6 +63,8 @@ class Plan:
             )
         if budget := fields["budget"]:
             fields["budget"] = KvBudget(**budget)
+        if lora := fields["lora"]:
+            fields["lora"] = LoraLimits(**lora)
         return cls(**fields | {"backend": BackendChoice(**fields["backend"])})
 
 

@@ -7,11 +7,13 @@ from pathlib import Path
 from typing import NoReturn
 
 import numpy as np
+import safetensors.torch
 import torch
 
 from foredraft_common.hosts import is_loopback
 from foredraft_engine.backends import factory
 from foredraft_engine.config import ModelConfig
+from foredraft_engine.lora import Pair
 from foredraft_engine.machine import count_cores
 from foredraft_engine.runner import Runner
 from foredraft_engine.sampling import SamplingBatch
@@ -65,6 +67,7 @@ class Rank:
             ranks=plan.size,
             ranks_here=ranks_here,
             hidden_states=plan.hidden_states,
+            lora=plan.lora,
         )
 
     def load(self, blocks: int) -> RankInfo:
@@ -80,6 +83,7 @@ class Rank:
             self._collectives,
             hidden_states=plan.hidden_states,
             budget=plan.budget,
+            lora=plan.lora,
         )
         return RankInfo(
             self._host,
@@ -106,6 +110,8 @@ class Rank:
                 case "step":
                     self._step(link, command.step)
                     agent.advance()
+                case "load_adapter":
+                    self._load_adapter(command.load_adapter, link.receive(self._verifier))
                 case "read_hidden_states" if self._index == 0:
                     hidden_states = self._runner.read_hidden_states(list(command.read_hidden_states.slots))
                     link.send_tensors({self._verifier: hidden_states.view(torch.uint8)})
@@ -128,6 +134,12 @@ class Rank:
                 storage.write_blocks(blocks, data)
             case "compact":
                 self._runner.compact(list(command.compact.blocks), command.compact.position)
+
+    def _load_adapter(self, slot: int, shard: bytes) -> None:
+        halves = safetensors.torch.load(shard)
+        modules = {name.rpartition(".")[0] for name in halves}
+        weights = {module: Pair(*(halves[f"{module}.{half}"] for half in Pair._fields)) for module in modules}
+        self._runner.load_adapter(slot, self._runner.pack_adapter(weights))
 
     def _step(self, link: Link, message: RankStep) -> None:
         step = Step(np.frombuffer(message.step, np.int32))

@@ -33,6 +33,15 @@ class StepOutput:
     prompt_logprobs: Sequence[SamplerOutput] = ()
 
 
+@dataclass(frozen=True, eq=False)
+class LoadedAdapter:
+    """One version of a LoRA adapter in host memory: `size` bytes, from `Model.pack_adapter`."""
+
+    digest: str
+    size: int
+    packed: object
+
+
 @dataclass(eq=False)
 class Request(_batch.RequestState):
     """What changes at every step is native.
@@ -69,6 +78,8 @@ class Request(_batch.RequestState):
     id: int = field(default_factory=itertools.count(1).__next__)
     # The verifier's, if its model keeps hidden states.
     read_hidden_states: ReadHiddenStates | None = None
+    # Its digest must be in the cache scope.
+    adapter: LoadedAdapter | None = None
 
     # The scheduler's.
     table: BlockTable = field(init=False)

@@ -13,6 +13,7 @@ from foredraft_kv import blocks_for
 from foredraft_kv.keys import root_key
 from foredraft_kv.pool import BlockPool
 from foredraft_kv.table import BlockTable
+from foredraft_verifier.scheduling.adapter_slots import AdapterSlots
 from foredraft_verifier.scheduling.request import Request
 from foredraft_verifier.scheduling.tenant_shares import TenantShares, share_rows
 
@@ -28,7 +29,8 @@ _NO_LIMIT = 2**31 - 1
 class Scheduler:
     """Interactive before batch, then the tenant with the least, then first come, first served.
 
-    When slots or blocks run out, the last in that order is preempted.
+    When slots or blocks run out, the last in that order is preempted. A request with an adapter joins that
+    order once the adapter has a slot.
 
     Under a KV budget no step takes a request past `slot_limit`, and one that has reached it is compacted
     before its next step. So compactions fall at the same token counts however the tokens were computed.
@@ -44,8 +46,10 @@ class Scheduler:
         copy_block: Callable[[int, int], None],
         budget: KvBudget | None,
         compact: Callable[[Sequence[int], int], None],
+        adapter_slots: AdapterSlots,
         max_outputs: int | None = None,
     ) -> None:
+        self.adapter_slots = adapter_slots
         self._max_outputs = max_outputs or sys.maxsize
         self._tenants: Counter[str] = Counter()
         self._metrics = metrics
@@ -65,29 +69,35 @@ class Scheduler:
         self._max_running = min(max_running, step_tokens)
 
     def __len__(self) -> int:
-        return len(self.running) + len(self._waiting)
+        return len(self.running) + self.queued
 
     def __contains__(self, request: Request) -> bool:
-        return request in self.running or request in self._waiting
+        return request in self.running or request in self._waiting or request in self.adapter_slots.waiting
 
     @property
     def queued(self) -> int:
-        return len(self._waiting)
+        return len(self._waiting) + len(self.adapter_slots.waiting)
 
     @property
     def backlog(self) -> int:
         """The tokens that await computation. Any thread may ask."""
-        return sum(request.pending for request in (*self.running.copy(), *self._waiting.copy()))
+        requests = (*self.running.copy(), *self._waiting.copy(), *self.adapter_slots.waiting.copy())
+        return sum(request.pending for request in requests)
 
     def add(self, request: Request) -> None:
         """The request, at its longest, must fit the pool."""
         request.table = BlockTable(self.pool, root_key(self._fingerprint, request.seq_data.cache_scope))
         request.blocks = request.table.blocks
-        self._waiting.append(request)
+        if request.adapter:
+            self.adapter_slots.add(request)
+        else:
+            self._waiting.append(request)
         self._tenants[request.tenant] += 1
 
     def remove(self, request: Request) -> None:
-        for group in (self.running, self._waiting):
+        if request.adapter:
+            self.adapter_slots.release(request)
+        for group in (self.running, self._waiting, self.adapter_slots.waiting):
             if request in group:
                 group.remove(request)
                 self._tenants -= Counter([request.tenant])
@@ -111,6 +121,10 @@ class Scheduler:
 
         Those that wait for a grammar's mask get none.
         """
+        # Only here is no step under way that could be using a slot.
+        if self.adapter_slots.changed:
+            for request in self.adapter_slots.assign(self._withdraw):
+                bisect.insort(self._waiting, request, key=lambda one: one.queued_at)
         short_of_room, self.prefilling = _batch.survey(self.running, self.slot_limit)
         for request in short_of_room:
             while request in self.running and not self._make_room(request):
@@ -180,6 +194,11 @@ class Scheduler:
         self._waiting.appendleft(request)
         self.preemptions += 1
         self._metrics.preemptions.inc()
+
+    def _withdraw(self, request: Request) -> None:
+        if request in self.running:
+            self._preempt(request)
+        self._waiting.remove(request)
 
     def _shares(self) -> TenantShares:
         def blocks_of(request: Request) -> int:

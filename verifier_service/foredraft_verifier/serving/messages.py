@@ -2,13 +2,14 @@
 
 from collections.abc import Callable
 
-from foredraft.errors import FingerprintMismatchError, ForedraftError, InvalidRequestError
+from foredraft.errors import FingerprintMismatchError, ForedraftError, InvalidRequestError, SetupError
 from foredraft_common import rpc
 from foredraft_common.grammars import Grammars
 from foredraft_common.sampling_params import MAX_LOGPROBS, check_fits, check_range, check_token_ids
 from foredraft_common.sampling_params_wire import unpack_params
 from foredraft_engine.runner import Model
 from foredraft_engine.sampling import SamplerOutput, SequenceData
+from foredraft_kv.keys import adapter_scope
 from foredraft_proto.internal import verifier_pb2
 from foredraft_proto.v1 import generation_pb2
 from foredraft_verifier.constraint import Constraint
@@ -34,6 +35,11 @@ def read_request(
     rpc.check_versions(message.versions)
     if message.fingerprint not in ("", runner.fingerprint):
         raise FingerprintMismatchError(f"this verifier's fingerprint is {runner.fingerprint}")
+    if message.HasField("adapter"):
+        if not runner.lora:
+            raise SetupError("this verifier serves no adapters: start it with --max-loras", reason="LORA_OFF")
+        if not (message.adapter.source and message.adapter.digest):
+            raise InvalidRequestError("an adapter needs a source and a digest", field="adapter")
     params = unpack_params(message.params)
     params.check_vocabulary(runner.config.vocab_size)
     prompt_length, scoring = len(message.prompt_token_ids), message.HasField("prompt_logprobs")
@@ -49,7 +55,9 @@ def read_request(
     check_range("scored", message.scored, prompt_length - 1 - unscored, prompt_length - 1)
     check_range("handover", message.handover.computed, 0, len(tokens) - 1)
     request = Request(
-        SequenceData(tokens, prompt_length, params, message.cache_scope),
+        SequenceData(
+            tokens, prompt_length, params, adapter_scope(message.cache_scope, message.adapter.digest)
+        ),
         message.max_tokens,
         emit,
         logprobs=message.logprobs if message.HasField("logprobs") else None,

@@ -4,8 +4,8 @@ import asyncio
 import logging
 import time
 from collections import Counter, deque
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager
 from functools import partial
 from typing import Any
 
@@ -26,6 +26,7 @@ from foredraft_kv.transfer.buffers import TransferBuffers
 from foredraft_proto.internal import member_pb2, verifier_pb2, verifier_pb2_grpc
 from foredraft_proto.v1 import generation_pb2
 from foredraft_verifier.scheduling.request import Request, StepOutput
+from foredraft_verifier.serving.adapter_cache import AdapterCache
 from foredraft_verifier.serving.messages import read_constraint, read_request
 from foredraft_verifier.serving.router_stream import ActiveSequence, Output, RouterStream
 from foredraft_verifier.verifier import Verifier
@@ -58,6 +59,7 @@ class _VerifierService(verifier_pb2_grpc.VerifierServiceServicer):
     ) -> None:
         self._verifier = verifier
         self._grammars = grammars
+        self.adapters = AdapterCache(verifier.runner)
         self._pod = pod
         self._post = pod.worker.post
         self._max_requests = max_requests
@@ -89,6 +91,9 @@ class _VerifierService(verifier_pb2_grpc.VerifierServiceServicer):
         description.prefill_only, description.max_requests = self._prefill_only, self._max_requests
         if budget := self._verifier.runner.budget:
             description.compacts_after = budget.limit
+        if lora := self._verifier.runner.lora:
+            description.max_loras, description.max_lora_rank = lora.max_loras, lora.max_rank
+            description.adapter_digests.extend(self.adapters.digests)
         member = description.member
         member.running, member.queued = len(self._verifier.scheduler) + self._fetching, self.queued
         member.generated_tokens, member.accepted_tokens = self._generated, self._accepted
@@ -175,6 +180,9 @@ class _VerifierService(verifier_pb2_grpc.VerifierServiceServicer):
     async def _start(self, call: ActiveSequence, message: verifier_pb2.SequenceRequest) -> None:
         request, runner = call.request, self._verifier.runner
         try:
+            if message.HasField("adapter"):
+                with self._counted_as_fetching():
+                    request.adapter = await self.adapters.get(message.adapter.source, message.adapter.digest)
             if grammar := message.grammar:
                 compile_it = partial(
                     read_constraint, grammar, request, runner, self._grammars, self._verifier.mask_threads
@@ -231,13 +239,18 @@ class _VerifierService(verifier_pb2_grpc.VerifierServiceServicer):
         root = root_key(self._verifier.runner.fingerprint, request.seq_data.cache_scope)
         keys = chain_keys(root, tokens[: length or reusable_length(min(request.reusable + 1, limit))])
         if fetch := self._pod.exchange.fetch(keys, peer, handover=handover):
-            self._fetching += 1
-            try:
+            with self._counted_as_fetching():
                 await asyncio.wait(
                     [asyncio.wrap_future(fetch.done)], timeout=fetch.deadline - time.monotonic()
                 )
-            finally:
-                self._fetching -= 1
+
+    @contextmanager
+    def _counted_as_fetching(self) -> Iterator[None]:
+        self._fetching += 1
+        try:
+            yield
+        finally:
+            self._fetching -= 1
 
     def _update(self, call: ActiveSequence, update: verifier_pb2.SequenceUpdate) -> None:
         if update.HasField("drafter_address"):
@@ -297,5 +310,11 @@ async def serve_verifier(
     gauge(registry, "foredraft_queued", "Sequences that wait for a slot or a prefix.", lambda: service.queued)
     gauge(registry, "foredraft_backlog_tokens", "Tokens that await computation.", lambda: scheduler.backlog)
     gauge(registry, "foredraft_kv_blocks_wanted", "Held or waited for.", lambda: service.kv_blocks_wanted)
+    gauge(
+        registry,
+        "foredraft_adapters_loaded",
+        "LoRA adapters in memory.",
+        lambda: len(service.adapters.digests),
+    )
     async with pod.running(generation_pb2.ROLE_VERIFIER, model, service) as running:
         yield running

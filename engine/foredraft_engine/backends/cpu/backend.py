@@ -11,6 +11,7 @@ from foredraft_engine.backends.cpu import _native, matrices
 from foredraft_engine.backends.cpu.recorder import Recorder
 from foredraft_engine.backends.interface import Forward, Ranks
 from foredraft_engine.config import ModelConfig
+from foredraft_engine.lora import Lora, Update
 from foredraft_engine.quantised import Quantised, Weight
 from foredraft_engine.sampling import SamplerOutputs, SamplingBatch, SamplingMetadata
 from foredraft_engine.step import Segment, Step
@@ -63,9 +64,14 @@ class CpuBackend:
         return torch.from_numpy(np.ascontiguousarray(padded[:, :outputs]))
 
     def compile(
-        self, forward: Forward[_native.Matrix], config: ModelConfig, blocks: int, ranks: Ranks | None = None
+        self,
+        forward: Forward[_native.Matrix],
+        config: ModelConfig,
+        blocks: int,
+        ranks: Ranks | None = None,
+        lora: Lora[_native.Matrix] | None = None,
     ) -> "CpuExecutable":
-        return CpuExecutable(self._device, forward, config, blocks, ranks, self._kv_int8)
+        return CpuExecutable(self._device, forward, config, blocks, ranks, self._kv_int8, lora)
 
     def sample(self, logits: torch.Tensor, sampler_inputs: Iterable[SamplingMetadata]) -> SamplerOutputs:
         batch = SamplingBatch.of(sampler_inputs)
@@ -84,14 +90,22 @@ class CpuExecutable:
         blocks: int,
         ranks: Ranks | None,
         kv_int8: bool,
+        lora: Lora[_native.Matrix] | None,
     ) -> None:
+        self._targets = lora.targets if lora else ()
         self._ranks = ranks
         self._vocab_size, self._kv_heads, self._head_dim = config.vocab_size, config.kv_heads, config.head_dim
         self._cache = _native.KvCache(config.layers, blocks, config.kv_heads, config.head_dim, kv_int8)
         self.block_bytes = self._cache.page_bytes
         self.device = torch.device("cpu")
-        self._program = _native.Program(device, self._cache, config.rope.frequencies, config.rope.scale)
-        recorder = Recorder(self._program, config, ranks)
+        self._program = _native.Program(
+            device,
+            self._cache,
+            config.rope.frequencies,
+            config.rope.scale,
+            lora.limits.max_loras if lora else 0,
+        )
+        recorder = Recorder(self._program, config, ranks, lora.indexes() if lora else {})
         self._logits = forward(recorder).index
         self._pauses = recorder.pauses
         self._captured_layers = recorder.captured_layers
@@ -109,6 +123,12 @@ class CpuExecutable:
                 self._view(pause.residual).add_(total)
             logits = self._program.resume(self._logits)
         return self._ranks.join(torch.from_numpy(logits))[:, : self._vocab_size]
+
+    def pack_adapter(self, updates: Sequence[Update]) -> _native.Adapter:
+        return matrices.pack_adapter(self._targets, updates)
+
+    def load_adapter(self, slot: int, packed: _native.Adapter) -> None:
+        self._program.set_adapter(slot, packed)
 
     def set_interrupted(self, interrupted: bool) -> None:
         self._program.set_interrupted(interrupted)

@@ -1,8 +1,11 @@
 """Hands weights of any format to the kernels."""
 
+from collections.abc import Sequence
+
 import torch
 
 from foredraft_engine.backends.cpu import _native
+from foredraft_engine.lora import Target, Update
 from foredraft_engine.quantised import Quantised, Weight, quantise_int8
 
 # Quantising this many outputs at a time keeps the float32 copies in the CPU's cache.
@@ -35,6 +38,20 @@ def pack(device: _native.Device, weight: Weight, bias: torch.Tensor | None) -> _
     )
 
 
+def pack_adapter(targets: Sequence[Target[_native.Matrix]], updates: Sequence[Update]) -> _native.Adapter:
+    given = list(zip(targets, updates, strict=True))
+    words = sum(
+        _native.Adapter.count_words(sum(len(a) for a, _ in update), target.inputs, target.matrix.outputs)
+        for target, update in given
+    )
+    adapter = _native.Adapter(words)
+    for target, update in given:
+        a, b = torch.cat([pair.a for pair in update]), torch.block_diag(*(pair.b for pair in update))  # type: ignore[no-untyped-call]
+        b = _interleave(*b.chunk(2)) if target.gated else b
+        adapter.add(*(half.contiguous().view(torch.uint16).numpy() for half in (a, b)))
+    return adapter
+
+
 def interleave(gate: Weight, up: Weight) -> Weight:
     """Gives each panel some gate columns and the matching up columns. Unlike formats become floats."""
     if (
@@ -50,9 +67,8 @@ def interleave(gate: Weight, up: Weight) -> Weight:
 
 
 def _interleave(*halves: torch.Tensor) -> torch.Tensor:
-    outputs, width = halves[0].shape
-    padding = (0, 0, 0, -outputs % _native.PANEL)
+    padding = (0, 0, 0, -len(halves[0]) % _native.PANEL)
     panels = [
-        torch.nn.functional.pad(half, padding).reshape(-1, _native.PANEL // 2, width) for half in halves
+        torch.nn.functional.pad(half, padding).unflatten(0, (-1, _native.PANEL // 2)) for half in halves
     ]
     return torch.cat(panels, dim=1).flatten(0, 1)

@@ -2,6 +2,7 @@
 
 import weakref
 from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import torch
@@ -26,7 +27,11 @@ class Pause:
 
 
 class Recorder:
-    def __init__(self, program: _native.Program, config: ModelConfig, ranks: Ranks | None) -> None:
+    def __init__(
+        self, program: _native.Program, config: ModelConfig, ranks: Ranks | None, updates: Mapping[int, int]
+    ) -> None:
+        """`updates` is `Lora.indexes`."""
+        self._updates = updates
         self.pauses: list[Pause] = []
         self.captured_layers: list[int] = []
         self._ranks = ranks
@@ -45,6 +50,11 @@ class Recorder:
         self._program.pause()
         self.pauses.append(Pause(partial.index, residual.index if residual else None))
 
+    def _matmul(
+        self, rows: Register, matrix: _native.Matrix, epilogue: _native.Epilogue, out: Register
+    ) -> None:
+        self._program.matmul(rows.index, matrix, epilogue, out.index, self._updates.get(id(matrix), -1))
+
     def embed(self, table: _native.Matrix) -> Register:
         out = self._register(table.inputs)
         first_token = self._ranks.rank * table.outputs if self._ranks else 0
@@ -60,19 +70,19 @@ class Recorder:
 
     def linear(self, rows: Register, matrix: _native.Matrix) -> Register:
         out = self._register(matrix.outputs)
-        self._program.matmul(rows.index, matrix, _native.Epilogue.store, out.index)
+        self._matmul(rows, matrix, _native.Epilogue.store, out)
         return out
 
     def add_linear(self, residual: Register, rows: Register, matrix: _native.Matrix) -> Register:
         if self._ranks:
             self._sum_ranks(self.linear(rows, matrix), residual)
         else:
-            self._program.matmul(rows.index, matrix, _native.Epilogue.add, residual.index)
+            self._matmul(rows, matrix, _native.Epilogue.add, residual)
         return residual
 
     def swiglu(self, rows: Register, gated: _native.Matrix) -> Register:
         out = self._register(gated.outputs // 2)
-        self._program.matmul(rows.index, gated, _native.Epilogue.swiglu, out.index)
+        self._matmul(rows, gated, _native.Epilogue.swiglu, out)
         return out
 
     def attention(self, qkv: Register, layer: int, norms: HeadNorms | None = None) -> Register:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 
 import torch
 import triton
@@ -19,6 +20,7 @@ from foredraft_engine.backends.cuda.tuning import Tuner
 from foredraft_engine.backends.cuda.weights import WeightLoader
 from foredraft_engine.backends.interface import Collect, Forward, Ranks
 from foredraft_engine.config import ModelConfig
+from foredraft_engine.lora import Lora
 from foredraft_engine.quantised import Weight
 from foredraft_engine.sampling import (
     SamplerOutputs,
@@ -79,14 +81,26 @@ class CudaBackend:
             return add_parts(self._product(narrow, matrix))
 
     def compile(
-        self, forward: Forward[Matrix], config: ModelConfig, blocks: int, ranks: Ranks | None = None
+        self,
+        forward: Forward[Matrix],
+        config: ModelConfig,
+        blocks: int,
+        ranks: Ranks | None = None,
+        lora: Lora[Matrix] | None = None,
     ) -> CudaExecutable:
         with self._allocating("the KV cache and the graphs"):
             executable = CudaExecutable(
-                self._device, forward, config, blocks, self._product, ranks, kv_int8=self._kv_int8
+                self._device, forward, config, blocks, self._product, ranks, lora, kv_int8=self._kv_int8
             )
             if self._device.compiles:
                 self._warm_up(executable, config.vocab_size)
+                for target in lora.targets if lora else ():
+                    if target.gated:
+                        # Steps too large for a graph multiply by it without SwiGLU too.
+                        rows = torch.zeros(
+                            ROW_CLASSES[-1], target.inputs, dtype=torch.bfloat16, device=self.device
+                        )
+                        self._product(rows, replace(target.matrix, activated=False))
         return executable
 
     def sample(self, logits: torch.Tensor, sampler_inputs: Iterable[SamplingMetadata]) -> SamplerOutputs:

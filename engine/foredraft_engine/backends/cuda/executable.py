@@ -3,19 +3,22 @@
 import bisect
 import functools
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 import torch
 
 from foredraft_engine.backends.cuda.cache import KvCache
 from foredraft_engine.backends.cuda.device import Device
 from foredraft_engine.backends.cuda.kernels.attention import group_rows, part_shape
+from foredraft_engine.backends.cuda.kernels.lora import Packed, Slots
 from foredraft_engine.backends.cuda.kernels.matmul import Matrix
 from foredraft_engine.backends.cuda.kernels.rowwise import add_parts
 from foredraft_engine.backends.cuda.operations import Context, Launcher, Product
 from foredraft_engine.backends.cuda.plan import Limits, make_plan
 from foredraft_engine.backends.interface import Forward, Ranks
 from foredraft_engine.config import ModelConfig
+from foredraft_engine.lora import Lora, Update
 from foredraft_engine.step import Segment, Step
 
 ROW_BUCKETS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 640, 768, 896, 1024)
@@ -35,6 +38,17 @@ def bucket(rows: int, outputs: int) -> tuple[int, int] | None:
     return padded, min(padded, _FEW_OUTPUTS) if outputs <= _FEW_OUTPUTS else padded
 
 
+def _make_slots(lora: Lora[Matrix], where: torch.device) -> dict[Matrix, tuple[Slots, Matrix]]:
+    count, rank = lora.limits.max_loras, lora.limits.max_rank
+    return {
+        one.matrix: (
+            Slots.empty(count, rank, one.inputs, list(one.widths.values()), one.gated, where),
+            replace(one.matrix, activated=False),
+        )
+        for one in lora.targets
+    }
+
+
 class CudaExecutable(KvCache):
     def __init__(
         self,
@@ -44,14 +58,17 @@ class CudaExecutable(KvCache):
         blocks: int,
         product: Product,
         ranks: Ranks | None,
+        lora: Lora[Matrix] | None,
         *,
         kv_int8: bool,
     ) -> None:
         super().__init__(device, config, blocks, int8=kv_int8)
         self._forward = forward
         frequencies = device.upload(torch.tensor(config.rope.frequencies, dtype=torch.float32))
+        adapted = _make_slots(lora, self.device) if lora else {}
+        self._slots = [slots for slots, _ in adapted.values()]
         self._context = Context(
-            config, self.layers, self.scales, frequencies, product, ranks, device.multiprocessors
+            config, self.layers, self.scales, frequencies, product, ranks, device.multiprocessors, adapted
         )
 
         part = part_shape(config.heads, config.head_dim)
@@ -63,6 +80,7 @@ class CudaExecutable(KvCache):
             # Each row needs a part in any case, and one that has forked may need two more.
             spare_parts=parts - 3 * ROW_BUCKETS[-1],
             filling_groups=max(2, _FILLING_PROGRAMS // config.kv_heads),
+            max_loras=lora.limits.max_loras if lora else 0,
         )
         self._plan = torch.empty(_PLAN_WORDS, dtype=torch.int32, device=self.device)
         self._parts = torch.empty(parts, *part, dtype=torch.float32, device=self.device)
@@ -107,6 +125,14 @@ class CudaExecutable(KvCache):
 
     def captured_layers(self) -> list[torch.Tensor]:
         return self._captured_layers
+
+    def pack_adapter(self, updates: Sequence[Update]) -> list[Packed]:
+        return [Packed.of(update, slots.gated) for slots, update in zip(self._slots, updates, strict=True)]
+
+    def load_adapter(self, slot: int, packed: Sequence[Packed]) -> None:
+        with self._queue.queue():
+            for slots, update in zip(self._slots, packed, strict=True):
+                slots.load(slot, update)
 
     def _load_plan(self, words: torch.Tensor) -> None:
         self._plan.narrow(0, 0, len(words)).copy_(self._queue.stage(words), non_blocking=True)

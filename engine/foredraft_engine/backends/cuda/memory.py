@@ -5,9 +5,11 @@ import torch
 from foredraft.errors import SetupError
 from foredraft_engine.backends.cuda.device import open_device
 from foredraft_engine.backends.cuda.executable import ATTENTION_PARTS_BYTES, ROW_BUCKETS
+from foredraft_engine.backends.cuda.kernels.lora import MAX_SPANS
 from foredraft_engine.backends.cuda.sampler import SAMPLES_AT_ONCE
 from foredraft_engine.config import ModelConfig
 from foredraft_engine.hidden_state_spec import HiddenStateSpec
+from foredraft_engine.lora_limits import LoraLimits
 from foredraft_engine.machine import memory_bytes
 from foredraft_kv import BLOCK_SIZE, blocks_for, limits
 
@@ -56,6 +58,7 @@ def count_blocks(
     int8: bool = False,
     kv_int8: bool = False,
     hidden_states: HiddenStateSpec | None = None,
+    lora: LoraLimits | None = None,
 ) -> int:
     """Call it before the weights load, with the whole model's config. No `tokens` means what fits."""
     free, total = _free_and_total_bytes(open_device(device).where)
@@ -65,10 +68,16 @@ def count_blocks(
     if hidden_states:
         working += _fusion_bytes(config, hidden_states)
         token_bytes += hidden_states.bytes_per_token
+    if lora:
+        weights += lora.slot_bytes(config, ranks)
+        # In float32: gate and up before SwiGLU, and each span's products with the A of q, k and v.
+        working += _LARGEST_STEP * 4 * (2 * ours.intermediate_size + 3 * MAX_SPANS * lora.slot_rank)
     fitting = (free - weights - working) // (token_bytes * BLOCK_SIZE)
     needed = blocks_for(tokens or min(_MIN_TOKENS, config.context_length))
     if needed > fitting:
         advice = "spread the model over more GPUs with --tp, free this one's memory, or use a larger one"
+        if lora:
+            advice = f"lower --max-loras or --max-lora-rank, whose slots count as weights, or {advice}"
         if fitting > 0:
             advice = f"pass --kv-cache-tokens {fitting * BLOCK_SIZE} or less, or {advice}"
         raise SetupError(

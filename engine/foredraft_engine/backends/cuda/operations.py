@@ -1,13 +1,14 @@
 """A model's operations, as kernel launches. They see the step only through the plan on the device."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 import torch
 
 from foredraft_engine.backends.cuda.kernels import layout
 from foredraft_engine.backends.cuda.kernels.attention import attend
-from foredraft_engine.backends.cuda.kernels.matmul import Matrix
+from foredraft_engine.backends.cuda.kernels.lora import Slots, add_lora, find_slots
+from foredraft_engine.backends.cuda.kernels.matmul import Matrix, swiglu
 from foredraft_engine.backends.cuda.kernels.packing import take_tokens
 from foredraft_engine.backends.cuda.kernels.rope import rotate_and_store
 from foredraft_engine.backends.cuda.kernels.rowwise import MAX_PARTS, add_norm, add_parts, take_rows
@@ -44,6 +45,8 @@ class Context:
     product: Product
     ranks: Ranks | None
     multiprocessors: int
+    # For each of LoRA's targets: its slots, and itself without SwiGLU.
+    adapted: Mapping[Matrix, tuple[Slots, Matrix]]
     _uploaded: dict[torch.Tensor, torch.Tensor] = field(default_factory=dict)
 
     def resident(self, weight: torch.Tensor) -> torch.Tensor:
@@ -53,7 +56,7 @@ class Context:
         return self._uploaded[weight]
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Launcher:
     """Queues a step of `rows` rows and `outputs` outputs, padding included."""
 
@@ -63,6 +66,8 @@ class Launcher:
     rows: int
     outputs: int
     captured: list[Rows] = field(default_factory=list)
+    _selected: bool = False
+    _row_slots: torch.Tensor | None = None
 
     def embed(self, table: Matrix) -> Rows:
         ranks = self.context.ranks
@@ -79,7 +84,15 @@ class Launcher:
         return Rows(normed.unsqueeze(0))
 
     def linear(self, rows: Rows, matrix: Matrix) -> Rows:
-        return Rows(self.context.product(rows.as_type(torch.bfloat16), matrix))
+        narrow = rows.as_type(torch.bfloat16)
+        if matrix not in self.context.adapted:
+            return Rows(self.context.product(narrow, matrix))
+        if self._row_slots is None:
+            self._row_slots = find_slots(self.plan, len(narrow), of_outputs=self._selected)
+        slots, plain = self.context.adapted[matrix]
+        parts = self.context.product(narrow, plain).float()
+        add_lora(parts, narrow, self._row_slots, slots)
+        return Rows(swiglu(parts.squeeze(0)) if matrix.gated else parts)
 
     def add_linear(self, residual: Rows, rows: Rows, matrix: Matrix) -> Rows:
         product = self.linear(rows, matrix)
@@ -120,6 +133,7 @@ class Launcher:
         self.captured.append(rows)
 
     def select_outputs(self, rows: Rows) -> Rows:
+        self._selected, self._row_slots = True, None
         whole = rows.as_type(rows.parts.dtype if rows.residual is None else torch.float32)
         return Rows(take_rows(whole, self.plan, layout.OUTPUT, self.outputs).unsqueeze(0))
 

@@ -23,6 +23,7 @@ class Limits(NamedTuple):
     group_rows: int
     spare_parts: int
     filling_groups: int
+    max_loras: int = 0
 
 
 class Plan(NamedTuple):

@@ -1,6 +1,6 @@
 """The `reference` back end."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -10,6 +10,7 @@ from foredraft_engine.backends.interface import Forward, HeadNorms, Ranks
 from foredraft_engine.backends.reference.cache import Cache
 from foredraft_engine.backends.reference.sampler import choose
 from foredraft_engine.config import ModelConfig
+from foredraft_engine.lora import Lora, Update
 from foredraft_engine.quantised import Quantised, Weight, join_rows, quantise_int8
 from foredraft_engine.sampling import SamplerOutputs, SamplingBatch, SamplingMetadata
 from foredraft_engine.step import Segment, slots_of
@@ -19,6 +20,10 @@ from foredraft_kv import BLOCK_SIZE
 class _Matrix(NamedTuple):
     weight: torch.Tensor
     bias: torch.Tensor | None
+
+
+# An adapter's updates, by the `id` of their matrix.
+_Adapter = Mapping[int, Update]
 
 
 class ReferenceBackend:
@@ -44,9 +49,14 @@ class ReferenceBackend:
         return functional.linear(rows, matrix.weight, matrix.bias)
 
     def compile(
-        self, forward: Forward[_Matrix], config: ModelConfig, blocks: int, ranks: Ranks | None = None
+        self,
+        forward: Forward[_Matrix],
+        config: ModelConfig,
+        blocks: int,
+        ranks: Ranks | None = None,
+        lora: Lora[_Matrix] | None = None,
     ) -> "ReferenceExecutable":
-        return ReferenceExecutable(forward, config, Cache(config, blocks, self._kv_int8), ranks)
+        return ReferenceExecutable(forward, config, Cache(config, blocks, self._kv_int8), ranks, lora)
 
     def sample(self, logits: torch.Tensor, sampler_inputs: Iterable[SamplingMetadata]) -> SamplerOutputs:
         inputs = list(sampler_inputs)
@@ -56,8 +66,15 @@ class ReferenceBackend:
 
 class ReferenceExecutable:
     def __init__(
-        self, forward: Forward[_Matrix], config: ModelConfig, cache: Cache, ranks: Ranks | None = None
+        self,
+        forward: Forward[_Matrix],
+        config: ModelConfig,
+        cache: Cache,
+        ranks: Ranks | None,
+        lora: Lora[_Matrix] | None,
     ) -> None:
+        self._targets = lora.indexes() if lora else {}
+        self._adapters: list[_Adapter] = [{}] * (1 + (lora.limits.max_loras if lora else 0))
         self._forward = forward
         self._ranks = ranks
         self._config = config
@@ -68,13 +85,22 @@ class ReferenceExecutable:
         self.device = cache.slots.device
 
     def run(self, segments: Iterable[Segment]) -> torch.Tensor:
-        step = _Step(list(segments), self._config, self._cache, self._ranks)
+        segments = list(segments)
+        if not all(0 <= one.adapter < len(self._adapters) for one in segments):
+            raise ValueError("there is no such adapter slot")
+        step = _Step(segments, self._config, self._cache, self._ranks, self._adapters)
         self._captured_layers = step.captured_layers
         logits: torch.Tensor = self._forward(step)
         return logits
 
     def captured_layers(self) -> list[torch.Tensor]:
         return self._captured_layers
+
+    def pack_adapter(self, updates: Sequence[Update]) -> _Adapter:
+        return dict(zip(self._targets, updates, strict=True))
+
+    def load_adapter(self, slot: int, packed: _Adapter) -> None:
+        self._adapters[slot] = packed
 
     def read_keys(self, layer: int, blocks: Sequence[int], count: int) -> torch.Tensor:
         return self._cache.decode(self._slots[slots_of(blocks, 0, count), layer, :, 0]).transpose(0, 1)
@@ -120,8 +146,15 @@ class _Layout:
 
 class _Step:
     def __init__(
-        self, segments: Sequence[Segment], config: ModelConfig, cache: Cache, ranks: Ranks | None
+        self,
+        segments: Sequence[Segment],
+        config: ModelConfig,
+        cache: Cache,
+        ranks: Ranks | None,
+        adapters: Sequence[_Adapter],
     ) -> None:
+        self._adapters = [adapters[segment.adapter] for segment in segments]
+        self._row_counts = [len(segment.tokens) for segment in segments]
         self._ranks = ranks
         self.captured_layers: list[torch.Tensor] = []
         self._segments = segments
@@ -143,7 +176,12 @@ class _Step:
         return functional.rms_norm(rows, weight.shape, weight, epsilon)
 
     def linear(self, rows: torch.Tensor, matrix: _Matrix) -> torch.Tensor:
-        return functional.linear(rows, matrix.weight, matrix.bias)
+        product, first = functional.linear(rows, matrix.weight, matrix.bias), 0
+        for adapter, count in zip(self._adapters, self._row_counts, strict=True):
+            ours = slice(first, first := first + count)
+            if update := adapter.get(id(matrix)):
+                product[ours] += torch.cat([rows[ours] @ a.float().T @ b.float().T for a, b in update], dim=1)
+        return product
 
     def add_linear(self, residual: torch.Tensor, rows: torch.Tensor, matrix: _Matrix) -> torch.Tensor:
         product = self.linear(rows, matrix)
@@ -188,6 +226,7 @@ class _Step:
         self.captured_layers.append(rows)
 
     def select_outputs(self, rows: torch.Tensor) -> torch.Tensor:
+        self._row_counts = [segment.outputs for segment in self._segments]
         parts = zip(self._by_segment(rows), self._segments, strict=True)
         return torch.cat([part[len(part) - segment.outputs :] for part, segment in parts])
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from functools import partial
 
-from foredraft_engine.backends.cuda.checks import attention, layers, quantised, sampling
+from foredraft_engine.backends.cuda.checks import attention, layers, lora, quantised, sampling
 from foredraft_engine.backends.cuda.checks.compare import Inputs
 
 KERNEL_CHECKS: dict[str, Callable[[Inputs], str]] = {
@@ -20,6 +20,8 @@ KERNEL_CHECKS: dict[str, Callable[[Inputs], str]] = {
     "quantised-matmul": quantised.check_products,
     "quantised-embedding": quantised.check_embedding,
     "quantised-invariance": quantised.check_product_invariance,
+    "lora": lora.check_products,
+    "lora-invariance": lora.check_invariance,
     "kv-int8-rope": partial(attention.check_rope, int8=True),
     "kv-int8-attention": partial(attention.check_attention, int8=True),
     "kv-int8-invariance": partial(attention.check_attention_invariance, int8=True),

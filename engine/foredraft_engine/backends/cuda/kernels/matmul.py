@@ -36,7 +36,8 @@ _PROGRAMS_WANTED, _OUTPUTS_EACH = 256, 64
 class Matrix:
     """bfloat16 `[outputs, inputs]`, or bytes with a `packing`, and a float32 bias.
 
-    In a gated one, gate and up outputs alternate. `tiles` were chosen for it on the device, if any were.
+    In a gated one, gate and up outputs alternate, and SwiGLU follows if it is `activated`. `tiles` were
+    chosen for it on the device, if any were.
     """
 
     weight: torch.Tensor
@@ -44,6 +45,7 @@ class Matrix:
     gated: bool = False
     packing: Packing | None = None
     tiles: Tiles = ()
+    activated: bool = True
 
     @classmethod
     def interleave(cls, gate: torch.Tensor, up: torch.Tensor) -> Self:
@@ -148,18 +150,18 @@ def _matmul(
 
 
 def matmul(rows: torch.Tensor, matrix: Matrix, tile: Tile | None = None) -> torch.Tensor:
-    """Returns float32 parts `[part, row, output]` to be added in order, or bfloat16 SwiGLU if it is gated."""
+    """Returns float32 parts `[part, row, output]` to be added in order, or else bfloat16 SwiGLU."""
     count, (outputs, inputs), packing = len(rows), matrix.shape, matrix.packing
     tile = tile or matrix.tile(count)
     parts = matrix.spans if tile.split else 1
-    if matrix.gated:
+    if activates := matrix.gated and matrix.activated:
         out = rows.new_empty(1, count, outputs // 2)
     else:
         out = rows.new_empty(parts, count, outputs, dtype=torch.float32)
     _matmul[triton.cdiv(count, tile.rows), triton.cdiv(outputs, tile.outputs), parts](
         *(rows, matrix.weight, matrix.bias, out, count, outputs, inputs, matrix.span, matrix.spans // parts),
         *((packing.scales, packing.group, packing.kind) if packing else (None, None, None)),
-        *(matrix.gated, tile.rows, tile.outputs, tile.depth, parts == matrix.spans),
+        *(activates, tile.rows, tile.outputs, tile.depth, parts == matrix.spans),
         num_warps=tile.warps,
         num_stages=tile.stages,
         # Left free, the assembler spills a little of int4's unpacking to reach a round number of registers.
@@ -177,6 +179,14 @@ def _swiglu(pairs: tl.tensor, out: tl.tensor, width: tl.tensor, BLOCK: tl.conste
     tl.store(out + at, _silu_times(both.to(tl.float32)), column < width)
 
 
+def swiglu(pairs: torch.Tensor) -> torch.Tensor:
+    """Takes a gated matrix's `[row, output]`, and returns what `matmul` would have made of those sums."""
+    count, width, block = len(pairs), pairs.shape[1] // 2, 1024
+    out = pairs.new_empty(1, count, width, dtype=torch.bfloat16)
+    _swiglu[count, triton.cdiv(width, block)](pairs, out, width, block, **STRICT)
+    return out
+
+
 def library_matmul(rows: torch.Tensor, matrix: Matrix) -> torch.Tensor:
     """Like `matmul`, but by cuBLAS: one bfloat16 part, whose bits depend on the number of rows."""
     if matrix.packing:
@@ -184,9 +194,4 @@ def library_matmul(rows: torch.Tensor, matrix: Matrix) -> torch.Tensor:
         return matmul(rows, matrix)
     bias = None if matrix.bias is None else matrix.bias.to(torch.bfloat16)
     product = torch.nn.functional.linear(rows, matrix.weight, bias)
-    if not matrix.gated:
-        return product.unsqueeze(0)
-    count, width, block = len(rows), product.shape[1] // 2, 1024
-    out = rows.new_empty(1, count, width)
-    _swiglu[count, triton.cdiv(width, block)](product, out, width, block, **STRICT)
-    return out
+    return swiglu(product) if matrix.gated and matrix.activated else product.unsqueeze(0)
