@@ -229,7 +229,12 @@ class VerifierFlags:
         ),
     ] = None
     max_loras: Annotated[
-        int, typer.Option(min=0, max=1024, help="The most LoRA adapters in a batch. 0 turns LoRA off.")
+        int,
+        typer.Option(
+            min=0,
+            max=1024,
+            help="The most LoRA adapters in a batch. 0 turns LoRA off. --lora and --lora-dir make it 8.",
+        ),
     ] = 0
     max_lora_rank: Annotated[
         int, typer.Option(min=1, max=1024, help="The largest rank of an adapter. Each slot is sized for it.")

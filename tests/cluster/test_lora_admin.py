@@ -15,6 +15,7 @@ from foredraft_proto.v1.adapters_pb2_grpc import AdapterServiceStub
 from foredraft_router.admission.local_callers import LocalCallers
 from foredraft_router.lora import admin
 from support.lora_cluster import get, lora_rig, post
+from support.processes import Process, run
 
 LOAD, UNLOAD = "/v1/load_lora_adapter", "/v1/unload_lora_adapter"
 KEYS = {name: f"the-long-key-of-{name}" for name in ("ops", "legal", "other")}
@@ -42,11 +43,11 @@ def verifier(servers, target):
 
 @pytest.fixture
 def command(capsys):
-    def run(address, *arguments):
+    def call(address, *arguments):
         main.app([*arguments, "--address", address], standalone_mode=False)
         return capsys.readouterr().out
 
-    return run
+    return call
 
 
 def test_once_the_command_returns_every_router_serves_the_adapter(
@@ -213,3 +214,19 @@ def test_a_limited_adapter_is_unknown_to_other_tenants(
         assert {line for line in lines if line.startswith("foredraft_adapter_requests")} == {
             f'foredraft_adapter_requests_total{{adapter="{one}"}} 1.0' for one in (name, "open")
         }
+
+
+@pytest.mark.full
+def test_serve_gives_an_adapter_to_all_of_its_routers(target, adapters):
+    flags = (f"--lora=a={adapters.paths['a']}", f"--lora-dir={adapters.folder}", "--routers=2", "--threads=1")
+    with Process("serve", target, *flags, "--port=0", "--http-port=0", "--redis=off") as server:
+        address = server.expect(r"(\S+) \(gRPC\)")[1]
+        assert run("lora", "load", "b", "b", "--address", address).returncode == 0
+        with Client(address) as client:
+            routers = [one.metrics_url for one in client.status().members if one.role == "router"]
+        ask = {"prompt": "abc", "seed": 1, "ignore_eos": True, "return_token_ids": True}
+        first, second = (
+            [post(url, "/v1/completions", ask | {"model": name}).json()["choices"] for name in ("", "a", "b")]
+            for url in (one.removesuffix("/metrics") for one in routers)
+        )
+    assert first == second and len({tuple(one[0]["token_ids"]) for one in first}) == 3
