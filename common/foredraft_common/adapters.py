@@ -20,7 +20,7 @@ from foredraft_common.model_files import complete_config, download, find_folder,
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 _TENSOR_NAME = re.compile(r"base_model\.model\.(.+)\.lora_[AB]\.weight")
 # Each type as integers, with the bits that are all set in a NaN or an infinity.
-_DTYPES = {
+_DTYPES: dict[str, tuple[np.dtype, int]] = {
     "BF16": (np.dtype("<u2"), 0x7F80),
     "F16": (np.dtype("<u2"), 0x7C00),
     "F32": (np.dtype("<u4"), 0x7F800000),

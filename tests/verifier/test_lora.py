@@ -1,24 +1,27 @@
 """A verifier with adapters: the promise, the slots, and reading the files."""
 
+import asyncio
 import shutil
 import threading
 
 import pytest
 import torch
 
-from foredraft.errors import ForedraftError
+from foredraft.errors import ForedraftError, OverloadedError
 from foredraft_common import rpc
 from foredraft_common.adapters import BaseShape, read_adapter
 from foredraft_common.sampling_params import SamplingParams
 from foredraft_common.sampling_params_wire import pack_params
 from foredraft_drafter.lookup import LookupProposer
 from foredraft_engine.lora_limits import LoraLimits
+from foredraft_verifier.serving import adapter_cache
 from foredraft_verifier.serving.adapter_cache import AdapterCache
 from support.adapters import save_adapter
 from support.decode import decode
 from support.hidden_state_drafters import KINDS, save_wheel_drafter, save_wheel_target, wheel
 from support.hidden_state_pods import Pair
 from support.local_cluster import Servers
+from support.processes import wait_until
 from support.rig import Rig, draft_model, hostile_drafter, random_tokens
 
 PROMPT = random_tokens(40)
@@ -143,7 +146,7 @@ def test_replaced_files_never_serve_other_weights_or_the_old_cache(target, folde
         )
 
     with Servers() as servers:
-        address = servers.verifier(with_slots(target, 1))
+        address = servers.verifier(with_slots(target, 2))
         assert ask(address, None) == (alone[3].tokens, 0)
         first = publish(folders[0])
         assert ask(address, first) == (alone[0].tokens, 0)
@@ -152,6 +155,10 @@ def test_replaced_files_never_serve_other_weights_or_the_old_cache(target, folde
         assert refusal(address, never_read).reason == "ADAPTER_CHANGED"
         assert ask(address, first) == (alone[0].tokens, 32)
         assert servers.metrics(address)("adapters_loaded") == 2
+        # Only as many stay as the slots hold.
+        assert ask(address, publish(folders[1])) == (alone[1].tokens, 0)
+        wait_until(lambda: servers.metrics(address)("adapters_loaded") == 2, 5)
+        assert refusal(address, last).reason == "ADAPTER_CHANGED"
 
 
 def test_an_adapter_that_cannot_be_served_fails_alone(target, folders, alone, monkeypatch):
@@ -171,3 +178,18 @@ def test_an_adapter_that_cannot_be_served_fails_alone(target, folders, alone, mo
         assert ask(slow, None)[0] == alone[3].tokens
         arrived.set()
         assert ask(slow, adapter)[0] == alone[0].tokens
+
+
+def test_queued_requests_cannot_fill_the_memory_with_adapters(target, folders, tmp_path, monkeypatch):
+    monkeypatch.setattr(adapter_cache, "memory_bytes", lambda: 0)
+    cache, shape = AdapterCache(with_slots(target, 1).runner), BaseShape.read(target)
+
+    def get(folder):
+        return asyncio.run(cache.get(str(folder), read_adapter(str(folder), shape).digest))
+
+    held, another = list(map(get, folders)), save_adapter(tmp_path, target, 9)
+    with pytest.raises(OverloadedError):
+        get(another)
+    assert get(folders[0]) is held[0]
+    held.clear()
+    assert get(another).digest in cache.digests

@@ -12,6 +12,7 @@ from tokenizers.models import BPE
 
 from foredraft_cli.doctor.random_model import QWEN3_8B, RandomTensors
 from foredraft_engine.backends.interface import Backend
+from foredraft_engine.lora_limits import LoraLimits
 from foredraft_engine.runner import Runner
 
 _TOY = {
@@ -33,7 +34,13 @@ def shape_for(device: torch.device, layers: int | None = None) -> Mapping[str, A
     return {**QWEN3_8B, "num_hidden_layers": layers} if layers else QWEN3_8B
 
 
-def load(shape: Mapping[str, Any], backend: Backend[Any], blocks: int, device: torch.device) -> Runner:
+def load(
+    shape: Mapping[str, Any],
+    backend: Backend[Any],
+    blocks: int,
+    device: torch.device,
+    lora: LoraLimits | None = None,
+) -> Runner:
     """The weights are drawn on `device`, and depend on nothing else."""
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
@@ -41,4 +48,4 @@ def load(shape: Mapping[str, Any], backend: Backend[Any], blocks: int, device: t
         Tokenizer(BPE()).save(str(folder / "tokenizer.json"))
         # The family's own class would add an end token, and cut the measured answers short.
         (folder / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": "TokenizersBackend"}))
-        return Runner(folder, backend, blocks, tensors=RandomTensors(device, backend.device))
+        return Runner(folder, backend, blocks, tensors=RandomTensors(device, backend.device), lora=lora)

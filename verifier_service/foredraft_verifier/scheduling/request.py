@@ -35,7 +35,7 @@ class StepOutput:
 
 @dataclass(frozen=True, eq=False)
 class LoadedAdapter:
-    """One version of a LoRA adapter in host memory: `size` bytes, from `Model.pack_adapter`."""
+    """One version of a LoRA adapter in host memory: at most `size` bytes, from `Model.pack_adapter`."""
 
     digest: str
     size: int

@@ -11,6 +11,7 @@ from foredraft.errors import OverloadedError, SetupError, UnavailableError
 from foredraft_common.bounded_cache import BoundedCache
 from foredraft_common.fair_executor import FairExecutor
 from foredraft_engine.lora import read_weights
+from foredraft_engine.lora_limits import LoraLimits
 from foredraft_engine.machine import memory_bytes
 from foredraft_engine.runner import Model
 from foredraft_verifier.scheduling.request import LoadedAdapter
@@ -28,7 +29,7 @@ class AdapterCache:
         self._model = model
         recent_bytes = model.lora.slot_bytes(model.config) if model.lora else 0
         # Queued requests could otherwise hold any number of adapters.
-        self.most_bytes = max(2 * recent_bytes, memory_bytes() // 4)
+        self._most_bytes = max(2 * recent_bytes, memory_bytes() // 4)
         self._lock = Lock()
         self._recent: BoundedCache[LoadedAdapter] = BoundedCache(recent_bytes)
         self._held: WeakValueDictionary[str, LoadedAdapter] = WeakValueDictionary()
@@ -74,7 +75,7 @@ class AdapterCache:
         model = self._model
         assert model.lora
         with self._lock:
-            if sum(one.size for one in self._held.values()) > self.most_bytes:
+            if sum(one.size for one in self._held.values()) > self._most_bytes:
                 raise OverloadedError("the adapters of the verifier's requests fill its memory")
         found, weights = read_weights(source, model.config, model.lora.max_rank)
         if found.digest != digest:
@@ -83,7 +84,8 @@ class AdapterCache:
                 f"{found.digest}, not {digest}. Load it again to serve the new ones",
                 reason="ADAPTER_CHANGED",
             )
-        size = sum(half.nbytes for pair in weights.values() for half in pair)
+        # Back ends pad an adapter, but never beyond a slot of its own rank.
+        size = LoraLimits(1, found.rank).slot_bytes(model.config)
         adapter = LoadedAdapter(digest, size, model.pack_adapter(weights))
-        _log.info("read the adapter %s: rank %d, %.3g MB", source, found.rank, size / 1e6)
+        _log.info("read the adapter %s: rank %d, digest %s", source, found.rank, digest)
         return adapter

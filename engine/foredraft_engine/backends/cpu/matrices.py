@@ -69,6 +69,7 @@ def interleave(gate: Weight, up: Weight) -> Weight:
 def _interleave(*halves: torch.Tensor) -> torch.Tensor:
     padding = (0, 0, 0, -len(halves[0]) % _native.PANEL)
     panels = [
-        torch.nn.functional.pad(half, padding).unflatten(0, (-1, _native.PANEL // 2)) for half in halves
+        torch.unflatten(torch.nn.functional.pad(half, padding), 0, (-1, _native.PANEL // 2))
+        for half in halves
     ]
     return torch.cat(panels, dim=1).flatten(0, 1)

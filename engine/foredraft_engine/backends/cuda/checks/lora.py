@@ -60,7 +60,7 @@ class _Case:
 
 def _cases(inputs: Inputs) -> Iterator[_Case]:
     def weight(outputs: int, width: int) -> torch.Tensor:
-        return inputs.normal(outputs, width, dtype=torch.bfloat16) / max(width, 1) ** 0.5
+        return inputs.normal(outputs, width, dtype=torch.bfloat16).div(max(width, 1) ** 0.5)
 
     for width, widths, gated in _SHAPES + _FULL_SHAPES * inputs.full_size:
         adapters = [

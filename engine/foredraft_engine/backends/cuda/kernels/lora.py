@@ -200,5 +200,7 @@ def add_lora(parts: torch.Tensor, rows: torch.Tensor, row_slots: torch.Tensor, s
     _expand[row_tiles, triton.cdiv(outputs, _OUTPUTS.value), lanes](
         *(shrunk, row_slots, slots.b, slots.tiles, parts, count, len(parts), outputs, spans, most_tiles),
         *(*ends, modules, slots.gated),
+        # Left free, the assembler spills a little to reach a round number of registers.
+        maxnreg=255,
         **STRICT,
     )
