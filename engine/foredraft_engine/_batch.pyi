@@ -80,6 +80,7 @@ class Verification(Generic[_Request]):
     base_outputs: int
     decoding: int
     most_rows: int
+    can_wait: bool
     def __init__(
         self, rows: dict[_Request, int], calibration: Calibration, vocab_size: int, slot_limit: int, /
     ) -> None: ...

@@ -78,7 +78,7 @@ class Drafts:
         )
 
     def __len__(self) -> int:
-        return len(self.offsets) - 1
+        return max(0, len(self.offsets) - 1)
 
     def __getitem__(self, at: int) -> Draft:
         nodes = slice(self.offsets[at], self.offsets[at + 1])

@@ -1,8 +1,10 @@
+from array import array
 from types import SimpleNamespace
 
 import pytest
 from prometheus_client import CollectorRegistry
 
+from foredraft import InvalidRequestError
 from foredraft_common.sampling_params import SamplingParams
 from foredraft_common.sampling_params_wire import pack_params
 from foredraft_drafter.serving import model_scheduler
@@ -92,3 +94,32 @@ def test_a_request_taken_over_is_read_between_questions_if_that_is_worth_it(targ
         while scheduler.step():
             pass
     assert [bool(reply.drafts.token_ids) for reply in replies] == [False, background_prefill]
+
+
+@pytest.mark.parametrize(
+    "messages",
+    [
+        [[started(1, 4), {"session_id": 1, "max_depth": 4}]],
+        [[started(1, 4) | {"hint_token_ids": [5], "hint_probs": [2]}], [{"session_id": 1, "max_depth": 4}]],
+    ],
+)
+def test_a_session_that_is_named_twice_or_was_refused_gets_an_error(target, messages):
+    (_, scheduler), replies = open_scheduler(target), []
+    stream = VerifierStream(True, replies.append)
+    for updates in messages:
+        scheduler.receive(
+            stream, drafter_pb2.DraftRequest(batch_id=1, updates=updates, draft_budget=DRAFT_BUDGET)
+        )
+    assert not scheduler.step()
+    assert [type(reply) for reply in replies] == [InvalidRequestError] * len(messages)
+
+
+@pytest.mark.parametrize("offsets", [[], [0], [-1, 5], [0, 99], [2, 1]])
+def test_offsets_that_do_not_fit_give_no_draft(target, offsets):
+    arrays = {"token_ids": [5, 6], "parents": [-1, 0], "confidences": [0, 0], "offsets": offsets}
+    drafts = unpack_drafts(
+        drafter_pb2.Drafts(**{name: array("i", one).tobytes() for name, one in arrays.items()})
+    )
+    assert len(list(drafts)) == len(offsets) // 2
+    rig = Rig(target, model=SimpleNamespace(propose=lambda *_: drafts, prefetch=len, release=id))
+    assert rig.generate([5], 9).drafted == 0

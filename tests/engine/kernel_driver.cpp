@@ -40,7 +40,10 @@ int main(int, char** arguments) {
   for (int first = 0, chunk = atoi(arguments[1]); first < kTokens; first += chunk) {
     std::vector<int32_t> tokens;
     for (int token = first; token < std::min(kTokens, first + chunk); ++token) tokens.push_back(token);
-    const Program::Register& result = program.run({{tokens, {}, {2, 0, 1}, first, first, 0}}, out);
+    const int32_t pages[] = {2, 0, 1};
+    StepWriter step;
+    step.add({tokens, {}, pages, first, first, 0, 0});
+    const Program::Register& result = program.run(step.words, out);
     fwrite(result.row(0), sizeof(float), tokens.size() * kWidth, stdout);
   }
 }

@@ -148,3 +148,16 @@ def test_easy_requests_get_long_drafts_only_if_that_slows_no_other_request(targe
     seconds = statistics.mean(costs.seconds(8 + sum(one.drafted for one in step)) for step in steps)
     assert sum(one.accepted for one in easy) > 30
     assert seconds < 0.1 / 0.93 if hard else seconds > 0.2
+
+
+def test_a_request_without_speculation_is_seldom_made_to_wait_for_anothers_drafts(target, sequence):
+    drafter = perfect_drafter(sequence)
+    draft, asked = drafter.draft, []
+    drafter.draft = lambda request: asked.append(time.sleep(0.01)) or draft(request)
+    controller = adaptive({1: 0.01, 3: 0.01, 4: 0.03})
+    controller.wants_model = lambda *_: True
+    rig = Rig(target, controller=controller, model=drafter)
+    rig.submit(PROMPT, 200)
+    rig.submit(PROMPT, 200).request.speculation = "off"
+    rig.finish()
+    assert 0 < len(asked) < 15

@@ -23,7 +23,7 @@ from foredraft_verifier.constraint import Constraint
 from foredraft_verifier.masks import MaskThreads
 from support.processes import SMALL
 from support.rig import Double, Rig, hostile_drafter, perfect_drafter
-from support.tiny_models import EOS
+from support.tiny_models import EOS, save_model
 
 PARAMS = {"temperature": 1, "seed": 5, "end_token_ids": frozenset([EOS])}
 OBJECT = r'"{\"key\": \"" /[a-z]{12}/ "\", \"n\": " /[0-9]{3}/ "}"'
@@ -104,7 +104,7 @@ def test_a_mask_does_not_depend_on_the_drafts_that_were_masked_before():
         encode(text).ids[0] for text in ('{"', "a", '":', ' ["', ' {"', '",', '"]', '"}', ' "', "1", "}")
     ]
 
-    threads = MaskThreads()
+    threads = MaskThreads(49152)
     threads.start_step(600)
 
     def fresh(tokens):
@@ -164,7 +164,9 @@ def test_a_slow_mask_delays_only_its_own_request_and_changes_no_token(target, ov
     assert other.tokens == Rig(target, k=0).generate([6], 99, grammar=grammar, **PARAMS).tokens
 
 
-def test_a_batchs_masks_are_computed_together_and_a_late_batch_is_taken_apart(target, monkeypatch):
+def test_a_batchs_masks_are_computed_together_and_a_late_batch_is_taken_apart(tmp_path, monkeypatch):
+    # Like real vocabularies, it fills whole words of a mask.
+    target = save_model(tmp_path, vocab_size=288)
     grammar, gate = f"start: {OBJECT}", threading.Event()
     plain = [Rig(target, k=0).generate([at], 99, grammar=grammar, **PARAMS) for at in range(5, 13)]
     rig = Rig(target, k=8, model=perfect_drafter(*(one.request.seq_data.tokens for one in plain)))

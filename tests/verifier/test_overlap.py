@@ -100,6 +100,15 @@ def test_a_draft_that_missed_the_steps_token_costs_no_row(target, answer):
     assert (result.tokens, result.drafted) == (answer, 0)
 
 
+def test_a_grammar_prunes_a_draft_made_ahead_also_when_the_one_waited_for_is_empty(target):
+    settings = {"grammar": "start: /[a-z]{40}/", "end_token_ids": frozenset([EOS])}
+    plain = Rig(target, k=0).generate(PROMPT, 41, **settings).tokens
+    drafter = Ahead(Double(lambda one: Draft.chain([*plain[one.seq_data.output_length :][:2], 5], [0.9] * 3)))
+    drafter.propose = lambda requests, draft_budget: [Draft() for _ in requests]
+    result = Rig(target, model=drafter).generate(PROMPT, 41, **settings)
+    assert result.tokens == plain and result.accepted == result.drafted > 10
+
+
 def test_a_drafter_that_is_ready_in_time_is_not_waited_for(target, answer):
     drafter = Ahead(perfect_drafter(PROMPT + answer))
     controller = AdaptiveController(SteadyCosts({1: 0.1, 5: 0.1, 6: 0.3}))

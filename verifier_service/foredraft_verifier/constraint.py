@@ -117,8 +117,10 @@ class Constraint:
                 groups.setdefault(one._tenant, []).append((one, path))
         batches = {}
         for tenant, group in groups.items():
-            threads, size = group[0][0]._threads, len(group[0][0]._states[()].mask)
-            work = functools.partial(advance_many, [one._job(path) for one, path in group], size)
+            threads = group[0][0]._threads
+            work = functools.partial(
+                advance_many, [one._job(path) for one, path in group], threads.mask_bytes
+            )
             batches[threads.submit(tenant, work, slow=False)] = group
         if batches:
             threads.wait(*batches)

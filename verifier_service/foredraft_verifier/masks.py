@@ -65,7 +65,8 @@ class MaskThreads:
     # A thread can need this long just to get the GIL.
     MIN_WAIT_SECONDS = 0.01
 
-    def __init__(self) -> None:
+    def __init__(self, vocab_size: int) -> None:
+        self.mask_bytes = -(-vocab_size // 32) * 4
         self._threads = FairExecutor("mask", threads=16, per_owner=2)
         self._slow_threads = FairExecutor("slow-mask", threads=4, background=True)
         self.start_step(0)

@@ -75,7 +75,7 @@ class Verifier:
             AdapterSlots(runner.lora.max_loras if runner.lora else 0, runner.load_adapter),
             speculator.max_outputs,
         )
-        self.mask_threads = MaskThreads()
+        self.mask_threads = MaskThreads(runner.config.vocab_size)
         self.speculator = speculator
         self.metrics = metrics
         # Called once a step's outputs have been emitted.

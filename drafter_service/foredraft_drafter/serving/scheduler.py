@@ -76,6 +76,8 @@ class DraftScheduler(ABC):
         self.streams.add(stream)
         self._release(stream, list(message.released))
         try:
+            if len({update.session_id for update in message.updates}) < len(message.updates):
+                raise InvalidRequestError("a message names a session twice", field="updates")
             requests = self._read(stream, message)
             if message.batch_id:
                 batch = Batch(requests, read_draft_budget(message.draft_budget))

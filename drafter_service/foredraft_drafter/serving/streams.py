@@ -31,13 +31,6 @@ class VerifierStream:
         return session[0] if session else None
 
     def apply(self, update: drafter_pb2.SessionUpdate) -> DraftRequest:
-        if update.session_id not in self.sessions:
-            start = update.start
-            if not update.HasField("start") or not 0 < start.prompt_length <= len(update.new_token_ids):
-                raise InvalidRequestError(f"session {update.session_id} has not been started with a prompt")
-            seq_data = SequenceData([], start.prompt_length, unpack_params(start.params), start.cache_scope)
-            self.sessions[update.session_id] = next(_request_ids), seq_data
-            self.spans[update.session_id] = Span("draft", start.traceparent)
         new_tokens, hint = list(update.new_token_ids), NO_HINT
         if update.hint_token_ids:
             hint = Draft.chain(update.hint_token_ids, update.hint_probs)
@@ -45,6 +38,13 @@ class VerifierStream:
             raise InvalidRequestError(
                 f"session {update.session_id} has a malformed hint or a negative token id"
             )
+        if update.session_id not in self.sessions:
+            start = update.start
+            if not update.HasField("start") or not 0 < start.prompt_length <= len(update.new_token_ids):
+                raise InvalidRequestError(f"session {update.session_id} has not been started with a prompt")
+            seq_data = SequenceData([], start.prompt_length, unpack_params(start.params), start.cache_scope)
+            self.sessions[update.session_id] = next(_request_ids), seq_data
+            self.spans[update.session_id] = Span("draft", start.traceparent)
         request_id, seq_data = self.sessions[update.session_id]
         seq_data.tokens += new_tokens
         return DraftRequest(request_id, seq_data, min(update.max_depth, MAX_DRAFT_NODES), "", hint)

@@ -105,6 +105,7 @@ void bind_verifier(py::module_& module) {
       .def_readonly("base_outputs", &Verification::base_outputs)
       .def_readonly("decoding", &Verification::decoding)
       .def_readonly("most_rows", &Verification::most_rows)
+      .def_readonly("can_wait", &Verification::can_wait)
       .def("open_trees", &Verification::open_trees)
       .def("merge",
            [](Verification& self, const py::list& requests, int source, const Integers& lengths,

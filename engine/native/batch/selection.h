@@ -17,8 +17,6 @@ constexpr double kFreeSlowdown = 1.02;
 
 // One request's share of a step's draft rows.
 struct Share {
-  double last_prob() const { return probs[count - 1]; }
-
   // Of its nodes, falling.
   std::vector<double> probs;
   double lead = 0;
@@ -47,17 +45,25 @@ inline int share_rows(std::vector<Share>& shares, std::span<const double> min_ac
 // `slowdowns[n]` is the time of the step with n draft rows, over its time with none. Returns the rows left.
 inline int keep_pace(std::vector<Share>& shares, int rows, std::span<const double> slowdowns) {
   const auto bearable = [](const Share& one) { return (one.tokens + kLeadPerStep * one.lead) / kSlowestPace; };
-  const auto gain = [](const Share& one) { return one.last_prob() / one.tokens; };
-  for (; rows && slowdowns[rows] > kFreeSlowdown * slowdowns[0]; --rows) {
-    const Share& slowest = *std::min_element(shares.begin(), shares.end(),
-                                             [&](const Share& a, const Share& b) { return bearable(a) < bearable(b); });
-    if (slowdowns[rows] <= bearable(slowest)) break;
-    Share* giver = nullptr;
-    for (Share& share : shares) {
-      if (share.count && &share != &slowest && (!giver || gain(share) < gain(*giver))) giver = &share;
+  if (!rows) return 0;
+  const Share* slowest = &*std::min_element(shares.begin(), shares.end(),
+                                            [&](const Share& a, const Share& b) { return bearable(a) < bearable(b); });
+  const auto is_too_slow = [&] { return slowdowns[rows] > std::max(kFreeSlowdown * slowdowns[0], bearable(*slowest)); };
+  if (!is_too_slow()) return rows;
+  std::vector<std::pair<double, Share*>> gains;
+  for (Share& share : shares) {
+    double tokens = 1;
+    for (int at = 0; at < share.count; ++at) {
+      tokens += share.probs[at];
+      gains.emplace_back(share.probs[at] / tokens, &share);
     }
-    if (!giver) break;
-    giver->tokens -= giver->last_prob(), --giver->count;
+  }
+  std::stable_sort(gains.begin(), gains.end(), [](const auto& a, const auto& b) { return a.first < b.first; });
+  for (const auto& [gain, giver] : gains) {
+    if (giver == slowest) continue;
+    giver->tokens -= giver->probs[--giver->count], --rows;
+    if (bearable(*giver) < bearable(*slowest)) slowest = giver;
+    if (!is_too_slow()) break;
   }
   return rows;
 }

@@ -38,6 +38,7 @@ class Verification {
       base_rows += entry.rows, decoding += entry.is_decoding;
       base_outputs += entry.to_score + entry.is_last;
       most_rows = std::max(most_rows, entry.rows);
+      can_wait &= request.lead >= 0 || rows.size() == 1;
     }
   }
 
@@ -190,6 +191,8 @@ class Verification {
   }
 
   int base_rows = 0, base_outputs = 0, decoding = 0, most_rows = 0;
+  // A wait for drafts slows every request, so none may be behind its pace.
+  bool can_wait = true;
 
  private:
   struct Entry {

@@ -1,6 +1,7 @@
 """The verifier's proxy for a model whose weights and KV cache the ranks hold."""
 
 import hashlib
+import threading
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
@@ -41,6 +42,7 @@ from foredraft_verifier.ranks.transfer import Agents, Buffers, RankLink
 
 # Blocks from Redis share the steps' channel, so they go in pieces that hold no step up for long.
 _WRITTEN_BYTES = 8 << 20
+_SEND_SECONDS = 0.005
 
 
 class ParallelModel:
@@ -95,13 +97,18 @@ class ParallelModel:
         command = RankCommand(step=RankStep(step=Step.of(segments).words.tobytes()))
         sampling = RankStep(sampling=batch.words.tobytes(), samples=len(batch))
 
+        sent = threading.Event()
+
         def exchange() -> bytes:
             self._send(command, sampling)
+            sent.set()
             answer = self._link.receive(0)
             self._progress += 1
             return answer
 
         answer = self._rank_client.start(exchange)
+        # The sender needs the GIL, which the caller would keep for the work that should overlap the step.
+        sent.wait(_SEND_SECONDS)
         guesses, width = batch.result_shape()
         return lambda: SamplerOutputs(np.frombuffer(answer(), np.float32).reshape(-1, width), guesses)
 

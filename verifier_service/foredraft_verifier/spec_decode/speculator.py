@@ -211,22 +211,23 @@ class Speculator:
         if not (self._model and step.modelled):
             return 0.0
         verification.note_hints(floor)
-        missing, other_seconds = None, 0.0
+        missing, other_seconds, merged = None, 0.0, 0
         if self._ahead and self._ahead.drafts_ahead:
             for request_ids, lengths, drafts in self._ahead.collect_ahead():
                 asked = [self._asked_ahead.get(request_id) for request_id in request_ids]
-                verification.merge(asked, _batch.MODEL, lengths, *drafts.arrays)
+                merged += verification.merge(asked, _batch.MODEL, lengths, *drafts.arrays)
+                # A draft that came in time counts even if it missed, since more drafters would not help.
                 step.drafted += drafts.count_filled()
             missing = verification.unexpanded_prob(step.modelled, floor)
-        if self._controller.wants_model(budget, missing):
+        if verification.can_wait and self._controller.wants_model(budget, missing):
             began = time.perf_counter()
             before_waiting()
             other_seconds = (asked_at := time.perf_counter()) - began
             drafts = Drafts.of(self._model.propose(self._draft_requests(step, step.modelled), budget))
-            step.drafted = verification.merge(step.modelled, _batch.MODEL, [], *drafts.arrays)
+            merged += verification.merge(step.modelled, _batch.MODEL, [], *drafts.arrays)
             step.model_seconds = time.perf_counter() - asked_at
-        if step.drafted:
-            step.drafted = min(step.drafted, len(step.modelled))
+        step.drafted = min(max(step.drafted, merged), len(step.modelled))
+        if merged:
             self._constrain(step, budget)
         return other_seconds
 
