@@ -1,6 +1,7 @@
 """`foredraft verifier` and `foredraft drafter`, with a simulated GPU each. For simulated_device.py.
 
-A null model supplies the tokens, on the CPU and within the simulated time. Everything else is the real code.
+The device computes nothing: a token is a hash of its request's seed and its index, among those that a grammar
+allows. Everything else is the real code.
 """
 
 import os
@@ -18,12 +19,13 @@ from foredraft_drafter.serving import server
 from foredraft_engine.backends.cuda.plan import Limits, make_plan
 from foredraft_engine.backends.interface import Collect
 from foredraft_engine.runner import Model
-from foredraft_engine.sampling import SamplerOutputs, SamplingBatch, SamplingMetadata
+from foredraft_engine.sampling import RECORD_WORDS, SamplerOutputs, SamplingBatch, SamplingMetadata
 from foredraft_engine.step import Segment, Step
 
 STEP_SECONDS, ROW_SECONDS, LEVEL_SECONDS, ACCURACY = 6e-3, 3e-5, 1e-3, 0.7
 # Names a file of one float64: the seconds for which the verifier's device has been busy.
 BUSY_FILE = "BUSY_FILE"
+_MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
 
 
 class SimulatedGpu:
@@ -48,11 +50,27 @@ class SimulatedGpu:
         ends_at = time.perf_counter() + self.occupy(step.rows)
 
         def collect() -> SamplerOutputs:
-            outputs = self._model.execute(step, sampler_inputs)
+            outputs = self.sample(SamplingBatch.of(sampler_inputs))
             time.sleep(max(0.0, ends_at - time.perf_counter()))
             return outputs
 
         return collect
+
+    def sample(self, batch: SamplingBatch) -> SamplerOutputs:
+        records, vocab_size = batch.records, self._model.config.vocab_size
+        mixed = (records["seed"] + records["index"]) * _MULTIPLIER
+        hashes = ((mixed ^ mixed >> 32) * _MULTIPLIER >> 40).astype(np.int64)
+        table = np.zeros((len(records), 2), np.float32)
+        # Token 0 would end the answer.
+        table[:, 0] = 1 + hashes % (vocab_size - 1)
+        if len(masked := records["allowed_length"].nonzero()[0]):
+            starts = masked * RECORD_WORDS + records["allowed_at"][masked]
+            words = batch.words[starts[:, None] + np.arange(vocab_size // 32)]
+            counts = np.unpackbits(words.view(np.uint8), axis=1, bitorder="little").cumsum(
+                axis=1, dtype=np.int16
+            )
+            table[masked, 0] = (counts > (hashes[masked] % counts[:, -1])[:, None]).argmax(axis=1)
+        return SamplerOutputs(table)
 
     def execute(
         self, segments: Iterable[Segment], sampler_inputs: Iterable[SamplingMetadata]
@@ -72,19 +90,15 @@ class Target(SimulatedGpu):
 
 
 class Draft(SimulatedGpu):
-    """The target's own weights, with one guess a node, which is spoilt at random."""
+    """It has one guess for each node: the target's token, spoilt at random."""
 
     _random = np.random.default_rng(0)
 
     def occupy(self, rows: int) -> float:
         return LEVEL_SECONDS
 
-    def execute(
-        self, segments: Iterable[Segment], sampler_inputs: Iterable[SamplingMetadata]
-    ) -> SamplerOutputs:
-        batch = SamplingBatch.of(sampler_inputs)
-        batch.records["guesses"] = 0
-        tokens = super().execute(segments, batch).table[:, 0]
+    def sample(self, batch: SamplingBatch) -> SamplerOutputs:
+        tokens = super().sample(batch).table[:, 0]
         guesses = (tokens + (self._random.random(len(tokens)) > ACCURACY)) % self._model.config.vocab_size
         table = np.full((len(tokens), 4), ACCURACY, np.float32)
         table[:, 0] = table[:, 2] = guesses

@@ -1,5 +1,7 @@
 """Drafts and draft budgets, to and from their messages."""
 
+from array import array
+
 import numpy as np
 
 from foredraft_engine.proposer import DraftBudget, Drafts
@@ -21,8 +23,9 @@ def unpack_drafts(message: drafter_pb2.Drafts) -> Drafts:
 
 
 def pack_draft_budget(draft_budget: DraftBudget) -> drafter_pb2.DraftBudget:
+    values = {name: getattr(draft_budget, name) for name in draft_budget.__dataclass_fields__}
     return drafter_pb2.DraftBudget(
-        **{name: getattr(draft_budget, name) for name in draft_budget.__dataclass_fields__}
+        **values | {"min_accept_probs": array("d", values["min_accept_probs"]).tobytes()}
     )
 
 
@@ -30,7 +33,7 @@ def unpack_draft_budget(message: drafter_pb2.DraftBudget) -> DraftBudget:
     return DraftBudget(
         message.seconds,
         message.tokens_per_second,
-        list(message.min_accept_probs),
+        array("d", message.min_accept_probs[: len(message.min_accept_probs) // 8 * 8]),
         list(message.top1_accept_probs),
         list(message.runner_up_accept_probs),
         message.hit_rate,

@@ -16,6 +16,7 @@ from foredraft_engine.step_costs import StepCosts
 from foredraft_proto.internal import drafter_pb2, drafter_pb2_grpc
 from foredraft_verifier.spec_decode.controller import AdaptiveController, FixedController
 from foredraft_verifier.spec_decode.remote_proposer import RemoteProposer
+from support.draft_messages import draft_request
 from support.processes import wait_until
 from support.rig import PatientController, Rig, draft_model, random_tokens
 from support.tiny_models import save_model
@@ -90,7 +91,7 @@ def test_a_malformed_session_ends_its_own_stream_only(cluster, client, endless, 
 
     def messages():
         yield drafter_pb2.DraftRequest(handshake=handshake)
-        yield drafter_pb2.DraftRequest(batch_id=1, updates=[update])
+        yield draft_request(batch_id=1, sessions=[update])
         time.sleep(5)
 
     with (

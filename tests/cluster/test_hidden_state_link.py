@@ -15,6 +15,7 @@ from foredraft_engine.backends.cpu.backend import CpuBackend
 from foredraft_engine.hidden_state_wire import HIDDEN_STATE_MISMATCH
 from foredraft_proto.internal import drafter_pb2, drafter_pb2_grpc
 from foredraft_verifier.spec_decode import hidden_state_feed
+from support.draft_messages import draft_request
 from support.hidden_state_drafters import save_drafter
 from support.hidden_state_pods import Pair
 from support.processes import wait_until
@@ -102,7 +103,7 @@ def test_a_run_of_the_wrong_size_ends_its_own_stream_only(servers, pair, run, ba
         "params": pack_params(rig.submit([5], 9, drafter=drafter.address).request.seq_data.params),
     }
     update = {"session_id": 1, "new_token_ids": [5] * 600, "start": start, "hidden_states": run}
-    message = drafter_pb2.DraftRequest(batch_id=batch_id, updates=[update])
+    message = draft_request(batch_id=batch_id, sessions=[update])
     assert cause in str(converse(pair, drafter.address, pair.state_format, message))
     assert rig.generate([5, 6], 9, drafter=drafter.address).drafted > 9
 

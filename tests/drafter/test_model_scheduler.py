@@ -12,6 +12,7 @@ from foredraft_drafter.serving.streams import VerifierStream
 from foredraft_engine.draft_wire import pack_draft_budget, unpack_drafts
 from foredraft_engine.proposer import DraftBudget
 from foredraft_proto.internal import drafter_pb2
+from support.draft_messages import draft_request
 from support.rig import Rig, SteadyCosts, draft_model, random_tokens
 
 DRAFT_BUDGET = pack_draft_budget(
@@ -34,9 +35,7 @@ def started(session_id, max_depth):
 
 
 def question(update, **more):
-    return drafter_pb2.DraftRequest(
-        batch_id=update["session_id"], updates=[update], draft_budget=DRAFT_BUDGET, **more
-    )
+    return draft_request(batch_id=update["session_id"], sessions=[update], draft_budget=DRAFT_BUDGET, **more)
 
 
 def test_a_draft_made_ahead_is_sent_when_no_further_step_would_end_in_time(target, monkeypatch):
@@ -62,8 +61,8 @@ def test_the_draft_that_follows_the_first_token_is_made_while_the_verifier_reads
 
 def test_a_draft_made_ahead_is_sent_before_its_sessions_change_and_skips_those_that_ended(target):
     (_, scheduler), replies = open_scheduler(target), []
-    stream, asked = VerifierStream(True, replies.append), question(started(1, 8), ahead=True)
-    asked.updates.add(**started(2, 8))
+    stream = VerifierStream(True, replies.append)
+    asked = draft_request([started(1, 8), started(2, 8)], batch_id=1, draft_budget=DRAFT_BUDGET, ahead=True)
     scheduler.receive(stream, asked)
     scheduler.step()
     scheduler.receive(stream, drafter_pb2.DraftRequest(released=[1]))
@@ -87,9 +86,7 @@ def test_a_request_taken_over_is_read_between_questions_if_that_is_worth_it(targ
         updates = [{"session_id": 1, "max_depth": 1} | update]
         scheduler.receive(
             stream,
-            drafter_pb2.DraftRequest(
-                batch_id=number, updates=updates, draft_budget=pack_draft_budget(draft_budget)
-            ),
+            draft_request(batch_id=number, sessions=updates, draft_budget=pack_draft_budget(draft_budget)),
         )
         while scheduler.step():
             pass
@@ -107,9 +104,7 @@ def test_a_session_that_is_named_twice_or_was_refused_gets_an_error(target, mess
     (_, scheduler), replies = open_scheduler(target), []
     stream = VerifierStream(True, replies.append)
     for updates in messages:
-        scheduler.receive(
-            stream, drafter_pb2.DraftRequest(batch_id=1, updates=updates, draft_budget=DRAFT_BUDGET)
-        )
+        scheduler.receive(stream, draft_request(batch_id=1, sessions=updates, draft_budget=DRAFT_BUDGET))
     assert not scheduler.step()
     assert [type(reply) for reply in replies] == [InvalidRequestError] * len(messages)
 

@@ -8,7 +8,7 @@ import torch
 
 from foredraft_engine.proposer import Draft, Drafts
 from foredraft_kv.local_blocks import LocalBlocks
-from foredraft_verifier.spec_decode.controller import AdaptiveController, FixedController, StepReport
+from foredraft_verifier.spec_decode.controller import AdaptiveController, FixedController, Shortfall
 from foredraft_verifier.spec_decode.speculator import DraftsAhead
 from support.rig import Double, Rig, SteadyCosts, hostile_drafter, perfect_drafter, random_tokens
 from support.tiny_models import EOS
@@ -19,7 +19,7 @@ PROMPT = random_tokens(12)
 class Ahead(Double):
     """Drafts like another proposer when a step starts, and answers `delay` steps late."""
 
-    drafts_ahead = True
+    drafts_ahead, shortest_wait = True, 0.05
 
     def __init__(self, other, delay=0):
         super().__init__(other.draft)
@@ -39,7 +39,7 @@ class Ahead(Double):
 
 
 class NeverWaits(FixedController):
-    def wants_model(self, draft_budget, missing=None):
+    def wants_model(self, draft_budget, shortfall):
         return False
 
 
@@ -112,7 +112,6 @@ def test_a_grammar_prunes_a_draft_made_ahead_also_when_the_one_waited_for_is_emp
 def test_a_drafter_that_is_ready_in_time_is_not_waited_for(target, answer):
     drafter = Ahead(perfect_drafter(PROMPT + answer))
     controller = AdaptiveController(SteadyCosts({1: 0.1, 5: 0.1, 6: 0.3}))
-    controller.observe_step(StepReport(1, 1, 0.1, 1, 2, 0.05, 1))
     result = Rig(target, model=drafter, controller=controller).generate(PROMPT, 101)
     assert (result.accepted, drafter.waited_for) == (80, 0)
 
@@ -120,8 +119,7 @@ def test_a_drafter_that_is_ready_in_time_is_not_waited_for(target, answer):
 @pytest.mark.parametrize(("wait", "missing", "waits"), [(0.01, 8, True), (0.01, 1, False), (0.09, 16, False)])
 def test_a_wait_must_be_paid_for_by_the_drafts_that_are_missing(wait, missing, waits):
     controller = AdaptiveController(SteadyCosts({1: 0.1, 64: 0.1}))
-    controller.observe_step(StepReport(16, 16, 0.1, 16, 16, wait, 16))
-    assert controller.wants_model(controller.draft_budget(16, 16, 48), missing) == waits
+    assert controller.wants_model(controller.draft_budget(16, 16, 48), Shortfall(missing, wait)) == waits
 
 
 @pytest.mark.parametrize(("seed", "blocks"), [(0, 256), (1, 14), (2, 17)])

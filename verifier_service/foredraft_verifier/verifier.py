@@ -175,10 +175,9 @@ class Verifier:
         outcome = step.verification.accept(samples.table, self.speculator.draft_counts)
         moves = outcome.moves
         self.runner.move_slots(moves.sources, moves.targets)
-        for request in outcome.changed:
-            self.scheduler.commit(request)
+        self.scheduler.commit(outcome.oversized)
         for request in outcome.finished:
-            self.remove(request)
+            self.scheduler.remove(request)
         return outcome
 
     def _digest(self) -> None:
@@ -197,6 +196,10 @@ class Verifier:
             request.emit(output)
             if request.on_prefilled and tokens and not finish:
                 request.on_prefilled(self._release_for_handover(request))
+        for request in done.outcome.filled:
+            self.scheduler.publish(request)
+        for request in done.outcome.finished:
+            self.remove(request)
         metrics.generated_tokens.inc(done.outcome.tokens)
         if prompt_tokens := done.outcome.prompt_tokens:
             metrics.prefill_tokens.inc(prompt_tokens)

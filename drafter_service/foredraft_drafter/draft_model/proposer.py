@@ -144,9 +144,10 @@ class DraftModelProposer:
     def _begin(self, batch: Batch) -> list[Session]:
         new = [request.id for request in batch.requests if request.id not in self._sessions]
         sessions = self._follow(batch.requests)
+        _batch.begin_drafts(sessions, [request.max_depth for request in batch.requests])
         for session, request in zip(sessions, batch.requests, strict=True):
-            session.max_depth = request.max_depth
-            session.set_hint(request.hint.tokens, request.hint.confidences)
+            if request.hint.tokens:
+                session.set_hint(request.hint.tokens, request.hint.confidences)
         # If a long prompt were prefilled only while its verifier waits, the verifier would throttle the
         # drafter before the prefill ended.
         if batch.draft_budget.background_prefill:

@@ -66,19 +66,21 @@ class HiddenStateDraftScheduler(DraftScheduler):
 
     def _read(self, stream: VerifierStream, message: drafter_pb2.DraftRequest) -> list[DraftRequest]:
         intake, requests = self._intakes[stream], []
-        for update in message.updates:
-            request, chunk = stream.apply(update), update.hidden_states
+        updates = {update.session_id: update for update in message.updates}
+        for session_id, request in zip(message.session_ids, stream.apply(message), strict=True):
+            update = updates.get(session_id) or drafter_pb2.SessionUpdate()
+            chunk = update.hidden_states
             intake.check(chunk, len(request.seq_data.tokens))
             if not chunk.transfer_buffer:
                 requests.append(self._with_hidden_states(request, chunk.start, intake.unpack(chunk)))
                 if update.HasField("hidden_states"):
-                    self._unacknowledged.setdefault(stream, []).append(update.session_id)
+                    self._unacknowledged.setdefault(stream, []).append(session_id)
             elif message.batch_id:
                 raise InvalidRequestError("a draft cannot wait for a transfer", field="hidden_states")
             else:
                 intake.pull(
                     chunk,
-                    partial(self._take_transfer_buffer, stream, update.session_id, request, chunk.start),
+                    partial(self._take_transfer_buffer, stream, session_id, request, chunk.start),
                 )
         return requests
 

@@ -2,8 +2,8 @@
 
 import time
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple
 
 from prometheus_client import CollectorRegistry
 
@@ -16,12 +16,14 @@ from foredraft_kv.keys import chain_keys, reusable_length, root_key
 from foredraft_proto.internal import drafter_pb2
 
 
-class _Ahead(NamedTuple):
+@dataclass(slots=True)
+class _Ahead:
     """A batch that is drafted for while its verifier runs a step."""
 
     batch_id: int
     batch: Batch
     deadline: float
+    first_step_ended: float | None = None
 
 
 class ModelDraftScheduler(DraftScheduler):
@@ -59,14 +61,12 @@ class ModelDraftScheduler(DraftScheduler):
         super().close(stream)
 
     def _read(self, stream: VerifierStream, message: drafter_pb2.DraftRequest) -> list[DraftRequest]:
-        if stream in self._ahead and (message.updates or message.batch_id):
+        if stream in self._ahead and (message.session_ids or message.batch_id):
             self._answer_ahead(stream)
-        known = len(stream.sessions)
-        requests = [stream.apply(update) for update in message.updates]
-        if len(stream.sessions) > known:
-            for update, request in zip(message.updates, requests, strict=True):
-                if update.HasField("start"):
-                    self._fetch_prefix(request, update.start.kv_source)
+        new = [one.session_id for one in message.updates if one.session_id not in stream.sessions]
+        requests = stream.apply(message)
+        for session_id in dict.fromkeys(new):
+            self._fetch_prefix(stream.sessions[session_id])
         return requests
 
     def _prefetch(self, stream: VerifierStream, requests: Sequence[DraftRequest]) -> None:
@@ -90,13 +90,16 @@ class ModelDraftScheduler(DraftScheduler):
         ended = time.monotonic()
         self._count_work(ended - started, sum(len(batch.requests) for batch in batches))
         next_end = ended + min(ended - started, 2 * self._proposer.least_step_seconds)
-        for stream in [one for one, ahead in self._ahead.items() if not worked or ahead.deadline < next_end]:
-            self._answer_ahead(stream)
+        for stream, ahead in self._ahead.copy().items():
+            ahead.first_step_ended = ahead.first_step_ended or ended
+            if not worked or ahead.deadline < next_end:
+                self._answer_ahead(stream)
         return True
 
     def _answer_ahead(self, stream: VerifierStream) -> None:
-        batch_id, batch, _ = self._ahead.pop(stream)
-        self._send_drafts(stream, batch_id, self._proposer.end_ahead(batch))
+        ahead, now = self._ahead.pop(stream), time.monotonic()
+        drafts = self._proposer.end_ahead(ahead.batch)
+        self._send_drafts(stream, ahead.batch_id, drafts, now - (ahead.first_step_ended or now))
 
     def _prefill(self) -> bool:
         started = time.monotonic()
@@ -107,12 +110,12 @@ class ModelDraftScheduler(DraftScheduler):
     def _release_request(self, request_id: int) -> None:
         self._proposer.release(request_id)
 
-    def _fetch_prefix(self, request: DraftRequest, kv_source: str) -> None:
+    def _fetch_prefix(self, request: DraftRequest) -> None:
         tokens, runner = request.seq_data.tokens, self._proposer.runner
         if len(tokens) > runner.context_length:
             return
         root = root_key(runner.fingerprint, request.seq_data.cache_scope)
-        if fetch := self._fetch(chain_keys(root, tokens[: reusable_length(len(tokens))]), kv_source):
+        if fetch := self._fetch(chain_keys(root, tokens[: reusable_length(len(tokens))]), request.kv_source):
             self._proposer.await_prefix(request)
             self._fetch_deadlines[request.id] = fetch.deadline
             fetch.done.add_done_callback(lambda _: self._post(partial(self._resume, request.id)))

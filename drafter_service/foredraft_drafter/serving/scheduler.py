@@ -76,8 +76,6 @@ class DraftScheduler(ABC):
         self.streams.add(stream)
         self._release(stream, list(message.released))
         try:
-            if len({update.session_id for update in message.updates}) < len(message.updates):
-                raise InvalidRequestError("a message names a session twice", field="updates")
             requests = self._read(stream, message)
             if message.batch_id:
                 batch = Batch(requests, read_draft_budget(message.draft_budget))
@@ -106,8 +104,8 @@ class DraftScheduler(ABC):
     def _release(self, stream: VerifierStream, session_ids: list[int]) -> None:
         for session_id in session_ids:
             if session := stream.sessions.pop(session_id, None):
-                self._release_request(session[0])
-                stream.spans.pop(session_id).end(tokens=session[1].output_length)
+                self._release_request(session.id)
+                stream.spans.pop(session_id).end(tokens=session.seq_data.output_length)
 
     def _count_work(self, seconds: float, drafts: int) -> None:
         self.totals.work_seconds += seconds * min(1, drafts / _FULL_BATCH)
@@ -122,6 +120,12 @@ class DraftScheduler(ABC):
         for (stream, (batch_id, _)), drafts in zip(waiting.items(), results, strict=True):
             self._send_drafts(stream, batch_id, drafts)
 
-    def _send_drafts(self, stream: VerifierStream, batch_id: int, drafts: Drafts) -> None:
-        self._reply(stream, drafter_pb2.DraftResponse(batch_id=batch_id, drafts=pack_drafts(drafts)))
+    def _send_drafts(
+        self, stream: VerifierStream, batch_id: int, drafts: Drafts, further_seconds: float = 0.0
+    ) -> None:
+        packed = pack_drafts(drafts)
+        self._reply(
+            stream,
+            drafter_pb2.DraftResponse(batch_id=batch_id, drafts=packed, further_seconds=further_seconds),
+        )
         self._proposed.inc(len(drafts.tokens))

@@ -4,6 +4,8 @@ import itertools
 import math
 from collections.abc import Callable
 
+import numpy as np
+
 from foredraft.errors import ForedraftError, InvalidRequestError
 from foredraft_common.sampling_params_wire import unpack_params
 from foredraft_common.tracing import Span
@@ -23,42 +25,60 @@ class VerifierStream:
         # Whether it is worth drafting during this verifier's steps.
         self.overlap = overlap
         # Session ids are the verifier's. Request ids are unique across verifiers.
-        self.sessions: dict[int, tuple[int, SequenceData]] = {}
+        self.sessions: dict[int, DraftRequest] = {}
         self.spans: dict[int, Span] = {}
 
     def request_id(self, session_id: int) -> int | None:
         session = self.sessions.get(session_id)
-        return session[0] if session else None
+        return session.id if session else None
 
-    def apply(self, update: drafter_pb2.SessionUpdate) -> DraftRequest:
-        new_tokens, hint = list(update.new_token_ids), NO_HINT
-        if update.hint_token_ids:
-            hint = Draft.chain(update.hint_token_ids, update.hint_probs)
-        if (hint and not hint.is_well_formed()) or min(new_tokens, default=0) < 0:
-            raise InvalidRequestError(
-                f"session {update.session_id} has a malformed hint or a negative token id"
-            )
-        if update.session_id not in self.sessions:
-            start = update.start
-            if not update.HasField("start") or not 0 < start.prompt_length <= len(update.new_token_ids):
-                raise InvalidRequestError(f"session {update.session_id} has not been started with a prompt")
-            seq_data = SequenceData([], start.prompt_length, unpack_params(start.params), start.cache_scope)
-            self.sessions[update.session_id] = next(_request_ids), seq_data
-            self.spans[update.session_id] = Span("draft", start.traceparent)
-        request_id, seq_data = self.sessions[update.session_id]
-        seq_data.tokens += new_tokens
-        return DraftRequest(request_id, seq_data, min(update.max_depth, MAX_DRAFT_NODES), "", hint)
+    def apply(self, message: drafter_pb2.DraftRequest) -> list[DraftRequest]:
+        """Returns the message's sessions, each as one object that later messages change."""
+        ids, counts, tokens = list(message.session_ids), list(message.token_counts), list(message.token_ids)
+        count_of, depths = dict(zip(ids, counts, strict=False)), list(message.max_depths)
+        if not len(ids) == len(count_of) == len(counts) == len(depths) or sum(counts) != len(tokens):
+            raise InvalidRequestError("the message names a session twice, or its lists do not fit together")
+        if min(counts + tokens, default=0) < 0:
+            raise InvalidRequestError("the message holds a negative count or token id")
+        hints, started = {}, {}
+        for update in message.updates:
+            hint = hints[update.session_id] = Draft.chain(update.hint_token_ids, update.hint_probs)
+            if update.session_id not in count_of or not hint.is_well_formed():
+                raise InvalidRequestError(
+                    f"session {update.session_id} is not named, or has a malformed hint"
+                )
+            if (
+                update.session_id not in self.sessions
+                and 0 < update.start.prompt_length <= count_of[update.session_id]
+            ):
+                start = update.start
+                seq_data = SequenceData(
+                    [], start.prompt_length, unpack_params(start.params), start.cache_scope
+                )
+                started[update.session_id] = DraftRequest(
+                    next(_request_ids), seq_data, kv_source=start.kv_source, traceparent=start.traceparent
+                )
+        if unknown := count_of.keys() - self.sessions.keys() - started.keys():
+            raise InvalidRequestError(f"session {min(unknown)} has not been started with a prompt")
+        # Nothing has changed until here, so a refused message leaves no session without its tokens.
+        self.sessions |= started
+        self.spans |= {session_id: Span("draft", one.traceparent) for session_id, one in started.items()}
+        requests, end = [self.sessions[session_id] for session_id in ids], 0
+        for session_id, request, count, depth in zip(ids, requests, counts, depths, strict=True):
+            request.seq_data.tokens += tokens[end : (end := end + count)]
+            request.max_depth = depth if 0 <= depth < MAX_DRAFT_NODES else MAX_DRAFT_NODES
+            request.hint = hints.get(session_id, NO_HINT)
+        return requests
 
 
 def read_draft_budget(message: drafter_pb2.DraftBudget) -> DraftBudget:
     draft_budget = unpack_draft_budget(message)
     curves = (draft_budget.top1_accept_probs, draft_budget.runner_up_accept_probs)
-    amounts = (draft_budget.seconds, draft_budget.tokens_per_second, *draft_budget.min_accept_probs)
+    amounts = np.append(draft_budget.min_accept_probs, (draft_budget.seconds, draft_budget.tokens_per_second))
     if not (
         all(len(curve) >= 2 for curve in curves)
         and all(0 <= prob <= 1 for prob in itertools.chain([draft_budget.hit_rate], *curves))
-        and min(amounts) >= 0
-        and math.isfinite(sum(amounts))
+        and 0 <= amounts.min() <= amounts.max() < math.inf
     ):
         raise InvalidRequestError("the budget holds a number out of range", field="draft_budget")
     return draft_budget

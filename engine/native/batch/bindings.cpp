@@ -93,7 +93,8 @@ void bind_verifier(py::module_& module) {
   py::class_<Outcome>(module, "Outcome")
       .def_readonly("outputs", &Outcome::outputs)
       .def_readonly("finished", &Outcome::finished)
-      .def_readonly("changed", &Outcome::changed)
+      .def_readonly("filled", &Outcome::filled)
+      .def_readonly("oversized", &Outcome::oversized)
       .def_readonly("moves", &Outcome::moves)
       .def_readonly("tokens", &Outcome::tokens)
       .def_readonly("decoded_tokens", &Outcome::decoded_tokens)
@@ -174,6 +175,9 @@ void bind_proposers(py::module_& module) {
       .def_property_readonly("slots", &SessionState::slots)
       .def_property_readonly("reach", &SessionState::reach);
   module.def("follow_sequences", follow_sequences);
+  module.def("begin_drafts", [](const Trees& trees, const Integers& max_depths) {
+    for (size_t at = 0; at < trees.size(); ++at) trees[at]->max_depth = max_depths.at(at), trees[at]->drop_hint();
+  });
   module.def("walk_trees", walk_trees<Trees>);
   module.def("mark_verifying", mark_verifying<Trees>);
   module.def("write_drafts", [](const Trees& trees) {

@@ -1,6 +1,8 @@
 // The tree of candidate tokens that a draft model has predicted for one request.
 #pragma once
 
+#include <pybind11/numpy.h>
+
 #include <queue>
 
 #include "drafts.h"
@@ -10,10 +12,11 @@ namespace foredraft {
 // The parts of a DraftBudget that price nodes.
 struct Budget {
   explicit Budget(const py::object& budget)
-      : min_accept_probs(budget.attr("min_accept_probs").cast<std::vector<double>>()),
-        top1(budget.attr("top1_accept_probs").cast<std::vector<double>>()),
+      : top1(budget.attr("top1_accept_probs").cast<std::vector<double>>()),
         runner_up(budget.attr("runner_up_accept_probs").cast<std::vector<double>>()),
         hit_rate(budget.attr("hit_rate").cast<double>()) {
+    const auto thresholds = budget.attr("min_accept_probs").cast<py::array_t<double, py::array::c_style>>();
+    min_accept_probs.assign(thresholds.data(), thresholds.data() + thresholds.size());
     require(top1.size() >= 2 && runner_up.size() >= 2, "a curve needs two knots");
   }
 
@@ -65,9 +68,13 @@ class GuessTree : public Tree<Guess> {
     return {kept, committed};
   }
 
+  void drop_hint() {
+    for (Guess& node : nodes) node.hint_prob = 0;
+  }
+
   void set_hint(const Integers& tokens, const std::vector<double>& probs) {
     require(tokens.size() == probs.size(), "each token of a hint needs a probability");
-    for (Guess& node : nodes) node.hint_prob = 0;
+    drop_hint();
     int node = 0;
     for (size_t at = 0; at < tokens.size(); ++at) nodes[node = add_child(node, tokens[at])].hint_prob = probs[at];
   }

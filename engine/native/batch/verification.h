@@ -18,8 +18,8 @@ struct Outcome {
   // and the samples that hold the log probabilities of its tokens and of its prompt.
   py::list outputs;
   py::list finished;
-  // The requests that filled a block, or hold one too many, or read a part of their prompt.
-  py::list changed;
+  // The requests that filled a block while decoding, and those that hold blocks for rejected drafts.
+  py::list filled, oversized;
   SlotMoves moves;
   int tokens = 0, decoded_tokens = 0, model_tokens = 0, prompt_tokens = 0;
 };
@@ -279,10 +279,8 @@ class Verification {
       request.lead = next_lead(request.lead, gained, slowdown_);
     }
     if (tree.nodes.size() > 1) outcome.model_tokens += tree.learn(sequence.tokens().last(gained), *calibration_);
-    if (before < sequence.prompt_length || before / kBlockSize < request.computed / kBlockSize ||
-        int(blocks.size()) > blocks_for(request.slots_wanted(slot_limit_))) {
-      outcome.changed.append(entry.handle);
-    }
+    if (entry.is_decoding && before / kBlockSize < request.computed / kBlockSize) outcome.filled.append(entry.handle);
+    if (int(blocks.size()) > blocks_for(request.slots_wanted(slot_limit_))) outcome.oversized.append(entry.handle);
     if (finish) outcome.finished.append(entry.handle);
     if (!entry.is_last && !entry.to_score) return;
     const auto listed = [](const Integers& rows) { return rows.empty() ? py::none() : py::cast(rows); };

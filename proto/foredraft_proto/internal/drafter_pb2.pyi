@@ -213,28 +213,20 @@ Global___SessionStart: _TypeAlias = SessionStart  # noqa: Y015
 
 @_typing.final
 class SessionUpdate(_message.Message):
-    """What has changed in one sequence."""
+    """What few sessions have to add to their new tokens."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
     SESSION_ID_FIELD_NUMBER: _builtins.int
     START_FIELD_NUMBER: _builtins.int
-    NEW_TOKEN_IDS_FIELD_NUMBER: _builtins.int
-    MAX_DEPTH_FIELD_NUMBER: _builtins.int
     HINT_TOKEN_IDS_FIELD_NUMBER: _builtins.int
     HINT_PROBS_FIELD_NUMBER: _builtins.int
     HIDDEN_STATES_FIELD_NUMBER: _builtins.int
     session_id: _builtins.int
-    """Unique on this stream."""
-    max_depth: _builtins.int
-    """The longest draft wanted."""
+    """One of the message's sessions."""
     @_builtins.property
     def start(self) -> Global___SessionStart:
-        """Set on a session's first update."""
-
-    @_builtins.property
-    def new_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """Tokens committed since the last update."""
+        """Set in the first message that names the session."""
 
     @_builtins.property
     def hint_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
@@ -253,15 +245,13 @@ class SessionUpdate(_message.Message):
         *,
         session_id: _builtins.int = ...,
         start: Global___SessionStart | None = ...,
-        new_token_ids: _abc.Iterable[_builtins.int] | None = ...,
-        max_depth: _builtins.int = ...,
         hint_token_ids: _abc.Iterable[_builtins.int] | None = ...,
         hint_probs: _abc.Iterable[_builtins.float] | None = ...,
         hidden_states: Global___HiddenStateChunk | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["hidden_states", b"hidden_states", "start", b"start"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["hidden_states", b"hidden_states", "hint_probs", b"hint_probs", "hint_token_ids", b"hint_token_ids", "max_depth", b"max_depth", "new_token_ids", b"new_token_ids", "session_id", b"session_id", "start", b"start"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["hidden_states", b"hidden_states", "hint_probs", b"hint_probs", "hint_token_ids", b"hint_token_ids", "session_id", b"session_id", "start", b"start"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -284,14 +274,14 @@ class DraftBudget(_message.Message):
     """How long drafting may take."""
     tokens_per_second: _builtins.float
     """The tokens that the verifier loses for each second that it waits."""
+    min_accept_probs: _builtins.bytes
+    """The acceptance probability that the batch's first, second, ... draft token needs to be verified.
+    It is a little-endian array of float64.
+    """
     hit_rate: _builtins.float
     """How often one of the candidates after a token is accepted."""
     background_prefill: _builtins.bool
     """Whether to finish a new session's prefill in the background, between drafts."""
-    @_builtins.property
-    def min_accept_probs(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]:
-        """The acceptance probability that the batch's first, second, ... draft token needs to be verified."""
-
     @_builtins.property
     def top1_accept_probs(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]:
         """The observed acceptance rate of top-1 tokens, at evenly spaced confidences from 0 to 1."""
@@ -305,7 +295,7 @@ class DraftBudget(_message.Message):
         *,
         seconds: _builtins.float = ...,
         tokens_per_second: _builtins.float = ...,
-        min_accept_probs: _abc.Iterable[_builtins.float] | None = ...,
+        min_accept_probs: _builtins.bytes = ...,
         top1_accept_probs: _abc.Iterable[_builtins.float] | None = ...,
         runner_up_accept_probs: _abc.Iterable[_builtins.float] | None = ...,
         hit_rate: _builtins.float = ...,
@@ -327,6 +317,10 @@ class DraftRequest(_message.Message):
 
     HANDSHAKE_FIELD_NUMBER: _builtins.int
     BATCH_ID_FIELD_NUMBER: _builtins.int
+    SESSION_IDS_FIELD_NUMBER: _builtins.int
+    TOKEN_COUNTS_FIELD_NUMBER: _builtins.int
+    TOKEN_IDS_FIELD_NUMBER: _builtins.int
+    MAX_DEPTHS_FIELD_NUMBER: _builtins.int
     UPDATES_FIELD_NUMBER: _builtins.int
     RELEASED_FIELD_NUMBER: _builtins.int
     DRAFT_BUDGET_FIELD_NUMBER: _builtins.int
@@ -335,15 +329,31 @@ class DraftRequest(_message.Message):
     """Echoed in the response. 0 asks for no drafts: the drafter only prefills."""
     ahead: _builtins.bool
     """Set if the verifier is running a step and does not wait. It will use the part of each draft that follows
-    that step's tokens. The answer is due after the budget's seconds, or before any later update is read.
+    that step's tokens. The answer is due after the budget's seconds, or before any later session is read.
     """
     @_builtins.property
     def handshake(self) -> Global___Handshake:
         """Set on the first message only."""
 
     @_builtins.property
+    def session_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """The sessions concerned. An id is unique on this stream."""
+
+    @_builtins.property
+    def token_counts(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """For each, how many tokens were committed since the last message that named it."""
+
+    @_builtins.property
+    def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """Those tokens, session after session."""
+
+    @_builtins.property
+    def max_depths(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """For each, the longest draft wanted."""
+
+    @_builtins.property
     def updates(self) -> _containers.RepeatedCompositeFieldContainer[Global___SessionUpdate]:
-        """The requests concerned."""
+        """At most one for each."""
 
     @_builtins.property
     def released(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
@@ -358,6 +368,10 @@ class DraftRequest(_message.Message):
         *,
         handshake: Global___Handshake | None = ...,
         batch_id: _builtins.int = ...,
+        session_ids: _abc.Iterable[_builtins.int] | None = ...,
+        token_counts: _abc.Iterable[_builtins.int] | None = ...,
+        token_ids: _abc.Iterable[_builtins.int] | None = ...,
+        max_depths: _abc.Iterable[_builtins.int] | None = ...,
         updates: _abc.Iterable[Global___SessionUpdate] | None = ...,
         released: _abc.Iterable[_builtins.int] | None = ...,
         draft_budget: Global___DraftBudget | None = ...,
@@ -365,7 +379,7 @@ class DraftRequest(_message.Message):
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["draft_budget", b"draft_budget", "handshake", b"handshake"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["ahead", b"ahead", "batch_id", b"batch_id", "draft_budget", b"draft_budget", "handshake", b"handshake", "released", b"released", "updates", b"updates"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["ahead", b"ahead", "batch_id", b"batch_id", "draft_budget", b"draft_budget", "handshake", b"handshake", "max_depths", b"max_depths", "released", b"released", "session_ids", b"session_ids", "token_counts", b"token_counts", "token_ids", b"token_ids", "updates", b"updates"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -373,7 +387,7 @@ Global___DraftRequest: _TypeAlias = DraftRequest  # noqa: Y015
 
 @_typing.final
 class Drafts(_message.Message):
-    """A tree of draft tokens for each update, parents before children. The fields are little-endian arrays."""
+    """A tree of draft tokens for each session, parents before children. The fields are little-endian arrays."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -418,15 +432,20 @@ class DraftResponse(_message.Message):
     DRAFTS_AHEAD_FIELD_NUMBER: _builtins.int
     HIDDEN_STATE_CHUNK_TOKENS_FIELD_NUMBER: _builtins.int
     ACKS_FIELD_NUMBER: _builtins.int
+    FURTHER_SECONDS_FIELD_NUMBER: _builtins.int
     batch_id: _builtins.int
     """The batch's id. 0 in the response to the handshake, and in one that only acknowledges chunks."""
     drafts_ahead: _builtins.bool
     """In the response to the handshake: whether this verifier may ask for drafts ahead."""
     hidden_state_chunk_tokens: _builtins.int
     """In the response to the handshake: the most tokens in a chunk of hidden states. 0 if it reads none."""
+    further_seconds: _builtins.float
+    """For drafts made ahead: the time that the drafter spent on steps after its first. A verifier that waited
+    for one step would have waited this much less.
+    """
     @_builtins.property
     def drafts(self) -> Global___Drafts:
-        """In the order of the updates."""
+        """In the order of the sessions."""
 
     @_builtins.property
     def acks(self) -> _containers.RepeatedCompositeFieldContainer[Global___HiddenStateAck]:
@@ -440,10 +459,11 @@ class DraftResponse(_message.Message):
         drafts_ahead: _builtins.bool = ...,
         hidden_state_chunk_tokens: _builtins.int = ...,
         acks: _abc.Iterable[Global___HiddenStateAck] | None = ...,
+        further_seconds: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["drafts", b"drafts"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["acks", b"acks", "batch_id", b"batch_id", "drafts", b"drafts", "drafts_ahead", b"drafts_ahead", "hidden_state_chunk_tokens", b"hidden_state_chunk_tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["acks", b"acks", "batch_id", b"batch_id", "drafts", b"drafts", "drafts_ahead", b"drafts_ahead", "further_seconds", b"further_seconds", "hidden_state_chunk_tokens", b"hidden_state_chunk_tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -101,11 +101,13 @@ class Scheduler:
             if request in group:
                 group.remove(request)
                 self._tenants -= Counter([request.tenant])
+                self.publish(request)
                 request.table.offload()
                 request.table.shrink(0)
 
     def publish_all(self, request: Request) -> int:
         """Shares even the last block of a request that will be removed. Returns the tokens computed."""
+        self.publish(request)
         if request.computed < self.slot_limit:
             request.table.cache_partial_block(request.seq_data.tokens, request.computed)
         # One that still waits for its turn has the blocks that it came with.
@@ -151,15 +153,21 @@ class Scheduler:
         """Reserves as many of the slots as it can. Drafts never preempt."""
         request.table.reserve(min(slots, request.table.reachable_slots))
 
-    def commit(self, request: Request) -> None:
-        """After a step: shares the blocks that it has filled, and frees what rejected drafts held."""
-        if not request.evicted:
+    def commit(self, oversized: list[Request]) -> None:
+        """After a step: shares the prompts' new blocks, and frees rejected drafts' if they are needed."""
+        for request in self.prefilling:
+            self.publish(request)
+            # An answer's blocks are offered when it ends, so that copying them never competes with it.
+            request.table.offload()
+        if self._waiting or 2 * self.pool.used > self.pool.size:
+            for request in oversized:
+                request.table.shrink(request.slots_wanted(self.slot_limit))
+
+    def publish(self, request: Request) -> None:
+        """Shares its full blocks. That can wait until they are about to be given up."""
+        if request.table.blocks and not request.evicted:
             # The last token before the first compaction is always computed, so nobody could use its block.
             request.table.publish(request.seq_data.tokens, min(request.computed, self.slot_limit - 1))
-        # An answer's blocks are offered when it ends, so that copying them never competes with it.
-        if request in self.prefilling or request.computed <= request.seq_data.prompt_length:
-            request.table.offload()
-        request.table.shrink(request.slots_wanted(self.slot_limit))
 
     def _rows_wanted(self, request: Request) -> int:
         return request.slots_wanted(self.slot_limit) - request.stored
@@ -172,6 +180,7 @@ class Scheduler:
     def _compact(self, request: Request) -> bool:
         """It needs a free block for each that it shares with another request, so alone it never fails."""
         table, kept = request.table, self.slot_limit - INTERVAL
+        self.publish(request)
         table.offload()
         if not table.make_private(kept, self._copy_block):
             return False
@@ -188,6 +197,7 @@ class Scheduler:
         self.running.remove(request)
         if request in self.prefilling:
             self.prefilling.remove(request)
+        self.publish(request)
         request.table.shrink(0)
         request.computed_before = max(request.computed_before, request.computed)
         request.computed, request.evicted, request.interruption = 0, 0, "preemption"

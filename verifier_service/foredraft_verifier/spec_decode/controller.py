@@ -1,7 +1,8 @@
 """Decides how much to draft and to verify."""
 
+from array import array
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -26,8 +27,13 @@ _LEAST_HOST_SECONDS = 100e-6
 # Waiting gains only this share of a draft's tokens from a drafter that works ahead: a step without a draft
 # has few outcomes, so the draft after it is likelier to be ready.
 _WAITING_GAIN = 0.6
-# The shortest wait grows by this factor with each longer one, and shrinks by the other with each step.
-_WAIT_RISE, _WAIT_DECAY = 1.1, 0.998
+
+
+class Shortfall(NamedTuple):
+    """How many requests' drafts those made ahead lack, and the shortest wait for them."""
+
+    drafts: float
+    seconds: float
 
 
 @dataclass(slots=True)
@@ -53,6 +59,7 @@ class StepReport:
     model_tokens: int
     draft_seconds: float = 0.0
     host_seconds: float = 0.0
+    asked_ahead: bool = False
 
 
 class Controller(Protocol):
@@ -72,8 +79,8 @@ class Controller(Protocol):
 
     def draft_budget(self, base_rows: int, requests: int, spare_rows: int) -> DraftBudget: ...
 
-    def wants_model(self, draft_budget: DraftBudget, missing: float | None = None) -> bool:
-        """Whether to wait for the draft model. With drafts made ahead, `missing` is how many they lack."""
+    def wants_model(self, draft_budget: DraftBudget, shortfall: Shortfall | None = None) -> bool:
+        """Whether to wait for the draft model. There is a `shortfall` if it drafts ahead."""
 
     def time_to_draft_ahead(self, draft_budget: DraftBudget, rows: int) -> float:
         """The seconds that a drafter has during a step of `rows`, or 0 if it is not to draft ahead."""
@@ -102,13 +109,15 @@ class AdaptiveController:
         self._costs = costs
         self._model_throttle = Throttle(balance=8, allowance=0.01, resume_at=1.5)
         # For all drafting, lookup included.
-        self._throttle = Throttle(balance=16, allowance=0.015, resume_at=0.25)
+        self._throttle = Throttle(balance=16, allowance=0.015, resume_at=0.5)
         # A running mean of the host's time between steps, apart from drafting.
         self._host_seconds = 0.0
         self._declined = False
         # Running means of the time that plain decoding would have taken, and the time taken.
         self._plain_seconds = self._spent_seconds = costs.seconds(1)
-        self._shortest_wait = 0.0
+        # By their arguments, since the last step. The last one asked for is made anew after each step, while
+        # the device runs, since the next step will probably want the same.
+        self._budgets: dict[tuple[int, int, int], DraftBudget] = {}
         self._guesses = self._steps_since_guess = 0
 
     @property
@@ -122,12 +131,17 @@ class AdaptiveController:
         return max(1.0, self._plain_seconds / self._spent_seconds) * requests / self._step_seconds(requests)
 
     def draft_budget(self, base_rows: int, requests: int, spare_rows: int) -> DraftBudget:
+        key = base_rows, requests, spare_rows
+        self._budgets[key] = self._budgets.pop(key, None) or self._make_budget(*key)
+        return self._budgets[key]
+
+    def _make_budget(self, base_rows: int, requests: int, spare_rows: int) -> DraftBudget:
         rate, hit_rate = self._tokens_per_second(requests), self.calibration.hit_rate
         times = self._costs.seconds_between(base_rows, base_rows + min(spare_rows, requests * self.max_nodes))
         costs_in_tokens = np.maximum.accumulate(
             np.maximum(rate * (times[1:] - times[:-1]), _LOWEST_ACCEPT_PROB)
         )
-        rising: list[float] = costs_in_tokens[: costs_in_tokens.searchsorted(1)].tolist()
+        rising = array("d", costs_in_tokens[: costs_in_tokens.searchsorted(1)].tobytes())
         return DraftBudget(
             seconds=self._step_seconds(requests),
             tokens_per_second=rate,
@@ -140,13 +154,13 @@ class AdaptiveController:
             background_prefill=self._model_throttle.is_enabled and bool(rising) and 2 * rising[0] < hit_rate,
         )
 
-    def wants_model(self, draft_budget: DraftBudget, missing: float | None = None) -> bool:
+    def wants_model(self, draft_budget: DraftBudget, shortfall: Shortfall | None = None) -> bool:
         if not (self._model_throttle.is_enabled and self._may_earn_rows(draft_budget)):
             return False
-        if missing is None:
+        if shortfall is None:
             return True
-        gain = _WAITING_GAIN * missing * (draft_budget.hit_rate - draft_budget.min_accept_probs[0])
-        return gain > draft_budget.tokens_per_second * self._shortest_wait
+        gain = _WAITING_GAIN * shortfall.drafts * (draft_budget.hit_rate - draft_budget.min_accept_probs[0])
+        return gain > draft_budget.tokens_per_second * shortfall.seconds
 
     def time_to_draft_ahead(self, draft_budget: DraftBudget, rows: int) -> float:
         return self._costs.seconds(rows) if self._may_earn_rows(draft_budget) else 0.0
@@ -163,13 +177,19 @@ class AdaptiveController:
         return (times + (self._host_seconds + waited)) / self._step_seconds(base_rows)
 
     def observe_step(self, report: StepReport) -> None:
+        self._learn(report)
+        latest = list(self._budgets)[-1:] if self.wants_drafts else []
+        self._budgets = {key: self._make_budget(*key) for key in latest}
+
+    def _learn(self, report: StepReport) -> None:
         self._costs.record(report.rows, report.seconds)
         if self.calibration.guesses > self._guesses:
             self._guesses, self._steps_since_guess = self.calibration.guesses, 0
-        self._shortest_wait *= _WAIT_DECAY
-        if (wait := report.model_seconds) is not None:
+        if report.model_seconds is not None:
             self._declined = self._steps_since_guess > 0 and self.calibration.hit_rate < _POOR_HIT_RATE
-            self._shortest_wait = min(wait, _WAIT_RISE * self._shortest_wait) or wait
+        elif report.asked_ahead and self._steps_since_guess >= _PROBE_STEPS:
+            # That was the probe, although its drafts may all miss.
+            self._steps_since_guess = 0
         self._steps_since_guess += 1
         if report.decoding:
             self._judge_drafting(report)
@@ -198,7 +218,7 @@ class AdaptiveController:
             # What the draft model loses counts against its own throttle, and must not pause lookup.
             waited = min(report.model_seconds or 0.0, report.draft_seconds)
             gain += max(0.0, waited / plain - report.model_tokens / report.decoding)
-        self._throttle.record_step(tokens, max(gain, -_WORST_LOSS))
+        self._throttle.record_step(tokens, max(gain, -_WORST_LOSS), report.decoding)
 
 
 class FixedController:
@@ -218,7 +238,7 @@ class FixedController:
             self._WAIT_SECONDS, 0.0, costs_in_tokens, *curves, background_prefill=self.max_nodes > 0
         )
 
-    def wants_model(self, draft_budget: DraftBudget, missing: float | None = None) -> bool:
+    def wants_model(self, draft_budget: DraftBudget, shortfall: Shortfall | None = None) -> bool:
         return bool(draft_budget.min_accept_probs)
 
     def time_to_draft_ahead(self, draft_budget: DraftBudget, rows: int) -> float:

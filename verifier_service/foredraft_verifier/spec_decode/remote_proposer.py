@@ -30,7 +30,20 @@ _REFUSED_SECONDS = 5.0
 # The drafter gets the time of one plain step, and as much again for the round trip and its running step.
 _WAIT_FACTOR = 2
 # The share of a step that a drafter gets for drafting ahead. A late answer lowers it, and it creeps back.
-_LEAST_AHEAD_SHARE, _MOST_AHEAD_SHARE, _AHEAD_FALL, _AHEAD_RISE = 0.3, 0.9, 0.95, 0.005
+_LEAST_AHEAD_SHARE, _MOST_AHEAD_SHARE, _AHEAD_FALL, _AHEAD_RISE = 0.3, 0.9, 0.95, 0.003
+# The weight of the latest answer in the running mean of the shortest wait.
+_WAIT_WEIGHT = 0.1
+
+
+def _session_start(request: DraftRequest) -> drafter_pb2.SessionStart:
+    seq_data = request.seq_data
+    return drafter_pb2.SessionStart(
+        cache_scope=seq_data.cache_scope,
+        params=pack_params(seq_data.params),
+        prompt_length=seq_data.prompt_length,
+        kv_source=request.kv_source,
+        traceparent=request.traceparent,
+    )
 
 
 class _DrafterStream:
@@ -62,6 +75,7 @@ class _DrafterStream:
         self._asked_ahead: tuple[int, list[int], list[int]] | None = None
         self._answer_ahead: drafter_pb2.DraftResponse | None = None
         self._ahead_share = _MOST_AHEAD_SHARE
+        self._asked_ahead_at = self.shortest_wait = 0.0
         self._channel = open_pod_channel(address)
         self._outbox.put(drafter_pb2.DraftRequest(handshake=handshake))
         self._responses = drafter_pb2_grpc.DrafterServiceStub(self._channel).Draft(
@@ -100,6 +114,10 @@ class _DrafterStream:
         if 0 < response.batch_id == self._pending_batch_id and self._inbox.empty():
             self._inbox.put(response)
         elif (asked := self._asked_ahead) and response.batch_id == asked[0]:
+            wait = time.monotonic() - self._asked_ahead_at - response.further_seconds
+            # Written so that NaN is left out.
+            if wait > 0:
+                self.shortest_wait += _WAIT_WEIGHT * (wait - self.shortest_wait)
             self._answer_ahead = response
         self._timed_out = False
         self._responded.set()
@@ -113,37 +131,39 @@ class _DrafterStream:
             self.collect(0)
         return not self._pending_batch_id and self.retry_at is None
 
-    def _add_update(
-        self,
-        message: drafter_pb2.DraftRequest,
-        request: DraftRequest,
-        chunk: drafter_pb2.HiddenStateChunk | None,
-    ) -> None:
-        seq_data, sent = request.seq_data, self._tokens_sent.get(request.id, 0)
-        self._tokens_sent[request.id] = len(seq_data.tokens)
-        update = message.updates.add(
-            session_id=request.id, new_token_ids=seq_data.tokens[sent:], max_depth=request.max_depth
-        )
-        if request.hint.tokens:
-            update.hint_token_ids.extend(request.hint.tokens)
-            update.hint_probs.extend(request.hint.confidences)
-        if chunk:
-            update.hidden_states.CopyFrom(chunk)
-        if not sent:
-            update.start.cache_scope = seq_data.cache_scope
-            update.start.traceparent = request.traceparent
-            update.start.kv_source = request.kv_source
-            update.start.prompt_length = seq_data.prompt_length
-            update.start.params.CopyFrom(pack_params(seq_data.params))
+    def _message(
+        self, requests: Sequence[DraftRequest], chunks: Sequence[drafter_pb2.HiddenStateChunk | None]
+    ) -> drafter_pb2.DraftRequest:
+        """Brings the drafter's sessions up to date."""
+        message, counts, tokens = drafter_pb2.DraftRequest(), [], []
+        for request, chunk in zip(requests, chunks, strict=True):
+            known, sent = request.seq_data.tokens, self._tokens_sent.get(request.id, 0)
+            self._tokens_sent[request.id] = len(known)
+            counts.append(len(known) - sent)
+            tokens += known[sent:]
+            if chunk or request.hint.tokens or not sent:
+                message.updates.add(
+                    session_id=request.id,
+                    start=None if sent else _session_start(request),
+                    hint_token_ids=request.hint.tokens,
+                    hint_probs=request.hint.confidences,
+                    hidden_states=chunk,
+                )
+        message.session_ids.extend([request.id for request in requests])
+        message.max_depths.extend([request.max_depth for request in requests])
+        message.token_counts.extend(counts)
+        message.token_ids.extend(tokens)
+        return message
 
     def prefetch(self, requests: Sequence[DraftRequest]) -> None:
         chunks = self._feed.chunks_to_prefetch(requests) if self._feed else [None] * len(requests)
-        message = drafter_pb2.DraftRequest()
-        for request, chunk in zip(requests, chunks, strict=True):
-            if chunk or request.id not in self._tokens_sent:
-                self._add_update(message, request, chunk)
-        if message.updates:
-            self._outbox.put(message)
+        news = [
+            (one, chunk)
+            for one, chunk in zip(requests, chunks, strict=True)
+            if chunk or one.id not in self._tokens_sent
+        ]
+        if news:
+            self._outbox.put(self._message(*zip(*news, strict=True)))
 
     def catch_up(self, requests: Sequence[DraftRequest]) -> list[DraftRequest]:
         """Returns the requests that can be drafted for, and sends the hidden states that the others lack."""
@@ -172,12 +192,10 @@ class _DrafterStream:
     def _ask(
         self, batch_id: int, requests: Sequence[DraftRequest], budget: DraftBudget, *, ahead: bool
     ) -> None:
-        message = drafter_pb2.DraftRequest(
-            batch_id=batch_id, draft_budget=pack_draft_budget(budget), ahead=ahead
-        )
         chunks = self._feed.chunks_for_draft(requests) if self._feed else [None] * len(requests)
-        for request, chunk in zip(requests, chunks, strict=True):
-            self._add_update(message, request, chunk)
+        message = self._message(requests, chunks)
+        message.batch_id, message.ahead = batch_id, ahead
+        message.draft_budget.CopyFrom(pack_draft_budget(budget))
         self._outbox.put(message)
 
     def request_drafts(self, requests: Sequence[DraftRequest], draft_budget: DraftBudget) -> None:
@@ -200,6 +218,7 @@ class _DrafterStream:
             return
         batch_id, lengths = next(self._batch_ids), [len(one.seq_data.tokens) for one in requests]
         self._answer_ahead, self._asked_ahead = None, (batch_id, [one.id for one in requests], lengths)
+        self._asked_ahead_at = time.monotonic()
         seconds = self._ahead_share * draft_budget.seconds
         self._ask(batch_id, requests, replace(draft_budget, seconds=seconds), ahead=True)
 
@@ -245,6 +264,10 @@ class RemoteProposer:
     @property
     def drafts_ahead(self) -> bool:
         return any(link.drafts_ahead and link.retry_at is None for link in self._links.values())
+
+    @property
+    def shortest_wait(self) -> float:
+        return max((link.shortest_wait for link in self._links.values()), default=0.0)
 
     def close(self) -> None:
         for link in self._links.values():

@@ -13,7 +13,7 @@ from foredraft_engine.proposer import NO_HINT, Draft, DraftBudget, DraftRequest,
 from foredraft_verifier.constraint import Constraint
 from foredraft_verifier.scheduling.request import Request
 from foredraft_verifier.scheduling.scheduler import Scheduler
-from foredraft_verifier.spec_decode.controller import Controller, StepReport
+from foredraft_verifier.spec_decode.controller import Controller, Shortfall, StepReport
 
 if TYPE_CHECKING:
     from foredraft_verifier.metrics import VerifierMetrics
@@ -36,6 +36,10 @@ class AheadProposer(Protocol):
     @property
     def drafts_ahead(self) -> bool: ...
 
+    @property
+    def shortest_wait(self) -> float:
+        """The seconds until the drafts of a single step of the draft model would arrive."""
+
     def start_ahead(self, requests: Sequence[DraftRequest], draft_budget: DraftBudget) -> None: ...
 
     def collect_ahead(self) -> Iterable[DraftsAhead]:
@@ -55,6 +59,7 @@ class SpeculativeStep:
     draft_budget: DraftBudget | None = None
     model_seconds: float | None = None
     draft_seconds: float = 0.0
+    asked_ahead: bool = False
 
 
 def _using_model(requests: Iterable[Request]) -> list[Request]:
@@ -147,6 +152,7 @@ class Speculator:
             budget = self._decoding_budget(len(step.rows), scheduler)
         if seconds := self._controller.time_to_draft_ahead(budget, rows):
             self._asked_ahead |= {request.id: request for request in requests}
+            step.asked_ahead = True
             self._ahead.start_ahead(self._draft_requests(step, requests), replace(budget, seconds=seconds))
 
     def learn(
@@ -164,6 +170,7 @@ class Speculator:
             outcome.model_tokens,
             step.draft_seconds,
             max(0.0, gap - step.draft_seconds),
+            step.asked_ahead,
         )
         _log.debug("at %.4f %s", time.perf_counter(), report)
         self._controller.observe_step(report)
@@ -211,15 +218,17 @@ class Speculator:
         if not (self._model and step.modelled):
             return 0.0
         verification.note_hints(floor)
-        missing, other_seconds, merged = None, 0.0, 0
+        shortfall, other_seconds, merged = None, 0.0, 0
         if self._ahead and self._ahead.drafts_ahead:
             for request_ids, lengths, drafts in self._ahead.collect_ahead():
                 asked = [self._asked_ahead.get(request_id) for request_id in request_ids]
                 merged += verification.merge(asked, _batch.MODEL, lengths, *drafts.arrays)
                 # A draft that came in time counts even if it missed, since more drafters would not help.
                 step.drafted += drafts.count_filled()
-            missing = verification.unexpanded_prob(step.modelled, floor)
-        if verification.can_wait and self._controller.wants_model(budget, missing):
+            shortfall = Shortfall(
+                verification.unexpanded_prob(step.modelled, floor), self._ahead.shortest_wait
+            )
+        if verification.can_wait and self._controller.wants_model(budget, shortfall):
             began = time.perf_counter()
             before_waiting()
             other_seconds = (asked_at := time.perf_counter()) - began

@@ -1,5 +1,7 @@
 """Pauses drafting that costs more time than it saves, and retries it for a small share of the time."""
 
+import math
+
 # In tokens for each request, so that what a large batch lost does not count against a small one.
 _HIGHEST_BALANCE = 16.0
 
@@ -14,6 +16,9 @@ class Throttle:
         self._allowance = allowance
         self._resume_at = resume_at
 
-    def record_step(self, step_tokens: float, gain: float) -> None:
-        self._balance = min(_HIGHEST_BALANCE, self._balance + gain + self._allowance * step_tokens)
+    def record_step(self, step_tokens: float, gain: float, requests: int = 1) -> None:
+        # A large batch's gain is less noisy, so it needs fewer steps to tell.
+        self._balance = min(
+            _HIGHEST_BALANCE / math.sqrt(requests), self._balance + gain + self._allowance * step_tokens
+        )
         self.is_enabled = self._balance > (0 if self.is_enabled else self._resume_at)
