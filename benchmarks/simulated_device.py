@@ -83,9 +83,6 @@ async def measure(url: str, metrics: str, busy: Any, case: str, seconds: float) 
 
 
 def main(cases: list[str], seconds: float) -> None:
-    cores = sorted(os.sched_getaffinity(0))
-    # The pods share one core, and the router shares another with the client.
-    os.sched_setaffinity(0, cores[-1:])
     rows = [("STREAMS", "DEVICE BUSY", "TOKENS/s")]
     with ExitStack() as stack:
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
@@ -94,8 +91,8 @@ def main(cases: list[str], seconds: float) -> None:
 
         def start(role: str, *flags: str) -> list[str]:
             arguments = (role, model, "--port=0", "--http-port=0", *flags)
-            script, core = (None, cores[-1]) if role == "router" else (ROLES, cores[0])
-            started = running(*arguments, ready=r"listening on (.+)\n", seconds=300, core=core, script=script)
+            script = None if role == "router" else ROLES
+            started = running(*arguments, ready=r"listening on (.+)\n", seconds=300, script=script)
             return stack.enter_context(started).split()
 
         drafter, _ = start("drafter", "--threads=1", "--kv-cache-tokens=200000")

@@ -1,14 +1,11 @@
 """How long a step takes for a number of rows, from this process's own measurements."""
 
-import bisect
 import math
 import time
 from collections import deque
 from typing import Self
 
-import numpy as np
-from numpy.typing import NDArray
-
+from foredraft_engine._batch import CostCurve
 from foredraft_engine.runner import Model
 from foredraft_engine.step import Segment
 from foredraft_kv import BLOCK_SIZE, blocks_for
@@ -32,9 +29,13 @@ class StepCosts:
     def __init__(self, seconds_by_rows: dict[int, float]) -> None:
         self._samples: dict[int, deque[float]] = {}
         self._medians: dict[int, float] = {}
-        self._hull: list[tuple[int, float]] = []
+        self._curve: CostCurve | None = None
         for rows, seconds in seconds_by_rows.items():
             self.record(rows, seconds)
+
+    def copy(self) -> Self:
+        """Starts from the same medians, and learns apart."""
+        return type(self)(self._medians)
 
     @classmethod
     def measure(cls, runner: Model) -> Self:
@@ -54,29 +55,18 @@ class StepCosts:
         samples.append(seconds * bucket / rows)
         median = sorted(samples)[(len(samples) - 1) // 2]
         if abs(median - self._medians.get(bucket, math.inf)) > _TOLERANCE * median:
-            self._medians[bucket], self._hull = median, []
+            self._medians[bucket], self._curve = median, None
 
-    def seconds_between(self, first: int, last: int) -> NDArray[np.float64]:
-        """For each number of rows from `first` to `last`."""
-        hull = self._hull or self._build_hull()
-        if last > hull[-1][0]:
-            hull = [*hull, (last, self.seconds(last))]
-        rows, seconds = zip(*hull, strict=True)
-        times: NDArray[np.float64] = np.interp(np.arange(first, last + 1), rows, seconds)
-        return times
+    @property
+    def curve(self) -> CostCurve:
+        self._curve = self._curve or CostCurve(self._hull())
+        return self._curve
 
     def seconds(self, rows: int) -> float:
-        hull = self._hull or self._build_hull()
-        after = bisect.bisect_left(hull, (rows, 0.0))
-        if after == len(hull):
-            return hull[-1][1] * rows / hull[-1][0]
-        if after == 0:
-            return hull[0][1]
-        (left, low), (right, high) = hull[after - 1], hull[after]
-        return low + (high - low) * (rows - left) / (right - left)
+        return self.curve.seconds(rows)
 
-    def _build_hull(self) -> list[tuple[int, float]]:
-        hull = self._hull
+    def _hull(self) -> list[tuple[int, float]]:
+        hull: list[tuple[int, float]] = []
         for rows, seconds in sorted(self._medians.items(), reverse=True):
             if hull:
                 # Fewer rows never take longer.

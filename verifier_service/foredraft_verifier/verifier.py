@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from foredraft.errors import ForedraftError
-from foredraft_engine import _batch
 from foredraft_engine.runner import Model
 from foredraft_engine.sampling import SamplerOutputs, SamplingBatch
 from foredraft_engine.step import Step
@@ -36,7 +35,7 @@ class _CommittedStep:
     """A step whose tokens have yet to be sent out and learnt from."""
 
     step: SpeculativeStep
-    outcome: "_batch.Outcome[Request]"
+    finished: list[Request]
     samples: SamplerOutputs
     rows: int
     seconds: float
@@ -158,8 +157,8 @@ class Verifier:
         gap = started - self._last_ended if self._last_ended else step.draft_seconds
         self._last_ended = time.perf_counter()
         self._step_seconds = self._last_ended - started
-        outcome = self._commit(step, samples)
-        self._committed = _CommittedStep(step, outcome, samples, segments.rows, self._step_seconds, gap)
+        finished = self._commit(step, samples)
+        self._committed = _CommittedStep(step, finished, samples, segments.rows, self._step_seconds, gap)
         if not self._overlaps:
             self._digest()
         return True
@@ -171,14 +170,15 @@ class Verifier:
         # Very few rows would waste a pass over the weights.
         return min(most, max(3 * BLOCK_SIZE, int(_SHARED_STEP_SECONDS / self.prefill_cost.seconds_per_token)))
 
-    def _commit(self, step: SpeculativeStep, samples: SamplerOutputs) -> "_batch.Outcome[Request]":
-        outcome = step.verification.accept(samples.table, self.speculator.draft_counts)
-        moves = outcome.moves
+    def _commit(self, step: SpeculativeStep, samples: SamplerOutputs) -> list[Request]:
+        """Returns the requests that have finished."""
+        acceptance = step.verification.accept(samples.table)
+        moves = acceptance.moves
         self.runner.move_slots(moves.sources, moves.targets)
-        self.scheduler.commit(outcome.oversized)
-        for request in outcome.finished:
+        self.scheduler.commit(acceptance.oversized)
+        for request in acceptance.finished:
             self.scheduler.remove(request)
-        return outcome
+        return acceptance.finished
 
     def _digest(self) -> None:
         """Emits the outputs of the last step and learns from it, unless that has been done."""
@@ -186,7 +186,8 @@ class Verifier:
         if not done:
             return
         samples, verification, metrics = done.samples, done.step.verification, self.metrics
-        for request, tokens, drafted, accepted, finish, token_rows, prompt_rows in done.outcome.outputs:
+        outcome = verification.report(self.speculator.draft_counts)
+        for request, tokens, drafted, accepted, finish, token_rows, prompt_rows in outcome.outputs:
             output = StepOutput(
                 tokens, drafted, accepted, request.cached_tokens or 0, _FINISH_REASONS[finish]
             )
@@ -196,16 +197,16 @@ class Verifier:
             request.emit(output)
             if request.on_prefilled and tokens and not finish:
                 request.on_prefilled(self._release_for_handover(request))
-        for request in done.outcome.filled:
+        for request in outcome.filled:
             self.scheduler.publish(request)
-        for request in done.outcome.finished:
+        for request in done.finished:
             self.remove(request)
-        metrics.generated_tokens.inc(done.outcome.tokens)
-        if prompt_tokens := done.outcome.prompt_tokens:
+        metrics.generated_tokens.inc(outcome.tokens)
+        if prompt_tokens := outcome.prompt_tokens:
             metrics.prefill_tokens.inc(prompt_tokens)
         metrics.step_seconds.observe(done.seconds)
         metrics.load.count_step(done.seconds, verification.base_rows, done.rows, self.scheduler.step_tokens)
         if verification.most_rows >= BLOCK_SIZE:
             self.prefill_cost.record(done.rows, done.seconds)
-        self.speculator.learn(done.step, done.outcome, done.rows, done.seconds, done.gap)
+        self.speculator.learn(done.step, outcome, done.rows, done.seconds, done.gap)
         self.on_emitted()

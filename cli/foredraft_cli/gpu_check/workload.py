@@ -3,7 +3,6 @@
 import random
 import time
 from collections.abc import Mapping, Sequence
-from copy import deepcopy
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -112,7 +111,7 @@ class Workload:
     ) -> None:
         self._speculation = speculation
         metrics: Any = _NoMetrics()
-        controller = FixedController(draft_tokens) if draft_tokens else AdaptiveController(deepcopy(costs))
+        controller = FixedController(draft_tokens) if draft_tokens else AdaptiveController(costs.copy())
         speculator = Speculator(
             controller, runner.config.vocab_size, LookupProposer(), drafter, metrics, GPU_MAX_OUTPUTS
         )

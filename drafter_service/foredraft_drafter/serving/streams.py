@@ -4,8 +4,6 @@ import itertools
 import math
 from collections.abc import Callable
 
-import numpy as np
-
 from foredraft.errors import ForedraftError, InvalidRequestError
 from foredraft_common.sampling_params_wire import unpack_params
 from foredraft_common.tracing import Span
@@ -74,11 +72,11 @@ class VerifierStream:
 def read_draft_budget(message: drafter_pb2.DraftBudget) -> DraftBudget:
     draft_budget = unpack_draft_budget(message)
     curves = (draft_budget.top1_accept_probs, draft_budget.runner_up_accept_probs)
-    amounts = np.append(draft_budget.min_accept_probs, (draft_budget.seconds, draft_budget.tokens_per_second))
-    if not (
-        all(len(curve) >= 2 for curve in curves)
-        and all(0 <= prob <= 1 for prob in itertools.chain([draft_budget.hit_rate], *curves))
-        and 0 <= amounts.min() <= amounts.max() < math.inf
+    probs = [draft_budget.hit_rate, *curves[0], *curves[1]]
+    amounts = [draft_budget.seconds, draft_budget.tokens_per_second, *draft_budget.min_accept_probs, *probs]
+    # The sum is there for NaN, which the others can miss.
+    if min(map(len, curves)) < 2 or not (
+        math.isfinite(sum(amounts)) and min(amounts) >= 0 and max(probs) <= 1
     ):
         raise InvalidRequestError("the budget holds a number out of range", field="draft_budget")
     return draft_budget

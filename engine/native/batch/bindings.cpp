@@ -2,6 +2,7 @@
 // It uses pybind11, whose headers come with torch, so that scripts/gpu-check can build it on a bare node.
 #include <pybind11/numpy.h>
 
+#include "costs.h"
 #include "cuda_plan.h"
 #include "draft_step.h"
 #include "lookup.h"
@@ -53,6 +54,17 @@ void bind_steps(py::module_& module) {
     }
     return to_array(sampling.finish());
   });
+  py::class_<CostCurve>(module, "CostCurve")
+      .def(py::init<std::vector<std::pair<int, double>>>())
+      .def("seconds", &CostCurve::seconds)
+      .def("row_prices",
+           [](const CostCurve& self, int base_rows, int most, double tokens_per_second, double least) {
+             const std::vector<double> prices = self.row_prices(base_rows, most, tokens_per_second, least);
+             return py::bytes(reinterpret_cast<const char*>(prices.data()), prices.size() * sizeof(double));
+           })
+      .def("best_rows", [](const CostCurve& self, const Array<double>& gains, double price, double most_seconds) {
+        return self.best_rows(view(gains), price, most_seconds);
+      });
   module.def("row_slots", [](const Array<int32_t>& step) {
     Integers slots;
     for (const Segment& one : read_step(view(step), INT32_MAX, INT32_MAX, INT32_MAX)) {
@@ -90,12 +102,14 @@ void bind_verifier(py::module_& module) {
       .def_readwrite("hit_rate", &Calibration::hit_rate)
       .def_readonly("guesses", &Calibration::guesses)
       .def("model_curve", &Calibration::model_curve);
+  py::class_<Pace>(module, "Pace").def(py::init<CostCurve, double, double>());
+  py::class_<Acceptance>(module, "Acceptance")
+      .def_readonly("finished", &Acceptance::finished)
+      .def_readonly("oversized", &Acceptance::oversized)
+      .def_readonly("moves", &Acceptance::moves);
   py::class_<Outcome>(module, "Outcome")
       .def_readonly("outputs", &Outcome::outputs)
-      .def_readonly("finished", &Outcome::finished)
       .def_readonly("filled", &Outcome::filled)
-      .def_readonly("oversized", &Outcome::oversized)
-      .def_readonly("moves", &Outcome::moves)
       .def_readonly("tokens", &Outcome::tokens)
       .def_readonly("decoded_tokens", &Outcome::decoded_tokens)
       .def_readonly("model_tokens", &Outcome::model_tokens)
@@ -120,8 +134,10 @@ void bind_verifier(py::module_& module) {
       .def("hints", &Verification::hints)
       .def("unexpanded_prob", &Verification::unexpanded_prob)
       .def("select",
-           [](Verification& self, const Array<double>& min_accept_probs, const Array<double>& slowdowns, int max_nodes) {
-             return self.select(view(min_accept_probs), view(slowdowns), max_nodes);
+           [](Verification& self, const py::buffer& min_accept_probs, int max_nodes, const std::optional<Pace>& pace) {
+             const py::buffer_info prices = min_accept_probs.request();
+             require(prices.item_type_is_equivalent_to<double>(), "the thresholds are float64");
+             return self.select({static_cast<const double*>(prices.ptr), size_t(prices.size)}, max_nodes, pace);
            })
       .def("lay_out",
            [](Verification& self, const py::dict& constraints) {
@@ -130,8 +146,9 @@ void bind_verifier(py::module_& module) {
              self.lay_out(constraints, step, sampling);
              return to_arrays(step, sampling);
            })
-      .def("accept", [](Verification& self, const Array<float>& samples, Array<int64_t>& counts) {
-        return self.accept(to_samples(samples), {counts.mutable_data(), size_t(counts.size())});
+      .def("accept", [](Verification& self, const Array<float>& samples) { return self.accept(to_samples(samples)); })
+      .def("report", [](Verification& self, Array<int64_t>& counts) {
+        return self.report({counts.mutable_data(), size_t(counts.size())});
       });
 }
 

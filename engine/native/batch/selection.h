@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "candidates.h"
+#include "costs.h"
 
 namespace foredraft {
 
@@ -14,6 +15,17 @@ constexpr double kSlowestPace = 0.97;
 constexpr double kLeastLead = -2, kMostLead = 32, kLeadPerStep = 0.5;
 // Rows that make a step no slower than this are free.
 constexpr double kFreeSlowdown = 1.02;
+
+// What a step's time consists of.
+struct Pace {
+  // Its time with some draft rows, over its time without speculation.
+  double slowdown(int base_rows, int draft_rows) const {
+    return (costs.seconds(base_rows + draft_rows) + host_seconds + waited) / (costs.seconds(base_rows) + host_seconds);
+  }
+
+  CostCurve costs;
+  double host_seconds, waited;
+};
 
 // One request's share of a step's draft rows.
 struct Share {
@@ -42,13 +54,14 @@ inline int share_rows(std::vector<Share>& shares, std::span<const double> min_ac
 }
 
 // Takes rows from those who gain least by them, relative to their speed, until every request keeps its pace.
-// `slowdowns[n]` is the time of the step with n draft rows, over its time with none. Returns the rows left.
-inline int keep_pace(std::vector<Share>& shares, int rows, std::span<const double> slowdowns) {
+// Returns the rows left.
+inline int keep_pace(std::vector<Share>& shares, int rows, const Pace& pace, int base_rows) {
   const auto bearable = [](const Share& one) { return (one.tokens + kLeadPerStep * one.lead) / kSlowestPace; };
   if (!rows) return 0;
   const Share* slowest = &*std::min_element(shares.begin(), shares.end(),
                                             [&](const Share& a, const Share& b) { return bearable(a) < bearable(b); });
-  const auto is_too_slow = [&] { return slowdowns[rows] > std::max(kFreeSlowdown * slowdowns[0], bearable(*slowest)); };
+  const double free = kFreeSlowdown * pace.slowdown(base_rows, 0);
+  const auto is_too_slow = [&] { return pace.slowdown(base_rows, rows) > std::max(free, bearable(*slowest)); };
   if (!is_too_slow()) return rows;
   std::vector<std::pair<double, Share*>> gains;
   for (Share& share : shares) {

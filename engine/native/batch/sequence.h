@@ -70,7 +70,7 @@ class Sequence {
     return tokens_;
   }
 
-  void append(const py::int_& token) { list_.append(token); }
+  void append(int token) { list_.append(token); }
   bool ends_with(int token) const { return std::binary_search(end_tokens_.begin(), end_tokens_.end(), token); }
 
   const int prompt_length;

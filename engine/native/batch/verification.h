@@ -2,6 +2,7 @@
 #pragma once
 
 #include <numeric>
+#include <optional>
 
 #include "request.h"
 #include "selection.h"
@@ -13,14 +14,21 @@ constexpr int kCountedDepths = 17;
 
 enum Finish { kRunning, kStop, kLength };
 
+// What the next step must know of this one.
+struct Acceptance {
+  py::list finished;
+  // The requests that hold blocks for rejected drafts.
+  py::list oversized;
+  SlotMoves moves;
+};
+
+// What can wait until the next step has started.
 struct Outcome {
   // For each request that gained anything: it, its tokens, how many were drafted and accepted, its Finish,
   // and the samples that hold the log probabilities of its tokens and of its prompt.
   py::list outputs;
-  py::list finished;
-  // The requests that filled a block while decoding, and those that hold blocks for rejected drafts.
-  py::list filled, oversized;
-  SlotMoves moves;
+  // The requests that filled a block while decoding.
+  py::list filled;
   int tokens = 0, decoded_tokens = 0, model_tokens = 0, prompt_tokens = 0;
 };
 
@@ -125,12 +133,11 @@ class Verification {
     return total;
   }
 
-  // Ranks all nodes once, and chooses those that get rows. Without `slowdowns`, nobody's pace is kept.
+  // Ranks all nodes once, and chooses those that get rows. Without a `pace`, none is kept.
   // Returns the requests whose drafts need more blocks, each with its slots.
-  py::list select(std::span<const double> min_accept_probs, std::span<const double> slowdowns, int max_nodes) {
+  py::list select(std::span<const double> min_accept_probs, int max_nodes, const std::optional<Pace>& pace) {
     py::list short_of_room;
     if (min_accept_probs.empty()) return short_of_room;
-    require(slowdowns.empty() || slowdowns.size() > min_accept_probs.size(), "every number of rows needs a time");
     std::vector<Share> shares;
     for (Entry& entry : entries_) {
       if (!entry.is_decoding) continue;
@@ -142,7 +149,7 @@ class Verification {
       for (const int node : entry.draft) share.probs.push_back(entry.tree.nodes[node].prob);
     }
     const int rows = share_rows(shares, min_accept_probs);
-    if (!slowdowns.empty()) slowdown_ = slowdowns[keep_pace(shares, rows, slowdowns)];
+    if (pace) slowdown_ = pace->slowdown(base_rows, keep_pace(shares, rows, *pace, base_rows));
     auto share = shares.begin();
     for (Entry& entry : entries_) {
       if (!entry.is_decoding) continue;
@@ -183,10 +190,17 @@ class Verification {
     }
   }
 
-  Outcome accept(const Samples& samples, std::span<int64_t> counts) {
+  Acceptance accept(const Samples& samples) {
+    Acceptance acceptance;
+    for (Entry& entry : entries_) commit(entry, samples, acceptance);
+    return acceptance;
+  }
+
+  // Call it once, after `accept`. It also learns from the drafts' fate.
+  Outcome report(std::span<int64_t> counts) {
     require(counts.size() == kSourceSets * kCountedDepths * 2, "the counts have the wrong shape");
     Outcome outcome;
-    for (Entry& entry : entries_) commit(entry, samples, counts, outcome);
+    for (Entry& entry : entries_) report(entry, counts, outcome);
     return outcome;
   }
 
@@ -198,7 +212,7 @@ class Verification {
   struct Entry {
     Entry(py::object object, RequestState& state, int count)
         : handle(std::move(object)), request(state), rows(count), is_last(count == state.pending()) {
-      is_decoding = state.pending() == 1;
+      is_decoding = state.pending() == 1, computed = state.computed, length = state.sequence->length();
       if (state.is_scoring()) {
         to_score = std::max(0, std::min(state.computed + rows, state.sequence->length() - 1) - state.scored);
       }
@@ -208,6 +222,8 @@ class Verification {
     RequestState& request;
     int rows;
     bool is_last, is_decoding;
+    // Before the step.
+    int computed, length;
     // The prompt tokens that its rows predict, and that await a score.
     int to_score = 0;
     int first_output = 0;
@@ -215,6 +231,10 @@ class Verification {
     // The nodes that get rows: by rank, and once they are laid out, by row.
     Integers draft;
     std::vector<std::pair<int, double>> hint;
+    // What the step gave it. Of the tokens gained, all but perhaps the last were the draft's rows in `accepted`.
+    int gained = 0;
+    Integers accepted;
+    Finish finish = kRunning;
   };
 
   Entry* find(const py::handle& handle) {
@@ -243,49 +263,52 @@ class Verification {
   }
 
   // Commits tokens one at a time, as plain decoding would, for as long as the draft foresaw them.
-  void commit(Entry& entry, const Samples& samples, std::span<int64_t> counts, Outcome& outcome) {
+  void commit(Entry& entry, const Samples& samples, Acceptance& acceptance) {
     RequestState& request = entry.request;
     Sequence& sequence = *request.sequence;
-    CandidateTree& tree = entry.tree;
-    const auto count = [&](const Candidate& node) {
+    if (entry.is_last && !request.room()) entry.finish = kLength;
+    for (int at = 0; entry.is_last && !entry.finish;) {
+      const int token = int(samples.row(sample_for(entry, entry.gained++))[0]);
+      sequence.append(token);
+      entry.finish = sequence.ends_with(token) ? kStop : request.room() ? kRunning : kLength;
+      at = entry.draft.empty() ? -1 : entry.tree.find_child(at, token);
+      if (at < 0 || entry.tree.nodes[at].row < 0) break;
+      entry.accepted.push_back(entry.tree.nodes[at].row);
+    }
+    const Words blocks = read_blocks(request.blocks);
+    acceptance.moves.keep(blocks, request.stored() + entry.rows, entry.accepted);
+    request.computed += entry.rows + int(entry.accepted.size()), request.scored += entry.to_score;
+    if (entry.is_decoding) request.lead = next_lead(request.lead, entry.gained, slowdown_);
+    if (int(blocks.size()) > blocks_for(request.slots_wanted(slot_limit_))) acceptance.oversized.append(entry.handle);
+    if (entry.finish) acceptance.finished.append(entry.handle);
+  }
+
+  // The sample that gives the entry's token after so many accepted ones.
+  static int sample_for(const Entry& entry, int accepted) {
+    return entry.first_output + entry.to_score + (accepted ? 1 + entry.accepted[accepted - 1] : 0);
+  }
+
+  void report(Entry& entry, std::span<int64_t> counts, Outcome& outcome) {
+    Sequence& sequence = *entry.request.sequence;
+    const Words tokens = cut(sequence.tokens(), entry.length, entry.gained);
+    const int accepted = int(entry.accepted.size());
+    const auto count = [&](int row) {
+      const Candidate& node = entry.tree.nodes[entry.draft[row]];
       return &counts[2 * (node.proposed_by * kCountedDepths + std::min(node.depth, kCountedDepths - 1))];
     };
-    for (const int node : entry.draft) ++count(tree.nodes[node])[0];
-
-    py::list tokens;
-    Integers token_rows, accepted_rows, scored_rows(entry.to_score);
-    std::iota(scored_rows.begin(), scored_rows.end(), entry.first_output);
-    Finish finish = entry.is_last && !request.room() ? kLength : kRunning;
-    for (int at = 0, row = -1; entry.is_last && at >= 0 && !finish;) {
-      const int sample = entry.first_output + entry.to_score + row + 1, token = int(samples.row(sample)[0]);
-      const py::int_ number(token);
-      sequence.append(number), tokens.append(number);
-      if (request.logprobs >= 0) token_rows.push_back(sample);
-      finish = sequence.ends_with(token) ? kStop : request.room() ? kRunning : kLength;
-      at = entry.draft.empty() ? -1 : tree.find_child(at, token);
-      if (at < 0 || (row = tree.nodes[at].row) < 0) break;
-      accepted_rows.push_back(row);
-      ++count(tree.nodes[at])[1];
-    }
-
-    const int gained = int(tokens.size()), accepted = int(accepted_rows.size()), before = request.computed;
-    const Words blocks = read_blocks(request.blocks);
-    outcome.moves.keep(blocks, request.stored() + entry.rows, accepted_rows);
-    request.computed += entry.rows + accepted, request.scored += entry.to_score;
-    outcome.tokens += gained;
-    outcome.prompt_tokens += std::clamp(sequence.prompt_length - before, 0, entry.rows);
-    if (entry.is_decoding) {
-      outcome.decoded_tokens += gained;
-      request.lead = next_lead(request.lead, gained, slowdown_);
-    }
-    if (tree.nodes.size() > 1) outcome.model_tokens += tree.learn(sequence.tokens().last(gained), *calibration_);
-    if (entry.is_decoding && before / kBlockSize < request.computed / kBlockSize) outcome.filled.append(entry.handle);
-    if (int(blocks.size()) > blocks_for(request.slots_wanted(slot_limit_))) outcome.oversized.append(entry.handle);
-    if (finish) outcome.finished.append(entry.handle);
+    for (int row = 0; row < int(entry.draft.size()); ++row) ++count(row)[0];
+    for (const int row : entry.accepted) ++count(row)[1];
+    if (entry.tree.nodes.size() > 1) outcome.model_tokens += entry.tree.learn(tokens, *calibration_);
+    outcome.tokens += entry.gained, outcome.decoded_tokens += entry.is_decoding * entry.gained;
+    outcome.prompt_tokens += std::clamp(sequence.prompt_length - entry.computed, 0, entry.rows);
+    if (entry.is_decoding && entry.computed % kBlockSize + 1 + accepted >= kBlockSize) outcome.filled.append(entry.handle);
     if (!entry.is_last && !entry.to_score) return;
+    Integers token_rows, scored_rows(entry.to_score);
+    for (int at = 0; entry.request.logprobs >= 0 && at < entry.gained; ++at) token_rows.push_back(sample_for(entry, at));
+    std::iota(scored_rows.begin(), scored_rows.end(), entry.first_output);
     const auto listed = [](const Integers& rows) { return rows.empty() ? py::none() : py::cast(rows); };
-    outcome.outputs.append(py::make_tuple(entry.handle, tokens, entry.draft.size(), accepted, int(finish),
-                                          listed(token_rows), listed(scored_rows)));
+    outcome.outputs.append(py::make_tuple(entry.handle, Integers(tokens.begin(), tokens.end()), entry.draft.size(),
+                                          accepted, int(entry.finish), listed(token_rows), listed(scored_rows)));
   }
 
   std::shared_ptr<Calibration> calibration_;

@@ -4,10 +4,7 @@ from array import array
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
-import numpy as np
-from numpy.typing import NDArray
-
-from foredraft_engine._batch import Calibration
+from foredraft_engine._batch import Calibration, Pace
 from foredraft_engine.proposer import DraftBudget
 from foredraft_engine.step_costs import StepCosts
 from foredraft_verifier.spec_decode.throttle import Throttle
@@ -85,11 +82,8 @@ class Controller(Protocol):
     def time_to_draft_ahead(self, draft_budget: DraftBudget, rows: int) -> float:
         """The seconds that a drafter has during a step of `rows`, or 0 if it is not to draft ahead."""
 
-    def slowdowns(self, base_rows: int, draft_rows: int, waited: float) -> NDArray[np.float64]:
-        """A step's time with 0 to `draft_rows` more rows, over its time without speculation.
-
-        If it is empty, one request's drafts may slow another down as much as they like.
-        """
+    def pace(self, waited: float) -> Pace | None:
+        """What the step's time consists of. With None, drafts may slow other requests down at will."""
 
     def observe_step(self, report: StepReport) -> None: ...
 
@@ -115,9 +109,6 @@ class AdaptiveController:
         self._declined = False
         # Running means of the time that plain decoding would have taken, and the time taken.
         self._plain_seconds = self._spent_seconds = costs.seconds(1)
-        # By their arguments, since the last step. The last one asked for is made anew after each step, while
-        # the device runs, since the next step will probably want the same.
-        self._budgets: dict[tuple[int, int, int], DraftBudget] = {}
         self._guesses = self._steps_since_guess = 0
 
     @property
@@ -131,17 +122,9 @@ class AdaptiveController:
         return max(1.0, self._plain_seconds / self._spent_seconds) * requests / self._step_seconds(requests)
 
     def draft_budget(self, base_rows: int, requests: int, spare_rows: int) -> DraftBudget:
-        key = base_rows, requests, spare_rows
-        self._budgets[key] = self._budgets.pop(key, None) or self._make_budget(*key)
-        return self._budgets[key]
-
-    def _make_budget(self, base_rows: int, requests: int, spare_rows: int) -> DraftBudget:
         rate, hit_rate = self._tokens_per_second(requests), self.calibration.hit_rate
-        times = self._costs.seconds_between(base_rows, base_rows + min(spare_rows, requests * self.max_nodes))
-        costs_in_tokens = np.maximum.accumulate(
-            np.maximum(rate * (times[1:] - times[:-1]), _LOWEST_ACCEPT_PROB)
-        )
-        rising = array("d", costs_in_tokens[: costs_in_tokens.searchsorted(1)].tobytes())
+        most = min(spare_rows, requests * self.max_nodes)
+        rising = array("d", self._costs.curve.row_prices(base_rows, most, rate, _LOWEST_ACCEPT_PROB))
         return DraftBudget(
             seconds=self._step_seconds(requests),
             tokens_per_second=rate,
@@ -172,16 +155,10 @@ class AdaptiveController:
             bool(draft_budget.min_accept_probs) and draft_budget.min_accept_probs[0] < draft_budget.hit_rate
         )
 
-    def slowdowns(self, base_rows: int, draft_rows: int, waited: float) -> NDArray[np.float64]:
-        times = self._costs.seconds_between(base_rows, base_rows + draft_rows)
-        return (times + (self._host_seconds + waited)) / self._step_seconds(base_rows)
+    def pace(self, waited: float) -> Pace | None:
+        return Pace(self._costs.curve, self._host_seconds, waited)
 
     def observe_step(self, report: StepReport) -> None:
-        self._learn(report)
-        latest = list(self._budgets)[-1:] if self.wants_drafts else []
-        self._budgets = {key: self._make_budget(*key) for key in latest}
-
-    def _learn(self, report: StepReport) -> None:
         self._costs.record(report.rows, report.seconds)
         if self.calibration.guesses > self._guesses:
             self._guesses, self._steps_since_guess = self.calibration.guesses, 0
@@ -232,7 +209,7 @@ class FixedController:
         self.max_depth = self.max_nodes = draft_tokens
 
     def draft_budget(self, base_rows: int, requests: int, spare_rows: int) -> DraftBudget:
-        costs_in_tokens = [0.0] * min(spare_rows, requests * self.max_nodes)
+        costs_in_tokens = array("d", [0]) * min(spare_rows, requests * self.max_nodes)
         curves = self.calibration.model_curve(True), self.calibration.model_curve(False)
         return DraftBudget(
             self._WAIT_SECONDS, 0.0, costs_in_tokens, *curves, background_prefill=self.max_nodes > 0
@@ -244,8 +221,8 @@ class FixedController:
     def time_to_draft_ahead(self, draft_budget: DraftBudget, rows: int) -> float:
         return self._WAIT_SECONDS if draft_budget.min_accept_probs else 0.0
 
-    def slowdowns(self, base_rows: int, draft_rows: int, waited: float) -> NDArray[np.float64]:
-        return np.empty(0)
+    def pace(self, waited: float) -> Pace | None:
+        return None
 
     def observe_step(self, report: StepReport) -> None:
         pass

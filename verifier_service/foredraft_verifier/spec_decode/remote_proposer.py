@@ -31,6 +31,8 @@ _REFUSED_SECONDS = 5.0
 _WAIT_FACTOR = 2
 # The share of a step that a drafter gets for drafting ahead. A late answer lowers it, and it creeps back.
 _LEAST_AHEAD_SHARE, _MOST_AHEAD_SHARE, _AHEAD_FALL, _AHEAD_RISE = 0.3, 0.9, 0.95, 0.003
+# A late answer is waited for this share of a step.
+_GRACE_SHARE = 0.05
 # The weight of the latest answer in the running mean of the shortest wait.
 _WAIT_WEIGHT = 0.1
 
@@ -75,7 +77,7 @@ class _DrafterStream:
         self._asked_ahead: tuple[int, list[int], list[int]] | None = None
         self._answer_ahead: drafter_pb2.DraftResponse | None = None
         self._ahead_share = _MOST_AHEAD_SHARE
-        self._asked_ahead_at = self.shortest_wait = 0.0
+        self._asked_ahead_at = self._grace_seconds = self.shortest_wait = 0.0
         self._channel = open_pod_channel(address)
         self._outbox.put(drafter_pb2.DraftRequest(handshake=handshake))
         self._responses = drafter_pb2_grpc.DrafterServiceStub(self._channel).Draft(
@@ -218,15 +220,22 @@ class _DrafterStream:
             return
         batch_id, lengths = next(self._batch_ids), [len(one.seq_data.tokens) for one in requests]
         self._answer_ahead, self._asked_ahead = None, (batch_id, [one.id for one in requests], lengths)
-        self._asked_ahead_at = time.monotonic()
+        self._asked_ahead_at, self._grace_seconds = time.monotonic(), _GRACE_SHARE * draft_budget.seconds
         seconds = self._ahead_share * draft_budget.seconds
         self._ask(batch_id, requests, replace(draft_budget, seconds=seconds), ahead=True)
 
     def collect_ahead(self) -> DraftsAhead | None:
         if not self._asked_ahead:
             return None
-        if (answer := self._answer_ahead) is None:
+        if self._answer_ahead is None:
             self._ahead_share = max(_LEAST_AHEAD_SHARE, self._ahead_share * _AHEAD_FALL)
+            # It is often a moment away, or has arrived and only needs the GIL.
+            self._responded.clear()
+            if self._answer_ahead is None:
+                self._responded.wait(self._grace_seconds)
+        # A drafter that hangs costs a single wait.
+        self._grace_seconds = 0.0
+        if (answer := self._answer_ahead) is None:
             return None
         self._ahead_share = min(_MOST_AHEAD_SHARE, self._ahead_share + _AHEAD_RISE)
         (_, request_ids, lengths), self._asked_ahead = self._asked_ahead, None
@@ -297,6 +306,8 @@ class RemoteProposer:
     def start_ahead(self, requests: Sequence[DraftRequest], draft_budget: DraftBudget) -> None:
         for link, group in self._by_free_stream(requests).items():
             link.start_ahead(group, draft_budget)
+        # gRPC's thread needs the GIL to send them, and the caller has work that would keep it.
+        time.sleep(0)
 
     def collect_ahead(self) -> Iterable[DraftsAhead]:
         return [answer for link in self._links.values() if (answer := link.collect_ahead())]

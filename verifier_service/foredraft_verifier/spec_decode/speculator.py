@@ -43,7 +43,7 @@ class AheadProposer(Protocol):
     def start_ahead(self, requests: Sequence[DraftRequest], draft_budget: DraftBudget) -> None: ...
 
     def collect_ahead(self) -> Iterable[DraftsAhead]:
-        """Returns what has arrived, and does not wait."""
+        """Returns what has arrived, or does within a moment."""
 
 
 @dataclass(slots=True)
@@ -59,6 +59,7 @@ class SpeculativeStep:
     draft_budget: DraftBudget | None = None
     model_seconds: float | None = None
     draft_seconds: float = 0.0
+    drafts_ahead: list[Drafts] = field(default_factory=list)
     asked_ahead: bool = False
 
 
@@ -110,40 +111,40 @@ class Speculator:
         verification = _batch.Verification(
             rows, controller.calibration, self._vocab_size, scheduler.slot_limit
         )
+        # One pass, since most requests are ordinary.
+        unusual = [one for one in rows if one.constraint or one.speculation != "auto"]
         step = SpeculativeStep(
-            rows, verification, {one: one.constraint.mask for one in rows if one.constraint}
+            rows, verification, {one: one.constraint.mask for one in unusual if one.constraint}
         )
         if not self.is_on():
             return step
-        step.modelled = _using_model(rows)
+        step.modelled = _using_model(rows) if unusual else list(rows)
         if not controller.wants_drafts:
             return step
         began = time.perf_counter()
-        requests = verification.open_trees(
-            [one for one in rows if one.speculation != "off"], controller.max_depth
-        )
+        speculating = [one for one in rows if one.speculation != "off"] if unusual else step.modelled
+        requests = verification.open_trees(speculating, controller.max_depth)
+        step.modelled = _using_model(requests) if unusual else requests
         if requests:
-            step.modelled = _using_model(requests)
             spare = self._spare_rows(scheduler, verification.base_rows, verification.base_outputs)
             step.draft_budget = budget = controller.draft_budget(verification.base_rows, len(rows), spare)
             self._min_accept_probs = thresholds = budget.min_accept_probs
             if thresholds:
                 began += self._gather(step, requests, budget, before_waiting)
-                slowdowns = controller.slowdowns(
-                    verification.base_rows, len(thresholds), step.model_seconds or 0
-                )
-                for request, slots in verification.select(thresholds, slowdowns, controller.max_nodes):
+                pace = controller.pace(step.model_seconds or 0)
+                for request, slots in verification.select(thresholds, controller.max_nodes, pace):
                     scheduler.reserve_draft(request, slots)
             step.draft_seconds = time.perf_counter() - began
-        else:
-            step.modelled = []
-        self._prefetch([one for one in scheduler.prefilling if one.speculation != "off"], scheduler)
+        # A drafter that reads hidden states would have to wait for the step, so it gets them now.
+        if not (self._ahead and self._ahead.drafts_ahead):
+            self._prefetch(scheduler)
         return step
 
     def draft_ahead(self, step: SpeculativeStep, rows: int, scheduler: Scheduler) -> None:
         """While a step of so many rows runs, has the draft model work on what may follow it."""
         if not (self._ahead and self._ahead.drafts_ahead and self._controller.wants_drafts and self.is_on()):
             return
+        self._prefetch(scheduler)
         starting = [one for one in scheduler.prefilling if step.rows.get(one) == one.pending and one.room > 2]
         if not (requests := step.modelled + _using_model(starting)):
             return
@@ -179,7 +180,9 @@ class Speculator:
         load.count_decode_steps(report.decoding, seconds, report.tokens, report.model_tokens)
         # Also while drafting is paused, since the autoscaler must still see what a drafter could do.
         if draftable := min(len(step.modelled), report.decoding):
-            load.count_drafting(draftable, self._min_accept_probs, step.drafted, step.model_seconds or 0)
+            # A draft that came in time counts even if it missed, since more drafters would not help.
+            drafted = min(draftable, max(step.drafted, sum(one.count_filled() for one in step.drafts_ahead)))
+            load.count_drafting(draftable, self._min_accept_probs, drafted, step.model_seconds or 0)
 
     def _spare_rows(self, scheduler: Scheduler, rows: int, outputs: int) -> int:
         spare = scheduler.step_tokens - rows
@@ -191,8 +194,9 @@ class Speculator:
             requests, requests, self._spare_rows(scheduler, requests, requests)
         )
 
-    def _prefetch(self, prefilling: list[Request], scheduler: Scheduler) -> None:
+    def _prefetch(self, scheduler: Scheduler) -> None:
         """Lets the proposers read the prompts that the step reads."""
+        prefilling = [one for one in scheduler.prefilling if one.speculation != "off"]
         if self._lookup:
             self._lookup.prefetch([request.lookup_request for request in prefilling])
         if self._model:
@@ -218,13 +222,12 @@ class Speculator:
         if not (self._model and step.modelled):
             return 0.0
         verification.note_hints(floor)
-        shortfall, other_seconds, merged = None, 0.0, 0
+        shortfall, other_seconds = None, 0.0
         if self._ahead and self._ahead.drafts_ahead:
             for request_ids, lengths, drafts in self._ahead.collect_ahead():
                 asked = [self._asked_ahead.get(request_id) for request_id in request_ids]
-                merged += verification.merge(asked, _batch.MODEL, lengths, *drafts.arrays)
-                # A draft that came in time counts even if it missed, since more drafters would not help.
-                step.drafted += drafts.count_filled()
+                step.drafted += verification.merge(asked, _batch.MODEL, lengths, *drafts.arrays)
+                step.drafts_ahead.append(drafts)
             shortfall = Shortfall(
                 verification.unexpanded_prob(step.modelled, floor), self._ahead.shortest_wait
             )
@@ -233,10 +236,9 @@ class Speculator:
             before_waiting()
             other_seconds = (asked_at := time.perf_counter()) - began
             drafts = Drafts.of(self._model.propose(self._draft_requests(step, step.modelled), budget))
-            merged += verification.merge(step.modelled, _batch.MODEL, [], *drafts.arrays)
+            step.drafted += verification.merge(step.modelled, _batch.MODEL, [], *drafts.arrays)
             step.model_seconds = time.perf_counter() - asked_at
-        step.drafted = min(max(step.drafted, merged), len(step.modelled))
-        if merged:
+        if step.drafted:
             self._constrain(step, budget)
         return other_seconds
 
