@@ -22,8 +22,10 @@ class _Ahead:
 
     batch_id: int
     batch: Batch
-    deadline: float
     first_step_ended: float | None = None
+
+    def seconds_left(self, now: float) -> float:
+        return self.batch.draft_budget.seconds - (now - (self.first_step_ended or now))
 
 
 class ModelDraftScheduler(DraftScheduler):
@@ -76,7 +78,7 @@ class ModelDraftScheduler(DraftScheduler):
         return self._proposer.propose_batches(batches)
 
     def _take_ahead(self, stream: VerifierStream, batch_id: int, batch: Batch) -> None:
-        self._ahead[stream] = _Ahead(batch_id, batch, time.monotonic() + batch.draft_budget.seconds)
+        self._ahead[stream] = _Ahead(batch_id, batch)
         self._proposer.begin_ahead(batch)
 
     def _draft_ahead(self) -> bool:
@@ -85,14 +87,14 @@ class ModelDraftScheduler(DraftScheduler):
             return False
         started, batches = time.monotonic(), [one.batch for one in self._ahead.values()]
         worked = self._proposer.draft_ahead(
-            batches, min(one.deadline for one in self._ahead.values()) - started
+            batches, min(one.seconds_left(started) for one in self._ahead.values())
         )
         ended = time.monotonic()
         self._count_work(ended - started, sum(len(batch.requests) for batch in batches))
-        next_end = ended + min(ended - started, 2 * self._proposer.least_step_seconds)
+        next_seconds = min(ended - started, 2 * self._proposer.least_step_seconds)
         for stream, ahead in self._ahead.copy().items():
             ahead.first_step_ended = ahead.first_step_ended or ended
-            if not worked or ahead.deadline < next_end:
+            if not worked or ahead.seconds_left(ended) < next_seconds:
                 self._answer_ahead(stream)
         return True
 

@@ -329,7 +329,8 @@ class DraftRequest(_message.Message):
     """Echoed in the response. 0 asks for no drafts: the drafter only prefills."""
     ahead: _builtins.bool
     """Set if the verifier is running a step and does not wait. It will use the part of each draft that follows
-    that step's tokens. The answer is due after the budget's seconds, or before any later session is read.
+    that step's tokens. The answer is due the budget's seconds after the drafter's first step, or before any
+    later message's sessions are read.
     """
     @_builtins.property
     def handshake(self) -> Global___Handshake:

@@ -20,6 +20,8 @@ _PROBE_STEPS = 24
 _POOR_HIT_RATE = 0.25
 # The most tokens that one step can lose for each request, so that one stall does not pause drafting.
 _WORST_LOSS = 6
+# A drafter that works ahead gains nothing until it has caught up with the batch, so its retries are longer.
+_RESUME_AHEAD_AT = 2.0
 _LEAST_HOST_SECONDS = 100e-6
 # Waiting gains only this share of a draft's tokens from a drafter that works ahead: a step without a draft
 # has few outcomes, so the draft after it is likelier to be ready.
@@ -103,7 +105,7 @@ class AdaptiveController:
         self._costs = costs
         self._model_throttle = Throttle(balance=8, allowance=0.01, resume_at=1.5)
         # For all drafting, lookup included.
-        self._throttle = Throttle(balance=16, allowance=0.015, resume_at=0.5)
+        self._throttle = Throttle(balance=16, allowance=0.015, resume_at=0.25)
         # A running mean of the host's time between steps, apart from drafting.
         self._host_seconds = 0.0
         self._declined = False
@@ -168,6 +170,8 @@ class AdaptiveController:
             # That was the probe, although its drafts may all miss.
             self._steps_since_guess = 0
         self._steps_since_guess += 1
+        if report.asked_ahead:
+            self._throttle.resume_at = _RESUME_AHEAD_AT
         if report.decoding:
             self._judge_drafting(report)
         if report.decoding != report.base_rows:

@@ -29,11 +29,9 @@ _RECONNECT_SECONDS = 0.25
 _REFUSED_SECONDS = 5.0
 # The drafter gets the time of one plain step, and as much again for the round trip and its running step.
 _WAIT_FACTOR = 2
-# The share of a step that a drafter gets for drafting ahead. A late answer lowers it, and it creeps back.
-_LEAST_AHEAD_SHARE, _MOST_AHEAD_SHARE, _AHEAD_FALL, _AHEAD_RISE = 0.3, 0.9, 0.95, 0.003
 # A late answer is waited for this share of a step.
-_GRACE_SHARE = 0.05
-# The weight of the latest answer in the running mean of the shortest wait.
+_GRACE_SHARE = 0.02
+# The weight of the latest answer in the running means of the shortest wait and its deviation.
 _WAIT_WEIGHT = 0.1
 
 
@@ -76,8 +74,7 @@ class _DrafterStream:
         # The batch asked for ahead: its id, its requests' ids and lengths, and then the answer.
         self._asked_ahead: tuple[int, list[int], list[int]] | None = None
         self._answer_ahead: drafter_pb2.DraftResponse | None = None
-        self._ahead_share = _MOST_AHEAD_SHARE
-        self._asked_ahead_at = self._grace_seconds = self.shortest_wait = 0.0
+        self._asked_ahead_at = self._grace_seconds = self.shortest_wait = self._jitter = 0.0
         self._channel = open_pod_channel(address)
         self._outbox.put(drafter_pb2.DraftRequest(handshake=handshake))
         self._responses = drafter_pb2_grpc.DrafterServiceStub(self._channel).Draft(
@@ -117,9 +114,12 @@ class _DrafterStream:
             self._inbox.put(response)
         elif (asked := self._asked_ahead) and response.batch_id == asked[0]:
             wait = time.monotonic() - self._asked_ahead_at - response.further_seconds
-            # Written so that NaN is left out.
+            # Written so that NaN is left out, and capped, so that one stall or prefill counts for little.
             if wait > 0:
-                self.shortest_wait += _WAIT_WEIGHT * (wait - self.shortest_wait)
+                mean = self.shortest_wait or wait
+                error = min(wait - mean, mean / 2)
+                self.shortest_wait = mean + _WAIT_WEIGHT * error
+                self._jitter += _WAIT_WEIGHT * (abs(error) - self._jitter)
             self._answer_ahead = response
         self._timed_out = False
         self._responded.set()
@@ -221,14 +221,13 @@ class _DrafterStream:
         batch_id, lengths = next(self._batch_ids), [len(one.seq_data.tokens) for one in requests]
         self._answer_ahead, self._asked_ahead = None, (batch_id, [one.id for one in requests], lengths)
         self._asked_ahead_at, self._grace_seconds = time.monotonic(), _GRACE_SHARE * draft_budget.seconds
-        seconds = self._ahead_share * draft_budget.seconds
+        seconds = max(0.0, draft_budget.seconds - self.shortest_wait - self._jitter)
         self._ask(batch_id, requests, replace(draft_budget, seconds=seconds), ahead=True)
 
     def collect_ahead(self) -> DraftsAhead | None:
         if not self._asked_ahead:
             return None
         if self._answer_ahead is None:
-            self._ahead_share = max(_LEAST_AHEAD_SHARE, self._ahead_share * _AHEAD_FALL)
             # It is often a moment away, or has arrived and only needs the GIL.
             self._responded.clear()
             if self._answer_ahead is None:
@@ -237,7 +236,6 @@ class _DrafterStream:
         self._grace_seconds = 0.0
         if (answer := self._answer_ahead) is None:
             return None
-        self._ahead_share = min(_MOST_AHEAD_SHARE, self._ahead_share + _AHEAD_RISE)
         (_, request_ids, lengths), self._asked_ahead = self._asked_ahead, None
         return DraftsAhead(request_ids, lengths, unpack_drafts(answer.drafts))
 

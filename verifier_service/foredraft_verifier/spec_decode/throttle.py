@@ -14,11 +14,12 @@ class Throttle:
         self.is_enabled = True
         self._balance = balance
         self._allowance = allowance
-        self._resume_at = resume_at
+        self.resume_at = resume_at
 
     def record_step(self, step_tokens: float, gain: float, requests: int = 1) -> None:
         # A large batch's gain is less noisy, so it needs fewer steps to tell.
         self._balance = min(
-            _HIGHEST_BALANCE / math.sqrt(requests), self._balance + gain + self._allowance * step_tokens
+            _HIGHEST_BALANCE / min(4, math.sqrt(requests)),
+            self._balance + gain + self._allowance * step_tokens,
         )
-        self.is_enabled = self._balance > (0 if self.is_enabled else self._resume_at)
+        self.is_enabled = self._balance > (0 if self.is_enabled else self.resume_at)
