@@ -24,9 +24,8 @@ from local_cluster import running
 from foredraft import Client
 from foredraft_cli.display import print_table
 
-HEADINGS = ("SERVER", "SPECULATION", "STREAMS", "TOKENS/s", "CPU µs A TOKEN")
+HEADINGS = ("SERVER", "SPECULATION", "STREAMS", "TOKENS/s", "OVER OFF", "CPU µs A TOKEN")
 ANSWER_TOKENS = 256
-RUNS = 3
 
 
 def save_model(folder: Path, seed: int) -> Path:
@@ -99,15 +98,16 @@ def measure(
     processes: dict[str, psutil.Process],
     streams: int,
     seconds: float,
+    rounds: int,
     modes: dict[str, dict[str, Any]],
 ) -> list[tuple[str, ...]]:
-    """The modes take turns, after a run that warms up. Returns a row of medians for each."""
+    """The modes take turns, after a round that warms up. Returns a row of medians for each."""
 
     def read() -> list[float]:
         return [time.monotonic(), *(sum(one.cpu_times()[:2]) for one in processes.values())]
 
     runs: dict[str, list[list[float]]] = {mode: [] for mode in modes}
-    for _ in range(1 + RUNS):
+    for _ in range(1 + rounds):
         for mode, more in modes.items():
             before = read()
             tokens = uvloop.run(load(url, streams, seconds, more))
@@ -116,12 +116,21 @@ def measure(
     for mode, figures in runs.items():
         wall, *cpu = map(statistics.median, zip(*figures[1:], strict=True))
         shares = ", ".join(f"{name} {1e6 * one:.0f}" for name, one in zip(processes, cpu, strict=True))
-        rows.append((mode, str(streams), f"{1 / wall:,.0f}", shares))
+        # Round by round, since the machine's speed drifts.
+        gain = statistics.median(
+            off[0] / one[0] for off, one in zip(runs["off"][1:], figures[1:], strict=True)
+        )
+        rows.append((mode, str(streams), f"{1 / wall:,.0f}", f"{gain:.2f}x", shares))
     return rows
 
 
 def main(
-    streams: list[int], drafters: list[str], seconds: float, peer: list[str] | None, save: Path | None
+    streams: list[int],
+    drafters: list[str],
+    seconds: float,
+    rounds: int,
+    peer: list[str] | None,
+    save: Path | None,
 ) -> None:
     if save:
         save_model(save, 0)
@@ -140,14 +149,14 @@ def main(
                     processes = {one.role: psutil.Process(one.pid) for one in client.status().members}
                 modes: dict[str, dict[str, Any]] = {"off": {"speculation": "off"}, "default": {}}
                 for count in streams:
-                    measured = measure(found.split()[-1], processes, count, seconds, modes)
+                    measured = measure(found.split()[-1], processes, count, seconds, rounds, modes)
                     rows += [(f"Foredraft, drafter: {drafter}", *row) for row in measured]
     if peer:
         api = psutil.Process(int(peer[1]))
         # Of a server's descendants, the one that has worked most runs the model.
         engine = max(api.children(recursive=True), key=lambda one: sum(one.cpu_times()[:2]))
         for count in streams:
-            measured = measure(peer[0], {"API": api, "engine": engine}, count, seconds, {"off": {}})
+            measured = measure(peer[0], {"API": api, "engine": engine}, count, seconds, rounds, {"off": {}})
             rows += [("Peer", *row) for row in measured]
     print_table([HEADINGS, *rows])
 
@@ -157,7 +166,8 @@ if __name__ == "__main__":
     parser.add_argument("--streams", type=int, nargs="+", default=[1, 16, 64, 256])
     kinds = ["none", "perfect", "useless"]
     parser.add_argument("--drafters", nargs="*", choices=kinds, default=kinds)
-    parser.add_argument("--seconds", type=float, default=2, help="for each run")
+    parser.add_argument("--seconds", type=float, default=1, help="for each run")
+    parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--peer", nargs=2, metavar=("URL", "PID"), help="another server of the same model")
     parser.add_argument("--save", type=Path, metavar="FOLDER")
     main(**vars(parser.parse_args()))

@@ -24,7 +24,13 @@ def test_drafting_pauses_while_it_costs_more_than_it_saves_and_then_resumes():
     controller = AdaptiveController(SteadyCosts({1: STEP, 64: STEP}))
     assert share_of_steps_drafting(controller, 0.01 * STEP, accepted=0) == 1
     assert 0 < share_of_steps_drafting(controller, STEP, accepted=0) < 0.03
-    assert share_of_steps_drafting(controller, STEP, accepted=2) > 0.95
+    assert share_of_steps_drafting(controller, STEP, accepted=2) > 1 - 2.1 / (3000 * STEP)
+
+
+def test_retries_that_keep_failing_come_further_apart_however_cheap_they_seem():
+    controller = AdaptiveController(SteadyCosts({1: STEP, 64: STEP}))
+    assert share_of_steps_drafting(controller, 0.1 * STEP, accepted=0) > 0.05
+    assert 0 < share_of_steps_drafting(controller, 0.1 * STEP, accepted=0) < 0.01
 
 
 def test_neither_one_stall_nor_a_slow_draft_model_pauses_lookup():

@@ -103,9 +103,9 @@ class AdaptiveController:
     def __init__(self, costs: StepCosts) -> None:
         self.calibration = Calibration()
         self._costs = costs
-        self._model_throttle = Throttle(balance=8, allowance=0.01, resume_at=1.5)
+        self._model_throttle = Throttle(balance=8, allowance=0.01, resume_at=1.5, longest_pause=8)
         # For all drafting, lookup included.
-        self._throttle = Throttle(balance=16, allowance=0.015, resume_at=0.25)
+        self._throttle = Throttle(balance=16, allowance=0.015, resume_at=0.25, longest_pause=2)
         # A running mean of the host's time between steps, apart from drafting.
         self._host_seconds = 0.0
         self._declined = False
@@ -172,6 +172,8 @@ class AdaptiveController:
         self._steps_since_guess += 1
         if report.asked_ahead:
             self._throttle.resume_at = _RESUME_AHEAD_AT
+        for throttle in (self._throttle, self._model_throttle):
+            throttle.pass_time(self._step_seconds(report.rows))
         if report.decoding:
             self._judge_drafting(report)
         if report.decoding != report.base_rows:
