@@ -21,6 +21,7 @@ from foredraft_engine.backends.interface import Collect
 from foredraft_engine.runner import Model
 from foredraft_engine.sampling import RECORD_WORDS, SamplerOutputs, SamplingBatch, SamplingMetadata
 from foredraft_engine.step import Segment, Step
+from foredraft_kv.streams import POLL_SECONDS
 
 STEP_SECONDS, ROW_SECONDS, LEVEL_SECONDS, ACCURACY = 6e-3, 3e-5, 1e-3, 0.7
 # Names a file of one float64: the seconds for which the verifier's device has been busy.
@@ -51,7 +52,9 @@ class SimulatedGpu:
 
         def collect() -> SamplerOutputs:
             outputs = self.sample(SamplingBatch.of(sampler_inputs))
-            time.sleep(max(0.0, ends_at - time.perf_counter()))
+            # As the cuda back end waits for its GPU.
+            while time.perf_counter() < ends_at:
+                time.sleep(POLL_SECONDS)
             return outputs
 
         return collect

@@ -10,7 +10,7 @@ import torch
 from foredraft.errors import ForedraftError
 
 _DEADLINE_SECONDS = 120
-_POLL_SECONDS = 1e-5
+POLL_SECONDS = 1e-5
 
 
 def fence(stream: torch.cuda.Stream) -> Callable[[], None]:
@@ -23,7 +23,7 @@ def fence(stream: torch.cuda.Stream) -> Callable[[], None]:
         while not event.query():
             if time.monotonic() > deadline:
                 raise ForedraftError(f"{stream.device} has not finished its work in {_DEADLINE_SECONDS} s")
-            time.sleep(_POLL_SECONDS)
+            time.sleep(POLL_SECONDS)
 
     return wait
 
