@@ -116,10 +116,8 @@ def measure(
     for mode, figures in runs.items():
         wall, *cpu = map(statistics.median, zip(*figures[1:], strict=True))
         shares = ", ".join(f"{name} {1e6 * one:.0f}" for name, one in zip(processes, cpu, strict=True))
-        # Round by round, since the machine's speed drifts.
-        gain = statistics.median(
-            off[0] / one[0] for off, one in zip(runs["off"][1:], figures[1:], strict=True)
-        )
+        # Of all rounds together, so that rare retries of drafting count too.
+        gain = sum(one[0] for one in runs["off"][1:]) / sum(one[0] for one in figures[1:])
         rows.append((mode, str(streams), f"{1 / wall:,.0f}", f"{gain:.2f}x", shares))
     return rows
 

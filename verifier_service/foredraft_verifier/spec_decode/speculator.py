@@ -181,7 +181,7 @@ class Speculator:
         # Also while drafting is paused, since the autoscaler must still see what a drafter could do.
         if draftable := min(len(step.modelled), report.decoding):
             # A draft that came in time counts even if it missed, since more drafters would not help.
-            drafted = min(draftable, max(step.drafted, sum(one.count_filled() for one in step.drafts_ahead)))
+            drafted = min(draftable, max(step.drafted, sum(map(Drafts.count_filled, step.drafts_ahead))))
             load.count_drafting(draftable, self._min_accept_probs, drafted, step.model_seconds or 0)
 
     def _spare_rows(self, scheduler: Scheduler, rows: int, outputs: int) -> int:

@@ -27,6 +27,9 @@ class Throttle:
         self._pause_left -= seconds
 
     def record_step(self, step_tokens: float, gain: float, requests: int = 1) -> None:
+        if self.is_enabled and not gain:
+            # Nothing was tried, so no allowance is saved up for a later burst of losses.
+            return
         # A large batch's gain is less noisy, so it needs fewer steps to tell.
         highest = _HIGHEST_BALANCE / min(4, math.sqrt(requests)) if self.is_enabled else self.resume_at
         self._balance = min(highest, self._balance + gain + self._allowance * step_tokens)
