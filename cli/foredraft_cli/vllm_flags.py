@@ -19,6 +19,8 @@ RENAMED = {
     "--spec-model": "--draft",
 }
 _RENAMED_VALUES = {("--generation-config", "vllm"): "none", ("--kv-cache-dtype", "auto"): "bfloat16"}
+# Flags with vLLM's own names. Beside one, --port probably means the HTTP port, as it does there.
+_SHARED_NAMES = {"--api-key", "--max-model-len", "--max-num-seqs", "--chat-template"}
 # vLLM takes several values after one of these.
 _LISTS = ("--served-name", "--api-key")
 
@@ -115,7 +117,12 @@ class VllmSpellings(TyperCommand):
             else:
                 ours.append(f"{flag}{equals}{value}")
         has_api = "--api-key" in takes_value
-        if has_api and (from_vllm or problems) and "--port" in seen and "--http-port" not in seen:
+        if (
+            has_api
+            and (from_vllm or problems or seen & _SHARED_NAMES)
+            and "--port" in seen
+            and "--http-port" not in seen
+        ):
             problems["--port"] = _PORT
         if problems:
             lines = "".join(f"\n  {flag}: {advice}" for flag, advice in problems.items())

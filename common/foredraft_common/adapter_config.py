@@ -1,9 +1,10 @@
 """Reads PEFT's adapter_config.json, and refuses what is not implemented."""
 
 import math
-import re
 from pathlib import Path
 from typing import Any, NoReturn
+
+import regex
 
 from foredraft.errors import SetupError
 from foredraft_common.model_files import read_json
@@ -16,6 +17,7 @@ _MUST_BE_UNSET = (
 )
 # The others, such as PiSSA, OLoRA and LoftQ, change the base model's weights.
 _PLAIN_INITIALISATIONS = (True, False, "gaussian", "eva", "orthogonal", "mica", "nora")
+_MATCH_SECONDS = 1
 _DEFAULT_RANK = _DEFAULT_ALPHA = 8
 
 
@@ -84,9 +86,10 @@ class AdapterConfig:
 
     def _matches(self, name: str, pattern: str, module: str) -> bool:
         try:
-            return bool(re.fullmatch(pattern, module))
-        except re.error as error:
-            self._reject(name, f"made of valid regular expressions ({error.msg})")
+            # Not `re`, which would hold the GIL for as long as a pattern backtracks.
+            return bool(regex.fullmatch(pattern, module, concurrent=True, timeout=_MATCH_SECONDS))
+        except (regex.error, TimeoutError, OverflowError, RecursionError) as error:
+            self._reject(name, f"made of valid and quick regular expressions ({error})")
 
     def _refuse(self, name: str, why: str) -> NoReturn:
         raise SetupError(

@@ -24,9 +24,8 @@ def unpack_drafts(message: drafter_pb2.Drafts) -> Drafts:
 
 def pack_draft_budget(draft_budget: DraftBudget) -> drafter_pb2.DraftBudget:
     values = {name: getattr(draft_budget, name) for name in draft_budget.__dataclass_fields__}
-    return drafter_pb2.DraftBudget(
-        **values | {"min_accept_probs": array("d", values["min_accept_probs"]).tobytes()}
-    )
+    values["min_accept_probs"] = array("d", draft_budget.min_accept_probs).tobytes()
+    return drafter_pb2.DraftBudget(**values)
 
 
 def unpack_draft_budget(message: drafter_pb2.DraftBudget) -> DraftBudget:

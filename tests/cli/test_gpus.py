@@ -58,7 +58,15 @@ def test_serve_shares_out_the_gpus_that_the_user_left_it(target, monkeypatch):
     assert visible_gpus() == ["0", "1", "2", "3"]
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "7,GPU-f00, 2,5")
     with mock.patch.object(serve, "Launcher", return_value=mock.AsyncMock()) as launcher:
-        serve.serve(str(target), draft=str(target), verifiers=2, prefill_verifiers=1, port=0, http_port=0)
+        serve.serve(
+            str(target),
+            draft=str(target),
+            verifiers=2,
+            prefill_verifiers=1,
+            port=0,
+            http_port=0,
+            context=mock.Mock(),
+        )
     workers = launcher.call_args.args[0]
     assert [(child.role, child.environment["CUDA_VISIBLE_DEVICES"]) for child in workers] == [
         ("verifier", "7"),

@@ -4,6 +4,7 @@ from contextlib import suppress
 
 import torch
 
+from foredraft_engine.backends.reference.backend import ReferenceExecutable
 from foredraft_kv import BLOCK_SIZE
 
 
@@ -14,7 +15,7 @@ def read_slots(cache, blocks, count):
     """
     blocks = list(blocks)[: -(-count // BLOCK_SIZE)]
     slots = (BLOCK_SIZE * torch.tensor(blocks)[:, None] + torch.arange(BLOCK_SIZE)).flatten()[:count]
-    if hasattr(cache, "_slots"):
+    if isinstance(cache, ReferenceExecutable):
         return cache._cache.decode(cache._slots[slots]).bfloat16()
     keys = []
     # A CPU's cache does not tell how many layers it has.

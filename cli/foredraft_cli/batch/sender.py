@@ -24,6 +24,8 @@ _FIRST_PAUSE_SECONDS = 0.5
 _LONGEST_PAUSE_SECONDS = 15
 # These say nothing about the request, so they are never its result.
 _BUSY = (429, 502, 503)
+# A 503 that concerns one model, and can last.
+_NO_ADAPTER = "no_lora_verifier"
 # For any other server error, which the request itself may cause.
 _ATTEMPTS = 3
 
@@ -122,7 +124,7 @@ class Sender:
                 self.obstacle = f"the connection failed ({str(error) or type(error).__name__})"
             else:
                 _check_key(response)
-                busy = response.status_code in _BUSY
+                busy = response.status_code in _BUSY and _error(response)["code"] != _NO_ADAPTER
                 attempts += not busy
                 is_final = response.headers.get("x-should-retry") == "false" or attempts == _ATTEMPTS
                 if is_final or not (busy or response.is_server_error):

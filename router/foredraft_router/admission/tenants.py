@@ -35,7 +35,7 @@ class Tenant:
 # Every caller of a router without keys.
 ANYONE = Tenant("", admin=True)
 # The owner of the keys that are given without a file.
-_DEFAULT = Tenant("default", admin=True)
+DEFAULT_TENANT = Tenant("default", admin=True)
 
 
 class _Entry(BaseModel):
@@ -91,7 +91,7 @@ class Tenants:
         self.has_keys = bool(path or keys)
         self._path = path
         self._content: bytes | None = None
-        self._owners = [(_digest(key), _DEFAULT) for key in keys]
+        self._owners = [(_digest(key), DEFAULT_TENANT) for key in keys]
         self._adapter_limits: Mapping[str, frozenset[str]] = {}
         self._read_at = time.monotonic()
         self._complaint = ""

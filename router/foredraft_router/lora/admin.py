@@ -16,7 +16,7 @@ from foredraft.errors import (
 from foredraft_proto.v1 import adapters_pb2
 from foredraft_router.admission.controller import AdmittedRequest
 from foredraft_router.admission.local_callers import LocalCallers
-from foredraft_router.admission.tenants import ANYONE, Tenant
+from foredraft_router.admission.tenants import ANYONE, DEFAULT_TENANT, Tenant
 from foredraft_router.lora.files import read_requested
 from foredraft_router.lora.registry import ModelRegistry
 from foredraft_router.lora.served import ServedAdapter, check_name, verifiers_for
@@ -44,16 +44,23 @@ class AdapterAdmin:
         """`host` is the caller's address."""
         if not call.tenant.admin:
             raise permission_denied("this needs the key of a tenant with admin = true", "NOT_ADMIN")
-        if call.tenant is ANYONE and (call.caller.relayed or host not in self._local):
+        # Every client has a key of --api-key, so that key alone must not be enough.
+        is_shared = call.tenant is ANYONE or (call.tenant is DEFAULT_TENANT and not self._lora_dir)
+        if is_shared and (call.caller.relayed or host not in self._local):
             raise permission_denied(
-                "a router without API keys takes this call only from its own machine, and not from a proxy "
-                "or a web page",
+                "this router takes the call only from its own machine, and not from a proxy or a web page: "
+                "for other callers, give it --api-keys, or --api-key with --lora-dir",
                 "NOT_LOCAL",
             )
 
     async def load(self, name: str, path: str, tenant: Tenant, *, replace: bool) -> adapters_pb2.Adapter:
         check_name(name, self._models.names)
         self._check_free(name, replace)
+        if not any(peer.description.max_loras for peer in self._members.ready_verifiers()):
+            # Checked before anything is downloaded.
+            raise InvalidRequestError(
+                "no ready verifier was started with --max-loras", reason="NO_LORA_VERIFIER"
+            )
         try:
             async with asyncio.timeout(LOAD_SECONDS):
                 adapter = await asyncio.wrap_future(
