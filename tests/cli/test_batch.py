@@ -10,6 +10,7 @@ from foredraft_cli.batch import sender
 from foredraft_cli.batch.command import batch
 from foredraft_cli.batch.input_file import read_input
 from foredraft_cli.batch.output_file import open_output
+from support.adapters import save_adapter
 from support.local_cluster import Servers
 from support.processes import Process, refusing_port, wait_until
 from support.rig import Rig
@@ -170,6 +171,13 @@ def test_a_cluster_without_verifiers_fails_no_line(servers, endless, files):
     with pytest.raises(UnavailableError, match="no verifier is ready"):
         batch(source, out, servers.url, retry_timeout=0)
     assert out.read_bytes() == b""
+
+
+def test_lines_for_an_adapter_that_no_verifier_can_apply_fail_alone(servers, endless, files, tmp_path):
+    source, out = files(request("a", model="law", prompt="a"), request("b"))
+    servers.router(endless, [servers.pod], loras={"law": str(save_adapter(tmp_path / "law", endless))})
+    batch(source, out, servers.url, concurrency=1, retry_timeout=20)
+    assert [(row["error"] or {}).get("code") for row in results(out)] == ["no_lora_verifier", None]
 
 
 def test_a_wrong_key_or_address_stops_the_run_and_fails_no_line(servers, endless, files, monkeypatch):

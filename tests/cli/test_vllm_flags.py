@@ -92,6 +92,7 @@ def test_one_error_lists_all_that_is_wrong_with_a_line():
 def test_port_is_taken_for_grpc_unless_the_line_is_vllms():
     assert parse("M", "--port", "9000")["port"] == 9000
     assert "--http-port" in complaints("M", "-tp", "2", "--port", "9000")["--port"]
+    assert "--http-port" in complaints("M", "--api-key", "k", "--port", "9000")["--port"]
     assert parse("M", "-tp", "2", "--port", "9000", "--http-port=9001")["port"] == 9000
 
 

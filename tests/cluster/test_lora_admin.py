@@ -172,6 +172,17 @@ def test_without_keys_only_the_routers_own_machine_changes_adapters(
 
 
 @pytest.mark.usefixtures("one_router")
+@pytest.mark.parametrize(("has_folder", "status"), [(False, 403), (True, 200)])
+def test_a_key_that_all_clients_share_changes_adapters_from_afar_only_with_a_folder(
+    servers, target, verifier, adapters, has_folder, status
+):
+    folder = adapters.folder if has_folder else None
+    servers.router(target, [verifier], loras=adapters.paths, keys=[KEYS["ops"]], lora_dir=folder)
+    headers = as_tenant("ops") | {"x-forwarded-for": "10.0.0.1"}
+    assert post(servers.url, UNLOAD, {"lora_name": "a"}, **headers).status_code == status
+
+
+@pytest.mark.usefixtures("one_router")
 def test_a_limited_adapter_is_unknown_to_other_tenants(
     servers, target, verifier, adapters, tmp_path, monkeypatch, command
 ):

@@ -71,6 +71,7 @@ def test_the_digest_covers_what_changes_the_result_and_nothing_else(saved, shape
         ({"r": 8}, "has shape"),
         ({"lora_alpha": "16"}, "lora_alpha in"),
         ({"rank_pattern": {"(": 2}}, "rank_pattern in"),
+        ({"exclude_modules": r"(.|.|.|\w)*\d"}, "exclude_modules in .* quick"),
         ({"exclude_modules": ["up_proj"]}, "up_proj.*would not be applied"),
         ({"layers_to_transform": 0}, r"layers\.1.*would not be applied"),
         ({"tensors": {"base_model.model.lm_head.lora_A.weight": torch.ones(4, 64)}}, "lm_head"),
