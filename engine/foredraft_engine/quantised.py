@@ -8,7 +8,9 @@ import torch
 
 from foredraft_engine.weight_scheme import SMALLEST_GROUP
 
-__all__ = ["SMALLEST_GROUP", "Quantised", "Weight", "join_rows", "pad_rows", "quantise_int8"]
+__all__ = ["FP4_VALUES", "SMALLEST_GROUP", "Quantised", "Weight", "join_rows", "pad_rows", "quantise_int8"]
+
+FP4_VALUES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0, -0.0, -0.5, -1.0, -1.5, -2.0, -3.0, -4.0, -6.0)
 
 
 @dataclass(frozen=True, eq=False)
@@ -16,14 +18,15 @@ class Quantised:
     """`weight[o, i] = (values[o, i] - zeros[o, i // group]) * scales[o, i // group]`.
 
     Attributes:
-        values: `[outputs, inputs]`: int8, float8_e4m3fn, or for `int4` uint8 from 0 to 15.
+        values: `[outputs, inputs]`: int8, float8_e4m3fn, or for `int4` uint8 from 0 to 15. For `mxfp4`
+            they are uint8 indexes into `FP4_VALUES`, and the scales are powers of two, for groups of 32.
         scales: float32 `[outputs, groups]`. The last group may be short.
         group: The inputs that share a scale. It is all of them, always so for `int8`, or a multiple of
             `SMALLEST_GROUP`.
         zeros: uint8, shaped as the scales. Only `int4` has them, and it always does.
     """
 
-    kind: Literal["int8", "fp8", "int4"]
+    kind: Literal["int8", "fp8", "int4", "mxfp4"]
     values: torch.Tensor
     scales: torch.Tensor
     group: int
@@ -36,8 +39,8 @@ class Quantised:
     def dequantise(self) -> torch.Tensor:
         """Returns float32."""
         groups = torch.arange(self.shape[1]) // self.group
-        steps = self.values.float() if self.zeros is None else self.values.float() - self.zeros[:, groups]
-        return steps * self.scales[:, groups]
+        steps = torch.tensor(FP4_VALUES)[self.values.int()] if self.kind == "mxfp4" else self.values.float()
+        return (steps if self.zeros is None else steps - self.zeros[:, groups]) * self.scales[:, groups]
 
 
 Weight = torch.Tensor | Quantised

@@ -29,7 +29,9 @@ def check_rope_form(raw: Options) -> None:
 
 @dataclass(frozen=True)
 class Rope:
-    """Dimensions `i` and `i + head_dim / 2` turn by `position * frequencies[i]`, multiplied in float32.
+    """With `n` frequencies, dimensions `i` and `i + n` turn by `position * frequencies[i]`, a float32 product.
+
+    Dimensions from `2 * n` on are left alone.
 
     Attributes:
         parameters: transformers' `rope_parameters`, as JSON.

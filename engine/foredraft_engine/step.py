@@ -8,9 +8,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from foredraft_engine import _batch
+from foredraft_engine.cache_layout import CacheLayout
 from foredraft_kv import BLOCK_SIZE
 
-_HEADER, _SEGMENT_HEADER = 3, 7
+_HEADER, _SEGMENT_HEADER = 3, 9
 
 
 def slots_of(blocks: Sequence[int], start: int, stop: int) -> list[int]:
@@ -24,13 +25,17 @@ class Segment:
 
     Attributes:
         tokens: One for each row.
-        blocks: The sequence's KV blocks, enough for every row.
+        blocks: The sequence's blocks in the cache's full group, enough for every row. A model without full
+            layers ignores them.
         start: The slots before the first node. Every row reads them all.
         position: The position that follows those slots. It equals `start` unless slots were evicted.
         outputs: How many of the last rows need logits.
         parents: For a tree, the earlier node that each node follows, or -1 for none. Empty for a chain.
             The rows are the last nodes. Any nodes before them were stored by earlier steps.
         adapter: The slot of the LoRA adapter that the rows use, or 0 for none.
+        window_blocks: Its blocks in the window group, as `[place in the sequence, part]`. They reach from
+            the oldest key that any node sees to the last row.
+        window_start: The place of the first of those, counted in blocks.
     """
 
     tokens: Sequence[int]
@@ -40,13 +45,16 @@ class Segment:
     outputs: int
     parents: Sequence[int] = ()
     adapter: int = 0
+    window_blocks: Sequence[int] = ()
+    window_start: int = 0
 
 
 class Step:
     """Segments in one array, which is how the step loops write them, ranks get them and kernels read them.
 
     It begins with the counts of segments, rows and outputs. Each segment has the lengths of its tokens,
-    parents and blocks, then its start, position, outputs and adapter, and then those three lists.
+    parents, blocks and window blocks, then its start, position, outputs, adapter and window start, and then
+    those four lists.
     """
 
     def __init__(self, words: NDArray[np.int32]) -> None:
@@ -62,9 +70,12 @@ class Step:
             return segments
         words = array("i", [0] * _HEADER)
         for one in segments:
-            words.extend((len(one.tokens), len(one.parents), len(one.blocks)))
-            words.extend((one.start, one.position, one.outputs, one.adapter, *one.tokens, *one.parents))
-            words.extend(one.blocks)
+            lists = (one.tokens, one.parents, one.blocks, one.window_blocks)
+            words.extend(
+                (*map(len, lists), one.start, one.position, one.outputs, one.adapter, one.window_start)
+            )
+            for values in lists:
+                words.extend(values)
             words[0], words[1], words[2] = words[0] + 1, words[1] + len(one.tokens), words[2] + one.outputs
         return Step(np.array(words, np.int32))
 
@@ -74,13 +85,15 @@ class Step:
     def __iter__(self) -> Iterator[Segment]:
         words, at = self.words.tolist(), _HEADER
         for _ in range(self._count):
-            *lengths, start, position, outputs, adapter = words[at : (at := at + _SEGMENT_HEADER)]
-            tokens, parents, blocks = (words[at : (at := at + length)] for length in lengths)
-            yield Segment(tokens, blocks, start, position, outputs, parents, adapter)
+            *lengths, start, position, outputs, adapter, first = words[at : (at := at + _SEGMENT_HEADER)]
+            tokens, parents, blocks, window = (words[at : (at := at + length)] for length in lengths)
+            yield Segment(tokens, blocks, start, position, outputs, parents, adapter, window, first)
 
     def row_slots(self) -> NDArray[np.int32]:
+        """In the full group."""
         return _batch.row_slots(self.words)
 
-    def written_blocks(self) -> list[int]:
-        blocks: list[int] = np.unique(self.row_slots() // BLOCK_SIZE).tolist()
-        return blocks
+    def written_blocks(self, layout: CacheLayout) -> list[int]:
+        return _batch.written_blocks(
+            self.words, layout.full is not None, layout.window.parts if layout.window else 0
+        )

@@ -32,18 +32,30 @@ inline Words cut(Words words, int64_t at, int64_t count) {
 struct Segment {
   Words tokens, parents, pages;
   int start, position, outputs, adapter;
+  Words window_pages = {};
+  int window_start = 0;
 
   int nodes() const { return int(parents.empty() ? tokens.size() : parents.size()); }
   int parent(int node) const { return parents.empty() ? node - 1 : parents[node]; }
+  // The window group's page for a place in the sequence, counted in blocks.
+  int window_page(int place, int part, int parts) const { return window_pages[(place - window_start) * parts + part]; }
+};
+
+// What a model's cache groups ask of a segment. There are no window parts without a window group.
+struct CacheGroups {
+  bool full = true;
+  int window = 0, window_parts = 0;
 };
 
 class StepWriter {
  public:
   void add(const Segment& one) {
     const int rows = int(one.tokens.size());
-    words.insert(words.end(), {rows, int(one.parents.size()), int(one.pages.size()), one.start, one.position,
-                               one.outputs, one.adapter});
-    for (const Words list : {one.tokens, one.parents, one.pages}) words.insert(words.end(), list.begin(), list.end());
+    words.insert(words.end(), {rows, int(one.parents.size()), int(one.pages.size()), int(one.window_pages.size()),
+                               one.start, one.position, one.outputs, one.adapter, one.window_start});
+    for (const Words list : {one.tokens, one.parents, one.pages, one.window_pages}) {
+      words.insert(words.end(), list.begin(), list.end());
+    }
     words[0] += 1, words[1] += rows, words[2] += one.outputs;
   }
 
@@ -53,7 +65,8 @@ class StepWriter {
 };
 
 // A kernel that strays takes the process or the device down, so nothing unchecked reaches one.
-inline std::vector<Segment> read_step(Words words, int cache_pages, int vocab_size, int max_loras) {
+inline std::vector<Segment> read_step(Words words, int cache_pages, int vocab_size, int max_loras,
+                                      CacheGroups groups = {}) {
   const auto all_below = [](Words values, int limit) {
     return std::all_of(values.begin(), values.end(), [&](int value) { return 0 <= value && value < limit; });
   };
@@ -61,13 +74,23 @@ inline std::vector<Segment> read_step(Words words, int cache_pages, int vocab_si
   const auto take = [&](int count) { return cut(words, (at += count) - count, count); };
   std::vector<Segment> segments;
   for (int left = take(kStepHeader)[0]; left > 0; --left) {
-    const Words head = take(7);
-    const Segment& one =
-        segments.emplace_back(Segment{take(head[0]), take(head[1]), take(head[2]), head[3], head[4], head[5], head[6]});
+    const Words head = take(9), tokens = take(head[0]), parents = take(head[1]), pages = take(head[2]);
+    const Segment& one = segments.emplace_back(
+        Segment{tokens, parents, pages, head[4], head[5], head[6], head[7], take(head[3]), head[8]});
     require(one.nodes() >= head[0], "every row needs a parent");
     require(all_below(one.tokens, vocab_size), "a token id is outside the vocabulary");
-    require(all_below(one.pages, cache_pages), "a block is outside the KV cache");
-    require(one.start >= 0 && size_t(one.start) + one.nodes() <= one.pages.size() * kBlockSize, "a row has no block");
+    require(one.start >= 0, "a row has no block");
+    const int64_t slots = int64_t(one.start) + one.nodes();
+    if (groups.full) {
+      require(all_below(one.pages, cache_pages), "a block is outside the KV cache");
+      require(slots <= int64_t(one.pages.size()) * kBlockSize, "a row has no block");
+    }
+    if (groups.window_parts) {
+      const int64_t end = one.window_start + int64_t(one.window_pages.size()) / groups.window_parts;
+      const int oldest = std::max(0, one.start + 1 - groups.window) / kBlockSize;
+      require(all_below(one.window_pages, cache_pages), "a block is outside the KV cache");
+      require(0 <= one.window_start && one.window_start <= oldest && slots <= end * kBlockSize, "a window has no block");
+    }
     require(0 <= one.outputs && one.outputs <= head[0], "there are more outputs than rows");
     require(0 <= one.adapter && one.adapter <= max_loras, "there is no such adapter slot");
     for (int node = 0; node < one.nodes(); ++node) {

@@ -9,11 +9,12 @@ The KV cache is bfloat16, or int8 with scales that never span tokens or heads.
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol, TypeVar, runtime_checkable
+from typing import Any, NamedTuple, Protocol, TypeVar, runtime_checkable
 
 import torch
 
 from foredraft_engine.config import ModelConfig
+from foredraft_engine.layer_specs import Activation, ExpertsSpec
 from foredraft_engine.lora import Lora, Update
 from foredraft_engine.quantised import Weight
 from foredraft_engine.sampling import SamplerOutputs, SamplingMetadata
@@ -52,18 +53,42 @@ class Ranks(Protocol):
 
 @dataclass(frozen=True, eq=False)
 class HeadNorms:
-    """RMS norms over each query head and each key head. The weights are `[head_dim]`."""
+    """RMS norms over each head. The gains are `[head_dim]`, and heads without one are left alone."""
 
     query: torch.Tensor
-    key: torch.Tensor
+    key: torch.Tensor | None
     epsilon: float
+    value: torch.Tensor | None = None
+
+
+class Expert(NamedTuple):
+    """One gated MLP. The experts of a layer are stored alike, and have all three biases or none."""
+
+    gate: Weight
+    up: Weight
+    down: Weight
+    biases: tuple[torch.Tensor, torch.Tensor, torch.Tensor] | None = None
+
+
+class ExpertCounts(NamedTuple):
+    """Totals since the start. An expert counts once in each step that uses it, and a miss had to be loaded.
+
+    Attributes:
+        prefetched: The hits that only fetching ahead made hits.
+        bytes_moved: Wrong guesses included.
+    """
+
+    hits: int = 0
+    misses: int = 0
+    prefetched: int = 0
+    bytes_moved: int = 0
 
 
 class Operations(Protocol[Operand, Rows]):
     """Operations on all rows of a step. A back end may run them at once or record them.
 
-    Only `embed`, `add_linear` and `logits` meet the other ranks, where there are any. A product with
-    one of LoRA's targets includes what each row's adapter adds to it.
+    Only `embed`, `add_linear`, `sum_ranks` and `logits` meet the other ranks, where there are any. A product
+    with one of LoRA's targets includes what each row's adapter adds to it.
     """
 
     def embed(self, table: Operand) -> Rows:
@@ -71,20 +96,44 @@ class Operations(Protocol[Operand, Rows]):
 
     def rms_norm(self, rows: Rows, weight: torch.Tensor, epsilon: float) -> Rows: ...
 
+    def scale(self, rows: Rows, factor: float) -> Rows:
+        """Returns new float32 rows."""
+
+    def add(self, residual: Rows, rows: Rows) -> Rows:
+        """Returns float32. It may reuse the storage of `residual`."""
+
+    def columns(self, rows: Rows, start: int, stop: int) -> Rows: ...
+
+    def sum_ranks(self, rows: Rows) -> Rows:
+        """Returns `Ranks.sum(rows)`. It may reuse their storage."""
+
     def linear(self, rows: Rows, matrix: Operand) -> Rows:
         """Adds the matrix's bias, if it has one, to the finished sums."""
 
     def add_linear(self, residual: Rows, rows: Rows, matrix: Operand) -> Rows:
-        """Returns `residual + Ranks.sum(linear(rows))`. It may reuse the storage of `residual`."""
+        """Returns `add(residual, sum_ranks(linear(rows)))`."""
 
-    def swiglu(self, rows: Rows, gated: Operand) -> Rows:
-        """Returns `silu(gate(rows)) * up(rows)`."""
+    def gate(self, gates: Rows, rows: Rows, activation: Activation) -> Rows:
+        """Returns new rows, each value scaled by its gate."""
 
-    def attention(self, qkv: Rows, layer: int, norms: HeadNorms | None = None) -> Rows:
-        """Applies the norms and then `config.rope`, stores keys and values, and attends to them as stored.
+    def gated_linear(self, rows: Rows, gated: Operand) -> Rows:
+        """Returns `gate(linear(rows, gate matrix), linear(rows, up matrix))`."""
 
-        A row sees the last `config.window(layer)` keys of its own path, whichever slots they lie in.
-        It may overwrite `qkv`.
+    def experts(self, rows: Rows, logits: Rows, experts: Any, ahead: tuple[Rows, Any] | None = None) -> Rows:
+        """Routes by `logits`, and returns this rank's float32 part of the experts' weighted sum.
+
+        Each row adds its experts in the order of its own ranking, so other rows change none of its bits.
+        `ahead` has a guess at the next mixture's logits, and that mixture. It changes no result.
+        """
+
+    def attention(
+        self, qkv: Rows, layer: int, norms: HeadNorms | None = None, sinks: torch.Tensor | None = None
+    ) -> Rows:
+        """Applies the norms and then RoPE, stores keys and values, and attends to them as stored.
+
+        `config.attention[layer]` has the sizes. A layer that reads another's keys gets queries alone. A row
+        sees the last `window` keys of its own path, whichever slots they lie in. `sinks` is float32 `[head]`:
+        unscaled scores that join the softmax and have no value. It may overwrite `qkv`.
         """
 
     def capture_layer(self, rows: Rows) -> None:
@@ -93,8 +142,11 @@ class Operations(Protocol[Operand, Rows]):
     def select_outputs(self, rows: Rows) -> Rows:
         """Keeps the rows whose logits are wanted. All later products are of such rows."""
 
-    def logits(self, rows: Rows, head: Operand) -> Rows:
-        """Returns the first `config.vocab_size` columns of `Ranks.join(linear(rows))`. It comes last."""
+    def logits(self, rows: Rows, head: Operand, cap: float | None = None) -> Rows:
+        """Returns the first `config.vocab_size` columns of `Ranks.join(linear(rows))`. It comes last.
+
+        With a `cap`, each becomes `cap * tanh(logit / cap)`.
+        """
 
 
 Forward = Callable[[Operations[Matrix, Any]], Any]
@@ -115,10 +167,17 @@ class Executable(BlockStorage, Protocol):
     def load_adapter(self, slot: int, packed: Any) -> None:
         """Puts it in a slot, for the runs that are started from now on."""
 
-    def copy_slot(self, source: int, target: int) -> None: ...
+    def copy_slot(self, source: int, target: int, window: bool = False) -> None:
+        """Both lie in blocks of the full group, or with `window` in blocks of the window group."""
+
+    def expert_counts(self) -> ExpertCounts:
+        """All zero without an expert cache. Any thread may call it, and it waits for no step."""
 
     def read_keys(self, layer: int, blocks: Sequence[int], count: int) -> torch.Tensor:
-        """Returns a sequence's first keys as attention reads them: float32 `[kv head, count, head_dim]`."""
+        """Returns a sequence's first keys as attention reads them: float32 `[kv head, count, head_dim]`.
+
+        This and `gather_slots` are for layers of the full group.
+        """
 
     def gather_slots(
         self, layer: int, source: Sequence[int], kept: torch.Tensor, target: Sequence[int]
@@ -138,10 +197,19 @@ class Backend(Protocol[Matrix]):
     @property
     def device(self) -> torch.device: ...
 
-    def matrix(self, weight: Weight, bias: torch.Tensor | None = None) -> Matrix:
-        """Takes `[outputs, inputs]` and `[outputs]`."""
+    @property
+    def caches_experts(self) -> bool:
+        """Whether only some experts are resident, so that a guess at the next routing is of use."""
 
-    def gated_matrix(self, gate: Weight, up: Weight) -> Matrix: ...
+    def matrix(self, weight: Weight, bias: torch.Tensor | None = None, *, quantise: bool = True) -> Matrix:
+        """Takes `[outputs, inputs]` and `[outputs]`. Without `quantise`, floats never become int8."""
+
+    def gated_matrix(self, gate: Weight, up: Weight, activation: Activation = "silu") -> Matrix: ...
+
+    def experts(
+        self, spec: ExpertsSpec, read: Callable[[int], Expert], scales: torch.Tensor | None = None
+    ) -> Any:
+        """Reads a layer's experts, once each and in order. `scales` multiply their routing weights."""
 
     def multiply(self, rows: torch.Tensor, matrix: Matrix) -> torch.Tensor:
         """`linear` outside any step: float32 `[row, inputs]` on the device in, a new such tensor out."""
@@ -154,7 +222,10 @@ class Backend(Protocol[Matrix]):
         ranks: Ranks | None = None,
         lora: Lora[Matrix] | None = None,
     ) -> Executable:
-        """With `ranks`, `config` is narrowed to this rank's shard, and every rank runs the same steps."""
+        """With `ranks`, `config` is narrowed to this rank's shard, and every rank runs the same steps.
+
+        `config.cache` says how the `blocks` are laid out.
+        """
 
     def sample(self, logits: torch.Tensor, sampler_inputs: Iterable[SamplingMetadata]) -> SamplerOutputs: ...
 

@@ -74,6 +74,17 @@ void bind_steps(py::module_& module) {
     }
     return to_array(slots);
   });
+  module.def("written_blocks", [](const Array<int32_t>& step, bool full, int window_parts) {
+    Integers blocks;
+    for (const Segment& one : read_step(view(step), INT32_MAX, INT32_MAX, INT32_MAX, {full, 1, window_parts})) {
+      const int end = one.start + one.nodes();
+      for (int place = (end - int(one.tokens.size())) / kBlockSize; place < blocks_for(end); ++place) {
+        if (full) blocks.push_back(one.pages[place]);
+        for (int part = 0; part < window_parts; ++part) blocks.push_back(one.window_page(place, part, window_parts));
+      }
+    }
+    return blocks;
+  });
   module.def("plan_for_cuda", [](const Array<int32_t>& step, int rows, const std::array<int, 6>& limits) {
     const CudaPlan plan(view(step), rows, {limits[0], limits[1], limits[2], limits[3], limits[4], limits[5]});
     return py::make_tuple(to_array(plan.words), plan.parts);
