@@ -11,7 +11,7 @@ from foredraft.errors import SetupError
 from foredraft_cli import flags
 from foredraft_common.model_files import locate, read_tokenizer
 from foredraft_engine.config import ModelConfig
-from foredraft_engine.kv_budget import check_windows
+from foredraft_engine.kv_budget import uniform_attention
 
 _FEWEST_TOKENS = 256
 # No more of the file is read, for each token wanted.
@@ -50,7 +50,7 @@ def calibrate(
     # The config and the tokenizer are checked before any weights download.
     small_files = locate(model, weights=False, revision=revision)
     config = ModelConfig.read(small_files)
-    check_windows(config)
+    uniform_attention(config)
     token_ids = _read_tokens(text, small_files, tokens)
     from foredraft_cli.loading import Compute, choose_backend
     from foredraft_engine.backends.factory import count_blocks, create_backend

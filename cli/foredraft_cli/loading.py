@@ -158,7 +158,10 @@ def plan_ranks(folder: Path, compute: Compute) -> Plan:
 
 
 def _log_cache(model: Model) -> None:
-    tokens, gigabytes = model.blocks * BLOCK_SIZE, model.blocks * model.storage.block_bytes / 1e9
+    tokens, gigabytes = (
+        model.blocks // model.config.cache.parts * BLOCK_SIZE,
+        model.blocks * model.storage.block_bytes / 1e9,
+    )
     _log.info("the KV cache holds %d tokens (%.2f GB)", tokens, gigabytes)
 
 
@@ -170,7 +173,7 @@ def _load_here(folder: Path, compute: Compute, *, draft: bool = False) -> Runner
     )
     if draft and choice.on_gpu and not compute.kv_cache_tokens:
         # A draft model loads first, and must leave a shared GPU's memory to the served model.
-        blocks = min(blocks, DEFAULT_KV_BYTES // (BLOCK_SIZE * config.kv_bytes_per_token))
+        blocks = min(blocks, DEFAULT_KV_BYTES // (BLOCK_SIZE * config.cache.slot_bytes()))
     runner = Runner(
         folder,
         backend,

@@ -5,10 +5,10 @@ import json
 import math
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from safetensors import SafetensorError, safe_open
@@ -26,11 +26,16 @@ _DTYPES: dict[str, tuple[np.dtype, int]] = {
     "F32": (np.dtype("<u4"), 0x7F800000),
 }
 _NAMES_SHOWN = 3
+_DENSE_TYPES = ("llama", "mistral", "qwen2", "qwen3", "gemma3_text")
+_EXPERT_TYPES = ("mixtral", "qwen3_moe", "granitemoe", "gpt_oss")
 
 
 @dataclass(frozen=True)
 class BaseShape:
-    """The sizes of a base model that an adapter must fit. `queries` and `keys` span all heads."""
+    """The sizes of a base model that an adapter must fit. `queries` and `keys` span all heads.
+
+    Experts take no adapters, so a model that has them has no `inner`.
+    """
 
     layers: int
     hidden: int
@@ -43,10 +48,21 @@ class BaseShape:
         """Takes the base model's folder."""
         path = folder / "config.json"
         given = {name: value for name, value in read_json(path).items() if name != "quantization_config"}
-        config = complete_config(given, str(path), folder)
+        return cls.of(complete_config(given, str(path), folder))
+
+    @classmethod
+    def of(cls, config: Mapping[str, Any]) -> Self:
+        """Takes a config that transformers has completed."""
+        if (kind := config["model_type"]) not in (*_DENSE_TYPES, *_EXPERT_TYPES):
+            raise SetupError(
+                f"a {kind} model takes no LoRA adapters; these do: "
+                f"{', '.join((*_DENSE_TYPES, *_EXPERT_TYPES))}",
+                reason="UNSUPPORTED_OPTION",
+            )
+        inner = config["intermediate_size"] if kind in _DENSE_TYPES else 0
         hidden, heads = config["hidden_size"], config["num_attention_heads"]
         head_dim = config.get("head_dim") or hidden // heads
-        sizes = (config["intermediate_size"], heads * head_dim, config["num_key_value_heads"] * head_dim)
+        sizes = (inner, heads * head_dim, config["num_key_value_heads"] * head_dim)
         return cls(config["num_hidden_layers"], hidden, *sizes)
 
     def modules(self) -> dict[str, tuple[int, int]]:
@@ -60,7 +76,12 @@ class BaseShape:
             "mlp.up_proj": (self.inner, self.hidden),
             "mlp.down_proj": (self.hidden, self.inner),
         }
-        return {f"model.layers.{at}.{name}": layer[name] for at in range(self.layers) for name in layer}
+        return {
+            f"model.layers.{at}.{name}": layer[name]
+            for at in range(self.layers)
+            for name in layer
+            if all(layer[name])
+        }
 
 
 @dataclass(frozen=True)
@@ -159,8 +180,8 @@ def _list_tensors(path: Path, config: AdapterConfig, base: BaseShape) -> list[St
         more = f" and {len(unused) - _NAMES_SHOWN} more" if len(unused) > _NAMES_SHOWN else ""
         raise SetupError(
             f"{path} holds {', '.join(sorted(unused)[:_NAMES_SHOWN])}{more}, which would not be applied: "
-            f"only the q, k, v, o, gate, up and down projections of this model's {base.layers} layers can "
-            f"be adapted, and only those that {CONFIG} targets",
+            f"only the {'q, k, v, o, gate, up and down' if base.inner else 'q, k, v and o'} projections of "
+            f"this model's {base.layers} layers can be adapted, and only those that {CONFIG} targets",
             reason="UNSUPPORTED_OPTION",
         )
     if not tensors:

@@ -44,7 +44,7 @@ def locate(model: str, *, weights: bool, revision: str | None = None, tensors: S
     # A snapshot's folder is named after its commit, so the rest comes from the same one.
     if tensors:
         shards = read_weight_map(folder)
-        wanted = {file for name, file in shards.items() if name.startswith(tuple(tensors))}
+        wanted = {file for name, file in shards.items() if text_name(name).startswith(tuple(tensors))}
         download(model, folder.name, [*_TEXT_FILES, *(sorted(wanted) if shards else [WEIGHTS])])
     if needs_torch_weights(folder):
         download(model, folder.name, [TORCH_WEIGHTS])
@@ -72,6 +72,14 @@ def read_weight_map(folder: Path) -> dict[str, str]:
     if not isinstance(files, dict) or not all(isinstance(file, str) for file in files.values()):
         raise SetupError(f"cannot read {index}: its weight_map must name a file for each tensor")
     return files
+
+
+def text_name(tensor: str) -> str:
+    """The name that a multimodal checkpoint's tensor has in a text-only one."""
+    for prefix, plain in (("model.language_model.", "model."), ("language_model.", "")):
+        if tensor.startswith(prefix):
+            return plain + tensor.removeprefix(prefix)
+    return tensor
 
 
 def needs_torch_weights(folder: Path) -> bool:
@@ -258,6 +266,7 @@ def read_eos_token_ids(folder: Path) -> frozenset[int]:
     config = _read_optional_json(folder / "config.json")
     for file, values in (
         ("config.json", config),
+        ("config.json", config.get("text_config") or {}),
         ("generation_config.json", _resolve_generation_config(folder)),
     ):
         value = values.get("eos_token_id")

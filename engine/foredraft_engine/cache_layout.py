@@ -73,6 +73,11 @@ class CacheLayout:
     def groups(self) -> list[CacheGroup]:
         return [group for group in (self.full, self.window) if group]
 
+    @property
+    def parts(self) -> int:
+        """The blocks that `BLOCK_SIZE` tokens take while they are within the window."""
+        return sum(group.parts for group in self.groups)
+
     def locate(self, layer: int) -> tuple[CacheGroup, int, int]:
         """Returns a storing layer's group, which of the group's parts holds it, and its place there."""
         group = next(group for group in self.groups if layer in group.layers)

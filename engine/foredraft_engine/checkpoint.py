@@ -1,7 +1,7 @@
 """Reads tensors from a checkpoint's files, one at a time."""
 
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Protocol
 
@@ -15,6 +15,7 @@ from foredraft_common.model_files import (
     needs_torch_weights,
     read_json,
     read_weight_map,
+    text_name,
 )
 from foredraft_engine.tying import EMBEDDING_WEIGHT, HEAD_WEIGHT
 
@@ -34,20 +35,35 @@ _DTYPE_NAMES = {
 
 
 class Tensors(Protocol):
+    def __contains__(self, name: str) -> bool: ...
+
+    def describe(self, name: str) -> tuple[str, tuple[int, ...]]:
+        """Returns a tensor's type, as safetensors names it, and its shape."""
+
     def read(
-        self, name: str, *shape: int, rows: range | None = None, columns: range | None = None
+        self,
+        name: str,
+        *shape: int,
+        rows: range | None = None,
+        columns: range | None = None,
+        dtypes: tuple[str, ...] = FLOATS,
+        index: int | None = None,
     ) -> torch.Tensor:
-        """Returns a tensor that is stored with this shape, or those of the rows and columns that it has."""
+        """Returns a tensor that is stored with this shape, or those of the rows and columns that it has.
+
+        With an `index`, the rows and columns are those of that one of its stacked matrices.
+        """
 
     @property
     def digest(self) -> str:
         """Stands for everything read so far."""
 
 
-def _list_safetensors(path: Path) -> list[str]:
+def _list_safetensors(path: Path) -> dict[str, tuple[str, tuple[int, ...]]]:
     try:
         with safe_open(path, "pt") as file:
-            return list(file.keys())
+            slices = {name: file.get_slice(name) for name in file.offset_keys()}
+            return {name: (one.get_dtype(), tuple(one.get_shape())) for name, one in slices.items()}
     except (OSError, SafetensorError) as error:
         raise SetupError(f"cannot read the weights in {path}: {error}") from error
 
@@ -77,55 +93,65 @@ def _single_file(folder: Path) -> Path:
     )
 
 
-class Checkpoint:
-    """A shard that was not downloaded is missed only when one of its tensors is read."""
+def _renamed(name: str, renames: Mapping[str, str]) -> str:
+    for stored, ours in renames.items():
+        name = name.replace(stored, ours)
+    return name
 
-    def __init__(self, folder: Path, progress: Progress | None = None) -> None:
+
+class Checkpoint:
+    """A shard that was not downloaded is missed only when one of its tensors is read.
+
+    Tensors go by the names that they would have in a text-only checkpoint, after the `renames`.
+    """
+
+    def __init__(
+        self, folder: Path, progress: Progress | None = None, renames: Mapping[str, str] | None = None
+    ) -> None:
         self.folder = folder
+        self._forms: dict[str, tuple[str, tuple[int, ...]]] = {}
         self._mapped: dict[str, torch.Tensor] = {}
         if needs_torch_weights(folder):
             paths = [folder / TORCH_WEIGHTS]
             self._mapped = _load_torch_file(paths[0])
             self._paths = dict.fromkeys(self._mapped, paths[0])
+            for name, tensor in self._mapped.items():
+                self._forms[name] = _DTYPE_NAMES.get(tensor.dtype, str(tensor.dtype)), tuple(tensor.shape)
         else:
             self._paths = {name: folder / file for name, file in read_weight_map(folder).items()}
             shards = sorted(set(self._paths.values()))
             paths = [path for path in shards if path.exists()] if shards else [_single_file(folder)]
             self._paths = {name: path for name, path in self._paths.items() if path not in paths}
             for path in paths:
-                self._paths |= dict.fromkeys(_list_safetensors(path), path)
+                self._forms |= (forms := _list_safetensors(path))
+                self._paths |= dict.fromkeys(forms, path)
+        self._stored_as = {_renamed(text_name(name), renames or {}): name for name in self._paths}
         self._unread = set(self._paths)
         # Of two tied tensors, a file may hold either.
-        only_head = HEAD_WEIGHT in self._paths and EMBEDDING_WEIGHT not in self._paths
-        config = folder / "config.json"
-        tied = only_head and config.exists() and read_json(config).get("tie_word_embeddings")
-        self._stored_as = {EMBEDDING_WEIGHT: HEAD_WEIGHT} if tied else {}
+        only_head, config = HEAD_WEIGHT in self and EMBEDDING_WEIGHT not in self, folder / "config.json"
+        if only_head and config.exists() and read_json(config).get("tie_word_embeddings"):
+            self._stored_as[EMBEDDING_WEIGHT] = self._stored_as[HEAD_WEIGHT]
         self._progress = progress
         self._bytes_read = 0
+        self._counted: set[tuple[str, int | None]] = set()
         self._total_bytes = sum(path.stat().st_size for path in paths)
         self._hash = hashlib.sha256()
 
     def __contains__(self, name: str) -> bool:
-        return name in self._paths or name in self._stored_as
+        return name in self._stored_as
 
     @property
-    def unread(self) -> list[str]:
-        """The tensors of which no part has been read."""
-        return sorted(self._unread)
+    def unread(self) -> dict[str, str]:
+        """The tensors of which no part has been read, each with the name that it is stored under."""
+        return {name: stored for name, stored in sorted(self._stored_as.items()) if stored in self._unread}
 
     def describe(self, name: str) -> tuple[str, tuple[int, ...]]:
-        """Returns a tensor's type, as safetensors names it, and its shape."""
-        name = self._stored_as.get(name, name)
-        if name not in self._paths:
+        if name not in self:
             raise SetupError(f"the weights in {self.folder} lack {name}")
-        if name in self._mapped:
-            tensor = self._mapped[name]
-            return _DTYPE_NAMES.get(tensor.dtype, str(tensor.dtype)), tuple(tensor.shape)
-        if not (path := self._paths[name]).exists():
-            raise SetupError(f"the weights in {self.folder} lack the file {path.name}, which holds {name}")
-        with safe_open(path, "pt") as file:
-            stored = file.get_slice(name)
-            return stored.get_dtype(), tuple(stored.get_shape())
+        if (stored := self._stored_as[name]) not in self._forms:
+            file = self._paths[stored].name
+            raise SetupError(f"the weights in {self.folder} lack the file {file}, which holds {stored}")
+        return self._forms[stored]
 
     def read(
         self,
@@ -134,22 +160,27 @@ class Checkpoint:
         rows: range | None = None,
         columns: range | None = None,
         dtypes: tuple[str, ...] = FLOATS,
+        index: int | None = None,
     ) -> torch.Tensor:
         stored_dtype, stored_shape = self.describe(name)
         if stored_shape != shape or stored_dtype not in dtypes:
             raise SetupError(
-                f"{name} in {self.folder} is {stored_dtype} of shape {stored_shape}, "
+                f"{self._stored_as[name]} in {self.folder} is {stored_dtype} of shape {stored_shape}, "
                 f"and config.json calls for {' or '.join(dtypes)} of shape {shape}"
             )
-        stored_name = self._stored_as.get(name, name)
+        stored_name = self._stored_as[name]
         self._unread.discard(stored_name)
-        whole = self._map(stored_name)
-        tensor = whole if rows is None else whole[rows.start : rows.stop]
-        tensor = (tensor if columns is None else tensor[:, columns.start : columns.stop]).contiguous()
+        whole = self._map(stored_name) if index is None else self._map(stored_name)[index]
+        tensor = whole if rows is None else whole[rows.start : rows.stop : rows.step]
+        tensor = (
+            tensor if columns is None else tensor[:, columns.start : columns.stop : columns.step]
+        ).contiguous()
         self._hash.update(f"{name} {tensor.dtype} {shape}".encode())
         if tensor.numel():
             self._hash.update(tensor.flatten().view(torch.uint8).numpy().data)
-        self._bytes_read += whole.nbytes
+        # A fused tensor is read a part at a time.
+        self._bytes_read += whole.nbytes * ((stored_name, index) not in self._counted)
+        self._counted.add((stored_name, index))
         if self._progress:
             self._progress(min(self._bytes_read, self._total_bytes), self._total_bytes)
         return tensor

@@ -1,79 +1,54 @@
 """Reads a checkpoint's config.json, and refuses what the engine does not implement. It needs no torch."""
 
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+import json
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
 
 from foredraft.errors import SetupError
 from foredraft_common.adapters import BaseShape
 from foredraft_common.model_files import complete_config, read_json
+from foredraft_engine.cache_layout import CacheGroup, CacheLayout
+from foredraft_engine.layer_specs import AttentionSpec, ExpertsSpec
 from foredraft_engine.models import FAMILIES
-from foredraft_engine.models.family import Attention, Family
+from foredraft_engine.models.builder import Builder, Slice
+from foredraft_engine.models.decoder import Decoder
 from foredraft_engine.options import Options
-from foredraft_engine.rope import Rope, check_rope_form
+from foredraft_engine.shard import Shard
 from foredraft_engine.tying import stores_own_head
-from foredraft_engine.weight_scheme import (
-    ATTENTION_OUT,
-    DOWN,
-    EMBEDDING,
-    GATE_UP,
-    HEAD,
-    QKV,
-    SMALLEST_GROUP,
-    WeightScheme,
-    read_weight_scheme,
-)
+from foredraft_engine.weight_scheme import SMALLEST_GROUP, WeightScheme, read_weight_scheme
 
-# Options that would change the mathematics of any family, with the one value that is implemented.
-_ONLY_VALUES: dict[str, Any] = {
-    "hidden_act": "silu",
-    "mlp_bias": False,
-    "rope_interleaved": False,
-    "is_causal": True,
-    "dual_chunk_attention_config": None,
-    "per_layer_config": None,
-}
-_SIZES = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
-_MAX_HEAD_DIM = 256
+_SIZES = ("vocab_size", "hidden_size", "num_hidden_layers", "num_attention_heads")
+# What says nothing about the mathematics, and so stays out of the fingerprint.
+_INCIDENTAL = ("transformers_version", "_name_or_path", "architectures", "auto_map", "dtype", "use_cache")
 _BFLOAT16_BYTES = 2
 _SCALE_BYTES = 4
-ARCHITECTURES = tuple(FAMILIES)
-
-
-@dataclass(frozen=True)
-class Shard:
-    """Which part of a model one of `size` tensor-parallel ranks holds.
-
-    Attributes:
-        kv_heads: Several ranks hold the same one if there are fewer than ranks.
-        inner: Its part of the MLP's width.
-        tokens: Its rows of the embedding and the head. Every rank has as many, so the last ones may lie
-            beyond the vocabulary. Those are zero.
-    """
-
-    rank: int
-    size: int
-    heads: range
-    kv_heads: range
-    inner: range
-    tokens: range
+_FAMILY_OF_TYPE = {model_type: family for family in FAMILIES for model_type in family.architectures}
+ARCHITECTURES = tuple(name for family in FAMILIES for name in family.architectures.values())
 
 
 @dataclass(frozen=True)
 class ModelConfig:
-    architecture: str
+    """Of a multimodal model, this describes the text model.
+
+    Attributes:
+        values: The text model's options as transformers completes them, in JSON.
+        attention: By layer.
+        experts: By layer, for those that have any.
+    """
+
+    model_type: str
+    multimodal: bool
+    values: str = field(compare=False, repr=False)
     vocab_size: int
     hidden_size: int
-    intermediate_size: int
     layers: int
-    heads: int
-    kv_heads: int
-    head_dim: int
     norm_epsilon: float
     tied_embeddings: bool
-    rope: Rope
-    attention: Attention
+    attention: tuple[AttentionSpec, ...]
+    experts: tuple[ExpertsSpec, ...]
+    cache: CacheLayout
     quantisation: WeightScheme | None = None
 
     @classmethod
@@ -86,98 +61,124 @@ class ModelConfig:
         cls, raw: Mapping[str, Any], source: str = "config.json", folder: Path | None = None
     ) -> "ModelConfig":
         """With a `folder`, its weights decide whether the head is tied to the embedding."""
-        family, given = _find_family(raw, source), Options(raw, source)
-        for option, value in _ONLY_VALUES.items():
-            given.only(option, value)
-        # transformers would fill these in with the sizes of some published model.
-        for option in _SIZES:
+        model_type, given = _find_type(raw, source), Options(raw, source)
+        family, multimodal = _FAMILY_OF_TYPE[model_type], f"{model_type}_text" in _FAMILY_OF_TYPE
+        family.check(given.section("text_config") if multimodal else given)
+        # transformers would fill these in from some published model, which only a text_config relies on.
+        for option in (
+            () if multimodal else _SIZES if "moe_intermediate_size" in raw else (*_SIZES, "intermediate_size")
+        ):
             given.integer(option)
-        check_rope_form(given)
-        values = {**raw, "model_type": family.model_type}
+        values = {**raw, "model_type": model_type}
         values.pop("quantization_config", None)
-        options = Options(complete_config(values, source, folder), source)
-        tied = options.flag("tie_word_embeddings") and not (folder and stores_own_head(folder))
-        hidden_size, heads = options.integer("hidden_size"), options.integer("num_attention_heads")
-        kv_heads = options.integer("num_key_value_heads")
-        head_dim = options.integer("head_dim", hidden_size // heads)
-        if heads % kv_heads:
-            raise SetupError(f"num_key_value_heads in {source} must divide num_attention_heads")
-        if head_dim % 2 or head_dim > _MAX_HEAD_DIM:
-            raise SetupError(f"head_dim in {source} must be even and at most {_MAX_HEAD_DIM}")
+        whole = Options(complete_config(values, source, folder), source)
+        options = whole.section("text_config") if multimodal else whole
+        tied = whole.flag("tie_word_embeddings") and not (folder and stores_own_head(folder))
+        built = Builder(options, Shard(), tied=tied)
+        family(built)
+        specs = tuple(built.attention_specs)
+        context = min(spec.rope.context_length for spec in specs)
+        stacks = [*((table,) for table in built.tables), *built.matrices]
+        stacks += [(part,) for mixture in built.mixtures for part in mixture.slices(Shard(), 0)]
         return ModelConfig(
-            architecture=family.architecture,
+            model_type=model_type,
+            multimodal=multimodal,
+            values=json.dumps(
+                {k: v for k, v in options.values.items() if k not in _INCIDENTAL}, sort_keys=True, default=str
+            ),
             vocab_size=options.integer("vocab_size"),
-            hidden_size=hidden_size,
-            intermediate_size=options.integer("intermediate_size"),
+            hidden_size=built.hidden,
             layers=options.integer("num_hidden_layers"),
-            heads=heads,
-            kv_heads=kv_heads,
-            head_dim=head_dim,
-            norm_epsilon=options.number("rms_norm_eps"),
+            norm_epsilon=built.epsilon,
             tied_embeddings=tied,
-            rope=Rope.read(options, head_dim),
-            attention=family.read_attention(options),
-            quantisation=read_weight_scheme(given, tied=tied),
+            attention=specs,
+            experts=tuple(mixture.spec for mixture in built.mixtures),
+            cache=CacheLayout.of(specs, keeps_all=all((spec.window or context) >= context for spec in specs)),
+            quantisation=read_weight_scheme(given, ([part.module for part in stack] for stack in stacks)),
         )
 
     @property
+    def family(self) -> type[Decoder]:
+        return _FAMILY_OF_TYPE[self.model_type]
+
+    @property
+    def architecture(self) -> str:
+        return self.family.architectures[self.model_type]
+
+    @property
+    def options(self) -> Options:
+        return Options(json.loads(self.values), "config.json")
+
+    @property
     def context_length(self) -> int:
-        return self.rope.context_length
+        return min(spec.rope.context_length for spec in self.attention)
 
     @property
     def base_shape(self) -> BaseShape:
-        queries, keys = self.heads * self.head_dim, self.kv_heads * self.head_dim
-        return BaseShape(self.layers, self.hidden_size, self.intermediate_size, queries, keys)
+        """Of the whole model. It refuses a family that takes no adapters."""
+        return BaseShape.of(self.options.values | {"model_type": self.model_type})
 
     @property
     def kv_bytes_per_token(self) -> int:
-        return self.layers * self.kv_heads * self.head_dim * 2 * _BFLOAT16_BYTES
+        return self.cache.token_bytes()
 
-    @property
-    def int8_kv_bytes_per_token(self) -> int:
-        """Each head's key and value has its own scale."""
-        return self.layers * self.kv_heads * (self.head_dim + _SCALE_BYTES) * 2
+    def with_full_cache(self) -> Self:
+        """For a drafter that reads hidden states, which are kept in the full group's blocks."""
+        return (
+            self if self.cache.full else replace(self, cache=CacheLayout.of(self.attention, keeps_all=True))
+        )
 
-    def _matrices(self, ranks: int) -> Iterator[tuple[str, int, int]]:
-        """For each matrix of the last rank: a module in it, its outputs and its inputs."""
-        shard, hidden = self.shard(ranks - 1, ranks), self.hidden_size
-        queries, keys = len(shard.heads) * self.head_dim, len(shard.kv_heads) * self.head_dim
-        for table in (EMBEDDING,) if self.tied_embeddings else (EMBEDDING, HEAD):
-            yield table, len(shard.tokens), hidden
-        for layer in range(self.layers):
-            yield f"model.layers.{layer}.{QKV[0]}", queries + 2 * keys, hidden
-            yield f"model.layers.{layer}.{ATTENTION_OUT[0]}", hidden, queries
-            yield f"model.layers.{layer}.{GATE_UP[0]}", 2 * len(shard.inner), hidden
-            yield f"model.layers.{layer}.{DOWN[0]}", hidden, len(shard.inner)
+    def outline(self, shard: Shard) -> Builder:
+        """Everything that one rank holds, without its weights."""
+        built = Builder(self.options, shard, tied=self.tied_embeddings)
+        self.family(built)
+        return built
 
     def weight_count(self, ranks: int = 1) -> int:
-        """Of the matrices that one rank holds. Call it on the whole model's config."""
-        return sum(outputs * inputs for _, outputs, inputs in self._matrices(ranks))
+        """Of the matrices that one rank holds."""
+        built = self.outline(Shard(ranks - 1, ranks))
+        dense = sum(
+            rows * columns for rows, columns in (part.shape for part in (*_dense(built), *built.routers))
+        )
+        return dense + sum(
+            3 * one.spec.count * one.spec.hidden * len(one.inner(built.shard)) for one in built.mixtures
+        )
 
     def weight_bytes(self, ranks: int = 1, *, int8: bool = False) -> int:
         """Of the matrices that one rank holds. Unquantised ones are held in bfloat16, or in `int8`."""
+        built = self.outline(Shard(ranks - 1, ranks))
+        routers = sum(part.outputs * part.inputs * _BFLOAT16_BYTES for part in built.routers)
+        return self._bytes(_dense(built), int8) + routers + self.expert_bytes(ranks, int8=int8)
+
+    def expert_bytes(self, ranks: int = 1, *, int8: bool = False) -> int:
+        """The part of `weight_bytes` that an expert cache can do without."""
+        built = self.outline(Shard(ranks - 1, ranks))
+        return sum(one.spec.count * self._bytes(one.slices(built.shard, 0), int8) for one in built.mixtures)
+
+    def _bytes(self, parts: Iterable[Slice], int8: bool) -> int:
         scheme, total = self.quantisation, 0
-        for module, outputs, inputs in self._matrices(ranks):
-            if scheme and module not in scheme.floats:
+        for part in parts:
+            outputs, inputs = part.shape
+            if scheme and part.module not in scheme.floats:
                 total += scheme.matrix_bytes(outputs, inputs)
             else:
                 total += outputs * (inputs + _SCALE_BYTES if int8 else inputs * _BFLOAT16_BYTES)
         return total
 
-    def window(self, layer: int) -> int | None:
-        """How many keys a row sees at most in this layer, its own included."""
-        return self.attention.windows[layer] if self.attention.windows else None
-
     def check_ranks(self, size: int) -> None:
+        if size == 1:
+            return
+        summed = _summed(self.outline(Shard()))
+        heads = {(spec.heads, spec.kv_heads) for spec in self.attention}
         sizes = [
             one
-            for one in range(1, min(self.heads, self.intermediate_size) + 1)
-            if self.heads % one == 0 and (self.kv_heads % one == 0 or one % self.kv_heads == 0)
+            for one in range(1, min(part.inputs for part in summed) + 1)
+            if all(count % one == 0 and (kv % one == 0 or one % kv == 0) for count, kv in heads)
         ]
         if size not in sizes:
             raise SetupError(
-                f"--tp {size} cannot shard this model's {self.heads} attention heads and {self.kv_heads} KV "
-                f"heads; the sizes that can are {', '.join(map(str, sizes))}"
+                f"--tp {size} cannot shard this model's {max(heads)[0]} attention heads and "
+                f"{max(heads)[1]} KV heads; the sizes that can are {', '.join(map(str, sizes))}"
             )
         if not self._keeps_groups(size):
             raise SetupError(
@@ -187,41 +188,49 @@ class ModelConfig:
             )
 
     def _keeps_groups(self, size: int) -> bool:
-        """The row-parallel matrices, o_proj and down_proj, are sharded by their inputs."""
-        widths = (self.heads * self.head_dim, self.intermediate_size)
-        scheme, shares = (
-            self.quantisation,
-            (_share(width, rank, size) for width in widths for rank in range(size)),
+        scheme, parts = self.quantisation, (_summed(self.outline(Shard(rank, size))) for rank in range(size))
+        return scheme is None or all(
+            part.module in scheme.floats or scheme.group_within(part.columns or range(part.inputs))
+            for ours in parts
+            for part in ours
         )
-        return scheme is None or all(map(scheme.group_within, shares))
 
     def shard(self, rank: int = 0, size: int = 1) -> Shard:
         self.check_ranks(size)
-        heads, kv_heads, inner = (
-            _share(total, rank, size) for total in (self.heads, self.kv_heads, self.intermediate_size)
-        )
-        rows = -(-self.vocab_size // size)
-        return Shard(rank, size, heads, kv_heads, inner, range(rank * rows, (rank + 1) * rows))
+        return Shard(rank, size)
 
     def narrowed(self, shard: Shard) -> Self:
-        """What one rank's back end is given: its own heads and MLP width, and the whole vocabulary."""
+        """What one rank's back end is given: its own heads and experts' width, and the whole vocabulary."""
+
+        def narrow(group: CacheGroup | None) -> CacheGroup | None:
+            return group and replace(group, kv_heads=len(shard.of(group.kv_heads)))
+
+        built = self.outline(shard)
         return replace(
-            self, heads=len(shard.heads), kv_heads=len(shard.kv_heads), intermediate_size=len(shard.inner)
+            self,
+            attention=tuple(built.attention_specs),
+            experts=tuple(replace(one.spec, inner=len(one.inner(shard))) for one in built.mixtures),
+            cache=replace(self.cache, full=narrow(self.cache.full), window=narrow(self.cache.window)),
         )
 
 
-def _share(total: int, rank: int, size: int) -> range:
-    first = total * rank // size
-    return range(first, max(first + 1, total * (rank + 1) // size))
+def _dense(built: Builder) -> list[Slice]:
+    return [*built.tables, *(part for parts in built.matrices for part in parts)]
 
 
-def _find_family(raw: Mapping[str, Any], source: str) -> Family:
+def _summed(built: Builder) -> list[Slice]:
+    """The matrices that are sharded by their inputs."""
+    experts = (one.slices(built.shard, 0)[-1] for one in built.mixtures)
+    return [part for part in (*_dense(built), *experts) if part.columns]
+
+
+def _find_type(raw: Mapping[str, Any], source: str) -> str:
     named = raw.get("architectures") or raw.get("model_type")
     name = named[0] if isinstance(named, list) else named
-    for family in FAMILIES.values():
-        if name in (family.architecture, family.model_type):
+    for model_type, family in _FAMILY_OF_TYPE.items():
+        if name in (family.architectures[model_type], model_type):
             # Where the two disagree, transformers goes by the type.
-            return next((one for one in FAMILIES.values() if one.model_type == raw.get("model_type")), family)
+            return next((one for one in _FAMILY_OF_TYPE if one == raw.get("model_type")), model_type)
     raise SetupError(
         f"unsupported architecture {name} in {source}; supported: {', '.join(ARCHITECTURES)}",
         reason="UNSUPPORTED_ARCHITECTURE",

@@ -1,9 +1,10 @@
 """How much of a request's KV cache is kept. It needs no torch."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from foredraft.errors import SetupError
 from foredraft_engine.config import ModelConfig
+from foredraft_engine.layer_specs import AttentionSpec
 from foredraft_kv import BLOCK_SIZE
 
 # The tokens between two compactions, and so the tokens that each one evicts.
@@ -36,12 +37,17 @@ class KvBudget:
                 "--kv-budget cannot be combined with a DFlash or EAGLE-3 drafter: it reads the hidden states "
                 "of every token, and those are evicted with their blocks"
             )
-        check_windows(config)
+        uniform_attention(config)
 
 
-def check_windows(config: ModelConfig) -> None:
-    if any(window and window < config.context_length for window in config.attention.windows):
+def uniform_attention(config: ModelConfig) -> AttentionSpec:
+    """Returns what all layers have in common, and refuses a model whose tokens cannot be evicted."""
+    if config.cache.window:
         raise SetupError("--kv-budget does not support models with sliding-window attention")
+    spec, *others = {replace(one, window=None) for one in config.attention}
+    if others or len(config.attention) < config.layers or spec.rope.turned_dims < spec.head_dim:
+        raise SetupError("--kv-budget needs the same attention in every layer, with RoPE over whole heads")
+    return spec
 
 
 def longest_context(config: ModelConfig, blocks: int, budget: KvBudget | None) -> int:

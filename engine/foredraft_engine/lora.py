@@ -8,8 +8,9 @@ import numpy as np
 import torch
 
 from foredraft_common.adapters import Adapter, StoredTensor, read_adapter
-from foredraft_engine.config import ModelConfig, Shard
+from foredraft_engine.config import ModelConfig
 from foredraft_engine.lora_limits import LoraLimits
+from foredraft_engine.shard import Shard
 
 _Matrix = TypeVar("_Matrix")
 _DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
@@ -70,15 +71,13 @@ def read_weights(source: str, config: ModelConfig, max_rank: int) -> tuple[Adapt
 
 def shard_weights(weights: AdapterWeights, config: ModelConfig, shard: Shard) -> AdapterWeights:
     """Cuts B as a module is cut by outputs, and A as one is cut by inputs. The other half stays whole."""
-    queries, keys = (
-        slice(heads.start * config.head_dim, heads.stop * config.head_dim)
-        for heads in (shard.heads, shard.kv_heads)
-    )
-    inner, whole = slice(shard.inner.start, shard.inner.stop), slice(None)
-    outputs = {"q_proj": queries, "k_proj": keys, "v_proj": keys, "gate_proj": inner, "up_proj": inner}
-    inputs = {"o_proj": queries, "down_proj": inner}
+    slices = {part.module: part for parts in config.outline(shard).matrices for part in parts}
 
-    def cut(name: str, pair: Pair) -> Pair:
-        return Pair(pair.a[:, inputs.get(name, whole)].contiguous(), pair.b[outputs.get(name, whole)])
+    def cut(module: str, pair: Pair) -> Pair:
+        rows, columns = (
+            slice(one.start, one.stop) if one else slice(None)
+            for one in (slices[module].rows, slices[module].columns)
+        )
+        return Pair(pair.a[:, columns].contiguous(), pair.b[rows])
 
-    return {module: cut(module.rpartition(".")[2], pair) for module, pair in weights.items()}
+    return {module: cut(module, pair) for module, pair in weights.items()}

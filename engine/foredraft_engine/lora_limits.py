@@ -22,5 +22,9 @@ class LoraLimits:
 
     def slot_bytes(self, config: ModelConfig, ranks: int = 1) -> int:
         """Of all slots on one rank. Call it with the whole model's config."""
-        modules = config.narrowed(config.shard(ranks - 1, ranks)).base_shape.modules()
-        return self.max_loras * self.slot_rank * sum(map(sum, modules.values())) * _BFLOAT16_BYTES
+        adaptable, matrices = (
+            config.base_shape.modules(),
+            config.outline(config.shard(ranks - 1, ranks)).matrices,
+        )
+        sides = sum(sum(part.shape) for parts in matrices for part in parts if part.module in adaptable)
+        return self.max_loras * self.slot_rank * sides * _BFLOAT16_BYTES

@@ -55,12 +55,14 @@ def quantise_int8(weight: torch.Tensor) -> Quantised:
 
 
 def join_rows(parts: Sequence[Weight]) -> Weight:
-    """Stacks matrices that are stored alike."""
+    """Stacks matrices. Unlike formats become floats."""
+    if len(parts) == 1:
+        return parts[0]
     quantised = [part for part in parts if isinstance(part, Quantised)]
-    if not quantised:
-        return torch.cat([part for part in parts if isinstance(part, torch.Tensor)])
-    (kind, group), *others = {(part.kind, part.group) for part in quantised}
-    assert len(quantised) == len(parts) and not others, "the parts are not stored alike"
+    formats = {(part.kind, part.group) for part in quantised}
+    if len(quantised) < len(parts) or len(formats) > 1:
+        return torch.cat([part.dequantise() if isinstance(part, Quantised) else part for part in parts])
+    kind, group = formats.pop()
     zeros = [part.zeros for part in quantised if part.zeros is not None]
     values, scales = [part.values for part in quantised], [part.scales for part in quantised]
     return Quantised(kind, torch.cat(values), torch.cat(scales), group, torch.cat(zeros) if zeros else None)

@@ -13,7 +13,7 @@ import torch
 
 from foredraft_common.model_files import read_eos_token_ids, tokenizer_hash
 from foredraft_engine.backends.interface import Backend, Collect, QueueingBackend, Ranks
-from foredraft_engine.checkpoint import Checkpoint, Progress, Tensors
+from foredraft_engine.checkpoint import Progress, Tensors
 from foredraft_engine.config import ModelConfig
 from foredraft_engine.eviction.compactor import Compactor
 from foredraft_engine.hidden_state_spec import HiddenStateSpec
@@ -22,7 +22,7 @@ from foredraft_engine.kv_budget import KvBudget, longest_context
 from foredraft_engine.lora import AdapterWeights, Lora
 from foredraft_engine.lora_limits import LoraLimits
 from foredraft_engine.machine import return_freed_memory
-from foredraft_engine.models.decoder import Decoder
+from foredraft_engine.models.loader import Loader, open_checkpoint
 from foredraft_engine.sampling import (
     NOISE_VERSION,
     SamplerOutputs,
@@ -106,11 +106,13 @@ class Runner:
         lora: LoraLimits | None = None,
     ) -> None:
         self.config = ModelConfig.read(folder)
+        if hidden_states:
+            self.config = self.config.with_full_cache()
         self.blocks = blocks
         self.context_length = longest_context(self.config, blocks, budget)
         self.tokenizer_hash = tokenizer_hash(folder)
         self.eos_token_ids = read_end_tokens(folder, self.config)
-        checkpoint = tensors or Checkpoint(folder, progress)
+        checkpoint = tensors or open_checkpoint(folder, self.config, progress)
         shard = self.config.shard(ranks.rank, ranks.size) if ranks else self.config.shard()
         self._compactor = None
         if budget:
@@ -124,14 +126,15 @@ class Runner:
                 None,
                 tuple(layer for layer in captured_layers if layer == self.config.layers),
             )
-        model = Decoder(self.config, shard, checkpoint, backend, captured_layers)
+        loader = Loader(self.config, shard, checkpoint, backend)
+        model = loader.load()
         self.hidden_states = hidden_states
         self.budget = budget
         self._backend = backend
         self.lora = lora
-        self._targets = model.lora_targets() if lora else []
+        self._targets = loader.lora_targets() if lora else []
         self.executable = backend.compile(
-            model.forward,
+            partial(model.forward, captured=captured_layers),
             self.config.narrowed(shard),
             blocks,
             ranks,
@@ -143,7 +146,10 @@ class Runner:
             "weights": checkpoint.digest,
             "config": asdict(self.config),
             # Torch computes it, and may round otherwise on another host.
-            "rope": [self.config.rope.frequencies, self.config.rope.scale],
+            "rope": [
+                (rope.frequencies, rope.scale)
+                for rope in dict.fromkeys(one.rope for one in self.config.attention)
+            ],
             "tokenizer": self.tokenizer_hash,
             "eos": sorted(self.eos_token_ids),
             "backend": backend.identity,

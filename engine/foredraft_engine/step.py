@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from foredraft_engine import _batch
 from foredraft_engine.cache_layout import CacheLayout
-from foredraft_kv import BLOCK_SIZE
+from foredraft_kv import BLOCK_SIZE, blocks_for
 
 _HEADER, _SEGMENT_HEADER = 3, 9
 
@@ -47,6 +47,21 @@ class Segment:
     adapter: int = 0
     window_blocks: Sequence[int] = ()
     window_start: int = 0
+
+
+class LinearBlocks:
+    """`count` fixed blocks from `first`, for one sequence of up to `tokens` and a caller without a pool."""
+
+    def __init__(self, layout: CacheLayout, tokens: int, first: int = 0) -> None:
+        places = blocks_for(tokens)
+        self.full = range(first, first + places * bool(layout.full))
+        self.count = places * layout.parts
+        self._window = range(self.full.stop, first + self.count)
+
+    def segment(
+        self, tokens: Sequence[int], start: int, outputs: int, parents: Sequence[int] = ()
+    ) -> Segment:
+        return Segment(tokens, self.full, start, start, outputs, parents, window_blocks=self._window)
 
 
 class Step:

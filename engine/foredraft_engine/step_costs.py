@@ -7,13 +7,14 @@ from typing import Self
 
 from foredraft_engine._batch import CostCurve
 from foredraft_engine.runner import Model
-from foredraft_engine.step import Segment
-from foredraft_kv import BLOCK_SIZE, blocks_for
+from foredraft_engine.step import LinearBlocks
+from foredraft_kv import BLOCK_SIZE
 
 _SAMPLES_KEPT = 7
 # A median that moves by less than this share is not worth a new hull.
 _TOLERANCE = 0.005
 _EXACT_ROWS = 32
+_TOKEN_STRIDE = 97
 _PROBED_ROWS = (1, 2, 4, 8, 16, 32, 64)
 # A GPU's rows are still cheap beyond those, and sizes that were never timed are assumed to be slow.
 _PROBED_GPU_ROWS = (*_PROBED_ROWS, 128, 256, 512)
@@ -41,11 +42,14 @@ class StepCosts:
     def measure(cls, runner: Model) -> Self:
         """Times a few steps. It overwrites the first blocks, so the KV cache must be unused."""
         times, probed = {}, _PROBED_GPU_ROWS if runner.on_gpu else _PROBED_ROWS
+        layout = runner.config.cache
         # The largest runs twice: its first run pays for touching fresh memory.
         for rows in (probed[-1], *probed):
-            rows = min(rows, runner.context_length, runner.blocks * BLOCK_SIZE)
+            rows = min(rows, runner.context_length, runner.blocks // layout.parts * BLOCK_SIZE)
+            # Equal tokens would all take the same experts.
+            tokens = [at * _TOKEN_STRIDE % runner.config.vocab_size for at in range(rows)]
             started = time.perf_counter()
-            runner.execute([Segment([0] * rows, list(range(blocks_for(rows))), 0, 0, rows)], [])
+            runner.execute([LinearBlocks(layout, rows).segment(tokens, 0, rows)], [])
             times[rows] = time.perf_counter() - started
         return cls(times)
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from foredraft.errors import SetupError
-from foredraft_common.model_files import WEIGHTS, read_weight_map
+from foredraft_common.model_files import WEIGHTS, read_weight_map, text_name
 from foredraft_engine.weight_scheme import EMBEDDING, HEAD
 
 EMBEDDING_WEIGHT, HEAD_WEIGHT = f"{EMBEDDING}.weight", f"{HEAD}.weight"
@@ -30,12 +30,13 @@ def stores_own_head(folder: Path) -> bool:
     files, single = read_weight_map(folder), folder / WEIGHTS
     if not files and single.exists():
         files = dict.fromkeys(_read_header(single)[0], WEIGHTS)
-    head = {name for name in files if name.startswith(f"{HEAD}.")}
-    if not head or EMBEDDING_WEIGHT not in files:
+    stored_as = {text_name(name): name for name in files}
+    head = {name for name in stored_as if name.startswith(f"{HEAD}.")}
+    if not head or EMBEDDING_WEIGHT not in stored_as:
         return False
     if head != {HEAD_WEIGHT}:
         return True
-    paths = {name: folder / files[name] for name in (EMBEDDING_WEIGHT, HEAD_WEIGHT)}
+    paths = {name: folder / files[name] for name in (stored_as[EMBEDDING_WEIGHT], stored_as[HEAD_WEIGHT])}
     if not all(path.exists() for path in paths.values()):
         return False
     return not _are_equal(*(_find(path, name) for name, path in paths.items()))

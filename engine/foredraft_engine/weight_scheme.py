@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
@@ -11,11 +11,6 @@ from foredraft_engine.options import Options
 # Every group of inputs that shares a scale is a multiple of this, unless it is the whole row.
 SMALLEST_GROUP = 32
 EMBEDDING, HEAD = "model.embed_tokens", "lm_head"
-# A layer's modules, by the matrix that they are fused into.
-QKV = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")
-ATTENTION_OUT = ("self_attn.o_proj",)
-GATE_UP = ("mlp.gate_proj", "mlp.up_proj")
-DOWN = ("mlp.down_proj",)
 # compressed-tensors' formats, each with the types that it may hold.
 _STORED_TYPES = {
     "pack-quantized": ("int",),
@@ -36,10 +31,10 @@ class WeightScheme:
         group: The inputs that share a scale, or None for all.
         block_rows: The outputs that share a scale. Without a `group`, 8 bits may have one scale in all.
         symmetric: Whether no zero points are stored.
-        floats: The modules that are not quantised.
+        floats: The modules that the config leaves unquantised. The first expert of a layer stands for all.
     """
 
-    layout: Literal["fp8", "int8", "packed-int8", "awq", "pack-quantized"]
+    layout: Literal["fp8", "int8", "packed-int8", "awq", "pack-quantized", "mxfp4"]
     group: int | None
     block_rows: int = 1
     symmetric: bool = True
@@ -48,6 +43,8 @@ class WeightScheme:
     def matrix_bytes(self, outputs: int, inputs: int) -> int:
         """About what a back end holds, with a float32 for each scale and a byte for each zero point."""
         groups = math.ceil(inputs / (self.group or inputs))
+        if self.layout == "mxfp4":
+            return outputs * (inputs // 2 + groups)
         nibbles = self.layout in ("awq", "pack-quantized")
         return outputs * (inputs // 2 + 5 * groups if nibbles else inputs + 4 * groups)
 
@@ -62,8 +59,11 @@ class WeightScheme:
         return None if part % SMALLEST_GROUP else part
 
 
-def read_weight_scheme(config: Options, *, tied: bool) -> WeightScheme | None:
-    """What concerns activations or the KV cache is passed over, since it changes no stored weight."""
+def read_weight_scheme(config: Options, matrices: Iterable[Sequence[str]]) -> WeightScheme | None:
+    """`matrices` has the modules that are stacked in each.
+
+    What concerns activations or the KV cache is passed over, since it changes no stored weight.
+    """
     if not (options := _find_section(config)):
         return None
     if (method := options.values.get("quant_method")) not in tuple(_READERS):
@@ -72,9 +72,7 @@ def read_weight_scheme(config: Options, *, tied: bool) -> WeightScheme | None:
     if scheme.group and scheme.group % SMALLEST_GROUP:
         options.refuse(f"a group_size or block of {scheme.group} inputs is no multiple of {SMALLEST_GROUP}")
     try:
-        # A tied head is not stored at all.
-        floats = _list_floats(config, options, lambda name: selected(name) and not (tied and name == HEAD))
-        return replace(scheme, floats=floats)
+        return replace(scheme, floats=_list_floats(matrices, options, selected))
     except re.error as error:
         options.refuse(f"{error.pattern!r} is no regular expression: {error}")
 
@@ -89,17 +87,18 @@ def _find_section(config: Options) -> Options | None:
     return None
 
 
-def _list_floats(config: Options, options: Options, selected: _Selection) -> tuple[str, ...]:
+def _list_floats(
+    matrices: Iterable[Sequence[str]], options: Options, selected: _Selection
+) -> tuple[str, ...]:
     if selected(EMBEDDING):
         options.refuse(f"{EMBEDDING} is quantised")
-    floats = [name for name in (EMBEDDING, HEAD) if not selected(name)]
-    for layer in range(config.integer("num_hidden_layers")):
-        for fused in (QKV, ATTENTION_OUT, GATE_UP, DOWN):
-            names = [f"model.layers.{layer}.{part}" for part in fused]
-            left = [name for name in names if not selected(name)]
-            if left and left != names:
-                options.refuse(f"{left[0]} is left out, but {', '.join(fused)} must be stored alike")
-            floats += left
+    floats = []
+    for names in matrices:
+        left = [name for name in names if not selected(name)]
+        if left and len(left) < len(names):
+            fused = ", ".join(".".join(name.split(".")[-2:]) for name in names)
+            options.refuse(f"{left[0]} is left out, but {fused} must be stored alike")
+        floats += left
     return tuple(floats)
 
 
@@ -138,7 +137,7 @@ def _read_fp8(options: Options) -> tuple[WeightScheme, _Selection]:
     def selected(name: str) -> bool:
         # As in transformers, an entry is a name's end, or a pattern for the module or one that holds it.
         skipped = any(name.endswith(one) or re.match(rf"(?:{one})(\.|$|(?<=\.))", name) for one in ignored)
-        return name not in (EMBEDDING, HEAD) and not skipped
+        return not name.startswith((EMBEDDING, HEAD)) and not skipped
 
     return WeightScheme("fp8", group, rows), selected
 
@@ -155,7 +154,7 @@ def _read_awq(options: Options) -> tuple[WeightScheme, _Selection]:
     ignored = _names(options, "modules_to_not_convert")
 
     def selected(name: str) -> bool:
-        return name not in (EMBEDDING, HEAD) and not any(one in name for one in ignored)
+        return not name.startswith((EMBEDDING, HEAD)) and not any(one in name for one in ignored)
 
     return WeightScheme("awq", group, symmetric=False), selected
 
@@ -177,7 +176,7 @@ def _read_compressed_tensors(options: Options) -> tuple[WeightScheme, _Selection
     ignored = _names(options, "ignore")
 
     def matches(name: str, entries: list[str]) -> bool:
-        kind = "Embedding" if name == EMBEDDING else "Linear"
+        kind = "Embedding" if name.startswith(EMBEDDING) else "Linear"
         return any(re.match(one[3:], name) if one[:3] == "re:" else one in (name, kind) for one in entries)
 
     return schemes.pop(), lambda name: matches(name, targets) and not matches(name, ignored)
@@ -212,9 +211,14 @@ def _read_config_group(group: Options, stored: str) -> WeightScheme:
     return WeightScheme("pack-quantized" if packed else "fp8", inputs, symmetric=symmetric)
 
 
+def _read_mxfp4(options: Options) -> tuple[WeightScheme, _Selection]:
+    return WeightScheme("mxfp4", SMALLEST_GROUP), lambda name: ".experts." in name
+
+
 _READERS = {
     "fp8": _read_fp8,
     "fbgemm_fp8": _read_fp8,
     "awq": _read_awq,
     "compressed-tensors": _read_compressed_tensors,
+    "mxfp4": _read_mxfp4,
 }

@@ -7,10 +7,20 @@ from transformers import LlamaConfig
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from foredraft.errors import SetupError
+from foredraft_engine import cache_layout
 from foredraft_engine.backends.cpu.backend import kernel_paths
+from foredraft_engine.backends.reference.cache import Cache
 from foredraft_engine.config import ModelConfig
-from foredraft_engine.step import Segment
-from support.logits import BACKENDS, BLOCKS, error, load, logits_in_chunks, our_logits, their_logits
+from support.logits import (
+    BACKENDS,
+    error,
+    load,
+    logits_in_chunks,
+    our_logits,
+    rounding_error,
+    segment,
+    their_logits,
+)
 from support.rig import Rig, hostile_drafter, random_tokens
 from support.shards import Shards
 from support.tiny_models import FAMILY_SETTINGS, save_model
@@ -29,7 +39,16 @@ SIZES = {
 def case(request, tmp_path_factory):
     folder = save_model(tmp_path_factory.mktemp("model"), **FAMILY_SETTINGS[request.param])
     exact = their_logits(folder, TOKENS, torch.float32)
-    return folder, exact, error(their_logits(folder, TOKENS, torch.bfloat16), exact)
+    return folder, exact, rounding_error(folder, their_logits(folder, TOKENS, torch.bfloat16), exact)
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_without_rounded_keys_the_mathematics_is_transformers(case, ranks, monkeypatch):
+    monkeypatch.setattr(cache_layout, "_BFLOAT16_BYTES", 4)
+    monkeypatch.setattr(Cache, "encode", lambda _, heads: heads.view(torch.uint8))
+    monkeypatch.setattr(Cache, "decode", lambda _, stored: stored.view(torch.float32))
+    model = load(case[0], "reference") if ranks == 1 else Shards(case[0], "reference", ranks)
+    assert error(our_logits(model, TOKENS), case[1]) < 2e-5
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
@@ -37,7 +56,7 @@ def case(request, tmp_path_factory):
 def test_logits_are_as_close_to_float32_as_transformers_in_bfloat16(case, path, ranks):
     folder, exact, rounding = case
     model = load(folder, path) if ranks == 1 else Shards(folder, path, ranks)
-    assert error(our_logits(model, TOKENS), exact) < rounding < 0.1
+    assert rounding_error(folder, our_logits(model, TOKENS), exact) < rounding < 0.1
 
 
 @pytest.mark.parametrize("path", kernel_paths())
@@ -52,12 +71,12 @@ def test_a_row_is_the_same_whatever_the_rows_beside_it(case, path):
 @pytest.mark.parametrize("window", [1, 3, 16, 35])
 def test_a_window_follows_a_trees_paths_not_its_slots(tmp_path, path, window):
     runner = load(save_model(tmp_path, family="mistral", sliding_window=window), path)
-    runner.forward([Segment(TOKENS[:30], BLOCKS, 0, 0, 0)])
+    runner.forward([segment(runner, TOKENS[:30], 0, 0)])
     # Two branches of twelve nodes, stored in turns.
     nodes, parents = TOKENS[30:54], [-1, -1, *range(22)]
-    tree = runner.forward([Segment(nodes, BLOCKS, 30, 30, 24, parents)]).clone()
+    tree = runner.forward([segment(runner, nodes, 30, 24, parents)]).clone()
     for branch in (0, 1):
-        chain = runner.forward([Segment(nodes[branch::2], BLOCKS, 30, 30, 12)])
+        chain = runner.forward([segment(runner, nodes[branch::2], 30, 12)])
         torch.testing.assert_close(tree[branch::2], chain, rtol=0, atol=0.05 if path == "reference" else 0)
 
 
@@ -77,10 +96,14 @@ def test_old_spellings_mean_what_the_new_ones_do(case, tmp_path):
     path = shutil.copytree(case[0], tmp_path / "model") / "config.json"
     raw = json.loads(path.read_text())
     rope = raw.pop("rope_parameters")
+    if raw["model_type"] == "gemma4_text":
+        pytest.skip("it has no older spelling")
+    if raw["model_type"] == "gemma3_text":
+        raw["rope_local_base_freq"], rope = rope["sliding_attention"]["rope_theta"], rope["full_attention"]
     raw.pop("layer_types", None)
     raw["torch_dtype"], raw["rope_theta"] = raw.pop("dtype"), rope.pop("rope_theta")
-    rope["type"] = rope.pop("rope_type")
-    path.write_text(json.dumps(raw | {"rope_scaling": None if rope["type"] == "default" else rope}))
+    kind = rope["rope_type" if "rope_local_base_freq" in raw else "type"] = rope.pop("rope_type")
+    path.write_text(json.dumps(raw | {"rope_scaling": None if kind == "default" else rope}))
     assert ModelConfig.read(path.parent) == ModelConfig.read(case[0])
 
 
@@ -101,7 +124,7 @@ def test_rope_at_real_sizes_is_transformers(rope):
         "max_position_embeddings": int(8192 * rope["factor"]),
         "rope_parameters": rope,
     }
-    ours = ModelConfig.parse(raw).rope
+    ours = ModelConfig.parse(raw).attention[0].rope
     frequencies, scale = ROPE_INIT_FUNCTIONS[rope["rope_type"]](LlamaConfig(**raw))
     assert ours.frequencies == pytest.approx(frequencies.tolist(), rel=1e-5)
     assert ours.scale == pytest.approx(scale)
@@ -125,13 +148,13 @@ def test_yarn_extends_the_context_of_a_config_that_still_names_the_old_length():
 )
 def test_windows_that_a_config_leaves_unsaid_are_transformers(options, windows):
     config = ModelConfig.parse(SIZES | options)
-    assert (config.window(27), config.window(28)) == windows
+    assert (config.attention[27].window, config.attention[28].window) == windows
 
 
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
-        ({"architectures": ["Qwen3MoeForCausalLM"]}, "architecture Qwen3MoeForCausalLM"),
+        ({"architectures": ["FalconForCausalLM"]}, "architecture FalconForCausalLM"),
         ({"hidden_act": "gelu"}, "hidden_act is 'gelu'"),
         ({"quantization_config": {"quant_method": "gptq"}}, "quantization_config.*gptq"),
         ({"dual_chunk_attention_config": {"chunk_size": 9}}, "dual_chunk_attention_config"),

@@ -7,8 +7,10 @@ from transformers import AutoModelForCausalLM
 
 from foredraft_engine.backends.cpu.backend import CpuBackend, kernel_paths
 from foredraft_engine.backends.reference.backend import ReferenceBackend
+from foredraft_engine.config import ModelConfig
 from foredraft_engine.runner import Runner
 from foredraft_engine.step import Segment
+from foredraft_kv import BLOCK_SIZE
 
 BACKENDS = [*kernel_paths(), "reference"]
 BLOCKS = [7, 2, 5, 0, 3, 6]
@@ -16,19 +18,32 @@ BLOCKS = [7, 2, 5, 0, 3, 6]
 
 def load(folder, path, ranks=None, **options):
     backend = ReferenceBackend() if path == "reference" else CpuBackend(path, 1 if ranks else 2, **options)
-    return Runner(folder, backend, 8, ranks=ranks)
+    return Runner(folder, backend, 8 * ModelConfig.read(folder).cache.parts, ranks=ranks)
+
+
+def segment(runner, tokens, start, outputs, parents=(), blocks=BLOCKS):
+    """Over scattered blocks, and without those that its window has left behind."""
+    window, first, window_blocks = runner.config.cache.window, 0, []
+    if window:
+        first, skipped = max(0, start + 1 - window.window) // BLOCK_SIZE, bool(runner.config.cache.full)
+        window_blocks = [
+            block + 8 * (skipped + part) for block in blocks[first:] for part in range(window.parts)
+        ]
+    return Segment(tokens, blocks, start, start, outputs, parents, 0, window_blocks, first)
 
 
 def our_logits(runner, tokens):
     """A prefill in two chunks over scattered blocks, then one decoding step."""
     borders = [0, 19, len(tokens) - 1, len(tokens)]
     spans = itertools.pairwise(borders)
-    return torch.cat([runner.forward([Segment(tokens[a:b], BLOCKS, a, a, b - a)]).clone() for a, b in spans])
+    return torch.cat([runner.forward([segment(runner, tokens[a:b], a, b - a)]).clone() for a, b in spans])
 
 
 def logits_in_chunks(runner, tokens, chunk, blocks=BLOCKS):
     pieces = [(at, tokens[at : at + chunk]) for at in range(0, len(tokens), chunk)]
-    return torch.cat([runner.forward([Segment(one, blocks, at, at, len(one))]).clone() for at, one in pieces])
+    return torch.cat(
+        [runner.forward([segment(runner, one, at, len(one), blocks=blocks)]).clone() for at, one in pieces]
+    )
 
 
 def their_logits(folder, tokens, dtype):
@@ -39,3 +54,10 @@ def their_logits(folder, tokens, dtype):
 
 def error(logits, exact):
     return float((logits - exact).norm() / exact.norm())
+
+
+def rounding_error(folder, logits, exact):
+    """Any rounding sends a few rows to other experts, so a mixture's worst quarter of rows is left out."""
+    if not ModelConfig.read(folder).experts:
+        return error(logits, exact)
+    return float(((logits - exact).norm(dim=1) / exact.norm(dim=1)).quantile(0.75))

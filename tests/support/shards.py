@@ -25,6 +25,7 @@ def join_ranks(size):
 class Shards:
     def __init__(self, folder, path, size):
         self.runners = [load(folder, path, ranks=ranks) for ranks in join_ranks(size)]
+        self.config = self.runners[0].config
 
     def forward(self, segments):
         first, *others = on_each(lambda runner: runner.forward(segments), self.runners)

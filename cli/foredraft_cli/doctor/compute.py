@@ -15,7 +15,6 @@ from foredraft_engine.backends.interface import Backend
 from foredraft_engine.backends.reference.backend import ReferenceBackend
 from foredraft_engine.config import ModelConfig
 from foredraft_engine.machine import count_cores, memory_bytes
-from foredraft_engine.step import Segment
 
 _CPU = torch.device("cpu")
 _TINY = {
@@ -83,13 +82,13 @@ class Machine:
             RandomModel(config, one, context, _CPU)
             for one in (self._backend(int8=int8), ReferenceBackend(int8=int8, kv_int8=int8))
         )
-        tree = Segment([5, 6, 7, 8, 9, 10], ours.blocks, context, context, 6, [-1, 0, 0, 1, 2, 4])
+        tree = ours.blocks.segment([5, 6, 7, 8, 9, 10], context, 6, [-1, 0, 0, 1, 2, 4])
         logits, expected = ours.executable.run([tree]).to(_CPU, copy=True), exact.executable.run([tree])
         error = float((logits - expected).norm() / expected.norm())
         if not error < _ALLOWED_ERROR * (2 if int8 else 1):
             return Status.failed, f"the logits are off the reference's by {error:.2g} of their size"
         for at, row in enumerate((0, 2, 4, 5), start=context):
-            alone = ours.executable.run([Segment([tree.tokens[row]], ours.blocks, at, at, 1)])
+            alone = ours.executable.run([ours.blocks.segment([tree.tokens[row]], at, 1)])
             if not torch.equal(alone[0].cpu(), logits[row]):
                 return Status.failed, f"row {row} of a tree has other bits than in plain decoding"
         return Status.ok, f"off the reference by {error:.1e}; a tree's rows have the bits of plain decoding"

@@ -1,5 +1,6 @@
 """A model with random weights, so that checks and benchmarks need no download."""
 
+import itertools
 import math
 import statistics
 import time
@@ -9,15 +10,16 @@ from typing import Any
 
 import torch
 
+from foredraft.errors import SetupError
 from foredraft_common.sampling_params import SamplingParams
 from foredraft_engine.backends.interface import Backend, Ranks
+from foredraft_engine.checkpoint import FLOATS
 from foredraft_engine.config import ModelConfig
 from foredraft_engine.lora import Lora
 from foredraft_engine.lora_limits import LoraLimits
-from foredraft_engine.models.decoder import Decoder
+from foredraft_engine.models.loader import Loader
 from foredraft_engine.sampling import SamplingMetadata, SequenceData
-from foredraft_engine.step import Segment
-from foredraft_kv import blocks_for
+from foredraft_engine.step import LinearBlocks
 
 QWEN3_8B: Mapping[str, Any] = {
     "model_type": "qwen3",
@@ -31,6 +33,50 @@ QWEN3_8B: Mapping[str, Any] = {
     "max_position_embeddings": 40960,
     "rope_theta": 1000000.0,
 }
+QWEN3_30B_A3B: Mapping[str, Any] = {
+    **QWEN3_8B,
+    "model_type": "qwen3_moe",
+    "hidden_size": 2048,
+    "num_hidden_layers": 48,
+    "num_key_value_heads": 4,
+    "num_experts": 128,
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 768,
+    "norm_topk_prob": True,
+}
+GPT_OSS_120B: Mapping[str, Any] = {
+    "model_type": "gpt_oss",
+    "vocab_size": 201088,
+    "hidden_size": 2880,
+    "intermediate_size": 2880,
+    "num_hidden_layers": 36,
+    "num_attention_heads": 64,
+    "num_key_value_heads": 8,
+    "head_dim": 64,
+    "num_local_experts": 128,
+    "num_experts_per_tok": 4,
+    "quantization_config": {"quant_method": "mxfp4"},
+}
+GEMMA4_26B_A4B: Mapping[str, Any] = {
+    "model_type": "gemma4_text",
+    "vocab_size": 262144,
+    "hidden_size": 2816,
+    "intermediate_size": 2112,
+    "num_hidden_layers": 30,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 8,
+    "num_global_key_value_heads": 2,
+    "attention_k_eq_v": True,
+    "sliding_window": 1024,
+    "hidden_size_per_layer_input": 0,
+    "final_logit_softcapping": 30.0,
+    "enable_moe_block": True,
+    "num_experts": 128,
+    "top_k_experts": 8,
+    "moe_intermediate_size": 704,
+}
+# MXFP4's byte for a scale of 1/128, which about keeps the size of the rows.
+_MXFP4_SCALE = 120
 _MOST_ROWS = 256
 
 
@@ -39,19 +85,49 @@ class RandomTensors:
 
     digest = "random"
 
-    def __init__(self, device: torch.device, for_device: torch.device | None = None) -> None:
+    def __init__(
+        self, device: torch.device, for_device: torch.device | None = None, *, mxfp4: bool = False
+    ) -> None:
         """Each kind of device draws its own values, so a back end elsewhere gets them moved."""
         self._device = device
         self._for_device = for_device or device
+        self._mxfp4 = mxfp4
+
+    def __contains__(self, name: str) -> bool:
+        """It is asked only about tensors that a model may lack."""
+        return self._mxfp4 and name.endswith("_blocks")
+
+    def describe(self, name: str) -> tuple[str, tuple[int, ...]]:
+        raise SetupError("a model with a quantization_config can be read only from its checkpoint")
 
     def read(
-        self, name: str, *shape: int, rows: range | None = None, columns: range | None = None
+        self,
+        name: str,
+        *shape: int,
+        rows: range | None = None,
+        columns: range | None = None,
+        dtypes: tuple[str, ...] = FLOATS,
+        index: int | None = None,
     ) -> torch.Tensor:
-        spans = zip(shape, (rows, columns), strict=False)
-        part = [size if span is None else min(span.stop, size) - span.start for size, span in spans]
+        shape = shape if index is None else shape[1:]
+        spans = itertools.zip_longest(shape, (rows, columns)[: len(shape)])
+        part = [
+            size if span is None else len(range(span.start, min(span.stop, size), span.step))
+            for size, span in spans
+        ]
         if len(part) == 1:
             return torch.linspace(0.5, 1.5, part[0])
-        generator = torch.Generator(self._device).manual_seed(zlib.crc32(name.encode()))
+        generator = torch.Generator(self._device).manual_seed(zlib.crc32(name.encode(), index or 0))
+        if dtypes == ("U8",):
+            stored = torch.empty(part, dtype=torch.uint8, device=self._device)
+            stored = (
+                stored.random_(generator=generator)
+                if name.endswith("_blocks")
+                else stored.fill_(_MXFP4_SCALE)
+            )
+            return stored.to(self._for_device)
+        if dtypes != FLOATS:
+            self.describe(name)
         matrix = torch.empty(part, dtype=torch.bfloat16, device=self._device)
         return matrix.normal_(std=1 / math.sqrt(shape[1]), generator=generator).to(self._for_device)
 
@@ -74,29 +150,35 @@ class RandomModel:
     ) -> None:
         self.config = config
         self.context = context
-        self.blocks = list(range(blocks_for(context + _MOST_ROWS)))
+        self.blocks = LinearBlocks(config.cache, context + _MOST_ROWS)
         self._backend = backend
         shard = config.shard(ranks.rank, ranks.size) if ranks else config.shard()
-        decoder = Decoder(config, shard, RandomTensors(made_on), backend)
-        slots = Lora(lora, decoder.lora_targets()) if lora else None
+        loader = Loader(config, shard, RandomTensors(made_on, mxfp4=config.quantisation is not None), backend)
+        decoder = loader.load()
+        slots = Lora(lora, loader.lora_targets()) if lora else None
         self.executable = backend.compile(
-            decoder.forward, config.narrowed(shard), len(self.blocks), ranks, slots
+            decoder.forward, config.narrowed(shard), self.blocks.count, ranks, slots
         )
         prompt = self._tokens(context)
         self._seq_data = SequenceData(prompt, context, SamplingParams(temperature=0), b"")
-        self.executable.run([Segment(prompt, self.blocks, 0, 0, 0)])
+        self.executable.run([self.blocks.segment(prompt, 0, 0)])
 
     @property
     def step_bytes(self) -> int:
-        """What a step must read: the keys, the values, and every matrix but the embedding."""
+        """What a step of one row must read: its KV, and all matrices but the embedding and idle experts."""
         config = self.config
         embedding = 0 if config.tied_embeddings else 2 * config.vocab_size * config.hidden_size
-        return config.weight_bytes() - embedding + self.context * config.kv_bytes_per_token
+        idle = config.expert_bytes() * max((1 - one.top_k / one.count for one in config.experts), default=0)
+        keys = sum(
+            min(self.context, group.window or self.context) * len(group.layers) * group.layer_bytes()
+            for group in config.cache.groups
+        )
+        return config.weight_bytes() - embedding - int(idle) + keys
 
     def step(self, rows: int) -> None:
         """Verifies a chain as a verifier would, from planning to the sampled tokens' arrival on the host."""
         tokens = self._tokens(rows)
-        logits = self.executable.run([Segment(tokens, self.blocks, self.context, self.context, rows)])
+        logits = self.executable.run([self.blocks.segment(tokens, self.context, rows)])
         self._backend.sample(
             logits, [SamplingMetadata(row, self._seq_data, tokens[:row]) for row in range(rows)]
         )

@@ -39,16 +39,17 @@ class Recipe:
 
 
 def choose_recipe(target: ModelConfig, layers: int | None, block_size: int | None) -> Recipe:
-    hidden, heads, captured_layers = target.hidden_size, target.heads, choose_captured_layers(target)
+    spec = target.attention[0]
+    hidden, heads, captured_layers = target.hidden_size, spec.heads, choose_captured_layers(target)
     if hidden >= _LARGE_HIDDEN_SIZE:
         # The shape of the published drafters.
-        inner, kv_heads = target.intermediate_size, target.kv_heads
+        inner, kv_heads = target.options.integer("intermediate_size", 3 * hidden), spec.kv_heads
         shape = Shape(
-            layers or 5, block_size or 16, hidden, inner, heads, kv_heads, target.head_dim, captured_layers
+            layers or 5, block_size or 16, hidden, inner, heads, kv_heads, spec.head_dim, captured_layers
         )
         return Recipe(shape, answers=32, rows=4096)
     # All that a block knows comes through the values, so they are as wide as the queries.
     shape = Shape(
-        layers or 2, block_size or 6, hidden, 2 * hidden, heads, heads, target.head_dim, captured_layers
+        layers or 2, block_size or 6, hidden, 2 * hidden, heads, heads, spec.head_dim, captured_layers
     )
     return Recipe(shape, answers=4, rows=288)

@@ -13,8 +13,8 @@ GPU_MAX_OUTPUTS = 1024
 class BackendChoice:
     """`name` is `cpu`, `cuda` or `reference`, and `device` is torch's name for one.
 
-    With `int8`, weights that arrive as floats are quantised. With `kv_int8`, keys and values are. `expert_cache` is the
-    share of a model's experts that is resident, or None for as many as fit.
+    With `int8`, weights that arrive as floats are quantised. With `kv_int8`, keys and values are.
+    `expert_cache` is the share of a model's experts that is resident, or None for as many as fit.
     """
 
     name: str

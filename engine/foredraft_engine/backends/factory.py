@@ -57,6 +57,7 @@ def count_blocks(
     lora: LoraLimits | None = None,
 ) -> int:
     """Call it after `create_backend`, before loading. `ranks_here` of the `ranks` share this machine."""
+    config = config.with_full_cache() if hidden_states else config
     if choice.on_gpu:
         from foredraft_engine.backends.cuda import memory as gpu_memory
 
@@ -75,8 +76,8 @@ def count_blocks(
     if choice.name == "reference":
         weights = config.weight_count(ranks) * torch.float32.itemsize * ranks_here
     ours = config.narrowed(config.shard(0, ranks))
-    token_bytes = (ours.int8_kv_bytes_per_token if choice.kv_int8 else ours.kv_bytes_per_token) * ranks_here
-    token_bytes += hidden_states.bytes_per_token if hidden_states else 0
+    token_bytes = ours.cache.slot_bytes(int8=choice.kv_int8) * ranks_here
+    token_bytes = (token_bytes + (hidden_states.bytes_per_token if hidden_states else 0)) * config.cache.parts
     if weights + BLOCK_SIZE * token_bytes > memory:
         raise SetupError(
             f"the model does not fit: its weights need {weights / 1e9:.1f} GB on this machine, and there are "
@@ -92,13 +93,12 @@ def count_blocks(
         weights += slots
     if tokens is None:
         budget = min(DEFAULT_KV_BYTES, memory // 4, memory - weights)
-        return max(
-            1, min(budget // (BLOCK_SIZE * token_bytes), blocks_for(MAX_RUNNING * config.context_length))
-        )
+        places = min(budget // (BLOCK_SIZE * token_bytes), blocks_for(MAX_RUNNING * config.context_length))
+        return max(1, places) * config.cache.parts
     if weights + tokens * token_bytes > memory:
         raise SetupError(
             f"a KV cache of {tokens} tokens needs {tokens * token_bytes / 1e9:.1f} GB beside "
             f"{weights / 1e9:.1f} GB of weights, and there are {memory / 1e9:.1f} GB of memory: "
             "lower --kv-cache-tokens"
         )
-    return blocks_for(tokens)
+    return blocks_for(tokens) * config.cache.parts

@@ -6,10 +6,11 @@ from pathlib import Path
 import torch
 
 from foredraft_engine.backends.interface import Executable
-from foredraft_engine.config import ModelConfig, Shard
+from foredraft_engine.config import ModelConfig
 from foredraft_engine.eviction.scoring import Scorer, score
 from foredraft_engine.eviction.statistics import QueryStatistics
-from foredraft_engine.kv_budget import KvBudget
+from foredraft_engine.kv_budget import KvBudget, uniform_attention
+from foredraft_engine.shard import Shard
 from foredraft_kv import blocks_for
 
 # Part of the fingerprint: raise it when a change can alter which tokens are kept, or when.
@@ -24,13 +25,14 @@ class Compactor:
 
     def __init__(self, budget: KvBudget, folder: Path, config: ModelConfig, shard: Shard) -> None:
         self._budget = budget
-        self._layers, self._kv_heads = config.layers, len(shard.kv_heads)
+        spec = uniform_attention(config)
+        self._layers, self._kv_heads = config.layers, len(shard.of(spec.kv_heads))
         self._scorer = None
         self._latest = budget.tokens - _SINK_TOKENS
         self.identity = f"v{_METHOD_VERSION} {budget.tokens}"
         if budget.statistics:
             statistics = QueryStatistics.read(Path(budget.statistics), folder, config)
-            self._scorer = Scorer(statistics, shard.heads, config.rope)
+            self._scorer = Scorer(statistics, shard.of(spec.heads), spec.rope)
             self._latest = min(_RECENT_TOKENS, budget.tokens // 2)
             self.identity += f" {statistics.digest}"
 

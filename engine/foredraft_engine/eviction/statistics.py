@@ -90,7 +90,8 @@ class QueryStatistics:
                 statistics = cls(real, imag, magnitude, about["weights"], int(about["tokens"]))
         except (OSError, SafetensorError, KeyError, ValueError) as error:
             raise SetupError(f"cannot read the KV statistics in {path}: {error}") from error
-        shape, tensors = (config.layers, config.heads, config.head_dim // 2), (real, imag, magnitude)
+        spec = config.attention[0]
+        shape, tensors = (config.layers, spec.heads, spec.head_dim // 2), (real, imag, magnitude)
         other_shape = any(one.shape != shape for one in tensors)
         if other_shape or statistics.weights != identify_weights(folder):
             raise SetupError(

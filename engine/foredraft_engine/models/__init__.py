@@ -1,8 +1,19 @@
-"""The model families. They share `decoder`. Only it, `loader` and `unpacker` need torch."""
+"""The model families. Only `loader`, `expert_reader` and `unpacker` need torch."""
 
-from foredraft_engine.models.llama import LLAMA
-from foredraft_engine.models.mistral import MISTRAL
-from foredraft_engine.models.qwen2 import QWEN2
-from foredraft_engine.models.qwen3 import QWEN3
+from foredraft_engine.models.decoder import Decoder
+from foredraft_engine.models.gemma3 import Gemma3
+from foredraft_engine.models.gemma4 import Gemma4
+from foredraft_engine.models.gpt_oss import GptOss
+from foredraft_engine.models.granite_moe import GraniteMoe
+from foredraft_engine.models.llama import Llama
+from foredraft_engine.models.mistral import Mistral
+from foredraft_engine.models.mixtral import Mixtral
+from foredraft_engine.models.phi3 import Phi3
+from foredraft_engine.models.qwen2 import Qwen2
+from foredraft_engine.models.qwen3 import Qwen3
+from foredraft_engine.models.qwen3_moe import Qwen3Moe
 
-FAMILIES = {family.architecture: family for family in (LLAMA, MISTRAL, QWEN2, QWEN3)}
+FAMILIES: tuple[type[Decoder], ...] = (
+    *(Llama, Mistral, Mixtral, Qwen2, Qwen3, Qwen3Moe),
+    *(Gemma3, Gemma4, GptOss, GraniteMoe, Phi3),
+)

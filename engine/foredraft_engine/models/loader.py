@@ -1,130 +1,121 @@
-"""Reads one shard of a decoder's weights into a back end."""
+"""Reads one shard of a model's weights into a back end."""
 
-from dataclasses import dataclass
+from dataclasses import replace
 from fnmatch import fnmatchcase
-from typing import Generic
+from functools import partial
+from pathlib import Path
+from typing import Any
 
 import torch
 
 from foredraft.errors import SetupError
-from foredraft_engine.backends.interface import Backend, HeadNorms, Matrix
-from foredraft_engine.checkpoint import Checkpoint, Tensors
-from foredraft_engine.config import ModelConfig, Shard
-from foredraft_engine.models import FAMILIES
-from foredraft_engine.models.unpacker import UNUSED_TENSORS, Unpacker
-from foredraft_engine.quantised import Weight, join_rows, pad_rows
+from foredraft_engine.backends.interface import Backend, HeadNorms
+from foredraft_engine.checkpoint import Checkpoint, Progress, Tensors
+from foredraft_engine.config import ModelConfig
+from foredraft_engine.layer_specs import Activation
+from foredraft_engine.lora import Target
+from foredraft_engine.models.builder import Builder, Slice, StoredExperts
+from foredraft_engine.models.decoder import Decoder
+from foredraft_engine.models.expert_reader import read_expert
+from foredraft_engine.models.unpacker import UNUSED_TENSORS, read_bias, read_weight
+from foredraft_engine.quantised import Quantised, Weight, join_rows, pad_rows
+from foredraft_engine.shard import Shard
 from foredraft_engine.tying import HEAD_WEIGHT
 
 _NAMES_SHOWN = 3
 
 
-@dataclass(frozen=True)
-class Layer(Generic[Matrix]):
-    attention_norm: torch.Tensor
-    qkv: Matrix
-    head_norms: HeadNorms | None
-    attention_out: Matrix
-    mlp_norm: torch.Tensor
-    gate_up: Matrix
-    down: Matrix
+def open_checkpoint(folder: Path, config: ModelConfig, progress: Progress | None = None) -> Checkpoint:
+    return Checkpoint(folder, progress, config.family.renames)
 
 
-class Loader(Generic[Matrix]):
-    def __init__(self, config: ModelConfig, shard: Shard, tensors: Tensors, backend: Backend[Matrix]) -> None:
+class Loader(Builder):
+    """`config` is the whole model's."""
+
+    def __init__(self, config: ModelConfig, shard: Shard, tensors: Tensors, backend: Backend[Any]) -> None:
+        super().__init__(config.options, shard, tied=config.tied_embeddings)
+        self.caches_experts = backend.caches_experts
         self._config = config
-        self._shard = shard
         self._tensors = tensors
-        self._read = tensors.read
         self._backend = backend
+        self._targets: list[Target[Any]] = []
 
-    def norm(self, name: str, width: int) -> torch.Tensor:
-        return self._read(f"{name}.weight", width).to(torch.float32, copy=True)
+    def load(self) -> Decoder:
+        model = self._config.family(self)
+        if isinstance(self._tensors, Checkpoint):
+            self._check_nothing_is_left(self._tensors, [*model.harmless_tensors])
+        return model
 
-    def weight(
-        self, name: str, outputs: int, inputs: int, rows: range | None = None, columns: range | None = None
-    ) -> Weight:
-        """Returns those of the rows and columns that a module's matrix has, quantised if it is stored so."""
-        scheme = self._config.quantisation
-        if scheme is None or name in scheme.floats:
-            return self._read(f"{name}.weight", outputs, inputs, rows=rows, columns=columns)
-        if not isinstance(self._tensors, Checkpoint):
-            raise SetupError("a model with a quantization_config can be read only from its checkpoint")
-        rows = range(outputs) if rows is None else range(rows.start, min(rows.stop, outputs))
-        return Unpacker(self._tensors, scheme, name, (outputs, inputs), rows, columns or range(inputs)).read()
+    def lora_targets(self) -> list[Target[Any]]:
+        """Call it after `load`."""
+        adaptable = self._config.base_shape.modules().keys()
+        return [target for target in self._targets if adaptable >= target.widths.keys()]
 
-    def table(self, name: str) -> Matrix:
-        config, tokens = self._config, self._shard.tokens
-        part = self.weight(name, config.vocab_size, config.hidden_size, rows=tokens)
-        if missing := len(tokens) - part.shape[0]:
+    def vector(
+        self, name: str | None, size: int, rows: range | None = None, *, plus: float = 0, times: float = 1
+    ) -> torch.Tensor:
+        stored = self._tensors.read(name, size, rows=rows) if name else torch.ones(size)
+        return (stored.float() + plus) * times
+
+    def scalar(self, name: str) -> float:
+        return float(self._tensors.read(name, 1))
+
+    def head_norms(self, query: Any, key: Any, epsilon: float, value: Any = None) -> HeadNorms:
+        return HeadNorms(query, key, epsilon, value)
+
+    def table(self, module: str, tokens: int, width: int) -> Any:
+        rows = self.shard.tokens(tokens)
+        part = self._weight(Slice(module, tokens, width, rows))
+        if missing := len(rows) - part.shape[0]:
             part = pad_rows(part, missing)
         return self._backend.matrix(part)
 
-    def layer(self, name: str) -> Layer[Matrix]:
-        hidden, inner, ours = self._config.hidden_size, self._config.intermediate_size, self._shard.inner
-        gate_up = (
-            self.weight(f"{name}.mlp.{part}_proj", inner, hidden, rows=ours) for part in ("gate", "up")
-        )
-        return Layer(
-            attention_norm=self.norm(f"{name}.input_layernorm", hidden),
-            qkv=self._qkv(f"{name}.self_attn"),
-            head_norms=self._head_norms(f"{name}.self_attn"),
-            attention_out=self._attention_out(f"{name}.self_attn.o_proj"),
-            mlp_norm=self.norm(f"{name}.post_attention_layernorm", hidden),
-            gate_up=self._backend.gated_matrix(*gate_up),
-            down=self._backend.matrix(self.weight(f"{name}.mlp.down_proj", hidden, inner, columns=ours)),
-        )
+    def matrix(self, *parts: Slice) -> Any:
+        bias = torch.cat([self._bias(part) for part in parts]) if parts[0].bias else None
+        return self._noted(self._backend.matrix(join_rows([*map(self._weight, parts)]), bias), parts)
 
-    def check_nothing_is_left(self) -> None:
+    def gated_matrix(self, gate: Slice, up: Slice, activation: Activation) -> Any:
+        matrix = self._backend.gated_matrix(self._weight(gate), self._weight(up), activation)
+        return self._noted(matrix, (gate, up), gated=True)
+
+    def router(self, part: Slice) -> Any:
+        weight = self._weight(part)
+        floats = weight.dequantise() if isinstance(weight, Quantised) else weight
+        return self._backend.matrix(floats, self._bias(part) if part.bias else None, quantise=False)
+
+    def experts(self, stored: StoredExperts, scales: Any = None) -> Any:
+        read = partial(read_expert, self._tensors, self._config.quantisation, stored, self.shard)
+        return self._backend.experts(replace(stored.spec, inner=len(stored.inner(self.shard))), read, scales)
+
+    def _weight(self, part: Slice) -> Weight:
+        return read_weight(self._tensors, self._config.quantisation, part)
+
+    def _bias(self, part: Slice) -> torch.Tensor:
+        return read_bias(self._tensors, part, self.shard)
+
+    def _noted(self, matrix: Any, parts: tuple[Slice, ...], *, gated: bool = False) -> Any:
+        widths = {part.module: part.shape[0] for part in parts}
+        self._targets.append(Target(matrix, parts[0].shape[1], widths, gated))
+        return matrix
+
+    def _check_nothing_is_left(self, checkpoint: Checkpoint, harmless: list[str]) -> None:
         """A tensor that was trained and is not applied would make the text silently wrong."""
-        if not isinstance(self._tensors, Checkpoint):
-            return
-        config = self._config
-        harmless = [*FAMILIES[config.architecture].harmless_tensors]
-        if config.quantisation:
+        if self._config.quantisation:
             harmless += UNUSED_TENSORS
-        if config.tied_embeddings:
+        if self.tied:
             # It was found to equal the embedding.
             harmless.append(HEAD_WEIGHT)
-        if config.attention.output_bias and self._shard.rank:
-            # Rank 0 reads these, and misses none.
-            harmless.append("model.layers.*.self_attn.o_proj.bias")
-        left = [name for name in self._tensors.unread if not any(fnmatchcase(name, one) for one in harmless)]
+        left = [
+            stored
+            for name, stored in checkpoint.unread.items()
+            # Beside its text model, a multimodal checkpoint has towers for images and sound.
+            if not any(fnmatchcase(name, one) for one in harmless)
+            and (name != stored or not self._config.multimodal)
+        ]
         if left:
             more = f" and {len(left) - _NAMES_SHOWN} more" if len(left) > _NAMES_SHOWN else ""
             raise SetupError(
-                f"the weights in {self._tensors.folder} hold {', '.join(left[:_NAMES_SHOWN])}{more}, which "
-                f"{config.architecture} does not use with this config.json: correct it, or remove them",
+                f"the weights in {checkpoint.folder} hold {', '.join(left[:_NAMES_SHOWN])}{more}, which "
+                f"{self._config.architecture} does not use with this config.json: correct it, or remove them",
                 reason="UNSUPPORTED_OPTION",
             )
-
-    def _dimensions(self, heads: range) -> range:
-        return range(heads.start * self._config.head_dim, heads.stop * self._config.head_dim)
-
-    def _qkv(self, name: str) -> Matrix:
-        config, shard = self._config, self._shard
-        queries = (config.heads * config.head_dim, self._dimensions(shard.heads))
-        keys = (config.kv_heads * config.head_dim, self._dimensions(shard.kv_heads))
-        parts = {f"{name}.q_proj": queries, f"{name}.k_proj": keys, f"{name}.v_proj": keys}.items()
-        weight = join_rows(
-            [self.weight(part, size, config.hidden_size, ours) for part, (size, ours) in parts]
-        )
-        if not config.attention.qkv_bias:
-            return self._backend.matrix(weight)
-        biases = [self._read(f"{part}.bias", size, rows=ours) for part, (size, ours) in parts]
-        return self._backend.matrix(weight, torch.cat(biases))
-
-    def _head_norms(self, name: str) -> HeadNorms | None:
-        config = self._config
-        if not config.attention.head_norms:
-            return None
-        query, key = (self.norm(f"{name}.{part}_norm", config.head_dim) for part in "qk")
-        return HeadNorms(query, key, config.norm_epsilon)
-
-    def _attention_out(self, name: str) -> Matrix:
-        config, ours = self._config, self._dimensions(self._shard.heads)
-        weight = self.weight(name, config.hidden_size, config.heads * config.head_dim, columns=ours)
-        # The ranks' products are summed, so only one of them may add the bias.
-        biased = config.attention.output_bias and self._shard.rank == 0
-        return self._backend.matrix(
-            weight, self._read(f"{name}.bias", config.hidden_size) if biased else None
-        )

@@ -1,15 +1,12 @@
 """Mistral: Llama with one sliding window for every layer."""
 
-from foredraft_engine.models.family import Attention, Family
-from foredraft_engine.options import Options
+from foredraft_engine.models.blocks import Attention, Norm
+from foredraft_engine.models.llama import Llama
 
 
-def _read_attention(options: Options) -> Attention:
-    options.only("attention_bias", False)
-    options.only("layer_types", None)
-    if "sliding_window" not in options.values:
-        return Attention()
-    return Attention(windows=(options.integer("sliding_window"),) * options.integer("num_hidden_layers"))
+class Mistral(Llama):
+    architectures = {"mistral": "MistralForCausalLM"}
 
-
-MISTRAL = Family("MistralForCausalLM", "mistral", _read_attention)
+    def attention(self, name: str, index: int, norm: Norm) -> Attention:
+        self.options.only("attention_bias", False)
+        return Attention(self.build, name, norm, self.attention_spec(self.common_window()))

@@ -1,13 +1,12 @@
 """Qwen3's dense models: queries and keys are normalised head by head."""
 
-from foredraft_engine.models import qwen2
-from foredraft_engine.models.family import Attention, Family
-from foredraft_engine.options import Options
+from foredraft_engine.models.blocks import Attention, Norm
+from foredraft_engine.models.llama import Llama
 
 
-def _read_attention(options: Options) -> Attention:
-    biased = options.flag("attention_bias")
-    return Attention(biased, biased, head_norms=True, windows=qwen2.read_windows(options))
+class Qwen3(Llama):
+    architectures = {"qwen3": "Qwen3ForCausalLM"}
 
-
-QWEN3 = Family("Qwen3ForCausalLM", "qwen3", _read_attention)
+    def attention(self, name: str, index: int, norm: Norm) -> Attention:
+        spec = self.attention_spec(self.layer_window(index))
+        return self.biased_attention(name, norm, spec, head_norms=self.head_norms(name, spec))

@@ -1,12 +1,14 @@
-"""Reads part of a matrix that was published quantised."""
+"""Reads part of a module's matrix, which may have been published quantised."""
 
 import math
 
 import torch
 
 from foredraft.errors import SetupError
-from foredraft_engine.checkpoint import FLOATS, Checkpoint
-from foredraft_engine.quantised import Quantised
+from foredraft_engine.checkpoint import FLOATS, Tensors
+from foredraft_engine.models.builder import Slice
+from foredraft_engine.quantised import Quantised, Weight
+from foredraft_engine.shard import Shard
 from foredraft_engine.weight_scheme import WeightScheme
 
 # What quantisers also store. It concerns activations or the KV cache, or repeats a shape.
@@ -43,12 +45,31 @@ def _unpack(words: torch.Tensor, wanted: range, order: tuple[int, ...] = _IN_ORD
     return nibbles.flatten(1).narrow(1, wanted.start % _NIBBLES, len(wanted))
 
 
-class Unpacker:
+def read_weight(tensors: Tensors, scheme: WeightScheme | None, part: Slice) -> Weight:
+    """What is stored decides whether it is quantised, since configs spell their exceptions in many ways."""
+    name, shape = f"{part.module}.weight", (part.outputs, part.inputs)
+    if (
+        scheme is None
+        or scheme.layout == "mxfp4"
+        or (name in tensors and tensors.describe(name)[0] in FLOATS)
+    ):
+        return tensors.read(name, *shape, rows=part.rows, columns=part.columns)
+    rows = range(part.rows.start, min(part.rows.stop, part.outputs)) if part.rows else range(part.outputs)
+    return _Unpacker(tensors, scheme, part.module, shape, rows, part.columns or range(part.inputs)).read()
+
+
+def read_bias(tensors: Tensors, part: Slice, shard: Shard) -> torch.Tensor:
+    bias = tensors.read(f"{part.module}.bias", part.outputs, rows=part.rows)
+    # The ranks' products with their columns are summed, so only one of them may add the bias.
+    return torch.zeros_like(bias) if part.columns and shard.rank else bias
+
+
+class _Unpacker:
     """One module's `[outputs, inputs]` matrix, of which these rows and columns are wanted."""
 
     def __init__(
         self,
-        checkpoint: Checkpoint,
+        checkpoint: Tensors,
         scheme: WeightScheme,
         module: str,
         shape: tuple[int, int],

@@ -56,6 +56,8 @@ class ParallelModel:
         folder = Path(plan.folder)
         self.hidden_states, self.budget, self.lora = plan.hidden_states, plan.budget, plan.lora
         self.config = ModelConfig.read(folder)
+        if self.hidden_states:
+            self.config = self.config.with_full_cache()
         self.tokenizer_hash = tokenizer_hash(folder)
         self.eos_token_ids = read_end_tokens(folder, self.config)
         ready = launch.wait_until_ready()

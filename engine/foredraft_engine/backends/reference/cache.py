@@ -2,23 +2,27 @@
 
 import torch
 
-from foredraft_engine.config import ModelConfig
+from foredraft_engine.cache_layout import CacheLayout
 from foredraft_engine.quantised import quantise_int8
 from foredraft_kv import BLOCK_SIZE
 
 
 class Cache:
-    """`slots` is uint8 `[slot, layer, kv head, key or value, byte]`.
+    """`slots` is uint8 `[slot, byte]`. A slot holds `[layer, kv head, key or value, byte]` of its group.
 
     The bytes are one head's bfloat16 values, or its int8 values and then their float32 scale.
     """
 
-    def __init__(self, config: ModelConfig, blocks: int, int8: bool) -> None:
+    def __init__(self, layout: CacheLayout, blocks: int, int8: bool) -> None:
+        self._layout = layout
         self._int8 = int8
-        self._head_dim = config.head_dim
-        token_bytes = config.int8_kv_bytes_per_token if int8 else config.kv_bytes_per_token
-        tokens = torch.empty(blocks * BLOCK_SIZE, token_bytes, dtype=torch.uint8)
-        self.slots = tokens.view(len(tokens), config.layers, config.kv_heads, 2, -1)
+        self.slots = torch.zeros(blocks * BLOCK_SIZE, layout.slot_bytes(int8=int8), dtype=torch.uint8)
+
+    def layer(self, layer: int) -> torch.Tensor:
+        """Returns a view, `[slot, kv head, key or value, byte]`."""
+        group, _, place = self._layout.locate(layer)
+        size = group.layer_bytes(int8=self._int8)
+        return self.slots.narrow(1, place * size, size).view(len(self.slots), group.kv_heads, 2, -1)
 
     def encode(self, heads: torch.Tensor) -> torch.Tensor:
         if not self._int8:
@@ -31,5 +35,5 @@ class Cache:
         """Returns float32."""
         if not self._int8:
             return stored.view(torch.bfloat16).float()
-        values, scales = stored[..., : self._head_dim], stored[..., self._head_dim :]
+        values, scales = stored[..., : -torch.float32.itemsize], stored[..., -torch.float32.itemsize :]
         return values.view(torch.int8) * scales.contiguous().view(torch.float32)
