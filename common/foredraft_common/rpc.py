@@ -19,7 +19,7 @@ from foredraft_common.status import to_status
 from foredraft_common.tls import Certificate
 from foredraft_proto.internal import member_pb2
 
-VERSIONS = member_pb2.Versions(oldest=4, newest=4)
+VERSIONS = member_pb2.Versions(oldest=5, newest=5)
 
 # The health service's name for "do not restart me". The other names say "give me work".
 LIVENESS = "liveness"

@@ -32,6 +32,19 @@ class Sequence:
 class SlotMoves:
     sources: list[int]
     targets: list[int]
+    window_sources: list[int]
+    window_targets: list[int]
+
+class BlockTables:
+    def __init__(
+        self,
+        full: array[int],
+        has_full: bool = ...,
+        window: array[int] = ...,
+        span: int = ...,
+        parts: int = ...,
+        /,
+    ) -> None: ...
 
 def pack_sampling(rows: list[tuple[Sequence, abc.Sequence[int], int, int, int, bytes]], /) -> _Words: ...
 def written_blocks(step: NDArray[np.int32], full: bool, window_parts: int, /) -> list[int]: ...
@@ -50,7 +63,7 @@ class Pace:
     def __init__(self, costs: CostCurve, host_seconds: float, waited: float, /) -> None: ...
 
 class RequestState:
-    blocks: array[int]
+    tables: BlockTables
     computed: int
     evicted: int
     scored: int
@@ -152,7 +165,7 @@ class GuessTree:
 class SessionState(GuessTree):
     computed: int
     fetching: bool
-    def __init__(self, sequence: Sequence, blocks: array[int], context_length: int, /) -> None: ...
+    def __init__(self, sequence: Sequence, tables: BlockTables, context_length: int, /) -> None: ...
     @property
     def uncomputed(self) -> int: ...
     @property

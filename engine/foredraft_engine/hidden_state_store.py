@@ -52,6 +52,8 @@ class Fusion:
 class HiddenStateStore:
     """A `BlockStorage` whose blocks are the executable's, each followed by its tokens' hidden states.
 
+    Only the full group's blocks have any. In a window's block that part means nothing.
+
     On a GPU it queues on the default stream, as the executable does. So its work follows every step queued
     before it, and what `read` returns is ready for that stream.
     """
@@ -71,9 +73,9 @@ class HiddenStateStore:
 
     def record(self, step: Step) -> None:
         """Stores the hidden states of the step that the executable has just run."""
-        slots = self._index(step.row_slots().tolist())
-        self._slots[slots] = self._fusion(self._executable.captured_layers()).to(torch.bfloat16)
-        self._writes.record(step.written_blocks())
+        slots = step.row_slots().tolist()
+        self._slots[self._index(slots)] = self._fusion(self._executable.captured_layers()).to(torch.bfloat16)
+        self._writes.record({slot // BLOCK_SIZE for slot in slots})
 
     def move(self, sources: Sequence[int], targets: Sequence[int]) -> None:
         self._slots[self._index(targets)] = self._slots[self._index(sources)]

@@ -1,11 +1,15 @@
 """How much of a request's KV cache is kept. It needs no torch."""
 
+import bisect
 from dataclasses import dataclass, replace
+from functools import partial
 
 from foredraft.errors import SetupError
+from foredraft_engine.block_tables import pool_groups
 from foredraft_engine.config import ModelConfig
 from foredraft_engine.layer_specs import AttentionSpec
 from foredraft_kv import BLOCK_SIZE
+from foredraft_kv.cache_groups import blocks_needed
 
 # The tokens between two compactions, and so the tokens that each one evicts.
 INTERVAL = 128
@@ -52,5 +56,7 @@ def uniform_attention(config: ModelConfig) -> AttentionSpec:
 
 def longest_context(config: ModelConfig, blocks: int, budget: KvBudget | None) -> int:
     """The most tokens that a request may have, given a pool of `blocks`."""
-    slots = blocks * BLOCK_SIZE
-    return config.context_length if budget and budget.limit <= slots else min(config.context_length, slots)
+    groups, lengths = pool_groups(config.cache), range(1, config.context_length + 1)
+    if budget and blocks_needed(groups, budget.limit) <= blocks:
+        return config.context_length
+    return bisect.bisect_right(lengths, blocks, key=partial(blocks_needed, groups))

@@ -11,6 +11,7 @@ from foredraft_common import rpc
 from foredraft_common.adapter_changes import AdapterChanges
 from foredraft_common.switches import Switches
 from foredraft_engine.config import ModelConfig
+from foredraft_kv.cache_groups_wire import pack_groups
 from foredraft_kv.pool import BlockPool
 from foredraft_kv.storage import BlockStorage
 from foredraft_proto.internal import member_pb2, member_pb2_grpc
@@ -71,6 +72,7 @@ class MemberService(member_pb2_grpc.MemberServiceServicer):
             context_length=runner.context_length,
             eos_token_ids=sorted(runner.eos_token_ids),
             cache_fingerprint=runner.fingerprint,
+            cache_groups=pack_groups(pool.groups),
         )
 
     def add_to(self, server: rpc.Server) -> None:

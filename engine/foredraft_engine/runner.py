@@ -59,8 +59,8 @@ class Model(Protocol):
     def start(self, segments: Iterable[Segment], sampler_inputs: Iterable[SamplingMetadata]) -> Collect:
         """Like `execute`, but returns at once. A GPU runs the step meanwhile, a CPU when it is collected."""
 
-    def move_slots(self, sources: Sequence[int], targets: Sequence[int]) -> None:
-        """Closes up the kept nodes of trees. No slot is a source after it has been a target."""
+    def move_slots(self, sources: Sequence[int], targets: Sequence[int], *, window: bool = False) -> None:
+        """Closes up the kept nodes of trees, in one group. No slot is a source after it has been a target."""
 
     def read_hidden_states(self, slots: Sequence[int]) -> torch.Tensor:
         """With `hidden_states`, returns those of some slots: a new bfloat16 `[slot, width]`."""
@@ -193,10 +193,10 @@ class Runner:
         assert self._store, "this model keeps no hidden states"
         return self._store.read(slots)
 
-    def move_slots(self, sources: Sequence[int], targets: Sequence[int]) -> None:
+    def move_slots(self, sources: Sequence[int], targets: Sequence[int], *, window: bool = False) -> None:
         for source, target in zip(sources, targets, strict=True):
-            self.executable.copy_slot(source, target)
-        if self._store and sources:
+            self.executable.copy_slot(source, target, window)
+        if self._store and sources and not window:
             self._store.move(sources, targets)
 
     def compact(self, blocks: Sequence[int], position: int) -> None:

@@ -53,7 +53,7 @@ class Exchange:
         self._writer: RedisWriter | None = None
         if redis:
             tier = RedisTier(redis, local.storage.block_bytes)
-            self._redis_sources = [Source("redis", tier.read, FetchCost(), _REDIS_PIECE_BYTES)]
+            self._redis_sources = [Source("redis", tier.read, tier.find, FetchCost(), _REDIS_PIECE_BYTES)]
             self._writer = RedisWriter(tier, local, metrics, lambda: self.uses_redis)
             local.pool.on_offload = self._writer.offer
         gauge(registry, "foredraft_redis_backlog_blocks", "Blocks yet to be copied.", lambda: self.backlog)
@@ -66,14 +66,19 @@ class Exchange:
     def backlog(self) -> int:
         return self._writer.backlog if self._writer else 0
 
-    def fetch(self, keys: Sequence[bytes], peer: str, *, handover: bool = False) -> Fetch | None:
-        """Starts to fetch a prefix, which `peer` may have. Returns None if there is nothing to wait for."""
+    def fetch(
+        self, keys: Sequence[bytes], peer: str, *, handover: bool = False, has_tail: bool = False
+    ) -> Fetch | None:
+        """Starts to fetch a prefix, which `peer` may have. Returns None if there is nothing to wait for.
+
+        `keys` come from `chain_keys`. `has_tail` says that the last one is of a block that is not whole.
+        """
         sources = []
         if peer and self._switches.is_on(TRANSFER):
             sources.append(self._peers.source(peer, always=handover))
         if self.uses_redis:
             sources += self._redis_sources
-        return self._fetcher.start(keys, sources)
+        return self._fetcher.start(keys, sources, has_tail=has_tail)
 
     def close(self) -> None:
         self._fetcher.close()

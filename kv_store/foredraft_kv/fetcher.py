@@ -9,11 +9,13 @@ from dataclasses import dataclass
 from functools import partial
 
 from foredraft_kv import BLOCK_SIZE
+from foredraft_kv.cache_groups import FULL
 from foredraft_kv.costs import FetchCost, PrefillCost
 from foredraft_kv.limits import STAGED_PIECES
 from foredraft_kv.local_blocks import LocalBlocks
 from foredraft_kv.metrics import KvMetrics
 from foredraft_kv.storage import Piece
+from foredraft_kv.wanted_prefix import Find, WantedPrefix
 
 _log = logging.getLogger(__name__)
 _THREADS = 4
@@ -26,6 +28,7 @@ class Source:
 
     tier: str
     read: Callable[[Sequence[bytes]], Piece]
+    find: Find
     pace: FetchCost
     piece_bytes: int
     # Whether to fetch even if recomputing looks quicker.
@@ -52,6 +55,8 @@ class PrefixFetcher:
     ) -> None:
         """`post` hands a call to the thread that runs the steps."""
         self._local = local
+        # Then any part of a prefix is of use, and no source need be asked what it has.
+        self._needs_every_block = local.pool.groups == (FULL,)
         self._prefill = prefill
         self._post = post
         self._metrics = metrics
@@ -61,9 +66,13 @@ class PrefixFetcher:
         self._in_flight: dict[bytes, Fetch] = {}
         self._closed = False
 
-    def start(self, keys: Sequence[bytes], sources: Sequence[Source]) -> Fetch | None:
+    def start(
+        self, keys: Sequence[bytes], sources: Sequence[Source], *, has_tail: bool = False
+    ) -> Fetch | None:
         """Returns None if there is nothing to wait for. One thread makes every call."""
-        cached = self._local.count(keys)
+        pool = self._local.pool
+        prefix = WantedPrefix(pool.groups, keys, has_tail)
+        cached = self._local.count(keys) if self._needs_every_block else prefix.longest_hit(pool.find)
         self._count("local", cached)
         if cached == len(keys) or not sources or self._closed:
             self._count("miss", len(keys) - cached)
@@ -73,7 +82,7 @@ class PrefixFetcher:
         shortest = _HANDOVER_SECONDS if any(source.always for source in sources) else _MIN_WAIT_SECONDS
         seconds = min(max(shortest, self._recompute_seconds(len(keys) - cached)), _MAX_WAIT_SECONDS)
         deadline = time.monotonic() + seconds
-        fetch = Fetch(self._threads.submit(self._fetch, keys, cached, sources, deadline), deadline)
+        fetch = Fetch(self._threads.submit(self._fetch, prefix, cached, sources, deadline), deadline)
         self._in_flight[keys[-1]] = fetch
         fetch.done.add_done_callback(lambda _: self._in_flight.pop(keys[-1], None))
         return fetch
@@ -82,21 +91,18 @@ class PrefixFetcher:
         self._closed = True
         self._threads.shutdown(wait=False, cancel_futures=True)
 
-    def _count(self, tier: str, blocks: int) -> None:
-        self._metrics.prefix_tokens.labels(tier).inc(blocks * BLOCK_SIZE)
+    def _count(self, tier: str, places: int) -> None:
+        self._metrics.prefix_tokens.labels(tier).inc(places * BLOCK_SIZE)
 
-    def _recompute_seconds(self, blocks: int) -> float:
-        return blocks * BLOCK_SIZE * self._prefill.seconds_per_token
+    def _recompute_seconds(self, places: float) -> float:
+        return places * BLOCK_SIZE * self._prefill.seconds_per_token
 
-    def _fetch(self, keys: Sequence[bytes], reached: int, sources: Sequence[Source], deadline: float) -> None:
-        pool = self._local.pool
-        self._post(partial(pool.refresh, keys))
-        # Any more would evict the start of this very prefix.
-        fitting = keys[: reached + max(0, pool.available - sum(map(pool.is_idle, keys[:reached])))]
+    def _fetch(self, prefix: WantedPrefix, reached: int, sources: Sequence[Source], deadline: float) -> None:
+        fetch = self._fetch_start if self._needs_every_block else self._fetch_hit
         for source in sources:
             started = time.monotonic()
             try:
-                count = self._fetch_from(source, fitting[reached:], deadline)
+                count = fetch(source, prefix, reached, deadline)
             except Exception:  # The request must go on whatever happens here.
                 _log.exception("could not fetch a prefix from the %s tier", source.tier)
                 continue
@@ -104,11 +110,37 @@ class PrefixFetcher:
             if count:
                 self._count(source.tier, count)
                 self._metrics.fetch_seconds.labels(source.tier).observe(time.monotonic() - started)
-        self._count("miss", len(keys) - reached)
-        self._post(partial(pool.refresh, keys))
+            if reached == len(prefix.place_keys):
+                break
+        self._count("miss", len(prefix.place_keys) - reached)
+        self._post(partial(self._local.pool.refresh, prefix.keys(reached)))
 
-    def _fetch_from(self, source: Source, keys: Sequence[bytes], deadline: float) -> int:
-        """Returns how many of the keys, from the first, are cached or about to be."""
+    def _fetch_start(self, source: Source, prefix: WantedPrefix, reached: int, deadline: float) -> int:
+        """Returns the places gained."""
+        pool, keys = self._local.pool, prefix.place_keys
+        self._post(partial(pool.refresh, keys))
+        # Any more would evict the start of this very prefix.
+        fitting = pool.available + sum(map(pool.is_held, keys[:reached]))
+        return self._fetch_from(source, keys[reached:fitting], deadline)
+
+    def _fetch_hit(self, source: Source, prefix: WantedPrefix, reached: int, deadline: float) -> int:
+        """Fetches what the longest hit lacks, all or nothing. Returns the places gained."""
+        pool = self._local.pool
+        if (hit := prefix.longest_hit(pool.find, source.find)) <= reached:
+            return 0
+        keys = prefix.keys(hit)
+        lacking = [key for key in keys if not pool.find(key)]
+        if len(keys) - sum(map(pool.is_held, keys)) > pool.available:
+            return 0
+        self._post(partial(pool.refresh, keys))
+        worth = (hit - reached) / max(1, len(lacking))
+        return hit - reached if self._fetch_from(source, lacking, deadline, worth) == len(lacking) else 0
+
+    def _fetch_from(self, source: Source, keys: Sequence[bytes], deadline: float, worth: float = 1) -> int:
+        """Returns how many of the keys, from the first, are cached or about to be.
+
+        `worth` is the places of prefill that one of their blocks saves.
+        """
         reached = 0
         while not self._closed and (left := deadline - time.monotonic()) > 0:
             # Another request may be fetching or computing the same prefix.
@@ -116,7 +148,8 @@ class PrefixFetcher:
             piece = keys[reached : reached + self._local.blocks_in(source.piece_bytes)]
             if not piece:
                 break
-            if not source.always and source.pace.seconds(len(piece)) >= self._recompute_seconds(len(piece)):
+            saved = self._recompute_seconds(worth * len(piece))
+            if not source.always and source.pace.seconds(len(piece)) >= saved:
                 self._metrics.declined.labels(source.tier).inc()
                 break
             if not self._staging.acquire(timeout=left):

@@ -30,6 +30,11 @@ def block_key(parent: bytes, tokens: Sequence[int]) -> bytes:
     return _digest(b"foredraft block 1", parent, struct.pack(f"<{len(tokens)}I", *tokens))
 
 
+def part_key(key: bytes, group: bytes, part: int) -> bytes:
+    """One of the blocks in which a cache group stores the tokens of the full block under `key`."""
+    return hashlib.sha256(b"foredraft part 1 %b %d %b" % (group, part, key)).digest()
+
+
 def chain_keys(root: bytes, tokens: Sequence[int]) -> list[bytes]:
     """The keys of all blocks of `tokens`, a last one that is not full included."""
     keys = [root]

@@ -4,6 +4,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from foredraft_kv.cache_groups import FULL, Group
 from foredraft_kv.journal import Journal
 
 
@@ -15,10 +16,12 @@ class CachedBlock:
 
 
 class BlockPool:
-    """One thread changes it. Others may read its counts and its journal, and call `find` and `is_idle`."""
+    """One thread changes it. Others may read its counts and its journal, and call `find` and `is_held`."""
 
-    def __init__(self, blocks: int) -> None:
+    def __init__(self, blocks: int, groups: Sequence[Group] = (FULL,)) -> None:
+        """`groups` are those in which each of its sequences takes blocks, the full group first."""
         self.size = blocks
+        self.groups = tuple(groups)
         self.journal = Journal(2 * blocks)
         # Called with the keys of cached blocks that should be copied to Redis.
         self.on_offload: Callable[[Sequence[bytes]], None] | None = None
@@ -27,12 +30,14 @@ class BlockPool:
         self._free = list(reversed(range(blocks)))
         # Cached blocks without references, least recently used first.
         self._evictable: OrderedDict[int, None] = OrderedDict()
+        # More of those, which are unlikely to be asked for, and so are evicted before the others.
+        self._expendable: OrderedDict[int, None] = OrderedDict()
         self._cached_blocks: dict[bytes, CachedBlock] = {}
         self._key_by_block: dict[int, bytes] = {}
 
     @property
     def available(self) -> int:
-        return len(self._free) + len(self._evictable)
+        return len(self._free) + len(self._evictable) + len(self._expendable)
 
     @property
     def used(self) -> int:
@@ -41,10 +46,10 @@ class BlockPool:
     def find(self, key: bytes) -> CachedBlock | None:
         return self._cached_blocks.get(key)
 
-    def is_idle(self, key: bytes) -> bool:
-        """Whether a block is cached under `key` and has no references."""
+    def is_held(self, key: bytes) -> bool:
+        """Whether a block is cached under `key` and has references."""
         found = self.find(key)
-        return found is not None and not self._ref_counts[found.block]
+        return found is not None and self._ref_counts[found.block] > 0
 
     def is_shared(self, block: int) -> bool:
         return self._ref_counts[block] > 1
@@ -58,21 +63,18 @@ class BlockPool:
         if self._free:
             block = self._free.pop()
         else:
-            block, _ = self._evictable.popitem(last=False)
+            block, _ = (self._expendable or self._evictable).popitem(last=False)
             key = self._key_by_block.pop(block)
             del self._cached_blocks[key]
             self.journal.record(key, cached=False)
         self._ref_counts[block] = 1
         return block
 
-    def share(self, key: bytes) -> int | None:
-        """Takes a read-only reference to the block cached under `key`, if there is one."""
-        found = self.find(key)
-        if found is None:
-            return None
-        self._evictable.pop(found.block, None)
-        self._ref_counts[found.block] += 1
-        return found.block
+    def share(self, key: bytes) -> int:
+        """Takes a read-only reference to the block cached under `key`. There must be one."""
+        self._spare(block := self._cached_blocks[key].block)
+        self._ref_counts[block] += 1
+        return block
 
     def publish(self, block: int, key: bytes) -> None:
         """Adds a block to the prefix cache. Nobody writes to it until it is evicted."""
@@ -81,17 +83,22 @@ class BlockPool:
             self._key_by_block[block] = key
             self.journal.record(key, cached=True)
 
-    def release(self, block: int) -> None:
+    def release(self, block: int, *, expendable: bool = False) -> None:
         self._ref_counts[block] -= 1
         if self._ref_counts[block] > 0:
             return
         if block in self._key_by_block:
-            self._evictable[block] = None
+            (self._expendable if expendable else self._evictable)[block] = None
         else:
             self._free.append(block)
 
     def refresh(self, keys: Sequence[bytes]) -> None:
         """Makes a sequence's idle blocks the last to be evicted, its first block last of all."""
         for key in reversed(keys):
-            if self.is_idle(key):
-                self._evictable.move_to_end(self._cached_blocks[key].block)
+            if (found := self.find(key)) and not self._ref_counts[found.block]:
+                self._spare(found.block)
+                self._evictable[found.block] = None
+
+    def _spare(self, block: int) -> None:
+        self._evictable.pop(block, None)
+        self._expendable.pop(block, None)

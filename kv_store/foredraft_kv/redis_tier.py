@@ -39,6 +39,15 @@ class RedisTier:
             rows.append(np.frombuffer(payload, np.uint8))
         return torch.from_numpy(np.stack(rows) if rows else np.empty((0, self._block_bytes), np.uint8))
 
+    def find(self, keys: Sequence[bytes]) -> list[bool]:
+        def commands(client: Any) -> list[bool]:
+            batch = client.pipeline(transaction=False)
+            for key in keys:
+                batch.exists(self.name(key))
+            return list(map(bool, batch.execute()))
+
+        return self.link.call(commands) or [False] * len(keys)
+
     def refresh_ttl(self, keys: Sequence[bytes]) -> list[bytes]:
         """Restarts the expiry of the keys that Redis has, and returns those that it lacks."""
 

@@ -2,82 +2,125 @@
 
 from array import array
 from collections.abc import Callable, Sequence
+from functools import partial
 
 from foredraft_kv import BLOCK_SIZE, blocks_for
+from foredraft_kv.cache_groups import Group, WindowGroup, longest_hit
+from foredraft_kv.group_tables import GroupTable, WindowTable
 from foredraft_kv.keys import block_key
 from foredraft_kv.pool import BlockPool
 
 
 class BlockTable:
-    """Maps a sequence's slots to blocks. The sequence's committed tokens may only grow."""
+    """Maps a sequence's slots to blocks, in each of the pool's groups. Its committed tokens may only grow.
 
-    def __init__(self, pool: BlockPool, root_key: bytes) -> None:
-        # Native code reads it in place, so it is never replaced.
+    Attributes:
+        blocks: Those of the full group. Empty if there is none.
+        window: The window group's table, if there is one.
+    """
+
+    def __init__(self, pool: BlockPool, root_key: bytes, prompt_length: int = 0) -> None:
+        self.groups = pool.groups
         self.blocks = array("i")
+        self.window: WindowTable | None = None
         self._pool = pool
-        self._keys = [root_key]
-        self._published = self._offloaded = 0
+        self._root_key = root_key
+        self._keys: list[bytes] = []
+        self._tables: list[GroupTable] = []
+        for group in pool.groups:
+            if isinstance(group, WindowGroup):
+                self.window = WindowTable(pool, group, self._keys, prompt_length)
+                self._tables.append(self.window)
+            else:
+                self._tables.append(GroupTable(pool, group, self._keys))
+                self.blocks = self._tables[-1].blocks
 
-    def _key(self, tokens: Sequence[int], index: int) -> bytes:
-        for known in range(len(self._keys) - 1, index + 1):
-            self._keys.append(
-                block_key(self._keys[-1], tokens[known * BLOCK_SIZE : (known + 1) * BLOCK_SIZE])
-            )
-        return self._keys[index + 1]
+    def _key(self, tokens: Sequence[int], place: int) -> bytes:
+        keys = self._keys
+        for known in range(len(keys), place + 1):
+            parent = keys[-1] if keys else self._root_key
+            keys.append(block_key(parent, tokens[known * BLOCK_SIZE : (known + 1) * BLOCK_SIZE]))
+        return keys[place] if place >= 0 else self._root_key
 
     def _tail_key(self, tokens: Sequence[int], computed: int) -> bytes:
         full = computed // BLOCK_SIZE
         return block_key(self._key(tokens, full - 1), tokens[full * BLOCK_SIZE : computed])
 
     @property
-    def reachable_slots(self) -> int:
-        """The slots that this table would have with every available block."""
-        return (len(self.blocks) + self._pool.available) * BLOCK_SIZE
+    def is_empty(self) -> bool:
+        return not self._tables[0].blocks
 
     @property
     def shared(self) -> int:
-        """How many of its blocks another table holds too."""
+        """How many of its full blocks another table holds too."""
         return sum(map(self._pool.is_shared, self.blocks))
 
     def match_prefix(self, tokens: Sequence[int]) -> int:
-        """Fills an empty table with cached blocks, and returns how many tokens they cover.
+        """Fills an empty table with cached blocks, and returns how many tokens they let it skip.
 
         The last token is always left out, because its logits are needed.
         """
-        for index in range((len(tokens) - 1) // BLOCK_SIZE):
-            block = self._pool.share(self._key(tokens, index))
-            if block is None:
-                break
-            self.blocks.append(block)
-        self._published = len(self.blocks)
-        return len(self.blocks) * BLOCK_SIZE
+
+        def has(group: Group, place: int) -> bool:
+            return all(map(self._pool.find, group.keys(self._key(tokens, place))))
+
+        first, *others = self.groups
+        branch = first.longest_hit((len(tokens) - 1) // BLOCK_SIZE, partial(has, first))
+        hit = longest_hit(self.groups, branch, has) if others else branch
+        for table in self._tables:
+            table.adopt(hit, branch)
+        return hit * BLOCK_SIZE
 
     def match_partial_block(
         self, tokens: Sequence[int], computed: int, copy: Callable[[int, int], None]
     ) -> bool:
-        """After `match_prefix`, copies the block that `cache_partial_block` left for the same `computed`.
+        """After `match_prefix`, copies the blocks that `cache_partial_block` left for the same `computed`.
 
-        A copy, because all sequences of one request may continue from that block.
+        Copies, because all sequences of one request may continue from those blocks.
         """
-        if not computed % BLOCK_SIZE or len(self.blocks) != computed // BLOCK_SIZE:
+        pool = self._pool
+        if not computed % BLOCK_SIZE or self._tables[0].places != computed // BLOCK_SIZE:
             return False
-        tail = self._pool.find(self._tail_key(tokens, computed))
-        if tail:
-            # Should this evict the tail itself, the contents are in place already.
-            self.blocks.append(self._pool.allocate())
-            copy(tail.block, self.blocks[-1])
-        return tail is not None
-
-    def reserve(self, slots: int) -> bool:
-        """Grows to `slots` slots, or changes nothing and returns False."""
-        if slots > self.reachable_slots:
+        tail_key = self._tail_key(tokens, computed)
+        keys = [(table, key) for table in self._tables for key in table.group.keys(tail_key)]
+        if not all(pool.find(key) for _, key in keys):
             return False
-        for _ in range(blocks_for(slots) - len(self.blocks)):
-            self.blocks.append(self._pool.allocate())
+        # All are held first, so that no copy evicts one that is yet to be copied.
+        sources = [(table, pool.share(key)) for table, key in keys]
+        for table, block in sources:
+            table.blocks.append(self._exchange(block, copy))
         return True
 
+    def lacking(self, slots: int, step_end: int) -> int:
+        """The blocks that `reserve` would take."""
+        return sum([table.lacking(slots, step_end) for table in self._tables])
+
+    def reserve(self, slots: int, step_end: int | None = None) -> bool:
+        """Grows to `slots` slots, or changes nothing and returns False.
+
+        If the next step stops at `step_end`, a window takes only the blocks for that, or one window's worth.
+        """
+        step_end = slots if step_end is None else step_end
+        pool, counts = self._pool, [table.lacking(slots, step_end) for table in self._tables]
+        if sum(counts) > pool.available:
+            return False
+        for table, count in zip(self._tables, counts, strict=True):
+            for _ in range(count):
+                table.blocks.append(pool.allocate())
+        return True
+
+    def extend(self, slots: int) -> int:
+        """Grows as near to `slots` slots as the pool allows, and returns how many of them it has."""
+        while not self.reserve(slots):
+            slots = (blocks_for(slots) - 1) * BLOCK_SIZE
+        return slots
+
+    def longest_step_end(self, slots: int) -> int:
+        """How far one step should take a sequence of `slots`, however many blocks are available."""
+        return min([table.longest_step_end(slots) for table in self._tables])
+
     def make_private(self, slots: int, copy: Callable[[int, int], None]) -> bool:
-        """Makes the first `slots` slots writable, or changes nothing and returns False.
+        """Makes the full group's first `slots` slots writable, or changes nothing and returns False.
 
         Published blocks are exchanged for copies one at a time, so the table never holds more than before,
         and they stay in the prefix cache while there is room. Nothing may be published afterwards.
@@ -87,36 +130,45 @@ class BlockTable:
             return False
         for index in reversed(range(count)):
             if not self._pool.is_private(block := self.blocks[index]):
-                self._pool.release(block)
-                # In a full pool this evicts the block itself, and the contents are in place already.
-                self.blocks[index] = self._pool.allocate()
-                if self.blocks[index] != block:
-                    copy(block, self.blocks[index])
+                self.blocks[index] = self._exchange(block, copy)
         return True
 
+    def _exchange(self, block: int, copy: Callable[[int, int], None]) -> int:
+        """Gives up a block for a private copy."""
+        self._pool.release(block)
+        # In a full pool this evicts the block itself, and the contents are in place already.
+        if (private := self._pool.allocate()) != block:
+            copy(block, private)
+        return private
+
     def refresh_prefix(self) -> None:
-        """Reorders its released blocks in the prefix cache, so that the first is evicted last."""
-        self._pool.refresh(self._keys[1:])
+        """Reorders its released full blocks in the prefix cache, so that the first is evicted last."""
+        self._pool.refresh(self._keys)
 
     def publish(self, tokens: Sequence[int], computed: int) -> None:
-        """Caches the full blocks among the first `computed` tokens, which must be committed."""
-        while self._published < computed // BLOCK_SIZE:
-            self._pool.publish(self.blocks[self._published], self._key(tokens, self._published))
-            self._published += 1
+        """Caches the whole blocks among the first `computed` tokens, which must be committed.
+
+        A window gives back the blocks that no later row reads. So no step may start before `computed`.
+        """
+        if (places := computed // BLOCK_SIZE) > self._tables[0].published:
+            self._key(tokens, places - 1)
+            for table in self._tables:
+                table.publish(places)
 
     def cache_partial_block(self, tokens: Sequence[int], computed: int) -> None:
         """After `publish`, also caches the last, partial block. The sequence must stop here."""
         if computed % BLOCK_SIZE:
-            self._pool.publish(self.blocks[computed // BLOCK_SIZE], self._tail_key(tokens, computed))
+            for table in self._tables:
+                table.cache(computed // BLOCK_SIZE, self._tail_key(tokens, computed))
 
-    def offload(self) -> None:
+    def offload(self, *, ended: bool = False) -> None:
         """Queues the blocks published or adopted since the last call for copying to Redis."""
-        if self._pool.on_offload and self._offloaded < self._published:
-            self._pool.on_offload(self._keys[self._offloaded + 1 : self._published + 1])
-            self._offloaded = self._published
+        if self._pool.on_offload:
+            for table in self._tables:
+                if keys := table.take_keys_to_offload(ended=ended):
+                    self._pool.on_offload(keys)
 
     def shrink(self, slots: int) -> None:
-        # Last block first, so that a prefix is evicted after what follows it.
-        while len(self.blocks) > blocks_for(slots):
-            self._pool.release(self.blocks.pop())
-        self._published = min(self._published, len(self.blocks))
+        # Windows first, since they are of no use without the full blocks.
+        for table in reversed(self._tables):
+            table.shrink(blocks_for(slots))

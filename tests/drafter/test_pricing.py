@@ -19,7 +19,7 @@ class Tree(_batch.SessionState):
 
     def __init__(self):
         seq_data = SequenceData([0], 1, SamplingParams(), b"")
-        super().__init__(seq_data.native, array("i", range(9)), 99)
+        super().__init__(seq_data.native, _batch.BlockTables(array("i", range(9))), 99)
         self.tokens, self.max_depth = seq_data.tokens, 8
 
     def expand(self, token, guesses):

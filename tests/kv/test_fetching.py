@@ -64,7 +64,7 @@ def fetch(monkeypatch):
         prefill = PrefillCost()
         prefill.record(16, block_seconds)
         fetcher = PrefixFetcher(local, prefill, lambda call: call(), KvMetrics(CollectorRegistry()))
-        fetcher.start(keys, [Source("redis", read, pace or FetchCost(), 1)]).done.result(60)
+        fetcher.start(keys, [Source("redis", read, None, pace or FetchCost(), 1)]).done.result(60)
         fetcher.close()
         return local.count(keys)
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from foredraft.errors import ForedraftError
+from foredraft_engine.block_tables import pool_groups
 from foredraft_engine.runner import Model
 from foredraft_engine.sampling import SamplerOutputs, SamplingBatch
 from foredraft_engine.step import Step
@@ -60,7 +61,7 @@ class Verifier:
     ) -> None:
         self.runner = runner
         self.max_running = max_running
-        self.pool = BlockPool(runner.blocks)
+        self.pool = BlockPool(runner.blocks, pool_groups(runner.config.cache))
         self.prefill_cost = PrefillCost()
         self.scheduler = Scheduler(
             self.pool,
@@ -175,6 +176,8 @@ class Verifier:
         acceptance = step.verification.accept(samples.table)
         moves = acceptance.moves
         self.runner.move_slots(moves.sources, moves.targets)
+        if sources := moves.window_sources:
+            self.runner.move_slots(sources, moves.window_targets, window=True)
         self.scheduler.commit(acceptance.oversized)
         for request in acceptance.finished:
             self.scheduler.remove(request)

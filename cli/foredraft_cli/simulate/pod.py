@@ -10,6 +10,7 @@ from foredraft_cli.simulate.trace import TRACE_BLOCK_TOKENS, Arrival
 from foredraft_common.membership import Listing
 from foredraft_common.switches import Switches
 from foredraft_kv import blocks_for
+from foredraft_kv.cache_groups import Group
 from foredraft_proto.internal import member_pb2
 from foredraft_proto.v1 import generation_pb2
 from foredraft_router.routing.peer import Peer
@@ -25,7 +26,7 @@ class TracePrefix(Prefix):
         self.length = arrival.prompt_tokens
         self._blocks = list(arrival.blocks)
 
-    def keys(self, fingerprint: str) -> list[int]:
+    def keys(self, fingerprint: str, group: Group) -> list[int]:
         return self._blocks
 
 

@@ -6,7 +6,7 @@ import time
 from collections import OrderedDict
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 
 from foredraft_drafter.draft_model.interrupt_guard import InterruptGuard
 from foredraft_drafter.draft_model.pricing import (
@@ -17,6 +17,7 @@ from foredraft_drafter.draft_model.pricing import (
 from foredraft_drafter.draft_model.session import Session
 from foredraft_engine import _batch
 from foredraft_engine.backends.choice import GPU_MAX_OUTPUTS
+from foredraft_engine.block_tables import pool_groups
 from foredraft_engine.proposer import MAX_DRAFT_NODES, DraftBudget, DraftRequest, Drafts
 from foredraft_engine.runner import Runner
 from foredraft_engine.sampling import SamplingBatch
@@ -46,7 +47,7 @@ class DraftModelProposer:
     def __init__(self, runner: Runner, costs: StepCosts | None = None) -> None:
         self.runner = runner
         self._step_rows = _GPU_STEP_ROWS if runner.on_gpu else _STEP_ROWS
-        self.pool = BlockPool(runner.blocks)
+        self.pool = BlockPool(runner.blocks, pool_groups(runner.config.cache))
         self.interrupt_guard = InterruptGuard(runner.executable)
         self._costs = costs or StepCosts.measure(runner)
         self.prefill_cost = PrefillCost()
@@ -164,25 +165,32 @@ class DraftModelProposer:
             sessions.append(self._sessions[request.id])
         changed = _batch.follow_sequences(sessions, moves)
         self.runner.move_slots(moves.sources, moves.targets)
+        if sources := moves.window_sources:
+            self.runner.move_slots(sources, moves.window_targets, window=True)
         for session in changed:
             session.settle_blocks()
         return sessions
 
-    def _reserve(self, session: Session, slots: int, busy: Collection[Session]) -> None:
-        if session.table.reserve(slots):
-            return
+    def _reserve(self, session: Session, end: int, busy: Collection[Session]) -> bool:
+        # A chunk of prefill can shrink, so nobody is evicted for its window blocks.
+        reserve = partial(session.table.reserve, max(end, session.slots), 0 if session.uncomputed else end)
+        if reserve():
+            return True
         spared = set(busy)
         idle = [other for other in self._sessions.values() if other not in spared]
         for make_room in (Session.drop_tree, Session.evict):
             for victim in idle:
                 make_room(victim)
-                if session.table.reserve(slots):
-                    return
+                if reserve():
+                    return True
+        return False
 
     def _run(self, step: "_batch.DraftStep[Session]", rows: int, busy: Collection[Session]) -> bool:
         """Expands the first offers, after any prefill that they need. Returns False if nothing could run."""
-        for session, slots in step.take(rows, self._step_rows):
-            self._reserve(session, slots, busy)
+        short_of_room = step.take(rows, self._step_rows)
+        reserved = [(session, end) for session, end in short_of_room if self._reserve(session, end, busy)]
+        for session, end in reserved:
+            session.table.extend(end)
         words, sampling, samples = step.lay_out(self.runner.config.vocab_size, DRAFT_TOP_K)
         segments, started = Step(words), time.perf_counter()
         if not segments:

@@ -1,6 +1,7 @@
 """One request's state in a draft model: its KV blocks and its draft tree. All of it is a cache."""
 
 from foredraft_engine import _batch
+from foredraft_engine.block_tables import native_tables
 from foredraft_engine.runner import Model
 from foredraft_engine.sampling import SequenceData
 from foredraft_kv.keys import root_key
@@ -12,12 +13,12 @@ class Session(_batch.SessionState):
     """The tree and the counts are native. This adds what needs the block pool."""
 
     def __init__(self, seq_data: SequenceData, runner: Model, pool: BlockPool) -> None:
-        table = BlockTable(pool, root_key(runner.fingerprint, seq_data.cache_scope))
-        super().__init__(seq_data.native, table.blocks, runner.context_length)
+        table = BlockTable(pool, root_key(runner.fingerprint, seq_data.cache_scope), seq_data.prompt_length)
+        super().__init__(seq_data.native, native_tables(table), runner.context_length)
         self.seq_data, self.table = seq_data, table
 
     def evict(self) -> None:
-        self.table.offload()
+        self.table.offload(ended=True)
         self.table.shrink(0)
         self.computed, self.length = 0, len(self.seq_data.tokens)
         self.clear()
@@ -30,7 +31,7 @@ class Session(_batch.SessionState):
         """After its root has moved: shares full blocks, frees spare ones, and takes a cached prefix."""
         self.table.publish(self.seq_data.tokens, self.computed)
         self.table.shrink(self.slots + 1)
-        if not self.table.blocks:
+        if self.table.is_empty:
             self.computed = self.table.match_prefix(self.seq_data.tokens)
 
     def publish(self) -> None:

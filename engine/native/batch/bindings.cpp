@@ -46,7 +46,12 @@ void bind_steps(py::module_& module) {
   py::class_<SlotMoves>(module, "SlotMoves")
       .def(py::init())
       .def_readonly("sources", &SlotMoves::sources)
-      .def_readonly("targets", &SlotMoves::targets);
+      .def_readonly("targets", &SlotMoves::targets)
+      .def_readonly("window_sources", &SlotMoves::window_sources)
+      .def_readonly("window_targets", &SlotMoves::window_targets);
+  py::class_<BlockTables>(module, "BlockTables")
+      .def(py::init<py::object>())
+      .def(py::init<py::object, bool, py::object, int, int>());
   module.def("pack_sampling", [](const std::vector<std::tuple<Sequence*, Integers, int, int, int, std::string>>& rows) {
     SamplingWriter sampling;
     for (const auto& [sequence, path, row, logprobs, guesses, allowed] : rows) {
@@ -98,7 +103,7 @@ void bind_verifier(py::module_& module) {
   module.def("survey", survey);
   py::class_<RequestState>(module, "RequestState")
       .def(py::init<std::shared_ptr<Sequence>, int, int, int>())
-      .def_readwrite("blocks", &RequestState::blocks)
+      .def_readwrite("tables", &RequestState::tables)
       .def_readwrite("computed", &RequestState::computed)
       .def_readwrite("evicted", &RequestState::evicted)
       .def_readwrite("scored", &RequestState::scored)
@@ -196,7 +201,7 @@ void bind_proposers(py::module_& module) {
       .def("node", [](const GuessTree& self, size_t at) { return self.nodes.at(at); })
       .def("path", &GuessTree::path);
   py::class_<SessionState, GuessTree>(module, "SessionState")
-      .def(py::init<std::shared_ptr<Sequence>, py::object, int>())
+      .def(py::init<std::shared_ptr<Sequence>, BlockTables, int>())
       .def_readwrite("computed", &SessionState::computed)
       .def_readwrite("fetching", &SessionState::fetching)
       .def_property_readonly("uncomputed", &SessionState::uncomputed)

@@ -4,6 +4,7 @@
 #include <numeric>
 #include <unordered_map>
 
+#include "block_tables.h"
 #include "guess_tree.h"
 
 namespace foredraft {
@@ -11,8 +12,8 @@ namespace foredraft {
 // A request's part of a draft model's persistent batch. foredraft_drafter's Session extends it. The cache
 // holds `computed` committed tokens, then the tree's stored nodes.
 struct SessionState : GuessTree {
-  SessionState(std::shared_ptr<Sequence> of, py::object table, int context)
-      : GuessTree(std::move(of)), blocks(std::move(table)), context_length(context) {}
+  SessionState(std::shared_ptr<Sequence> of, BlockTables blocks, int context)
+      : GuessTree(std::move(of)), tables(std::move(blocks)), context_length(context) {}
 
   // The committed tokens before the root that have no KV yet.
   int uncomputed() const { return length - 1 - computed; }
@@ -28,7 +29,7 @@ struct SessionState : GuessTree {
     write(drafts, 0.05);
   }
 
-  py::object blocks;
+  BlockTables tables;
   const int context_length;
   int computed = 0;
   // Set while its prefix is fetched from Redis or a peer. Prefill waits for that.
@@ -41,15 +42,14 @@ inline py::list follow_sequences(const py::list& sessions, SlotMoves& moves) {
   py::list changed;
   for (const py::handle handle : sessions) {
     auto& session = handle.cast<SessionState&>();
-    const Words blocks = read_blocks(session.blocks);
-    const int before = session.computed;
+    const int places = session.tables.places(), before = session.computed;
     if (session.length < session.sequence->length()) {
       const auto [kept, committed] = session.advance();
-      moves.keep(blocks, before, kept);
+      session.tables.keep(before, kept, moves);
       session.computed += committed;
     }
     const bool filled = before / kBlockSize < session.computed / kBlockSize;
-    if (filled || blocks.empty() || int(blocks.size()) > blocks_for(session.slots() + 1)) changed.append(handle);
+    if (filled || !places || places > blocks_for(session.slots() + 1)) changed.append(handle);
   }
   return changed;
 }
@@ -116,7 +116,7 @@ class DraftStep {
   }
 
   // Takes the first offers, after up to `prefill_tokens` of the prefill that they need. Returns the sessions
-  // that need more blocks, each with its slots.
+  // that need more blocks, each with the slot at which its rows end.
   std::vector<std::pair<SessionState*, int>> take(size_t count, int prefill_tokens) {
     std::unordered_map<SessionState*, size_t> places;
     for (const Offer& offer : std::span(offers_).first(std::min(count, offers_.size()))) {
@@ -130,14 +130,15 @@ class DraftStep {
     for (Part& part : parts_) {
       prefill_tokens -= part.prefill = std::min(part.session->uncomputed(), prefill_tokens);
       if (part.prefill < part.session->uncomputed()) part.nodes.clear();
-      if (!part.is_empty() && !part.fits()) short_of_room.emplace_back(part.session, part.slots());
+      if (!part.is_empty() && !part.fits()) short_of_room.emplace_back(part.session, part.end());
     }
     return short_of_room;
   }
 
-  // Leaves out the sessions that still lack blocks.
+  // Leaves out the rows that still lack blocks.
   void lay_out(int vocab_size, int guesses, StepWriter& step, SamplingWriter& sampling) {
-    std::erase_if(parts_, [](const Part& part) { return part.is_empty() || !part.fits(); });
+    for (Part& part : parts_) part.cut_to_fit();
+    std::erase_if(parts_, [](const Part& part) { return part.is_empty(); });
     Integers tokens, parents;
     for (const auto& [session, nodes, prefill] : parts_) {
       const int start = std::exchange(session->computed, session->computed + prefill);
@@ -155,7 +156,7 @@ class DraftStep {
       for (const int node : session->stored) {
         parents.push_back(prefill + (node ? session->nodes[session->nodes[node].parent].cache_index : -1));
       }
-      step.add({tokens, parents, read_blocks(session->blocks), start, start, int(nodes.size()), 0});
+      step.add(session->tables.with_blocks({tokens, parents, {}, start, start, int(nodes.size()), 0}));
       prefilled += prefill;
     }
   }
@@ -202,8 +203,16 @@ class DraftStep {
 
   struct Part {
     bool is_empty() const { return !prefill && nodes.empty(); }
-    int slots() const { return session->slots() + int(nodes.size()); }
-    bool fits() const { return blocks_for(slots()) <= int(read_blocks(session->blocks).size()); }
+    int end() const { return session->computed + prefill + int(session->stored.size() + nodes.size()); }
+    // A prefill is begun only if the full group has room for all of it.
+    bool can_finish() const { return blocks_for(session->slots()) <= session->tables.full_places(); }
+    bool fits() const { return can_finish() && blocks_for(end()) <= session->tables.places(); }
+
+    void cut_to_fit() {
+      if (fits()) return;
+      nodes.clear();
+      prefill = can_finish() ? std::min(prefill, session->tables.places() * kBlockSize - session->computed) : 0;
+    }
 
     SessionState* session;
     Integers nodes;

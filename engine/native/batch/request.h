@@ -1,7 +1,7 @@
 // A request's part of the persistent batch. foredraft_verifier's Request extends it.
 #pragma once
 
-#include "sequence.h"
+#include "block_tables.h"
 
 namespace foredraft {
 
@@ -17,7 +17,7 @@ struct RequestState {
   int max_tokens;
   // Negative for none.
   int logprobs, prompt_logprobs;
-  py::object blocks = py::bytes();
+  BlockTables tables;
   int computed = 0, evicted = 0, scored = 0, adapter = 0;
   // The tokens by which it is ahead of the slowest pace that speculation may hold it to.
   double lead = 2;
@@ -25,13 +25,16 @@ struct RequestState {
   size_t place = 0;
 };
 
-// Returns the requests that need blocks or a compaction before a step, and those with several pending tokens.
+// Returns the requests that must take blocks, give some back or be compacted before a step, and those with
+// several pending tokens.
 inline std::pair<py::list, py::list> survey(const py::list& requests, int slot_limit) {
   py::list short_of_room, prefilling;
   for (const py::handle handle : requests) {
     const auto& request = handle.cast<const RequestState&>();
-    const int blocks = blocks_for(request.slots_wanted(slot_limit));
-    if (request.stored() == slot_limit || blocks > int(read_blocks(request.blocks).size())) short_of_room.append(handle);
+    const bool lacks_blocks = blocks_for(request.slots_wanted(slot_limit)) > request.tables.places();
+    if (request.stored() == slot_limit || lacks_blocks || request.tables.holds_passed_blocks(request.stored())) {
+      short_of_room.append(handle);
+    }
     if (request.pending() > 1) prefilling.append(handle);
   }
   return {short_of_room, prefilling};

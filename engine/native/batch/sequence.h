@@ -86,29 +86,6 @@ class Sequence {
   Integers tokens_, end_tokens_;
 };
 
-// The blocks of a BlockTable. They are valid until Python runs again.
-inline Words read_blocks(const py::object& array) {
-  Py_buffer buffer;
-  if (PyObject_GetBuffer(array.ptr(), &buffer, PyBUF_SIMPLE)) throw py::error_already_set();
-  const Words blocks(static_cast<const int32_t*>(buffer.buf), buffer.len / sizeof(int32_t));
-  PyBuffer_Release(&buffer);
-  return blocks;
-}
-
-// Copies between slots of the KV cache, which close up the nodes that are kept of a tree.
-struct SlotMoves {
-  void keep(Words blocks, int start, const Integers& nodes) {
-    for (int at = 0; at < int(nodes.size()); ++at) {
-      if (nodes[at] == at) continue;
-      require(blocks_for(start + nodes[at] + 1) <= int(blocks.size()), "a stored node has no block");
-      sources.push_back(cache_slot(blocks, start + nodes[at]));
-      targets.push_back(cache_slot(blocks, start + at));
-    }
-  }
-
-  Integers sources, targets;
-};
-
 class SamplingWriter {
  public:
   // Asks for the token after the sequence's first `length` tokens and then `path`.

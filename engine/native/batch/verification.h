@@ -155,7 +155,7 @@ class Verification {
       if (!entry.is_decoding) continue;
       entry.draft.resize(share++->count);
       const int slots = entry.request.stored() + 1 + int(entry.draft.size());
-      if (!entry.draft.empty() && blocks_for(slots) > int(read_blocks(entry.request.blocks).size())) {
+      if (!entry.draft.empty() && blocks_for(slots) > entry.request.tables.places()) {
         short_of_room.append(py::make_tuple(entry.handle, slots));
       }
     }
@@ -167,12 +167,12 @@ class Verification {
     Integers tokens, parents;
     for (Entry& entry : entries_) {
       RequestState& request = entry.request;
-      const Words blocks = read_blocks(request.blocks), known = request.sequence->tokens();
+      const Words known = request.sequence->tokens();
       const Words pending = known.subspan(request.computed, entry.rows);
       tokens.assign(pending.begin(), pending.end());
       parents.clear();
       if (!entry.draft.empty()) {
-        const int room = std::max(0, int(blocks.size()) * kBlockSize - request.stored() - 1);
+        const int room = std::max(0, request.tables.places() * kBlockSize - request.stored() - 1);
         entry.draft = entry.tree.place(Words(entry.draft).first(std::min(int(entry.draft.size()), room)));
         parents.push_back(-1);
         for (const int node : entry.draft) {
@@ -182,7 +182,8 @@ class Verification {
       }
       entry.first_output = step.outputs();
       const int outputs = entry.to_score + entry.is_last + int(entry.draft.size());
-      step.add({tokens, parents, blocks, request.stored(), request.computed, outputs, request.adapter});
+      const Segment rows{tokens, parents, {}, request.stored(), request.computed, outputs, request.adapter};
+      step.add(request.tables.with_blocks(rows));
       for (int at = 0; at < entry.to_score; ++at) {
         sampling.add_scored(known[request.scored + 1 + at], sampling.count(), request.prompt_logprobs);
       }
@@ -275,11 +276,10 @@ class Verification {
       if (at < 0 || entry.tree.nodes[at].row < 0) break;
       entry.accepted.push_back(entry.tree.nodes[at].row);
     }
-    const Words blocks = read_blocks(request.blocks);
-    acceptance.moves.keep(blocks, request.stored() + entry.rows, entry.accepted);
+    request.tables.keep(request.stored() + entry.rows, entry.accepted, acceptance.moves);
     request.computed += entry.rows + int(entry.accepted.size()), request.scored += entry.to_score;
     if (entry.is_decoding) request.lead = next_lead(request.lead, entry.gained, slowdown_);
-    if (int(blocks.size()) > blocks_for(request.slots_wanted(slot_limit_))) acceptance.oversized.append(entry.handle);
+    if (request.tables.places() > blocks_for(request.slots_wanted(slot_limit_))) acceptance.oversized.append(entry.handle);
     if (entry.finish) acceptance.finished.append(entry.handle);
   }
 

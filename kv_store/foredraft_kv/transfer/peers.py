@@ -51,7 +51,9 @@ class Peers:
             self._peers[address] = _Peer(address, receiver)
         self._peers.move_to_end(address)
         peer = self._peers[address]
-        return Source("peer", partial(self._read, peer), peer.pace, PIECE_BYTES, always)
+        return Source(
+            "peer", partial(self._read, peer), partial(self._find, peer), peer.pace, PIECE_BYTES, always
+        )
 
     def close(self) -> None:
         for peer in self._peers.values():
@@ -62,10 +64,21 @@ class Peers:
             try:
                 data = peer.receiver.pull(keys)
             except ForedraftError as error:
-                peer.retry_at = time.monotonic() + _BACKOFF_SECONDS
-                self._metrics.transfers.labels("in", "failed").inc()
-                _log.warning("could not pull blocks from %s: %s", peer.address, error)
+                self._back_off(peer, error)
             else:
                 self._metrics.transfers.labels("in", "done").inc()
                 return data
         return torch.empty(0, self._storage.block_bytes, dtype=torch.uint8)
+
+    def _find(self, peer: _Peer, keys: Sequence[bytes]) -> Sequence[bool]:
+        if time.monotonic() >= peer.retry_at:
+            try:
+                return peer.receiver.find(keys)
+            except ForedraftError as error:
+                self._back_off(peer, error)
+        return [False] * len(keys)
+
+    def _back_off(self, peer: _Peer, error: ForedraftError) -> None:
+        peer.retry_at = time.monotonic() + _BACKOFF_SECONDS
+        self._metrics.transfers.labels("in", "failed").inc()
+        _log.warning("could not pull blocks from %s: %s", peer.address, error)

@@ -92,6 +92,12 @@ class Receiver:
         """Returns a staging buffer with the blocks of as many keys, from the first, as the peer has."""
         return self._pull(keys, len(keys))
 
+    def find(self, keys: Sequence[bytes]) -> Sequence[bool]:
+        """Says of each key whether the peer has its block. It needs no link."""
+        request = transfer_pb2.FindRequest(keys=keys)
+        with self._turn(), _as_foredraft_errors():
+            return self._stub.Find(request, timeout=DEADLINE_SECONDS, metadata=pod_metadata()).cached
+
     def pull_transfer_buffer(self, key: bytes, rows: int) -> torch.Tensor:
         """Returns up to that many rows, and none if the peer has no such transfer buffer."""
         piece = self._pull([key], rows)
@@ -122,11 +128,18 @@ class Receiver:
             self._channel.close()
             self._open_channel()
 
-    def _pull(self, keys: Sequence[bytes], max_blocks: int) -> Piece:
+    @contextmanager
+    def _turn(self) -> Iterator[None]:
         if not self._lock.acquire(timeout=DEADLINE_SECONDS):
             raise UnavailableError("the link is busy")
         try:
             self._renew_channel()
+            yield
+        finally:
+            self._lock.release()
+
+    def _pull(self, keys: Sequence[bytes], max_blocks: int) -> Piece:
+        with self._turn():
             for _ in (NCCL, GLOO):
                 try:
                     return self._attempt(keys, max_blocks)
@@ -135,8 +148,6 @@ class Receiver:
                     if error.reason != "UNKNOWN_LINK":
                         raise
             return self._attempt(keys, max_blocks)
-        finally:
-            self._lock.release()
 
     def _attempt(self, keys: Sequence[bytes], max_blocks: int) -> Piece:
         with _as_foredraft_errors():

@@ -127,6 +127,14 @@ class TransferService(transfer_pb2_grpc.TransferServiceServicer):
         except ForedraftError as error:
             await rpc.abort(context, error)
 
+    async def Find(self, request: transfer_pb2.FindRequest, context: Any) -> transfer_pb2.FindResponse:
+        try:
+            self._check_enabled()
+        except ForedraftError as error:
+            await rpc.abort(context, error)
+        self.last_pulled_at = time.monotonic()
+        return transfer_pb2.FindResponse(cached=[bool(self._local.pool.find(key)) for key in request.keys])
+
     # It writes instead of yielding: a generator that is cancelled during a write is never closed.
     async def Pull(self, request: transfer_pb2.PullRequest, context: Any) -> None:  # type: ignore[override]
         try:

@@ -272,6 +272,32 @@ class Lease(_message.Message):
 Global___Lease: _TypeAlias = Lease  # noqa: Y015
 
 @_typing.final
+class CacheGroup(_message.Message):
+    """Layers that share a block table."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SPAN_FIELD_NUMBER: _builtins.int
+    PARTS_FIELD_NUMBER: _builtins.int
+    span: _builtins.int
+    """For a sliding window, how many blocks of tokens before its own a row reads. 0 for full attention."""
+    parts: _builtins.int
+    """The blocks that one block of tokens takes."""
+    def __init__(
+        self,
+        *,
+        span: _builtins.int = ...,
+        parts: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["parts", b"parts", "span", b"span"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___CacheGroup: _TypeAlias = CacheGroup  # noqa: Y015
+
+@_typing.final
 class DescribeResponse(_message.Message):
     """A process's identity and load."""
 
@@ -340,6 +366,7 @@ class DescribeResponse(_message.Message):
     MAX_LORAS_FIELD_NUMBER: _builtins.int
     MAX_LORA_RANK_FIELD_NUMBER: _builtins.int
     ADAPTER_DIGESTS_FIELD_NUMBER: _builtins.int
+    CACHE_GROUPS_FIELD_NUMBER: _builtins.int
     ADAPTER_CHANGES_SUMMARY_FIELD_NUMBER: _builtins.int
     ADAPTER_CHANGES_FIELD_NUMBER: _builtins.int
     instance_id: _builtins.str
@@ -401,6 +428,10 @@ class DescribeResponse(_message.Message):
         """The adapters that it holds in memory, and so can serve without their files."""
 
     @_builtins.property
+    def cache_groups(self) -> _containers.RepeatedCompositeFieldContainer[Global___CacheGroup]:
+        """The groups that must all have a prefix for it to be used."""
+
+    @_builtins.property
     def adapter_changes(self) -> _containers.MessageMap[_builtins.str, Global___AdapterChange]:
         """Those changes by name, unless the caller's summary is the same."""
 
@@ -428,12 +459,13 @@ class DescribeResponse(_message.Message):
         max_loras: _builtins.int = ...,
         max_lora_rank: _builtins.int = ...,
         adapter_digests: _abc.Iterable[_builtins.str] | None = ...,
+        cache_groups: _abc.Iterable[Global___CacheGroup] | None = ...,
         adapter_changes_summary: _builtins.bytes = ...,
         adapter_changes: _abc.Mapping[_builtins.str, Global___AdapterChange] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["load", b"load", "member", b"member", "prefixes", b"prefixes", "versions", b"versions"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter_changes", b"adapter_changes", "adapter_changes_summary", b"adapter_changes_summary", "adapter_digests", b"adapter_digests", "cache_fingerprint", b"cache_fingerprint", "compacts_after", b"compacts_after", "context_length", b"context_length", "deployment", b"deployment", "draining", b"draining", "eos_token_ids", b"eos_token_ids", "failed", b"failed", "instance_id", b"instance_id", "load", b"load", "max_lora_rank", b"max_lora_rank", "max_loras", b"max_loras", "max_requests", b"max_requests", "member", b"member", "prefill_only", b"prefill_only", "prefixes", b"prefixes", "switches", b"switches", "tokenizer_hash", b"tokenizer_hash", "uses_redis", b"uses_redis", "versions", b"versions", "vocab_size", b"vocab_size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter_changes", b"adapter_changes", "adapter_changes_summary", b"adapter_changes_summary", "adapter_digests", b"adapter_digests", "cache_fingerprint", b"cache_fingerprint", "cache_groups", b"cache_groups", "compacts_after", b"compacts_after", "context_length", b"context_length", "deployment", b"deployment", "draining", b"draining", "eos_token_ids", b"eos_token_ids", "failed", b"failed", "instance_id", b"instance_id", "load", b"load", "max_lora_rank", b"max_lora_rank", "max_loras", b"max_loras", "max_requests", b"max_requests", "member", b"member", "prefill_only", b"prefill_only", "prefixes", b"prefixes", "switches", b"switches", "tokenizer_hash", b"tokenizer_hash", "uses_redis", b"uses_redis", "versions", b"versions", "vocab_size", b"vocab_size"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

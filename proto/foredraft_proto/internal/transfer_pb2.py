@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from foredraft_proto.internal import member_pb2 as foredraft__proto_dot_internal_dot_member__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\'foredraft_proto/internal/transfer.proto\x12\x12\x66oredraft.internal\x1a%foredraft_proto/internal/member.proto\"\x9c\x01\n\x0fOpenLinkRequest\x12.\n\x08versions\x18\x01 \x01(\x0b\x32\x1c.foredraft.internal.Versions\x12\x13\n\x0b\x62lock_bytes\x18\x02 \x01(\x04\x12\x0c\n\x04gpus\x18\x03 \x03(\t\x12\r\n\x05probe\x18\x04 \x01(\x08\x12\x18\n\x10transfer_buffers\x18\x05 \x01(\x08\x12\r\n\x05ranks\x18\x06 \x01(\r\"#\n\x10OpenLinkResponse\x12\x0f\n\x07link_id\x18\x01 \x01(\t\"\x8d\x01\n\x0bMeetRequest\x12\x0f\n\x07link_id\x18\x01 \x01(\t\x12=\n\x07\x65ntries\x18\x02 \x03(\x0b\x32,.foredraft.internal.MeetRequest.EntriesEntry\x1a.\n\x0c\x45ntriesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x0c:\x02\x38\x01\"\x8a\x01\n\x0cMeetResponse\x12>\n\x07\x65ntries\x18\x01 \x03(\x0b\x32-.foredraft.internal.MeetResponse.EntriesEntry\x12\n\n\x02up\x18\x02 \x01(\x08\x1a.\n\x0c\x45ntriesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x0c:\x02\x38\x01\",\n\x0bPullRequest\x12\x0f\n\x07link_id\x18\x01 \x01(\t\x12\x0c\n\x04keys\x18\x02 \x03(\x0c\"3\n\x0cPullResponse\x12\x13\n\x0btransfer_id\x18\x01 \x01(\x05\x12\x0e\n\x06\x62locks\x18\x02 \x01(\x05\x32\x80\x02\n\x0fTransferService\x12U\n\x08OpenLink\x12#.foredraft.internal.OpenLinkRequest\x1a$.foredraft.internal.OpenLinkResponse\x12I\n\x04Meet\x12\x1f.foredraft.internal.MeetRequest\x1a .foredraft.internal.MeetResponse\x12K\n\x04Pull\x12\x1f.foredraft.internal.PullRequest\x1a .foredraft.internal.PullResponse0\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\'foredraft_proto/internal/transfer.proto\x12\x12\x66oredraft.internal\x1a%foredraft_proto/internal/member.proto\"\x9c\x01\n\x0fOpenLinkRequest\x12.\n\x08versions\x18\x01 \x01(\x0b\x32\x1c.foredraft.internal.Versions\x12\x13\n\x0b\x62lock_bytes\x18\x02 \x01(\x04\x12\x0c\n\x04gpus\x18\x03 \x03(\t\x12\r\n\x05probe\x18\x04 \x01(\x08\x12\x18\n\x10transfer_buffers\x18\x05 \x01(\x08\x12\r\n\x05ranks\x18\x06 \x01(\r\"#\n\x10OpenLinkResponse\x12\x0f\n\x07link_id\x18\x01 \x01(\t\"\x8d\x01\n\x0bMeetRequest\x12\x0f\n\x07link_id\x18\x01 \x01(\t\x12=\n\x07\x65ntries\x18\x02 \x03(\x0b\x32,.foredraft.internal.MeetRequest.EntriesEntry\x1a.\n\x0c\x45ntriesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x0c:\x02\x38\x01\"\x8a\x01\n\x0cMeetResponse\x12>\n\x07\x65ntries\x18\x01 \x03(\x0b\x32-.foredraft.internal.MeetResponse.EntriesEntry\x12\n\n\x02up\x18\x02 \x01(\x08\x1a.\n\x0c\x45ntriesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x0c:\x02\x38\x01\"\x1b\n\x0b\x46indRequest\x12\x0c\n\x04keys\x18\x01 \x03(\x0c\"\x1e\n\x0c\x46indResponse\x12\x0e\n\x06\x63\x61\x63hed\x18\x01 \x03(\x08\",\n\x0bPullRequest\x12\x0f\n\x07link_id\x18\x01 \x01(\t\x12\x0c\n\x04keys\x18\x02 \x03(\x0c\"3\n\x0cPullResponse\x12\x13\n\x0btransfer_id\x18\x01 \x01(\x05\x12\x0e\n\x06\x62locks\x18\x02 \x01(\x05\x32\xcb\x02\n\x0fTransferService\x12U\n\x08OpenLink\x12#.foredraft.internal.OpenLinkRequest\x1a$.foredraft.internal.OpenLinkResponse\x12I\n\x04Meet\x12\x1f.foredraft.internal.MeetRequest\x1a .foredraft.internal.MeetResponse\x12K\n\x04Pull\x12\x1f.foredraft.internal.PullRequest\x1a .foredraft.internal.PullResponse0\x01\x12I\n\x04\x46ind\x12\x1f.foredraft.internal.FindRequest\x1a .foredraft.internal.FindResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -48,10 +48,14 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_MEETRESPONSE']._serialized_end=581
   _globals['_MEETRESPONSE_ENTRIESENTRY']._serialized_start=394
   _globals['_MEETRESPONSE_ENTRIESENTRY']._serialized_end=440
-  _globals['_PULLREQUEST']._serialized_start=583
-  _globals['_PULLREQUEST']._serialized_end=627
-  _globals['_PULLRESPONSE']._serialized_start=629
-  _globals['_PULLRESPONSE']._serialized_end=680
-  _globals['_TRANSFERSERVICE']._serialized_start=683
-  _globals['_TRANSFERSERVICE']._serialized_end=939
+  _globals['_FINDREQUEST']._serialized_start=583
+  _globals['_FINDREQUEST']._serialized_end=610
+  _globals['_FINDRESPONSE']._serialized_start=612
+  _globals['_FINDRESPONSE']._serialized_end=642
+  _globals['_PULLREQUEST']._serialized_start=644
+  _globals['_PULLREQUEST']._serialized_end=688
+  _globals['_PULLRESPONSE']._serialized_start=690
+  _globals['_PULLRESPONSE']._serialized_end=741
+  _globals['_TRANSFERSERVICE']._serialized_start=744
+  _globals['_TRANSFERSERVICE']._serialized_end=1075
 # @@protoc_insertion_point(module_scope)

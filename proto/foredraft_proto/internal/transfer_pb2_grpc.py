@@ -50,6 +50,11 @@ class TransferServiceStub:
                 request_serializer=foredraft__proto_dot_internal_dot_transfer__pb2.PullRequest.SerializeToString,
                 response_deserializer=foredraft__proto_dot_internal_dot_transfer__pb2.PullResponse.FromString,
                 _registered_method=True)
+        self.Find = channel.unary_unary(
+                '/foredraft.internal.TransferService/Find',
+                request_serializer=foredraft__proto_dot_internal_dot_transfer__pb2.FindRequest.SerializeToString,
+                response_deserializer=foredraft__proto_dot_internal_dot_transfer__pb2.FindResponse.FromString,
+                _registered_method=True)
 
 
 class TransferServiceServicer:
@@ -77,6 +82,13 @@ class TransferServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Find(self, request, context):
+        """Says which blocks are cached, so that the receiver can find the longest prefix whose window is there.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_TransferServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -94,6 +106,11 @@ def add_TransferServiceServicer_to_server(servicer, server):
                     servicer.Pull,
                     request_deserializer=foredraft__proto_dot_internal_dot_transfer__pb2.PullRequest.FromString,
                     response_serializer=foredraft__proto_dot_internal_dot_transfer__pb2.PullResponse.SerializeToString,
+            ),
+            'Find': grpc.unary_unary_rpc_method_handler(
+                    servicer.Find,
+                    request_deserializer=foredraft__proto_dot_internal_dot_transfer__pb2.FindRequest.FromString,
+                    response_serializer=foredraft__proto_dot_internal_dot_transfer__pb2.FindResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -178,6 +195,33 @@ class TransferService:
             '/foredraft.internal.TransferService/Pull',
             foredraft__proto_dot_internal_dot_transfer__pb2.PullRequest.SerializeToString,
             foredraft__proto_dot_internal_dot_transfer__pb2.PullResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Find(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/foredraft.internal.TransferService/Find',
+            foredraft__proto_dot_internal_dot_transfer__pb2.FindRequest.SerializeToString,
+            foredraft__proto_dot_internal_dot_transfer__pb2.FindResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -39,6 +39,8 @@ class TransferServiceStub:
     """Exchanges the entries of both ends' rendezvous stores. Repeated until both ends are up."""
     Pull: _grpc.UnaryStreamMultiCallable[_transfer_pb2.PullRequest, _transfer_pb2.PullResponse]
     """Sends blocks. The first response agrees on the transfer, and the call's end says how sending went."""
+    Find: _grpc.UnaryUnaryMultiCallable[_transfer_pb2.FindRequest, _transfer_pb2.FindResponse]
+    """Says which blocks are cached, so that the receiver can find the longest prefix whose window is there."""
 
 @_typing.type_check_only
 class TransferServiceAsyncStub(TransferServiceStub):
@@ -51,6 +53,8 @@ class TransferServiceAsyncStub(TransferServiceStub):
     """Exchanges the entries of both ends' rendezvous stores. Repeated until both ends are up."""
     Pull: _aio.UnaryStreamMultiCallable[_transfer_pb2.PullRequest, _transfer_pb2.PullResponse]  # type: ignore[assignment]
     """Sends blocks. The first response agrees on the transfer, and the call's end says how sending went."""
+    Find: _aio.UnaryUnaryMultiCallable[_transfer_pb2.FindRequest, _transfer_pb2.FindResponse]  # type: ignore[assignment]
+    """Says which blocks are cached, so that the receiver can find the longest prefix whose window is there."""
 
 class TransferServiceServicer(metaclass=_abc_1.ABCMeta):
     """The control channel of KV transfer, served by the sender. The blocks go over torch.distributed."""
@@ -78,5 +82,13 @@ class TransferServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_transfer_pb2.PullResponse], _abc.AsyncIterator[_transfer_pb2.PullResponse]]:
         """Sends blocks. The first response agrees on the transfer, and the call's end says how sending went."""
+
+    @_abc_1.abstractmethod
+    def Find(
+        self,
+        request: _transfer_pb2.FindRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_transfer_pb2.FindResponse, _abc.Awaitable[_transfer_pb2.FindResponse]]:
+        """Says which blocks are cached, so that the receiver can find the longest prefix whose window is there."""
 
 def add_TransferServiceServicer_to_server(servicer: TransferServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

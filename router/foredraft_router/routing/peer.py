@@ -16,6 +16,7 @@ from foredraft_common.membership import Listing
 from foredraft_common.pod_channels import open_pod_channel, pod_pem
 from foredraft_common.switches import Switches
 from foredraft_common.tls import Pem
+from foredraft_kv.cache_groups_wire import unpack_groups
 from foredraft_proto.internal import member_pb2, member_pb2_grpc, verifier_pb2_grpc
 from foredraft_proto.v1 import generation_pb2
 from foredraft_router.routing.decode_stream import DecodeStream
@@ -49,6 +50,7 @@ class Peer:
         self.assigned = 0
         # Copied from the description, whose fields are slow to read for each pod and request.
         self.cache_fingerprint = ""
+        self._cache_groups = unpack_groups(())
         self._of_other_routers = self._backlog = 0
         # The adapters that it holds: as last reported, and those of the requests sent since.
         self.adapter_digests: set[str] = set()
@@ -105,12 +107,16 @@ class Peer:
         return self._backlog if self.assigned or self._of_other_routers else 0
 
     def cached_tokens(self, prefix: Prefix) -> int:
-        return self._prefixes.count(prefix.keys(self.cache_fingerprint)) * prefix.block_size
+        return (
+            self._prefixes.longest_hit(prefix, self.cache_fingerprint, self._cache_groups) * prefix.block_size
+        )
 
     def expect(self, prefix: Prefix) -> None:
         self._backlog = self.backlog + prefix.length - self.cached_tokens(prefix)
-        keys, limit = prefix.keys(self.cache_fingerprint), self.description.compacts_after
-        self._prefixes.expect(keys[: (limit - 1) // prefix.block_size] if limit else keys)
+        limit = self.description.compacts_after
+        for group in self._cache_groups:
+            keys = prefix.keys(self.cache_fingerprint, group)
+            self._prefixes.expect(keys[: (limit - 1) // prefix.block_size] if limit else keys)
 
     async def refresh(self) -> None:
         request = member_pb2.DescribeRequest(
@@ -163,6 +169,7 @@ class Peer:
     def _describe_as(self, description: member_pb2.DescribeResponse, assigned_when_asked: int = 0) -> None:
         self.description = description
         self._backlog, self.cache_fingerprint = description.load.backlog_tokens, description.cache_fingerprint
+        self._cache_groups = unpack_groups(description.cache_groups)
         self.adapter_digests = set(description.adapter_digests)
         # The pod may have counted sequences of ours that ended while its answer was on the way.
         self._of_other_routers = max(0, description.member.running - max(assigned_when_asked, self.assigned))

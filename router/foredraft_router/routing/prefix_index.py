@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable, Sequence
 
 from foredraft_kv import BLOCK_SIZE
+from foredraft_kv.cache_groups import FULL, Group, longest_hit
 from foredraft_kv.keys import chain_keys, reusable_length, root_key, short_key
 from foredraft_proto.internal import member_pb2
 
@@ -20,13 +21,17 @@ class Prefix:
         self.length = len(tokens)
         self._tokens = tokens[: reusable_length(len(tokens))]
         self._cache_scope = cache_scope
-        self._keys: dict[str, list[int]] = {}
+        self._chains: dict[str, list[bytes]] = {}
+        self._keys: dict[tuple[str, Group], list[int]] = {}
 
-    def keys(self, fingerprint: str) -> list[int]:
-        if fingerprint not in self._keys:
-            keys = chain_keys(root_key(fingerprint, self._cache_scope), self._tokens)
-            self._keys[fingerprint] = [short_key(key) for key in keys]
-        return self._keys[fingerprint]
+    def keys(self, fingerprint: str, group: Group) -> list[int]:
+        """One for each block of tokens. A group's first part stands for all, since they go together."""
+        if fingerprint not in self._chains:
+            self._chains[fingerprint] = chain_keys(root_key(fingerprint, self._cache_scope), self._tokens)
+        if (keys := self._keys.get((fingerprint, group))) is None:
+            keys = [short_key(group.keys(key)[0]) for key in self._chains[fingerprint]]
+            self._keys[fingerprint, group] = keys
+        return keys
 
 
 class PrefixIndex:
@@ -51,6 +56,17 @@ class PrefixIndex:
 
     def expect(self, keys: Sequence[int]) -> None:
         self._expected_until |= dict.fromkeys(keys, self._clock() + _EXPECTATION_SECONDS)
+
+    def longest_hit(self, prefix: Prefix, fingerprint: str, groups: Sequence[Group]) -> int:
+        """How many of the prefix's blocks of tokens the pod need not compute."""
+        if groups == (FULL,):
+            return self.count(prefix.keys(fingerprint, FULL))
+        keys = {group: prefix.keys(fingerprint, group) for group in groups}
+
+        def has(group: Group, place: int) -> bool:
+            return (key := keys[group][place]) in self._reported or key in self._expected_until
+
+        return longest_hit(groups, len(keys[groups[0]]), has)
 
     def count(self, keys: Sequence[int]) -> int:
         """How many of the keys, from the first, the pod has."""

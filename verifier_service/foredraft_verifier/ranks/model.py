@@ -114,10 +114,10 @@ class ParallelModel:
         guesses, width = batch.result_shape()
         return lambda: SamplerOutputs(np.frombuffer(answer(), np.float32).reshape(-1, width), guesses)
 
-    def move_slots(self, sources: Sequence[int], targets: Sequence[int]) -> None:
+    def move_slots(self, sources: Sequence[int], targets: Sequence[int], *, window: bool = False) -> None:
         # They are sent with the next command, since nothing can read these slots before that.
         if sources:
-            self._unsent.append(SlotMoves(sources=sources, targets=targets))
+            self._unsent.append(SlotMoves(sources=sources, targets=targets, window=window))
 
     def compact(self, blocks: Sequence[int], position: int) -> None:
         command = RankCommand(compact=Compaction(blocks=blocks, position=position))

@@ -123,7 +123,7 @@ class Rank:
 
     def _change_cache(self, link: Link, agent: TransferAgent, command: RankCommand) -> None:
         for moves in command.moves:
-            self._runner.move_slots(list(moves.sources), list(moves.targets))
+            self._runner.move_slots(list(moves.sources), list(moves.targets), window=moves.window)
         match command.WhichOneof("action"):
             case "install":
                 agent.install(command.install)

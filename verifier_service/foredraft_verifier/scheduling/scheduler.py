@@ -8,8 +8,10 @@ from collections.abc import Callable, Container, Sequence
 from typing import TYPE_CHECKING
 
 from foredraft_engine import _batch
+from foredraft_engine.block_tables import native_tables
 from foredraft_engine.kv_budget import INTERVAL, KvBudget
 from foredraft_kv import blocks_for
+from foredraft_kv.cache_groups import blocks_needed
 from foredraft_kv.keys import root_key
 from foredraft_kv.pool import BlockPool
 from foredraft_kv.table import BlockTable
@@ -31,6 +33,9 @@ class Scheduler:
 
     When slots or blocks run out, the last in that order is preempted. A request with an adapter joins that
     order once the adapter has a slot.
+
+    A running request holds full blocks for all its tokens, and window blocks for one window. The window
+    blocks for a longer chunk of its prompt are borrowed for one step, from what the others leave.
 
     Under a KV budget no step takes a request past `slot_limit`, and one that has reached it is compacted
     before its next step. So compactions fall at the same token counts however the tokens were computed.
@@ -57,6 +62,7 @@ class Scheduler:
         self._compact_slots = compact
         self.slot_limit = budget.limit if budget else _NO_LIMIT
         self.pool = pool
+        self._blocks_per_place = sum(group.parts for group in pool.groups)
         self.step_tokens = step_tokens
         # How many rows prompts may fill a step to. The verifier lowers it while tenants share it.
         self.prefill_tokens = step_tokens
@@ -86,8 +92,9 @@ class Scheduler:
 
     def add(self, request: Request) -> None:
         """The request, at its longest, must fit the pool."""
-        request.table = BlockTable(self.pool, root_key(self._fingerprint, request.seq_data.cache_scope))
-        request.blocks = request.table.blocks
+        root = root_key(self._fingerprint, request.seq_data.cache_scope)
+        request.table = BlockTable(self.pool, root, request.seq_data.prompt_length)
+        request.tables = native_tables(request.table)
         if request.adapter:
             self.adapter_slots.add(request)
         else:
@@ -102,7 +109,7 @@ class Scheduler:
                 group.remove(request)
                 self._tenants -= Counter([request.tenant])
                 self.publish(request)
-                request.table.offload()
+                request.table.offload(ended=True)
                 request.table.shrink(0)
 
     def publish_all(self, request: Request) -> int:
@@ -113,10 +120,14 @@ class Scheduler:
         # One that still waits for its turn has the blocks that it came with.
         return request.computed or request.computed_before
 
+    def blocks_wanted(self, request: Request) -> int:
+        """Those that it holds between two steps, if it is running. Any thread may ask."""
+        return blocks_needed(self.pool.groups, request.slots_wanted(self.slot_limit))
+
     def _blocks_lacking(self, request: Request) -> int:
         if request.stored == self.slot_limit:
             return request.table.shared
-        return max(0, blocks_for(request.slots_wanted(self.slot_limit)) - len(request.table.blocks))
+        return request.table.lacking(request.slots_wanted(self.slot_limit), step_end=0)
 
     def plan(self) -> dict[Request, int]:
         """Returns how many pending tokens of each running request to compute. Their slots are reserved.
@@ -128,6 +139,10 @@ class Scheduler:
             for request in self.adapter_slots.assign(self._withdraw):
                 bisect.insort(self._waiting, request, key=lambda one: one.queued_at)
         short_of_room, self.prefilling = _batch.survey(self.running, self.slot_limit)
+        for request in short_of_room:
+            # All windows move first, since what they give back may save a preemption.
+            if request.table.window:
+                self.publish(request)
         for request in short_of_room:
             while request in self.running and not self._make_room(request):
                 self._preempt(self._last_in_order(self._shares()))
@@ -147,11 +162,13 @@ class Scheduler:
         )
         for request, more in share_rows(wanted, spare).items():
             rows[request] += more
+            if request.table.window:
+                rows[request] = request.table.extend(request.stored + rows[request]) - request.stored
         return rows
 
     def reserve_draft(self, request: Request, slots: int) -> None:
         """Reserves as many of the slots as it can. Drafts never preempt."""
-        request.table.reserve(min(slots, request.table.reachable_slots))
+        request.table.extend(slots)
 
     def commit(self, oversized: list[Request]) -> None:
         """After a step: shares the prompts' new blocks, and frees rejected drafts' if they are needed."""
@@ -164,18 +181,18 @@ class Scheduler:
                 request.table.shrink(request.slots_wanted(self.slot_limit))
 
     def publish(self, request: Request) -> None:
-        """Shares its full blocks. That can wait until they are about to be given up."""
-        if request.table.blocks and not request.evicted:
+        """Shares its whole blocks, and moves its window."""
+        if not request.table.is_empty and not request.evicted:
             # The last token before the first compaction is always computed, so nobody could use its block.
             request.table.publish(request.seq_data.tokens, min(request.computed, self.slot_limit - 1))
 
     def _rows_wanted(self, request: Request) -> int:
-        return request.slots_wanted(self.slot_limit) - request.stored
+        return request.table.longest_step_end(request.slots_wanted(self.slot_limit)) - request.stored
 
     def _make_room(self, request: Request) -> bool:
         if request.stored == self.slot_limit and not self._compact(request):
             return False
-        return request.table.reserve(request.slots_wanted(self.slot_limit))
+        return request.table.reserve(request.slots_wanted(self.slot_limit), step_end=0)
 
     def _compact(self, request: Request) -> bool:
         """It needs a free block for each that it shares with another request, so alone it never fails."""
@@ -211,10 +228,7 @@ class Scheduler:
         self._waiting.remove(request)
 
     def _shares(self) -> TenantShares:
-        def blocks_of(request: Request) -> int:
-            return blocks_for(request.slots_wanted(self.slot_limit))
-
-        return TenantShares(self.running, self._max_running, self.pool.size, blocks_of)
+        return TenantShares(self.running, self._max_running, self.pool.size, self.blocks_wanted)
 
     def _last_in_order(self, shares: TenantShares) -> Request:
         return max(reversed(self.running), key=lambda one: (one.low_priority, shares.of(one)))
@@ -287,7 +301,7 @@ class Scheduler:
             return len(one.seq_data.tokens) > self.slot_limit
 
         # Spare blocks for each running request keep the newcomer from being preempted at once.
-        spare = len(self.running)
+        spare = len(self.running) * self._blocks_per_place
         if self.slot_limit != _NO_LIMIT:
             spare += sum(self._blocks_ahead(one) - 1 for one in self.running if outgrows(one))
         own = self._blocks_ahead(request) if outgrows(request) else self._blocks_lacking(request)
@@ -304,7 +318,7 @@ class Scheduler:
         has_tail = request.interruption == "handover" and request.computed_before <= request.reusable
         if has_tail and request.table.match_partial_block(tokens, request.computed_before, self._copy_block):
             cached = request.computed_before
-        request.table.reserve(request.slots_wanted(self.slot_limit))
+        request.table.reserve(request.slots_wanted(self.slot_limit), step_end=0)
         request.computed = cached
         self._metrics.recomputed_tokens.labels(request.interruption).inc(
             max(0, request.computed_before - cached)

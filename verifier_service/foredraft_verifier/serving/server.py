@@ -20,7 +20,7 @@ from foredraft_common.telemetry import about, gauge
 from foredraft_common.tracing import Span
 from foredraft_common.worker import Worker
 from foredraft_engine.pod import Pod
-from foredraft_kv import blocks_for
+from foredraft_kv import BLOCK_SIZE
 from foredraft_kv.keys import chain_keys, reusable_length, root_key
 from foredraft_kv.transfer.buffers import TransferBuffers
 from foredraft_proto.internal import member_pb2, verifier_pb2, verifier_pb2_grpc
@@ -83,8 +83,8 @@ class _VerifierService(verifier_pb2_grpc.VerifierServiceServicer):
     @property
     def kv_blocks_wanted(self) -> int:
         requests = (call.request for call in self._calls.copy())
-        limit = self._verifier.scheduler.slot_limit
-        unplaced = sum(blocks_for(one.slots_wanted(limit)) for one in requests if one.cached_tokens is None)
+        blocks_wanted = self._verifier.scheduler.blocks_wanted
+        unplaced = sum(blocks_wanted(one) for one in requests if one.cached_tokens is None)
         return self._verifier.pool.used + unplaced
 
     def add_state(self, description: member_pb2.DescribeResponse) -> None:
@@ -237,8 +237,9 @@ class _VerifierService(verifier_pb2_grpc.VerifierServiceServicer):
         if length >= (limit := self._verifier.scheduler.slot_limit):
             length = 0
         root = root_key(self._verifier.runner.fingerprint, request.seq_data.cache_scope)
-        keys = chain_keys(root, tokens[: length or reusable_length(min(request.reusable + 1, limit))])
-        if fetch := self._pod.exchange.fetch(keys, peer, handover=handover):
+        length = length or reusable_length(min(request.reusable + 1, limit))
+        keys, has_tail = chain_keys(root, tokens[:length]), length % BLOCK_SIZE > 0
+        if fetch := self._pod.exchange.fetch(keys, peer, handover=handover, has_tail=has_tail):
             with self._counted_as_fetching():
                 await asyncio.wait(
                     [asyncio.wrap_future(fetch.done)], timeout=fetch.deadline - time.monotonic()

@@ -1,0 +1,24 @@
+"""Joins a model's cache layout to the block pool, and block tables to the native step loops."""
+
+from foredraft_engine import _batch
+from foredraft_engine.cache_layout import CacheLayout
+from foredraft_kv import blocks_for
+from foredraft_kv.cache_groups import FULL, Group, WindowGroup
+from foredraft_kv.table import BlockTable
+
+
+def pool_groups(layout: CacheLayout) -> tuple[Group, ...]:
+    groups: list[Group] = [FULL] if layout.full else []
+    if window := layout.window:
+        assert window.window, "a window group has a window"
+        groups.append(WindowGroup(max(1, blocks_for(window.window - 1)), window.parts))
+    return tuple(groups)
+
+
+def native_tables(table: BlockTable) -> _batch.BlockTables:
+    """It follows the table's changes."""
+    if not (window := table.window):
+        return _batch.BlockTables(table.blocks)
+    return _batch.BlockTables(
+        table.blocks, FULL in table.groups, window.blocks, window.group.span, window.group.parts
+    )

@@ -1,0 +1,77 @@
+"""What each kind of layer needs of the cache to continue a sequence. It needs no torch.
+
+A *place* is a run of `BLOCK_SIZE` tokens in a sequence. A group stores a place in `parts` blocks of the pool.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+from foredraft_kv import blocks_for
+from foredraft_kv.keys import part_key
+
+
+@dataclass(frozen=True)
+class FullGroup:
+    """Layers that read every token."""
+
+    parts = 1
+
+    def keys(self, place_key: bytes) -> list[bytes]:
+        return [place_key]
+
+    def needed(self, places: int) -> range:
+        """Of a sequence's first places, those that the rows after them read."""
+        return range(places)
+
+    def longest_hit(self, most: int, has: Callable[[int], bool]) -> int:
+        """The most places, up to `most`, for which `has` holds for all that are needed."""
+        return next((place for place in range(most) if not has(place)), most)
+
+    def blocks_needed(self, slots: int) -> int:
+        """The fewest with which a sequence can grow to so many slots."""
+        return blocks_for(slots)
+
+
+@dataclass(frozen=True)
+class WindowGroup:
+    """Layers whose rows read their own place, and at most `span` places before it."""
+
+    span: int
+    parts: int
+
+    def keys(self, place_key: bytes) -> list[bytes]:
+        return [part_key(place_key, b"window", part) for part in range(self.parts)]
+
+    def needed(self, places: int) -> range:
+        return range(max(0, places - self.span), places)
+
+    def longest_hit(self, most: int, has: Callable[[int], bool]) -> int:
+        end = most
+        for place in reversed(range(most)):
+            if not has(place):
+                end = place
+            elif end - place >= self.span:
+                break
+        return end
+
+    def blocks_needed(self, slots: int) -> int:
+        return self.parts * min(blocks_for(slots), self.span + 1)
+
+
+Group = FullGroup | WindowGroup
+FULL = FullGroup()
+
+
+def longest_hit(groups: Sequence[Group], most: int, has: Callable[[Group, int], bool]) -> int:
+    """The most places, up to `most`, that every group can serve."""
+    agreed = turn = 0
+    while agreed < len(groups):
+        group = groups[turn % len(groups)]
+        hit = group.longest_hit(most, partial(has, group))
+        most, agreed, turn = hit, agreed + 1 if hit == most else 1, turn + 1
+    return most
+
+
+def blocks_needed(groups: Sequence[Group], slots: int) -> int:
+    return sum(group.blocks_needed(slots) for group in groups)
