@@ -7,11 +7,11 @@ from foredraft_kv.cache_groups import FULL, Group, WindowGroup
 from foredraft_kv.table import BlockTable
 
 
-def pool_groups(layout: CacheLayout) -> tuple[Group, ...]:
+def pool_groups(layout: CacheLayout, window: int | None = None) -> tuple[Group, ...]:
+    """`window` stands in for the model's own."""
     groups: list[Group] = [FULL] if layout.full else []
-    if window := layout.window:
-        assert window.window, "a window group has a window"
-        groups.append(WindowGroup(max(1, blocks_for(window.window - 1)), window.parts))
+    if layout.window and (window := window or layout.window.window):
+        groups.append(WindowGroup(max(1, blocks_for(window - 1)), layout.window.parts))
     return tuple(groups)
 
 

@@ -3,33 +3,15 @@
 import pytest
 
 from foredraft.errors import SetupError
-from foredraft_common.sampling_params import SamplingParams
 from foredraft_engine.backends.cpu.backend import CpuBackend
 from foredraft_engine.runner import Runner
-from foredraft_engine.sampling import SequenceData
 from foredraft_engine.step import Segment
-from foredraft_verifier.metrics import VerifierMetrics
-from foredraft_verifier.scheduling.request import Request
-from foredraft_verifier.spec_decode.controller import FixedController
-from foredraft_verifier.spec_decode.speculator import Speculator
-from foredraft_verifier.verifier import Verifier
 from support.budgets import calibrated_budget
 from support.logits import error
-from support.ranks import on_ranks
-from support.rig import Result, hostile_drafter, random_tokens
+from support.ranks import generate, on_ranks
+from support.rig import hostile_drafter, random_tokens
 
 pytestmark = pytest.mark.full
-
-
-def generate(model, prompts, drafter=None):
-    metrics, results = VerifierMetrics(), [Result() for _ in prompts]
-    verifier = Verifier(model, Speculator(FixedController(8), 259, None, drafter, metrics), 256, 64, metrics)
-    for prompt, result in zip(prompts, results, strict=True):
-        seq_data = SequenceData(list(prompt), len(prompt), SamplingParams(seed=1), b"")
-        verifier.add(Request(seq_data, 40, result.steps.append, logprobs=1))
-    while verifier.step():
-        pass
-    return results
 
 
 def logits_after_a_compaction(model):

@@ -11,7 +11,13 @@ import torch
 from foredraft_cli.loading import Compute, load_target
 from foredraft_common.sampling_params import SamplingParams
 from foredraft_engine.sampling import SamplingMetadata, SequenceData
+from foredraft_verifier.metrics import VerifierMetrics
 from foredraft_verifier.ranks import launch
+from foredraft_verifier.scheduling.request import Request
+from foredraft_verifier.spec_decode.controller import FixedController
+from foredraft_verifier.spec_decode.speculator import Speculator
+from foredraft_verifier.verifier import Verifier
+from support.rig import Result
 
 # The real driver, with ranks that answer a step with its logits if it asks for a row below 0.
 _DRIVER = """
@@ -60,6 +66,19 @@ def on_ranks(folder, tp=2, *, backend=None, device="cpu", kv_cache_tokens=2048, 
         model.forward = partial(_forward, model)
         model.ranks = [_with_node_id(rank) for rank in model.ranks]
         yield model
+
+
+def generate(model, prompts, drafter=None):
+    """Answers the prompts in one batch, with log probabilities."""
+    metrics, results = VerifierMetrics(), [Result() for _ in prompts]
+    verifier = Verifier(model, Speculator(FixedController(8), 259, None, drafter, metrics), 256, 64, metrics)
+    for prompt, result in zip(prompts, results, strict=True):
+        seq_data = SequenceData(list(prompt), len(prompt), SamplingParams(seed=1), b"")
+        verifier.add(Request(seq_data, 40, result.steps.append, logprobs=1))
+    while verifier.step():
+        pass
+    assert verifier.pool.used == 0
+    return results
 
 
 def ray_processes(rank_pid):

@@ -22,6 +22,7 @@ from foredraft_verifier.serving.messages import read_constraint
 from foredraft_verifier.spec_decode.controller import FixedController
 from foredraft_verifier.spec_decode.speculator import Speculator
 from foredraft_verifier.verifier import Verifier
+from support.group_bytes import GroupBytes
 from support.slots import read_slots
 
 # Free rows, as on a real model, so that the controller verifies wide trees.
@@ -58,6 +59,9 @@ class RecordingRunner(Runner):
         self.logits = {}
         # Those of the verifier's step, in the order of its segments.
         self.sequences = []
+        self.group_bytes = (
+            GroupBytes(self.executable, self.config.cache) if self.config.cache.window else None
+        )
 
     def recorded_forward(self, segments, sampler_inputs):
         logits = self.forward(segments)
@@ -137,6 +141,8 @@ class Rig:
         self.verifier.mask_threads.MIN_WAIT_SECONDS = 20
         self.scheduler = self.verifier.scheduler
         self._results, self._pause = {}, None
+        # With windows, that of the latest request to end, even if a router sent it.
+        self.last_kv = None
         plan, remove = self.scheduler.plan, self.scheduler.remove
 
         def plan_and_note():
@@ -146,9 +152,13 @@ class Rig:
 
         def keep_kv_and_remove(request):
             ended = not request.room or request.seq_data.tokens[-1] in request.seq_data.params.end_token_ids
-            if request in self._results and ended and request.table.blocks:
+            if ended and not request.table.is_empty:
                 count = len(request.seq_data.tokens) - 1 - request.evicted
-                self._results[request].kv = self.runner.stored(request.table.blocks, count)
+                if request.table.window:
+                    kv = self.last_kv = self.runner.group_bytes.read(request.table, count)
+                else:
+                    kv = self.runner.stored(request.table.blocks, count) if request in self._results else None
+                self._results.get(request, Result()).kv = kv
             remove(request)
 
         self.scheduler.plan, self.scheduler.remove = plan_and_note, keep_kv_and_remove
@@ -215,6 +225,30 @@ class Rig:
         result = self.submit(prompt, max_tokens, **settings)
         self.finish()
         return result
+
+
+def assert_identical(rig, result, plain_rig, plain):
+    assert result.tokens == plain.tokens
+    assert torch.equal(result.kv, plain.kv)
+    sequence = result.request.seq_data
+    for length in range(sequence.prompt_length, len(sequence.tokens)):
+        key = tuple(sequence.tokens[:length])
+        assert rig.runner.logits[key] == plain_rig.runner.logits[key]
+        assert len(rig.runner.logits[key]) == 1
+
+
+def peak_blocks(rig):
+    """Returns a list whose one number follows the most blocks ever held, within steps too."""
+    pool, peak = rig.scheduler.pool, [0]
+    allocate = pool.allocate
+
+    def counting():
+        block = allocate()
+        peak[0] = max(peak[0], pool.used)
+        return block
+
+    pool.allocate = counting
+    return peak
 
 
 class Double:

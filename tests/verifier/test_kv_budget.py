@@ -12,7 +12,7 @@ from foredraft_engine.step import Segment
 from foredraft_kv.keys import chain_keys, root_key
 from foredraft_kv.local_blocks import LocalBlocks
 from support.budgets import calibrated_budget
-from support.rig import Rig, hostile_drafter, perfect_drafter, random_tokens
+from support.rig import Rig, hostile_drafter, peak_blocks, perfect_drafter, random_tokens
 
 BENCHMARK = str(Path(__file__).parents[2] / "benchmarks" / "kv_budget.py")
 SHARED = random_tokens(330)
@@ -183,20 +183,6 @@ def test_a_request_goes_on_at_another_verifier(target, budget, plain, computed):
     new.finish()
     assert before.samples + after.samples == plain[1].samples
     assert counted(new, "recomputed_tokens", cause="handover") == (computed - 144 if computed >= 160 else 0)
-
-
-def peak_blocks(rig):
-    """Returns a list whose one number follows the most blocks ever held, within steps too."""
-    pool, peak = rig.scheduler.pool, [0]
-    allocate = pool.allocate
-
-    def counting():
-        block = allocate()
-        peak[0] = max(peak[0], pool.used)
-        return block
-
-    pool.allocate = counting
-    return peak
 
 
 def test_six_thousand_tokens_hold_under_an_eighth_of_the_full_caches_blocks(endless, tmp_path):

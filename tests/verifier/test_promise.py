@@ -4,7 +4,6 @@ import random
 from collections import Counter
 
 import pytest
-import torch
 from scipy import stats
 
 from foredraft_drafter.lookup import LookupProposer
@@ -17,6 +16,7 @@ from support.rig import (
     MEMORY_BOUND,
     Rig,
     SteadyCosts,
+    assert_identical,
     draft_model,
     hostile_drafter,
     perfect_drafter,
@@ -45,16 +45,6 @@ def random_requests(generator, longer_by=0):
             params |= {"end_token_ids": frozenset(random_tokens(9, number)), "min_tokens": 25}
         requests.append((shared + generator.choices(alphabet, k=5 + 7 * number), params))
     return requests
-
-
-def assert_identical(rig, result, plain_rig, plain):
-    assert result.tokens == plain.tokens
-    assert torch.equal(result.kv, plain.kv)
-    sequence = result.request.seq_data
-    for length in range(sequence.prompt_length, len(sequence.tokens)):
-        key = tuple(sequence.tokens[:length])
-        assert rig.runner.logits[key] == plain_rig.runner.logits[key]
-        assert len(rig.runner.logits[key]) == 1
 
 
 def assert_no_bit_changes(target, draft, proposer, seed, **setting):

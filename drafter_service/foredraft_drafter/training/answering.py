@@ -10,12 +10,13 @@ import torch
 from foredraft_common.sampling_params import SamplingParams
 from foredraft_engine.backends.choice import BackendChoice
 from foredraft_engine.backends.factory import count_blocks, create_backend
+from foredraft_engine.block_tables import pool_groups
 from foredraft_engine.config import ModelConfig
 from foredraft_engine.hidden_state_spec import HiddenStateSpec
 from foredraft_engine.runner import Runner
 from foredraft_engine.sampling import SamplingMetadata, SequenceData
-from foredraft_engine.step import Segment, slots_of
-from foredraft_kv import blocks_for
+from foredraft_engine.step import LinearBlocks, Segment, slots_of
+from foredraft_kv.cache_groups import blocks_needed
 from foredraft_kv.pool import BlockPool
 from foredraft_kv.table import BlockTable
 
@@ -57,15 +58,18 @@ def load_engine(
     hidden_states = HiddenStateSpec(tuple(captured_layers), len(captured_layers) * config.hidden_size)
     backend = create_backend(choice)
     fitting = count_blocks(config, choice, None, hidden_states=hidden_states)
-    wanted = blocks_for(length) * min(count, _MAX_RUNNING[choice.on_gpu])
-    return Runner(folder, backend, max(blocks_for(length), min(wanted, fitting)), hidden_states=hidden_states)
+    least = LinearBlocks(config.with_full_cache().cache, length).count
+    wanted = least * min(count, _MAX_RUNNING[choice.on_gpu])
+    return Runner(folder, backend, max(least, min(wanted, fitting)), hidden_states=hidden_states)
 
 
 def generate_completions(
     runner: Runner, prompts: Mapping[int, Sequence[int]], max_tokens: int
 ) -> Iterator[Completion]:
     """Yields the completions as they finish. A prefix that prompts share is computed once."""
-    pool, waiting = BlockPool(runner.blocks), deque(prompts.items())
+    # No window gives blocks back, so that a sequence has all it needs from the start and is never preempted.
+    groups = pool_groups(runner.config.cache, window=runner.config.context_length)
+    pool, waiting = BlockPool(runner.blocks, groups), deque(prompts.items())
     greedy = SamplingParams(temperature=0.0)
     running: list[_Sequence] = []
     while waiting or running:
@@ -74,7 +78,7 @@ def generate_completions(
         while waiting and spare > 0 and len(running) < _MAX_RUNNING[runner.on_gpu]:
             index, prompt = waiting[0]
             limit = min(len(prompt) + max_tokens, runner.context_length)
-            if blocks_for(limit) > pool.available:
+            if blocks_needed(groups, limit) > pool.available:
                 break
             waiting.popleft()
             table = BlockTable(pool, b"")
@@ -102,7 +106,17 @@ def _step(runner: Runner, running: Sequence[_Sequence], rows: int) -> list[_Sequ
         if tokens := known[start : start + rows]:
             rows -= len(tokens)
             seq.computed += len(tokens)
-            segments.append(Segment(tokens, seq.table.blocks, start, start, int(seq.computed == len(known))))
+            wanted, window = int(seq.computed == len(known)), seq.table.window
+            segments.append(
+                Segment(
+                    tokens,
+                    seq.table.blocks,
+                    start,
+                    start,
+                    wanted,
+                    window_blocks=window.blocks if window else (),
+                )
+            )
             seq.table.publish(known, min(seq.computed, seq.seq_data.prompt_length))
             sampled += [seq] * segments[-1].outputs
     outputs = runner.execute(
@@ -114,7 +128,7 @@ def _step(runner: Runner, running: Sequence[_Sequence], rows: int) -> list[_Sequ
 
 
 def recompute_captured_layers(runner: Runner, tokens: Sequence[int]) -> torch.Tensor:
-    blocks, rows = list(range(blocks_for(len(tokens)))), _STEP_TOKENS[runner.on_gpu]
+    blocks, rows = LinearBlocks(runner.config.cache, len(tokens)), _STEP_TOKENS[runner.on_gpu]
     for start in range(0, len(tokens), rows):
-        runner.forward([Segment(tokens[start : start + rows], blocks, start, start, 0)])
-    return runner.read_hidden_states(slots_of(blocks, 0, len(tokens)))
+        runner.forward([blocks.segment(tokens[start : start + rows], start, 0)])
+    return runner.read_hidden_states(slots_of(blocks.full, 0, len(tokens)))
