@@ -22,7 +22,7 @@ class GroupBytes:
         masks = [blank[:1]]
         for slot in range(BLOCK_SIZE):
             cache.copy_slot(slot, BLOCK_SIZE + slot, bool(window))
-            masks.append(cache.read_blocks([1]))
+            masks.append(cache.read_blocks([1]).cpu())
         cache.write_blocks([0, 1], blank)
         assert masks[-1].any()
         return torch.cat(masks)
@@ -35,5 +35,5 @@ class GroupBytes:
         held += [(True, place, list(table.window.blocks_at(place))) for place in window]
         for is_window, place, blocks in held:
             mask = self._masks[is_window][min(BLOCK_SIZE, count - place * BLOCK_SIZE)]
-            rows.append(self._executable.read_blocks(blocks) & mask)
+            rows.append(self._executable.read_blocks(blocks).cpu() & mask)
         return torch.cat(rows)

@@ -10,7 +10,9 @@ from foredraft_drafter.training.target import TargetTables, choose_captured_laye
 from foredraft_engine.backends.choice import BackendChoice
 from foredraft_engine.config import ModelConfig
 from support.logits import error
+from support.rig import Rig
 from support.tiny_models import save_model
+from support.window_models import WINDOW_FAMILIES, save_window_model
 
 SHARED = list(range(10, 45))
 PROMPTS = {7: [*SHARED, 50], 3: [9], 4: [*SHARED, 60, 61], 9: SHARED[:32], 1: list(range(100, 170))}
@@ -50,6 +52,19 @@ def test_a_shared_prefix_is_computed_once(engine, monkeypatch):
     monkeypatch.setattr(engine, "forward", lambda step: rows.extend(step) or forward(step))
     list(generate_completions(engine, {index: [*SHARED, index] for index in range(6)}, 1))
     assert sum(len(segment.tokens) for segment in rows) <= 2 * 36 + 4 * 4
+
+
+@pytest.mark.parametrize("family", WINDOW_FAMILIES)
+def test_a_target_with_windows_answers_as_it_does_when_served(tmp_path, family):
+    folder = save_window_model(tmp_path, family)
+    runner, rig = load_engine(folder, BackendChoice("cpu"), [1], 100, 2), Rig(folder)
+    runner.eos_token_ids = frozenset()
+    answers = list(generate_completions(runner, PROMPTS, 30))
+    assert len(answers) == len(PROMPTS)
+    for answer in answers:
+        tokens = answer.tokens.tolist()
+        assert tokens[-30:] == rig.generate(PROMPTS[answer.index], 30).tokens
+        assert torch.equal(recompute_captured_layers(runner, tokens[:-1]), answer.captured_layers)
 
 
 def test_an_answer_ends_at_an_end_token_or_with_the_context(tmp_path):

@@ -3,9 +3,11 @@
 import random
 
 import pytest
+import torch
 
 from foredraft_drafter.lookup import LookupProposer
-from foredraft_engine.step import LinearBlocks
+from foredraft_engine.hidden_state_spec import HiddenStateSpec
+from foredraft_engine.step import LinearBlocks, slots_of
 from foredraft_kv import blocks_for
 from foredraft_kv.cache_groups import blocks_needed
 from support.rig import (
@@ -85,22 +87,40 @@ def test_nor_do_preemptions_and_hand_overs_in_a_small_pool(folder, plain, seed):
         overlap=seed % 2,
     )
     results = [rig.submit(prompt, ANSWER, tenant=str(at % 2), **PARAMS) for at, prompt in enumerate(PROMPTS)]
-    handed_over = 0
+    interruptions = 0
     for _ in range(2000):
         if not rig.verifier.step():
             break
         request = generator.choice(results).request
         if generator.random() < 0.1 and request in rig.scheduler.running:
-            if generator.random() < 0.5:
+            if (interruptions := interruptions + 1) % 2:
                 rig.scheduler._preempt(request)
             else:
                 request.computed_before = rig.verifier.hand_over(request)
                 request.computed, request.interruption = 0, "handover"
                 rig.verifier.add(request)
-                handed_over += 1
     assert len(rig.scheduler) == rig.scheduler.pool.used == 0
-    assert rig.scheduler.preemptions and handed_over and sum(one.accepted for one in results)
+    assert interruptions > 1 and sum(one.accepted for one in results)
     assert_as_plain(rig, results, plain)
+
+
+def test_hidden_states_stay_in_the_full_blocks_while_windows_move(folder, plain):
+    def hidden_states(rig):
+        result = rig.submit(PROMPTS[-1], ANSWER, **PARAMS)
+        while len(result.tokens) < 50:
+            rig.verifier.step()
+        states = rig.runner.read_hidden_states(slots_of(result.request.table.blocks, 0, 200))
+        rig.finish()
+        assert result.tokens == plain[1][-1].tokens
+        return states.view(torch.int16), result
+
+    spec = HiddenStateSpec((1,), 64)
+    expected, _ = hidden_states(Rig(folder, k=0, hidden_states=spec))
+    rig = Rig(folder, model=hostile_drafter(*sequences(plain)), k=20, hidden_states=spec)
+    for cached in (0, 144):
+        states, result = hidden_states(rig)
+        assert torch.equal(states, expected)
+        assert result.accepted and result.steps[0].cached_tokens == cached
 
 
 def test_requests_that_outgrow_the_pool_together_all_end(folder, plain):
@@ -121,7 +141,7 @@ def test_the_longest_context_fits_with_chunks_that_shrink(folder, plain):
     assert_identical(rig, rig.generate(prompt, 10), plain[0], plain[0].generate(prompt, 10))
 
 
-@pytest.mark.parametrize("window", [18, 64])
+@pytest.mark.parametrize("window", [32, 64])
 @pytest.mark.parametrize("long", ["prompt", "answer"])
 def test_gemma_3_holds_a_third_of_the_kv_at_sixteen_windows(tmp_path, window, long):
     folder, length = save_window_model(tmp_path, "gemma 3", sliding_window=window), 16 * window
