@@ -1,18 +1,20 @@
 """Which layers' keys and values lie in which blocks. It needs no torch.
 
 All blocks come from one pool and have one size. For every `BLOCK_SIZE` tokens, the full layers take one
-block. The window layers take as many as they need, and give them back once the window has passed.
+block. The window layers take as many as they need, and give them back once the window has passed. The state
+of the recurrent layers takes a fixed number of blocks, whether a sequence is using it or it has been saved.
 """
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
-from foredraft_engine.layer_specs import AttentionSpec
+from foredraft_engine.layer_specs import AttentionSpec, RecurrentSpec
+from foredraft_kv import BLOCK_SIZE
 
 _BFLOAT16_BYTES = 2
-_SCALE_BYTES = 4
+_SCALE_BYTES = _FLOAT32_BYTES = 4
 
 
 @dataclass(frozen=True)
@@ -43,10 +45,16 @@ class CacheGroup:
 
 @dataclass(frozen=True)
 class CacheLayout:
-    """A model has at least one of the groups."""
+    """A model has a full group, a window group, or both.
+
+    Attributes:
+        state_parts: The blocks that one recurrent state takes. A back end whose blocks would not hold a state
+            in so many makes them larger.
+    """
 
     full: CacheGroup | None
     window: CacheGroup | None
+    state_parts: int = 0
 
     @classmethod
     def of(cls, specs: Sequence[AttentionSpec], *, keeps_all: bool = False) -> Self:
@@ -68,6 +76,14 @@ class CacheLayout:
             room = len(rest) * full.kv_heads * full.head_dim
             per_block = min(per_block, max(1, room // (first.kv_heads * first.head_dim)))
         return cls(full, group(sliding, per_block, max(specs[at].window or 0 for at in sliding)))
+
+    def with_state(self, specs: Sequence[RecurrentSpec], *, int8: bool = False) -> Self:
+        """`int8` is the format of the keys and values, which sets the size of a block."""
+        if not specs:
+            return self
+        line_bytes = _FLOAT32_BYTES * specs[0].value_dim
+        lines_per_block = max(1, BLOCK_SIZE * self.slot_bytes(int8=int8) // line_bytes)
+        return replace(self, state_parts=math.ceil(sum(spec.state_lines for spec in specs) / lines_per_block))
 
     @property
     def groups(self) -> list[CacheGroup]:

@@ -10,7 +10,7 @@ from foredraft.errors import SetupError
 from foredraft_common.adapters import BaseShape
 from foredraft_common.model_files import complete_config, read_json
 from foredraft_engine.cache_layout import CacheGroup, CacheLayout
-from foredraft_engine.layer_specs import AttentionSpec, ExpertsSpec
+from foredraft_engine.layer_specs import AttentionSpec, ExpertsSpec, RecurrentSpec
 from foredraft_engine.models import FAMILIES
 from foredraft_engine.models.builder import Builder, Slice
 from foredraft_engine.models.decoder import Decoder
@@ -34,8 +34,7 @@ class ModelConfig:
 
     Attributes:
         values: The text model's options as transformers completes them, in JSON.
-        attention: By layer.
-        experts: By layer, for those that have any.
+        attention: For each layer that has any. So are `recurrent` and `experts`.
     """
 
     model_type: str
@@ -47,6 +46,7 @@ class ModelConfig:
     norm_epsilon: float
     tied_embeddings: bool
     attention: tuple[AttentionSpec, ...]
+    recurrent: tuple[RecurrentSpec, ...]
     experts: tuple[ExpertsSpec, ...]
     cache: CacheLayout
     quantisation: WeightScheme | None = None
@@ -78,6 +78,7 @@ class ModelConfig:
         family(built)
         specs = tuple(built.attention_specs)
         context = min(spec.rope.context_length for spec in specs)
+        cache = CacheLayout.of(specs, keeps_all=all((spec.window or context) >= context for spec in specs))
         stacks = [*((table,) for table in built.tables), *built.matrices]
         stacks += [(part,) for mixture in built.mixtures for part in mixture.slices(Shard(), 0)]
         return ModelConfig(
@@ -92,8 +93,9 @@ class ModelConfig:
             norm_epsilon=built.epsilon,
             tied_embeddings=tied,
             attention=specs,
+            recurrent=tuple(built.recurrent_specs),
             experts=tuple(mixture.spec for mixture in built.mixtures),
-            cache=CacheLayout.of(specs, keeps_all=all((spec.window or context) >= context for spec in specs)),
+            cache=cache.with_state(built.recurrent_specs),
             quantisation=read_weight_scheme(given, ([part.module for part in stack] for stack in stacks)),
         )
 
@@ -128,6 +130,10 @@ class ModelConfig:
             self if self.cache.full else replace(self, cache=CacheLayout.of(self.attention, keeps_all=True))
         )
 
+    def with_int8_cache(self) -> Self:
+        """Its blocks are smaller, so a recurrent state takes more of them."""
+        return replace(self, cache=self.cache.with_state(self.recurrent, int8=True))
+
     def outline(self, shard: Shard) -> Builder:
         """Everything that one rank holds, without its weights."""
         built = Builder(self.options, shard, tied=self.tied_embeddings)
@@ -138,7 +144,7 @@ class ModelConfig:
         """Of the matrices that one rank holds."""
         built = self.outline(Shard(ranks - 1, ranks))
         dense = sum(
-            rows * columns for rows, columns in (part.shape for part in (*_dense(built), *built.routers))
+            rows * columns for rows, columns in (part.shape for part in (*_dense(built), *built.floats))
         )
         return dense + sum(
             3 * one.spec.count * one.spec.hidden * len(one.inner(built.shard)) for one in built.mixtures
@@ -147,8 +153,8 @@ class ModelConfig:
     def weight_bytes(self, ranks: int = 1, *, int8: bool = False) -> int:
         """Of the matrices that one rank holds. Unquantised ones are held in bfloat16, or in `int8`."""
         built = self.outline(Shard(ranks - 1, ranks))
-        routers = sum(part.outputs * part.inputs * _BFLOAT16_BYTES for part in built.routers)
-        return self._bytes(_dense(built), int8) + routers + self.expert_bytes(ranks, int8=int8)
+        floats = sum(part.outputs * part.inputs * _BFLOAT16_BYTES for part in built.floats)
+        return self._bytes(_dense(built), int8) + floats + self.expert_bytes(ranks, int8=int8)
 
     def expert_bytes(self, ranks: int = 1, *, int8: bool = False) -> int:
         """The part of `weight_bytes` that an expert cache can do without."""
@@ -174,6 +180,7 @@ class ModelConfig:
             one
             for one in range(1, min(part.inputs for part in summed) + 1)
             if all(count % one == 0 and (kv % one == 0 or one % kv == 0) for count, kv in heads)
+            and all(spec.key_heads % one == 0 for spec in self.recurrent)
         ]
         if size not in sizes:
             raise SetupError(
@@ -209,6 +216,7 @@ class ModelConfig:
         return replace(
             self,
             attention=tuple(built.attention_specs),
+            recurrent=tuple(built.recurrent_specs),
             experts=tuple(replace(one.spec, inner=len(one.inner(shard))) for one in built.mixtures),
             cache=replace(self.cache, full=narrow(self.cache.full), window=narrow(self.cache.window)),
         )

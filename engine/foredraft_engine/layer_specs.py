@@ -9,7 +9,8 @@ from foredraft_engine.rope import Rope
 #   silu       g * s(g) * u
 #   gelu_tanh  g * s(1.5957691 * (g + 0.044715 * g**3)) * u
 #   swigluoai  g * s(1.702 * g) * (u + 1), after clamping `g` to at most 7 and `u` to [-7, 7]
-Activation = Literal["silu", "gelu_tanh", "swigluoai"]
+#   sigmoid    s(g) * u
+Activation = Literal["silu", "gelu_tanh", "swigluoai", "sigmoid"]
 SWIGLU_ALPHA, SWIGLU_LIMIT = 1.702, 7.0
 MAX_HEAD_DIM = 512
 
@@ -51,3 +52,24 @@ class ExpertsSpec:
     def touched(self, rows: int) -> float:
         """How many experts so many rows are expected to touch, if they are routed evenly."""
         return self.count * (1 - (1 - self.top_k / self.count) ** rows)
+
+
+@dataclass(frozen=True)
+class RecurrentSpec:
+    """One layer's Gated DeltaNet. A key head serves consecutive value heads."""
+
+    key_heads: int
+    value_heads: int
+    key_dim: int
+    value_dim: int
+    conv_width: int
+
+    @property
+    def channels(self) -> int:
+        """Of the convolution: queries, keys and values."""
+        return 2 * self.key_heads * self.key_dim + self.value_heads * self.value_dim
+
+    @property
+    def state_lines(self) -> int:
+        """Its state in lines of `value_dim` float32: the heads' matrices, and the convolution's inputs."""
+        return self.value_heads * self.key_dim + (self.conv_width - 1) * -(-self.channels // self.value_dim)

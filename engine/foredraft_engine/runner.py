@@ -108,6 +108,8 @@ class Runner:
         self.config = ModelConfig.read(folder)
         if hidden_states:
             self.config = self.config.with_full_cache()
+        if self.config.recurrent and backend.kv_int8:
+            self.config = self.config.with_int8_cache()
         self.blocks = blocks
         self.context_length = longest_context(self.config, blocks, budget)
         self.tokenizer_hash = tokenizer_hash(folder)

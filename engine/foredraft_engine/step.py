@@ -11,7 +11,7 @@ from foredraft_engine import _batch
 from foredraft_engine.cache_layout import CacheLayout
 from foredraft_kv import BLOCK_SIZE, blocks_for
 
-_HEADER, _SEGMENT_HEADER = 3, 9
+_HEADER, _SEGMENT_HEADER = 3, 10
 
 
 def slots_of(blocks: Sequence[int], start: int, stop: int) -> list[int]:
@@ -36,6 +36,11 @@ class Segment:
         window_blocks: Its blocks in the window group, as `[place in the sequence, part]`. They reach from
             the oldest key that any node sees to the last row.
         window_start: The place of the first of those, counted in blocks.
+        states: For a model with recurrent layers, the blocks of a source state and then those of a target,
+            which may be the same. The source is the state before the first row, and is ignored at position 0.
+            A chain writes the state after its last row to the target. For each earlier state that it is to
+            save, a count of rows follows, rising, and then blocks. A tree has no stored nodes and no such
+            saves, and writes nothing until it is committed.
     """
 
     tokens: Sequence[int]
@@ -47,6 +52,7 @@ class Segment:
     adapter: int = 0
     window_blocks: Sequence[int] = ()
     window_start: int = 0
+    states: Sequence[int] = ()
 
 
 class LinearBlocks:
@@ -55,21 +61,24 @@ class LinearBlocks:
     def __init__(self, layout: CacheLayout, tokens: int, first: int = 0) -> None:
         places = blocks_for(tokens)
         self.full = range(first, first + places * bool(layout.full))
-        self.count = places * layout.parts
-        self._window = range(self.full.stop, first + self.count)
+        self.count = places * layout.parts + layout.state_parts
+        self._window = range(self.full.stop, first + places * layout.parts)
+        self._states = 2 * [*range(self._window.stop, first + self.count)]
 
     def segment(
         self, tokens: Sequence[int], start: int, outputs: int, parents: Sequence[int] = ()
     ) -> Segment:
-        return Segment(tokens, self.full, start, start, outputs, parents, window_blocks=self._window)
+        return Segment(
+            tokens, self.full, start, start, outputs, parents, window_blocks=self._window, states=self._states
+        )
 
 
 class Step:
     """Segments in one array, which is how the step loops write them, ranks get them and kernels read them.
 
     It begins with the counts of segments, rows and outputs. Each segment has the lengths of its tokens,
-    parents, blocks and window blocks, then its start, position, outputs, adapter and window start, and then
-    those four lists.
+    parents, blocks, window blocks and states, then its start, position, outputs, adapter and window
+    start, and then those five lists.
     """
 
     def __init__(self, words: NDArray[np.int32]) -> None:
@@ -85,7 +94,7 @@ class Step:
             return segments
         words = array("i", [0] * _HEADER)
         for one in segments:
-            lists = (one.tokens, one.parents, one.blocks, one.window_blocks)
+            lists = (one.tokens, one.parents, one.blocks, one.window_blocks, one.states)
             words.extend(
                 (*map(len, lists), one.start, one.position, one.outputs, one.adapter, one.window_start)
             )
@@ -101,14 +110,14 @@ class Step:
         words, at = self.words.tolist(), _HEADER
         for _ in range(self._count):
             *lengths, start, position, outputs, adapter, first = words[at : (at := at + _SEGMENT_HEADER)]
-            tokens, parents, blocks, window = (words[at : (at := at + length)] for length in lengths)
-            yield Segment(tokens, blocks, start, position, outputs, parents, adapter, window, first)
+            tokens, parents, blocks, window, states = (words[at : (at := at + length)] for length in lengths)
+            yield Segment(tokens, blocks, start, position, outputs, parents, adapter, window, first, states)
 
     def row_slots(self) -> NDArray[np.int32]:
         """In the full group."""
         return _batch.row_slots(self.words)
 
     def written_blocks(self, layout: CacheLayout) -> list[int]:
-        return _batch.written_blocks(
-            self.words, layout.full is not None, layout.window.parts if layout.window else 0
-        )
+        """Those that its commit will write included."""
+        window_parts = layout.window.parts if layout.window else 0
+        return _batch.written_blocks(self.words, layout.full is not None, window_parts, layout.state_parts)

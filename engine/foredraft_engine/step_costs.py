@@ -45,7 +45,9 @@ class StepCosts:
         layout = runner.config.cache
         # The largest runs twice: its first run pays for touching fresh memory.
         for rows in (probed[-1], *probed):
-            rows = min(rows, runner.context_length, runner.blocks // layout.parts * BLOCK_SIZE)
+            rows = min(
+                rows, runner.context_length, (runner.blocks - layout.state_parts) // layout.parts * BLOCK_SIZE
+            )
             # Equal tokens would all take the same experts.
             tokens = [at * _TOKEN_STRIDE % runner.config.vocab_size for at in range(rows)]
             started = time.perf_counter()

@@ -7,9 +7,7 @@ from transformers import LlamaConfig
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from foredraft.errors import SetupError
-from foredraft_engine import cache_layout
 from foredraft_engine.backends.cpu.backend import kernel_paths
-from foredraft_engine.backends.reference.cache import Cache
 from foredraft_engine.config import ModelConfig
 from support.logits import (
     BACKENDS,
@@ -20,6 +18,7 @@ from support.logits import (
     rounding_error,
     segment,
     their_logits,
+    unrounded_keys,
 )
 from support.rig import Rig, hostile_drafter, random_tokens
 from support.shards import Shards
@@ -43,12 +42,10 @@ def case(request, tmp_path_factory):
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
-def test_without_rounded_keys_the_mathematics_is_transformers(case, ranks, monkeypatch):
-    monkeypatch.setattr(cache_layout, "_BFLOAT16_BYTES", 4)
-    monkeypatch.setattr(Cache, "encode", lambda _, heads: heads.view(torch.uint8))
-    monkeypatch.setattr(Cache, "decode", lambda _, stored: stored.view(torch.float32))
-    model = load(case[0], "reference") if ranks == 1 else Shards(case[0], "reference", ranks)
-    assert error(our_logits(model, TOKENS), case[1]) < 2e-5
+def test_without_rounded_keys_the_mathematics_is_transformers(case, ranks):
+    with unrounded_keys():
+        model = load(case[0], "reference") if ranks == 1 else Shards(case[0], "reference", ranks)
+        assert error(our_logits(model, TOKENS), case[1]) < 2e-5
 
 
 @pytest.mark.parametrize("ranks", [1, 2])

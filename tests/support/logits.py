@@ -1,12 +1,16 @@
 """Our logits and transformers', for comparing."""
 
 import itertools
+from contextlib import contextmanager
+from unittest import mock
 
 import torch
 from transformers import AutoModelForCausalLM
 
+from foredraft_engine import cache_layout
 from foredraft_engine.backends.cpu.backend import CpuBackend, kernel_paths
 from foredraft_engine.backends.reference.backend import ReferenceBackend
+from foredraft_engine.backends.reference.cache import Cache
 from foredraft_engine.config import ModelConfig
 from foredraft_engine.runner import Runner
 from foredraft_engine.step import Segment
@@ -18,7 +22,19 @@ BLOCKS = [7, 2, 5, 0, 3, 6]
 
 def load(folder, path, ranks=None, **options):
     backend = ReferenceBackend() if path == "reference" else CpuBackend(path, 1 if ranks else 2, **options)
-    return Runner(folder, backend, 8 * ModelConfig.read(folder).cache.parts, ranks=ranks)
+    cache = ModelConfig.read(folder).with_int8_cache().cache
+    return Runner(folder, backend, 8 * cache.parts + cache.state_parts, ranks=ranks)
+
+
+@contextmanager
+def unrounded_keys():
+    """The reference back end then computes in float32 throughout."""
+    floats = {
+        "encode": lambda _, heads: heads.view(torch.uint8),
+        "decode": lambda _, bits: bits.view(torch.float32),
+    }
+    with mock.patch.object(cache_layout, "_BFLOAT16_BYTES", 4), mock.patch.multiple(Cache, **floats):
+        yield
 
 
 def segment(runner, tokens, start, outputs, parents=(), blocks=BLOCKS):
@@ -29,7 +45,10 @@ def segment(runner, tokens, start, outputs, parents=(), blocks=BLOCKS):
         window_blocks = [
             block + 8 * (skipped + part) for block in blocks[first:] for part in range(window.parts)
         ]
-    return Segment(tokens, blocks, start, start, outputs, parents, 0, window_blocks, first)
+    state = [
+        8 * runner.config.cache.parts + part for part in reversed(range(runner.config.cache.state_parts))
+    ]
+    return Segment(tokens, blocks, start, start, outputs, parents, 0, window_blocks, first, 2 * state)
 
 
 def our_logits(runner, tokens):

@@ -25,6 +25,26 @@ _GEMMA4 = {
     "final_logit_softcapping": 3.0,
     "hidden_size_per_layer_input": 0,
 }
+_QWEN3_5 = {
+    "layer_types": ["linear_attention", "full_attention", "linear_attention", "linear_attention"],
+    "num_hidden_layers": 4,
+    "head_dim": 32,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    # Unequal, so that a transposed state cannot pass.
+    "linear_key_head_dim": 32,
+    "linear_value_head_dim": 16,
+}
+# The families with recurrent layers.
+HYBRID_SETTINGS = {
+    "qwen3.5": {**_QWEN3_5, "family": "qwen3_5_text"},
+    "qwen3.5 moe": {
+        **_QWEN3_5,
+        **_QWEN3_MOE,
+        "family": "qwen3_5_moe_text",
+        "shared_expert_intermediate_size": 40,
+    },
+}
 # Settings for `save_model` that between them use everything in which the families differ. 70 tokens pass
 # every window and every original context.
 FAMILY_SETTINGS = {
@@ -142,6 +162,9 @@ def randomise_vectors(model):
     for name, weight in model.state_dict().items():
         if weight.ndim == 1 or name.endswith("_bias"):
             weight.uniform_(0.5, 1.5)
+        if name.endswith("A_log"):
+            # Slow decay, so that the state remembers the first tokens.
+            weight.uniform_(-5, -2)
         if name.endswith("gate_up_proj_bias"):
             # Some reach the clamps of gpt-oss.
             weight[:, ::7].uniform_(-9, 9)

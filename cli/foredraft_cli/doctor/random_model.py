@@ -75,6 +75,29 @@ GEMMA4_26B_A4B: Mapping[str, Any] = {
     "top_k_experts": 8,
     "moe_intermediate_size": 704,
 }
+QWEN3_5_08B: Mapping[str, Any] = {
+    "model_type": "qwen3_5_text",
+    "vocab_size": 248320,
+    "hidden_size": 1024,
+    "intermediate_size": 3584,
+    "num_hidden_layers": 24,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 2,
+    "head_dim": 256,
+    "linear_num_key_heads": 16,
+    "linear_num_value_heads": 16,
+    "tie_word_embeddings": True,
+}
+QWEN3_8_27B: Mapping[str, Any] = {
+    **QWEN3_5_08B,
+    "hidden_size": 5120,
+    "intermediate_size": 17408,
+    "num_hidden_layers": 64,
+    "num_attention_heads": 24,
+    "num_key_value_heads": 4,
+    "linear_num_value_heads": 48,
+    "tie_word_embeddings": False,
+}
 # MXFP4's byte for a scale of 1/128, which about keeps the size of the rows.
 _MXFP4_SCALE = 120
 _MOST_ROWS = 256

@@ -61,6 +61,24 @@ class HeadNorms:
     value: torch.Tensor | None = None
 
 
+@dataclass(frozen=True, eq=False)
+class DeltaWeights:
+    """A Gated DeltaNet's weights besides its matrices.
+
+    Attributes:
+        convolution: `[channel, conv_width]`, the oldest input first.
+        log_rates: `A_log`, by value head.
+        step_biases: `dt_bias`, by value head.
+        gain: Of the RMS norm over each value head's output.
+    """
+
+    convolution: torch.Tensor
+    log_rates: torch.Tensor
+    step_biases: torch.Tensor
+    gain: torch.Tensor
+    epsilon: float
+
+
 class Expert(NamedTuple):
     """One gated MLP. The experts of a layer are stored alike, and have all three biases or none."""
 
@@ -114,7 +132,7 @@ class Operations(Protocol[Operand, Rows]):
         """Returns `add(residual, sum_ranks(linear(rows)))`."""
 
     def gate(self, gates: Rows, rows: Rows, activation: Activation) -> Rows:
-        """Returns new rows, each value scaled by its gate."""
+        """Returns new rows, each value scaled by its gate. A single column of gates serves all."""
 
     def gated_linear(self, rows: Rows, gated: Operand) -> Rows:
         """Returns `gate(linear(rows, gate matrix), linear(rows, up matrix))`."""
@@ -134,6 +152,13 @@ class Operations(Protocol[Operand, Rows]):
         `config.attention[layer]` has the sizes. A layer that reads another's keys gets queries alone. A row
         sees the last `window` keys of its own path, whichever slots they lie in. `sinks` is float32 `[head]`:
         unscaled scores that join the softmax and have no value. It may overwrite `qkv`.
+        """
+
+    def gated_delta(self, qkvz: Rows, ba: Rows, layer: int, weights: DeltaWeights) -> Rows:
+        """Convolves `q`, `k` and `v`, runs the recurrence along each row's path, and gates the result by `z`.
+
+        `config.recurrent[layer]` has the sizes. State is float32, and prefill, decoding, trees and commits
+        all use one recurrence, token by token. `Segment.states` says where states are read and written.
         """
 
     def capture_layer(self, rows: Rows) -> None:
@@ -170,6 +195,13 @@ class Executable(BlockStorage, Protocol):
     def copy_slot(self, source: int, target: int, window: bool = False) -> None:
         """Both lie in blocks of the full group, or with `window` in blocks of the window group."""
 
+    def commit_states(self, paths: Sequence[int]) -> None:
+        """Advances the recurrent states of the last run's trees, each to its target blocks.
+
+        For each tree in turn, `paths` has a count and then so many of its nodes, each the child of the one
+        before. A count of zero writes nothing. Call it before the next run.
+        """
+
     def expert_counts(self) -> ExpertCounts:
         """All zero without an expert cache. Any thread may call it, and it waits for no step."""
 
@@ -196,6 +228,9 @@ class Backend(Protocol[Matrix]):
 
     @property
     def device(self) -> torch.device: ...
+
+    @property
+    def kv_int8(self) -> bool: ...
 
     @property
     def caches_experts(self) -> bool:

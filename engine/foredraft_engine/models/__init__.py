@@ -11,9 +11,11 @@ from foredraft_engine.models.mixtral import Mixtral
 from foredraft_engine.models.phi3 import Phi3
 from foredraft_engine.models.qwen2 import Qwen2
 from foredraft_engine.models.qwen3 import Qwen3
+from foredraft_engine.models.qwen3_5 import Qwen35
+from foredraft_engine.models.qwen3_5_moe import Qwen35Moe
 from foredraft_engine.models.qwen3_moe import Qwen3Moe
 
 FAMILIES: tuple[type[Decoder], ...] = (
-    *(Llama, Mistral, Mixtral, Qwen2, Qwen3, Qwen3Moe),
+    *(Llama, Mistral, Mixtral, Qwen2, Qwen3, Qwen3Moe, Qwen35, Qwen35Moe),
     *(Gemma3, Gemma4, GptOss, GraniteMoe, Phi3),
 )

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Protocol
 
-from foredraft_engine.layer_specs import Activation, AttentionSpec
+from foredraft_engine.layer_specs import Activation, AttentionSpec, RecurrentSpec
 from foredraft_engine.models.builder import Builder, Slice, StoredExperts
 
 if TYPE_CHECKING:
@@ -30,7 +30,10 @@ class Norm:
 
 
 class Attention:
-    """`projections` name the queries', keys' and values' modules, or one module that holds all three."""
+    """`projections` name the queries', keys' and values' modules, or one module that holds all three.
+
+    If it is `gated`, each query head is followed by as many outputs whose sigmoids scale that head's result.
+    """
 
     def __init__(
         self,
@@ -44,6 +47,7 @@ class Attention:
         output_bias: bool = False,
         head_norms: Any = None,
         sinks: bool = False,
+        gated: bool = False,
     ) -> None:
         self._norm, self._head_norms, self._layer = norm, head_norms, build.attention(spec)
         counts = (spec.heads, spec.kv_heads, spec.kv_heads) if spec.kv_layer is None else (spec.heads,)
@@ -54,6 +58,10 @@ class Attention:
             rows = range(first + ours.start, first + ours.stop)
             parts.append(Slice(module, outputs, build.hidden, rows, bias=qkv_bias))
             first += count * spec.head_dim if fused else 0
+        self._gates = None
+        if gated:
+            queries, gates = (_halves_of_heads(parts[0], spec.head_dim, half) for half in (0, 1))
+            parts[:1], self._gates = queries, build.matrix(*gates)
         self._qkv = build.matrix(*parts)
         self._sinks = build.vector(f"{name}.sinks", spec.heads, build.shard.of(spec.heads)) if sinks else None
         width, ours = spec.heads * spec.head_dim, build.shard.of(spec.heads, spec.head_dim)
@@ -61,8 +69,48 @@ class Attention:
 
     def __call__(self, ops: Ops, hidden: Rows) -> Rows:
         """Returns what `out` is to multiply."""
-        qkv = ops.linear(self._norm(ops, hidden), self._qkv)
-        return ops.attention(qkv, self._layer, self._head_norms, self._sinks)
+        rows = self._norm(ops, hidden)
+        attended = ops.attention(ops.linear(rows, self._qkv), self._layer, self._head_norms, self._sinks)
+        return (
+            attended if self._gates is None else ops.gate(ops.linear(rows, self._gates), attended, "sigmoid")
+        )
+
+
+def _halves_of_heads(heads: Slice, head_dim: int, half: int) -> list[Slice]:
+    """The same heads, in a module that has two halves of `head_dim` for each."""
+    firsts = (2 * first + half * head_dim for first in (heads.rows or range(0))[::head_dim])
+    return [
+        replace(heads, outputs=2 * heads.outputs, rows=range(first, first + head_dim)) for first in firsts
+    ]
+
+
+class GatedDeltaNet:
+    """Takes the place of attention, with a state of fixed size instead of keys and values."""
+
+    def __init__(self, build: Builder, name: str, norm: Norm, spec: RecurrentSpec) -> None:
+        self._norm, self._layer, hidden = norm, build.recurrent(spec), build.hidden
+        keys, values = (
+            build.shard.of(spec.key_heads, spec.key_dim),
+            build.shard.of(spec.value_heads, spec.value_dim),
+        )
+        key_width, value_width = spec.key_heads * spec.key_dim, spec.value_heads * spec.value_dim
+        starts = ((0, keys), (key_width, keys), (2 * key_width, values))
+        channels = [range(first + ours.start, first + ours.stop) for first, ours in starts]
+        qkv = (Slice(f"{name}.in_proj_qkv", spec.channels, hidden, rows) for rows in channels)
+        self._qkvz = build.matrix(*qkv, Slice(f"{name}.in_proj_z", value_width, hidden, values))
+        heads = build.shard.of(spec.value_heads)
+        self._ba = build.float_matrix(
+            *(Slice(f"{name}.in_proj_{part}", spec.value_heads, hidden, heads) for part in "ba")
+        )
+        self._weights = build.delta_weights(name, spec, channels)
+        self.out = build.matrix(Slice(f"{name}.out_proj", hidden, value_width, columns=values))
+
+    def __call__(self, ops: Ops, hidden: Rows) -> Rows:
+        """Returns what `out` is to multiply."""
+        rows = self._norm(ops, hidden)
+        return ops.gated_delta(
+            ops.linear(rows, self._qkvz), ops.linear(rows, self._ba), self._layer, self._weights
+        )
 
 
 class FeedForward(Protocol):
@@ -116,7 +164,7 @@ class Mixture:
         scales: Any = None,
     ) -> None:
         self._norm, self._router_norm = norm, router_norm or norm
-        self._router = build.router(Slice(router, stored.spec.count, build.hidden, bias=stored.bias))
+        self._router = build.float_matrix(Slice(router, stored.spec.count, build.hidden, bias=stored.bias))
         self._experts = build.experts(stored, scales)
         # The mixture whose experts are fetched ahead.
         self.following: Mixture | None = None
@@ -131,7 +179,7 @@ class Mixture:
             ops.linear(rows, self._router) if self._router_norm is self._norm else self._route(ops, hidden)
         )
         # One layer changes the stream little, so the next router can be asked already.
-        ahead = following and (following._route(ops, hidden), following._experts)
+        ahead = (following._route(ops, hidden), following._experts) if following else None
         return ops.experts(rows, logits, self._experts, ahead)
 
     def add_to(self, ops: Ops, hidden: Rows) -> Rows:
@@ -146,7 +194,7 @@ class Layer(Protocol):
 class PreNormLayer:
     """Adds attention to the stream, and then an MLP or a mixture."""
 
-    attention: Attention
+    attention: Attention | GatedDeltaNet
     feed_forward: FeedForward
 
     def __call__(self, ops: Ops, hidden: Rows, select: Select) -> Rows:

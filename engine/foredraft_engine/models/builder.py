@@ -4,10 +4,11 @@ A family is built twice. A plain `Builder` only notes what it asks for, which gi
 memory that it needs. A `Loader` also reads the weights.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from foredraft_engine.layer_specs import Activation, AttentionSpec, ExpertsSpec
+from foredraft_engine.layer_specs import Activation, AttentionSpec, ExpertsSpec, RecurrentSpec
 from foredraft_engine.options import Options
 from foredraft_engine.shard import Shard
 from foredraft_engine.weight_scheme import SMALLEST_GROUP
@@ -70,10 +71,11 @@ class Builder:
         self.hidden = options.integer("hidden_size")
         self.epsilon = options.number("rms_norm_eps")
         self.attention_specs: list[AttentionSpec] = []
+        self.recurrent_specs: list[RecurrentSpec] = []
         # Each as the slices that are stacked in it.
         self.matrices: list[tuple[Slice, ...]] = []
         self.tables: list[Slice] = []
-        self.routers: list[Slice] = []
+        self.floats: list[Slice] = []
         self.mixtures: list[StoredExperts] = []
 
     def attention(self, spec: AttentionSpec) -> int:
@@ -81,6 +83,15 @@ class Builder:
         heads, kv_heads = (len(self.shard.of(count)) for count in (spec.heads, spec.kv_heads))
         self.attention_specs.append(replace(spec, heads=heads, kv_heads=kv_heads))
         return len(self.attention_specs) - 1
+
+    def recurrent(self, spec: RecurrentSpec) -> int:
+        """Like `attention`. The two kinds are numbered apart."""
+        key_heads, value_heads = (len(self.shard.of(count)) for count in (spec.key_heads, spec.value_heads))
+        self.recurrent_specs.append(replace(spec, key_heads=key_heads, value_heads=value_heads))
+        return len(self.recurrent_specs) - 1
+
+    def delta_weights(self, module: str, spec: RecurrentSpec, channels: Sequence[range]) -> Any:
+        """`channels` are this rank's parts of the convolution."""
 
     def vector(
         self, name: str | None, size: int, rows: range | None = None, *, plus: float = 0, times: float = 1
@@ -103,9 +114,9 @@ class Builder:
     def gated_matrix(self, gate: Slice, up: Slice, activation: Activation) -> Any:
         self.matrices.append((gate, up))
 
-    def router(self, part: Slice) -> Any:
-        """A matrix that is never quantised, because a small error can choose other experts."""
-        self.routers.append(part)
+    def float_matrix(self, *parts: Slice) -> Any:
+        """One that is never quantised: it is small, and its errors would count, as a router's do."""
+        self.floats += parts
 
     def experts(self, stored: StoredExperts, scales: Any = None) -> Any:
         self.mixtures.append(stored)

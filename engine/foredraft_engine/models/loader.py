@@ -1,5 +1,6 @@
 """Reads one shard of a model's weights into a back end."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from fnmatch import fnmatchcase
 from functools import partial
@@ -9,10 +10,10 @@ from typing import Any
 import torch
 
 from foredraft.errors import SetupError
-from foredraft_engine.backends.interface import Backend, HeadNorms
+from foredraft_engine.backends.interface import Backend, DeltaWeights, HeadNorms
 from foredraft_engine.checkpoint import Checkpoint, Progress, Tensors
 from foredraft_engine.config import ModelConfig
-from foredraft_engine.layer_specs import Activation
+from foredraft_engine.layer_specs import Activation, RecurrentSpec
 from foredraft_engine.lora import Target
 from foredraft_engine.models.builder import Builder, Slice, StoredExperts
 from foredraft_engine.models.decoder import Decoder
@@ -71,17 +72,32 @@ class Loader(Builder):
         return self._backend.matrix(part)
 
     def matrix(self, *parts: Slice) -> Any:
-        bias = torch.cat([self._bias(part) for part in parts]) if parts[0].bias else None
-        return self._noted(self._backend.matrix(join_rows([*map(self._weight, parts)]), bias), parts)
+        return self._noted(
+            self._backend.matrix(join_rows([*map(self._weight, parts)]), self._biases(parts)), parts
+        )
 
     def gated_matrix(self, gate: Slice, up: Slice, activation: Activation) -> Any:
         matrix = self._backend.gated_matrix(self._weight(gate), self._weight(up), activation)
         return self._noted(matrix, (gate, up), gated=True)
 
-    def router(self, part: Slice) -> Any:
-        weight = self._weight(part)
+    def float_matrix(self, *parts: Slice) -> Any:
+        weight = join_rows([*map(self._weight, parts)])
         floats = weight.dequantise() if isinstance(weight, Quantised) else weight
-        return self._backend.matrix(floats, self._bias(part) if part.bias else None, quantise=False)
+        return self._backend.matrix(floats, self._biases(parts), quantise=False)
+
+    def delta_weights(self, module: str, spec: RecurrentSpec, channels: Sequence[range]) -> DeltaWeights:
+        taps = [
+            self._tensors.read(f"{module}.conv1d.weight", spec.channels, 1, spec.conv_width, rows=one)
+            for one in channels
+        ]
+        heads = self.shard.of(spec.value_heads)
+        return DeltaWeights(
+            torch.cat(taps).squeeze(1).float(),
+            self.vector(f"{module}.A_log", spec.value_heads, heads),
+            self.vector(f"{module}.dt_bias", spec.value_heads, heads),
+            self.vector(f"{module}.norm.weight", spec.value_dim),
+            self.epsilon,
+        )
 
     def experts(self, stored: StoredExperts, scales: Any = None) -> Any:
         read = partial(read_expert, self._tensors, self._config.quantisation, stored, self.shard)
@@ -90,8 +106,12 @@ class Loader(Builder):
     def _weight(self, part: Slice) -> Weight:
         return read_weight(self._tensors, self._config.quantisation, part)
 
-    def _bias(self, part: Slice) -> torch.Tensor:
-        return read_bias(self._tensors, part, self.shard)
+    def _biases(self, parts: Sequence[Slice]) -> torch.Tensor | None:
+        return (
+            torch.cat([read_bias(self._tensors, part, self.shard) for part in parts])
+            if parts[0].bias
+            else None
+        )
 
     def _noted(self, matrix: Any, parts: tuple[Slice, ...], *, gated: bool = False) -> Any:
         widths = {part.module: part.shape[0] for part in parts}

@@ -79,9 +79,13 @@ void bind_steps(py::module_& module) {
     }
     return to_array(slots);
   });
-  module.def("written_blocks", [](const Array<int32_t>& step, bool full, int window_parts) {
+  module.def("written_blocks", [](const Array<int32_t>& step, bool full, int window_parts, int state_parts) {
     Integers blocks;
-    for (const Segment& one : read_step(view(step), INT32_MAX, INT32_MAX, INT32_MAX, {full, 1, window_parts})) {
+    for (const Segment& one : read_step(view(step), INT32_MAX, INT32_MAX, INT32_MAX, {full, 1, window_parts, state_parts})) {
+      for (int at = 0; at < one.state_writes(state_parts); ++at) {
+        const Words written = one.state_write(at, state_parts).pages;
+        blocks.insert(blocks.end(), written.begin(), written.end());
+      }
       const int end = one.start + one.nodes();
       for (int place = (end - int(one.tokens.size())) / kBlockSize; place < blocks_for(end); ++place) {
         if (full) blocks.push_back(one.pages[place]);

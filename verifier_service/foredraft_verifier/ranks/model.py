@@ -58,6 +58,8 @@ class ParallelModel:
         self.config = ModelConfig.read(folder)
         if self.hidden_states:
             self.config = self.config.with_full_cache()
+        if plan.backend.kv_int8:
+            self.config = self.config.with_int8_cache()
         self.tokenizer_hash = tokenizer_hash(folder)
         self.eos_token_ids = read_end_tokens(folder, self.config)
         ready = launch.wait_until_ready()

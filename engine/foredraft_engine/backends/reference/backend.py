@@ -26,7 +26,7 @@ class ReferenceBackend:
 
     def __init__(self, *, int8: bool = False, kv_int8: bool = False) -> None:
         self._int8 = int8
-        self._kv_int8 = kv_int8
+        self.kv_int8 = kv_int8
         self.identity = f"reference torch {torch.__version__}" + " int8" * int8 + " kv-int8" * kv_int8
 
     def matrix(self, weight: Weight, bias: torch.Tensor | None = None, *, quantise: bool = True) -> Matrix:
@@ -62,7 +62,7 @@ class ReferenceBackend:
         ranks: Ranks | None = None,
         lora: Lora[Matrix] | None = None,
     ) -> "ReferenceExecutable":
-        return ReferenceExecutable(forward, config, Cache(config.cache, blocks, self._kv_int8), ranks, lora)
+        return ReferenceExecutable(forward, config, Cache(config, blocks, self.kv_int8), ranks, lora)
 
     def sample(self, logits: torch.Tensor, sampler_inputs: Iterable[SamplingMetadata]) -> SamplerOutputs:
         inputs = list(sampler_inputs)
@@ -86,7 +86,7 @@ class ReferenceExecutable:
         self._config = config
         self._cache = cache
         self._slots = cache.slots
-        self._blocks = cache.slots.view(len(cache.slots) // BLOCK_SIZE, -1)
+        self._blocks = cache.blocks
         self.block_bytes = self._blocks.shape[1]
         self.device = cache.slots.device
 
@@ -95,7 +95,7 @@ class ReferenceExecutable:
         if not all(0 <= one.adapter < len(self._adapters) for one in segments):
             raise ValueError("there is no such adapter slot")
         step = ReferenceOperations(segments, self._config, self._cache, self._ranks, self._adapters)
-        self._captured_layers = step.captured_layers
+        self._captured_layers, self._states = step.captured_layers, step.states
         logits: torch.Tensor = self._forward(step)
         return logits
 
@@ -127,6 +127,9 @@ class ReferenceExecutable:
     def copy_slot(self, source: int, target: int, window: bool = False) -> None:
         # Whatever lies beyond the group's bytes in a slot is copied with them, and is never read.
         self._slots[target] = self._slots[source]
+
+    def commit_states(self, paths: Sequence[int]) -> None:
+        self._states.commit(paths)
 
     def expert_counts(self) -> ExpertCounts:
         return ExpertCounts()

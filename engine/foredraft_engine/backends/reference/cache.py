@@ -1,8 +1,10 @@
 """The `reference` back end's KV cache."""
 
+import math
+
 import torch
 
-from foredraft_engine.cache_layout import CacheLayout
+from foredraft_engine.config import ModelConfig
 from foredraft_engine.quantised import quantise_int8
 from foredraft_kv import BLOCK_SIZE
 
@@ -13,10 +15,14 @@ class Cache:
     The bytes are one head's bfloat16 values, or its int8 values and then their float32 scale.
     """
 
-    def __init__(self, layout: CacheLayout, blocks: int, int8: bool) -> None:
-        self._layout = layout
+    def __init__(self, config: ModelConfig, blocks: int, int8: bool) -> None:
+        self._layout = config.cache
         self._int8 = int8
-        self.slots = torch.zeros(blocks * BLOCK_SIZE, layout.slot_bytes(int8=int8), dtype=torch.uint8)
+        state_floats = sum(spec.state_lines * spec.value_dim for spec in config.recurrent)
+        slot_floats = math.ceil(state_floats / BLOCK_SIZE / max(1, config.cache.state_parts))
+        slot_bytes = max(config.cache.slot_bytes(int8=int8), slot_floats * torch.float32.itemsize)
+        self.slots = torch.zeros(blocks * BLOCK_SIZE, slot_bytes, dtype=torch.uint8)
+        self.blocks = self.slots.view(blocks, -1)
 
     def layer(self, layer: int) -> torch.Tensor:
         """Returns a view, `[slot, kv head, key or value, byte]`."""

@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 import torch
 from torch.nn import functional
 
-from foredraft_engine.backends.interface import HeadNorms, Ranks
+from foredraft_engine.backends.interface import DeltaWeights, HeadNorms, Ranks
 from foredraft_engine.backends.reference.cache import Cache
+from foredraft_engine.backends.reference.states import States
 from foredraft_engine.config import ModelConfig
 from foredraft_engine.layer_specs import SWIGLU_ALPHA, SWIGLU_LIMIT, Activation, ExpertsSpec
 from foredraft_engine.lora import Update
@@ -82,6 +83,7 @@ class ReferenceOperations:
         self._layouts = [_Layout(segment) for segment in segments]
         self._config = config
         self._cache = cache
+        self.states = States(segments, config, cache)
 
     def _by_segment(self, rows: torch.Tensor) -> Sequence[torch.Tensor]:
         return torch.split(rows, [len(segment.tokens) for segment in self._segments])
@@ -120,6 +122,8 @@ class ReferenceOperations:
         return residual + self.sum_ranks(self.linear(rows, matrix))
 
     def gate(self, gates: torch.Tensor, rows: torch.Tensor, activation: Activation) -> torch.Tensor:
+        if activation == "sigmoid":
+            return torch.sigmoid(gates) * rows
         if activation == "swigluoai":
             gates = gates.clamp(max=SWIGLU_LIMIT)
             return gates * torch.sigmoid(SWIGLU_ALPHA * gates) * (rows.clamp(-SWIGLU_LIMIT, SWIGLU_LIMIT) + 1)
@@ -182,6 +186,15 @@ class ReferenceOperations:
             weights = scores.softmax(2)[:, :, : len(stored)]
             outputs.append(torch.einsum("hrk,khd->rhd", weights, stored[:, :, 1]).flatten(1))
         return torch.cat(outputs)
+
+    def gated_delta(
+        self, qkvz: torch.Tensor, ba: torch.Tensor, layer: int, weights: DeltaWeights
+    ) -> torch.Tensor:
+        spec = self._config.recurrent[layer]
+        qkv, gates = qkvz.tensor_split([spec.channels], dim=1)
+        inputs = enumerate(zip(self._by_segment(qkv), self._by_segment(ba), strict=True))
+        outputs = torch.cat([self.states.run(at, layer, *rows, weights) for at, rows in inputs])
+        return self.gate(gates, self.rms_norm(outputs, weights.gain, weights.epsilon).flatten(1), "silu")
 
     def capture_layer(self, rows: torch.Tensor) -> None:
         self.captured_layers.append(rows)
