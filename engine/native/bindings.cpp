@@ -23,6 +23,7 @@ using Rows = nb::ndarray<float, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
 using Keys = nb::ndarray<float, nb::ndim<3>, nb::c_contig, nb::device::cpu>;
 using Unlocked = nb::call_guard<nb::gil_scoped_release>;
 using Integers = std::vector<int32_t>;
+using Floats = std::vector<float>;
 
 void pack_matrix(Matrix* self, Device& device, const Table<uint8_t>& bytes, Format format, std::vector<float> bias,
                  const Table<float>& scales, const Table<uint8_t>& zeros, int group) {
@@ -39,6 +40,8 @@ void pack_matrix(Matrix* self, Device& device, const Table<uint8_t>& bytes, Form
   new (self) Matrix(device, weights, std::move(bias));
 }
 
+void add_expert(Experts& experts, const Matrix& gated, const Matrix& down) { experts.add({gated, down}); }
+
 void add_update(Adapter& adapter, const Table<uint16_t>& a, const Table<uint16_t>& b) {
   require(a.shape(0) == b.shape(1), "A and B differ in rank");
   adapter.add(a.data(), b.data(), int(a.shape(0)), int(a.shape(1)), int(b.shape(0)));
@@ -54,7 +57,8 @@ void copy_pages(KvCache& cache, const Integers& pages, const Pages& data) {
 }
 
 void read_keys(const KvCache& cache, int layer, const Integers& pages, const Keys& out) {
-  if (int(out.shape(0)) != cache.heads || int(out.shape(2)) != cache.head_dim) {
+  const CacheShape& shape = cache.shape({false, layer});
+  if (int(out.shape(0)) != shape.heads || int(out.shape(2)) != shape.head_dim) {
     throw std::invalid_argument("keys are [head, count, head_dim]");
   }
   cache.read_keys(layer, pages, int(out.shape(1)), out.data());
@@ -62,7 +66,7 @@ void read_keys(const KvCache& cache, int layer, const Integers& pages, const Key
 
 void gather_slots(KvCache& cache, int layer, const Integers& source, const Table<int64_t>& kept,
                   const Integers& target) {
-  if (int(kept.shape(0)) != cache.heads) throw std::invalid_argument("each head needs a row of slots to keep");
+  require(int(kept.shape(0)) == cache.shape({false, layer}).heads, "each head needs a row of slots to keep");
   cache.gather_slots(layer, source, kept.data(), int(kept.shape(1)), target);
 }
 
@@ -74,13 +78,13 @@ void multiply(Multiplier& multiplier, const Rows& in, const Matrix& matrix, cons
   multiplier.multiply_alone(in.data(), int(in.shape(0)), matrix, out.data());
 }
 
-auto to_array(const Program::Register& found) {
+auto to_array(const Register& found) {
   return nb::ndarray<nb::numpy, float, nb::ndim<2>>(found.row(0), {size_t(found.rows), size_t(found.width)},
                                                     nb::handle(), {found.stride, 1});
 }
 
 template <typename Run>
-const Program::Register& without_gil(const Run& run) {
+const Register& without_gil(const Run& run) {
   try {
     nb::gil_scoped_release released;
     return *run();
@@ -125,11 +129,16 @@ NB_MODULE(_native, module) {
       .value("bfloat16", Format::bfloat16)
       .value("int8", Format::int8)
       .value("fp8", Format::fp8)
-      .value("int4", Format::int4);
+      .value("int4", Format::int4)
+      .value("mxfp4", Format::mxfp4);
+  nb::enum_<Activation>(module, "Activation")
+      .value("silu", Activation::silu)
+      .value("gelu_tanh", Activation::gelu_tanh)
+      .value("swigluoai", Activation::swigluoai);
   nb::enum_<Epilogue>(module, "Epilogue")
       .value("store", Epilogue::store)
       .value("add", Epilogue::add)
-      .value("swiglu", Epilogue::swiglu);
+      .value("gated", Epilogue::gated);
 
   nb::class_<Device>(module, "Device")
       .def(nb::init<const std::string&, int, bool>())
@@ -139,8 +148,14 @@ NB_MODULE(_native, module) {
       .def("__init__", pack_matrix, "device"_a, "values"_a, "format"_a, "bias"_a = std::vector<float>(),
            "scales"_a = nb::none(), "zeros"_a = nb::none(), "group"_a = 0)
       .def_prop_ro("aligned", [](const Matrix& matrix) { return matrix.format == Format::int16; })
+      .def_rw("activation", &Matrix::activation)
       .def_ro("outputs", &Matrix::outputs)
       .def_ro("inputs", &Matrix::inputs);
+
+  nb::class_<Router>(module, "Router").def(nb::init<int, int, bool, Floats>());
+  nb::class_<Experts>(module, "Experts")
+      .def(nb::init<Router>())
+      .def("add", add_expert, Unlocked());
 
   nb::class_<Adapter>(module, "Adapter")
       .def(nb::init<size_t>())
@@ -151,8 +166,10 @@ NB_MODULE(_native, module) {
       .def(nb::init<Device&>(), nb::keep_alive<1, 2>())
       .def("multiply", multiply, Unlocked());
 
+  nb::class_<CacheShape>(module, "CacheShape").def(nb::init<>()).def(nb::init<int, int, int, int, int>());
+  nb::class_<CacheLayer>(module, "CacheLayer").def(nb::init<bool, int>());
   nb::class_<KvCache>(module, "KvCache")
-      .def(nb::init<int, int, int, int, bool>())
+      .def(nb::init<CacheShape, CacheShape, int, bool>())
       .def_prop_ro("page_bytes", &KvCache::page_bytes)
       .def("read_pages", &copy_pages<&KvCache::read_page>)
       .def("write_pages", &copy_pages<&KvCache::write_page>)
@@ -160,20 +177,30 @@ NB_MODULE(_native, module) {
       .def("read_keys", read_keys, Unlocked())
       .def("gather_slots", gather_slots, Unlocked());
 
-  nb::class_<HeadNorms>(module, "HeadNorms").def(nb::init<std::vector<float>, std::vector<float>, float>());
+  nb::class_<HeadNorms>(module, "HeadNorms").def(nb::init<Floats, Floats, Floats, float>());
+  nb::class_<AttentionLayer>(module, "AttentionLayer")
+      .def(nb::init<CacheLayer, bool, int, int, float, int, HeadNorms, Floats>(), "cached"_a, "stores"_a, "heads"_a,
+           "rope"_a, "scale"_a, "window"_a = 0, "norms"_a = HeadNorms(), "sinks"_a = Floats());
   nb::class_<Program>(module, "Program")
-      .def(nb::init<Device&, KvCache&, std::vector<float>, double, int>(), "device"_a, "cache"_a, "rope_frequencies"_a,
-           "rope_scale"_a = 1.0, "max_loras"_a = 0, nb::keep_alive<1, 2>(), nb::keep_alive<1, 3>())
+      .def(nb::init<Device&, KvCache&, int>(), "device"_a, "cache"_a, "max_loras"_a = 0, nb::keep_alive<1, 2>(),
+           nb::keep_alive<1, 3>())
       .def("add_register", &Program::add_register)
       .def("embed", &Program::embed, "table"_a, "out"_a, "first_token"_a = 0, "vocab_size"_a = 0)
       .def("rms_norm", &Program::rms_norm)
       .def("matmul", &Program::matmul, "source"_a, "matrix"_a, "epilogue"_a, "out"_a, "update"_a = -1)
-      .def("attention", &Program::attention, "qkv"_a, "layer"_a, "heads"_a, "out"_a, "window"_a = 0,
-           "norms"_a = HeadNorms())
+      .def("add_rope", &Program::add_rope)
+      .def("attention", &Program::attention)
+      .def("experts", &Program::experts)
+      .def("scale", &Program::scale)
+      .def("add", &Program::add)
+      .def("columns", &Program::columns)
+      .def("gate", &Program::gate)
+      .def("soft_cap", &Program::soft_cap)
       .def("copy", &Program::copy)
       .def("select_outputs", &Program::select_outputs)
       .def("pause", &Program::pause)
       .def("set_adapter", &Program::set_adapter)
+      .def("touched_experts", &Program::touched_experts)
       .def("set_interrupted", &Program::set_interrupted)
       .def("run", run_program, nb::rv_policy::reference_internal)
       .def("resume", resume_program, nb::rv_policy::reference_internal)

@@ -1,5 +1,6 @@
 #include "kv_cache.h"
 
+#include <algorithm>
 #include <bit>
 #include <cmath>
 #include <cstring>
@@ -11,6 +12,8 @@ namespace {
 // Bytes from a key's pair of bfloat16 dimensions to its next.
 constexpr int kPairStride = kPageTokens * sizeof(uint32_t);
 
+int value_width(const CacheShape& shape) { return round_up(shape.head_dim, kPanel); }
+
 void widen_pair(const char* word, float& low, float& high) {
   uint32_t bits;
   std::memcpy(&bits, word, sizeof bits);
@@ -19,42 +22,100 @@ void widen_pair(const char* word, float& low, float& high) {
 
 }  // namespace
 
-KvCache::KvCache(int layers, int pages, int heads, int head_dim, bool int8)
-    : layers(layers),
-      pages(pages),
-      heads(heads),
-      head_dim(head_dim),
+KvCache::KvCache(CacheShape full, CacheShape window, int pages, bool int8)
+    : pages(pages),
       int8(int8),
+      full_(full),
+      window_(window),
       runs_(count_tiles(pages, kRunPages)),
-      value_width_(round_up(head_dim, kPanel)),
       item_bytes_(int8 ? 1 : 2),
-      head_bytes_(((head_dim + value_width_) * item_bytes_ + (int8 ? 2 * sizeof(float) : 0)) * kPageTokens),
-      bytes_(size_t(layers) * runs_ * kRunPages * heads * head_bytes_) {
-  if (head_dim < 2 || head_dim % 2 || head_dim > kMaxHeadDim) {
-    throw std::invalid_argument("head_dim must be even and at most 256");
+      strip_cells_((full.layers ? full : window).heads) {
+  std::vector<CacheShape> shapes;
+  for (const CacheShape& shape : {full, window}) {
+    require(shape.layers >= 0 && shape.layers_per_page > 0 && shape.heads > 0, "a cache group needs layers and heads");
+    require(shape.head_dim >= 2 && shape.head_dim % 2 == 0 && shape.head_dim <= kMaxHeadDim,
+            "head_dim must be even and at most 512");
+    if (shape.layers) shapes.push_back(shape);
+  }
+  require(!shapes.empty() && pages >= 0, "a cache needs a group and pages");
+  require(full.parts() <= 1 && (!window.layers || window.window > 0), "only a window group has parts, and a window");
+
+  const int first = head_bytes(shapes.front()), last = head_bytes(shapes.back());
+  const int small = std::min(first, last), large = std::max(first, last);
+  // With int8's scales, two heads take a little more than one of twice the size.
+  cell_bytes_ = std::max(large, (large + small / 8) / small * small);
+  for (const CacheShape& shape : shapes) {
+    cells_ = std::max(cells_, count_tiles(shape.layers_per_page * shape.heads, int(cell_bytes_) / head_bytes(shape)));
+  }
+  fillings_.resize(pages);
+  bytes_ = Buffer<char>(size_t(round_up(cells_, strip_cells_)) * runs_ * kRunPages * cell_bytes_);
+}
+
+int KvCache::head_bytes(const CacheShape& shape) const {
+  return ((shape.head_dim + value_width(shape)) * item_bytes_ + (int8 ? 2 * sizeof(float) : 0)) * kPageTokens;
+}
+
+const CacheShape& KvCache::shape(CacheLayer layer) const {
+  const CacheShape& shape = layer.window ? window_ : full_;
+  if (layer.index < 0 || layer.index >= shape.layers) throw std::out_of_range("no such layer");
+  return shape;
+}
+
+char* KvCache::cell(int index, int page) const {
+  if (page < 0 || page >= pages) throw std::out_of_range("no such KV page");
+  const size_t run = size_t(index / strip_cells_) * runs_ + page / kRunPages;
+  return bytes_.data() + ((run * strip_cells_ + index % strip_cells_) * kRunPages + page % kRunPages) * cell_bytes_;
+}
+
+HeadCache KvCache::locate(const CacheShape& shape, int index) const {
+  const int bytes = head_bytes(shape), per_cell = int(cell_bytes_) / bytes;
+  return {
+      .base = cell(index / per_cell, 0) + index % per_cell * bytes,
+      .page_bytes = cell_bytes_,
+      .run_bytes = strip_cells_ * kRunPages * cell_bytes_,
+      .parts = shape.parts(),
+      .head_dim = shape.head_dim,
+      .value_width = value_width(shape),
+      .int8 = int8,
+  };
+}
+
+HeadCache KvCache::head(CacheLayer layer, int head, const Segment& segment) const {
+  const CacheShape& group = shape(layer);
+  HeadCache found = locate(group, layer.index % group.layers_per_page * group.heads + head);
+  found.pages = layer.window ? segment.window_pages.data() + layer.index / group.layers_per_page : segment.pages.data();
+  found.first_place = layer.window ? segment.window_start : 0;
+  return found;
+}
+
+// Pages leave the process whole. So what the heads do not cover must not keep an earlier sequence's bytes.
+void KvCache::claim(int page, const CacheShape& shape, int part) {
+  const int layers = std::min(shape.layers_per_page, shape.layers - part * shape.layers_per_page);
+  const Filling filling{layers * shape.heads, head_bytes(shape)}, before = std::exchange(fillings_[page], filling);
+  if (before == filling || before == Filling{}) return;
+  const int per_cell = int(cell_bytes_) / filling.head_bytes;
+  for (int index = 0; index < cells_; ++index) {
+    const size_t used = std::clamp(filling.heads - index * per_cell, 0, per_cell) * size_t(filling.head_bytes);
+    std::memset(cell(index, page) + used, 0, cell_bytes_ - used);
   }
 }
 
-char* KvCache::page_of(int layer, int head, int page) const {
-  if (page < 0 || page >= pages) throw std::out_of_range("no such KV page");
-  return find_page(this->head(layer, head, nullptr), page);
+void KvCache::claim_pages(const Segment& segment) {
+  if (segment.tokens.empty()) return;
+  const int end = segment.start + segment.nodes(), parts = window_.parts();
+  for (int place = (end - int(segment.tokens.size())) / kPageTokens; place < blocks_for(end); ++place) {
+    if (full_.layers) claim(segment.pages[place], full_, 0);
+    for (int part = 0; part < parts; ++part) claim(segment.window_page(place, part, parts), window_, part);
+  }
 }
 
-HeadCache KvCache::head(int layer, int head, const int32_t* page_table) const {
-  if (layer < 0 || layer >= layers) throw std::out_of_range("no such layer");
-  const size_t head_run = kRunPages * head_bytes_;
-  char* base = bytes_.data() + (size_t(layer) * runs_ * heads + head) * head_run;
-  return {base, head_bytes_, heads * head_run, page_table, head_dim, value_width_, int8};
-}
-
-KvCache::Slot KvCache::slot(int layer, int head, int at) const {
+KvCache::Slot KvCache::slot(const CacheShape& shape, int index, int at) const {
   if (at < 0 || at / kPageTokens >= pages) throw std::out_of_range("no such KV slot");
-  char* keys = page_of(layer, head, at / kPageTokens);
-  char* values = keys + head_dim * kPageTokens * item_bytes_;
-  const int token = at % kPageTokens;
-  if (!int8) return {keys + token * sizeof(uint32_t), values + token * value_width_ * item_bytes_, nullptr};
-  return {keys + token, values + token * value_width_,
-          reinterpret_cast<float*>(values + kPageTokens * value_width_) + token};
+  char* keys = find_page(locate(shape, index), at / kPageTokens);
+  char* values = keys + shape.head_dim * kPageTokens * item_bytes_;
+  const int token = at % kPageTokens, width = value_width(shape);
+  if (!int8) return {keys + token * sizeof(uint32_t), values + token * width * item_bytes_, nullptr};
+  return {keys + token, values + token * width, reinterpret_cast<float*>(values + kPageTokens * width) + token};
 }
 
 int KvCache::find_slot(const std::vector<int32_t>& table, int64_t index) const {
@@ -64,7 +125,7 @@ int KvCache::find_slot(const std::vector<int32_t>& table, int64_t index) const {
   return page * kPageTokens + int(index % kPageTokens);
 }
 
-void KvCache::change_basis(float* head) const {
+void KvCache::change_basis(float* head, int head_dim) const {
   if (!int8) return;
   int size = head_dim;
   for (; size % 2 == 0; size /= 2) {
@@ -80,9 +141,10 @@ void KvCache::change_basis(float* head) const {
   for (int at = 0; at < head_dim; ++at) head[at] *= scale;
 }
 
-void KvCache::copy(const Slot& source, const Slot& target) {
+void KvCache::copy(const CacheShape& shape, const Slot& source, const Slot& target) {
+  const int head_dim = shape.head_dim;
   if (source.key == target.key) return;
-  std::memcpy(target.value, source.value, value_width_ * item_bytes_);
+  std::memcpy(target.value, source.value, value_width(shape) * item_bytes_);
   char *const from = source.key, *const to = target.key;
   if (int8) {
     for (int at = 0, end = head_dim * kPageTokens; at < end; at += kPageTokens) to[at] = from[at];
@@ -95,47 +157,52 @@ void KvCache::copy(const Slot& source, const Slot& target) {
 }
 
 void KvCache::read_key(const Slot& source, float* out) const {
+  const int head_dim = full_.head_dim;
   if (int8) {
     const float scale = source.scales[0];
     for (int at = 0; at < head_dim; ++at) out[at] = int8_t(source.key[at * kPageTokens]) * scale;
-    return change_basis(out);
+    return change_basis(out, head_dim);
   }
   for (int pair = 0; pair < head_dim / 2; ++pair) {
     widen_pair(source.key + pair * kPairStride, out[2 * pair], out[2 * pair + 1]);
   }
 }
 
-void KvCache::copy_slot(int from, int to) {
-  for (int layer = 0; layer < layers; ++layer) {
-    for (int head = 0; head < heads; ++head) copy(slot(layer, head, from), slot(layer, head, to));
+void KvCache::copy_slot(int from, int to, bool window) {
+  const CacheShape& group = shape({window, 0});
+  for (int index = 0; index < group.layers_per_page * group.heads; ++index) {
+    copy(group, slot(group, index, from), slot(group, index, to));
   }
+  if (fillings_[to / kPageTokens] != fillings_[from / kPageTokens]) fillings_[to / kPageTokens] = kUnknown;
 }
 
 void KvCache::read_keys(int layer, const std::vector<int32_t>& table, int count, float* out) const {
-  for (int head = 0; head < heads; ++head) {
-    for (int index = 0; index < count; ++index, out += head_dim) read_key(slot(layer, head, find_slot(table, index)), out);
+  const int heads = shape({false, layer}).heads;
+  for (int head = layer * heads; head < (layer + 1) * heads; ++head) {
+    for (int index = 0; index < count; ++index, out += full_.head_dim) {
+      read_key(slot(full_, head, find_slot(table, index)), out);
+    }
   }
 }
 
 void KvCache::gather_slots(int layer, const std::vector<int32_t>& source, const int64_t* kept, int count,
                            const std::vector<int32_t>& target) {
-  for (int head = 0; head < heads; ++head) {
+  const int heads = shape({false, layer}).heads;
+  for (int index = 0; index < count; index += kPageTokens) claim(find_slot(target, index) / kPageTokens, full_, 0);
+  for (int head = layer * heads; head < (layer + 1) * heads; ++head) {
     for (int index = 0; index < count; ++index, ++kept) {
-      copy(slot(layer, head, find_slot(source, *kept)), slot(layer, head, find_slot(target, index)));
+      copy(full_, slot(full_, head, find_slot(source, *kept)), slot(full_, head, find_slot(target, index)));
     }
   }
 }
 
 void KvCache::read_page(int page, uint8_t* out) const {
-  for (int layer = 0; layer < layers; ++layer) {
-    for (int head = 0; head < heads; ++head, out += head_bytes_) std::memcpy(out, page_of(layer, head, page), head_bytes_);
-  }
+  for (int index = 0; index < cells_; ++index) std::memcpy(out + index * cell_bytes_, cell(index, page), cell_bytes_);
 }
 
 void KvCache::write_page(int page, const uint8_t* in) {
-  for (int layer = 0; layer < layers; ++layer) {
-    for (int head = 0; head < heads; ++head, in += head_bytes_) std::memcpy(page_of(layer, head, page), in, head_bytes_);
-  }
+  for (int index = 0; index < cells_; ++index) std::memcpy(cell(index, page), in + index * cell_bytes_, cell_bytes_);
+  fillings_[page] = kUnknown;
 }
 
 }  // namespace foredraft

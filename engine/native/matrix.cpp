@@ -19,6 +19,24 @@ float widen_fp8(uint8_t bits) {
   return bits & 0x80 ? -size : size;
 }
 
+float widen_fp4(uint32_t bits) {
+  constexpr float kSizes[] = {0, 0.5, 1, 1.5, 2, 3, 4, 6};
+  return bits & 8 ? -kSizes[bits & 7] : kSizes[bits & 7];
+}
+
+// The smallest scale, 2^-127, is subnormal. Like every such number it counts as zero.
+uint32_t exponent_of(float scale) { return std::bit_cast<uint32_t>(scale) >> 23; }
+
+void check_mxfp4(const Weights& weights, int group, int groups) {
+  if (group != kMxGroup) throw std::invalid_argument("MXFP4 weights have a scale for every 32 inputs");
+  for (const float scale : std::span(weights.scales, size_t(weights.outputs) * groups)) {
+    const uint32_t exponent = exponent_of(scale);
+    if (exponent > UINT8_MAX || (exponent && exponent << 23 != std::bit_cast<uint32_t>(scale))) {
+      throw std::invalid_argument("MXFP4 scales must be powers of two");
+    }
+  }
+}
+
 int checked_group(const Weights& weights) {
   const int depth = round_up(weights.inputs, kPanel);
   if (depth == 0) throw std::invalid_argument("a matrix needs inputs");
@@ -39,25 +57,28 @@ Format stored_format(const Device& device, const Weights& weights) {
 
 }  // namespace
 
-Matrix::Matrix(Device& device, const Weights& weights, std::vector<float> bias)
-    : format(stored_format(device, weights)),
-      outputs(weights.outputs),
-      inputs(weights.inputs),
-      depth(round_up(inputs, kPanel)),
-      panels(count_tiles(outputs, kPanel)),
-      group(checked_group(weights)),
-      groups(format == Format::bfloat16 ? 0 : count_tiles(inputs, group)),
-      span(groups == 0 ? kPanel : groups == 1 ? kMaxSpan : std::gcd(group, kMaxSpan)),
-      panel_words(size_t(depth) / inputs_per_word(format) * kPanel),
-      bytes_in_order_(format == Format::int8 && device.kernels.byte_products),
-      words_(panels * panel_words),
-      scales_(size_t(panels) * groups * kPanel),
-      bias_(std::move(bias)),
-      zeros_(format == Format::int4 ? size_t(panels) * zero_words(groups) * kPanel : 0) {
-  if (!bias_.empty()) {
-    if (int(bias_.size()) != outputs) throw std::invalid_argument("the bias must have a value for each output");
-    bias_.resize(panels * kPanel);
-  }
+Matrix::Matrix(Device& device, const Weights& weights, std::vector<float> bias) {
+  group = checked_group(weights);
+  format = stored_format(device, weights);
+  outputs = weights.outputs, inputs = weights.inputs;
+  depth = round_up(inputs, kPanel), panels = count_tiles(outputs, kPanel);
+  groups = format == Format::bfloat16 ? 0 : count_tiles(inputs, group);
+  span = groups == 0 ? kPanel : groups == 1 ? kMaxSpan : std::gcd(group, kMaxSpan);
+  panel_words = size_t(depth) / inputs_per_word(format) * kPanel;
+  bytes_in_order_ = format == Format::int8 && device.kernels.byte_products;
+  if (format == Format::mxfp4) check_mxfp4(weights, group, groups);
+  if (!bias.empty() && int(bias.size()) != outputs) throw std::invalid_argument("the bias must have a value for each output");
+
+  const size_t columns = size_t(panels) * kPanel;
+  held_.words = Buffer<uint32_t>(panels * panel_words);
+  held_.scales.resize(format == Format::mxfp4 ? 0 : columns * groups);
+  held_.exponents.resize(format == Format::mxfp4 ? columns * exponent_words(groups) : 0);
+  held_.zeros.resize(format == Format::int4 ? columns * zero_words(groups) : 0);
+  held_.bias = std::move(bias);
+  if (!held_.bias.empty()) held_.bias.resize(columns);
+  words_ = {held_.words.data(), held_.words.size()};
+  scales_ = held_.scales, exponents_ = held_.exponents, zeros_ = held_.zeros, bias_ = held_.bias;
+
   ThreadPool::Shift shift(device.pool);
   if (format == Format::int16) {
     pack_aligned(device, weights);
@@ -70,6 +91,7 @@ Matrix::Matrix(Device& device, const Weights& weights, std::vector<float> bias)
         case Format::int8: pack_output<Format::int8>(output, weights); break;
         case Format::fp8: pack_output<Format::fp8>(output, weights); break;
         case Format::int4: pack_output<Format::int4>(output, weights); break;
+        case Format::mxfp4: pack_output<Format::mxfp4>(output, weights); break;
         case Format::int16: break;
       }
     }
@@ -91,9 +113,10 @@ void Matrix::pack_aligned(Device& device, const Weights& weights) {
     }
   });
   if (out_of_memory) throw std::bad_alloc();
-  first_strays_ = {0};
-  for (const auto& some : found) first_strays_.push_back(first_strays_.back() + some.size());
-  strays_ = Buffer<Stray>(first_strays_.back());
+  held_.first_strays = {0};
+  for (const auto& some : found) held_.first_strays.push_back(held_.first_strays.back() + some.size());
+  held_.strays = Buffer<Stray>(held_.first_strays.back());
+  first_strays_ = held_.first_strays, strays_ = {held_.strays.data(), held_.strays.size()};
   for (int panel = 0; panel < panels; ++panel) std::ranges::copy(found[panel], strays_.data() + first_strays_[panel]);
 }
 
@@ -118,18 +141,32 @@ void Matrix::pack_output(int output, const Weights& weights) {
   }
   for (int at = 0; at < groups; ++at) {
     const size_t given = size_t(output) * groups + at;
+    if (kFormat == Format::mxfp4) {
+      exponents_[(panel * exponent_words(groups) + at / 4) * kPanel + column] |= exponent_of(weights.scales[given])
+                                                                                 << at % 4 * 8;
+      continue;
+    }
     scales_[(panel * groups + at) * kPanel + column] = weights.scales[given];
     if (kFormat != Format::int4) continue;
     zeros_[(panel * zero_words(groups) + at / 8) * kPanel + column] |= (weights.zeros[given] & kMask) << at % 8 * 4;
   }
 }
 
+float Matrix::scale(int output, int at) const {
+  const size_t panel = output / kPanel, column = output % kPanel;
+  if (format != Format::mxfp4) return scales_[(panel * groups + at) * kPanel + column];
+  const uint32_t word = exponents_[(panel * exponent_words(groups) + at / 4) * kPanel + column];
+  return std::bit_cast<float>((word >> at % 4 * 8 & 255) << 23);
+}
+
 void Matrix::read_output(int output, float* out) const {
   const int index = output / kPanel, column = output % kPanel, per_word = inputs_per_word(format);
-  const uint32_t* words = panel(index) + column;
+  const MatmulTask ours = task(index, index + 1);
+  const uint32_t* words = ours.weights + column;
   float* const start = out;
   for (int first = 0; first < inputs; first += per_word, words += kPanel) {
     const int at = first / group;
+    const float factor = groups ? scale(output, at) : 1;
     for (int input = 0; input < std::min(per_word, inputs - first); ++input, ++out) {
       const uint32_t bits = *words >> shift(input);
       switch (format) {
@@ -137,13 +174,14 @@ void Matrix::read_output(int output, float* out) const {
         case Format::int16: *out = int16_t(bits); break;
         case Format::int8: *out = int8_t(bits); break;
         case Format::fp8: *out = widen_fp8(uint8_t(bits)); break;
-        case Format::int4: *out = int(bits & 15) - int(zeros(index)[at / 8 * kPanel + column] >> at % 8 * 4 & 15); break;
+        case Format::int4: *out = int(bits & 15) - int(ours.zeros[at / 8 * kPanel + column] >> at % 8 * 4 & 15); break;
+        case Format::mxfp4: *out = widen_fp4(bits); break;
       }
-      *out *= scales(index)[at * kPanel + column];
+      *out *= factor;
     }
   }
-  if (const size_t* first = first_strays(index)) {
-    restore_strays({strays() + first[0], strays() + first[1]}, column, start);
+  if (const size_t* first = ours.first_strays) {
+    restore_strays({ours.strays + first[0], ours.strays + first[1]}, column, start);
   }
 }
 

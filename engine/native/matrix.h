@@ -1,8 +1,9 @@
-// A weight matrix, packed in panels.
+// Packs a weight matrix in panels, and holds it.
 #pragma once
 
 #include "buffer.h"
 #include "dispatch.h"
+#include "packed_matrix.h"
 
 namespace foredraft {
 
@@ -16,40 +17,30 @@ struct Weights {
   int group = 0;                   // The inputs that share a scale.
 };
 
-class Matrix {
+class Matrix : public PackedMatrix {
  public:
   // `bias` has a value for each output, or none.
   Matrix(Device& device, const Weights& weights, std::vector<float> bias = {});
+  Matrix(const Matrix&) = delete;
 
-  const uint32_t* panel(int index) const { return words_.data() + index * panel_words; }
-  const float* scales(int panel) const { return scales_.data() + size_t(panel) * groups * kPanel; }
-  const uint32_t* zeros(int panel) const {
-    return zeros_.empty() ? nullptr : zeros_.data() + size_t(panel) * zero_words(groups) * kPanel;
-  }
-  const float* bias(int panel) const { return bias_.empty() ? nullptr : bias_.data() + panel * kPanel; }
-  const Stray* strays() const { return strays_.data(); }
-  const size_t* first_strays(int panel) const { return first_strays_.empty() ? nullptr : first_strays_.data() + panel; }
   // Unpacks one output's weights, so that a tied embedding needs no second copy.
   void read_output(int output, float* out) const;
-
-  const Format format;
-  const int outputs, inputs, depth, panels;
-  // See MatmulTask.
-  const int group, groups, span;
-  const size_t panel_words;
 
  private:
   template <Format kFormat>
   void pack_output(int output, const Weights& weights);
   void pack_aligned(Device& device, const Weights& weights);
   int shift(int input) const;
+  float scale(int output, int at) const;
 
-  const bool bytes_in_order_;
-  Buffer<uint32_t> words_;
-  Buffer<Stray> strays_;
-  std::vector<float> scales_, bias_;
-  std::vector<uint32_t> zeros_;
-  std::vector<size_t> first_strays_;
+  bool bytes_in_order_;
+  struct {
+    Buffer<uint32_t> words;
+    Buffer<Stray> strays;
+    std::vector<float> scales, bias;
+    std::vector<uint32_t> zeros, exponents;
+    std::vector<size_t> first_strays;
+  } held_;
 };
 
 }  // namespace foredraft

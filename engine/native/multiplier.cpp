@@ -3,19 +3,6 @@
 #include <algorithm>
 
 namespace foredraft {
-namespace {
-
-// Splits a matrix's panels evenly over a whole number of tasks for each thread.
-struct PanelSplit {
-  PanelSplit(const Matrix& matrix, int threads)
-      : panels(matrix.panels),
-        tasks(std::min(panels, round_up(count_tiles(panels, task_panels(matrix.format)), threads))) {}
-  int first_panel(int task) const { return share_start(panels, tasks, task); }
-
-  int panels, tasks;
-};
-
-}  // namespace
 
 void Multiplier::multiply(const float* in, int rows, const Matrix& matrix, const Matrix& next, Epilogue epilogue,
                           float* out, int out_stride, const LoraProduct* lora) {
@@ -46,33 +33,19 @@ void Multiplier::multiply(const float* in, int rows, const Matrix& matrix, const
     const int first = split.first_panel(task), end = split.first_panel(task + 1);
     const bool share_continues = share_start(split.tasks, threads, thread) <= task &&
                                  task + 1 < share_start(split.tasks, threads, thread + 1);
-    const int next_first = next_split.first_panel(share_start(next_split.tasks, threads, thread));
-    kernels.matmul({
-        .format = matrix.format,
-        .epilogue = epilogue,
-        .weights = matrix.panel(first),
-        .scales = matrix.scales(first),
-        .zeros = matrix.zeros(first),
-        .bias = matrix.bias(first),
-        .group = matrix.group,
-        .groups = matrix.groups,
-        .span = matrix.span,
-        .strays = matrix.strays(),
-        .first_strays = matrix.first_strays(first),
-        .stacks = stacks_.data(),
-        .panels = end - first,
-        .depth = matrix.depth,
-        .packed = packed_.data(),
-        .rows = rows,
-        .out = out + first * (epilogue == Epilogue::swiglu ? kPanel / 2 : kPanel),
-        .out_stride = out_stride,
-        .sums = sums_.data() + thread * sums_each,
-        .next = share_continues ? matrix.panel(end) : next.panel(next_first),
-        .next_panel_words = share_continues ? matrix.panel_words : next.panel_words,
-        .many_streams = device_.many_streams,
-        .deltas = lora ? lora->expand(first, end, thread) : nullptr,
-        .adapted = lora ? lora->adapted() : nullptr,
-    });
+    MatmulTask work = matrix.task(first, end);
+    work.epilogue = epilogue;
+    work.packed = packed_.data();
+    work.stacks = stacks_.data();
+    work.rows = rows;
+    work.out = out + first * (epilogue == Epilogue::gated ? kPanel / 2 : kPanel);
+    work.out_stride = out_stride;
+    work.sums = sums_.data() + thread * sums_each;
+    work.next = share_continues ? matrix.panel(end) : next.panel(next_split.first_panel_of(thread, threads));
+    work.next_panel_words = share_continues ? matrix.panel_words : next.panel_words;
+    work.many_streams = device_.many_streams;
+    if (lora) work.deltas = lora->expand(first, end, thread), work.adapted = lora->adapted();
+    kernels.matmul(work);
   });
 }
 

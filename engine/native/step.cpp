@@ -8,8 +8,8 @@ namespace foredraft {
 
 static_assert(kPageTokens == kBlockSize);
 
-Step::Step(Words given, int cache_pages, int vocab_size, int max_loras)
-    : words(given.begin(), given.end()), segments(read_step(words, cache_pages, vocab_size, max_loras)) {
+Step::Step(Words given, int cache_pages, int vocab_size, int max_loras, CacheGroups groups)
+    : words(given.begin(), given.end()), segments(read_step(words, cache_pages, vocab_size, max_loras, groups)) {
   std::vector<Row> nodes;
   for (const Segment& segment : segments) {
     const int count = segment.nodes(), stored = count - int(segment.tokens.size());

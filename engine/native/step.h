@@ -19,7 +19,7 @@ struct Row {
 };
 
 struct Step {
-  Step(Words given, int cache_pages, int vocab_size, int max_loras);
+  Step(Words given, int cache_pages, int vocab_size, int max_loras, CacheGroups groups);
 
   std::vector<int32_t> words;  // A copy, since a paused step outlasts its call.
   std::vector<Segment> segments;

@@ -17,6 +17,7 @@ static_assert(kAmxRows == kPageTokens && kAmxRows == kMaxQueries);
 
 // The dimensions that a square sums values for.
 constexpr int kSquareDimensions = 4 * kLanes;
+constexpr float kLog2E = 1.44269504f;
 
 INLINE bool attends_on_amx(const HeadCache& cache) { return !cache.int8 && cache.head_dim % kSquareDimensions == 0; }
 
@@ -70,7 +71,7 @@ float to_rounded_weights(const Query& query, float* scores) {
   for (int at = first; at + 2 * kLanes <= end; at += 2 * kLanes) {
     even = _mm512_max_ps(even, load(scores + at)), odd = _mm512_max_ps(odd, load(scores + at + kLanes));
   }
-  const float peak = _mm512_reduce_max_ps(_mm512_max_ps(even, odd));
+  const float sink = query.sink * kLog2E, peak = greater(_mm512_reduce_max_ps(_mm512_max_ps(even, odd)), sink);
   Floats sum{};
   for (int at = first; at < end; at += kLanes) {
     const Floats power = load(scores + at) - peak;
@@ -83,7 +84,7 @@ float to_rounded_weights(const Query& query, float* scores) {
     store(scores + at, weights);
     sum += weights;
   }
-  return sum_lanes(sum);
+  return sum_lanes(sum) + sink_weight((sink - peak) / kLog2E);
 }
 
 // Adds the pages from `first` to `end` to the sums of the queries in `takers`, a set of bits.
@@ -92,7 +93,7 @@ float to_rounded_weights(const Query& query, float* scores) {
 // the high dimension, and read two bytes later the low one.
 template <typename ValuesOf>
 INLINE void add_pages_on_amx(const HeadCache& cache, unsigned takers, int first, int end, const ValuesOf& values_of,
-                             const float* weights, int stride, float (*sums)[kMaxHeadDim]) {
+                             const float* weights, int stride, HeadSums* sums) {
   const int words = cache.value_width / 2, value_bytes = words * sizeof(uint32_t);
   alignas(64) float square[kAmxRows][kSquareDimensions];
   for (int word = 0; word < words; word += 2 * kLanes) {
@@ -164,7 +165,7 @@ void sum_outside_whole_pages(const HeadCache& cache, const Query& query, const f
 
 // Stored pages come first, in runs that the same queries take. A branch of a tree then gathers the rest.
 void add_whole_pages(const HeadCache& cache, const Query* queries, int count, const float* weights, int stride,
-                     float (*sums)[kMaxHeadDim]) {
+                     HeadSums* sums) {
   WholePages pages[kMaxQueries];
   int last = 0;
   for (int q = 0; q < count; ++q) pages[q] = whole_pages_of(queries[q]), last = larger(last, pages[q].stored_end);
@@ -199,12 +200,11 @@ void add_whole_pages(const HeadCache& cache, const Query* queries, int count, co
 }
 
 void attend_on_amx(const HeadCache& cache, const Query* queries, int count, float scale, float* scores, int stride) {
-  constexpr float kLog2E = 1.44269504f;
   const AmxRegisters registers(count);
   const auto [first_page, pages] = pages_read_by(queries, count);
   score_on_amx(cache, queries, count, first_page, pages, scale * kLog2E, scores, stride);
   float totals[kMaxQueries];
-  alignas(64) float sums[kMaxQueries][kMaxHeadDim];
+  alignas(64) HeadSums sums[kMaxQueries];
   for (int q = 0; q < count; ++q) {
     totals[q] = to_rounded_weights(queries[q], scores + q * stride);
     sum_outside_whole_pages(cache, queries[q], scores + q * stride, sums[q]);

@@ -57,7 +57,7 @@ void score_pages(const HeadCache& cache, const Query* queries, int first_page, i
 template <bool kPaired>
 float to_weights(const Query& query, float* scores) {
   const auto [first, padded] = order_scores(query, scores);
-  const float peak = maximum(scores + first, padded - first);
+  const float peak = greater(maximum(scores + first, padded - first), query.sink);
   Floats sum{};
   for (int at = first; at < padded; at += kLanes) {
     const Floats weights = exponential(load(scores + at) - peak);
@@ -68,13 +68,13 @@ float to_weights(const Query& query, float* scores) {
     }
     sum += weights;
   }
-  return sum_lanes(sum);
+  return sum_lanes(sum) + sink_weight(query.sink - peak);
 }
 
 // Continues the outputs over `tokens` values of one page, from `slot` on.
 template <bool kInt8, int kCount>
 INLINE void add_values(const HeadCache& cache, int slot, int tokens, const float* weights, int stride,
-                       float (*sums)[kMaxHeadDim]) {
+                       HeadSums* sums) {
   const char* values = value_of<kInt8>(cache, slot);
   const int words = cache.value_width / 2;
   float scaled[kCount * kPageTokens];
@@ -103,7 +103,7 @@ INLINE void add_values(const HeadCache& cache, int slot, int tokens, const float
 // Every query reads the slots from `shared_start` to `shared_end`.
 template <bool kInt8, int kCount>
 void sum_values(const HeadCache& cache, const Query* queries, int shared_start, int shared_end, const float* weights,
-                int stride, float (*sums)[kMaxHeadDim]) {
+                int stride, HeadSums* sums) {
   const auto add_alone = [&](int q, int first, int end) {
     for (int at = first; at < smaller(end, length_of(queries[q])); ++at) {
       add_values<kInt8, 1>(cache, slot_of(queries[q], at), 1, weights + q * stride + at, 0, sums + q);
@@ -137,7 +137,7 @@ void attend_tile(const HeadCache& cache, const Query* queries, int count, float 
   }
 
   float totals[kCount];
-  alignas(64) float sums[kCount][kMaxHeadDim];
+  alignas(64) HeadSums sums[kCount];
   for (int q = 0; q < kCount; ++q) {
     totals[q] = to_weights<kPaired>(queries[q], scores + q * stride);
     for (int at = 0; at < cache.value_width; at += kLanes) store(sums[q] + at, Floats{});

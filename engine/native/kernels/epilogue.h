@@ -1,13 +1,14 @@
 // Turns finished sums into outputs.
 #pragma once
 
+#include "activations.h"
 #include "kernels.h"
 #include "simd.h"
 
 namespace foredraft {
 namespace {
 
-INLINE int outputs_of_panel(const MatmulTask& task) { return task.epilogue == Epilogue::swiglu ? kPanel / 2 : kPanel; }
+INLINE int outputs_of_panel(const MatmulTask& task) { return task.epilogue == Epilogue::gated ? kPanel / 2 : kPanel; }
 
 INLINE float* outputs_at(const MatmulTask& task, int panel, int row) {
   return task.out + size_t(row) * task.out_stride + panel * outputs_of_panel(task);
@@ -27,7 +28,7 @@ INLINE void finish_row(const MatmulTask& task, int panel, int row, const float* 
   for (int column = 0; column < width; column += kLanes) {
     Floats value = sum_at(column);
     if (task.epilogue == Epilogue::add) value += load(out + column);
-    if (task.epilogue == Epilogue::swiglu) value = value / (1.f + exponential(-value)) * sum_at(column + width);
+    if (task.epilogue == Epilogue::gated) value = gated(task.activation, value, sum_at(column + width));
     store(out + column, value);
   }
 }

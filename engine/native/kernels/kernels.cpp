@@ -2,6 +2,7 @@
 // templates: the linker could pick this file's copy of one for a CPU that cannot run it.
 #include "kernels.h"
 
+#include "activations.h"
 #include "attention.h"
 #include "lora.h"
 #include "matmul.h"
@@ -24,6 +25,8 @@ extern const Kernels KERNEL_PATH{
     .shrink = shrink,
     .expand = expand,
     .rms_norm = rms_norm,
+    .gate = gate,
+    .soft_cap = soft_cap,
     .rotate = rotate,
     .store_kv = store_kv,
     .attend = attend,

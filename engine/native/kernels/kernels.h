@@ -10,7 +10,7 @@
 namespace foredraft {
 
 // Weights lie in panels of kPanel output columns, as [panel][word][column]. A 32-bit word holds one
-// column's weights for consecutive inputs: two in bfloat16 or int16, four in int8 or fp8, eight in int4.
+// column's weights for consecutive inputs: two in bfloat16 or int16, four in int8 or fp8, and otherwise eight.
 constexpr int kPanel = 32;
 // Activations are packed as [chunk][row][kChunk inputs].
 constexpr int kChunk = 16;
@@ -24,19 +24,23 @@ constexpr int kPageTokens = 16;
 // power of two apart, and crowd a few sets of the CPU's caches.
 constexpr int kRunPages = 32;
 constexpr int kMaxQueries = 16;
-constexpr int kMaxHeadDim = 256;
+constexpr int kMaxHeadDim = 512;
+// The inputs that share an MXFP4 scale.
+constexpr int kMxGroup = 32;
 // LoRA's A lies as [tile of ranks][2 * kStrip inputs][rank][word], where word w holds inputs w and w + kStrip.
 // Its B lies in strips of columns, as [strip][word][column], where a word holds two consecutive ranks.
 constexpr int kRankTile = 4, kStrip = 16;
 
 // int16 is another way to store bfloat16 weights: see alignment.h.
-enum class Format { bfloat16, int8, fp8, int4, int16 };
+enum class Format { bfloat16, int8, fp8, int4, mxfp4, int16 };
+
+enum class Activation { silu, gelu_tanh, swigluoai };
 
 // What happens to a finished sum.
 enum class Epilogue {
   store,
-  add,     // Added to the output.
-  swiglu,  // A panel holds 16 gate columns, then their 16 up columns.
+  add,    // Added to the output.
+  gated,  // A panel holds 16 gate columns, then their 16 up columns.
 };
 
 // A weight that an int16 panel cannot hold. One of zero only bridges a long gap.
@@ -49,14 +53,16 @@ struct Stray {
 struct MatmulTask {
   Format format;
   Epilogue epilogue;
+  Activation activation;
   const uint32_t* weights;  // The first panel.
   // These start at the first panel too.
-  const float* scales;    // [panel][group][column].
-  const uint32_t* zeros;  // For int4: [panel][zero_words][column], with eight groups in a word.
-  const float* bias;      // One for each column, or null.
-  int group;              // The inputs that share a scale.
-  int groups;             // None for bfloat16.
-  int span;               // The inputs that are summed together. No span crosses groups or blocks.
+  const float* scales;        // [panel][group][column].
+  const uint32_t* zeros;      // For int4: [panel][zero_words][column], with eight groups in a word.
+  const uint32_t* exponents;  // MXFP4's scales: [panel][exponent_words][column], with four groups in a word.
+  const float* bias;          // One for each column, or null.
+  int group;                  // The inputs that share a scale.
+  int groups;                 // None for bfloat16.
+  int span;                   // The inputs that are summed together. No span crosses groups or blocks.
   // For int16: a panel's strays lie between its entry in `first_strays` and the next, in order of input.
   const Stray* strays;
   const size_t* first_strays;
@@ -115,7 +121,9 @@ struct ExpandTask {
 struct HeadCache {
   char* base;  // This head's part of page 0.
   size_t page_bytes, run_bytes;  // To its next page within a run, and to its next run.
+  // The sequence's page at place `p` is pages[(p - first_place) * parts]. A window has none before that place.
   const int32_t* pages;
+  int first_place, parts;
   int head_dim;
   int value_width;  // head_dim, padded to a multiple of kPanel.
   bool int8;
@@ -130,6 +138,7 @@ struct Query {
   const int32_t* scattered;
   int scattered_count;
   int hidden;
+  float sink;  // A score that joins the softmax and has no value, or minus infinity.
 };
 
 struct Kernels {
@@ -149,8 +158,11 @@ struct Kernels {
   void (*shrink)(const ShrinkTask&);
   void (*expand)(const ExpandTask&);
   void (*rms_norm)(const float* in, const float* weight, int width, int stride, float epsilon, float* out);
-  // `turn` holds head_dim / 2 cosines, then as many sines.
-  void (*rotate)(float* head, const float* turn, int head_dim);
+  void (*gate)(Activation, const float* gates, const float* in, int stride, float* out);
+  // Each value becomes cap * tanh(value / cap).
+  void (*soft_cap)(float* values, int stride, float cap);
+  // Turns a head's first `rotary_dim` dimensions. `turn` holds half as many cosines, then the sines.
+  void (*rotate)(float* head, const float* turn, int rotary_dim);
   void (*store_kv)(const HeadCache&, int slot, const float* key, const float* value);
   // `scores` is scratch: for each query, `stride` values that cover its last page.
   void (*attend)(const HeadCache&, const Query*, int count, float scale, float* scores, int stride);
@@ -173,9 +185,11 @@ static inline char* find_page(const HeadCache& cache, unsigned page) {
 // AMX keeps whole registers of sums, and two for each row of bytes.
 static inline int scratch_rows(int rows) { return 2 * round_up(rows, 16); }
 static inline int zero_words(int groups) { return count_tiles(groups, 8); }
+static inline int exponent_words(int groups) { return count_tiles(groups, 4); }
 
 static constexpr int inputs_per_word(Format format) {
-  return format == Format::bfloat16 || format == Format::int16 ? 2 : format == Format::int4 ? 8 : 4;
+  if (format == Format::bfloat16 || format == Format::int16) return 2;
+  return format == Format::int8 || format == Format::fp8 ? 4 : 8;
 }
 
 // The most panels in one task. They share the activations that sit in the CPU's caches.

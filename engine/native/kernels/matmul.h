@@ -135,6 +135,7 @@ void matmul(const MatmulTask& task) {
 #endif
     case Format::fp8: multiply_quantised_panels<Format::fp8>(task); break;
     case Format::int4: multiply_quantised_panels<Format::int4>(task); break;
+    case Format::mxfp4: multiply_quantised_panels<Format::mxfp4>(task); break;
     case Format::int16: multiply_aligned_panels(task); break;
   }
   finish(task);

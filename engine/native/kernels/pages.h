@@ -10,7 +10,12 @@ namespace {
 template <bool kInt8>
 constexpr int kItemBytes = kInt8 ? 1 : 2;
 
-INLINE char* keys_of(const HeadCache& cache, int page) { return find_page(cache, cache.pages[page]); }
+// One query's outputs. The extra line keeps a tile's queries from crowding a few sets of the CPU's caches.
+using HeadSums = float[kMaxHeadDim + 16];
+
+INLINE char* keys_of(const HeadCache& cache, int place) {
+  return find_page(cache, cache.pages[(place - cache.first_place) * cache.parts]);
+}
 
 template <bool kInt8>
 INLINE char* value_of(const HeadCache& cache, int slot) {
@@ -49,6 +54,10 @@ INLINE Range order_scores(const Query& query, float* scores) {
   for (int at = length_of(query); at < end; ++at) scores[at] = -kInfinity;
   return {first, end};
 }
+
+INLINE float greater(float peak, float sink) { return sink > peak ? sink : peak; }
+// Exactly zero without a sink.
+INLINE float sink_weight(float below_peak) { return below_peak == -kInfinity ? 0 : exponential(splat(below_peak))[0]; }
 
 struct Halves {
   Floats low, high;

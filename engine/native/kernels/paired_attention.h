@@ -13,7 +13,7 @@ namespace {
 template <int kCount>
 void score_page_pairs(const HeadCache&, const Query*, int, int, float, float*, int);
 template <int kCount>
-void sum_value_pairs(const HeadCache&, const Query*, int, int, const float*, int, float (*)[kMaxHeadDim]);
+void sum_value_pairs(const HeadCache&, const Query*, int, int, const float*, int, HeadSums*);
 INLINE void store_rounded(float*, int, Floats) {}
 #else
 static_assert(kLanes == kPageTokens);
@@ -31,7 +31,7 @@ void score_page_pairs(const HeadCache& cache, const Query* queries, int first_pa
                       float* scores, int stride) {
   constexpr int kPairBytes = sizeof(Words);
   const int dimension_pairs = cache.head_dim / 2;
-  uint32_t pairs[kCount][kMaxHeadDim / 2];
+  uint32_t pairs[kCount][kMaxHeadDim / 2 + kLanes];
   for (int q = 0; q < kCount; ++q) {
     const float* vector = queries[q].vector;
     for (int pair = 0; pair < dimension_pairs; ++pair) pairs[q][pair] = to_pair(vector[2 * pair], vector[2 * pair + 1]);
@@ -82,7 +82,7 @@ struct ValueSums {
 };
 
 template <int kCount, typename Work>
-INLINE void continue_sums(const HeadCache& cache, float (*sums)[kMaxHeadDim], const Work& work) {
+INLINE void continue_sums(const HeadCache& cache, HeadSums* sums, const Work& work) {
   const int words = cache.value_width / 2;
   for (int word = 0; word < words; word += kLanes) {
     ValueSums<kCount> held;
@@ -98,7 +98,7 @@ INLINE void continue_sums(const HeadCache& cache, float (*sums)[kMaxHeadDim], co
 
 // Adds one query's pairs from the even position `first` until `end`.
 void add_pairs_alone(const HeadCache& cache, const Query& query, int first, int end, const float* weights,
-                     float (*sums)[kMaxHeadDim]) {
+                     HeadSums* sums) {
   const int length = length_of(query);
   // A position that the query does not see has no weight, but its slot may hold anything.
   const auto value = [&](int at) {
@@ -114,7 +114,7 @@ void add_pairs_alone(const HeadCache& cache, const Query& query, int first, int 
 // Every query reads the slots from `shared_start` to `shared_end`.
 template <int kCount>
 void sum_value_pairs(const HeadCache& cache, const Query* queries, int shared_start, int shared_end,
-                     const float* weights, int stride, float (*sums)[kMaxHeadDim]) {
+                     const float* weights, int stride, HeadSums* sums) {
   const int start = round_up(shared_start, 2), end = larger(start, shared_end / 2 * 2);
   const int value_bytes = cache.value_width * 2;
   for (int q = 0; q < kCount; ++q) {

@@ -1,4 +1,4 @@
-// The product with integer or fp8 weights. Each span of inputs is summed alone, then scaled and
+// The product with integer, fp8 or MXFP4 weights. Each span of inputs is summed alone, then scaled and
 // added to the total. On x86, integer weights meet activations rounded to 16 bits with a scale for each
 // span of each row: that is twice as fast as floats, and an outlier costs its neighbours little.
 #pragma once
@@ -26,10 +26,16 @@ constexpr float kShortSteps = 32767;
 static_assert(kMaxSpan * 128 * kShortSteps < 0x1p31f);
 // With 16-bit weights, a span's sum fits 32 bits if its inputs' magnitudes add up to this before rounding.
 constexpr float kSpanSteps = 65536 - kMaxSpan;
+// FP4's values are whole halves, and a byte shuffle leaves those in the high byte of a 16-bit integer.
+constexpr int kFp4Unit = 2 * 256;
+// So that a group's sum fits 32 bits, its inputs give up one bit.
+constexpr float kFp4Headroom = 2;
+static_assert(kMxGroup * 6 * kFp4Unit * (kShortSteps / kFp4Headroom + 1) < 0x1p31f);
 
 // The magnitude that becomes kShortSteps.
 INLINE float range_of(Format format, const float* values, int count) {
   const float peak = peak_of(values, count);
+  if (format == Format::mxfp4) return peak * kFp4Headroom;
   if (format != Format::int16) return peak;
   Floats sizes{};
   for (int at = 0; at < count; at += kLanes) sizes += Floats(load<Words>(values + at) & 0x7fffffffu);
@@ -47,7 +53,7 @@ void round_to_shorts(Format format, const float* in, int rows, int depth, int sp
       const float* from = in + size_t(row) * depth;
       const float range = range_of(format, from + first, end - first);
       const float steps = range > 0 ? kShortSteps / range : 0;
-      *scale++ = range / kShortSteps;
+      *scale++ = range / (format == Format::mxfp4 ? kShortSteps * kFp4Unit : kShortSteps);
       for (int at = first; at < end; at += kLanes) {
         store(shorts + (size_t(at / kChunk) * rows + row) * kChunk + at % kChunk,
               __builtin_convertvector(Words(load(from + at) * steps + kRounder), HalfShorts));
@@ -78,11 +84,35 @@ INLINE Ints add_short_products(Ints sums, [[maybe_unused]] Shorts weights, [[may
   return sums;
 }
 
+// FP4 codes as whole halves: 0, 1, 2, 3, 4, 6, 8, 12, and then their negatives.
+template <typename Vector>
+INLINE Vector fp4_halves(Vector codes) {
+  const auto most = [](Vector a, Vector b) { return a > b ? a : b; };
+  const Vector index = codes & 7, size = most(index, most(2 * index - 4, 4 * index - 16)), negative = codes > 7;
+  return (size ^ negative) - negative;
+}
+
+// Takes a code in bits 8 to 11 of each 16, and gives its value times kFp4Unit.
+INLINE Shorts widen_fp4(Words codes) {
+#if defined(__AVX2__)
+#define HALVES 0x03020100, 0x0c080604, 0xfdfeff00, 0xf4f8fafc
+#if defined(__AVX512F__)
+  return Shorts(_mm512_shuffle_epi8(__m512i(Words{HALVES, HALVES, HALVES, HALVES}), __m512i(codes)));
+#else
+  return Shorts(_mm256_shuffle_epi8(__m256i(Words{HALVES, HALVES}), __m256i(codes)));
+#endif
+#undef HALVES
+#else
+  return fp4_halves(Shorts(codes) >> 8) * 256;
+#endif
+}
+
 // Two neighbouring inputs' weights, one from each half of the word.
 template <Format kFormat>
 INLINE Shorts unpack_pair(Words words, int pair, Words zeros) {
   if constexpr (kFormat == Format::int16) return Shorts(words);
   if constexpr (kFormat == Format::int8) return (pair ? Shorts(words) : Shorts(words) << 8) >> 8;
+  if constexpr (kFormat == Format::mxfp4) return widen_fp4((pair < 3 ? words << (8 - 4 * pair) : words >> 4) & 0x0f000f00u);
   return Shorts(words >> 4 * pair & 0x000f000fu) - Shorts(zeros);
 }
 
@@ -91,6 +121,9 @@ INLINE Floats unpack_one(Words words, int input, Words zeros) {
   const int shift = paired_shift(kFormat, input);
   if constexpr (kFormat == Format::int4) {
     return __builtin_convertvector(Ints((words >> shift & 15) - (zeros & 15)), Floats);
+  }
+  if constexpr (kFormat == Format::mxfp4) {
+    return __builtin_convertvector(fp4_halves(Ints(words >> shift & 15)), Floats) * 0.5f;
   }
   const Words top = words << (24 - shift);
   if constexpr (kFormat == Format::int8) return __builtin_convertvector(Ints(top) >> 24, Floats);
@@ -134,6 +167,13 @@ INLINE void add_word(const uint32_t* weights, const float* packed, int word, con
   }
 }
 
+template <Format kFormat>
+INLINE Floats scales_of(const MatmulTask& task, int panel, int group, int column) {
+  if constexpr (kFormat != Format::mxfp4) return load(task.scales + (panel * task.groups + group) * kPanel + column);
+  const uint32_t* words = task.exponents + (panel * exponent_words(task.groups) + group / 4) * kPanel + column;
+  return Floats((load<Words>(words) >> group % 4 * 8 & 255) << 23);
+}
+
 template <bool kRounded>
 struct SpanSum {
   using Vector = Floats;
@@ -162,7 +202,8 @@ void multiply_spans(const MatmulTask& task, const Visit& at, int column, Prefetc
   const uint32_t* weights = at.weights + column;
   float* const totals = at.sums + column;
   for (int first = at.first_input, end = first + at.inputs; first < end; first += task.span, row_scales += kRows) {
-    const int group = kFormat == Format::int8 || kFormat == Format::int16 ? 0 : first / task.group;
+    constexpr bool kOneGroup = kFormat == Format::int8 || kFormat == Format::int16;
+    const int group = kOneGroup ? 0 : first / (kFormat == Format::mxfp4 ? kMxGroup : task.group);
     Words zeros[kVectors] = {};
     if constexpr (kFormat == Format::int4) {
       const uint32_t* words = task.zeros + (at.panel * zero_words(task.groups) + group / 8) * kPanel + column;
@@ -186,7 +227,8 @@ void multiply_spans(const MatmulTask& task, const Visit& at, int column, Prefetc
       weights += kWords * kPanel;
       packed += kRows * kChunkFloats;
     }
-    const float* scales = task.scales + (at.panel * task.groups + group) * kPanel + column;
+    Floats scales[kVectors];
+    UNROLL for (int v = 0; v < kVectors; ++v) scales[v] = scales_of<kFormat>(task, at.panel, group, column + v * kLanes);
     UNROLL for (int row = 0; row < kRows; ++row) {
       UNROLL for (int v = 0; v < kVectors; ++v) {
         float* total = totals + row * kPanel + v * kLanes;
@@ -196,7 +238,7 @@ void multiply_spans(const MatmulTask& task, const Visit& at, int column, Prefetc
           store(total, multiply_add(sum, splat(row_scales[row]), load(total)));
         } else {
           if constexpr (kRounded) sum *= row_scales[row];
-          store(total, multiply_add(sum, load(scales + v * kLanes), load(total)));
+          store(total, multiply_add(sum, scales[v], load(total)));
         }
       }
     }

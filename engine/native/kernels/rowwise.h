@@ -15,8 +15,8 @@ void rms_norm(const float* in, const float* weight, int width, int stride, float
   for (int at = 0; at < stride; at += kLanes) store(out + at, load(in + at) * scale * load(weight + at));
 }
 
-void rotate(float* __restrict head, const float* __restrict turn, int head_dim) {
-  const int half = head_dim / 2;
+void rotate(float* __restrict head, const float* __restrict turn, int rotary_dim) {
+  const int half = rotary_dim / 2;
   for (int at = 0; at < half; ++at) {
     const float first = head[at], second = head[at + half];
     head[at] = first * turn[at] - second * turn[at + half];

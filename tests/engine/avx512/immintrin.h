@@ -65,6 +65,15 @@ EMULATED __m512i _mm512_madd_epi16(__m512i a, __m512i b) {
 
 EMULATED __m512i _mm512_dpwssd_epi32(__m512i sums, __m512i a, __m512i b) { return sums + _mm512_madd_epi16(a, b); }
 
+// Each run of 16 bytes is a table of its own.
+EMULATED __m512i _mm512_shuffle_epi8(__m512i table, __m512i indexes) {
+  using Bytes = int8_t __attribute__((vector_size(64)));
+  const Bytes from = Bytes(table);
+  Bytes bytes = Bytes(indexes);
+  for (int at = 0; at < 64; ++at) bytes[at] = bytes[at] < 0 ? 0 : from[at / 16 * 16 + bytes[at] % 16];
+  return __m512i(bytes);
+}
+
 // The bytes of `a` are unsigned, and those of `b` signed.
 EMULATED __m512i _mm512_dpbusd_epi32(__m512i sums, __m512i a, __m512i b) {
   for (int shift = 0; shift < 32; shift += 8) sums += (a >> shift & 255) * (b << (24 - shift) >> 24);

@@ -1,7 +1,7 @@
 """The `cpu` back end: bfloat16 or quantised weights, float32 sums, a bfloat16 or int8 KV cache."""
 
 import platform
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 import torch
@@ -9,8 +9,10 @@ import torch
 from foredraft.errors import SetupError
 from foredraft_engine.backends.cpu import _native, matrices
 from foredraft_engine.backends.cpu.recorder import Recorder
-from foredraft_engine.backends.interface import Forward, Ranks
+from foredraft_engine.backends.interface import Expert, ExpertCounts, Forward, Ranks
+from foredraft_engine.cache_layout import CacheGroup
 from foredraft_engine.config import ModelConfig
+from foredraft_engine.layer_specs import Activation, ExpertsSpec
 from foredraft_engine.lora import Lora, Update
 from foredraft_engine.quantised import Quantised, Weight
 from foredraft_engine.sampling import SamplerOutputs, SamplingBatch, SamplingMetadata
@@ -27,6 +29,7 @@ def kernel_paths() -> list[str]:
 
 class CpuBackend:
     device = torch.device("cpu")
+    caches_experts = False
 
     def __init__(
         self,
@@ -49,13 +52,28 @@ class CpuBackend:
         formats = ("int8-weights" if int8 else "bfloat16") + (" int8-kv" if kv_int8 else "")
         self.identity = f"cpu {platform.machine()} {path} v{_KERNEL_VERSION} {formats}"
 
-    def matrix(self, weight: Weight, bias: torch.Tensor | None = None) -> _native.Matrix:
-        if self._int8 and not isinstance(weight, Quantised):
+    def matrix(self, weight: Weight, bias: torch.Tensor | None = None, *, quantise: bool = True) -> _native.Matrix:
+        if quantise and self._int8 and not isinstance(weight, Quantised):
             weight = matrices.quantise(weight)
         return matrices.pack(self._device, weight, bias)
 
-    def gated_matrix(self, gate: Weight, up: Weight) -> _native.Matrix:
-        return self.matrix(matrices.interleave(gate, up))
+    def gated_matrix(
+        self, gate: Weight, up: Weight, activation: Activation = "silu", bias: torch.Tensor | None = None
+    ) -> _native.Matrix:
+        matrix = self.matrix(matrices.interleave(gate, up), bias)
+        matrix.activation = _native.Activation[activation]
+        return matrix
+
+    def experts(
+        self, spec: ExpertsSpec, read: Callable[[int], Expert], scales: torch.Tensor | None = None
+    ) -> _native.Experts:
+        router = _native.Router(spec.count, spec.top_k, spec.renormalise, matrices.as_floats(scales))
+        experts = _native.Experts(router)
+        for gate, up, down, biases in map(read, range(spec.count)):
+            gated_bias = matrices.interleave_biases(*biases[:2]) if biases else None
+            gated = self.gated_matrix(gate, up, spec.activation, gated_bias)
+            experts.add(gated, self.matrix(down, biases[2] if biases else None))
+        return experts
 
     def multiply(self, rows: torch.Tensor, matrix: _native.Matrix) -> torch.Tensor:
         outputs = matrix.outputs
@@ -94,17 +112,11 @@ class CpuExecutable:
     ) -> None:
         self._targets = lora.targets if lora else ()
         self._ranks = ranks
-        self._vocab_size, self._kv_heads, self._head_dim = config.vocab_size, config.kv_heads, config.head_dim
-        self._cache = _native.KvCache(config.layers, blocks, config.kv_heads, config.head_dim, kv_int8)
+        self._vocab_size, self.layout = config.vocab_size, config.cache
+        self._cache = _native.KvCache(_shape(self.layout.full), _shape(self.layout.window), blocks, kv_int8)
         self.block_bytes = self._cache.page_bytes
         self.device = torch.device("cpu")
-        self._program = _native.Program(
-            device,
-            self._cache,
-            config.rope.frequencies,
-            config.rope.scale,
-            lora.limits.max_loras if lora else 0,
-        )
+        self._program = _native.Program(device, self._cache, lora.limits.max_loras if lora else 0)
         recorder = Recorder(self._program, config, ranks, lora.indexes() if lora else {})
         self._logits = forward(recorder).index
         self._pauses = recorder.pauses
@@ -147,15 +159,37 @@ class CpuExecutable:
     def write_blocks(self, blocks: Sequence[int], data: torch.Tensor) -> None:
         self._cache.write_pages(blocks, data.numpy())
 
-    def copy_slot(self, source: int, target: int) -> None:
-        self._cache.copy_slot(source, target)
+    def copy_slot(self, source: int, target: int, window: bool = False) -> None:
+        self._cache.copy_slot(source, target, window)
+
+    def expert_counts(self) -> ExpertCounts:
+        return ExpertCounts()
+
+    def touched_experts(self) -> list[list[int]]:
+        """The experts that each mixture used in the last step."""
+        return self._program.touched_experts()
 
     def read_keys(self, layer: int, blocks: Sequence[int], count: int) -> torch.Tensor:
-        keys = torch.empty(self._kv_heads, count, self._head_dim, dtype=torch.float32)
-        self._cache.read_keys(layer, blocks, keys.numpy())
+        group, index = self._in_full_group(layer)
+        keys = torch.empty(group.kv_heads, count, group.head_dim, dtype=torch.float32)
+        self._cache.read_keys(index, blocks, keys.numpy())
         return keys
 
     def gather_slots(
         self, layer: int, source: Sequence[int], kept: torch.Tensor, target: Sequence[int]
     ) -> None:
-        self._cache.gather_slots(layer, source, kept.contiguous().numpy(), target)
+        self._cache.gather_slots(self._in_full_group(layer)[1], source, kept.contiguous().numpy(), target)
+
+    def _in_full_group(self, layer: int) -> tuple[CacheGroup, int]:
+        group = self.layout.full
+        if not group or layer not in group.layers:
+            raise IndexError(f"layer {layer} is not in the cache's full group")
+        return group, group.layers.index(layer)
+
+
+def _shape(group: CacheGroup | None) -> _native.CacheShape:
+    if not group:
+        return _native.CacheShape()
+    return _native.CacheShape(
+        len(group.layers), group.layers_per_block, group.kv_heads, group.head_dim, group.window or 0
+    )

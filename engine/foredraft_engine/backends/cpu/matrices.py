@@ -22,8 +22,12 @@ def quantise(weight: torch.Tensor) -> Quantised:
     return Quantised("int8", values, scales, weight.shape[1])
 
 
+def as_floats(values: torch.Tensor | None) -> list[float]:
+    return [] if values is None else values.tolist()
+
+
 def pack(device: _native.Device, weight: Weight, bias: torch.Tensor | None) -> _native.Matrix:
-    biases = [] if bias is None else bias.tolist()
+    biases = as_floats(bias)
     if not isinstance(weight, Quantised):
         values = weight.to(torch.bfloat16).contiguous().view(torch.uint8)
         return _native.Matrix(device, values.numpy(), _native.Format.bfloat16, biases)
@@ -64,6 +68,10 @@ def interleave(gate: Weight, up: Weight) -> Weight:
         scales = _interleave(gate.scales, up.scales)
         return Quantised(gate.kind, values.view(gate.values.dtype), scales, gate.group, zeros)
     return _interleave(*(half.dequantise() if isinstance(half, Quantised) else half for half in (gate, up)))
+
+
+def interleave_biases(gate: torch.Tensor, up: torch.Tensor) -> torch.Tensor:
+    return _interleave(gate[:, None], up[:, None])[:, 0]
 
 
 def _interleave(*halves: torch.Tensor) -> torch.Tensor:

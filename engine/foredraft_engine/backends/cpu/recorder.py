@@ -5,11 +5,15 @@ from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 
 from foredraft_engine.backends.cpu import _native
+from foredraft_engine.backends.cpu.matrices import as_floats
 from foredraft_engine.backends.interface import HeadNorms, Ranks
 from foredraft_engine.config import ModelConfig
+from foredraft_engine.layer_specs import Activation
+from foredraft_engine.rope import Rope
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,6 +41,7 @@ class Recorder:
         self._ranks = ranks
         self._program = program
         self._config = config
+        self._ropes: dict[Rope, int] = {}
         self._free: defaultdict[int, list[int]] = defaultdict(list)
 
     def _register(self, width: int) -> Register:
@@ -59,14 +64,31 @@ class Recorder:
         out = self._register(table.inputs)
         first_token = self._ranks.rank * table.outputs if self._ranks else 0
         self._program.embed(table, out.index, first_token, self._config.vocab_size)
-        if self._ranks:
-            self._sum_ranks(out)
-        return out
+        return self.sum_ranks(out)
 
     def rms_norm(self, rows: Register, weight: torch.Tensor, epsilon: float) -> Register:
         out = self._register(rows.width)
         self._program.rms_norm(rows.index, weight.tolist(), epsilon, out.index)
         return out
+
+    def scale(self, rows: Register, factor: float) -> Register:
+        out = self._register(rows.width)
+        self._program.scale(rows.index, factor, out.index)
+        return out
+
+    def add(self, residual: Register, rows: Register) -> Register:
+        self._program.add(rows.index, residual.index)
+        return residual
+
+    def columns(self, rows: Register, start: int, stop: int) -> Register:
+        out = self._register(stop - start)
+        self._program.columns(rows.index, start, out.index)
+        return out
+
+    def sum_ranks(self, rows: Register) -> Register:
+        if self._ranks:
+            self._sum_ranks(rows)
+        return rows
 
     def linear(self, rows: Register, matrix: _native.Matrix) -> Register:
         out = self._register(matrix.outputs)
@@ -80,21 +102,54 @@ class Recorder:
             self._matmul(rows, matrix, _native.Epilogue.add, residual)
         return residual
 
-    def swiglu(self, rows: Register, gated: _native.Matrix) -> Register:
-        out = self._register(gated.outputs // 2)
-        self._matmul(rows, gated, _native.Epilogue.swiglu, out)
+    def gate(self, gates: Register, rows: Register, activation: Activation) -> Register:
+        out = self._register(rows.width)
+        self._program.gate(gates.index, rows.index, _native.Activation[activation], out.index)
         return out
 
-    def attention(self, qkv: Register, layer: int, norms: HeadNorms | None = None) -> Register:
-        out = self._register(self._config.heads * self._config.head_dim)
-        native = (
-            _native.HeadNorms(norms.query.tolist(), norms.key.tolist(), norms.epsilon)
-            if norms
-            else _native.HeadNorms([], [], 0)
-        )
-        window = self._config.window(layer) or 0
-        self._program.attention(qkv.index, layer, self._config.heads, out.index, window, native)
+    def gated_linear(self, rows: Register, gated: _native.Matrix) -> Register:
+        out = self._register(gated.outputs // 2)
+        self._matmul(rows, gated, _native.Epilogue.gated, out)
         return out
+
+    def experts(
+        self,
+        rows: Register,
+        logits: Register,
+        experts: _native.Experts,
+        ahead: tuple[Register, _native.Experts] | None = None,
+    ) -> Register:
+        out = self._register(rows.width)
+        self._program.experts(rows.index, logits.index, experts, out.index)
+        return out
+
+    def attention(
+        self, qkv: Register, layer: int, norms: HeadNorms | None = None, sinks: torch.Tensor | None = None
+    ) -> Register:
+        spec = self._config.attention[layer]
+        stored = layer if spec.kv_layer is None else spec.kv_layer
+        group, *_ = self._config.cache.locate(stored)
+        gains = (norms.query, norms.key, norms.value) if norms else (None, None, None)
+        query, key, value = map(as_floats, gains)
+        native = _native.AttentionLayer(
+            _native.CacheLayer(group is self._config.cache.window, group.layers.index(stored)),
+            stores=spec.kv_layer is None,
+            heads=spec.heads,
+            rope=self._rope_table(spec.rope),
+            # As 1 / sqrt(head_dim) rounds in float32, which the kernels' version stands for.
+            scale=float(1 / np.sqrt(np.float32(spec.scale**-2))),
+            window=spec.window or 0,
+            norms=_native.HeadNorms(query, key, value, norms.epsilon if norms else 0),
+            sinks=as_floats(sinks),
+        )
+        out = self._register(spec.heads * spec.head_dim)
+        self._program.attention(qkv.index, native, out.index)
+        return out
+
+    def _rope_table(self, rope: Rope) -> int:
+        if rope not in self._ropes:
+            self._ropes[rope] = self._program.add_rope(rope.frequencies, rope.scale)
+        return self._ropes[rope]
 
     def capture_layer(self, rows: Register) -> None:
         self.captured_layers.append(self._program.add_register(rows.width))
@@ -105,6 +160,9 @@ class Recorder:
         self._program.select_outputs(rows.index, out.index)
         return out
 
-    def logits(self, rows: Register, head: _native.Matrix) -> Register:
+    def logits(self, rows: Register, head: _native.Matrix, cap: float | None = None) -> Register:
+        out = self.linear(rows, head)
+        if cap is not None:
+            self._program.soft_cap(out.index, cap)
         # The program ends here, and the executable joins the ranks' columns.
-        return self.linear(rows, head)
+        return out
