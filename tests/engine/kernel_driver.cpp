@@ -25,17 +25,19 @@ int main(int, char** arguments) {
     return std::make_shared<Matrix>(
         device, Weights{format, outputs, kWidth, values.data(), scales.data(), zeros.data(), group});
   };
-  KvCache cache(1, 3, 1, 32, atoi(arguments[2]));
-  Program program(device, cache, std::vector<float>(16, 0.25f));
+  KvCache cache({.layers = 1, .head_dim = 32}, {}, 3, atoi(arguments[2]));
+  Program program(device, cache);
   const int hidden = program.add_register(kWidth), normed = program.add_register(kWidth);
   const int qkv = program.add_register(2 * kWidth), out = program.add_register(kWidth);
   program.embed(matrix(kTokens, Format::bfloat16), hidden);
   program.rms_norm(hidden, std::vector<float>(kWidth, 1.f), 1e-5f, normed);
   program.matmul(normed, matrix(2 * kWidth, Format::bfloat16), Epilogue::store, qkv);
-  program.attention(qkv, 0, 2, hidden);
-  program.matmul(hidden, matrix(2 * kWidth, Format::int8), Epilogue::swiglu, normed);
+  const int rope = program.add_rope(std::vector<float>(16, 0.25f), 1);
+  program.attention(qkv, {.cached = {false, 0}, .stores = true, .heads = 2, .rope = rope, .scale = 0.125f}, hidden);
+  program.matmul(hidden, matrix(2 * kWidth, Format::int8), Epilogue::gated, normed);
   program.matmul(normed, matrix(kWidth, Format::fp8), Epilogue::store, out);
   program.matmul(normed, matrix(kWidth, Format::int4), Epilogue::add, out);
+  program.matmul(normed, matrix(kWidth, Format::mxfp4), Epilogue::add, out);
 
   for (int first = 0, chunk = atoi(arguments[1]); first < kTokens; first += chunk) {
     std::vector<int32_t> tokens;
@@ -43,7 +45,7 @@ int main(int, char** arguments) {
     const int32_t pages[] = {2, 0, 1};
     StepWriter step;
     step.add({tokens, {}, pages, first, first, 0, 0});
-    const Program::Register& result = program.run(step.words, out);
+    const Register& result = program.run(step.words, out);
     fwrite(result.row(0), sizeof(float), tokens.size() * kWidth, stdout);
   }
 }

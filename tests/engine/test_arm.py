@@ -16,17 +16,20 @@ NATIVE = Path(__file__).parents[2] / "engine" / "native"
 
 
 def run_here(weights, kv_int8):
-    device, cache = _native.Device("portable", 1, False), _native.KvCache(1, 3, 1, 32, kv_int8)
-    table, projection, gated, fp8, int4 = (pack(device, weight, None) for weight in weights)
-    program = _native.Program(device, cache, [0.25] * 16)
+    device = _native.Device("portable", 1, False)
+    cache = _native.KvCache(_native.CacheShape(1, 1, 1, 32, 0), _native.CacheShape(), 3, kv_int8)
+    table, projection, gated, fp8, int4, mxfp4 = (pack(device, weight, None) for weight in weights)
+    program = _native.Program(device, cache)
     hidden, normed, qkv, out = map(program.add_register, (64, 64, 128, 64))
     program.embed(table, hidden)
     program.rms_norm(hidden, [1.0] * 64, 1e-5, normed)
     program.matmul(normed, projection, _native.Epilogue.store, qkv)
-    program.attention(qkv, 0, 2, hidden)
-    program.matmul(hidden, gated, _native.Epilogue.swiglu, normed)
+    rope = program.add_rope([0.25] * 16, 1)
+    program.attention(qkv, _native.AttentionLayer(_native.CacheLayer(False, 0), True, 2, rope, 0.125), hidden)
+    program.matmul(hidden, gated, _native.Epilogue.gated, normed)
     program.matmul(normed, fp8, _native.Epilogue.store, out)
     program.matmul(normed, int4, _native.Epilogue.add, out)
+    program.matmul(normed, mxfp4, _native.Epilogue.add, out)
     return program.run(Step.of([Segment(range(40), [0, 1, 2], 0, 0, 0)]).words, out).copy()
 
 
@@ -47,7 +50,7 @@ def test_arm_kernels_agree_with_this_machines_and_are_row_invariant(program, tmp
     weights = [(0.2 * torch.randn(rows, 64)).bfloat16() for rows in (40, 128)]
     weights += [
         random_weight("int8", 128, 64, 64),
-        *(random_weight(kind, 64, 64, 32) for kind in ("fp8", "int4")),
+        *(random_weight(kind, 64, 64, 32) for kind in ("fp8", "int4", "mxfp4")),
     ]
     given = b"".join(map(to_bytes, weights))
     for kv_int8 in (0, 1):

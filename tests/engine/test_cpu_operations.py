@@ -18,9 +18,10 @@ PAGES = [4, 1, 3]
 
 def attention_layer(backend, folder, blocks=8, **shape):
     """Two layers that attend to rows of a random table. The first one's input and output are captured."""
-    config = ModelConfig.read(save_model(folder, **shape))
+    config = ModelConfig.read(save_model(folder, **shape)).with_full_cache()
     torch.manual_seed(0)
-    width = (config.heads + 2 * config.kv_heads) * config.head_dim
+    spec = config.attention[0]
+    width = (spec.heads + 2 * spec.kv_heads) * spec.head_dim
     table = backend.matrix(torch.randn(config.vocab_size, width).bfloat16())
 
     def forward(ops):
@@ -96,7 +97,7 @@ def test_a_trees_rows_equal_single_steps_whatever_the_unread_slots_hold(tmp_path
                 )
 
 
-@pytest.mark.parametrize(("head_dim", "window"), [(64, None), (64, 3), (64, 37), (128, None), (256, 50)])
+@pytest.mark.parametrize(("head_dim", "window"), [(64, None), (64, 3), (64, 37), (128, None), (512, 50)])
 @pytest.mark.parametrize("path", kernel_paths())
 def test_a_tree_over_several_pages_matches_the_reference_and_equals_single_steps(
     tmp_path, path, head_dim, window

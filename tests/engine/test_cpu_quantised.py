@@ -27,6 +27,9 @@ FORMATS = [
     ("int4", 1501, 96),
     ("int4", 2816, 128),
     ("int4", 1501, 256),
+    ("mxfp4", 54, 32),
+    ("mxfp4", 1501, 32),
+    ("mxfp4", 2880, 32),
 ]
 
 
@@ -67,7 +70,7 @@ def test_every_fp8_code_is_read_exactly(path):
     assert torch.equal(backend.multiply(torch.eye(64), backend.matrix(weight)).T, weight.dequantise())
 
 
-@pytest.mark.parametrize(("kind", "group"), [("int8", 300), ("fp8", 64), ("int4", 32)])
+@pytest.mark.parametrize(("kind", "group"), [("int8", 300), ("fp8", 64), ("int4", 32), ("mxfp4", 32)])
 @pytest.mark.parametrize("path", kernel_paths())
 def test_quantised_matrices_embed_and_gate_within_a_step(target, path, kind, group):
     backend, config = CpuBackend(path), ModelConfig.read(target)
@@ -78,7 +81,7 @@ def test_quantised_matrices_embed_and_gate_within_a_step(target, path, kind, gro
     def forward(ops):
         rows = ops.embed(backend.matrix(table))
         for other in (up, up.dequantise()):
-            ops.capture_layer(ops.swiglu(rows, backend.gated_matrix(gate, other)))
+            ops.capture_layer(ops.gated_linear(rows, backend.gated_matrix(gate, other)))
         return rows
 
     model = backend.compile(forward, config, 1)
@@ -88,11 +91,23 @@ def test_quantised_matrices_embed_and_gate_within_a_step(target, path, kind, gro
     assert error(mixed[:, :75], gated) < 0.01
 
 
+@pytest.mark.parametrize("code", [7, 15])
+@pytest.mark.parametrize("path", kernel_paths())
+def test_the_largest_fp4_values_do_not_overflow(path, code):
+    weight, backend = random_weight("mxfp4", 32, 64, 32), CpuBackend(path)
+    weight.values.fill_(code)
+    assert (
+        error(backend.multiply(torch.ones(1, 64), backend.matrix(weight)), weight.dequantise().sum(1)) < 1e-4
+    )
+
+
 def test_int8_quantises_floats_as_every_back_end_does_and_leaves_other_formats():
     floats, int4, rows = torch.randn(150, 64), random_weight("int4", 40, 64, 32), torch.randn(3, 64)
     ours, plain = CpuBackend(int8=True), CpuBackend()
     for given, held in ((floats, quantise_int8(floats)), (int4, int4)):
         assert torch.equal(ours.multiply(rows, ours.matrix(given)), plain.multiply(rows, plain.matrix(held)))
+    kept = ours.matrix(floats, quantise=False)
+    assert torch.equal(ours.multiply(rows, kept), plain.multiply(rows, plain.matrix(floats)))
 
 
 @pytest.mark.parametrize(
@@ -102,6 +117,8 @@ def test_int8_quantises_floats_as_every_back_end_does_and_leaves_other_formats()
         ({"group": 48}, "a multiple of 32"),
         ({"zeros": None}, "need zero points"),
         ({"kind": "int8"}, "one scale for each output"),
+        ({"kind": "mxfp4"}, "every 32 inputs"),
+        ({"kind": "mxfp4", "group": 32, "zeros": None, "scales": torch.full((8, 3), 0.75)}, "powers of two"),
     ],
 )
 def test_weights_that_the_kernels_would_misread_are_refused(change, problem):

@@ -11,6 +11,9 @@ def random_weight(kind, outputs, inputs, group):
     if kind == "int4":
         values, zeros = (torch.randint(16, size, dtype=torch.uint8) for size in (shape, groups))
         return Quantised(kind, values, scales / 32, group, zeros)
+    if kind == "mxfp4":
+        values = torch.randint(16, shape, dtype=torch.uint8)
+        return Quantised(kind, values, 2.0 ** torch.randint(-7, -3, groups), group)
     codes = torch.randint(256, shape, dtype=torch.uint8)
     if kind == "int8":
         return Quantised(kind, codes.view(torch.int8), scales / 512, group)

@@ -1,9 +1,8 @@
 """Reads what each back end's KV cache holds for given tokens."""
 
-from contextlib import suppress
-
 import torch
 
+from foredraft_engine.backends.cpu.backend import CpuExecutable
 from foredraft_engine.backends.reference.backend import ReferenceExecutable
 from foredraft_kv import BLOCK_SIZE
 
@@ -11,30 +10,34 @@ from foredraft_kv import BLOCK_SIZE
 def read_slots(cache, blocks, count):
     """Returns bfloat16 `[token, layer, kv head, key or value, head_dim]` for the blocks' first tokens.
 
-    Keys are as attention reads them.
+    The layers are those of the cache's full group. Keys are as attention reads them.
     """
     blocks = list(blocks)[: -(-count // BLOCK_SIZE)]
     slots = (BLOCK_SIZE * torch.tensor(blocks)[:, None] + torch.arange(BLOCK_SIZE)).flatten()[:count]
     if isinstance(cache, ReferenceExecutable):
-        return cache._cache.decode(cache._slots[slots]).bfloat16()
-    keys = []
-    # A CPU's cache does not tell how many layers it has.
-    with suppress(IndexError):
-        for layer in range(len(cache.layers) if hasattr(cache, "layers") else 1000):
-            keys.append(cache.read_keys(layer, blocks, count))
-    keys = torch.stack(keys).permute(2, 0, 1, 3)
-    if hasattr(cache, "layers"):
-        values = cache.layers[:, slots, :, 1]
-        values = (values if cache.scales is None else values * cache.scales[:, slots, :, 1:]).transpose(0, 1)
-    else:
-        pages = cache.read_blocks(blocks).view(len(blocks), *keys.shape[1:3], -1)
-        values = _cpu_values(pages, keys.shape[3]).permute(0, 3, 1, 2, 4).flatten(0, 1)[:count]
+        stored = [cache._cache.layer(layer)[slots] for layer in cache._config.cache.full.layers]
+        return cache._cache.decode(torch.stack(stored, dim=1)).bfloat16()
+    if isinstance(cache, CpuExecutable):
+        return _read_cpu_slots(cache, blocks, count)
+    keys = torch.stack([cache.read_keys(layer, blocks, count) for layer in range(len(cache.layers))])
+    keys = keys.permute(2, 0, 1, 3)
+    values = cache.layers[:, slots, :, 1]
+    values = (values if cache.scales is None else values * cache.scales[:, slots, :, 1:]).transpose(0, 1)
     return torch.stack([keys.bfloat16(), values.bfloat16()], dim=3).cpu()
 
 
 def read_slot(cache, slot):
     block, token = divmod(slot, BLOCK_SIZE)
     return read_slots(cache, [block], token + 1)[token]
+
+
+def _read_cpu_slots(cache, blocks, count):
+    """For a cache whose full group fills its blocks."""
+    keys = torch.stack([cache.read_keys(layer, blocks, count) for layer in cache.layout.full.layers])
+    keys = keys.permute(2, 0, 1, 3)
+    pages = cache.read_blocks(blocks).view(len(blocks), *keys.shape[1:3], -1)
+    values = _cpu_values(pages, keys.shape[3]).permute(0, 3, 1, 2, 4).flatten(0, 1)[:count]
+    return torch.stack([keys.bfloat16(), values.bfloat16()], dim=3)
 
 
 def _cpu_values(pages, head_dim):

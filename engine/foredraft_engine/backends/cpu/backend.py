@@ -52,7 +52,9 @@ class CpuBackend:
         formats = ("int8-weights" if int8 else "bfloat16") + (" int8-kv" if kv_int8 else "")
         self.identity = f"cpu {platform.machine()} {path} v{_KERNEL_VERSION} {formats}"
 
-    def matrix(self, weight: Weight, bias: torch.Tensor | None = None, *, quantise: bool = True) -> _native.Matrix:
+    def matrix(
+        self, weight: Weight, bias: torch.Tensor | None = None, *, quantise: bool = True
+    ) -> _native.Matrix:
         if quantise and self._int8 and not isinstance(weight, Quantised):
             weight = matrices.quantise(weight)
         return matrices.pack(self._device, weight, bias)
