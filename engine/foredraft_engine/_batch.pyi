@@ -62,7 +62,9 @@ class CostCurve:
     ) -> tuple[int, float, float]: ...
 
 class Pace:
-    def __init__(self, costs: CostCurve, host_seconds: float, waited: float, /) -> None: ...
+    def __init__(
+        self, costs: CostCurve, host_seconds: float, waited: float, tokens_per_second: float, /
+    ) -> None: ...
 
 class RequestState:
     tables: BlockTables

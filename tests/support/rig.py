@@ -32,8 +32,8 @@ MEMORY_BOUND = {1: 0.1, 24: 0.1, 48: 0.2}
 class SteadyCosts(StepCosts):
     """Ignores measurements, so that no test depends on timing."""
 
-    def __init__(self, seconds_by_rows):
-        super().__init__(seconds_by_rows)
+    def __init__(self, seconds_by_rows, experts=None):
+        super().__init__(seconds_by_rows, experts)
         self.record = lambda rows, seconds: None
 
 

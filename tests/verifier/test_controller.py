@@ -7,6 +7,7 @@ import time
 import pytest
 
 from foredraft_drafter.lookup import LookupProposer
+from foredraft_engine.layer_specs import ExpertsSpec
 from foredraft_engine.proposer import Draft
 from foredraft_verifier.spec_decode.controller import AdaptiveController, StepReport
 from support.rig import MEMORY_BOUND, Double, Rig, SteadyCosts, draft_model, perfect_drafter, random_tokens
@@ -32,6 +33,24 @@ def test_a_sure_drafter_gets_long_drafts(target, sequence):
 def test_nothing_is_drafted_where_a_row_costs_as_much_as_a_step(target, sequence):
     rig = Rig(target, controller=adaptive({1: 0.1, 64: 6.4}), model=perfect_drafter(sequence))
     assert rig.generate(PROMPT, 100).drafted == 0
+
+
+@pytest.mark.parametrize(("miss_cost", "length", "pays"), [(0, 2, True), (5, 2, False), (5, 40, True)])
+def test_with_experts_only_a_long_draft_pays_for_its_first_rows(target, sequence, miss_cost, length, pays):
+    """Every other draft is right. Loading the missed experts makes the first rows dear."""
+    experts = ExpertsSpec(count=32, top_k=4, hidden=1, inner=1)
+    times = {rows: 0.1 + (0.002 + miss_cost) * experts.touched(rows) + rows / 1e4 for rows in (1, 4, 16, 64)}
+    coin = random.Random(0)
+
+    def draft(request):
+        future = sequence[len(request.seq_data.tokens) :][: min(length, request.max_depth)]
+        return Draft.chain(
+            future if coin.random() < 0.5 else [0] * len(future), [0.5] + [0.99] * (len(future) - 1)
+        )
+
+    rig = Rig(target, controller=AdaptiveController(SteadyCosts(times, experts)), model=Double(draft))
+    result = rig.generate(PROMPT, 400)
+    assert result.accepted > 150 if pays else result.drafted < 40
 
 
 def test_drafts_shrink_as_the_batch_grows(target, draft):

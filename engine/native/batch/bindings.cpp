@@ -122,7 +122,7 @@ void bind_verifier(py::module_& module) {
       .def_readwrite("hit_rate", &Calibration::hit_rate)
       .def_readonly("guesses", &Calibration::guesses)
       .def("model_curve", &Calibration::model_curve);
-  py::class_<Pace>(module, "Pace").def(py::init<CostCurve, double, double>());
+  py::class_<Pace>(module, "Pace").def(py::init<CostCurve, double, double, double>());
   py::class_<Acceptance>(module, "Acceptance")
       .def_readonly("finished", &Acceptance::finished)
       .def_readonly("oversized", &Acceptance::oversized)

@@ -1,4 +1,4 @@
-// Prices the rows of a step, from the lower convex hull of its measured times.
+// Prices the rows of a step, from a curve through its measured times.
 #pragma once
 
 #include <algorithm>
@@ -13,27 +13,48 @@ namespace foredraft {
 class CostCurve {
  public:
   // Rows and seconds, both rising.
-  explicit CostCurve(std::vector<std::pair<int, double>> hull) : hull_(std::move(hull)) {
-    require(!hull_.empty(), "no step has been timed");
+  explicit CostCurve(std::vector<std::pair<int, double>> points) : points_(std::move(points)) {
+    require(!points_.empty(), "no step has been timed");
+    const auto slope = [&](size_t at) {
+      return (points_[at].second - points_[at - 1].second) / (points_[at].first - points_[at - 1].first);
+    };
+    for (size_t at = 2; at < points_.size(); ++at) {
+      if (slope(at) < slope(at - 1)) convex_from_ = points_[at].first;
+    }
   }
 
   // Sizes beyond the largest that was timed are assumed to be slow.
   double seconds(int rows) const {
-    const auto after = std::lower_bound(hull_.begin(), hull_.end(), std::pair(rows, 0.0));
-    if (after == hull_.end()) return hull_.back().second * rows / hull_.back().first;
-    if (after == hull_.begin()) return after->second;
+    const auto after = std::lower_bound(points_.begin(), points_.end(), std::pair(rows, 0.0));
+    if (after == points_.end()) return points_.back().second * rows / points_.back().first;
+    if (after == points_.begin()) return after->second;
     const auto [left, low] = after[-1];
     return low + (after->second - low) * (rows - left) / (after->first - left);
   }
 
   // What each of up to `most` further rows costs in tokens, for as long as that is below one. It never falls.
+  // Where rows get cheaper, as they do once few experts are untouched, the first share the cost with the rest.
   std::vector<double> row_prices(int base_rows, int most, double tokens_per_second, double least) const {
-    std::vector<double> prices;
+    struct Run {
+      int rows;
+      double price;
+    };
+    std::vector<Run> runs;
     double before = seconds(base_rows);
     for (int rows = base_rows + 1; rows <= base_rows + most; ++rows) {
       const double after = seconds(rows);
-      if ((least = std::max(least, tokens_per_second * (after - std::exchange(before, after)))) >= 1) break;
-      prices.push_back(least);
+      Run run{1, tokens_per_second * (after - std::exchange(before, after))};
+      for (; rows <= convex_from_ && !runs.empty() && runs.back().price > run.price; runs.pop_back()) {
+        const auto [count, price] = runs.back();
+        run = {run.rows + count, (run.rows * run.price + count * price) / (run.rows + count)};
+      }
+      runs.push_back(run);
+      if (run.price >= 1 && rows >= convex_from_) break;
+    }
+    std::vector<double> prices;
+    for (const auto [rows, price] : runs) {
+      if ((least = std::max(least, price)) >= 1) break;
+      prices.insert(prices.end(), rows, least);
     }
     return prices;
   }
@@ -51,7 +72,8 @@ class CostCurve {
   }
 
  private:
-  std::vector<std::pair<int, double>> hull_;
+  std::vector<std::pair<int, double>> points_;
+  int convex_from_ = 0;
 };
 
 }  // namespace foredraft

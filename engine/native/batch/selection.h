@@ -1,6 +1,7 @@
 // Chooses which of a batch's draft nodes get rows.
 #pragma once
 
+#include <optional>
 #include <span>
 #include <vector>
 
@@ -23,8 +24,13 @@ struct Pace {
     return (costs.seconds(base_rows + draft_rows) + host_seconds + waited) / (costs.seconds(base_rows) + host_seconds);
   }
 
+  // In tokens.
+  double cost(int base_rows, int draft_rows) const {
+    return tokens_per_second * (costs.seconds(base_rows + draft_rows) - costs.seconds(base_rows));
+  }
+
   CostCurve costs;
-  double host_seconds, waited;
+  double host_seconds, waited, tokens_per_second;
 };
 
 // One request's share of a step's draft rows.
@@ -38,19 +44,23 @@ struct Share {
 };
 
 // The batch's likeliest nodes get rows, for as long as each exceeds its row's threshold. Returns how many do.
-inline int share_rows(std::vector<Share>& shares, std::span<const double> min_accept_probs) {
+// A threshold may count on later and cheaper rows, so with a `pace` the count is that of the best net gain.
+inline int share_rows(std::vector<Share>& shares, std::span<const double> min_accept_probs,
+                      const std::optional<Pace>& pace, int base_rows) {
   std::vector<std::pair<double, Share*>> ranked;
   for (Share& share : shares) {
     for (const double prob : share.probs) ranked.emplace_back(prob, &share);
   }
   std::stable_sort(ranked.begin(), ranked.end(), [](const auto& a, const auto& b) { return a.first > b.first; });
-  size_t rows = 0;
-  for (; rows < std::min(ranked.size(), min_accept_probs.size()); ++rows) {
-    const auto [prob, share] = ranked[rows];
-    if (prob <= min_accept_probs[rows]) break;
-    ++share->count, share->tokens += prob;
+  int rows = 0;
+  double gain = 0, best = 0;
+  for (int at = 0; at < int(std::min(ranked.size(), min_accept_probs.size())); ++at) {
+    if (ranked[at].first <= min_accept_probs[at]) break;
+    const double net = (gain += ranked[at].first) - (pace ? pace->cost(base_rows, at + 1) : 0);
+    if (net > best) best = net, rows = at + 1;
   }
-  return int(rows);
+  for (const auto& [prob, share] : std::span(ranked).first(rows)) ++share->count, share->tokens += prob;
+  return rows;
 }
 
 // Takes rows from those who gain least by them, relative to their speed, until every request keeps its pace.

@@ -148,7 +148,7 @@ class Verification {
       entry.draft.resize(std::min(int(entry.draft.size()), room));
       for (const int node : entry.draft) share.probs.push_back(entry.tree.nodes[node].prob);
     }
-    const int rows = share_rows(shares, min_accept_probs);
+    const int rows = share_rows(shares, min_accept_probs, pace, base_rows);
     if (pace) slowdown_ = pace->slowdown(base_rows, keep_pace(shares, rows, *pace, base_rows));
     auto share = shares.begin();
     for (Entry& entry : entries_) {

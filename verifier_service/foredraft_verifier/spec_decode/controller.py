@@ -84,7 +84,7 @@ class Controller(Protocol):
     def time_to_draft_ahead(self, draft_budget: DraftBudget, rows: int) -> float:
         """The seconds that a drafter has during a step of `rows`, or 0 if it is not to draft ahead."""
 
-    def pace(self, waited: float) -> Pace | None:
+    def pace(self, draft_budget: DraftBudget, waited: float) -> Pace | None:
         """What the step's time consists of. With None, drafts may slow other requests down at will."""
 
     def observe_step(self, report: StepReport) -> None: ...
@@ -157,8 +157,8 @@ class AdaptiveController:
             bool(draft_budget.min_accept_probs) and draft_budget.min_accept_probs[0] < draft_budget.hit_rate
         )
 
-    def pace(self, waited: float) -> Pace | None:
-        return Pace(self._costs.curve, self._host_seconds, waited)
+    def pace(self, draft_budget: DraftBudget, waited: float) -> Pace | None:
+        return Pace(self._costs.curve, self._host_seconds, waited, draft_budget.tokens_per_second)
 
     def observe_step(self, report: StepReport) -> None:
         self._costs.record(report.rows, report.seconds)
@@ -227,7 +227,7 @@ class FixedController:
     def time_to_draft_ahead(self, draft_budget: DraftBudget, rows: int) -> float:
         return self._WAIT_SECONDS if draft_budget.min_accept_probs else 0.0
 
-    def pace(self, waited: float) -> Pace | None:
+    def pace(self, draft_budget: DraftBudget, waited: float) -> Pace | None:
         return None
 
     def observe_step(self, report: StepReport) -> None:

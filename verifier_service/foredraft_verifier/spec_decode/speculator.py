@@ -131,7 +131,7 @@ class Speculator:
             self._min_accept_probs = thresholds = budget.min_accept_probs
             if thresholds:
                 began += self._gather(step, requests, budget, before_waiting)
-                pace = controller.pace(step.model_seconds or 0)
+                pace = controller.pace(budget, step.model_seconds or 0)
                 for request, slots in verification.select(thresholds, controller.max_nodes, pace):
                     scheduler.reserve_draft(request, slots)
             step.draft_seconds = time.perf_counter() - began
