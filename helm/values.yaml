@@ -126,6 +126,9 @@ verifier:
   gpuResource: nvidia.com/gpu
   # Ranks of one verifier, and on `cuda` its GPUs.
   tensorParallel: 1
+  # The share of a model's experts to keep on the device, from 0 to 1. It never changes the text. `auto` keeps all that
+  # fit. The rest wait in the pod's memory with `cuda`, and in its /tmp with `cpu`.
+  expertCache: auto
   sharedMemory: 8Gi
 
 # Verifiers that only read long prompts. Their device and ranks are those of `verifier`, as is whatever is not set here.

@@ -34,6 +34,13 @@ def _list(metavar: str, text: str) -> Any:
     )
 
 
+def _parse_share(text: str) -> float:
+    """Typer's own range would let NaN through."""
+    if not 0 <= (share := float(text)) <= 1:
+        raise typer.BadParameter(f"{text!r} is not a share from 0 to 1, such as 0.25")
+    return share
+
+
 @dataclass(frozen=True)
 class CommonFlags:
     """For every role."""
@@ -213,6 +220,14 @@ class VerifierFlags:
     kv_cache_dtype: Annotated[
         Weights, typer.Option(help="How a verifier holds keys and values. `int8` changes the text.")
     ] = Weights.bfloat16
+    expert_cache: Annotated[
+        float | None,
+        typer.Option(
+            metavar="SHARE",
+            parser=_parse_share,
+            help="The share of experts to keep on the device, from 0 to 1. Default: all, or as many as fit.",
+        ),
+    ] = None
     kv_budget: Annotated[
         int | None,
         typer.Option(

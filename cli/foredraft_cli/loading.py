@@ -16,7 +16,14 @@ from foredraft_drafter.hidden_states.loading import load_hidden_state_proposer
 from foredraft_drafter.hidden_states.proposer import HiddenStateProposer
 from foredraft_engine.backends.choice import GPU_MAX_OUTPUTS, GPU_MAX_RUNNING, GPU_STEP_TOKENS, BackendChoice
 from foredraft_engine.backends.driver import has_gpu
-from foredraft_engine.backends.factory import DEFAULT_KV_BYTES, MAX_RUNNING, count_blocks, create_backend
+from foredraft_engine.backends.expert_share import with_expert_share
+from foredraft_engine.backends.factory import (
+    DEFAULT_KV_BYTES,
+    MAX_RUNNING,
+    check_backend,
+    count_blocks,
+    create_backend,
+)
 from foredraft_engine.checkpoint import Progress
 from foredraft_engine.config import ModelConfig
 from foredraft_engine.hidden_state_spec import HiddenStateSpec
@@ -59,8 +66,9 @@ class Compute:
     ray: str | None = None
     insecure: bool = False
     link_host: str = "127.0.0.1"
-    # These four are for the served model alone.
+    # These are for the served model alone.
     kv_dtype: Weights = Weights.bfloat16
+    expert_cache: float | None = None
     budget: KvBudget | None = None
     hidden_states: HiddenStateSpec | None = None
     lora: LoraLimits | None = None
@@ -101,7 +109,8 @@ def choose_backend(compute: Compute) -> BackendChoice:
     name = backend or (BackendName.cpu if device == "cpu" else BackendName.cuda)
     int8, kv_int8 = compute.weights == Weights.int8, compute.kv_dtype == Weights.int8
     return BackendChoice(
-        name.value, device, compute.threads or count_cores(), compute.kernels, int8, compute.exact, kv_int8
+        *(name.value, device, compute.threads or count_cores(), compute.kernels),
+        *(int8, compute.exact, kv_int8, compute.expert_cache),
     )
 
 
@@ -165,8 +174,22 @@ def _log_cache(model: Model) -> None:
     _log.info("the KV cache holds %d tokens (%.2f GB)", tokens, gigabytes)
 
 
+def _log_expert_share(compute: Compute, share: float | None) -> None:
+    if compute.expert_cache is None and share != 1:
+        _log.warning(
+            "the weights do not fit in memory, so this runs as with --expert-cache %g: the other experts are "
+            "loaded when they are needed, which is slower and gives the same text",
+            share,
+        )
+
+
 def _load_here(folder: Path, compute: Compute, *, draft: bool = False) -> Runner:
     choice, config = choose_backend(compute), ModelConfig.read(folder)
+    check_backend(choice)
+    choice = with_expert_share(
+        config, choice, compute.kv_cache_tokens, hidden_states=compute.hidden_states, lora=compute.lora
+    )
+    _log_expert_share(compute, choice.expert_cache)
     backend = create_backend(choice)
     blocks = count_blocks(
         config, choice, compute.kv_cache_tokens, hidden_states=compute.hidden_states, lora=compute.lora
@@ -197,6 +220,7 @@ def for_drafter(compute: Compute) -> Compute:
         backend=backend,
         device=device,
         kv_dtype=Weights.bfloat16,
+        expert_cache=None,
         budget=None,
         hidden_states=None,
         lora=None,
@@ -231,5 +255,6 @@ def load_target(folder: Path, compute: Compute) -> Iterator[Model]:
         for index, rank in enumerate(model.ranks):
             where = f"rank {index} is process {rank.pid} on {rank.host}"
             _log.info("%s: loaded on %s, %d threads", where, rank.backend, rank.threads)
+        _log_expert_share(compute, min(rank.expert_cache for rank in model.ranks))
         _log_cache(model)
         yield model

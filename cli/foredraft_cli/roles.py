@@ -206,6 +206,7 @@ def verifier(
         tp=verifier_flags.tp,
         ray=verifier_flags.ray,
         kv_dtype=verifier_flags.kv_cache_dtype,
+        expert_cache=verifier_flags.expert_cache,
         budget=budget,
         hidden_states=files.hidden_states,
     )

@@ -96,7 +96,7 @@ class ModelConfig:
             recurrent=tuple(built.recurrent_specs),
             experts=tuple(mixture.spec for mixture in built.mixtures),
             cache=cache.with_state(built.recurrent_specs),
-            quantisation=read_weight_scheme(given, ([part.module for part in stack] for stack in stacks)),
+            quantisation=read_weight_scheme(given, [[part.module for part in stack] for stack in stacks]),
         )
 
     @property
@@ -150,11 +150,13 @@ class ModelConfig:
             3 * one.spec.count * one.spec.hidden * len(one.inner(built.shard)) for one in built.mixtures
         )
 
-    def weight_bytes(self, ranks: int = 1, *, int8: bool = False) -> int:
+    def weight_bytes(self, ranks: int = 1, *, int8: bool = False, expert_cache: float | None = None) -> int:
         """Of the matrices that one rank holds. Unquantised ones are held in bfloat16, or in `int8`."""
         built = self.outline(Shard(ranks - 1, ranks))
         floats = sum(part.outputs * part.inputs * _BFLOAT16_BYTES for part in built.floats)
-        return self._bytes(_dense(built), int8) + floats + self.expert_bytes(ranks, int8=int8)
+        # An expert cache may need room for two layers, whatever its share.
+        share = 1 if expert_cache is None else min(1, max(expert_cache, 2 / (len(self.experts) or 1)))
+        return self._bytes(_dense(built), int8) + floats + int(share * self.expert_bytes(ranks, int8=int8))
 
     def expert_bytes(self, ranks: int = 1, *, int8: bool = False) -> int:
         """The part of `weight_bytes` that an expert cache can do without."""

@@ -12,7 +12,7 @@ from typing import Any, Protocol
 import torch
 
 from foredraft_common.model_files import read_eos_token_ids, tokenizer_hash
-from foredraft_engine.backends.interface import Backend, Collect, QueueingBackend, Ranks
+from foredraft_engine.backends.interface import Backend, Collect, ExpertCounts, QueueingBackend, Ranks
 from foredraft_engine.checkpoint import Progress, Tensors
 from foredraft_engine.config import ModelConfig
 from foredraft_engine.eviction.compactor import Compactor
@@ -76,6 +76,9 @@ class Model(Protocol):
 
     def load_adapter(self, slot: int, packed: object) -> None:
         """Puts it in a slot. No step that has been started and not collected may use that slot."""
+
+    def expert_counts(self) -> ExpertCounts:
+        """Those of the first rank's expert cache. Any thread may call it."""
 
     def problem(self) -> str:
         """Why it will never run a step again, or empty. Any thread may call it, and it does not block."""
@@ -173,6 +176,9 @@ class Runner:
     @property
     def storage(self) -> BlockStorage:
         return self._store or self.executable
+
+    def expert_counts(self) -> ExpertCounts:
+        return self.executable.expert_counts()
 
     def problem(self) -> str:
         return ""

@@ -59,7 +59,7 @@ class WeightScheme:
         return None if part % SMALLEST_GROUP else part
 
 
-def read_weight_scheme(config: Options, matrices: Iterable[Sequence[str]]) -> WeightScheme | None:
+def read_weight_scheme(config: Options, matrices: Sequence[Sequence[str]]) -> WeightScheme | None:
     """`matrices` has the modules that are stacked in each.
 
     What concerns activations or the KV cache is passed over, since it changes no stored weight.
@@ -69,6 +69,8 @@ def read_weight_scheme(config: Options, matrices: Iterable[Sequence[str]]) -> We
     if (method := options.values.get("quant_method")) not in tuple(_READERS):
         options.refuse(f"quant_method is {method!r}, and only {', '.join(_READERS)} are implemented")
     scheme, selected = _READERS[method](options)
+    if method == "mxfp4" and not any(selected(names[0]) for names in matrices):
+        options.refuse("quant_method is 'mxfp4', which is implemented only for experts")
     if scheme.group and scheme.group % SMALLEST_GROUP:
         options.refuse(f"a group_size or block of {scheme.group} inputs is no multiple of {SMALLEST_GROUP}")
     try:

@@ -90,6 +90,7 @@ spec:
     {{- $serving = include "foredraft.serving" (list $ 50071 0) | fromYaml }}
     {{- else }}
     {{- $flags := prepend (include "foredraft.memoryFlags" $ | fromJsonArray) (print "--tp=" (int $pool.tensorParallel)) }}
+    {{- if ne (toString $pool.expertCache) "auto" }}{{ $flags = append $flags (print "--expert-cache=" $pool.expertCache) }}{{ end }}
     {{- /* At a change of model, the last old verifier must outlast the old routers' last new request. */}}
     {{- $linger := add (include "foredraft.routerLinger" $) 8 }}
     {{- if eq $component "prefill" }}{{ $flags = append $flags "--prefill-only" }}{{ $linger = 0 }}{{ end }}

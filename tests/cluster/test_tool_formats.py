@@ -88,6 +88,16 @@ def test_a_round_trip_over_grpc(stage):
     assert stage.prompts[-1].index(stage.shown) < stage.prompts[-1].index("-3 degrees")
 
 
+def test_an_effort_reaches_a_template_that_asks_for_it(stage):
+    stage.line = stage.before_text + "Cold."
+    client = openai.OpenAI(
+        base_url=f"{stage.url}/v1", api_key="unused", http_client=openai.DefaultHttpxClient(trust_env=False)
+    )
+    client.chat.completions.create(model="tiny", messages=[USER], reasoning_effort="high")
+    client.responses.create(model="tiny", input=[USER], reasoning={"effort": "high"})
+    assert ["Effort high" in prompt for prompt in stage.prompts[-2:]] == ["analysis" in stage.before_text] * 2
+
+
 def test_each_sdk_streams_the_call(stage):
     stage.line, options = stage.call, {"api_key": "unused", "max_retries": 0}
     ours = openai.OpenAI(

@@ -119,7 +119,7 @@ def test_no_bit_of_a_score_depends_on_the_order_of_a_sum():
 @pytest.mark.parametrize("backend", [CpuBackend, ReferenceBackend])
 def test_each_head_keeps_its_first_its_latest_and_its_best_tokens_in_order(target, budget, backend):
     runner = filled(target, budget, backend=backend())
-    queries = Scorer(read(budget, target), range(4), runner.config.rope).queries(160)
+    queries = Scorer(read(budget, target), range(4), runner.config.attention[0].rope).queries(160)
     keys = slots(runner, 144)[:, :, 4:, :16].float()
     best = torch.stack([score(*pair) for pair in zip(queries, keys, strict=True)]).topk(12).indices + 4
     kept = kept_slots(runner).flatten(0, 1).tolist()

@@ -19,7 +19,9 @@ from foredraft_engine.backends.cpu.backend import kernel_paths
 from foredraft_engine.backends.reference.backend import ReferenceBackend
 from foredraft_engine.checkpoint import Checkpoint
 from foredraft_engine.config import ModelConfig
+from foredraft_engine.models.builder import Slice
 from foredraft_engine.models.loader import Loader
+from foredraft_engine.models.unpacker import read_weight
 from foredraft_engine.runner import Runner
 from support.logits import error, load, our_logits
 from support.processes import run
@@ -50,13 +52,14 @@ def test_what_a_formats_own_library_packed_is_unpacked_exactly_in_any_part(tmp_p
     shutil.copy(LIBRARY_VECTORS, tmp_path / "model.safetensors")
     with safe_open(LIBRARY_VECTORS, "pt") as file:
         config, expected = parse(json.loads(file.metadata()[name])), file.get_tensor(f"{name}.expected")
-    loader = Loader(config, config.shard(), Checkpoint(tmp_path), ReferenceBackend())
     for rows, columns in [
         (range(32), range(64)),
         (range(11, 29), range(32, 64)),
         (range(21, 22), range(3, 30)),
     ]:
-        part = loader.weight(name, 32, 64, rows, columns).dequantise()
+        part = read_weight(
+            Checkpoint(tmp_path), config.quantisation, Slice(name, 32, 64, rows, columns)
+        ).dequantise()
         assert torch.equal(part, expected[rows.start : rows.stop, columns.start : columns.stop].float())
 
 
@@ -82,8 +85,9 @@ def test_int8_leaves_published_matrices_alone_and_takes_the_rest(tmp_path):
     plain, int8 = (
         Loader(config, config.shard(), checkpoint, ReferenceBackend(int8=on)) for on in (False, True)
     )
-    assert torch.equal(plain.layer("model.layers.0").down.weight, int8.layer("model.layers.0").down.weight)
-    assert 0 < error(int8.table("lm_head").weight, plain.table("lm_head").weight) < 0.01
+    plain, int8 = plain.load(), int8.load()
+    assert torch.equal(plain.layers[0].attention.out.weight, int8.layers[0].attention.out.weight)
+    assert 0 < error(int8.head.weight, plain.head.weight) < 0.01
 
 
 @pytest.mark.parametrize("backend", ["reference", "cpu"])
@@ -96,7 +100,7 @@ def test_each_setting_costs_a_little_and_has_its_own_fingerprint(tmp_path, backe
     assert len({runner.fingerprint for runner in (plain, *others)}) == len(settings)
     assert all(0 < error(our_logits(one, TOKENS), our_logits(plain, TOKENS)) < 0.08 for one in others)
     assert plain.storage.block_bytes == 16 * plain.config.kv_bytes_per_token
-    assert others[1].storage.block_bytes == 16 * plain.config.int8_kv_bytes_per_token
+    assert others[1].storage.block_bytes == 16 * plain.config.cache.token_bytes(int8=True)
 
 
 def test_only_a_quantised_models_fingerprint_has_a_scheme_in_it():
@@ -194,11 +198,12 @@ def test_ranks_that_cut_groups_too_finely_are_refused_with_those_that_do_not():
 
 
 def test_tensors_that_contradict_the_scheme_are_named(tmp_path):
-    folder, twin = save_quantised(tmp_path, "awq")
+    folder, _ = save_quantised(tmp_path, "awq")
+    int8, _ = save_quantised(tmp_path / "other", "w8a8")
     raw = json.loads((folder / "config.json").read_text())
     for where, quantisation, cause in [
         (folder, AWQ | {"group_size": 32}, r"q_proj\.qzeros .* of shape \(2, 16\)"),
-        (twin, FP8, r"q_proj\.weight .* is F32 .* calls for F8_E4M3"),
+        (int8, FP8, r"q_proj\.weight .* is I8 .* calls for F8_E4M3"),
     ]:
         (where / "config.json").write_text(json.dumps(raw | {"quantization_config": quantisation}))
         with pytest.raises(SetupError, match=cause):

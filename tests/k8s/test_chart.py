@@ -166,6 +166,15 @@ def test_by_default_only_drafters_read_the_draft_model_and_restart_with_it(rende
     assert models_named(after, "drafter") == {"model": ("acme/other", "v2")}
 
 
+@pytest.mark.parametrize(("value", "share"), [("auto", None), ("0", 0), ("0.25", 0.25)])
+def test_the_expert_cache_reaches_the_verifiers_and_makes_no_other_deployment(render, value, share):
+    objects = render(*EVERYTHING, f"verifier.expertCache={value}")
+    assert [
+        parse(container_of(objects, name)["args"])["expert_cache"] for name in ("verifier", "prefill")
+    ] == [share] * 2
+    assert container_of(objects, "router") == container_of(render(*EVERYTHING), "router")
+
+
 def test_a_setting_that_changes_the_text_makes_another_deployment_of_the_same_commit(render, tmp_path):
     (statistics := tmp_path / "statistics").touch()
     changes = {

@@ -15,5 +15,5 @@ def test_the_settings_reach_every_rank(tmp_path):
     exact, tokens = load(twin, "reference"), random_tokens(40)
     with on_ranks(folder, weights=Weights.int8, kv_dtype=Weights.int8) as model:
         assert all(rank.backend.count("int8") == 2 for rank in model.ranks)
-        assert model.storage.block_bytes == 16 * exact.config.int8_kv_bytes_per_token
+        assert model.storage.block_bytes == 16 * exact.config.cache.token_bytes(int8=True)
         assert error(our_logits(model, tokens), our_logits(exact, tokens)) < 0.05

@@ -5,6 +5,7 @@ import shutil
 
 import torch
 from safetensors.torch import load_file, save_file
+from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from support.tiny_models import save_model
 
@@ -132,21 +133,52 @@ FORMATS = {
 
 
 def save_quantised(folder, name, **settings):
-    """Returns two folders inside this one: the quantised model, and its float32 twin."""
+    """Returns two folders inside this one: the quantised model, and its float32 twin. Routers stay floats."""
     config, store, floats = FORMATS[name]
     twin = save_model(folder / "twin", **SHAPE | settings)
     quantised = shutil.copytree(twin, folder / "quantised")
     plain, stored = load_file(twin / "model.safetensors"), {}
     for key, weight in plain.items():
         module = key.removesuffix(".weight")
-        if weight.ndim == 1 or module in ("model.embed_tokens", *floats):
+        if (
+            weight.ndim == 1
+            or module in ("model.embed_tokens", *floats)
+            or "router" in module
+            or module.endswith(".gate")
+        ):
             stored[key] = weight
-            continue
-        parts, plain[key] = store(weight.float())
-        stored |= {f"{module}.{part}": tensor.contiguous() for part, tensor in parts.items()}
+        elif weight.ndim == 2:
+            parts, plain[key] = store(weight.float())
+            stored |= {f"{module}.{part}": tensor.contiguous() for part, tensor in parts.items()}
+        else:
+            experts, twins = zip(*map(store, weight.float()), strict=True)
+            plain[key] = torch.stack(twins)
+            for part in experts[0]:
+                # Bare parameters have suffixes where modules have parts.
+                name = f"{module}.{part}" if module != key else key + part.removeprefix("weight")
+                stored[name] = torch.stack([expert[part] for expert in experts])
+    return _save_pair(quantised, stored, config, twin, plain)
+
+
+def _save_pair(quantised, stored, config, twin, plain):
     save_file(stored, quantised / "model.safetensors")
     (twin / "model.safetensors").unlink()
     save_file(plain, twin / "model.safetensors", {"format": "pt"})
     path = quantised / "config.json"
     path.write_text(json.dumps(json.loads(path.read_text()) | {"quantization_config": config}))
     return quantised, twin
+
+
+def save_mxfp4(folder, **settings):
+    """Like `save_quantised`, for gpt-oss. transformers makes the twin's experts from the codes."""
+    twin = save_model(folder / "twin", **settings)
+    quantised = shutil.copytree(twin, folder / "quantised")
+    plain = load_file(twin / "model.safetensors")
+    stored = dict(plain)
+    for key in [key for key in plain if key.endswith("_proj") and ".experts." in key]:
+        count, inputs, outputs = stored.pop(key).shape
+        blocks = torch.randint(256, (count, outputs, inputs // 32, 16), dtype=torch.uint8)
+        scales = torch.randint(121, 125, blocks.shape[:3], dtype=torch.uint8)
+        stored |= {f"{key}_blocks": blocks, f"{key}_scales": scales}
+        plain[key] = convert_moe_packed_tensors(blocks, scales).contiguous()
+    return _save_pair(quantised, stored, {"quant_method": "mxfp4"}, twin, plain)

@@ -1,7 +1,7 @@
 """A verifier's metrics."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import get_args
 
 import numpy as np
@@ -39,6 +39,22 @@ class _DraftCounts(Collector):
             yield family
 
 
+class _ExpertCache(Collector):
+    _MEANINGS = (
+        ("hits", "Experts that a step found in the cache."),
+        ("misses", "Experts that a step had to wait for."),
+        ("prefetch_hits", "Hits on experts that were fetched ahead."),
+        ("loaded_bytes", "Bytes of experts moved into the cache."),
+    )
+
+    def __init__(self, read: Callable[[], Sequence[int]]) -> None:
+        self._read = read
+
+    def collect(self) -> Iterator[CounterMetricFamily]:
+        for (name, meaning), count in zip(self._MEANINGS, self._read(), strict=True):
+            yield CounterMetricFamily(f"foredraft_expert_cache_{name}", meaning, count)
+
+
 class VerifierMetrics:
     def __init__(self) -> None:
         self.registry = CollectorRegistry()
@@ -60,6 +76,10 @@ class VerifierMetrics:
     def report_drafts(self, counts: NDArray[np.int64]) -> None:
         """`counts` is `[proposers, depth, verified or accepted]`, and is read at every scrape."""
         self.registry.register(_DraftCounts(counts))
+
+    def report_expert_cache(self, read: Callable[[], Sequence[int]]) -> None:
+        """`read` returns `ExpertCounts`."""
+        self.registry.register(_ExpertCache(read))
 
     def _counter(self, name: str, meaning: str, *labels: str) -> Counter:
         return Counter(f"foredraft_{name}", meaning, labels, registry=self.registry)

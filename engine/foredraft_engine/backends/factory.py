@@ -22,10 +22,10 @@ MAX_RUNNING = 64
 DEFAULT_KV_BYTES = 4 << 30
 
 
-def _check_cuda(choice: BackendChoice) -> None:
+def check_backend(choice: BackendChoice) -> None:
     if choice.on_gpu:
         require_gpu(choice.device)
-    if not importlib.util.find_spec("triton"):
+    if choice.name == "cuda" and not importlib.util.find_spec("triton"):
         raise SetupError("the cuda back end needs the package triton, which is not installed")
 
 
@@ -36,7 +36,7 @@ def create_backend(choice: BackendChoice) -> Backend[Any]:
     # Idle torch threads would spin against the kernels' own.
     torch.set_num_threads(1)
     if choice.name == "cuda":
-        _check_cuda(choice)
+        check_backend(choice)
         # Imported late, because Triton is slow to import and may be absent.
         from foredraft_engine.backends.cuda.backend import CudaBackend
 
@@ -72,7 +72,7 @@ def count_blocks(
             lora=lora,
         )
     memory = memory_bytes()
-    weights = config.weight_bytes(ranks, int8=choice.int8) * ranks_here
+    weights = config.weight_bytes(ranks, int8=choice.int8, expert_cache=choice.expert_cache) * ranks_here
     if choice.name == "reference":
         weights = config.weight_count(ranks) * torch.float32.itemsize * ranks_here
     ours = config.narrowed(config.shard(0, ranks))
@@ -93,6 +93,9 @@ def count_blocks(
         weights += slots
     if tokens is None:
         budget = min(DEFAULT_KV_BYTES, memory // 4, memory - weights)
+        if choice.expert_cache not in (None, 1):
+            # Memory is short, and the experts that are loaded need buffers.
+            budget = min(budget, (memory - weights) // 2)
         places = min(budget // (BLOCK_SIZE * token_bytes), blocks_for(MAX_RUNNING * config.context_length))
         return max(1, places) * config.cache.parts
     if weights + tokens * token_bytes > memory:

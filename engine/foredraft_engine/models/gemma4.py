@@ -99,6 +99,8 @@ class Gemma4(Gemma3):
         query, key, value = self.gain(f"{name}.q_norm", spec.head_dim), None, None
         if index < self._storing:
             key, value = self.gain(f"{name}.k_norm", spec.head_dim), build.vector(None, spec.head_dim)
+        elif kind not in self.options.values["layer_types"][: max(0, self._storing)]:
+            self.options.refuse(f"num_kv_shared_layers leaves no {kind} layer with keys of its own")
         else:
             spec = replace(
                 spec, kv_layer=max(at for at in range(self._storing) if self.layer_type(at) == kind)

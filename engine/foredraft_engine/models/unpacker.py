@@ -13,7 +13,7 @@ from foredraft_engine.weight_scheme import WeightScheme
 
 # What quantisers also store. It concerns activations or the KV cache, or repeats a shape.
 UNUSED_TENSORS = (
-    *("*.weight_shape", "*.input_scale", "*.input_scale_ub", "*.input_zero_point", "*.activation_scale"),
+    *("*_shape", "*.input_scale", "*.input_scale_ub", "*.input_zero_point", "*.activation_scale"),
     *("*.[qkv]_scale", "*.[qkv]_zero_point", "*.kv_scale", "*.prob_scale"),
     *("*.[kv]_proj.output_scale", "*.[kv]_proj.output_zero_point"),
 )

@@ -14,7 +14,7 @@ import safetensors.torch
 import torch
 
 from foredraft_common.model_files import tokenizer_hash
-from foredraft_engine.backends.interface import Collect
+from foredraft_engine.backends.interface import Collect, ExpertCounts
 from foredraft_engine.checkpoint import Progress
 from foredraft_engine.config import ModelConfig
 from foredraft_engine.kv_budget import longest_context
@@ -37,7 +37,7 @@ from foredraft_proto.internal.ranks_pb2 import (
 from foredraft_verifier.ranks.client import RankClient
 from foredraft_verifier.ranks.launch import Launch
 from foredraft_verifier.ranks.link import Link
-from foredraft_verifier.ranks.plan import Plan
+from foredraft_verifier.ranks.plan import EXPERT_COUNTS, Plan
 from foredraft_verifier.ranks.transfer import Agents, Buffers, RankLink
 
 # Blocks from Redis share the steps' channel, so they go in pieces that hold no step up for long.
@@ -76,6 +76,7 @@ class ParallelModel:
         self._unsent: deque[SlotMoves] = deque()
         # What a read must wait for on each rank. See `AgentCommand.after`.
         self._progress = 0
+        self._expert_counts = ExpertCounts()
         self.gpus: Sequence[str] = [rank.gpu for rank in self.ranks]
         address = (ready.store_address, len(self.ranks), len(self.ranks), ready.verifier_host)
         self._link = rank_client.call(partial(Link, "steps", *address))
@@ -87,6 +88,9 @@ class ParallelModel:
     @property
     def storage(self) -> BlockStorage:
         return self
+
+    def expert_counts(self) -> ExpertCounts:
+        return self._expert_counts
 
     def problem(self) -> str:
         return self._launch.problem()
@@ -108,7 +112,8 @@ class ParallelModel:
             sent.set()
             answer = self._link.receive(0)
             self._progress += 1
-            return answer
+            self._expert_counts = ExpertCounts(*EXPERT_COUNTS.unpack_from(answer))
+            return answer[EXPERT_COUNTS.size :]
 
         answer = self._rank_client.start(exchange)
         # The sender needs the GIL, which the caller would keep for the work that should overlap the step.

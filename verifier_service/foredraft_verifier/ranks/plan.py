@@ -1,6 +1,7 @@
 """What a verifier asks of Ray's driver, and what it gets."""
 
 import json
+import struct
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass
 from typing import Self
@@ -14,6 +15,8 @@ from foredraft_engine.lora_limits import LoraLimits
 
 # How often the driver asks the ranks whether they live, and then tells the verifier.
 HEARTBEAT_SECONDS = 0.5
+# Rank 0 sends its `ExpertCounts` ahead of each step's samples.
+EXPERT_COUNTS = struct.Struct("<4q")
 
 
 @dataclass(frozen=True)
@@ -81,6 +84,7 @@ class RankInfo:
     on_gpu: bool
     # Its `gpu_name`.
     gpu: str
+    expert_cache: float = 1.0
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ import os
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import numpy as np
 import safetensors.torch
@@ -12,6 +12,7 @@ import torch
 
 from foredraft_common.hosts import is_loopback
 from foredraft_engine.backends import factory
+from foredraft_engine.backends.expert_share import with_expert_share
 from foredraft_engine.config import ModelConfig
 from foredraft_engine.lora import Pair
 from foredraft_engine.machine import count_cores
@@ -23,7 +24,7 @@ from foredraft_verifier.ranks import groups
 from foredraft_verifier.ranks.agent import TransferAgent
 from foredraft_verifier.ranks.collectives import Collectives
 from foredraft_verifier.ranks.link import Link
-from foredraft_verifier.ranks.plan import Plan, RankInfo
+from foredraft_verifier.ranks.plan import EXPERT_COUNTS, Plan, RankInfo
 
 
 class Rank:
@@ -48,7 +49,7 @@ class Rank:
         plan = self._plan
         threads = plan.threads // plan.size if plan.threads else count_cores() // ranks_here
         self._choice = replace(plan.backend, threads=max(1, threads))
-        self._backend = factory.create_backend(self._choice)
+        factory.check_backend(self._choice)
         device = torch.device(self._choice.device)
         self._store_address = store_address
         store = groups.reach_store(store_address)
@@ -60,15 +61,11 @@ class Rank:
         for count in (1, 1 << 18):
             self._collectives.sum(torch.zeros(1, count, device=device)).cpu()
         config = ModelConfig.read(Path(plan.folder))
-        return factory.count_blocks(
-            config,
-            self._choice,
-            plan.kv_cache_tokens,
-            ranks=plan.size,
-            ranks_here=ranks_here,
-            hidden_states=plan.hidden_states,
-            lora=plan.lora,
-        )
+        sizes: dict[str, Any] = {"ranks": plan.size, "ranks_here": ranks_here}
+        sizes |= {"hidden_states": plan.hidden_states, "lora": plan.lora}
+        self._choice = with_expert_share(config, self._choice, plan.kv_cache_tokens, **sizes)
+        self._backend = factory.create_backend(self._choice)
+        return factory.count_blocks(config, self._choice, plan.kv_cache_tokens, **sizes)
 
     def load(self, blocks: int) -> RankInfo:
         def report(done: int, total: int) -> None:
@@ -94,6 +91,7 @@ class Rank:
             self._runner.storage.block_bytes,
             self._runner.on_gpu,
             self._runner.gpus[0],
+            self._choice.expert_cache or 0,
         )
 
     def serve(self) -> NoReturn:
@@ -148,4 +146,5 @@ class Rank:
         else:
             # A copy, because torch wants memory that it could write to.
             sampling = SamplingBatch(np.frombuffer(message.sampling, np.int32).copy(), message.samples)
-            link.send({self._verifier: self._runner.execute(step, sampling).table.tobytes()})
+            table = self._runner.execute(step, sampling).table
+            link.send({self._verifier: EXPERT_COUNTS.pack(*self._runner.expert_counts()) + table.tobytes()})

@@ -107,7 +107,9 @@ class ChatBody(_OpenAiBody):
         effort = self.reasoning.effort if self.reasoning_effort is None else self.reasoning_effort
         thinking = self.reasoning.enabled if effort is None else effort != "none"
         documents = {"documents": self.documents} if self.documents else {}
-        options = self._options() | self._tool_options() | self._template_options(thinking, **documents)
+        options = (
+            self._options() | self._tool_options() | self._template_options(thinking, effort, **documents)
+        )
         if self.logprobs:
             options["logprobs"] = self.top_logprobs
         elif self.top_logprobs:

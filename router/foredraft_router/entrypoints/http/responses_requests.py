@@ -80,7 +80,9 @@ class ResponsesBody(SettingsBody):
 
     def to_request(self) -> generation_pb2.GenerateRequest:
         effort = self.reasoning.effort
-        options = self._options() | self._template_options(None if effort is None else effort != "none")
+        options = self._options() | self._template_options(
+            None if effort is None else effort != "none", effort
+        )
         options |= self._tool_options() | Options(max_tokens=self.max_output_tokens)
         if self.top_logprobs or "message.output_text.logprobs" in self.include:
             options["logprobs"] = self.top_logprobs

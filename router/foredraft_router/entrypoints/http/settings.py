@@ -125,8 +125,10 @@ class SettingsBody(Body):
             options["priority"] = self.priority
         return options | self._constraint()
 
-    def _template_options(self, thinking: bool | None, **more: Any) -> Options:
+    def _template_options(self, thinking: bool | None, effort: object = None, **more: Any) -> Options:
         """`thinking` is what the dialect's own field asks for, which goes before the template's switch."""
+        if isinstance(effort, str) and effort != "none":
+            more["reasoning_effort"] = effort
         variables = more | self.chat_template_kwargs
         switch = variables.pop("enable_thinking", None)
         if not isinstance(switch, bool | None):
