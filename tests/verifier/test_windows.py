@@ -87,20 +87,18 @@ def test_nor_do_preemptions_and_hand_overs_in_a_small_pool(folder, plain, seed):
         overlap=seed % 2,
     )
     results = [rig.submit(prompt, ANSWER, tenant=str(at % 2), **PARAMS) for at, prompt in enumerate(PROMPTS)]
-    interruptions = 0
-    for _ in range(2000):
-        if not rig.verifier.step():
-            break
-        request = generator.choice(results).request
-        if generator.random() < 0.1 and request in rig.scheduler.running:
-            if (interruptions := interruptions + 1) % 2:
-                rig.scheduler._preempt(request)
-            else:
-                request.computed_before = rig.verifier.hand_over(request)
-                request.computed, request.interruption = 0, "handover"
-                rig.verifier.add(request)
-    assert len(rig.scheduler) == rig.scheduler.pool.used == 0
-    assert interruptions > 1 and sum(one.accepted for one in results)
+    for interruption in ["handover", "preemption"] * 4:
+        for _ in range(generator.randint(1, 5)):
+            rig.verifier.step()
+        request = generator.choice(rig.scheduler.running)
+        if interruption == "preemption":
+            rig.scheduler._preempt(request)
+        else:
+            request.computed_before = rig.verifier.hand_over(request)
+            request.computed, request.interruption = 0, "handover"
+            rig.verifier.add(request)
+    rig.finish()
+    assert sum(one.accepted for one in results)
     assert_as_plain(rig, results, plain)
 
 
