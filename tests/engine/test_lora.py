@@ -1,5 +1,7 @@
 """LoRA in the engine, against PEFT."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -11,11 +13,13 @@ from foredraft_engine.backends.reference.backend import ReferenceBackend
 from foredraft_engine.config import ModelConfig
 from foredraft_engine.lora_limits import LoraLimits
 from foredraft_engine.runner import Runner
-from support.adapters import peft_logits, save_adapter
-from support.logits import BACKENDS, error, their_logits
+from foredraft_engine.step import LinearBlocks
+from support.adapters import PROJECTIONS, peft_logits, save_adapter
+from support.logits import BACKENDS, error, rounding_error, their_logits
 from support.lora_steps import TOKENS, install, last_alone, mixed_logits, save_family
 from support.quantised_models import save_quantised
 from support.shards import join_ranks, on_each
+from support.tiny_models import FAMILY_SETTINGS, save_model
 
 LIMITS = LoraLimits(2, 19)
 
@@ -91,3 +95,25 @@ def test_slots_that_do_not_fit_in_memory_are_refused(target):
     assert count_blocks(config, choice, 64, lora=LIMITS) == 4
     with pytest.raises(SetupError, match="lower --max-loras"):
         count_blocks(config, choice, 64, lora=LoraLimits(10**9, 64))
+
+
+@pytest.mark.parametrize(
+    ("name", "modules"),
+    [("gemma 3", PROJECTIONS), ("granite", PROJECTIONS[:4]), ("gpt-oss", PROJECTIONS[:4])],
+)
+def test_other_families_take_adapters_too(tmp_path, name, modules):
+    base = save_model(tmp_path / "base", **FAMILY_SETTINGS[name])
+    adapter = save_adapter(tmp_path / "adapter", base, strength=0.2, target_modules=modules)
+    exact = peft_logits(base, adapter, TOKENS)
+    assert rounding_error(base, their_logits(base, TOKENS, torch.float32), exact) > 0.2
+    blocks = LinearBlocks(ModelConfig.read(base).cache, len(TOKENS))
+    runner = Runner(base, CpuBackend(), blocks.count, lora=LIMITS)
+    install(runner, 1, adapter, None)
+    logits = runner.forward([replace(blocks.segment(TOKENS, 0, len(TOKENS)), adapter=1)])
+    assert rounding_error(base, logits, exact) < 0.04
+
+
+def test_a_family_without_adapters_says_so(tmp_path):
+    config = ModelConfig.read(save_model(tmp_path, **FAMILY_SETTINGS["phi-3"]))
+    with pytest.raises(SetupError, match="a phi3 model takes no LoRA adapters"):
+        count_blocks(config, BackendChoice("cpu"), None, lora=LIMITS)
