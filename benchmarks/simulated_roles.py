@@ -16,7 +16,7 @@ import numpy as np
 from foredraft_cli import main, wiring
 from foredraft_cli.loading import Compute, load_runner, load_target
 from foredraft_drafter.serving import server
-from foredraft_engine.backends.cuda.plan import Limits, make_plan
+from foredraft_engine.backends.cuda.plan import Limits, Pattern, make_plan
 from foredraft_engine.backends.interface import Collect
 from foredraft_engine.runner import Model
 from foredraft_engine.sampling import RECORD_WORDS, SamplerOutputs, SamplingBatch, SamplingMetadata
@@ -36,7 +36,7 @@ class SimulatedGpu:
 
     def __init__(self, model: Model) -> None:
         self._model = model
-        self._limits = Limits(model.config.vocab_size, model.blocks, 16, 10_000, 12)
+        self._limits = Limits(model.config.vocab_size, model.blocks, (Pattern(16, 10_000, 12),))
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._model, name)

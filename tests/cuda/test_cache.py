@@ -7,34 +7,54 @@ import pytest
 import torch
 
 from foredraft_engine.backends.cuda.backend import CudaBackend
+from foredraft_engine.cache_layout import CacheGroup, CacheLayout
 from foredraft_engine.hidden_state_spec import HiddenStateSpec
 from foredraft_engine.runner import Runner
 from foredraft_engine.step import Segment, Step
 from foredraft_kv import streams
+from support.logits import segment
 from support.rig import random_tokens
-from support.slots import read_slot
+from support.tiny_models import FAMILY_SETTINGS, save_model
 
 
 def test_batched_copies_equal_copies_made_one_by_one(device, target):
     cache, generator = Runner(target, CudaBackend(device), 2).executable, random.Random(0)
-    expected = cache.layers.normal_().to("cpu", copy=True)
+    expected = cache.pool.random_().to("cpu", copy=True)
     for _ in range(25):
         source, destination = generator.randrange(10, 20), generator.randrange(10, 20)
         cache.copy_slot(source, destination)
-        expected[:, destination] = expected[:, source]
-    assert torch.equal(read_slot(cache, destination), expected[:, destination])
-    assert torch.equal(cache.layers.cpu(), expected)
+        expected[destination] = expected[source]
+    assert torch.equal(cache.read_blocks([0, 1]).cpu().view_as(expected), expected)
 
 
 def test_reads_and_writes_of_blocks_come_after_the_copies_asked_for(device, target):
     cache = Runner(target, CudaBackend(device), 3).executable
-    before = cache.layers.normal_().to("cpu", copy=True)
+    before = cache.pool.random_().to("cpu", copy=True)
     cache.copy_slot(40, 1)
     data = cache.read_blocks([0])
     cache.copy_slot(16, 33)
     cache.write_blocks([1], data)
-    assert torch.equal(read_slot(cache, 17), before[:, 40])
-    assert torch.equal(read_slot(cache, 33), before[:, 16])
+    assert torch.equal(cache.pool[[17, 33]].cpu(), before[[40, 16]])
+
+
+@pytest.mark.parametrize("kv_int8", [False, True])
+def test_what_a_block_held_before_reaches_no_logit_and_leaves_with_no_block(device, tmp_path, kv_int8):
+    # Three window layers take two blocks, and fill neither as the wider full layer does.
+    settings = {"num_hidden_layers": 4, "global_head_dim": 40, "sliding_window": 5}
+    folder, results = (
+        save_model(tmp_path, **FAMILY_SETTINGS["gemma 4 moe"] | settings | {"enable_moe_block": False}),
+        [],
+    )
+    for stale in (0, 255):
+        runner = Runner(folder, CudaBackend(device, kv_int8=kv_int8), 24)
+        assert runner.config.cache.parts == 3
+        runner.executable.pool.fill_(stale)
+        runner.forward([segment(runner, random_tokens(22), 0, 0)])
+        written = runner.storage.read_blocks([7, 15, 23]).cpu()
+        # The window has left these behind.
+        runner.storage.write_blocks([15, 23], torch.full_like(written[1:], stale))
+        results.append((written, runner.forward([segment(runner, [5], 22, 1)]).cpu()))
+    assert all(map(torch.equal, *results))
 
 
 def test_blocks_read_beside_running_steps_continue_exactly_elsewhere(device, target):
@@ -63,7 +83,7 @@ def test_blocks_and_slots_outside_the_cache_are_refused(device, target):
 
 
 def test_a_read_waits_for_the_work_that_last_wrote_its_blocks_and_for_no_other():
-    steps, copies = mock.Mock(), mock.Mock()
+    steps, copies, layout = mock.Mock(), mock.Mock(), CacheLayout(CacheGroup((0,), 1, 1, 16), None)
     steps.record_event.side_effect = ["first step", "second step", "third step"]
     with (
         mock.patch.multiple(
@@ -73,7 +93,9 @@ def test_a_read_waits_for_the_work_that_last_wrote_its_blocks_and_for_no_other()
     ):
         writes = streams.WriteEvents(torch.device("cuda", 0))
         for start in (0, 32, 48):
-            writes.record(Step.of([Segment([1] * 17, [9, 8, 7, 6, 5], start, start, 1)]).written_blocks())
+            writes.record(
+                Step.of([Segment([1] * 17, [9, 8, 7, 6, 5], start, start, 1)]).written_blocks(layout)
+            )
         with writes.reading([9, 7]):
             assert not copies.record_event.called
     assert {call.args[0] for call in copies.wait_event.call_args_list} == {"first step", "second step"}

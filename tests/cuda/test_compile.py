@@ -2,10 +2,12 @@
 
 import contextlib
 import functools
+import math
 import os
 import re
 import subprocess
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
@@ -14,22 +16,34 @@ import pytest
 import torch
 import triton
 
-from foredraft_cli.doctor.random_model import QWEN3_8B, RandomModel
+from foredraft_cli.doctor.random_model import (
+    GEMMA4_26B_A4B,
+    GPT_OSS_120B,
+    QWEN3_8B,
+    QWEN3_30B_A3B,
+    RandomModel,
+)
 from foredraft_common.sampling_params import SamplingParams
 from foredraft_engine.backends.cuda import executable, kernels
 from foredraft_engine.backends.cuda.backend import CudaBackend
-from foredraft_engine.backends.cuda.checks import attention, layers, lora, quantised
+from foredraft_engine.backends.cuda.checks import attention, experts, layers, lora, quantised
 from foredraft_engine.backends.cuda.checks.catalogue import KERNEL_CHECKS
 from foredraft_engine.backends.cuda.checks.compare import Inputs, Mismatch
-from foredraft_engine.backends.cuda.device import avoid_compiler_faults
+from foredraft_engine.backends.cuda.device import Device, avoid_compiler_faults
+from foredraft_engine.backends.cuda.expert_cache import count_slots
+from foredraft_engine.backends.cuda.kernels import layout
+from foredraft_engine.backends.cuda.kernels.experts import Resident, run_experts
 from foredraft_engine.backends.cuda.kernels.matmul import matmul
-from foredraft_engine.backends.cuda.kernels.tiles import ROW_CLASSES
+from foredraft_engine.backends.cuda.kernels.offload import Books, admit, copy_experts
+from foredraft_engine.backends.cuda.kernels.routing import route
+from foredraft_engine.backends.cuda.kernels.tiles import EXPERT_TILES, PACKED_EXPERT_TILES, ROW_CLASSES
 from foredraft_engine.backends.cuda.tuning import tiles_for
+from foredraft_engine.backends.interface import Expert
 from foredraft_engine.config import ModelConfig
+from foredraft_engine.layer_specs import ExpertsSpec
 from foredraft_engine.lora_limits import LoraLimits
 from foredraft_engine.quantised import Quantised
 from foredraft_engine.sampling import SamplingMetadata, SequenceData
-from foredraft_engine.step import Segment
 from support.fake_gpu import fake_gpu, recording
 
 LLAMA_70B = {
@@ -48,19 +62,30 @@ QWEN2_SMALL = {
     "num_attention_heads": 14,
     "num_key_value_heads": 2,
 }
+GEMMA4_SMALL = {
+    "model_type": "gemma4_text",
+    "vocab_size": 262144,
+    "hidden_size": 1536,
+    "intermediate_size": 6144,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 1,
+    "hidden_size_per_layer_input": 256,
+}
 # The shape and the ranks.
 MODELS = {
     "Qwen3-8B": (QWEN3_8B, 1),
     "Llama-3.1-70B": (LLAMA_70B, 4),
     "Qwen2.5-0.5B": (QWEN2_SMALL, 1),
     "tiny and odd": ({**QWEN2_SMALL, "vocab_size": 259, "hidden_size": 252, "intermediate_size": 1101}, 1),
-    "wide heads": ({**QWEN2_SMALL, "head_dim": 256}, 1),
+    "Qwen3-30B-A3B": (QWEN3_30B_A3B, 1),
+    "gpt-oss-120b": (GPT_OSS_120B, 1),
+    "Gemma 4 26B-A4B": (GEMMA4_26B_A4B, 1),
+    "Gemma 4, per-layer inputs": (GEMMA4_SMALL, 1),
 }
 # The most that one thread block may have.
 SHARED_KIB = {80: 163, 89: 99, 90: 227, 100: 227}
 TENSOR_CORES = {80: "mma.sync", 89: "mma.sync", 90: "wgmma.mma_async", 100: "tcgen05.mma"}
-REAL_MODELS = ("Qwen3-8B", "Llama-3.1-70B", "Qwen2.5-0.5B")
-HEAVY_KERNELS = ("_matmul", "_attend")
+HEAVY_KERNELS = ("_matmul", "_expert_matmul", "_attend")
 LORA = LoraLimits(8, 64)
 _WAITS = "a request would wait for the compiler"
 
@@ -83,29 +108,37 @@ class FakeRanks:
         return torch.cat([part] * self.size, 1)
 
 
-class MixedFormats(CudaBackend):
+class QuickToLoad(CudaBackend):
+    """Fake tensors are slow, so it reads only the first of a layer's experts."""
+
+    def experts(self, spec, read, scales=None):
+        loaded = super().experts(replace(spec, count=1), read, scales)
+        return replace(loaded, spec=spec, records=loaded.records.new_empty(spec.count, loaded.form.size))
+
+
+class MixedFormats(QuickToLoad):
     """Takes the tables as int8, the MLP's first half as int4, and the rest as FP8."""
 
-    def matrix(self, weight, bias=None):
-        if len(weight) > 30000:
-            return super().matrix(weight, bias)
+    def matrix(self, weight, bias=None, *, quantise=True):
+        if len(weight) > 30000 or not quantise:
+            return super().matrix(weight, bias, quantise=quantise)
         scales = torch.empty(len(weight), weight.shape[1] // 128)
         return super().matrix(Quantised("fp8", weight.to(torch.float8_e4m3fn), scales, 128), bias)
 
-    def gated_matrix(self, gate, up):
+    def gated_matrix(self, gate, up, activation):
         scales = torch.empty(len(gate), gate.shape[1] // 128)
         weight = Quantised("int4", gate.byte(), scales, 128, scales.byte())
-        return super().gated_matrix(weight, weight)
+        return super().gated_matrix(weight, weight, activation)
 
 
 @functools.cache
-def record(name, capability=90, exact=True, narrow=False, adapters=None):
+def record(name, capability=90, exact=True, narrow=False, adapters=None, share=1):
     """Returns the launches of starting up, those of serving afterwards, and the copies to the host."""
     shape, ranks = MODELS[name]
     config = ModelConfig.parse({**shape, "num_hidden_layers": 2})
     with fake_gpu(capability) as gpu:
-        backend = (MixedFormats if narrow else CudaBackend)(
-            gpu.where, exact=exact, int8=narrow, kv_int8=narrow
+        backend = (MixedFormats if narrow else QuickToLoad)(
+            gpu.where, exact=exact, int8=narrow, kv_int8=narrow, expert_cache=share
         )
         model = RandomModel(
             config, backend, 900, torch.device("cpu"), FakeRanks(ranks) if ranks > 1 else None, adapters
@@ -113,7 +146,7 @@ def record(name, capability=90, exact=True, narrow=False, adapters=None):
         starting, gpu.launches, gpu.downloads = gpu.launches, [], 0
         params = SamplingParams(top_p=0.9, repetition_penalty=1.1)
         for rows, outputs in ((1, 1), (7, 7), (601, 3), (1100, 150)):
-            logits = model.executable.run([Segment([5] * rows, range(69), 0, 0, outputs)])
+            logits = model.executable.run([model.blocks.segment([5] * rows, 0, outputs)])
             assert logits.shape == (outputs, config.vocab_size)
             sampler_inputs = [
                 SamplingMetadata(row, SequenceData([5], 1, params, b""), logprobs=row % 3)
@@ -133,11 +166,11 @@ def compiled(launches, capability):
 
 
 def test_one_variant_of_each_kernel_compiles_for_an_h100():
-    starting, _, _ = record("Qwen3-8B")
+    starting, _, _ = record("gpt-oss-120b", share=0.25)
     ordered = sorted(starting, key=lambda launch: repr((launch.arguments, launch.options)))
     variants = {launch.kernel.__name__: launch for launch in ordered}
-    assert variants.keys() > set(HEAVY_KERNELS)
-    assert_ready("Qwen3-8B", 90, variants.values())
+    assert variants.keys() > {*HEAVY_KERNELS, "_admit", "_copy_experts"}
+    assert_ready("gpt-oss-120b", 90, variants.values())
 
 
 @pytest.mark.full
@@ -169,6 +202,56 @@ def test_the_kernels_for_lora_do_too(capability):
     # One for each kind of matrix, whatever the step.
     assert len(ours) == 6
     assert not any(map(stack_bytes, ours))
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("capability", SHARED_KIB)
+@pytest.mark.parametrize("kind", [None, "int8", "fp8", "int4", "mxfp4"])
+def test_every_tile_of_the_experts_fits_and_uses_the_same_instructions(kind, capability):
+    spec = ExpertsSpec(8, 1, 2048, 768)
+
+    def weight(outputs, inputs):
+        group = {"int8": inputs, "mxfp4": 32}.get(kind, 128)
+        values, scales = torch.empty(outputs, inputs), torch.empty(outputs, inputs // group)
+        zeros = scales.byte() if kind == "int4" else None
+        return Quantised(kind, values.byte(), scales, group, zeros) if kind else values
+
+    with fake_gpu(capability) as gpu:
+        expert = Expert(weight(768, 2048), weight(768, 2048), weight(2048, 768))
+        layer = CudaBackend(gpu.where).experts(spec, lambda index: expert)
+        rows, tally = (
+            torch.empty(9, 2048, device=gpu.where),
+            torch.empty(8, dtype=torch.int32, device=gpu.where),
+        )
+        routing = route(rows.new_empty(1, 9, 8), spec, tally, layout.ROWS, tally)
+        for tile in PACKED_EXPERT_TILES if kind else EXPERT_TILES:
+            run_experts(
+                rows.bfloat16(), spec, routing, layer.form, Resident(layer.records, tally), rows, tile
+            )
+    assert_ready("experts", capability, gpu.launches)
+    assert len(operand_widths(compiled(gpu.launches, capability).values())) <= 1
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("capability", SHARED_KIB)
+def test_the_expert_cache_compiles_for_a_whole_gpt_oss_120b(capability):
+    layers, count = GPT_OSS_120B["num_hidden_layers"], GPT_OSS_120B["num_local_experts"]
+    with fake_gpu(capability) as gpu:
+        for share in (0, 0.99):
+            books = Books.empty(layers * count, count_slots([count] * layers, share), gpu.where)
+            for guess in (False, True):
+                admit(books, books.queue, count, count, guess=guess)
+        copy_experts(books, gpu.allocate(count, 13 << 20), gpu.allocate(count, 13 << 20), count)
+    assert not any(map(stack_bytes, compiled(gpu.launches, capability).values()))
+
+
+def test_one_rows_experts_fill_an_h100_and_the_cache_runs_the_same_products():
+    whole, cached = (
+        {one for one in record("gpt-oss-120b", share=share)[0] if one.kernel.__name__ == "_expert_matmul"}
+        for share in (1, 0.25)
+    )
+    assert whole == cached
+    assert min(math.prod(launch.grid) for launch in whole) >= 132
 
 
 @pytest.mark.full
@@ -212,7 +295,7 @@ def tensor_cores(binary):
 def operand_widths(binaries):
     """The width orders the inputs within a tensor-core instruction, so all tiles must share it."""
     return set(
-        re.findall(r"kWidth = (\d+)", "".join(one.asm["ttgir"] for one in binaries if one.name == "_matmul"))
+        re.findall(r"kWidth = (\d+)", "".join(one.asm["ttgir"] for one in binaries if "matmul" in one.name))
     )
 
 
@@ -240,9 +323,11 @@ def assert_ready(name, capability, launches):
         assert binary.metadata.shared <= SHARED_KIB[capability] * 1024, binary.name
         if binary.name in HEAVY_KERNELS:
             # Bits can only be expected to agree between tiles that use one family of instructions.
-            assert tensor_cores(binary) == {TENSOR_CORES[capability]}
+            (family,) = tensor_cores(binary)
+            # Attention has one tile for each layer, and that of wide heads may be too small for the newest.
+            assert family == TENSOR_CORES[capability] or ("Gemma" in name and binary.name == "_attend")
             assert "odd" in name or "cp.async" in binary.asm["ptx"], f"{binary.name} does not load ahead"
-            if name in REAL_MODELS:
+            if "odd" not in name:
                 assert buffered_tiles(binary) >= 2, f"{binary.name} has no pipeline"
                 assert not stack_bytes(binary), f"{binary.name} spills registers"
 
@@ -256,6 +341,7 @@ def test_the_doctors_own_launches_compile(name):
     with (
         recording(host),
         mock.patch.multiple(attention, **lenient),
+        mock.patch.multiple(experts, **lenient, open_device=Device),
         mock.patch.multiple(layers, **lenient),
         mock.patch.multiple(lora, **lenient),
         mock.patch.object(quantised, "require_close", lenient["require_close"]),
@@ -269,7 +355,8 @@ def test_the_doctors_own_launches_compile(name):
 @pytest.mark.full
 def test_no_kernel_goes_uncompiled():
     records = record("Llama-3.1-70B"), record("Llama-3.1-70B", exact=False), record("Qwen3-8B", narrow=True)
-    records += (record("Qwen3-8B", 90, adapters=LORA),)
+    records += record("Qwen3-8B", 90, adapters=LORA), record("gpt-oss-120b", share=0.25)
+    records += (record("Gemma 4, per-layer inputs"),)
     launched = {launch.kernel.__name__ for starting, _, _ in records for launch in starting}
     sources = [path.read_text() for path in Path(kernels.__file__).parent.glob("*.py")]
     assert launched == {
@@ -302,7 +389,9 @@ def test_a_step_makes_one_copy_to_the_host():
     assert record("Qwen3-8B")[2] == 4
 
 
-@pytest.mark.parametrize(("name", "launches"), [("Qwen3-8B", 9), ("Llama-3.1-70B", 11)])
+@pytest.mark.parametrize(
+    ("name", "launches"), [("Qwen3-8B", 9), ("Llama-3.1-70B", 11), ("Qwen3-30B-A3B", 11)]
+)
 def test_the_kernels_that_a_layer_launches(name, launches):
     """On ranks, two collectives come on top."""
     shape, ranks = MODELS[name]
@@ -311,7 +400,7 @@ def test_the_kernels_that_a_layer_launches(name, launches):
         with fake_gpu() as gpu, mock.patch.object(executable, "ROW_BUCKETS", (1,)):
             config, group = ModelConfig.parse({**shape, "num_hidden_layers": layers}), FakeRanks(ranks)
             model = RandomModel(
-                config, CudaBackend(gpu.where), 2, torch.device("cpu"), group if ranks > 1 else None
+                config, QuickToLoad(gpu.where), 2, torch.device("cpu"), group if ranks > 1 else None
             )
             gpu.launches = []
             with mock.patch.object(group, "sum", wraps=group.sum) as summed:

@@ -30,9 +30,9 @@ SLOTS = {*range(80, 96), *range(32, 36), *range(48, 61), 0, 1}
 
 def run_steps(runner):
     """Returns every step's logits and the whole cache, which starts as NaN."""
-    runner.executable.layers.fill_(torch.nan)
+    cache = runner.executable.pool.view(torch.bfloat16).fill_(torch.nan)
     logits = torch.cat([runner.forward(segments).to("cpu", copy=True) for segments in STEPS])
-    return logits, runner.executable.layers.cpu()
+    return logits, cache.cpu()
 
 
 def test_a_replay_with_padding_equals_plain_launches_and_touches_no_other_slot(device, tmp_path):
@@ -48,7 +48,7 @@ def test_a_replay_with_padding_equals_plain_launches_and_touches_no_other_slot(d
     assert logits.shape == (11, 259)
     assert torch.equal(logits, plain_logits)
     assert torch.equal(cache.view(torch.int16), plain_cache.view(torch.int16))
-    assert {slot for slot in range(96) if not cache[:, slot].isnan().all()} == SLOTS
+    assert {slot for slot in range(96) if not cache[slot].isnan().all()} == SLOTS
 
 
 @pytest.mark.parametrize("buffer", ["_plan", "_parts"])

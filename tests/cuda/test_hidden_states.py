@@ -87,9 +87,10 @@ def test_a_product_outside_a_step(device, settings):
 def test_keys_are_read_as_stored_and_each_head_keeps_its_own_slots(device, target, kv_int8):
     runner, source, into = Runner(target, CudaBackend(device, kv_int8=kv_int8), 4), [3, 0, 2], [1, 0]
     cache = runner.executable
-    cache.layers.copy_(torch.randint(-127, 128, cache.layers.shape))
-    if kv_int8:
-        cache.scales.uniform_()
+    for layer in cache.layers.values():
+        layer.stored.copy_(torch.randint(-127, 128, layer.stored.shape))
+        if kv_int8:
+            layer.scales.uniform_()
     cache.copy_slot(slots_of(source, 39, 40)[0], slots_of(source, 0, 1)[0])
     keys = cache.read_keys(1, source, 40).cpu()
     before = read_slots(cache, source, 40)

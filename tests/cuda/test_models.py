@@ -5,37 +5,71 @@ import torch
 
 from foredraft_engine.backends.cuda.backend import CudaBackend
 from foredraft_engine.backends.reference.backend import ReferenceBackend
+from foredraft_engine.config import ModelConfig
 from foredraft_engine.runner import Runner
 from foredraft_engine.step import Segment
 from support.interpreter import TakingTurns
-from support.logits import BLOCKS, error, their_logits
+from support.logits import BLOCKS, error, rounding_error, segment, their_logits
 from support.quantised_models import save_quantised
 from support.rig import random_tokens
 from support.shards import join_ranks, on_each
 from support.tiny_models import FAMILY_SETTINGS, save_model
 
-# Between them: biases, norms of heads, windows and scaled RoPE.
-QUICK = ("qwen2, upper window", "qwen3, yarn")
+# Between them: biases, norms of heads, windows, scaled RoPE, sinks and experts.
+QUICK = ("gpt-oss", "qwen3, yarn")
+COMPARED = 16
 FAMILIES = [name if name in QUICK else pytest.param(name, marks=pytest.mark.full) for name in FAMILY_SETTINGS]
+
+
+def load(folder, device, ranks=None):
+    blocks = 8 * ModelConfig.read(folder).cache.parts
+    return Runner(folder, CudaBackend(device), blocks, ranks=ranks and TakingTurns(ranks))
+
+
+def forward(runner, *segments):
+    return runner.forward(segments).to("cpu", copy=True)
 
 
 def last_logits(runner, tokens):
     """A prefill in two chunks over scattered blocks, then one decoding step."""
-    runner.forward([Segment(tokens[:16], BLOCKS, 0, 0, 0)])
-    chunk = runner.forward([Segment(tokens[16:-1], BLOCKS, 16, 16, 7)]).to("cpu", copy=True)
     last = len(tokens) - 1
-    return torch.cat([chunk, runner.forward([Segment(tokens[last:], BLOCKS, last, last, 1)]).cpu()])
+    forward(runner, segment(runner, tokens[:8], 0, 0))
+    chunk = forward(runner, segment(runner, tokens[8:-1], 8, COMPARED - 1))
+    return torch.cat([chunk, forward(runner, segment(runner, tokens[last:], last, 1))])
 
 
 def assert_as_close_as_bfloat16(logits, folder, tokens):
-    exact, rounded = (their_logits(folder, tokens, dtype)[-8:] for dtype in (torch.float32, torch.bfloat16))
-    assert error(logits, exact) < 1.2 * error(rounded, exact) < 0.1
+    exact, rounded = (
+        their_logits(folder, tokens, one)[-COMPARED:] for one in (torch.float32, torch.bfloat16)
+    )
+    assert rounding_error(folder, logits, exact) < 1.2 * rounding_error(folder, rounded, exact) < 0.1
+
+
+def logits_alone_and_in_a_tree(runner, tokens):
+    """The last two tokens again: as a tree's second branch beside another sequence, and then one alone."""
+    logits, start = last_logits(runner, tokens), len(tokens) - 2
+    tree = segment(runner, [9, tokens[-2], 8, tokens[-1]], start, 4, [-1, -1, 0, 1])
+    assert torch.equal(forward(runner, segment(runner, [5], 0, 0, blocks=[1]), tree)[1::2], logits[-2:])
+    assert torch.equal(forward(runner, segment(runner, tokens[-2:-1], start, 1))[0], logits[-2])
+    return logits
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_logits_match_transformers(device, tmp_path, family):
+def test_logits_match_transformers_and_keep_their_bits_in_any_step(device, tmp_path, family):
     folder, tokens = save_model(tmp_path, **FAMILY_SETTINGS[family]), random_tokens(40)
-    assert_as_close_as_bfloat16(last_logits(Runner(folder, CudaBackend(device), 8), tokens), folder, tokens)
+    assert_as_close_as_bfloat16(logits_alone_and_in_a_tree(load(folder, device), tokens), folder, tokens)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("device", ["interpreter"], indirect=True)
+@pytest.mark.parametrize("family", FAMILY_SETTINGS)
+def test_they_do_on_two_ranks(device, tmp_path, family):
+    folder, tokens = save_model(tmp_path, **FAMILY_SETTINGS[family]), random_tokens(40)
+    first, second = on_each(
+        lambda ranks: logits_alone_and_in_a_tree(load(folder, device, ranks), tokens), join_ranks(2)
+    )
+    assert torch.equal(first, second)
+    assert_as_close_as_bfloat16(first, folder, tokens)
 
 
 def test_cublas_gives_close_logits_under_another_fingerprint(device, tmp_path):
@@ -57,7 +91,7 @@ def test_two_ranks_match_transformers_and_stay_row_invariant(device, tmp_path):
 
     (first, alone), (second, _) = on_each(run, join_ranks(2))
     assert torch.equal(first, second)
-    assert torch.equal(first[4], alone)
+    assert torch.equal(first[-4], alone)
     assert_as_close_as_bfloat16(first, folder, tokens)
 
 

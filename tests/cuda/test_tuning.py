@@ -41,7 +41,7 @@ def test_a_shape_is_timed_once_for_each_kind_of_gpu(timer):
     assert first.tuned(MATRIX).tile(17) == LAST[1]
     assert timer.call_count == len(ROW_CLASSES)
     tuner("A100").tuned(MATRIX)
-    first.tuned(Matrix(MATRIX.weight, gated=True))
+    first.tuned(Matrix(MATRIX.weight, gated=True, activation="silu"))
     assert timer.call_count == 3 * len(ROW_CLASSES)
 
 

@@ -4,7 +4,7 @@ Fake tensors refuse to mix devices, and to be read on the host.
 """
 
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from types import SimpleNamespace
 from unittest import mock
 
@@ -32,6 +32,7 @@ class Launch:
     kernel: jit.JITFunction
     arguments: tuple
     options: tuple
+    grid: tuple = field(compare=False)
 
     def compile(self, capability):
         """Specialises and compiles the kernel just as its launch would on that chip."""
@@ -81,13 +82,14 @@ def recording(holder):
         if not isinstance(argument, torch.Tensor):
             return argument
         assert argument.device == holder.where
-        assert argument.is_contiguous()
+        # A layer's share of the KV cache is some columns of every slot.
+        assert argument.is_contiguous() or (argument.ndim > 2 and argument.select(0, 0).is_contiguous())
         return Pointer(argument.dtype, argument.storage_offset() * argument.element_size() % 16)
 
     def record(kernel, *arguments, grid, warmup, **options):
         assert 0 < grid[0] < 2**31
         assert all(0 < size < 2**16 for size in grid[1:])
-        holder.launches.append(Launch(kernel, tuple(map(describe, arguments)), tuple(options.items())))
+        holder.launches.append(Launch(kernel, tuple(map(describe, arguments)), tuple(options.items()), grid))
 
     with mock.patch.object(jit.JITFunction, "run", record):
         yield

@@ -93,8 +93,9 @@ def freeze(device, work):
 
     class RecordCopies(TorchFunctionMode):
         def __torch_function__(self, function, types, arguments=(), keywords=None):
-            if function is torch.Tensor.copy_:
-                return calls.append((function, arguments, {}))
+            if function in (torch.Tensor.copy_, torch.Tensor.fill_, torch.Tensor.zero_):
+                calls.append((function, arguments, {}))
+                return arguments[0]
             assert function not in (torch.Tensor.item, torch.Tensor.tolist, torch.Tensor.__bool__)
             return function(*arguments, **keywords or {})
 

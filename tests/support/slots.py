@@ -19,10 +19,13 @@ def read_slots(cache, blocks, count):
         return cache._cache.decode(torch.stack(stored, dim=1)).bfloat16()
     if isinstance(cache, CpuExecutable):
         return _read_cpu_slots(cache, blocks, count)
-    keys = torch.stack([cache.read_keys(layer, blocks, count) for layer in range(len(cache.layers))])
-    keys = keys.permute(2, 0, 1, 3)
-    values = cache.layers[:, slots, :, 1]
-    values = (values if cache.scales is None else values * cache.scales[:, slots, :, 1:]).transpose(0, 1)
+    layers = {layer: cache.layers[layer] for layer in cache._config.cache.full.layers}
+    keys = torch.stack([cache.read_keys(layer, blocks, count) for layer in layers]).permute(2, 0, 1, 3)
+    stored = [
+        one.stored[slots, :, 1] * (1 if one.scales is None else one.scales[slots, :, 1:])
+        for one in layers.values()
+    ]
+    values = torch.stack(stored, dim=1)
     return torch.stack([keys.bfloat16(), values.bfloat16()], dim=3).cpu()
 
 

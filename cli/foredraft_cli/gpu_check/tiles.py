@@ -16,7 +16,8 @@ from foredraft_engine.config import ModelConfig
 
 
 def _sweep(where: torch.device, outputs: int, inputs: int, *, gated: bool) -> Finding:
-    device, matrix = open_device(where), Matrix(RandomTensors(where).read("", outputs, inputs), gated=gated)
+    device, weight = open_device(where), RandomTensors(where).read("", outputs, inputs)
+    matrix = Matrix(weight, gated=gated, activation="silu" if gated else None)
     figures, bests = {}, []
     for rows in ROW_CLASSES if where.type == "cuda" else ROW_CLASSES[:1]:
         with device.queue():
@@ -33,9 +34,10 @@ def _sweep(where: torch.device, outputs: int, inputs: int, *, gated: bool) -> Fi
 
 def checks(device: torch.device) -> Checks:
     config = ModelConfig.parse(shape_for(device))
-    hidden, inner, queries = config.hidden_size, config.intermediate_size, config.heads * config.head_dim
+    hidden, inner, spec = config.hidden_size, config.options.integer("intermediate_size"), config.attention[0]
+    queries = spec.heads * spec.head_dim
     return {
-        "qkv": partial(_sweep, device, queries + 2 * config.kv_heads * config.head_dim, hidden, gated=False),
+        "qkv": partial(_sweep, device, queries + 2 * spec.kv_heads * spec.head_dim, hidden, gated=False),
         "o": partial(_sweep, device, hidden, queries, gated=False),
         "gate_up": partial(_sweep, device, 2 * inner, hidden, gated=True),
         "down": partial(_sweep, device, hidden, inner, gated=False),

@@ -94,8 +94,13 @@ void bind_steps(py::module_& module) {
     }
     return blocks;
   });
-  module.def("plan_for_cuda", [](const Array<int32_t>& step, int rows, const std::array<int, 6>& limits) {
-    const CudaPlan plan(view(step), rows, {limits[0], limits[1], limits[2], limits[3], limits[4], limits[5]});
+  using Patterns = std::vector<std::array<int, 5>>;
+  using Limits = std::tuple<int, int, Patterns, int, bool, int, int>;
+  module.def("plan_for_cuda", [](const Array<int32_t>& step, int rows, const Limits& given) {
+    const auto& [vocab_size, blocks, patterns, max_loras, full, window, window_parts] = given;
+    PlanLimits limits{vocab_size, blocks, max_loras, {full, window, window_parts}, {}};
+    for (const auto& one : patterns) limits.patterns.push_back({one[0], one[1], one[2], one[3], one[4] != 0});
+    const CudaPlan plan(view(step), rows, limits);
     return py::make_tuple(to_array(plan.words), plan.parts);
   });
 }

@@ -1,5 +1,6 @@
 """The KV cache on the device."""
 
+import math
 from collections.abc import Sequence
 
 import torch
@@ -7,98 +8,121 @@ import torch
 from foredraft_engine.backends.cuda.device import Device
 from foredraft_engine.backends.cuda.kernels import pages
 from foredraft_engine.backends.cuda.kernels.basis import change_basis
+from foredraft_engine.backends.cuda.kernels.pages import LayerCache
+from foredraft_engine.backends.cuda.kernels.rope import paired_order
 from foredraft_engine.config import ModelConfig
 from foredraft_engine.step import slots_of
 from foredraft_kv import BLOCK_SIZE, blocks_for
 
+# Of a slot, so that wide loads stay aligned.
+_ALIGNMENT = 32
+
 
 class KvCache:
-    """`layers` is `[layer, slot, kv head, key or value, head_dim]`, in bfloat16 or int8.
+    """`pool` is bytes `[slot, byte]`, and `layers` has each storing layer's columns of it.
 
-    With int8, `scales` has a float32 for each key and each value. They lie apart, which keeps the keys
-    aligned for wide loads, and a block's bytes are its part of `layers` and then its part of `scales`.
-    The keys are then held in another basis.
+    A slot holds one token of the layers that share its block: their keys and values, then for int8 their
+    scales, and then zeros. So whatever moves slots or blocks needs to know nothing of cache groups.
     """
 
     def __init__(self, device: Device, config: ModelConfig, blocks: int, *, int8: bool) -> None:
-        shape = (config.layers, blocks * BLOCK_SIZE, config.kv_heads, 2)
-        dtype = torch.int8 if int8 else torch.bfloat16
-        self.layers = torch.empty(*shape, config.head_dim, dtype=dtype, device=device.where)
-        self.scales = self.layers.new_empty(shape, dtype=torch.float32) if int8 else None
+        width = -(-config.cache.slot_bytes(int8=int8) // _ALIGNMENT) * _ALIGNMENT
+        self.pool = torch.zeros(blocks * BLOCK_SIZE, width, dtype=torch.uint8, device=device.where)
         self.device = device.where
+        self.block_bytes = BLOCK_SIZE * width
         self._queue = device
-        self._block_count, self._slot_count = blocks, shape[1]
-        # Whatever moves slots takes each of those tensors as words: `[layer, slot, kv head, word]`.
-        self._pools = [
-            one.flatten(3).view(torch.int32) for one in (self.layers, self.scales) if one is not None
-        ]
-        self._blocks = [pool.view(config.layers, blocks, -1) for pool in self._pools]
-        self._block_parts = [pool.nbytes // blocks for pool in self._pools]
-        self.block_bytes = sum(self._block_parts)
+        self._config = config
+        self._slots = self.pool.view(torch.int32)
+        self._blocks = self._slots.view(blocks, -1)
+        self.layers: dict[int, LayerCache] = {}
+        used: list[int] = []
+        for group in config.cache.groups:
+            head = (group.kv_heads, 2, group.head_dim)
+            for part in range(group.parts):
+                layers = group.layers[part * group.layers_per_block :][: group.layers_per_block]
+                views = self._lay_out(len(layers), head, int8=int8)
+                for layer, (stored, scales) in zip(layers, views, strict=True):
+                    self.layers[layer] = LayerCache(stored, scales, len(used), part, group.parts)
+                used.append(len(layers) * group.layer_bytes(int8=int8) // 4)
+        # With only one size, what lies beyond it stays as it is now.
+        self._used_words = self._indexes(used) if len(set(used)) > 1 else None
         # Copies that are still to be made: for each target, the slot that now holds what it will get.
         self._origins: dict[int, int] = {}
         self._writes = device.write_events()
 
-    def copy_slot(self, source: int, target: int) -> None:
-        _check_range("slot", (source, target), self._slot_count)
+    def _lay_out(
+        self, count: int, head: tuple[int, int, int], *, int8: bool
+    ) -> list[tuple[torch.Tensor, torch.Tensor | None]]:
+        def columns(start: int, dtype: torch.dtype, *shape: int) -> tuple[torch.Tensor, ...]:
+            words = self.pool.view(dtype).narrow(1, start // dtype.itemsize, count * math.prod(shape))
+            return words.view(-1, count, *shape).unbind(1)
+
+        stored = columns(0, torch.int8 if int8 else torch.bfloat16, *head)
+        scales = columns(count * math.prod(head), torch.float32, *head[:2]) if int8 else (None,) * count
+        return list(zip(stored, scales, strict=True))
+
+    def clear_padding(self, plan: torch.Tensor, rows: int) -> None:
+        """Every step queues this. A block's last owner may have filled more of it than its present one."""
+        if self._used_words is not None:
+            pages.clear_padding(self._slots, plan, self._used_words, rows)
+
+    def copy_slot(self, source: int, target: int, window: bool = False) -> None:
+        _check_range("slot", (source, target), len(self._slots))
         with self._queue.lock:
             self._origins[target] = self._origins.get(source, source)
 
     def flush_copies(self) -> None:
-        """Queues all the copies asked for so far, together. Call it before using `layers` or `scales`."""
+        """Queues all the copies asked for so far, together. Call it before using `pool` or `layers`."""
         if self._origins:
-            both = self._indexes([*self._origins.values(), *self._origins])
-            origins, targets = both.chunk(2)
-            for pool in self._pools:
-                slots = pool.flatten(2)
-                pages.scatter(slots, targets, pages.gather(slots, origins))
+            origins, targets = self._indexes([*self._origins.values(), *self._origins]).chunk(2)
+            pages.scatter(self._slots, targets, pages.gather(self._slots, origins))
             self._writes.record(slot // BLOCK_SIZE for slot in self._origins)
             self._origins.clear()
 
     def read_keys(self, layer: int, blocks: Sequence[int], count: int) -> torch.Tensor:
         """Only queues the work."""
+        cache = self.layers[layer]
         with self._queue.queue():
             slots = self._first_slots(blocks, count)
             self.flush_copies()
-            keys = self.layers.select(0, layer).select(2, 0).index_select(0, slots).float()
-            if self.scales is not None:
-                keys *= self.scales.select(0, layer).narrow(2, 0, 1).index_select(0, slots)
-                keys = change_basis(keys)
+            keys = cache.stored.select(2, 0).index_select(0, slots).float()
+            if cache.scales is not None:
+                keys = change_basis(keys * cache.scales.narrow(2, 0, 1).index_select(0, slots))
+                keys = paired_order(keys, len(self._config.attention[layer].rope.frequencies), undo=True)
         return keys.transpose(0, 1)
 
     def gather_slots(
         self, layer: int, source: Sequence[int], kept: torch.Tensor, target: Sequence[int]
     ) -> None:
         """Only queues the work. Everything is read before anything is written."""
-        heads = self.layers.shape[2]
+        cache = self.layers[layer]
+        heads = cache.stored.shape[1]
         if kept.ndim != 2 or len(kept) != heads:
             raise ValueError(f"each of {heads} KV heads needs a list of slots, got shape {tuple(kept.shape)}")
-        _check_range("block", source, self._block_count)
+        _check_range("block", source, len(self._blocks))
         with self._queue.queue():
             targets = self._first_slots(target, kept.shape[1])
             self.flush_copies()
             kept_slots = kept.t()
             origins = self._indexes(source, torch.int64).take(kept_slots // BLOCK_SIZE) * BLOCK_SIZE
             origins += kept_slots % BLOCK_SIZE
-            for pool in self._pools:
-                words = pool.select(0, layer)
+            for held in (one for one in (cache.stored, cache.scales) if one is not None):
+                words = held.flatten(2).view(torch.int32)
                 moved = words.gather(0, origins.unsqueeze(2).expand(-1, -1, words.shape[2]))
                 words.index_copy_(0, targets, moved)
             self._writes.record(target)
 
     def read_blocks(self, blocks: Sequence[int]) -> torch.Tensor:
-        _check_range("block", blocks, self._block_count)
+        _check_range("block", blocks, len(self._blocks))
         with self._queue.queue():
             self.flush_copies()
         # Steps go on being queued during the wait, which comes after the lock is released.
         with self._writes.reading(blocks), self._queue.lock:
-            chosen = self._indexes(blocks)
-            parts = [pages.gather(pool, chosen).flatten(1) for pool in self._blocks]
-            packed = torch.cat(parts, dim=1) if len(parts) > 1 else parts[0]
+            packed = pages.gather(self._blocks, self._indexes(blocks))
         return packed.view(torch.uint8)
 
     def write_blocks(self, blocks: Sequence[int], data: torch.Tensor) -> None:
-        _check_range("block", blocks, self._block_count)
+        _check_range("block", blocks, len(self._blocks))
         if data.dtype != torch.uint8 or data.shape != (len(blocks), self.block_bytes):
             raise ValueError(
                 f"{len(blocks)} blocks are uint8 of shape {(len(blocks), self.block_bytes)}, "
@@ -106,18 +130,16 @@ class KvCache:
             )
         with self._queue.queue():
             self.flush_copies()
-            chosen = self._indexes(blocks)
-            for pool, part in zip(self._blocks, torch.split(data, self._block_parts, dim=1), strict=True):
-                # The copy is aligned for the kernel, and leaves the caller free to reuse `data`.
-                words = pool.new_empty(len(blocks), part.shape[1] // 4)
-                words.view(torch.uint8).copy_(part)
-                pages.scatter(pool, chosen, words)
+            # The copy is aligned for the kernel, and leaves the caller free to reuse `data`.
+            words = self._blocks.new_empty(len(blocks), self._blocks.shape[1])
+            words.view(torch.uint8).copy_(data)
+            pages.scatter(self._blocks, self._indexes(blocks), words)
             self._writes.record_copy(blocks, data)
 
     def _first_slots(self, blocks: Sequence[int], count: int) -> torch.Tensor:
         if not 0 <= count <= len(blocks) * BLOCK_SIZE:
             raise ValueError(f"{len(blocks)} blocks do not hold {count} slots")
-        _check_range("block", blocks[: blocks_for(count)], self._block_count)
+        _check_range("block", blocks[: blocks_for(count)], len(self._blocks))
         return self._indexes(slots_of(blocks, 0, count), torch.int64)
 
     def _indexes(self, values: Sequence[int], dtype: torch.dtype = torch.int32) -> torch.Tensor:

@@ -1,9 +1,11 @@
 """All that differs between a GPU and the CPU under Triton's interpreter, apart from the kernels."""
 
 import itertools
+import mmap
 import os
 import threading
 import time
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
@@ -16,6 +18,8 @@ from foredraft_kv.streams import WriteEvents, fence
 
 # The first with bfloat16 tensor cores.
 _MIN_CAPABILITY = (8, 0)
+# cudaHostRegisterMapped
+_MAPPED = 2
 
 Action = Callable[[], None]
 
@@ -47,6 +51,21 @@ class Device:
 
     def upload(self, host: torch.Tensor) -> torch.Tensor:
         return self.stage(host).to(self.where, non_blocking=True)
+
+    def allocate(self, rows: int, width: int) -> torch.Tensor:
+        return torch.empty(rows, width, dtype=torch.uint8, device=self.where)
+
+    def allocate_pinned(self, rows: int, width: int) -> torch.Tensor:
+        """Returns bytes in host memory that kernels can read. Views of them do not keep them pinned."""
+        return self.allocate(rows, width)
+
+    def fork(self, work: Action) -> Action:
+        """Queues work beside what is queued next. Whatever follows the returned call waits for it.
+
+        The work may use only tensors that outlive the step.
+        """
+        work()
+        return lambda: None
 
     def download(self, tensor: torch.Tensor) -> torch.Tensor:
         """The result may be read once a later fence has passed."""
@@ -82,7 +101,7 @@ def avoid_compiler_faults(major: int, minor: int) -> None:
 
 
 class Gpu(Device):
-    """Every thread queues on the default stream. Only blocks that leave the cache are read on another."""
+    """Every thread queues on the default stream. Only KV blocks that leave, and `fork`, use others."""
 
     compiles = tunes = True
 
@@ -101,6 +120,8 @@ class Gpu(Device):
         self.lock = threading.RLock()
         self._stream = torch.cuda.default_stream(where)
         self._capture_stream = torch.cuda.Stream(where)  # type: ignore[no-untyped-call]
+        # Urgent, so that its few programs start before those of the products that it runs beside.
+        self._side_stream = torch.cuda.Stream(where, priority=-1)  # type: ignore[no-untyped-call]
         # Graphs run one at a time and keep nothing, so they can share their working memory.
         self._graph_pool = torch.cuda.graph_pool_handle()
 
@@ -113,6 +134,31 @@ class Gpu(Device):
     def stage(self, host: torch.Tensor) -> torch.Tensor:
         # torch does not reuse pinned memory until the copies from it are done.
         return host.pin_memory()
+
+    def allocate_pinned(self, rows: int, width: int) -> torch.Tensor:
+        # Not from torch's pinned memory, which rounds every size up to a power of two.
+        size, runtime = rows * width, torch.cuda.cudart()  # type: ignore[no-untyped-call]
+        try:
+            pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+            host = torch.frombuffer(pages, dtype=torch.uint8).view(rows, width)
+            torch.cuda.check_error(runtime.cudaHostRegister(host.data_ptr(), size, _MAPPED))
+        except (OSError, torch.cuda.CudaError) as error:
+            raise SetupError(
+                f"cannot pin {size / 1e9:.1f} GB more of host memory for the experts, all of which an expert "
+                f"cache keeps there: {error}"
+            ) from error
+        # The call holds the pages, so that they are unmapped only after it.
+        address = host.data_ptr()
+        weakref.finalize(host, lambda _: runtime.cudaHostUnregister(address), pages).atexit = False
+        return host
+
+    def fork(self, work: Action) -> Action:
+        # During a capture, these waits become the edges of a branch of the graph.
+        current = torch.cuda.current_stream(self.where)
+        self._side_stream.wait_stream(current)
+        with torch.cuda.stream(self._side_stream):
+            work()
+        return lambda: current.wait_stream(self._side_stream)
 
     def download(self, tensor: torch.Tensor) -> torch.Tensor:
         host = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True)

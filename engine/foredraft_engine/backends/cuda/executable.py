@@ -2,32 +2,28 @@
 
 import bisect
 import functools
-import math
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 import torch
 
+from foredraft_engine.backends.cuda.attention_layers import ATTENTION_PARTS_BYTES, AttentionLayers
 from foredraft_engine.backends.cuda.cache import KvCache
 from foredraft_engine.backends.cuda.device import Device
-from foredraft_engine.backends.cuda.kernels.attention import group_rows, part_shape
+from foredraft_engine.backends.cuda.expert_cache import open_store
 from foredraft_engine.backends.cuda.kernels.lora import Packed, Slots
 from foredraft_engine.backends.cuda.kernels.matmul import Matrix
-from foredraft_engine.backends.cuda.kernels.rowwise import add_parts
 from foredraft_engine.backends.cuda.operations import Context, Launcher, Product
 from foredraft_engine.backends.cuda.plan import Limits, make_plan
-from foredraft_engine.backends.interface import Forward, Ranks
+from foredraft_engine.backends.interface import ExpertCounts, Forward, Ranks
 from foredraft_engine.config import ModelConfig
 from foredraft_engine.lora import Lora, Update
 from foredraft_engine.step import Segment, Step
 
 ROW_BUCKETS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 640, 768, 896, 1024)
-ATTENTION_PARTS_BYTES = 256 << 20
 # A prefill has many rows and few outputs, and the head is the largest matrix.
 _FEW_OUTPUTS = 16
 _PLAN_WORDS = 1 << 20
-# Not read from the device: NCCL needs all ranks to agree on whether a step is replayed, so on its plan.
-_FILLING_PROGRAMS = 96
 
 
 def bucket(rows: int, outputs: int) -> tuple[int, int] | None:
@@ -43,7 +39,7 @@ def _make_slots(lora: Lora[Matrix], where: torch.device) -> dict[Matrix, tuple[S
     return {
         one.matrix: (
             Slots.empty(count, rank, one.inputs, list(one.widths.values()), one.gated, where),
-            replace(one.matrix, activated=False),
+            replace(one.matrix, activation=None),
         )
         for one in lora.targets
     }
@@ -61,29 +57,36 @@ class CudaExecutable(KvCache):
         lora: Lora[Matrix] | None,
         *,
         kv_int8: bool,
+        expert_cache: float,
     ) -> None:
         super().__init__(device, config, blocks, int8=kv_int8)
         self._forward = forward
-        frequencies = device.upload(torch.tensor(config.rope.frequencies, dtype=torch.float32))
+        self._attention = AttentionLayers(device, config, self.layers, ROW_BUCKETS[-1])
+        self.experts = open_store(device, forward, expert_cache)
         adapted = _make_slots(lora, self.device) if lora else {}
-        self._slots = [slots for slots, _ in adapted.values()]
+        self._adapters = [slots for slots, _ in adapted.values()]
         self._context = Context(
-            config, self.layers, self.scales, frequencies, product, ranks, device.multiprocessors, adapted
+            self.device,
+            config.vocab_size,
+            self._attention.layers,
+            self.experts,
+            product,
+            ranks,
+            device.multiprocessors,
+            adapted,
         )
-
-        part = part_shape(config.heads, config.head_dim)
-        parts = ATTENTION_PARTS_BYTES // (4 * math.prod(part))
+        window = config.cache.window
         self._limits = Limits(
             vocab_size=config.vocab_size,
             blocks=blocks,
-            group_rows=group_rows(config.heads, config.kv_heads),
-            # Each row needs a part in any case, and one that has forked may need two more.
-            spare_parts=parts - 3 * ROW_BUCKETS[-1],
-            filling_groups=max(2, _FILLING_PROGRAMS // config.kv_heads),
+            patterns=self._attention.patterns,
             max_loras=lora.limits.max_loras if lora else 0,
+            full=config.cache.full is not None,
+            window=window.window or 0 if window else 0,
+            window_parts=window.parts if window else 0,
         )
         self._plan = torch.empty(_PLAN_WORDS, dtype=torch.int32, device=self.device)
-        self._parts = torch.empty(parts, *part, dtype=torch.float32, device=self.device)
+        self._parts = torch.empty(ATTENTION_PARTS_BYTES // 4, dtype=torch.float32, device=self.device)
         self._logits = self._parts.new_empty(ROW_BUCKETS[-1], config.vocab_size)
         self._static_captured_layers: list[torch.Tensor] = []
         self._captured_layers: list[torch.Tensor] = []
@@ -105,33 +108,36 @@ class CudaExecutable(KvCache):
         plan = make_plan(step, shape[0] if shape else rows, self._limits)
         with self._queue.queue():
             self.flush_copies()
-            parts_fit = plan.parts <= len(self._parts)
+            floats = self._attention.scratch_floats(plan.parts)
+            parts_fit = floats <= len(self._parts)
             if shape and parts_fit and len(plan.words) <= len(self._plan):
                 self._load_plan(plan.words)
                 self._graphs[shape]()
                 logits, captured_layers = self._logits, self._static_captured_layers
             else:
                 # A step this large hides the cost of its launches.
-                parts = (
-                    self._parts if parts_fit else self._parts.new_empty(plan.parts, *self._parts.shape[1:])
-                )
+                parts = self._parts if parts_fit else self._parts.new_empty(floats)
                 logits, captured_layers = self._launch(
                     self._queue.upload(plan.words), parts, rows, max(outputs, 1)
                 )
                 logits = logits.contiguous()
-            self._writes.record(step.written_blocks())
+            self._writes.record(step.written_blocks(self._config.cache))
+            self.experts.report()
         self._captured_layers = [layer.narrow(0, 0, rows) for layer in captured_layers]
         return logits.narrow(0, 0, outputs)
 
     def captured_layers(self) -> list[torch.Tensor]:
         return self._captured_layers
 
+    def expert_counts(self) -> ExpertCounts:
+        return self.experts.counts()
+
     def pack_adapter(self, updates: Sequence[Update]) -> list[Packed]:
-        return [Packed.of(update, slots.gated) for slots, update in zip(self._slots, updates, strict=True)]
+        return [Packed.of(update, slots.gated) for slots, update in zip(self._adapters, updates, strict=True)]
 
     def load_adapter(self, slot: int, packed: Sequence[Packed]) -> None:
         with self._queue.queue():
-            for slots, update in zip(self._slots, packed, strict=True):
+            for slots, update in zip(self._adapters, packed, strict=True):
                 slots.load(slot, update)
 
     def _load_plan(self, words: torch.Tensor) -> None:
@@ -140,9 +146,11 @@ class CudaExecutable(KvCache):
     def _launch(
         self, plan: torch.Tensor, parts: torch.Tensor, rows: int, outputs: int
     ) -> tuple[torch.Tensor, list[torch.Tensor]]:
+        self.clear_padding(plan, rows)
         launcher = Launcher(self._context, plan, parts, rows, outputs)
         logits: torch.Tensor = self._forward(launcher).parts
-        return logits.squeeze(0), [add_parts(layer.parts, layer.residual) for layer in launcher.captured]
+        self.experts.settle()
+        return logits.squeeze(0), [layer.as_type(torch.float32) for layer in launcher.captured]
 
     def _launch_static(self, rows: int, outputs: int) -> None:
         """Copies the results out of the graphs' working memory, which the next replay of any overwrites."""

@@ -3,8 +3,9 @@
 import torch
 
 from foredraft.errors import SetupError
+from foredraft_engine.backends.cuda.attention_layers import ATTENTION_PARTS_BYTES
 from foredraft_engine.backends.cuda.device import open_device
-from foredraft_engine.backends.cuda.executable import ATTENTION_PARTS_BYTES, ROW_BUCKETS
+from foredraft_engine.backends.cuda.executable import ROW_BUCKETS
 from foredraft_engine.backends.cuda.kernels.lora import MAX_SPANS
 from foredraft_engine.backends.cuda.sampler import SAMPLES_AT_ONCE
 from foredraft_engine.config import ModelConfig
@@ -31,11 +32,21 @@ def _free_and_total_bytes(device: torch.device) -> tuple[int, int]:
     return torch.cuda.mem_get_info(device)
 
 
+def _widest_product(config: ModelConfig, ranks: int) -> int:
+    """The outputs of one rank's widest matrix in a layer, which is usually the gate and up together."""
+    matrices = config.outline(config.shard(ranks - 1, ranks)).matrices
+    return max(sum(part.shape[0] for part in parts) for parts in matrices)
+
+
 def working_bytes(config: ModelConfig, ranks: int = 1) -> int:
     """An estimate of what one rank needs besides its weights and its KV cache."""
-    shard = config.shard(ranks - 1, ranks)
-    heads = (len(shard.heads) + 2 * len(shard.kv_heads)) * config.head_dim
-    row = 4 * (4 + ranks) * config.hidden_size + 10 * heads + 4 * len(shard.inner)
+    ours = config.narrowed(config.shard(ranks - 1, ranks))
+    heads = max((spec.heads + 2 * spec.kv_heads) * spec.head_dim for spec in ours.attention)
+    # Each choice of an expert has its own inner row in bfloat16, and its own result in float32.
+    experts = max(
+        (one.top_k * (2 * one.inner + 4 * one.hidden) + 4 * one.count for one in ours.experts), default=0
+    )
+    row = 4 * (4 + ranks) * config.hidden_size + 10 * heads + 2 * _widest_product(config, ranks) + experts
     # Two copies of the logits in a graph, and twenty bytes a token for each row being sampled.
     vocabulary = (8 * ROW_BUCKETS[-1] + 20 * SAMPLES_AT_ONCE) * config.vocab_size
     return _LARGEST_STEP * row + vocabulary + ATTENTION_PARTS_BYTES + _OVERHEAD_BYTES + limits.RESERVED_BYTES
@@ -64,14 +75,16 @@ def count_blocks(
     free, total = _free_and_total_bytes(open_device(device).where)
     weights, working = config.weight_bytes(ranks, int8=int8), working_bytes(config, ranks)
     ours = config.narrowed(config.shard(ranks - 1, ranks))
-    token_bytes = ours.int8_kv_bytes_per_token if kv_int8 else ours.kv_bytes_per_token
+    token_bytes = ours.cache.slot_bytes(int8=kv_int8)
     if hidden_states:
         working += _fusion_bytes(config, hidden_states)
         token_bytes += hidden_states.bytes_per_token
+    # Enough for tokens that are all within the window.
+    token_bytes *= config.cache.parts
     if lora:
         weights += lora.slot_bytes(config, ranks)
-        # In float32: gate and up before SwiGLU, and each span's products with the A of q, k and v.
-        working += _LARGEST_STEP * 4 * (2 * ours.intermediate_size + 3 * MAX_SPANS * lora.slot_rank)
+        # In float32: gate and up before the activation, and each span's products with the A of q, k and v.
+        working += _LARGEST_STEP * 4 * (_widest_product(config, ranks) + 3 * MAX_SPANS * lora.slot_rank)
     fitting = (free - weights - working) // (token_bytes * BLOCK_SIZE)
     needed = blocks_for(tokens or min(_MIN_TOKENS, config.context_length))
     if needed > fitting:
@@ -87,8 +100,8 @@ def count_blocks(
             f"tokens; {advice}"
         )
     if tokens:
-        return needed
+        return needed * config.cache.parts
     # Unless the share would not hold one whole context.
     in_share = (int(_DEFAULT_SHARE * total) - weights - working) // (token_bytes * BLOCK_SIZE)
     context = blocks_for(config.context_length)
-    return min(fitting, max(in_share, context), _DEFAULT_CONTEXTS * context)
+    return min(fitting, max(in_share, context), _DEFAULT_CONTEXTS * context) * config.cache.parts

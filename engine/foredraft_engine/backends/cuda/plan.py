@@ -9,26 +9,40 @@ from foredraft_engine import _batch
 from foredraft_engine.step import Segment, Step
 
 
-class Limits(NamedTuple):
-    """What a plan must respect. None of it changes a bit of any result.
+class Pattern(NamedTuple):
+    """How some layers attend. Only `window` changes a bit of any result.
 
     Attributes:
         group_rows: The most rows that share loads of keys.
         spare_parts: The partial results that may be spent on giving splits programs of their own.
         filling_groups: So many groups fill the device without that.
+        window: The keys that a row sees at most, or 0 for all.
     """
 
-    vocab_size: int
-    blocks: int
     group_rows: int
     spare_parts: int
     filling_groups: int
+    window: int = 0
+    in_window_group: bool = False
+
+
+class Limits(NamedTuple):
+    """What a plan must respect. The last three fields describe the cache's groups."""
+
+    vocab_size: int
+    blocks: int
+    patterns: tuple[Pattern, ...]
     max_loras: int = 0
+    full: bool = True
+    window: int = 0
+    window_parts: int = 0
 
 
 class Plan(NamedTuple):
+    """`parts` counts the partial results of each pattern."""
+
     words: torch.Tensor
-    parts: int
+    parts: list[int]
 
 
 def make_plan(segments: Iterable[Segment], rows: int, limits: Limits) -> Plan:

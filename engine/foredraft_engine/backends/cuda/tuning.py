@@ -95,7 +95,7 @@ class Tuner:
 
     def _key(self, matrix: Matrix) -> str:
         packing = matrix.packing and (matrix.packing.kind, matrix.packing.group)
-        product = (matrix.shape, matrix.gated, matrix.bias is not None, packing)
+        product = (matrix.shape, matrix.activation, matrix.bias is not None, packing)
         return f"{self._device.name}; triton {triton.__version__}; kernels {KERNEL_VERSION}; {product}"
 
     def _choose(self, matrix: Matrix) -> Tiles:

@@ -3,12 +3,13 @@
 from collections.abc import Callable
 from functools import partial
 
-from foredraft_engine.backends.cuda.checks import attention, layers, lora, quantised, sampling
+from foredraft_engine.backends.cuda.checks import attention, experts, layers, lora, quantised, sampling
 from foredraft_engine.backends.cuda.checks.compare import Inputs
 
 KERNEL_CHECKS: dict[str, Callable[[Inputs], str]] = {
     "matmul": layers.check_products,
     "norm": layers.check_norm,
+    "activations": layers.check_activations,
     "rope": attention.check_rope,
     "attention": attention.check_attention,
     "copies": attention.check_copies,
@@ -22,6 +23,9 @@ KERNEL_CHECKS: dict[str, Callable[[Inputs], str]] = {
     "quantised-invariance": quantised.check_product_invariance,
     "lora": lora.check_products,
     "lora-invariance": lora.check_invariance,
+    "experts": experts.check_experts,
+    "experts-invariance": experts.check_invariance,
+    "expert-cache-invariance": experts.check_cache,
     "kv-int8-rope": partial(attention.check_rope, int8=True),
     "kv-int8-attention": partial(attention.check_attention, int8=True),
     "kv-int8-invariance": partial(attention.check_attention_invariance, int8=True),

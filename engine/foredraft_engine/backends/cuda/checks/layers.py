@@ -1,6 +1,7 @@
-"""Checks the matrix product, the norm and SwiGLU."""
+"""Checks the matrix product, the norm and the activations."""
 
 from collections.abc import Iterable
+from typing import get_args
 
 import torch
 
@@ -11,8 +12,10 @@ from foredraft_engine.backends.cuda.checks.compare import (
     require_close,
     require_same_bits,
 )
+from foredraft_engine.backends.cuda.kernels.activations import gate
 from foredraft_engine.backends.cuda.kernels.matmul import Matrix, library_matmul, matmul
 from foredraft_engine.backends.cuda.kernels.rowwise import add_norm, add_parts
+from foredraft_engine.layer_specs import SWIGLU_ALPHA, SWIGLU_LIMIT, Activation
 
 # Outputs and inputs. The first is odd in both, and long enough to be split.
 _SHAPES = ((70, 1101), (48, 64))
@@ -26,14 +29,23 @@ def _matrices(inputs: Inputs) -> list[Matrix]:
         matrices += [
             Matrix(weight),
             Matrix(weight, inputs.normal(outputs)),
-            Matrix.interleave(*weight.chunk(2)),
+            Matrix(weight, gated=True, activation="silu"),
         ]
     return matrices
 
 
+def exact_gate(gates: torch.Tensor, ups: torch.Tensor, activation: Activation) -> torch.Tensor:
+    if activation == "swigluoai":
+        gates = gates.clamp(max=SWIGLU_LIMIT)
+        return gates * (SWIGLU_ALPHA * gates).sigmoid() * (ups.clamp(-SWIGLU_LIMIT, SWIGLU_LIMIT) + 1)
+    if activation == "gelu_tanh":
+        return torch.nn.functional.gelu(gates, approximate="tanh") * ups
+    return torch.nn.functional.silu(gates) * ups
+
+
 def _exact_product(rows: torch.Tensor, matrix: Matrix) -> torch.Tensor:
     product = rows.double() @ matrix.weight.double().T + (0 if matrix.bias is None else matrix.bias)
-    return torch.nn.functional.silu(product[:, ::2]) * product[:, 1::2] if matrix.gated else product
+    return exact_gate(product[:, ::2], product[:, 1::2], matrix.activation) if matrix.activation else product
 
 
 def _describe(matrix: Matrix) -> str:
@@ -81,6 +93,24 @@ def compare_sizes(inputs: Inputs, matrices: Iterable[Matrix]) -> str:
             what = f"{_describe(matrix)}, at {count} rows and at {len(rows)}"
             require_same_bits(what, apart, together[-len(apart) :])
     return f"the same bits at {len(counts) + 1} sizes of step"
+
+
+def check_activations(inputs: Inputs) -> str:
+    # Wide enough to reach the clamps, and where the exponentials would overflow.
+    gates, ups = (
+        inputs.normal(count, 3, 1100) * torch.tensor([[0.5], [5], [50]], device=inputs.device)
+        for count in (2, 1)
+    )
+    summed = gates.double().sum(0)
+    errors = [
+        require_close(
+            name, gate(gates, ups, name)[0], exact_gate(summed, ups[0].double(), name), BFLOAT16_ERROR
+        )
+        for name in get_args(Activation)
+    ]
+    capped = add_parts(gates.narrow(2, 3, 1000), factor=0.5, cap=30.0)
+    require_close("the cap on logits", capped, 30 * (summed[:, 3:1003] / 60).tanh(), FLOAT32_ERROR)
+    return f"{len(errors)} activations and the cap on logits, off by {max(errors):.1e} at most"
 
 
 def check_norm(inputs: Inputs) -> str:

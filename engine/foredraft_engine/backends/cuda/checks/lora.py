@@ -11,8 +11,9 @@ from foredraft_engine.backends.cuda.checks.compare import (
     require_close,
     require_same_bits,
 )
+from foredraft_engine.backends.cuda.kernels.activations import gate_pairs
 from foredraft_engine.backends.cuda.kernels.lora import Packed, Slots, add_lora
-from foredraft_engine.backends.cuda.kernels.matmul import Matrix, matmul, swiglu
+from foredraft_engine.backends.cuda.kernels.matmul import Matrix, matmul
 from foredraft_engine.backends.cuda.kernels.rowwise import add_parts
 
 # The inputs, each module's outputs, and whether they are gated. The first is long enough to be split.
@@ -45,9 +46,9 @@ class _Case:
         return slots
 
     def run(self, rows: torch.Tensor, row_slots: Sequence[int], slots: Slots) -> torch.Tensor:
-        parts = matmul(rows, replace(self.matrix, activated=False))
+        parts = matmul(rows, replace(self.matrix, activation=None))
         add_lora(parts, rows, torch.tensor(row_slots, dtype=torch.int32, device=rows.device), slots)
-        return swiglu(parts[0])[0] if self.matrix.gated else add_parts(parts)
+        return gate_pairs(parts[0], "silu")[0] if self.matrix.gated else add_parts(parts)
 
     def exact(self, rows: torch.Tensor, row_slots: Sequence[int]) -> torch.Tensor:
         product = rows.double() @ self.matrix.weight.double().T
@@ -70,7 +71,11 @@ def _cases(inputs: Inputs) -> Iterator[_Case]:
             ]
             for ranks in _RANKS
         ]
-        yield _Case(Matrix(weight(sum(widths), width), gated=gated), widths, adapters)
+        yield _Case(
+            Matrix(weight(sum(widths), width), gated=gated, activation="silu" if gated else None),
+            widths,
+            adapters,
+        )
 
 
 def check_products(inputs: Inputs) -> str:

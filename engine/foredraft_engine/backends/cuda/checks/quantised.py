@@ -9,6 +9,7 @@ from foredraft_engine.backends.cuda.checks.compare import Inputs, require_close
 from foredraft_engine.backends.cuda.kernels import layout
 from foredraft_engine.backends.cuda.kernels.matmul import Matrix
 from foredraft_engine.backends.cuda.kernels.packing import Kind, Unpacked, pack, take_tokens
+from foredraft_engine.quantised import Quantised
 
 # The kind, outputs, inputs, group and use. Groups end inside tiles, and the last ones are short.
 _CASES: tuple[tuple[Kind, int, int, int, str], ...] = (
@@ -16,6 +17,7 @@ _CASES: tuple[tuple[Kind, int, int, int, str], ...] = (
     ("fp8", 70, 200, 96, "plain"),
     ("int4", 38, 1101, 32, "plain"),
     ("int4", 48, 77, 77, "gated"),
+    ("mxfp4", 48, 160, 32, "gated"),
 )
 _FULL_CASES: tuple[tuple[Kind, int, int, int, str], ...] = (
     ("int8", 4096, 12288, 12288, "plain"),
@@ -34,22 +36,24 @@ def random_weight(inputs: Inputs, kind: Kind, outputs: int, width: int, group: i
     scales = ((inputs.random_bytes(outputs, groups) / 256 + 0.5) / width**0.5).bfloat16().float()
     if kind == "int4":
         return Unpacked(kind, codes % 16, scales / 8, group, inputs.random_bytes(outputs, groups) % 16)
+    if kind == "mxfp4":
+        exponents = (inputs.random_bytes(outputs, groups) % 3 - 3.0 - width.bit_length() // 2).float()
+        return Unpacked(kind, codes % 16, exponents.exp2(), group)
     if kind == "int8":
         return Unpacked(kind, codes.view(torch.int8), scales / 64, group)
     codes[codes % 128 == _E4M3_NAN] = 0
     return Unpacked(kind, codes.view(torch.float8_e4m3fn), scales / 128, group)
 
 
-def _as_read(weight: Unpacked, device: torch.device) -> torch.Tensor:
-    groups = torch.arange(weight.values.shape[1]) // weight.group
-    steps = weight.values.float() - (0 if weight.zeros is None else weight.zeros[:, groups])
-    floats = (steps * weight.scales[:, groups]).to(device)
+def as_read(weight: Unpacked, device: torch.device) -> torch.Tensor:
+    """The floats that a product multiplies by."""
+    floats = Quantised(*weight).dequantise().to(device)
     return floats if weight.kind == "int8" else floats.bfloat16().float()
 
 
 def _pair(inputs: Inputs, weight: Unpacked, bias: torch.Tensor | None = None) -> tuple[Matrix, Matrix]:
     packed, packing = pack(weight, inputs.device)
-    return Matrix(packed, bias, packing=packing), Matrix(_as_read(weight, inputs.device), bias)
+    return Matrix(packed, bias, packing=packing), Matrix(as_read(weight, inputs.device), bias)
 
 
 def _matrices(inputs: Inputs) -> Iterator[tuple[Matrix, Matrix]]:

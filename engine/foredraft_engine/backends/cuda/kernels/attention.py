@@ -8,6 +8,7 @@ An int8 cache goes to the tensor cores unscaled: a key's scale multiplies its sc
 """
 
 import math
+from typing import NamedTuple
 
 import torch
 import triton
@@ -16,6 +17,7 @@ import triton.language as tl
 from foredraft_engine.backends.cuda.kernels import layout
 from foredraft_engine.backends.cuda.kernels.arithmetic import STRICT, dot, is_hopper, to_bfloat16, widen
 from foredraft_engine.backends.cuda.kernels.layout import HEADER, RECORD, SPLIT
+from foredraft_engine.backends.cuda.kernels.pages import LayerCache
 from foredraft_kv import BLOCK_SIZE
 
 # The peak score of no keys at all. It is finite, so that merging two such sums gives no NaN.
@@ -25,20 +27,56 @@ _PAGE = tl.constexpr(BLOCK_SIZE)
 _PART_EXTRA = tl.constexpr(4)
 _NO_WINDOW = 2**30
 _HEADS_EACH = 4
+_LOG2_E = tl.constexpr(math.log2(math.e))
 
 
-def _lanes(group: int) -> int:
-    """The query heads, of one row or several, that share each load of keys."""
-    return int(max(64, triton.next_power_of_2(group)))
+class _Tile(NamedTuple):
+    """It sets the order of the sums, so it depends on nothing but the chip and the layer.
+
+    Attributes:
+        lanes: The query heads, of one row or several, that share each load of keys.
+        values: The columns of the result that a program sums. Registers hold no more, so the programs of a
+            wider head each compute all of its scores.
+    """
+
+    lanes: int
+    keys: int
+    values: int
+    warps: int
+    stages: int
 
 
-def group_rows(heads: int, kv_heads: int) -> int:
+def _block(dim: int) -> int:
+    return int(max(16, triton.next_power_of_2(dim)))
+
+
+def _tile(cache: LayerCache, heads: int) -> _Tile:
+    _, kv_heads, _, dim = cache.stored.shape
+    hopper, int8, block = is_hopper(cache.stored.device), cache.scales is not None, _block(dim)
+    # The block table takes half of the stages, so five load keys two tiles ahead.
+    if block <= 128:
+        # Only Hopper's tensor cores leave enough registers for four warps, or for widening 64 keys at once.
+        tile = _Tile(64, 64 if hopper or not int8 else 32, block, 4 if hopper and not int8 else 8, 5)
+    elif hopper:
+        tile = _Tile(64, 32, 128, 4, 5)
+    else:
+        tile = _Tile(16, 32, 128, 4, 3)
+    return tile._replace(lanes=max(tile.lanes, triton.next_power_of_2(heads // kv_heads)))
+
+
+def group_rows(cache: LayerCache, heads: int) -> int:
     """The most rows in one of a plan's groups."""
-    return _lanes(heads // kv_heads) // (heads // kv_heads)
+    return _tile(cache, heads).lanes // (heads // cache.stored.shape[1])
 
 
-def part_shape(heads: int, dim: int) -> tuple[int, int]:
-    return heads, dim + _PART_EXTRA.value
+def unit_programs(cache: LayerCache, heads: int) -> int:
+    """The programs that one of a plan's units keeps busy."""
+    _, kv_heads, _, dim = cache.stored.shape
+    return kv_heads * math.ceil(dim / _tile(cache, heads).values)
+
+
+def part_floats(heads: int, dim: int) -> int:
+    return heads * (dim + int(_PART_EXTRA.value))
 
 
 @triton.jit
@@ -55,29 +93,42 @@ def _merge(
     return higher, weight * old + next_weight * new, total * old[:, None] + next_total * new[:, None]
 
 
-@triton.jit(do_not_specialize=["window"])
+@triton.jit(
+    do_not_specialize=["pattern", "cache_part", "window"], do_not_specialize_on_alignment=["cache_scales"]
+)
 def _attend(
     queries: tl.tensor,
     cache: tl.tensor,
     cache_scales: tl.tensor,
     plan: tl.tensor,
     parts: tl.tensor,
+    pattern: tl.tensor,
+    cache_part: tl.tensor,
     window: tl.tensor,
     scale: tl.tensor,
+    CACHE_PARTS: tl.constexpr,
+    SLOT: tl.constexpr,
+    SCALES_SLOT: tl.constexpr,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     DIM: tl.constexpr,
     LANES: tl.constexpr,
     TILE: tl.constexpr,
+    VALUES: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    kv_head, lane, column = tl.program_id(0), tl.arange(0, LANES), tl.arange(0, BLOCK)[None, :]
+    SLICES: tl.constexpr = (DIM + VALUES - 1) // VALUES
+    kv_head, first_value = tl.program_id(0) // SLICES, tl.program_id(0) % SLICES * VALUES
+    lane, column = tl.arange(0, LANES), tl.arange(0, BLOCK)[None, :]
+    value = first_value + tl.arange(0, VALUES)[None, :]
     head = kv_head * GROUP + lane % GROUP
-    unit_count, units = tl.load(plan + layout.UNITS), plan + tl.load(plan + layout.UNITS_AT)
+    entry = plan + layout.FIRST_PATTERN + pattern * layout.PATTERN
+    unit_count, units = tl.load(entry + layout.UNITS), plan + tl.load(entry + layout.UNITS_AT)
     # A graph fixes the number of programs, so they share however many units the step has.
     for unit in range(tl.program_id(1), unit_count, tl.num_programs(1)):
         group, split = plan + tl.load(units + unit), tl.load(units + unit_count + unit)
-        table, tail = plan + tl.load(group + layout.TABLE_AT), plan + tl.load(group + layout.TAIL_AT)
+        table = plan + tl.load(group + layout.TABLE_AT) + cache_part
+        tail = plan + tl.load(group + layout.TAIL_AT) + cache_part
         leading, folded = tl.load(group + layout.LEADING), tl.load(group + layout.FOLDED)
         oldest = tl.maximum(tl.load(group + layout.LOWEST_INDEX) - window + 1, 0)
         begin = tl.maximum(split * SPLIT, oldest // TILE * TILE)
@@ -90,21 +141,23 @@ def _attend(
         query = tl.load(queries + query_at, used[:, None] & (column < DIM), 0)
 
         no_peak, no_weight = tl.full((LANES,), _EMPTY, tl.float32), tl.full((LANES,), 0, tl.float32)
-        no_total = tl.full((LANES, BLOCK), 0, tl.float32)
+        no_total = tl.full((LANES, VALUES), 0, tl.float32)
         peak, weight, total = no_peak, no_weight, no_total
         all_peak, all_weight, all_total = no_peak, no_weight, no_total
         for first in range(begin, end, TILE):
             key = first + tl.arange(0, TILE)
-            page = tl.load(table + key // _PAGE, (key < leading) & (key < end), 0)
-            branched = tl.load(tail + (key - leading), (key >= leading) & (key < end), 0)
-            slot = tl.where(key < leading, page * _PAGE + key % _PAGE, branched).to(tl.int64)
-            stored = cache + (slot[:, None] * KV_HEADS + kv_head) * (2 * DIM) + column
-            exists = (key < end)[:, None] & (column < DIM)
-            keys, values = tl.load(stored, exists, 0), tl.load(stored + DIM, exists, 0)
+            # Other slots may hold anything, so keys that no row sees are read as one that some row does.
+            read = tl.minimum(tl.maximum(key, oldest), end - 1)
+            page = tl.load(table + read // _PAGE * CACHE_PARTS, read < leading, 0)
+            branched = tl.load(tail + (read - leading) * CACHE_PARTS, read >= leading, 0)
+            slot = tl.where(read < leading, page * _PAGE + read % _PAGE, branched).to(tl.int64)
+            stored = cache + slot[:, None] * SLOT + kv_head * (2 * DIM)
+            keys = tl.load(stored + column, column < DIM, 0)
+            values = tl.load(stored + DIM + value, (value < DIM) | (DIM % VALUES == 0), 0)
             if cache_scales is not None:
                 keys, values = widen(keys), widen(values)
-                steps = cache_scales + (slot * KV_HEADS + kv_head) * 2
-                key_steps, value_steps = tl.load(steps, key < end, 0), tl.load(steps + 1, key < end, 0)
+                steps = cache_scales + slot * SCALES_SLOT + kv_head * 2
+                key_steps, value_steps = tl.load(steps), tl.load(steps + 1)
 
             scores = dot(query, tl.trans(keys), tl.full((LANES, TILE), 0, tl.float32)) * scale
             if cache_scales is not None:
@@ -124,19 +177,22 @@ def _attend(
 
         # Loaded again, because holding it through the loop would spill registers.
         row = tl.load(group + layout.GROUP_ROWS + lane // GROUP, index >= 0, 0)
-        part = tl.load(plan + HEADER + row * RECORD + layout.FIRST_PART) + tl.maximum(split - folded + 1, 0)
+        part = tl.load(plan + tl.load(entry + layout.PARTS_AT) + 2 * row) + tl.maximum(split - folded + 1, 0)
         target = parts + (part.to(tl.int64) * KV_HEADS * GROUP + head) * (DIM + _PART_EXTRA)
         reached = index >= split * SPLIT
-        tl.store(target[:, None] + column, all_total, reached[:, None] & (column < DIM))
-        tl.store(target + DIM, all_peak, reached)
-        tl.store(target + DIM + 1, all_weight, reached)
+        tl.store(target[:, None] + value, all_total, reached[:, None] & (value < DIM))
+        if first_value == 0:
+            tl.store(target + DIM, all_peak, reached)
+            tl.store(target + DIM + 1, all_weight, reached)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["pattern"])
 def _merge_parts(
     parts: tl.tensor,
     plan: tl.tensor,
+    sinks: tl.tensor,
     out: tl.tensor,
+    pattern: tl.tensor,
     HEADS: tl.constexpr,
     DIM: tl.constexpr,
     HEADS_EACH: tl.constexpr,
@@ -145,16 +201,19 @@ def _merge_parts(
     row, column = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)[None, :]
     head = tl.program_id(1) * HEADS_EACH + tl.arange(0, HEADS_EACH)
     exists = (head < HEADS)[:, None] & (column < DIM)
-    record = plan + HEADER + row * RECORD
-    first = tl.load(record + layout.FIRST_PART).to(tl.int64)
+    own = plan + tl.load(plan + layout.FIRST_PATTERN + pattern * layout.PATTERN + layout.PARTS_AT) + 2 * row
+    first = tl.load(own).to(tl.int64)
     peak, weight = tl.full((HEADS_EACH,), _EMPTY, tl.float32), tl.full((HEADS_EACH,), 0, tl.float32)
     total = tl.full((HEADS_EACH, BLOCK), 0, tl.float32)
-    for part in tl.range(0, tl.load(record + layout.PARTS), num_stages=4):
+    for part in tl.range(0, tl.load(own + 1), num_stages=4):
         source = parts + ((first + part) * HEADS + head) * (DIM + _PART_EXTRA)
         next_total = tl.load(source[:, None] + column, exists, 0)
         next_peak = tl.load(source + DIM, head < HEADS, 0)
         next_weight = tl.load(source + DIM + 1, head < HEADS, 0)
         peak, weight, total = _merge(peak, weight, total, next_peak, next_weight, next_total)
+    if sinks is not None:
+        sink = tl.load(sinks + head, head < HEADS, 0) * _LOG2_E
+        _, weight, total = _merge(peak, weight, total, sink, 1.0, 0.0)
     # A row's best key weighs 1. Padding has no keys, and gets zeros.
     attended = total / tl.where(weight == 0, 1, weight)[:, None]
     if out.dtype.element_ty == tl.bfloat16:
@@ -164,34 +223,32 @@ def _merge_parts(
 
 def attend(
     queries: torch.Tensor,
-    cache: torch.Tensor,
+    cache: LayerCache,
     plan: torch.Tensor,
     parts: torch.Tensor,
     window: int | None,
+    scale: float,
     programs: int,
+    pattern: int = 0,
+    sinks: torch.Tensor | None = None,
     dtype: torch.dtype = torch.bfloat16,
-    cache_scales: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    """Returns `[row, head * dim]`. `parts` is float32 scratch space for the plan's parts.
+    """Returns `[row, head * dim]`. `parts` is float32 scratch space for the parts of the plan's `pattern`.
 
     The checks ask for float32, because rounding to bfloat16 hides most differences in the last bit.
     """
-    (rows, heads, dim), kv_heads = queries.shape, cache.shape[1]
-    group, block = heads // kv_heads, max(16, triton.next_power_of_2(dim))
-    # Only Hopper's tensor cores leave enough registers for four warps, or for widening 64 keys at once.
-    roomy, int8 = is_hopper(cache.device), cache_scales is not None
-    tile = 64 if block <= 128 and (roomy or not int8) else 32
-    _attend[kv_heads, triton.cdiv(programs, kv_heads)](
-        *(queries, cache, cache_scales, plan, parts),
-        *(min(window or _NO_WINDOW, _NO_WINDOW), math.log2(math.e) / dim**0.5),
-        *(kv_heads, group, dim, _lanes(group), tile, block),
-        num_warps=4 if block <= 128 and roomy and not int8 else 8,
-        # The block table takes half, so five load keys two tiles ahead. Wide heads lack the room on sm_89.
-        num_stages=5 if block <= 128 else 3,
+    (rows, heads, dim), kv_heads = queries.shape, cache.stored.shape[1]
+    tile, each, block = _tile(cache, heads), unit_programs(cache, heads), _block(dim)
+    _attend[each, triton.cdiv(programs, each)](
+        *(queries, cache.stored, cache.scales, plan, parts, pattern, cache.part),
+        *(min(window or _NO_WINDOW, _NO_WINDOW), _LOG2_E.value * scale, cache.parts, *cache.strides),
+        *(kv_heads, heads // kv_heads, dim, tile.lanes, tile.keys, tile.values, block),
+        num_warps=tile.warps,
+        num_stages=tile.stages,
         **STRICT,
     )
     out = queries.new_empty(rows, heads * dim, dtype=dtype)
     _merge_parts[rows, triton.cdiv(heads, _HEADS_EACH)](
-        parts, plan, out, heads, dim, _HEADS_EACH, block, **STRICT
+        parts, plan, sinks, out, pattern, heads, dim, _HEADS_EACH, block, **STRICT
     )
     return out

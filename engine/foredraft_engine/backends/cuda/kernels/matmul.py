@@ -15,8 +15,9 @@ import torch
 import triton
 import triton.language as tl
 
-from foredraft_engine.backends.cuda.kernels.arithmetic import STRICT, dot, to_bfloat16
-from foredraft_engine.backends.cuda.kernels.packing import TILE_INPUTS, Packing, load_tile
+from foredraft_engine.backends.cuda.kernels.activations import activate_pairs, gate_pairs
+from foredraft_engine.backends.cuda.kernels.arithmetic import STRICT, dot
+from foredraft_engine.backends.cuda.kernels.packing import HALF, TILE_INPUTS, Packing, load_halves, load_tile
 from foredraft_engine.backends.cuda.kernels.rowwise import MAX_PARTS
 from foredraft_engine.backends.cuda.kernels.tiles import (
     DEFAULT_PACKED_TILES,
@@ -25,6 +26,7 @@ from foredraft_engine.backends.cuda.kernels.tiles import (
     Tiles,
     row_class,
 )
+from foredraft_engine.layer_specs import Activation
 
 _DEPTH: int = TILE_INPUTS.value
 _MIN_SPAN = 512
@@ -36,8 +38,8 @@ _PROGRAMS_WANTED, _OUTPUTS_EACH = 256, 64
 class Matrix:
     """bfloat16 `[outputs, inputs]`, or bytes with a `packing`, and a float32 bias.
 
-    In a gated one, gate and up outputs alternate, and SwiGLU follows if it is `activated`. `tiles` were
-    chosen for it on the device, if any were.
+    In a gated one, gate and up outputs alternate, and the `activation` follows if there is one. `tiles` were
+    chosen for it on the device, if any were. The products of a `precise` one are never rounded to bfloat16.
     """
 
     weight: torch.Tensor
@@ -45,15 +47,18 @@ class Matrix:
     gated: bool = False
     packing: Packing | None = None
     tiles: Tiles = ()
-    activated: bool = True
+    activation: Activation | None = None
+    precise: bool = False
 
     @classmethod
-    def interleave(cls, gate: torch.Tensor, up: torch.Tensor) -> Self:
-        return cls(torch.stack([gate, up], dim=1).flatten(0, 1), gated=True)
+    def interleave(cls, gate: torch.Tensor, up: torch.Tensor, activation: Activation = "silu") -> Self:
+        return cls(torch.stack([gate, up], dim=1).flatten(0, 1), gated=True, activation=activation)
 
-    def gate(self, up: Self) -> Self:
+    def gate(self, up: Self, activation: Activation = "silu") -> Self:
         """Returns the gated matrix in which this one gates `up`, which has the same format."""
-        both = self.interleave(self.weight, up.weight)
+        both = self.interleave(self.weight, up.weight, activation)
+        if self.bias is not None and up.bias is not None:
+            both = replace(both, bias=torch.stack([self.bias, up.bias], dim=1).flatten())
         if self.packing and up.packing:
             scales = torch.stack([self.packing.scales, up.packing.scales], dim=2).flatten(1)
             return replace(both, packing=replace(self.packing, scales=scales))
@@ -79,9 +84,59 @@ class Matrix:
 
 
 @triton.jit
-def _silu_times(pairs: tl.tensor) -> tl.tensor:
-    gate, up = tl.split(pairs)
-    return to_bfloat16(gate / (1 + tl.exp(-gate)) * up)
+def _load_rows(
+    rows: tl.tensor, starts: tl.tensor, exists: tl.tensor, at: tl.tensor, inputs: tl.tensor
+) -> tl.tensor:
+    return tl.load(rows + (starts[None, :] + at[:, None]), exists[None, :] & (at < inputs)[:, None], 0)
+
+
+@triton.jit
+def sum_span(
+    rows: tl.tensor,
+    row_starts: tl.tensor,
+    row_exists: tl.tensor,
+    weight: tl.tensor,
+    scales: tl.tensor,
+    first_output: tl.tensor,
+    first: tl.tensor,
+    count: tl.tensor,
+    outputs: tl.tensor,
+    inputs: tl.tensor,
+    group: tl.tensor,
+    KIND: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    DEPTH: tl.constexpr,
+) -> tl.tensor:
+    """Returns `[output, row]`: the products with `count` inputs from `first`, summed from nothing.
+
+    The weights are the left operand, so that every tile, however few its rows, is large enough for the same
+    family of tensor-core instructions.
+    """
+    output = first_output + tl.arange(0, OUTPUTS)
+    output_exists = output < outputs
+    # Offsets within a tile fit 32 bits, which saves registers.
+    tile_weights = weight + first_output.to(tl.int64) * inputs
+    weight_starts = tl.arange(0, OUTPUTS)[:, None] * inputs
+    total = tl.full((OUTPUTS, row_starts.shape[0]), 0, tl.float32)
+    for offset in range(0, count, DEPTH):
+        if KIND == "mxfp4":
+            at = first + offset + tl.arange(0, HALF)
+            early, late = load_halves(weight, scales, output, output_exists, first + offset, outputs, inputs)
+            total = dot(early, _load_rows(rows, row_starts, row_exists, at, inputs), total)
+            total = dot(late, _load_rows(rows, row_starts, row_exists, at + HALF, inputs), total)
+        else:
+            at = first + offset + tl.arange(0, DEPTH)
+            if KIND is None:
+                held = output_exists[:, None] & (at < inputs)[None, :]
+                weights = tl.load(tile_weights + (weight_starts + at[None, :]), held, 0)
+            else:
+                weights = load_tile(
+                    weight, scales, output, output_exists, first + offset, outputs, inputs, group, KIND
+                )
+            total = dot(weights, _load_rows(rows, row_starts, row_exists, at, inputs), total)
+    if KIND == "int8":
+        total *= tl.load(scales + output, output_exists, 0)[:, None]
+    return total
 
 
 @triton.jit(do_not_specialize=["row_count", "spans_each", "group"])
@@ -98,7 +153,7 @@ def _matmul(
     scales: tl.tensor,
     group: tl.tensor,
     KIND: tl.constexpr,
-    GATED: tl.constexpr,
+    ACTIVATION: tl.constexpr,
     ROWS: tl.constexpr,
     OUTPUTS: tl.constexpr,
     DEPTH: tl.constexpr,
@@ -108,40 +163,25 @@ def _matmul(
     output = tl.program_id(1) * OUTPUTS + tl.arange(0, OUTPUTS)
     part = tl.program_id(2)
     row_exists, output_exists = row < row_count, output < outputs
-    # Offsets within a tile fit 32 bits, which saves registers.
-    tile_weights = weight + tl.program_id(1).to(tl.int64) * OUTPUTS * inputs
-    tile_rows = rows + tl.program_id(0).to(tl.int64) * ROWS * inputs
-    weight_starts, row_starts = tl.arange(0, OUTPUTS)[:, None] * inputs, tl.arange(0, ROWS)[None, :] * inputs
+    tile_rows, row_starts = rows + tl.program_id(0).to(tl.int64) * ROWS * inputs, tl.arange(0, ROWS) * inputs
 
-    # The weights are the left operand, so that every tile, however few its rows, is large enough for the
-    # same family of tensor-core instructions.
     total = tl.full((OUTPUTS, ROWS), 0, tl.float32)
     if bias is not None:
         total += tl.load(bias + output, output < tl.where(part == 0, outputs, 0), 0)[:, None]
     # Known to be one, the two sums need not be held at once, which leaves room for larger tiles.
     for index in range(1 if ONE_SPAN else spans_each):
         first = (part * spans_each + index) * span
-        partial = tl.full((OUTPUTS, ROWS), 0, tl.float32)
-        for offset in range(0, tl.minimum(span, inputs - first), DEPTH):
-            at = first + offset + tl.arange(0, DEPTH)
-            if KIND is None:
-                held = output_exists[:, None] & (at < inputs)[None, :]
-                weights = tl.load(tile_weights + (weight_starts + at[None, :]), held, 0)
-            else:
-                weights = load_tile(
-                    weight, scales, output, output_exists, first + offset, outputs, inputs, group, KIND
-                )
-            given = row_exists[None, :] & (at < inputs)[:, None]
-            values = tl.load(tile_rows + (row_starts + at[:, None]), given, 0)
-            partial = dot(weights, values, partial)
-        if KIND == "int8":
-            partial *= tl.load(scales + output, output_exists, 0)[:, None]
-        total += partial
+        # fmt: off
+        total += sum_span(
+            tile_rows, row_starts, row_exists, weight, scales, tl.program_id(1) * OUTPUTS,
+            first, tl.minimum(span, inputs - first), outputs, inputs, group, KIND, OUTPUTS, DEPTH,
+        )
+        # fmt: on
 
     out_row = (part * row_count + row).to(tl.int64)[:, None]
-    if GATED:
+    if ACTIVATION is not None:
         pair = tl.program_id(1) * (OUTPUTS // 2) + tl.arange(0, OUTPUTS // 2)
-        activated = _silu_times(tl.reshape(tl.trans(total), (ROWS, OUTPUTS // 2, 2)))
+        activated = activate_pairs(tl.reshape(tl.trans(total), (ROWS, OUTPUTS // 2, 2)), ACTIVATION)
         exists = row_exists[:, None] & (pair < outputs // 2)[None, :]
         tl.store(out + out_row * (outputs // 2) + pair[None, :], activated, exists)
     else:
@@ -150,18 +190,18 @@ def _matmul(
 
 
 def matmul(rows: torch.Tensor, matrix: Matrix, tile: Tile | None = None) -> torch.Tensor:
-    """Returns float32 parts `[part, row, output]` to be added in order, or else bfloat16 SwiGLU."""
+    """Returns float32 parts `[part, row, output]` to be added in order, or one activated bfloat16 part."""
     count, (outputs, inputs), packing = len(rows), matrix.shape, matrix.packing
     tile = tile or matrix.tile(count)
     parts = matrix.spans if tile.split else 1
-    if activates := matrix.gated and matrix.activated:
+    if matrix.activation:
         out = rows.new_empty(1, count, outputs // 2)
     else:
         out = rows.new_empty(parts, count, outputs, dtype=torch.float32)
     _matmul[triton.cdiv(count, tile.rows), triton.cdiv(outputs, tile.outputs), parts](
         *(rows, matrix.weight, matrix.bias, out, count, outputs, inputs, matrix.span, matrix.spans // parts),
         *((packing.scales, packing.group, packing.kind) if packing else (None, None, None)),
-        *(activates, tile.rows, tile.outputs, tile.depth, parts == matrix.spans),
+        *(matrix.activation, tile.rows, tile.outputs, tile.depth, parts == matrix.spans),
         num_warps=tile.warps,
         num_stages=tile.stages,
         # Left free, the assembler spills a little of int4's unpacking to reach a round number of registers.
@@ -171,27 +211,11 @@ def matmul(rows: torch.Tensor, matrix: Matrix, tile: Tile | None = None) -> torc
     return out
 
 
-@triton.jit
-def _swiglu(pairs: tl.tensor, out: tl.tensor, width: tl.tensor, BLOCK: tl.constexpr) -> None:
-    column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    at = tl.program_id(0).to(tl.int64) * width + column
-    both = tl.load(pairs + 2 * at[:, None] + tl.arange(0, 2)[None, :], (column < width)[:, None], 0)
-    tl.store(out + at, _silu_times(both.to(tl.float32)), column < width)
-
-
-def swiglu(pairs: torch.Tensor) -> torch.Tensor:
-    """Takes a gated matrix's `[row, output]`, and returns what `matmul` would have made of those sums."""
-    count, width, block = len(pairs), pairs.shape[1] // 2, 1024
-    out = pairs.new_empty(1, count, width, dtype=torch.bfloat16)
-    _swiglu[count, triton.cdiv(width, block)](pairs, out, width, block, **STRICT)
-    return out
-
-
 def library_matmul(rows: torch.Tensor, matrix: Matrix) -> torch.Tensor:
     """Like `matmul`, but by cuBLAS: one bfloat16 part, whose bits depend on the number of rows."""
-    if matrix.packing:
-        # cuBLAS would need a bfloat16 copy, and writing one costs more than the whole product.
+    # cuBLAS would need a bfloat16 copy of packed weights, and writing one costs more than the whole product.
+    if matrix.packing or matrix.precise:
         return matmul(rows, matrix)
     bias = None if matrix.bias is None else matrix.bias.to(torch.bfloat16)
     product = torch.nn.functional.linear(rows, matrix.weight, bias)
-    return swiglu(product) if matrix.gated and matrix.activated else product.unsqueeze(0)
+    return gate_pairs(product, matrix.activation) if matrix.activation else product.unsqueeze(0)

@@ -30,6 +30,7 @@ def _add_norm(
     normed: tl.tensor,
     count: tl.tensor,
     width: tl.tensor,
+    factor: tl.tensor,
     epsilon: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> None:
@@ -37,22 +38,27 @@ def _add_norm(
     at, exists = tl.program_id(0).to(tl.int64) * width + column, column < width
     values = load_sum(parts + at, exists, width, count)
     if residual is not None:
-        values += tl.load(residual + at, exists, 0)
+        values += tl.load(residual + at, exists, 0).to(tl.float32)
+    values *= factor
     tl.store(summed + at, values, exists)
     scale = tl.rsqrt(tl.sum(values * values) / width + epsilon)
     tl.store(normed + at, to_bfloat16(values * scale * tl.load(weight + column, exists, 0)), exists)
 
 
 def add_norm(
-    parts: torch.Tensor, residual: torch.Tensor | None, weight: torch.Tensor, epsilon: float
+    parts: torch.Tensor,
+    residual: torch.Tensor | None,
+    weight: torch.Tensor,
+    epsilon: float,
+    factor: float = 1.0,
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """Returns the float32 sum of the parts and the residual, and its RMS norm in bfloat16."""
+    """Returns the float32 sum of the parts and the residual times `factor`, and its norm in bfloat16."""
     count, rows, width = parts.shape
     summed = parts.new_empty(rows, width, dtype=torch.float32)
     normed = parts.new_empty(rows, width, dtype=torch.bfloat16)
     block = triton.next_power_of_2(width)
     _add_norm[(rows,)](
-        *(parts, residual, weight, summed, normed, count, width, epsilon, block),
+        *(parts, residual, weight, summed, normed, count, width, factor, epsilon, block),
         num_warps=min(max(block // 256, 1), 16),
         **STRICT,
     )
@@ -66,24 +72,39 @@ def _add_parts(
     out: tl.tensor,
     count: tl.tensor,
     width: tl.tensor,
+    stride: tl.tensor,
+    factor: tl.tensor,
+    cap: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> None:
-    column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    at, exists = tl.program_id(0).to(tl.int64) * width + column, column < width
-    values = load_sum(parts + at, exists, width, count)
+    row, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    at, exists = row * width + column, column < width
+    values = load_sum(parts + row * stride + column, exists, stride, count)
     if residual is not None:
-        values += tl.load(residual + at, exists, 0)
+        values += tl.load(residual + at, exists, 0).to(tl.float32)
+    values *= factor
+    if cap is not None:
+        # tanh, which the interpreter lacks.
+        values = cap * (1 - 2 / (tl.exp(2 * values / cap) + 1))
+    if out.dtype.element_ty == tl.bfloat16:
+        values = to_bfloat16(values)
     tl.store(out + at, values, exists)
 
 
-def add_parts(parts: torch.Tensor, residual: torch.Tensor | None = None) -> torch.Tensor:
-    """Returns the same float32 sum as `add_norm`."""
+def add_parts(
+    parts: torch.Tensor,
+    residual: torch.Tensor | None = None,
+    factor: float = 1.0,
+    dtype: torch.dtype = torch.float32,
+    cap: float | None = None,
+) -> torch.Tensor:
+    """Returns the same sum as `add_norm`, softly held within `cap`. It can take columns of wider parts."""
     count, rows, width = parts.shape
-    if count == 1 and residual is None and parts.dtype == torch.float32:
+    if (count, factor, cap, parts.dtype, parts.stride(1)) == (1, 1, None, dtype, width) and residual is None:
         return parts.squeeze(0)
-    out = parts.new_empty(rows, width, dtype=torch.float32)
+    out = parts.new_empty(rows, width, dtype=dtype)
     grid = (rows, triton.cdiv(width, _BLOCK))
-    _add_parts[grid](parts, residual, out, count, width, _BLOCK, **STRICT)
+    _add_parts[grid](parts, residual, out, count, width, parts.stride(1), factor, cap, _BLOCK, **STRICT)
     return out
 
 

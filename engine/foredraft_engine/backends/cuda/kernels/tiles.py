@@ -33,6 +33,16 @@ DEFAULT_TILES: Tiles = (
 # Few rows wait for memory, and narrower weights need more tiles under way to keep it as busy.
 DEFAULT_PACKED_TILES: Tiles = (Tile(16, 64, 64, 4, 8), *DEFAULT_TILES[1:])
 
+# For experts, by the rows that each is expected to get. The small ones wait for memory, and their 64 outputs
+# give even one row's experts more programs than an H100 has multiprocessors.
+EXPERT_TILES: Tiles = (
+    Tile(16, 64, 128, 4, 4),
+    Tile(32, 64, 128, 4, 4),
+    Tile(64, 128, 64, 8, 4),
+    Tile(128, 128, 64, 8, 3),
+)
+PACKED_EXPERT_TILES: Tiles = (Tile(16, 64, 64, 4, 8), Tile(32, 64, 64, 4, 6), *EXPERT_TILES[2:])
+
 _SHAPES = (
     (16, 64, 64, 4, 5),
     (16, 64, 64, 4, 8),
@@ -66,6 +76,12 @@ _MOST_SPLIT_ROWS = 1024
 
 def row_class(rows: int) -> int:
     return min(bisect.bisect_left(ROW_CLASSES, rows), len(ROW_CLASSES) - 1)
+
+
+def expert_tile(rows: int, share: float, *, packed: bool) -> Tile:
+    """For experts that get a `share` of the rows on average. Routing is uneven, so it leaves some room."""
+    tiles = PACKED_EXPERT_TILES if packed else EXPERT_TILES
+    return next((tile for tile in tiles if tile.rows >= rows * min(1.5 * share, 1)), tiles[-1])
 
 
 def candidates(rows: int, span: int, spans: int, *, packed: bool) -> list[Tile]:
