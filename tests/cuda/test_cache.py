@@ -37,10 +37,10 @@ def test_reads_and_writes_of_blocks_come_after_the_copies_asked_for(device, targ
     assert torch.equal(cache.pool[[17, 33]].cpu(), before[[40, 16]])
 
 
-@pytest.mark.parametrize("kv_int8", [False, True])
+@pytest.mark.parametrize("kv_int8", [False, pytest.param(True, marks=pytest.mark.full)])
 def test_what_a_block_held_before_reaches_no_logit_and_leaves_with_no_block(device, tmp_path, kv_int8):
     # Three window layers take two blocks, and fill neither as the wider full layer does.
-    settings = {"num_hidden_layers": 4, "global_head_dim": 40, "sliding_window": 5}
+    settings = {"num_hidden_layers": 4, "global_head_dim": 72, "sliding_window": 5}
     folder, results = (
         save_model(tmp_path, **FAMILY_SETTINGS["gemma 4 moe"] | settings | {"enable_moe_block": False}),
         [],

@@ -11,7 +11,7 @@ import typer
 from foredraft_cli import flags
 from foredraft_cli.doctor.findings import Check, CheckRunner, Status
 
-_NAME_WIDTH = 22
+_NAME_WIDTH = 25
 
 
 def _check_peer(address: str | None) -> str | None:

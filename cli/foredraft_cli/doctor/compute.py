@@ -62,6 +62,7 @@ class Machine:
             return {"kernels": lambda: (Status.skipped, "no GPU; TRITON_INTERPRET=1 simulates one")}
         if not importlib.util.find_spec("triton"):
             return {"kernels": lambda: (Status.failed, "Triton is not installed")}
+        from foredraft_cli.doctor.mixtures import SMALL_MIXTURES, check_mixture
         from foredraft_engine.backends.cuda.checks.catalogue import KERNEL_CHECKS
         from foredraft_engine.backends.cuda.checks.compare import Inputs
         from foredraft_engine.backends.cuda.device import open_device
@@ -70,7 +71,11 @@ class Machine:
             with open_device(self.device).queue():
                 return Status.ok, KERNEL_CHECKS[name](Inputs(self.device))
 
-        return {name: partial(run, name) for name in KERNEL_CHECKS}
+        def run_mixture(name: str) -> CheckResult:
+            return Status.ok, check_mixture(SMALL_MIXTURES[name], self.device)
+
+        kernels: dict[str, Check] = {name: partial(run, name) for name in KERNEL_CHECKS}
+        return kernels | {f"model-{name}": partial(run_mixture, name) for name in SMALL_MIXTURES}
 
     def check_model(self, *, int8: bool = False) -> CheckResult:
         """Whole steps, through graphs on a GPU: against the reference, and a tree against plain decoding.

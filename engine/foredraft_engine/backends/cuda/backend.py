@@ -54,7 +54,7 @@ class CudaBackend:
         self._weight_loader = WeightLoader(self.device, int8)
         self._tuner = Tuner(self._device)
         self._exact = exact
-        self._kv_int8 = kv_int8
+        self.kv_int8 = kv_int8
         self._expert_cache = expert_cache
         self.caches_experts = expert_cache < 1
         self._product = matmul if exact else library_matmul
@@ -116,7 +116,7 @@ class CudaBackend:
                 self._product,
                 ranks,
                 lora,
-                kv_int8=self._kv_int8,
+                kv_int8=self.kv_int8,
                 expert_cache=self._expert_cache,
             )
             if self._device.compiles:

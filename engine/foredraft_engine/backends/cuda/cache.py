@@ -15,7 +15,7 @@ from foredraft_engine.step import slots_of
 from foredraft_kv import BLOCK_SIZE, blocks_for
 
 # Of a slot, so that wide loads stay aligned.
-_ALIGNMENT = 32
+_ALIGNMENT = 16
 
 
 class KvCache:

@@ -129,6 +129,9 @@ class CudaExecutable(KvCache):
     def captured_layers(self) -> list[torch.Tensor]:
         return self._captured_layers
 
+    def commit_states(self, paths: Sequence[int]) -> None:
+        """There are none, since `Launcher` refuses recurrent layers."""
+
     def expert_counts(self) -> ExpertCounts:
         return self.experts.counts()
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 import torch
 
+from foredraft.errors import SetupError
 from foredraft_engine.backends.cuda.attention_layers import AttentionLayer
 from foredraft_engine.backends.cuda.expert_cache import ExpertStore
 from foredraft_engine.backends.cuda.kernels import layout
@@ -18,7 +19,7 @@ from foredraft_engine.backends.cuda.kernels.rope import Norms, rotate_and_store
 from foredraft_engine.backends.cuda.kernels.routing import Routing, route
 from foredraft_engine.backends.cuda.kernels.rowwise import MAX_PARTS, add_norm, add_parts, take_rows
 from foredraft_engine.backends.cuda.weights import Experts
-from foredraft_engine.backends.interface import HeadNorms, Ranks
+from foredraft_engine.backends.interface import DeltaWeights, HeadNorms, Ranks
 from foredraft_engine.layer_specs import Activation
 
 Product = Callable[[torch.Tensor, Matrix], torch.Tensor]
@@ -188,6 +189,9 @@ class Launcher:
             queries, cache, self.plan, self.attention_parts, spec.window, spec.scale, programs, pattern, sinks
         )
         return Rows(attended.unsqueeze(0))
+
+    def gated_delta(self, qkvz: Rows, ba: Rows, layer: int, weights: DeltaWeights) -> Rows:
+        raise SetupError("the cuda back end has no kernels for recurrent layers")
 
     def capture_layer(self, rows: Rows) -> None:
         # The norm that follows will add up the parts in any case.

@@ -40,7 +40,7 @@ def exact_gate(gates: torch.Tensor, ups: torch.Tensor, activation: Activation) -
         return gates * (SWIGLU_ALPHA * gates).sigmoid() * (ups.clamp(-SWIGLU_LIMIT, SWIGLU_LIMIT) + 1)
     if activation == "gelu_tanh":
         return torch.nn.functional.gelu(gates, approximate="tanh") * ups
-    return torch.nn.functional.silu(gates) * ups
+    return (gates.sigmoid() if activation == "sigmoid" else torch.nn.functional.silu(gates)) * ups
 
 
 def _exact_product(rows: torch.Tensor, matrix: Matrix) -> torch.Tensor:
@@ -108,6 +108,8 @@ def check_activations(inputs: Inputs) -> str:
         )
         for name in get_args(Activation)
     ]
+    single = gate(gates[..., :1].contiguous(), ups, "silu")[0]
+    require_close("a single gate", single, exact_gate(summed[:, :1], ups[0].double(), "silu"), BFLOAT16_ERROR)
     capped = add_parts(gates.narrow(2, 3, 1000), factor=0.5, cap=30.0)
     require_close("the cap on logits", capped, 30 * (summed[:, 3:1003] / 60).tanh(), FLOAT32_ERROR)
     return f"{len(errors)} activations and the cap on logits, off by {max(errors):.1e} at most"

@@ -14,13 +14,14 @@ _BLOCK = 1024
 
 @triton.jit
 def _activate(gate: tl.tensor, up: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
+    logit = gate
     if ACTIVATION == "swigluoai":
         gate, up = tl.minimum(gate, _LIMIT), tl.minimum(tl.maximum(up, -_LIMIT), _LIMIT) + 1
         logit = _ALPHA * gate
     elif ACTIVATION == "gelu_tanh":
         logit = 1.5957691 * (gate + 0.044715 * gate * gate * gate)
-    else:
-        logit = gate
+    elif ACTIVATION == "sigmoid":
+        gate = tl.full(gate.shape, 1, tl.float32)
     return to_bfloat16(gate / (1 + tl.exp(tl.minimum(-logit, 88.0))) * up)
 
 
@@ -57,20 +58,24 @@ def _gate(
     gate_parts: tl.tensor,
     up_parts: tl.tensor,
     width: tl.tensor,
+    ONE_GATE: tl.constexpr,
     ACTIVATION: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     row, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    gate = load_sum(gates + row * width + column, column < width, width, gate_parts)
+    if ONE_GATE:
+        gate = load_sum(gates + row + 0 * column, column < width, 1, gate_parts)
+    else:
+        gate = load_sum(gates + row * width + column, column < width, width, gate_parts)
     up = load_sum(ups + row * width + column, column < width, width, up_parts)
     tl.store(out + row * width + column, _activate(gate, up, ACTIVATION), column < width)
 
 
 def gate(gates: torch.Tensor, ups: torch.Tensor, activation: Activation) -> torch.Tensor:
-    """Takes parts, and returns one part in bfloat16."""
-    _, count, width = gates.shape
+    """Takes parts, and returns one part in bfloat16. A single column of gates serves all."""
+    _, count, width = ups.shape
     out = gates.new_empty(1, count, width, dtype=torch.bfloat16)
     _gate[count, triton.cdiv(width, _BLOCK)](
-        gates, ups, out, len(gates), len(ups), width, activation, _BLOCK, **STRICT
+        gates, ups, out, len(gates), len(ups), width, gates.shape[2] == 1, activation, _BLOCK, **STRICT
     )
     return out

@@ -58,9 +58,10 @@ def _tile(cache: LayerCache, heads: int) -> _Tile:
         # Only Hopper's tensor cores leave enough registers for four warps, or for widening 64 keys at once.
         tile = _Tile(64, 64 if hopper or not int8 else 32, block, 4 if hopper and not int8 else 8, 5)
     elif hopper:
-        tile = _Tile(64, 32, 128, 4, 5)
+        tile = _Tile(64, 32, 128, 8, 5)
     else:
-        tile = _Tile(16, 32, 128, 4, 3)
+        # Elsewhere the queries stay in registers, which hold few wide ones.
+        tile = _Tile(16, 32, 128, 4, 5)
     return tile._replace(lanes=max(tile.lanes, triton.next_power_of_2(heads // kv_heads)))
 
 
