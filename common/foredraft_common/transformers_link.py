@@ -85,9 +85,13 @@ def _versions() -> list[str]:
     return [program, version("transformers"), version("tokenizers")]
 
 
-def _path(key: str) -> Path:
+def cache_folder() -> Path:
     caches = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
-    return Path(os.environ.get(CACHE_VARIABLE) or Path(caches, "foredraft"), "model-files", f"{key}.json")
+    return Path(os.environ.get(CACHE_VARIABLE) or Path(caches, "foredraft"))
+
+
+def _path(key: str) -> Path:
+    return cache_folder() / "model-files" / f"{key}.json"
 
 
 def _remember(key: str, result: dict[str, Any]) -> None:

@@ -3,7 +3,10 @@
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
+
+#include <system_error>
 
 #include "program.h"
 #include "sampler.h"
@@ -38,6 +41,24 @@ void pack_matrix(Matrix* self, Device& device, const Table<uint8_t>& bytes, Form
   const Weights weights{format, outputs, inputs, bytes.data(), checked(scales), checked(zeros), group};
   nb::gil_scoped_release unlocked;
   new (self) Matrix(device, weights, std::move(bias));
+}
+
+auto create_expert_cache(int descriptor, double share, double bytes_per_second, double deadline_seconds) {
+  return ExpertCache::create(descriptor, {share, bytes_per_second, deadline_seconds});
+}
+
+auto count_experts(const ExpertCache& cache) {
+  const ExpertCounts counts = cache.counts();
+  return std::tuple(counts.hits, counts.misses, counts.prefetched, counts.bytes_moved);
+}
+
+void raise_os_error(const std::exception_ptr& thrown, void*) {
+  try {
+    std::rethrow_exception(thrown);
+  } catch (const std::system_error& error) {
+    errno = error.code().value();
+    PyErr_SetFromErrno(PyExc_OSError);
+  }
 }
 
 void add_expert(Experts& experts, const Matrix& gated, const Matrix& down) { experts.add({gated, down}); }
@@ -115,6 +136,7 @@ void sample_rows(Device& device, const StridedRows& logits, const WordArray& sam
 NB_MODULE(_native, module) {
   // Daemon threads may still hold objects when the interpreter exits.
   nb::set_leak_warnings(false);
+  nb::register_exception_translator(raise_os_error);
   module.attr("PANEL") = kPanel;
   module.attr("PAGE_TOKENS") = kPageTokens;
   module.def("uniform_noise", uniform_noise);
@@ -153,8 +175,10 @@ NB_MODULE(_native, module) {
       .def_ro("inputs", &Matrix::inputs);
 
   nb::class_<Router>(module, "Router").def(nb::init<int, int, bool, Floats>());
+  nb::class_<ExpertCache>(module, "ExpertCache").def_static("create", create_expert_cache).def("counts", count_experts);
   nb::class_<Experts>(module, "Experts")
-      .def(nb::init<Router>())
+      .def(nb::init<Router, std::shared_ptr<ExpertCache>>(), "router"_a, "cache"_a = nb::none())
+      .def_ro("cache", &Experts::cache)
       .def("add", add_expert, Unlocked());
 
   nb::class_<Adapter>(module, "Adapter")
@@ -190,7 +214,8 @@ NB_MODULE(_native, module) {
       .def("matmul", &Program::matmul, "source"_a, "matrix"_a, "epilogue"_a, "out"_a, "update"_a = -1)
       .def("add_rope", &Program::add_rope)
       .def("attention", &Program::attention)
-      .def("experts", &Program::experts)
+      .def("experts", &Program::experts, "source"_a, "logits"_a, "experts"_a, "out"_a, "following"_a = nb::none(),
+           "guess"_a = 0)
       .def("scale", &Program::scale)
       .def("add", &Program::add)
       .def("columns", &Program::columns)

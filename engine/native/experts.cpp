@@ -4,7 +4,8 @@
 
 namespace foredraft {
 
-Experts::Experts(Router given) : router(std::move(given)) {
+Experts::Experts(Router given, std::shared_ptr<ExpertCache> shared)
+    : router(std::move(given)), cache(std::move(shared)), layer(cache ? cache->add_layer() : 0) {
   require(0 < router.top_k && router.top_k <= router.count, "top_k must be between 1 and the number of experts");
   require(router.scales.empty() || int(router.scales.size()) == router.count, "each expert needs a scale");
 }
@@ -15,6 +16,11 @@ void Experts::add(const Expert& expert) {
   require(expert.gated.outputs == 2 * expert.down.depth && expert.gated.inputs == expert.down.outputs &&
               expert.gated.inputs == first.gated.inputs && expert.down.inputs == first.down.inputs,
           "the experts' widths differ");
+  if (cache) {
+    cache->add(layer, expert.record_bytes(), [&](char* record) { expert.write_record(record); });
+    experts_.push_back(expert);
+    return;
+  }
   char* record = allocate(expert.record_bytes());
   expert.write_record(record);
   experts_.push_back(expert.in_record(record));

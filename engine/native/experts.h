@@ -1,9 +1,10 @@
-// Holds one layer's experts. Each is one record: its gated matrix, and then its down matrix.
+// Holds one layer's experts, in memory or in an expert cache. Each is one record: its gated matrix, and then its down matrix.
 #pragma once
 
 #include <vector>
 
 #include "buffer.h"
+#include "expert_cache.h"
 #include "packed_matrix.h"
 #include "routing.h"
 
@@ -19,15 +20,18 @@ struct Expert {
 
 class Experts {
  public:
-  explicit Experts(Router router);
+  explicit Experts(Router router, std::shared_ptr<ExpertCache> cache = {});
   Experts(const Experts&) = delete;
 
   // Copies the next expert.
   void add(const Expert& expert);
   bool complete() const { return int(experts_.size()) == router.count; }
+  // With a cache, this has only the shapes: `in_record` adds the weights.
   const Expert& operator[](int index) const { return experts_[index]; }
 
   const Router router;
+  const std::shared_ptr<ExpertCache> cache;
+  const int layer;  // In the cache.
 
  private:
   char* allocate(size_t bytes);

@@ -10,28 +10,58 @@ constexpr size_t kWaveRows = 128;
 
 }  // namespace
 
-void Mixture::run(const Experts& experts, const Register& in, const Register& logits, const PackedMatrix& next,
-                  Register& out) {
+void Mixture::run(const Experts& experts, const Register& in, const Register& logits, Ahead ahead,
+                  const PackedMatrix& next, Register& out) {
   routing_.route(device_, experts.router, logits);
   results_.reserve(size_t(in.rows) * experts.router.top_k * in.stride);
+  if (experts.cache) {
+    run_cached(experts, in, ahead, next);
+  } else {
+    run_resident(experts, in, next);
+  }
+  add_up(out);
+}
+
+void Mixture::run_resident(const Experts& experts, const Register& in, const PackedMatrix& next) {
   const std::vector<int>& touched = routing_.touched();
   for (size_t at = 0; at < touched.size();) {
     for (wave_.clear(); at < touched.size() && !wave_is_full(); ++at) wave_.push_back({touched[at], experts[touched[at]]});
     run_wave(in, at < touched.size() ? experts[touched[at]].gated : next);
   }
-  add_up(out);
 }
 
-bool Mixture::wave_is_full() const {
+// Each wave takes the experts that have arrived, and the others load meanwhile.
+void Mixture::run_cached(const Experts& experts, const Register& in, Ahead ahead, const PackedMatrix& next) {
+  ExpertCache& cache = *experts.cache;
+  ExpertCache::Wanted guessed;
+  if (ahead.experts) {
+    guess_.route(device_, ahead.experts->router, *ahead.logits);
+    guess_.rank_touched();
+    guessed = {ahead.experts->layer, guess_.touched()};
+  }
+  cache.begin({experts.layer, routing_.touched()}, guessed);
+  for (size_t left = routing_.touched().size(); left; left -= wave_.size()) {
+    for (wave_.clear(); !wave_is_full();) {
+      const auto found = cache.take(wave_.empty());
+      if (!found) break;
+      wave_.push_back({found->expert, experts[found->expert].in_record(found->record)});
+    }
+    run_wave(in, next);
+    cache.release();
+  }
+}
+
+size_t Mixture::wave_rows() const {
   size_t rows = 0;
   for (const Member& member : wave_) rows += routing_.rows_of(member.index).size();
-  return rows >= kWaveRows * device_.pool.size();
+  return rows;
 }
+
+bool Mixture::wave_is_full() const { return wave_rows() >= kWaveRows * device_.pool.size(); }
 
 void Mixture::run_wave(const Register& in, const PackedMatrix& next) {
   const PackedMatrix& first_down = wave_[0].expert.down;
-  size_t rows = 0;
-  for (const Member& member : wave_) rows += routing_.rows_of(member.index).size();
+  const size_t rows = wave_rows();
   inner_.reserve(rows * first_down.depth);
   counting_.resize(rows);
   std::iota(counting_.begin(), counting_.end(), 0);

@@ -10,8 +10,15 @@ class Mixture {
  public:
   explicit Mixture(Device& device) : device_(device), multiplier_(device) {}
 
+  // A guess at the next mixture's logits, or none.
+  struct Ahead {
+    const Experts* experts;
+    const Register* logits;
+  };
+
   // Runs during a Shift. `next` is the matrix to prefetch.
-  void run(const Experts& experts, const Register& in, const Register& logits, const PackedMatrix& next, Register& out);
+  void run(const Experts& experts, const Register& in, const Register& logits, Ahead ahead, const PackedMatrix& next,
+           Register& out);
   // By the last run.
   const std::vector<int>& touched() const { return routing_.touched(); }
 
@@ -21,13 +28,16 @@ class Mixture {
     Expert expert;
   };
 
+  void run_resident(const Experts& experts, const Register& in, const PackedMatrix& next);
+  void run_cached(const Experts& experts, const Register& in, Ahead ahead, const PackedMatrix& next);
+  size_t wave_rows() const;
   bool wave_is_full() const;
   void run_wave(const Register& in, const PackedMatrix& next);
   void add_up(Register& out);
 
   Device& device_;
   GroupedMultiplier multiplier_;
-  Routing routing_;
+  Routing routing_, guess_;
   // The experts that are computed together. How they fall into waves changes no bit.
   std::vector<Member> wave_;
   std::vector<Product> products_;

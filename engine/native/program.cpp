@@ -79,17 +79,23 @@ void Program::attention(int qkv, AttentionLayer given, int out) {
   });
 }
 
-void Program::experts(int in, int logits, std::shared_ptr<Experts> experts, int out) {
+void Program::experts(int in, int logits, std::shared_ptr<Experts> experts, int out,
+                      std::shared_ptr<Experts> following, int guess) {
   require(experts->complete(), "some experts are missing");
   const int hidden = (*experts)[0].gated.inputs;
   check_width(in, hidden), check_width(out, hidden), check_width(logits, experts->router.count);
-  const size_t following = matrices_.size(), index = touched_experts_.size();
+  if (following) {
+    require(following->complete() && following->cache == experts->cache, "the next mixture must share the cache");
+    check_width(guess, following->router.count);
+  }
+  const size_t after = matrices_.size(), index = touched_experts_.size();
   touched_experts_.emplace_back();
   operations_.push_back([=, this](const Step&) {
     const Register& from = registers_[in];
     require(from.rows == registers_[logits].rows, "operands differ in rows");
-    const PackedMatrix& next = following < matrices_.size() ? *matrices_[following] : (*experts)[0].gated;
-    mixture_.run(*experts, from, registers_[logits], next, registers_[out].resize(from.rows));
+    const PackedMatrix& next = !matrices_.empty() ? *matrices_[after % matrices_.size()] : (*experts)[0].gated;
+    const Mixture::Ahead ahead{following.get(), &registers_[guess]};
+    mixture_.run(*experts, from, registers_[logits], ahead, next, registers_[out].resize(from.rows));
     touched_experts_[index] = mixture_.touched();
   });
 }

@@ -29,7 +29,9 @@ class Program {
   void matmul(int in, std::shared_ptr<Matrix> matrix, Epilogue epilogue, int out, int update = -1);
   int add_rope(std::vector<float> frequencies, double scale) { return attention_.add_rope(std::move(frequencies), scale); }
   void attention(int qkv, AttentionLayer layer, int out);
-  void experts(int in, int logits, std::shared_ptr<Experts> experts, int out);
+  // With `following`, the register `guess` has a guess at that mixture's logits.
+  void experts(int in, int logits, std::shared_ptr<Experts> experts, int out, std::shared_ptr<Experts> following = {},
+               int guess = 0);
   void scale(int in, float factor, int out);
   // Adds to `out`.
   void add(int in, int out);

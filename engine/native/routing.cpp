@@ -49,4 +49,11 @@ void Routing::route(Device& device, const Router& router, const Register& logits
   }
 }
 
+void Routing::rank_touched() {
+  std::vector<float> weights(first_places_.size());
+  // NaN would leave them without an order.
+  for (const Choice& choice : choices_) weights[choice.expert] += choice.weight > 0 ? choice.weight : 0;
+  std::ranges::stable_sort(touched_, [&](int a, int b) { return weights[a] > weights[b]; });
+}
+
 }  // namespace foredraft

@@ -33,6 +33,8 @@ class Routing {
     return {rows_.data() + first_places_[expert], rows_.data() + first_places_[expert + 1]};
   }
   const std::vector<int>& touched() const { return touched_; }
+  // Orders those by their summed weights, the heaviest first.
+  void rank_touched();
 
  private:
   int top_k_ = 0;

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from foredraft.errors import SetupError
-from foredraft_engine.backends.cpu import _native, matrices
+from foredraft_engine.backends.cpu import _native, expert_file, matrices
 from foredraft_engine.backends.cpu.recorder import Recorder
 from foredraft_engine.backends.interface import Expert, ExpertCounts, Forward, Ranks
 from foredraft_engine.cache_layout import CacheGroup
@@ -29,7 +29,6 @@ def kernel_paths() -> list[str]:
 
 class CpuBackend:
     device = torch.device("cpu")
-    caches_experts = False
 
     def __init__(
         self,
@@ -38,8 +37,14 @@ class CpuBackend:
         *,
         int8: bool = False,
         kv_int8: bool = False,
+        expert_cache: float = 1.0,
         many_streams: bool | None = None,
+        tier_bytes_per_second: float | None = None,
+        fetch_ahead: bool = True,
     ) -> None:
+        """`expert_cache` is the share of experts that is resident. The options after it are for measuring."""
+        if not 0 <= expert_cache <= 1:
+            raise SetupError(f"the expert cache's share must be between 0 and 1, got {expert_cache}")
         paths = kernel_paths()
         path = path or paths[0]
         if path not in paths:
@@ -49,6 +54,10 @@ class CpuBackend:
         self._device = _native.Device(path, threads, many_streams)
         self._multiplier = _native.Multiplier(self._device)
         self._int8, self._kv_int8 = int8, kv_int8
+        self._expert_share, self._tier_speed = expert_cache, tier_bytes_per_second
+        # That of the model being loaded.
+        self._expert_cache: _native.ExpertCache | None = None
+        self.caches_experts = expert_cache < 1 and fetch_ahead
         formats = ("int8-weights" if int8 else "bfloat16") + (" int8-kv" if kv_int8 else "")
         self.identity = f"cpu {platform.machine()} {path} v{_KERNEL_VERSION} {formats}"
 
@@ -70,11 +79,14 @@ class CpuBackend:
         self, spec: ExpertsSpec, read: Callable[[int], Expert], scales: torch.Tensor | None = None
     ) -> _native.Experts:
         router = _native.Router(spec.count, spec.top_k, spec.renormalise, matrices.as_floats(scales))
-        experts = _native.Experts(router)
+        if self._expert_share < 1 and not self._expert_cache:
+            self._expert_cache = expert_file.create_cache(self._expert_share, self._tier_speed)
+        experts = _native.Experts(router, self._expert_cache)
         for gate, up, down, biases in map(read, range(spec.count)):
             gated_bias = matrices.interleave_biases(*biases[:2]) if biases else None
             gated = self.gated_matrix(gate, up, spec.activation, gated_bias)
-            experts.add(gated, self.matrix(down, biases[2] if biases else None))
+            with expert_file.writing_experts():
+                experts.add(gated, self.matrix(down, biases[2] if biases else None))
         return experts
 
     def multiply(self, rows: torch.Tensor, matrix: _native.Matrix) -> torch.Tensor:
@@ -91,6 +103,7 @@ class CpuBackend:
         ranks: Ranks | None = None,
         lora: Lora[_native.Matrix] | None = None,
     ) -> "CpuExecutable":
+        self._expert_cache = None
         return CpuExecutable(self._device, forward, config, blocks, ranks, self._kv_int8, lora)
 
     def sample(self, logits: torch.Tensor, sampler_inputs: Iterable[SamplingMetadata]) -> SamplerOutputs:
@@ -122,6 +135,7 @@ class CpuExecutable:
         recorder = Recorder(self._program, config, ranks, lora.indexes() if lora else {})
         self._logits = forward(recorder).index
         self._pauses = recorder.pauses
+        self._expert_cache = recorder.expert_cache
         self._captured_layers = recorder.captured_layers
 
     def run(self, segments: Iterable[Segment]) -> torch.Tensor:
@@ -165,7 +179,7 @@ class CpuExecutable:
         self._cache.copy_slot(source, target, window)
 
     def expert_counts(self) -> ExpertCounts:
-        return ExpertCounts()
+        return ExpertCounts(*self._expert_cache.counts()) if self._expert_cache else ExpertCounts()
 
     def touched_experts(self) -> list[list[int]]:
         """The experts that each mixture used in the last step."""

@@ -38,6 +38,7 @@ class Recorder:
         self._updates = updates
         self.pauses: list[Pause] = []
         self.captured_layers: list[int] = []
+        self.expert_cache: _native.ExpertCache | None = None
         self._ranks = ranks
         self._program = program
         self._config = config
@@ -120,7 +121,9 @@ class Recorder:
         ahead: tuple[Register, _native.Experts] | None = None,
     ) -> Register:
         out = self._register(rows.width)
-        self._program.experts(rows.index, logits.index, experts, out.index)
+        self.expert_cache = experts.cache
+        guess, following = ahead or (logits, None)
+        self._program.experts(rows.index, logits.index, experts, out.index, following, guess.index)
         return out
 
     def attention(
