@@ -40,7 +40,7 @@ class Segment:
             which may be the same. The source is the state before the first row, and is ignored at position 0.
             A chain writes the state after its last row to the target. For each earlier state that it is to
             save, a count of rows follows, rising, and then blocks. A tree has no stored nodes and no such
-            saves, and writes nothing until it is committed.
+            saves, and writes nothing until it is committed. Segments may share a source that none writes.
     """
 
     tokens: Sequence[int]

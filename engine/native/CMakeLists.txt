@@ -19,8 +19,8 @@ add_compile_options(-ffp-contract=off -Wall)
 
 nanobind_add_module(_native NOMINSIZE
   alignment.cpp attention.cpp bindings.cpp dispatch.cpp expert_cache.cpp expert_file.cpp experts.cpp
-  grouped_multiplier.cpp kv_cache.cpp lora.cpp matrix.cpp mixture.cpp multiplier.cpp packed_matrix.cpp program.cpp
-  routing.cpp sampler.cpp step.cpp thread_pool.cpp)
+  gated_delta.cpp grouped_multiplier.cpp kv_cache.cpp lora.cpp matrix.cpp mixture.cpp multiplier.cpp packed_matrix.cpp
+  program.cpp routing.cpp sampler.cpp step.cpp thread_pool.cpp)
 target_link_libraries(_native PRIVATE Threads::Threads)
 
 # The same kernel source is compiled once for each instruction set.

@@ -156,7 +156,8 @@ NB_MODULE(_native, module) {
   nb::enum_<Activation>(module, "Activation")
       .value("silu", Activation::silu)
       .value("gelu_tanh", Activation::gelu_tanh)
-      .value("swigluoai", Activation::swigluoai);
+      .value("swigluoai", Activation::swigluoai)
+      .value("sigmoid", Activation::sigmoid);
   nb::enum_<Epilogue>(module, "Epilogue")
       .value("store", Epilogue::store)
       .value("add", Epilogue::add)
@@ -192,8 +193,10 @@ NB_MODULE(_native, module) {
 
   nb::class_<CacheShape>(module, "CacheShape").def(nb::init<>()).def(nb::init<int, int, int, int, int>());
   nb::class_<CacheLayer>(module, "CacheLayer").def(nb::init<bool, int>());
+  nb::class_<StateShape>(module, "StateShape").def(nb::init<int, size_t>());
   nb::class_<KvCache>(module, "KvCache")
-      .def(nb::init<CacheShape, CacheShape, int, bool>())
+      .def(nb::init<CacheShape, CacheShape, int, bool, StateShape>(), "full"_a, "window"_a, "pages"_a, "int8"_a,
+           "state"_a = StateShape())
       .def_prop_ro("page_bytes", &KvCache::page_bytes)
       .def("read_pages", &copy_pages<&KvCache::read_page>)
       .def("write_pages", &copy_pages<&KvCache::write_page>)
@@ -205,6 +208,10 @@ NB_MODULE(_native, module) {
   nb::class_<AttentionLayer>(module, "AttentionLayer")
       .def(nb::init<CacheLayer, bool, int, int, float, int, HeadNorms, Floats>(), "cached"_a, "stores"_a, "heads"_a,
            "rope"_a, "scale"_a, "window"_a = 0, "norms"_a = HeadNorms(), "sinks"_a = Floats());
+  nb::class_<DeltaShape>(module, "DeltaShape")
+      .def(nb::init<int, int, int, int, int>())
+      .def_prop_ro("state_bytes", &DeltaShape::state_bytes);
+  nb::class_<DeltaLayer>(module, "DeltaLayer").def(nb::init<DeltaShape, Floats, Floats, Floats, Floats, float>());
   nb::class_<Program>(module, "Program")
       .def(nb::init<Device&, KvCache&, int>(), "device"_a, "cache"_a, "max_loras"_a = 0, nb::keep_alive<1, 2>(),
            nb::keep_alive<1, 3>())
@@ -216,6 +223,7 @@ NB_MODULE(_native, module) {
       .def("attention", &Program::attention)
       .def("experts", &Program::experts, "source"_a, "logits"_a, "experts"_a, "out"_a, "following"_a = nb::none(),
            "guess"_a = 0)
+      .def("gated_delta", &Program::gated_delta)
       .def("scale", &Program::scale)
       .def("add", &Program::add)
       .def("columns", &Program::columns)
@@ -225,6 +233,7 @@ NB_MODULE(_native, module) {
       .def("select_outputs", &Program::select_outputs)
       .def("pause", &Program::pause)
       .def("set_adapter", &Program::set_adapter)
+      .def("commit_states", [](Program& self, const Integers& paths) { self.commit_states(paths); }, Unlocked())
       .def("touched_experts", &Program::touched_experts)
       .def("set_interrupted", &Program::set_interrupted)
       .def("run", run_program, nb::rv_policy::reference_internal)

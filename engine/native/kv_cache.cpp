@@ -22,9 +22,10 @@ void widen_pair(const char* word, float& low, float& high) {
 
 }  // namespace
 
-KvCache::KvCache(CacheShape full, CacheShape window, int pages, bool int8)
+KvCache::KvCache(CacheShape full, CacheShape window, int pages, bool int8, StateShape state)
     : pages(pages),
       int8(int8),
+      state(state),
       full_(full),
       window_(window),
       runs_(count_tiles(pages, kRunPages)),
@@ -47,6 +48,8 @@ KvCache::KvCache(CacheShape full, CacheShape window, int pages, bool int8)
   for (const CacheShape& shape : shapes) {
     cells_ = std::max(cells_, count_tiles(shape.layers_per_page * shape.heads, int(cell_bytes_) / head_bytes(shape)));
   }
+  require(state.parts >= 0 && !state.parts == !state.bytes, "a state needs both parts and bytes");
+  if (state.parts) cells_ = std::max(cells_, int((state.bytes - 1) / (state.parts * cell_bytes_)) + 1);
   fillings_.resize(pages);
   bytes_ = Buffer<char>(size_t(round_up(cells_, strip_cells_)) * runs_ * kRunPages * cell_bytes_);
 }
@@ -107,6 +110,40 @@ void KvCache::claim_pages(const Segment& segment) {
     if (full_.layers) claim(segment.pages[place], full_, 0);
     for (int part = 0; part < parts; ++part) claim(segment.window_page(place, part, parts), window_, part);
   }
+}
+
+char* KvCache::find_state(Words table, size_t offset) const {
+  const size_t index = offset / cell_bytes_, part = index / cells_;
+  return part < table.size() ? cell(int(index % cells_), table[part]) + offset % cell_bytes_ : nullptr;
+}
+
+template <typename Work>
+void KvCache::for_each_piece(Words table, size_t offset, size_t bytes, const Work& work) const {
+  for (size_t done = 0, size; done < bytes; done += size) {
+    size = std::min(bytes - done, cell_bytes_ - (offset + done) % cell_bytes_);
+    work(find_state(table, offset + done), done, size);
+  }
+}
+
+void KvCache::claim_state(Words table) {
+  for (int part = 0; part < int(table.size()); ++part) {
+    const Filling before = std::exchange(fillings_[table[part]], state_filling(part));
+    const size_t end = (part + 1) * page_bytes(), used = std::max(state.bytes, part * page_bytes());
+    if (used >= end || before == state_filling(part) || before == Filling{}) continue;
+    for_each_piece(table, used, end - used, [](char* piece, size_t, size_t size) { std::memset(piece, 0, size); });
+  }
+}
+
+void KvCache::read_state(Words table, size_t offset, size_t bytes, void* out) const {
+  for_each_piece(table, offset, bytes, [&](const char* piece, size_t done, size_t size) {
+    std::memcpy(static_cast<char*>(out) + done, piece, size);
+  });
+}
+
+void KvCache::write_state(Words table, size_t offset, size_t bytes, const void* in) {
+  for_each_piece(table, offset, bytes, [&](char* piece, size_t done, size_t size) {
+    std::memcpy(piece, static_cast<const char*>(in) + done, size);
+  });
 }
 
 KvCache::Slot KvCache::slot(const CacheShape& shape, int index, int at) const {

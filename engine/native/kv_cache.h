@@ -25,11 +25,17 @@ struct CacheLayer {
   int index;    // Among that group's layers.
 };
 
+// A recurrent state runs through the cells of `parts` pages. Zeros follow its `bytes`.
+struct StateShape {
+  int parts = 0;
+  size_t bytes = 0;
+};
+
 class KvCache {
  public:
-  KvCache(CacheShape full, CacheShape window, int pages, bool int8 = false);
+  KvCache(CacheShape full, CacheShape window, int pages, bool int8 = false, StateShape state = {});
 
-  CacheGroups groups() const { return {full_.layers > 0, window_.window, window_.parts()}; }
+  CacheGroups groups() const { return {full_.layers > 0, window_.window, window_.parts(), state.parts}; }
   const CacheShape& shape(CacheLayer layer) const;
   HeadCache head(CacheLayer layer, int head, const Segment& segment) const;
   // Call it before the segment's rows are stored.
@@ -49,12 +55,20 @@ class KvCache {
   void gather_slots(int layer, const std::vector<int32_t>& source, const int64_t* kept, int count,
                     const std::vector<int32_t>& target);
 
+  // Call it before a state is written.
+  void claim_state(Words table);
+  // Null beyond the pages.
+  char* find_state(Words table, size_t offset) const;
+  void read_state(Words table, size_t offset, size_t bytes, void* out) const;
+  void write_state(Words table, size_t offset, size_t bytes, const void* in);
+
   size_t page_bytes() const { return cells_ * cell_bytes_; }
   void read_page(int page, uint8_t* out) const;
   void write_page(int page, const uint8_t* in);
 
   const int pages;
   const bool int8;
+  const StateShape state;
 
  private:
   struct Slot {
@@ -67,12 +81,16 @@ class KvCache {
     bool operator==(const Filling&) const = default;
   };
   static constexpr Filling kUnknown{-1, 0};
+  static constexpr Filling state_filling(int part) { return {-2, part}; }
 
   int head_bytes(const CacheShape& shape) const;
   char* cell(int index, int page) const;
   // `index` counts a page's heads through its layers.
   HeadCache locate(const CacheShape& shape, int index) const;
   void claim(int page, const CacheShape& shape, int part);
+  // Calls work(address, bytes before it, bytes) for each piece that lies in one cell.
+  template <typename Work>
+  void for_each_piece(Words table, size_t offset, size_t bytes, const Work& work) const;
   Slot slot(const CacheShape& shape, int index, int at) const;
   int find_slot(const std::vector<int32_t>& table, int64_t index) const;
   void copy(const CacheShape& shape, const Slot& source, const Slot& target);

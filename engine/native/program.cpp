@@ -10,6 +10,7 @@ Program::Program(Device& device, KvCache& cache, int max_loras)
       cache_(cache),
       multiplier_(device),
       attention_(device, cache),
+      gated_delta_(device, cache),
       mixture_(device),
       lora_(device),
       adapters_(1 + std::max(max_loras, 0)) {}
@@ -100,6 +101,16 @@ void Program::experts(int in, int logits, std::shared_ptr<Experts> experts, int 
   });
 }
 
+void Program::gated_delta(int qkvz, int ba, DeltaLayer layer, int out) {
+  require(!outputs_selected_, "a recurrent layer needs every row");
+  const DeltaShape shape = layer.shape;
+  check_width(qkvz, shape.channels() + shape.output_width()), check_width(ba, 2 * shape.value_heads);
+  check_width(out, shape.output_width());
+  operations_.push_back([=, this, index = gated_delta_.add_layer(std::move(layer))](const Step& step) {
+    gated_delta_.run(index, registers_[qkvz], registers_[ba], registers_[out].resize(int(step.rows.size())));
+  });
+}
+
 void Program::scale(int in, float factor, int out) {
   check_width(out, registers_.at(in).width);
   map_rows(in, out, [factor, stride = registers_[in].stride](const float* from, float* to, int) {
@@ -123,9 +134,13 @@ void Program::columns(int in, int start, int out) {
 }
 
 void Program::gate(int gates, int in, Activation activation, int out) {
-  check_width(gates, registers_.at(in).width), check_width(out, registers_[in].width);
+  const int width = registers_.at(in).width;
+  const bool single = registers_.at(gates).width == 1;
+  check_width(gates, single ? 1 : width), check_width(out, width);
   map_rows(in, out, [=, this, stride = registers_[in].stride](const float* from, float* to, int row) {
-    device_.kernels.gate(activation, registers_[gates].row(row), from, stride, to);
+    const float* row_gates = registers_[gates].row(row);
+    if (single) std::fill(std::fill_n(to, width, *row_gates), to + stride, 0.f);
+    device_.kernels.gate(activation, single ? to : row_gates, from, stride, to);
   });
 }
 
@@ -175,6 +190,7 @@ const Register& Program::run(Words words, int result) {
   }
   ThreadPool::Shift shift(device_.pool);
   attention_.start(step);
+  gated_delta_.start(step);
   next_operation_ = 0;
   run_piece();
   return view(result);

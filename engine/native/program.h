@@ -8,6 +8,7 @@
 #include <optional>
 
 #include "attention.h"
+#include "gated_delta.h"
 #include "mixture.h"
 #include "multiplier.h"
 
@@ -32,6 +33,7 @@ class Program {
   // With `following`, the register `guess` has a guess at that mixture's logits.
   void experts(int in, int logits, std::shared_ptr<Experts> experts, int out, std::shared_ptr<Experts> following = {},
                int guess = 0);
+  void gated_delta(int qkvz, int ba, DeltaLayer layer, int out);
   void scale(int in, float factor, int out);
   // Adds to `out`.
   void add(int in, int out);
@@ -46,6 +48,7 @@ class Program {
 
   // Between steps. Slots count from 1.
   void set_adapter(int slot, std::shared_ptr<Adapter> adapter);
+  void commit_states(Words paths) { gated_delta_.commit(paths); }
 
   // Runs to the first pause, or to the end. The result is valid until the next call.
   const Register& run(Words step, int result);
@@ -68,6 +71,7 @@ class Program {
   KvCache& cache_;
   Multiplier multiplier_;
   Attention attention_;
+  GatedDelta gated_delta_;
   Mixture mixture_;
   LoraProduct lora_;
   std::vector<std::shared_ptr<Adapter>> adapters_;  // By slot.

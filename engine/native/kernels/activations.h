@@ -16,6 +16,8 @@ INLINE Floats gated(Activation activation, Floats gate, Floats up) {
     gate = gate > kLimit ? splat(kLimit) : gate;
     up = (up > kLimit ? splat(kLimit) : up < -kLimit ? splat(-kLimit) : up) + 1.f;
     logit = kAlpha * gate;
+  } else if (activation == Activation::sigmoid) {
+    gate = splat(1);
   }
   return gate / (1.f + exponential(-logit)) * up;
 }

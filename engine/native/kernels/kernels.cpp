@@ -4,6 +4,7 @@
 
 #include "activations.h"
 #include "attention.h"
+#include "delta.h"
 #include "lora.h"
 #include "matmul.h"
 #include "rowwise.h"
@@ -30,6 +31,8 @@ extern const Kernels KERNEL_PATH{
     .rotate = rotate,
     .store_kv = store_kv,
     .attend = attend,
+    .convolve_delta = convolve_delta,
+    .recur_delta = recur_delta,
     .maximum = maximum,
     .sum_exp = sum_exp,
     .find_at_least = find_at_least,

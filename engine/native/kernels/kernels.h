@@ -30,11 +30,13 @@ constexpr int kMxGroup = 32;
 // LoRA's A lies as [tile of ranks][2 * kStrip inputs][rank][word], where word w holds inputs w and w + kStrip.
 // Its B lies in strips of columns, as [strip][word][column], where a word holds two consecutive ranks.
 constexpr int kRankTile = 4, kStrip = 16;
+// A recurrent head's matrix lies in tiles, as [tile][key][kDeltaColumns values].
+constexpr int kDeltaColumns = 16;
 
 // int16 is another way to store bfloat16 weights: see alignment.h.
 enum class Format { bfloat16, int8, fp8, int4, mxfp4, int16 };
 
-enum class Activation { silu, gelu_tanh, swigluoai };
+enum class Activation { silu, gelu_tanh, swigluoai, sigmoid };
 
 // What happens to a finished sum.
 enum class Epilogue {
@@ -141,6 +143,36 @@ struct Query {
   float sink;  // A score that joins the softmax and has no value, or minus infinity.
 };
 
+// One key head's channels: `keys` of its query, as many of its key, and then its values.
+struct DeltaConvolution {
+  const float* weights;  // [tap][channel], the oldest first.
+  int width, channels, keys;
+  float query_scale;
+};
+
+// One row of one value head.
+struct DeltaRow {
+  const float* query;  // Its key follows.
+  float* value;        // The output replaces it.
+  float overlap;       // The query times the key.
+  float decay, beta;
+};
+
+// Advances tile `from` by the row that the last pass read, into tile `to`. Then reads that for a row's output.
+// Either row may be -1.
+struct DeltaPass {
+  int from, to, applied, read;
+};
+
+struct DeltaTask {
+  float* tiles;
+  int keys, column;
+  const DeltaRow* rows;
+  const DeltaPass* passes;
+  int pass_count;
+  const char* next;  // The tile that this thread reads next, to prefetch, or null.
+};
+
 struct Kernels {
   const char* name;
   // Whether int8 weights are multiplied as bytes. They then lie in order, not by paired_shift.
@@ -166,6 +198,9 @@ struct Kernels {
   void (*store_kv)(const HeadCache&, int slot, const float* key, const float* value);
   // `scores` is scratch: for each query, `stride` values that cover its last page.
   void (*attend)(const HeadCache&, const Query*, int count, float scale, float* scores, int stride);
+  // Applies SiLU and the L2 norms too. Returns the query times the key.
+  float (*convolve_delta)(const DeltaConvolution&, const float* const* taps, float* out);
+  void (*recur_delta)(const DeltaTask&);
   float (*maximum)(const float* values, int count);
   // The sum of exp((value - shift) * scale).
   float (*sum_exp)(const float* values, int count, float shift, float scale);

@@ -2,6 +2,7 @@
 
 import platform
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import astuple
 
 import numpy as np
 import torch
@@ -53,7 +54,7 @@ class CpuBackend:
             many_streams = _native.prefers_many_streams()
         self._device = _native.Device(path, threads, many_streams)
         self._multiplier = _native.Multiplier(self._device)
-        self._int8, self._kv_int8 = int8, kv_int8
+        self._int8, self.kv_int8 = int8, kv_int8
         self._expert_share, self._tier_speed = expert_cache, tier_bytes_per_second
         # That of the model being loaded.
         self._expert_cache: _native.ExpertCache | None = None
@@ -104,7 +105,7 @@ class CpuBackend:
         lora: Lora[_native.Matrix] | None = None,
     ) -> "CpuExecutable":
         self._expert_cache = None
-        return CpuExecutable(self._device, forward, config, blocks, ranks, self._kv_int8, lora)
+        return CpuExecutable(self._device, forward, config, blocks, ranks, self.kv_int8, lora)
 
     def sample(self, logits: torch.Tensor, sampler_inputs: Iterable[SamplingMetadata]) -> SamplerOutputs:
         batch = SamplingBatch.of(sampler_inputs)
@@ -128,7 +129,7 @@ class CpuExecutable:
         self._targets = lora.targets if lora else ()
         self._ranks = ranks
         self._vocab_size, self.layout = config.vocab_size, config.cache
-        self._cache = _native.KvCache(_shape(self.layout.full), _shape(self.layout.window), blocks, kv_int8)
+        self._cache = _make_cache(config, blocks, kv_int8)
         self.block_bytes = self._cache.page_bytes
         self.device = torch.device("cpu")
         self._program = _native.Program(device, self._cache, lora.limits.max_loras if lora else 0)
@@ -178,6 +179,9 @@ class CpuExecutable:
     def copy_slot(self, source: int, target: int, window: bool = False) -> None:
         self._cache.copy_slot(source, target, window)
 
+    def commit_states(self, paths: Sequence[int]) -> None:
+        self._program.commit_states(paths)
+
     def expert_counts(self) -> ExpertCounts:
         return ExpertCounts(*self._expert_cache.counts()) if self._expert_cache else ExpertCounts()
 
@@ -201,6 +205,13 @@ class CpuExecutable:
         if not group or layer not in group.layers:
             raise IndexError(f"layer {layer} is not in the cache's full group")
         return group, group.layers.index(layer)
+
+
+def _make_cache(config: ModelConfig, blocks: int, int8: bool) -> _native.KvCache:
+    layout = config.cache
+    state_bytes = sum(_native.DeltaShape(*astuple(spec)).state_bytes for spec in config.recurrent)
+    state = _native.StateShape(layout.state_parts, state_bytes)
+    return _native.KvCache(_shape(layout.full), _shape(layout.window), blocks, int8, state)
 
 
 def _shape(group: CacheGroup | None) -> _native.CacheShape:

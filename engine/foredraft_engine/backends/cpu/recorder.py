@@ -3,14 +3,14 @@
 import weakref
 from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 
 import numpy as np
 import torch
 
 from foredraft_engine.backends.cpu import _native
 from foredraft_engine.backends.cpu.matrices import as_floats
-from foredraft_engine.backends.interface import HeadNorms, Ranks
+from foredraft_engine.backends.interface import DeltaWeights, HeadNorms, Ranks
 from foredraft_engine.config import ModelConfig
 from foredraft_engine.layer_specs import Activation
 from foredraft_engine.rope import Rope
@@ -153,6 +153,16 @@ class Recorder:
         if rope not in self._ropes:
             self._ropes[rope] = self._program.add_rope(rope.frequencies, rope.scale)
         return self._ropes[rope]
+
+    def gated_delta(self, qkvz: Register, ba: Register, layer: int, weights: DeltaWeights) -> Register:
+        spec = self._config.recurrent[layer]
+        tensors = (weights.convolution.T.flatten(), weights.log_rates, weights.step_biases, weights.gain)
+        convolution, rates, biases, gain = map(as_floats, tensors)
+        shape = _native.DeltaShape(*astuple(spec))
+        native = _native.DeltaLayer(shape, convolution, rates, biases, gain, weights.epsilon)
+        out = self._register(spec.value_heads * spec.value_dim)
+        self._program.gated_delta(qkvz.index, ba.index, native, out.index)
+        return out
 
     def capture_layer(self, rows: Register) -> None:
         self.captured_layers.append(self._program.add_register(rows.width))
