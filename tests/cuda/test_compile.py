@@ -42,6 +42,7 @@ from foredraft_engine.backends.interface import Expert
 from foredraft_engine.config import ModelConfig
 from foredraft_engine.layer_specs import ExpertsSpec
 from foredraft_engine.lora_limits import LoraLimits
+from foredraft_engine.models.loader import Loader
 from foredraft_engine.quantised import Quantised
 from foredraft_engine.sampling import SamplingMetadata, SequenceData
 from support.fake_gpu import fake_gpu, recording
@@ -136,7 +137,9 @@ def record(name, capability=90, exact=True, narrow=False, adapters=None, share=1
     """Returns the launches of starting up, those of serving afterwards, and the copies to the host."""
     shape, ranks = MODELS[name]
     config = ModelConfig.parse({**shape, "num_hidden_layers": 2})
-    with fake_gpu(capability) as gpu:
+    # transformers computes them with torch, so they must be cached before tensors are fake.
+    assert all(spec.rope.frequencies for spec in config.attention)
+    with fake_gpu(capability) as gpu, mock.patch.object(Loader, "scalar", return_value=0.5):
         backend = (MixedFormats if narrow else QuickToLoad)(
             gpu.where, exact=exact, int8=narrow, kv_int8=narrow, expert_cache=share
         )

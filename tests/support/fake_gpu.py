@@ -5,6 +5,7 @@ Fake tensors refuse to mix devices, and to be read on the host.
 
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from types import SimpleNamespace
 from unittest import mock
 
@@ -16,6 +17,13 @@ from triton.runtime import jit
 
 from foredraft_engine.backends.cuda import backend
 from foredraft_engine.backends.cuda.device import Device
+
+# The arguments that come with their strides.
+_STRIDED = {
+    "_attend": ("cache", "cache_scales"),
+    "_rotate_and_store": ("cache", "cache_scales"),
+    "_add_parts": ("parts",),
+}
 
 
 @dataclass(frozen=True)
@@ -78,18 +86,18 @@ class _WithoutDeviceGuards(TorchFunctionMode):
 def recording(holder):
     """Appends launches to `holder.launches` instead of making them. Tensors must be on `holder.where`."""
 
-    def describe(argument):
+    def describe(kernel, name, argument):
         if not isinstance(argument, torch.Tensor):
             return argument
         assert argument.device == holder.where
-        # A layer's share of the KV cache is some columns of every slot.
-        assert argument.is_contiguous() or (argument.ndim > 2 and argument.select(0, 0).is_contiguous())
+        assert argument.is_contiguous() or name in _STRIDED.get(kernel.__name__, ())
         return Pointer(argument.dtype, argument.storage_offset() * argument.element_size() % 16)
 
     def record(kernel, *arguments, grid, warmup, **options):
         assert 0 < grid[0] < 2**31
         assert all(0 < size < 2**16 for size in grid[1:])
-        holder.launches.append(Launch(kernel, tuple(map(describe, arguments)), tuple(options.items()), grid))
+        described = tuple(map(partial(describe, kernel), kernel.arg_names, arguments))
+        holder.launches.append(Launch(kernel, described, tuple(options.items()), grid))
 
     with mock.patch.object(jit.JITFunction, "run", record):
         yield

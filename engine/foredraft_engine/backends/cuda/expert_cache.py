@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 
@@ -97,6 +98,7 @@ class _Survey:
 
 def open_store(device: Device, forward: Forward[Matrix], share: float) -> ExpertStore:
     """For the model's own experts: its back end may have loaded those of others too."""
-    forward(survey := _Survey())
+    survey: Any = _Survey()
+    forward(survey)
     layers = list(survey.found)
     return ExpertCache(device, layers, share) if layers and share < 1 else ExpertStore(device, layers)

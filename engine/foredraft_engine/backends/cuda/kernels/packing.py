@@ -15,7 +15,7 @@ HALF = tl.constexpr(32)
 TILE_INPUTS = tl.constexpr(2 * HALF.value)
 _TOKENS_EACH = 16
 _INTERPRETED = tl.constexpr(INTERPRETED)
-# Widens four FP4 values in 5 instructions a pair, where Triton's own arithmetic would not keep up with the
+# Widens four FP4 values in 6 instructions a pair, where Triton's own arithmetic would not keep up with the
 # memory. It is `_from_e2m1`, on the two halves of each register.
 _FROM_E2M1 = """{{
 .reg .b32 unit, zero;
