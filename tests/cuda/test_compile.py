@@ -19,6 +19,7 @@ import triton
 from foredraft_cli.doctor.random_model import (
     GEMMA4_26B_A4B,
     GPT_OSS_120B,
+    QWEN3_8_27B,
     QWEN3_8B,
     QWEN3_30B_A3B,
     RandomModel,
@@ -26,7 +27,7 @@ from foredraft_cli.doctor.random_model import (
 from foredraft_common.sampling_params import SamplingParams
 from foredraft_engine.backends.cuda import executable, kernels
 from foredraft_engine.backends.cuda.backend import CudaBackend
-from foredraft_engine.backends.cuda.checks import attention, experts, layers, lora, quantised
+from foredraft_engine.backends.cuda.checks import attention, delta, experts, layers, lora, quantised
 from foredraft_engine.backends.cuda.checks.catalogue import KERNEL_CHECKS
 from foredraft_engine.backends.cuda.checks.compare import Inputs, Mismatch
 from foredraft_engine.backends.cuda.device import Device, avoid_compiler_faults
@@ -82,11 +83,13 @@ MODELS = {
     "gpt-oss-120b": (GPT_OSS_120B, 1),
     "Gemma 4 26B-A4B": (GEMMA4_26B_A4B, 1),
     "Gemma 4, per-layer inputs": (GEMMA4_SMALL, 1),
+    "Qwen3.8-27B": ({**QWEN3_8_27B, "layer_types": ["linear_attention", "full_attention"]}, 1),
 }
 # The most that one thread block may have.
 SHARED_KIB = {80: 163, 89: 99, 90: 227, 100: 227}
 TENSOR_CORES = {80: "mma.sync", 89: "mma.sync", 90: "wgmma.mma_async", 100: "tcgen05.mma"}
 HEAVY_KERNELS = ("_matmul", "_expert_matmul", "_attend")
+RECURRENT_KERNELS = ("_convolve", "_recur", "_gated_norm", "_commit")
 LORA = LoraLimits(8, 64)
 _WAITS = "a request would wait for the compiler"
 
@@ -156,11 +159,15 @@ def record(name, capability=90, exact=True, narrow=False, adapters=None, share=1
                 for row in range(outputs)
             ]
             backend.start_sampling(logits, sampler_inputs)
+            if config.recurrent:
+                model.executable.run([model.blocks.segment([5] * rows, 0, 1, [-1] * rows)])
+                model.executable.commit_states([1, 0])
             for slot in range(outputs):
                 model.executable.copy_slot(slot + 1, slot)
         model.executable.write_blocks([1, 2, 3], model.executable.read_blocks([4, 5, 6]).cpu())
-        keys = model.executable.read_keys(1, [4, 5], 30)
-        model.executable.gather_slots(1, [4, 5], keys.sum(2).topk(9).indices, [4])
+        layer = len(config.attention) - 1
+        keys = model.executable.read_keys(layer, [4, 5], 30)
+        model.executable.gather_slots(layer, [4, 5], keys.sum(2).topk(9).indices, [4])
     return set(starting), set(gpu.launches), gpu.downloads
 
 
@@ -246,6 +253,24 @@ def test_the_expert_cache_compiles_for_a_whole_gpt_oss_120b(capability):
                 admit(books, books.queue, count, count, guess=guess)
         copy_experts(books, gpu.allocate(count, 13 << 20), gpu.allocate(count, 13 << 20), count)
     assert not any(map(stack_bytes, compiled(gpu.launches, capability).values()))
+
+
+@pytest.mark.parametrize(
+    "capability", [one if one == 90 else pytest.param(one, marks=pytest.mark.full) for one in SHARED_KIB]
+)
+def test_the_recurrent_kernels_have_one_binary_for_every_step_and_spill_nothing(capability):
+    starting, serving = (
+        compiled([one for one in launches if one.kernel.__name__ in RECURRENT_KERNELS], capability)
+        for launches in record("Qwen3.8-27B", capability)[:2]
+    )
+    assert sorted(binary.name for binary in starting.values()) == sorted(RECURRENT_KERNELS)
+    assert serving.keys() <= starting.keys(), _WAITS
+    for binary in starting.values():
+        assert binary.metadata.shared <= SHARED_KIB[capability] * 1024, binary.name
+        assert not stack_bytes(binary), f"{binary.name} spills registers"
+        assert binary.name != "_recur" or "cp.async" in binary.asm["ptx"], (
+            "the recurrence does not load ahead"
+        )
 
 
 def test_one_rows_experts_fill_an_h100_and_the_cache_runs_the_same_products():
@@ -345,6 +370,7 @@ def test_the_doctors_own_launches_compile(name):
         recording(host),
         mock.patch.multiple(attention, **lenient),
         mock.patch.multiple(experts, **lenient, open_device=Device),
+        mock.patch.multiple(delta, **lenient),
         mock.patch.multiple(layers, **lenient),
         mock.patch.multiple(lora, **lenient),
         mock.patch.object(quantised, "require_close", lenient["require_close"]),
@@ -359,7 +385,7 @@ def test_the_doctors_own_launches_compile(name):
 def test_no_kernel_goes_uncompiled():
     records = record("Llama-3.1-70B"), record("Llama-3.1-70B", exact=False), record("Qwen3-8B", narrow=True)
     records += record("Qwen3-8B", 90, adapters=LORA), record("gpt-oss-120b", share=0.25)
-    records += (record("Gemma 4, per-layer inputs"),)
+    records += (record("Gemma 4, per-layer inputs"), record("Qwen3.8-27B"))
     launched = {launch.kernel.__name__ for starting, _, _ in records for launch in starting}
     sources = [path.read_text() for path in Path(kernels.__file__).parent.glob("*.py")]
     assert launched == {

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from foredraft_engine.backends.cpu.backend import CpuBackend, kernel_paths
-from support.hybrid import ODD_HEADS, PATH, SCENARIOS, Hybrid
+from support.hybrid import ODD_HEADS, PATH, SCENARIOS, Hybrid, random_tree
 from support.logits import (
     BACKENDS,
     error,
@@ -80,3 +80,13 @@ def test_an_interrupted_tree_leaves_its_source_and_cannot_be_committed(case):
     with pytest.raises(ValueError, match="did not finish"):
         model.executable.commit_states([1, PATH[0]])
     model.assert_continues(request)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_every_node_of_any_tree_has_the_logits_of_its_path(case, seed):
+    runner, parents = load(case[0], kernel_paths()[0]), random_tree(seed)
+    nodes, paths = TOKENS[: len(parents)], {-1: []}
+    tree = runner.forward([segment(runner, nodes, 0, len(nodes), parents)]).clone()
+    for node, parent in enumerate(parents):
+        paths[node] = [*paths[parent], nodes[node]]
+        assert torch.equal(runner.forward([segment(runner, paths[node], 0, 1)])[0], tree[node])

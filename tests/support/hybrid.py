@@ -1,6 +1,7 @@
 """What every fast back end must do with recurrent state. Each scenario compares with plain decoding."""
 
 import itertools
+import random
 from dataclasses import dataclass, replace
 
 import pytest
@@ -54,7 +55,7 @@ class Hybrid:
         assert self.logits.isfinite().all()
 
     def reset(self):
-        self._free = random_order(self.runner.blocks)
+        self._free = random.Random(0).sample(range(self.runner.blocks), self.runner.blocks)
         stale = torch.full((self.runner.blocks, self.executable.block_bytes), _STALE, dtype=torch.uint8)
         self.executable.write_blocks(self._free, stale)
         return self
@@ -90,8 +91,10 @@ class Hybrid:
         assert torch.equal(*self.run(request.chain(1)), self.logits[start : start + 1])
 
 
-def random_order(count):
-    return torch.randperm(count, generator=torch.Generator().manual_seed(0)).tolist()
+def random_tree(seed):
+    generator = random.Random(seed)
+    reach = generator.choice((2, 5, 40))
+    return [generator.randrange(max(-1, node - reach), node) for node in range(generator.randrange(1, 40))]
 
 
 def any_chunks_give_the_bits_of_decoding(model):

@@ -62,6 +62,7 @@ class Machine:
             return {"kernels": lambda: (Status.skipped, "no GPU; TRITON_INTERPRET=1 simulates one")}
         if not importlib.util.find_spec("triton"):
             return {"kernels": lambda: (Status.failed, "Triton is not installed")}
+        from foredraft_cli.doctor.hybrids import SMALL_HYBRID, check_hybrid
         from foredraft_cli.doctor.mixtures import SMALL_MIXTURES, check_mixture
         from foredraft_engine.backends.cuda.checks.catalogue import KERNEL_CHECKS
         from foredraft_engine.backends.cuda.checks.compare import Inputs
@@ -75,6 +76,7 @@ class Machine:
             return Status.ok, check_mixture(SMALL_MIXTURES[name], self.device)
 
         kernels: dict[str, Check] = {name: partial(run, name) for name in KERNEL_CHECKS}
+        kernels["model-qwen3.5"] = lambda: (Status.ok, check_hybrid(SMALL_HYBRID, self.device))
         return kernels | {f"model-{name}": partial(run_mixture, name) for name in SMALL_MIXTURES}
 
     def check_model(self, *, int8: bool = False) -> CheckResult:

@@ -188,7 +188,7 @@ class RandomModel:
 
     @property
     def step_bytes(self) -> int:
-        """What a step of one row must read: its KV, and all matrices but the embedding and idle experts."""
+        """What one row must read: KV, state, and all matrices but the embedding and idle experts."""
         config = self.config
         embedding = 0 if config.tied_embeddings else 2 * config.vocab_size * config.hidden_size
         idle = config.expert_bytes() * max((1 - one.top_k / one.count for one in config.experts), default=0)
@@ -196,15 +196,24 @@ class RandomModel:
             min(self.context, group.window or self.context) * len(group.layers) * group.layer_bytes()
             for group in config.cache.groups
         )
-        return config.weight_bytes() - embedding - int(idle) + keys
+        state = torch.float32.itemsize * sum(one.state_lines * one.value_dim for one in config.recurrent)
+        return config.weight_bytes() - embedding - int(idle) + keys + state
 
     def step(self, rows: int) -> None:
-        """Verifies a chain as a verifier would, from planning to the sampled tokens' arrival on the host."""
-        tokens = self._tokens(rows)
-        logits = self.executable.run([self.blocks.segment(tokens, self.context, rows)])
+        """Verifies a chain as a verifier would, from planning to the sampled tokens' arrival on the host.
+
+        With recurrent layers, several rows are a tree whose even nodes form a line, which is
+        committed. A GPU only queues that, so the next step waits for it.
+        """
+        tokens, is_tree = self._tokens(rows), bool(self.config.recurrent) and rows > 1
+        parents = [-1, *(node // 2 * 2 for node in range(rows - 1))] if is_tree else []
+        logits = self.executable.run([self.blocks.segment(tokens, self.context, rows, parents)])
         self._backend.sample(
             logits, [SamplingMetadata(row, self._seq_data, tokens[:row]) for row in range(rows)]
         )
+        if is_tree:
+            accepted = range(0, rows, 2)
+            self.executable.commit_states([len(accepted), *accepted])
 
     def _tokens(self, count: int) -> list[int]:
         return [at % self.config.vocab_size for at in range(count)]

@@ -16,7 +16,18 @@ from typing import Any
 _REPORT_VERSION = 1
 _PACKAGES = {"torch": "torch", "triton": "triton", "transformers": "transformers", "grpc": "grpcio"}
 # The most valuable first. Each is a module of this package.
-PARTS = ("kernels", "invariance", "graphs", "speculation", "experts", "step", "loop", "tiles", "links")
+PARTS = (
+    "kernels",
+    "invariance",
+    "graphs",
+    "speculation",
+    "experts",
+    "hybrids",
+    "step",
+    "loop",
+    "tiles",
+    "links",
+)
 _PART_SECONDS = 480
 _LOG_CHARACTERS = 2000
 

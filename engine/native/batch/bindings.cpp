@@ -95,13 +95,19 @@ void bind_steps(py::module_& module) {
     return blocks;
   });
   using Patterns = std::vector<std::array<int, 5>>;
-  using Limits = std::tuple<int, int, Patterns, int, bool, int, int>;
+  using Limits = std::tuple<int, int, Patterns, int, bool, int, int, int>;
   module.def("plan_for_cuda", [](const Array<int32_t>& step, int rows, const Limits& given) {
-    const auto& [vocab_size, blocks, patterns, max_loras, full, window, window_parts] = given;
-    PlanLimits limits{vocab_size, blocks, max_loras, {full, window, window_parts}, {}};
+    const auto& [vocab_size, blocks, patterns, max_loras, full, window, window_parts, state_parts] = given;
+    PlanLimits limits{vocab_size, blocks, max_loras, {full, window, window_parts, state_parts}, {}};
     for (const auto& one : patterns) limits.patterns.push_back({one[0], one[1], one[2], one[3], one[4] != 0});
     const CudaPlan plan(view(step), rows, limits);
-    return py::make_tuple(to_array(plan.words), plan.parts);
+    return py::make_tuple(to_array(plan.words), plan.parts, plan.words[WalkWriter::kKeptRows]);
+  });
+  module.def("plan_commit_for_cuda", [](const Array<int32_t>& step, const Array<int32_t>& paths, int state_parts) {
+    const auto segments = read_step(view(step), INT32_MAX, INT32_MAX, INT32_MAX, {false, 0, 0, state_parts});
+    Integers words(WalkWriter::kHeader);
+    const Integers written = WalkWriter(words, state_parts).add_commit(segments, view(paths));
+    return py::make_tuple(to_array(words), written);
   });
 }
 

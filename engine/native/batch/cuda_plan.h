@@ -4,6 +4,7 @@
 #include <numeric>
 
 #include "../formats.h"
+#include "cuda_states.h"
 
 namespace foredraft {
 
@@ -55,6 +56,7 @@ class CudaPlan {
       words[entry + kUnitsAt] = units_at, words[entry + kPartsAt] = section.parts_at;
       parts[at] = section.parts;
     }
+    if (groups_.state_parts) WalkWriter(words, groups_.state_parts).add_step(segments);
   }
 
   std::vector<int32_t> words;
@@ -63,7 +65,7 @@ class CudaPlan {
 
  private:
   static constexpr int kSplit = 256, kPatterns = 7;
-  enum { kRows, kOutputs, kTables, kSlotsAt, kFirstPattern, kHeader = 32 };
+  enum { kRows, kOutputs, kTables, kSlotsAt, kFirstPattern, kHeader = WalkWriter::kHeader };
   enum { kUnits, kUnitsAt, kPartsAt, kPattern = 4 };
   enum { kToken, kPosition, kIndex, kOutput, kAdapter, kRecord };
 

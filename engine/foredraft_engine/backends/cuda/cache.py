@@ -10,6 +10,7 @@ from foredraft_engine.backends.cuda.kernels import pages
 from foredraft_engine.backends.cuda.kernels.basis import change_basis
 from foredraft_engine.backends.cuda.kernels.pages import LayerCache
 from foredraft_engine.backends.cuda.kernels.rope import paired_order
+from foredraft_engine.backends.cuda.recurrent_layers import least_block_bytes
 from foredraft_engine.config import ModelConfig
 from foredraft_engine.step import slots_of
 from foredraft_kv import BLOCK_SIZE, blocks_for
@@ -26,7 +27,8 @@ class KvCache:
     """
 
     def __init__(self, device: Device, config: ModelConfig, blocks: int, *, int8: bool) -> None:
-        width = -(-config.cache.slot_bytes(int8=int8) // _ALIGNMENT) * _ALIGNMENT
+        width = max(config.cache.slot_bytes(int8=int8), -(-least_block_bytes(config) // BLOCK_SIZE))
+        width += -width % _ALIGNMENT
         self.pool = torch.zeros(blocks * BLOCK_SIZE, width, dtype=torch.uint8, device=device.where)
         self.device = device.where
         self.block_bytes = BLOCK_SIZE * width
@@ -44,8 +46,9 @@ class KvCache:
                 for layer, (stored, scales) in zip(layers, views, strict=True):
                     self.layers[layer] = LayerCache(stored, scales, len(used), part, group.parts)
                 used.append(len(layers) * group.layer_bytes(int8=int8) // 4)
-        # With only one size, what lies beyond it stays as it is now.
-        self._used_words = self._indexes(used) if len(set(used)) > 1 else None
+        # With only one size, what lies beyond it stays as it is now. A state fills its blocks.
+        sizes = {*used, width // 4} if config.recurrent else set(used)
+        self._used_words = self._indexes(used) if len(sizes) > 1 else None
         # Copies that are still to be made: for each target, the slot that now holds what it will get.
         self._origins: dict[int, int] = {}
         self._writes = device.write_events()

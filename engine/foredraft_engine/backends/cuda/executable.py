@@ -13,8 +13,10 @@ from foredraft_engine.backends.cuda.device import Device
 from foredraft_engine.backends.cuda.expert_cache import open_store
 from foredraft_engine.backends.cuda.kernels.lora import Packed, Slots
 from foredraft_engine.backends.cuda.kernels.matmul import Matrix
+from foredraft_engine.backends.cuda.kernels.states import States
 from foredraft_engine.backends.cuda.operations import Context, Launcher, Product
 from foredraft_engine.backends.cuda.plan import Limits, make_plan
+from foredraft_engine.backends.cuda.recurrent_layers import RecurrentLayers
 from foredraft_engine.backends.interface import ExpertCounts, Forward, Ranks
 from foredraft_engine.config import ModelConfig
 from foredraft_engine.lora import Lora, Update
@@ -62,6 +64,9 @@ class CudaExecutable(KvCache):
         super().__init__(device, config, blocks, int8=kv_int8)
         self._forward = forward
         self._attention = AttentionLayers(device, config, self.layers, ROW_BUCKETS[-1])
+        self._recurrent = (
+            RecurrentLayers(device, config, self._blocks, ROW_BUCKETS[-1]) if config.recurrent else None
+        )
         self.experts = open_store(device, forward, expert_cache)
         adapted = _make_slots(lora, self.device) if lora else {}
         self._adapters = [slots for slots, _ in adapted.values()]
@@ -84,6 +89,7 @@ class CudaExecutable(KvCache):
             full=config.cache.full is not None,
             window=window.window or 0 if window else 0,
             window_parts=window.parts if window else 0,
+            state_parts=config.cache.state_parts,
         )
         self._plan = torch.empty(_PLAN_WORDS, dtype=torch.int32, device=self.device)
         self._parts = torch.empty(ATTENTION_PARTS_BYTES // 4, dtype=torch.float32, device=self.device)
@@ -108,6 +114,7 @@ class CudaExecutable(KvCache):
         plan = make_plan(step, shape[0] if shape else rows, self._limits)
         with self._queue.queue():
             self.flush_copies()
+            states = self._recurrent.start(step, plan.kept_rows) if self._recurrent else None
             floats = self._attention.scratch_floats(plan.parts)
             parts_fit = floats <= len(self._parts)
             if shape and parts_fit and len(plan.words) <= len(self._plan):
@@ -118,7 +125,7 @@ class CudaExecutable(KvCache):
                 # A step this large hides the cost of its launches.
                 parts = self._parts if parts_fit else self._parts.new_empty(floats)
                 logits, captured_layers = self._launch(
-                    self._queue.upload(plan.words), parts, rows, max(outputs, 1)
+                    self._queue.upload(plan.words), parts, rows, max(outputs, 1), states
                 )
                 logits = logits.contiguous()
             self._writes.record(step.written_blocks(self._config.cache))
@@ -130,7 +137,10 @@ class CudaExecutable(KvCache):
         return self._captured_layers
 
     def commit_states(self, paths: Sequence[int]) -> None:
-        """There are none, since `Launcher` refuses recurrent layers."""
+        """Only queues the work."""
+        if self._recurrent:
+            with self._queue.queue():
+                self._writes.record(self._recurrent.commit(paths))
 
     def expert_counts(self) -> ExpertCounts:
         return self.experts.counts()
@@ -147,17 +157,18 @@ class CudaExecutable(KvCache):
         self._plan.narrow(0, 0, len(words)).copy_(self._queue.stage(words), non_blocking=True)
 
     def _launch(
-        self, plan: torch.Tensor, parts: torch.Tensor, rows: int, outputs: int
+        self, plan: torch.Tensor, parts: torch.Tensor, rows: int, outputs: int, states: States | None
     ) -> tuple[torch.Tensor, list[torch.Tensor]]:
         self.clear_padding(plan, rows)
-        launcher = Launcher(self._context, plan, parts, rows, outputs)
+        launcher = Launcher(self._context, plan, parts, rows, outputs, states)
         logits: torch.Tensor = self._forward(launcher).parts
         self.experts.settle()
         return logits.squeeze(0), [layer.as_type(torch.float32) for layer in launcher.captured]
 
     def _launch_static(self, rows: int, outputs: int) -> None:
         """Copies the results out of the graphs' working memory, which the next replay of any overwrites."""
-        logits, captured_layers = self._launch(self._plan, self._parts, rows, outputs)
+        states = self._recurrent.states if self._recurrent else None
+        logits, captured_layers = self._launch(self._plan, self._parts, rows, outputs, states)
         if not self._static_captured_layers:
             # In the plain run before the first capture, so they lie outside that memory.
             self._static_captured_layers += [

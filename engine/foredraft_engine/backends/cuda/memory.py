@@ -7,6 +7,7 @@ from foredraft_engine.backends.cuda.attention_layers import ATTENTION_PARTS_BYTE
 from foredraft_engine.backends.cuda.device import open_device
 from foredraft_engine.backends.cuda.executable import ROW_BUCKETS
 from foredraft_engine.backends.cuda.kernels.lora import MAX_SPANS
+from foredraft_engine.backends.cuda.recurrent_layers import recurrent_bytes
 from foredraft_engine.backends.cuda.sampler import SAMPLES_AT_ONCE
 from foredraft_engine.config import ModelConfig
 from foredraft_engine.hidden_state_spec import HiddenStateSpec
@@ -49,7 +50,8 @@ def working_bytes(config: ModelConfig, ranks: int = 1) -> int:
     row = 4 * (4 + ranks) * config.hidden_size + 10 * heads + 2 * _widest_product(config, ranks) + experts
     # Two copies of the logits in a graph, and twenty bytes a token for each row being sampled.
     vocabulary = (8 * ROW_BUCKETS[-1] + 20 * SAMPLES_AT_ONCE) * config.vocab_size
-    return _LARGEST_STEP * row + vocabulary + ATTENTION_PARTS_BYTES + _OVERHEAD_BYTES + limits.RESERVED_BYTES
+    layers = _LARGEST_STEP * row + recurrent_bytes(ours, _LARGEST_STEP, ROW_BUCKETS[-1])
+    return layers + vocabulary + ATTENTION_PARTS_BYTES + _OVERHEAD_BYTES + limits.RESERVED_BYTES
 
 
 def _fusion_bytes(config: ModelConfig, hidden_states: HiddenStateSpec) -> int:

@@ -5,10 +5,9 @@ from dataclasses import dataclass, field
 
 import torch
 
-from foredraft.errors import SetupError
 from foredraft_engine.backends.cuda.attention_layers import AttentionLayer
 from foredraft_engine.backends.cuda.expert_cache import ExpertStore
-from foredraft_engine.backends.cuda.kernels import layout
+from foredraft_engine.backends.cuda.kernels import delta, layout
 from foredraft_engine.backends.cuda.kernels.activations import gate, gate_pairs
 from foredraft_engine.backends.cuda.kernels.attention import attend
 from foredraft_engine.backends.cuda.kernels.experts import run_experts
@@ -18,6 +17,7 @@ from foredraft_engine.backends.cuda.kernels.packing import take_tokens
 from foredraft_engine.backends.cuda.kernels.rope import Norms, rotate_and_store
 from foredraft_engine.backends.cuda.kernels.routing import Routing, route
 from foredraft_engine.backends.cuda.kernels.rowwise import MAX_PARTS, add_norm, add_parts, take_rows
+from foredraft_engine.backends.cuda.kernels.states import States
 from foredraft_engine.backends.cuda.weights import Experts
 from foredraft_engine.backends.interface import DeltaWeights, HeadNorms, Ranks
 from foredraft_engine.layer_specs import Activation
@@ -89,6 +89,7 @@ class Launcher:
     attention_parts: torch.Tensor
     rows: int
     outputs: int
+    states: States | None = None
     captured: list[Rows] = field(default_factory=list)
     _selected: bool = False
     _row_slots: torch.Tensor | None = None
@@ -191,7 +192,15 @@ class Launcher:
         return Rows(attended.unsqueeze(0))
 
     def gated_delta(self, qkvz: Rows, ba: Rows, layer: int, weights: DeltaWeights) -> Rows:
-        raise SetupError("the cuda back end has no kernels for recurrent layers")
+        assert self.states, "the model has no recurrent layers"
+        given = (weights.convolution, weights.log_rates, weights.step_biases, weights.gain)
+        convolution, rates, biases, gain = map(self.context.resident, given)
+        resident = delta.Weights(convolution, rates, biases, gain, weights.epsilon)
+        narrow, multiprocessors = qkvz.as_type(torch.bfloat16), self.context.multiprocessors
+        out = delta.gated_delta(
+            narrow, ba.as_parts(), self.plan, self.states, layer, resident, multiprocessors
+        )
+        return Rows(out.unsqueeze(0))
 
     def capture_layer(self, rows: Rows) -> None:
         # The norm that follows will add up the parts in any case.

@@ -27,7 +27,7 @@ class Pattern(NamedTuple):
 
 
 class Limits(NamedTuple):
-    """What a plan must respect. The last three fields describe the cache's groups."""
+    """What a plan must respect. The last four fields describe the cache's groups."""
 
     vocab_size: int
     blocks: int
@@ -36,16 +36,18 @@ class Limits(NamedTuple):
     full: bool = True
     window: int = 0
     window_parts: int = 0
+    state_parts: int = 0
 
 
 class Plan(NamedTuple):
-    """`parts` counts the partial results of each pattern."""
+    """`parts` counts the partial results of each pattern, and `kept_rows` the rows that await a commit."""
 
     words: torch.Tensor
     parts: list[int]
+    kept_rows: int
 
 
 def make_plan(segments: Iterable[Segment], rows: int, limits: Limits) -> Plan:
     """Plans for `rows` rows. Those beyond the segments' are padding, which reads and stores no keys."""
-    words, parts = _batch.plan_for_cuda(Step.of(segments).words, rows, limits)
-    return Plan(torch.from_numpy(words), parts)
+    words, parts, kept_rows = _batch.plan_for_cuda(Step.of(segments).words, rows, limits)
+    return Plan(torch.from_numpy(words), parts, kept_rows)

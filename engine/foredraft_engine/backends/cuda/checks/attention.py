@@ -128,7 +128,7 @@ class _Attention:
         (rows, heads, dim), (stored, scales, *_) = queries.shape, self.cache
         cache = self.cache._replace(stored=stored[slots], scales=None if scales is None else scales[slots])
         pattern = Pattern(group_rows(cache, heads), spare_parts, 100, self.window or 0, bool(self.window))
-        words, (count,) = make_plan(
+        words, (count,), _ = make_plan(
             map(self._place, segments), rows, self._limits._replace(patterns=(pattern,))
         )
         parts = torch.full((count * part_floats(heads, dim),), torch.nan, device=stored.device)

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from functools import partial
 
-from foredraft_engine.backends.cuda.checks import attention, experts, layers, lora, quantised, sampling
+from foredraft_engine.backends.cuda.checks import attention, delta, experts, layers, lora, quantised, sampling
 from foredraft_engine.backends.cuda.checks.compare import Inputs
 
 KERNEL_CHECKS: dict[str, Callable[[Inputs], str]] = {
@@ -26,6 +26,8 @@ KERNEL_CHECKS: dict[str, Callable[[Inputs], str]] = {
     "experts": experts.check_experts,
     "experts-invariance": experts.check_invariance,
     "expert-cache-invariance": experts.check_cache,
+    "gated-delta": delta.check_recurrence,
+    "gated-delta-invariance": delta.check_invariance,
     "kv-int8-rope": partial(attention.check_rope, int8=True),
     "kv-int8-attention": partial(attention.check_attention, int8=True),
     "kv-int8-invariance": partial(attention.check_attention_invariance, int8=True),

@@ -1,7 +1,7 @@
 """Where things are in a step's plan: one int32 array, which is all that the kernels know of the step.
 
 The array has a header, then a record for each row, then lists that the records point to by offset.
-native/batch/cuda_plan.h writes it.
+native/batch/cuda_plan.h and cuda_states.h write it.
 """
 
 import triton.language as tl
@@ -18,7 +18,13 @@ TABLES = tl.constexpr(2)
 SLOTS_AT = tl.constexpr(3)
 # Then comes an entry for each pattern of attention.
 FIRST_PATTERN = tl.constexpr(4)
-HEADER = tl.constexpr(32)
+# For recurrent layers: the count of walks and the list of their offsets, the rows' links, and the count of
+# the trees' rows. A commit's plan has only walks, whose rows are kept ones.
+WALKS = tl.constexpr(32)
+WALKS_AT = tl.constexpr(33)
+LINKS_AT = tl.constexpr(34)
+KEPT_ROWS = tl.constexpr(35)
+HEADER = tl.constexpr(36)
 
 # A pattern's entry. A unit of attention is a group and a split: `UNITS` offsets of groups, then their splits.
 UNITS = tl.constexpr(0)
@@ -50,3 +56,32 @@ LOWEST_INDEX = tl.constexpr(5)
 # One unit sums the splits below this into the rows' first part. Each later one makes a part of its own.
 FOLDED = tl.constexpr(6)
 GROUP_ROWS = tl.constexpr(7)
+
+# A row's link, for the convolution: its parent's row, its walk's `SOURCE_AT`, and its place among the rows
+# that are kept for a commit. Each may be -1.
+PARENT = tl.constexpr(0)
+LINKED_SOURCE_AT = tl.constexpr(1)
+KEPT = tl.constexpr(2)
+LINK = tl.constexpr(3)
+
+# A walk takes a recurrent state through a segment's nodes. Its source is a list of blocks, or -1 for zeros.
+SOURCE_AT = tl.constexpr(0)
+SOURCE_POSITION = tl.constexpr(1)
+# Node 0's row, and for a tree its place among the kept rows.
+FIRST_ROW = tl.constexpr(2)
+FIRST_KEPT = tl.constexpr(3)
+VISITS_AT = tl.constexpr(4)
+LEGS = tl.constexpr(5)
+FIRST_LEG = tl.constexpr(6)
+
+# A visit is `node * FLAGS` plus flags. It may start from the marked state, and may mark its result.
+RESTORES = tl.constexpr(1)
+MARKS = tl.constexpr(2)
+FLAGS = tl.constexpr(4)
+
+# A leg: after so many of the walk's visits, the state goes to a list of blocks. A tree has -1 for those.
+VISITED = tl.constexpr(0)
+TARGET_AT = tl.constexpr(1)
+# Whether they are other blocks than the source's, so that their slack may not be zero.
+FRESH = tl.constexpr(2)
+LEG = tl.constexpr(3)
