@@ -167,11 +167,12 @@ def plan_ranks(folder: Path, compute: Compute) -> Plan:
 
 
 def _log_cache(model: Model) -> None:
-    tokens, gigabytes = (
-        model.blocks // model.config.cache.parts * BLOCK_SIZE,
-        model.blocks * model.storage.block_bytes / 1e9,
-    )
+    layout, gigabytes = model.config.cache, model.blocks * model.storage.block_bytes / 1e9
+    tokens = (model.blocks - layout.state_parts) // layout.parts * BLOCK_SIZE
     _log.info("the KV cache holds %d tokens (%.2f GB)", tokens, gigabytes)
+    if layout.state_parts:
+        each = layout.state_parts // layout.parts * BLOCK_SIZE
+        _log.info("each further request, and each saved state, takes the room of %d tokens more", each)
 
 
 def _log_expert_share(compute: Compute, share: float | None) -> None:

@@ -29,11 +29,21 @@ MIN_PATH_PROB: float
 class Sequence:
     def __init__(self, data: SequenceData, /) -> None: ...
 
-class SlotMoves:
+class Commit:
     sources: list[int]
     targets: list[int]
     window_sources: list[int]
     window_targets: list[int]
+    state_paths: list[int]
+    def __init__(
+        self,
+        sources: abc.Sequence[int] = ...,
+        targets: abc.Sequence[int] = ...,
+        window_sources: abc.Sequence[int] = ...,
+        window_targets: abc.Sequence[int] = ...,
+        state_paths: abc.Sequence[int] = ...,
+    ) -> None: ...
+    def __bool__(self) -> bool: ...
 
 class BlockTables:
     def __init__(
@@ -43,6 +53,8 @@ class BlockTables:
         window: array[int] = ...,
         span: int = ...,
         parts: int = ...,
+        states: array[int] = ...,
+        state_parts: int = ...,
         /,
     ) -> None: ...
 
@@ -71,6 +83,7 @@ class Pace:
 
 class RequestState:
     tables: BlockTables
+    anchor_tokens: list[int]
     computed: int
     evicted: int
     scored: int
@@ -100,7 +113,8 @@ class Calibration:
 class Acceptance(Generic[_Request]):
     finished: list[_Request]
     oversized: list[_Request]
-    moves: SlotMoves
+    saving: list[_Request]
+    commit: Commit
 
 class Outcome(Generic[_Request]):
     outputs: list[tuple[_Request, list[int], int, int, int, list[int] | None, list[int] | None]]
@@ -180,7 +194,7 @@ class SessionState(GuessTree):
     @property
     def reach(self) -> int: ...
 
-def follow_sequences(sessions: list[_Session], moves: SlotMoves, /) -> list[_Session]: ...
+def follow_sequences(sessions: list[_Session], commit: Commit, /) -> list[_Session]: ...
 def begin_drafts(trees: abc.Sequence[GuessTree], max_depths: list[int], /) -> None: ...
 def walk_trees(trees: abc.Sequence[GuessTree], budget: Budget, /) -> float: ...
 def mark_verifying(trees: abc.Sequence[GuessTree], budget: Budget, /) -> None: ...
@@ -189,11 +203,13 @@ def write_drafts_ahead(sessions: abc.Sequence[SessionState | None], budget: Budg
 
 class DraftStep(Generic[_Session]):
     prefilled: int
+    confirmed: Commit
     def offer_for_draft(self, sessions: list[_Session], budget: Budget, /) -> None: ...
     def offer_ahead(self, sessions: list[_Session], budget: Budget, /) -> None: ...
     def offer_root(self, session: _Session, /) -> None: ...
     def rank(self, most: int, /) -> NDArray[np.float64]: ...
     def take(self, count: int, prefill_tokens: int, /) -> list[tuple[_Session, int]]: ...
+    def cut_to_fit(self) -> list[tuple[_Session, int]]: ...
     def lay_out(self, vocab_size: int, guesses: int, /) -> _Layout: ...
     def undo(self) -> None: ...
-    def commit(self, samples: NDArray[np.float32], guesses: int, /) -> list[_Session]: ...
+    def accept(self, samples: NDArray[np.float32], guesses: int, /) -> list[_Session]: ...

@@ -5,16 +5,19 @@ block. The window layers take as many as they need, and give them back once the 
 of the recurrent layers takes a fixed number of blocks, whether a sequence is using it or it has been saved.
 """
 
+import bisect
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
 from foredraft_engine.layer_specs import AttentionSpec, RecurrentSpec
-from foredraft_kv import BLOCK_SIZE
+from foredraft_kv import BLOCK_SIZE, blocks_for
 
 _BFLOAT16_BYTES = 2
 _SCALE_BYTES = _FLOAT32_BYTES = 4
+# A cache of a given size has room for so many recurrent states, and one more for every so many tokens.
+_LEAST_STATES, _TOKENS_PER_STATE = 4, 2048
 
 
 @dataclass(frozen=True)
@@ -93,6 +96,17 @@ class CacheLayout:
     def parts(self) -> int:
         """The blocks that `BLOCK_SIZE` tokens take while they are within the window."""
         return sum(group.parts for group in self.groups)
+
+    def blocks_for(self, tokens: int) -> int:
+        """Of a cache that holds so many tokens in all groups, and the states of the requests in it."""
+        return (
+            blocks_for(tokens) * self.parts + (_LEAST_STATES + tokens // _TOKENS_PER_STATE) * self.state_parts
+        )
+
+    def tokens_in(self, blocks: int) -> int:
+        """The most whose `blocks_for` is no more than `blocks`."""
+        places = range(1, max(0, blocks) + 1)
+        return BLOCK_SIZE * bisect.bisect(places, blocks, key=lambda one: self.blocks_for(one * BLOCK_SIZE))
 
     def locate(self, layer: int) -> tuple[CacheGroup, int, int]:
         """Returns a storing layer's group, which of the group's parts holds it, and its place there."""

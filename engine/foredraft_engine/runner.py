@@ -28,7 +28,7 @@ from foredraft_engine.sampling import (
     SamplerOutputs,
     SamplingMetadata,
 )
-from foredraft_engine.step import Segment, Step
+from foredraft_engine.step import Commit, Segment, Step
 from foredraft_kv.groups import gpu_name
 from foredraft_kv.storage import BlockStorage
 
@@ -59,8 +59,8 @@ class Model(Protocol):
     def start(self, segments: Iterable[Segment], sampler_inputs: Iterable[SamplingMetadata]) -> Collect:
         """Like `execute`, but returns at once. A GPU runs the step meanwhile, a CPU when it is collected."""
 
-    def move_slots(self, sources: Sequence[int], targets: Sequence[int], *, window: bool = False) -> None:
-        """Closes up the kept nodes of trees, in one group. No slot is a source after it has been a target."""
+    def commit(self, commit: Commit) -> None:
+        """Ends a step: closes up the kept nodes of its trees, and advances recurrent states along them."""
 
     def read_hidden_states(self, slots: Sequence[int]) -> torch.Tensor:
         """With `hidden_states`, returns those of some slots: a new bfloat16 `[slot, width]`."""
@@ -201,10 +201,17 @@ class Runner:
         assert self._store, "this model keeps no hidden states"
         return self._store.read(slots)
 
-    def move_slots(self, sources: Sequence[int], targets: Sequence[int], *, window: bool = False) -> None:
+    def commit(self, commit: Commit) -> None:
+        if not commit:
+            return
+        if paths := commit.state_paths:
+            self.executable.commit_states(paths)
+        sources, targets = commit.sources, commit.targets
         for source, target in zip(sources, targets, strict=True):
-            self.executable.copy_slot(source, target, window)
-        if self._store and sources and not window:
+            self.executable.copy_slot(source, target)
+        for source, target in zip(commit.window_sources, commit.window_targets, strict=True):
+            self.executable.copy_slot(source, target, True)
+        if self._store and sources:
             self._store.move(sources, targets)
 
     def compact(self, blocks: Sequence[int], position: int) -> None:

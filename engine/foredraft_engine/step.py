@@ -11,6 +11,7 @@ from foredraft_engine import _batch
 from foredraft_engine.cache_layout import CacheLayout
 from foredraft_kv import BLOCK_SIZE, blocks_for
 
+Commit = _batch.Commit
 _HEADER, _SEGMENT_HEADER = 3, 10
 
 

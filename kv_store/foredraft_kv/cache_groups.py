@@ -1,6 +1,7 @@
 """What each kind of layer needs of the cache to continue a sequence. It needs no torch.
 
 A *place* is a run of `BLOCK_SIZE` tokens in a sequence. A group stores a place in `parts` blocks of the pool.
+Of recurrent layers, that is the state after the place's last token, and few places have one.
 """
 
 from collections.abc import Callable, Sequence
@@ -10,6 +11,8 @@ from functools import partial
 from foredraft_kv import blocks_for
 from foredraft_kv.keys import part_key
 
+_PART_BYTES = 4
+
 
 @dataclass(frozen=True)
 class FullGroup:
@@ -18,6 +21,10 @@ class FullGroup:
     parts = 1
 
     def keys(self, place_key: bytes) -> list[bytes]:
+        return [place_key]
+
+    def probes(self, place_key: bytes) -> list[bytes]:
+        """The keys that are looked up to learn whether a place is cached."""
         return [place_key]
 
     def needed(self, places: int) -> range:
@@ -43,6 +50,9 @@ class WindowGroup:
     def keys(self, place_key: bytes) -> list[bytes]:
         return [part_key(place_key, b"window", part) for part in range(self.parts)]
 
+    def probes(self, place_key: bytes) -> list[bytes]:
+        return self.keys(place_key)
+
     def needed(self, places: int) -> range:
         return range(max(0, places - self.span), places)
 
@@ -59,7 +69,32 @@ class WindowGroup:
         return self.parts * min(blocks_for(slots), self.span + 1)
 
 
-Group = FullGroup | WindowGroup
+@dataclass(frozen=True)
+class StateGroup:
+    """Recurrent layers, whose rows read only the state before them."""
+
+    parts: int
+
+    def keys(self, place_key: bytes) -> list[bytes]:
+        """They begin alike, so that a router hears of a state once, and of its loss when any part goes."""
+        stem = part_key(place_key, b"state", 0)[:-_PART_BYTES]
+        return [stem + part.to_bytes(_PART_BYTES) for part in range(self.parts)]
+
+    def probes(self, place_key: bytes) -> list[bytes]:
+        """The last part is written last and evicted first."""
+        return [part_key(place_key, b"state", 0)[:-_PART_BYTES] + (self.parts - 1).to_bytes(_PART_BYTES)]
+
+    def needed(self, places: int) -> range:
+        return range(max(0, places - 1), places)
+
+    def longest_hit(self, most: int, has: Callable[[int], bool]) -> int:
+        return next((place + 1 for place in reversed(range(most)) if has(place)), 0)
+
+    def blocks_needed(self, slots: int) -> int:
+        return self.parts
+
+
+Group = FullGroup | WindowGroup | StateGroup
 FULL = FullGroup()
 
 

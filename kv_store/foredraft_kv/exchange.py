@@ -14,6 +14,7 @@ from foredraft_kv.local_blocks import LocalBlocks
 from foredraft_kv.metrics import KvMetrics
 from foredraft_kv.redis_tier import RedisTier
 from foredraft_kv.redis_writer import RedisWriter
+from foredraft_kv.saving_points import NO_ANCHORS, Anchors
 from foredraft_kv.transfer.buffers import TransferBuffers
 from foredraft_kv.transfer.connector import Connector, RankStorage
 from foredraft_kv.transfer.peers import Peers
@@ -67,18 +68,26 @@ class Exchange:
         return self._writer.backlog if self._writer else 0
 
     def fetch(
-        self, keys: Sequence[bytes], peer: str, *, handover: bool = False, has_tail: bool = False
+        self,
+        keys: Sequence[bytes],
+        peer: str,
+        *,
+        handover: bool = False,
+        has_tail: bool = False,
+        tokens: Sequence[int] = (),
+        anchors: Anchors = NO_ANCHORS,
     ) -> Fetch | None:
         """Starts to fetch a prefix, which `peer` may have. Returns None if there is nothing to wait for.
 
         `keys` come from `chain_keys`. `has_tail` says that the last one is of a block that is not whole.
+        `tokens` and `anchors` let it find the recurrent states that answers left within a block.
         """
         sources = []
         if peer and self._switches.is_on(TRANSFER):
             sources.append(self._peers.source(peer, always=handover))
         if self.uses_redis:
             sources += self._redis_sources
-        return self._fetcher.start(keys, sources, has_tail=has_tail)
+        return self._fetcher.start(keys, sources, has_tail=has_tail, tokens=tokens, anchors=anchors)
 
     def close(self) -> None:
         self._fetcher.close()

@@ -14,6 +14,7 @@ from foredraft_kv.costs import FetchCost, PrefillCost
 from foredraft_kv.limits import STAGED_PIECES
 from foredraft_kv.local_blocks import LocalBlocks
 from foredraft_kv.metrics import KvMetrics
+from foredraft_kv.saving_points import NO_ANCHORS, Anchors
 from foredraft_kv.storage import Piece
 from foredraft_kv.wanted_prefix import Find, WantedPrefix
 
@@ -67,14 +68,20 @@ class PrefixFetcher:
         self._closed = False
 
     def start(
-        self, keys: Sequence[bytes], sources: Sequence[Source], *, has_tail: bool = False
+        self,
+        keys: Sequence[bytes],
+        sources: Sequence[Source],
+        *,
+        has_tail: bool = False,
+        tokens: Sequence[int] = (),
+        anchors: Anchors = NO_ANCHORS,
     ) -> Fetch | None:
         """Returns None if there is nothing to wait for. One thread makes every call."""
         pool = self._local.pool
-        prefix = WantedPrefix(pool.groups, keys, has_tail)
-        cached = self._local.count(keys) if self._needs_every_block else prefix.longest_hit(pool.find)
+        prefix = WantedPrefix(pool.groups, keys, has_tail, tokens, anchors)
+        cached = self._local.count(keys) if self._needs_every_block else prefix.longest_hit(pool.find).places
         self._count("local", cached)
-        if cached == len(keys) or not sources or self._closed:
+        if cached >= len(keys) or not sources or self._closed:
             self._count("miss", len(keys) - cached)
             return None
         if fetch := self._in_flight.get(keys[-1]):
@@ -92,7 +99,7 @@ class PrefixFetcher:
         self._threads.shutdown(wait=False, cancel_futures=True)
 
     def _count(self, tier: str, places: int) -> None:
-        self._metrics.prefix_tokens.labels(tier).inc(places * BLOCK_SIZE)
+        self._metrics.prefix_tokens.labels(tier).inc(max(0, places) * BLOCK_SIZE)
 
     def _recompute_seconds(self, places: float) -> float:
         return places * BLOCK_SIZE * self._prefill.seconds_per_token
@@ -110,10 +117,9 @@ class PrefixFetcher:
             if count:
                 self._count(source.tier, count)
                 self._metrics.fetch_seconds.labels(source.tier).observe(time.monotonic() - started)
-            if reached == len(prefix.place_keys):
+            if reached >= prefix.places:
                 break
-        self._count("miss", len(prefix.place_keys) - reached)
-        self._post(partial(self._local.pool.refresh, prefix.keys(reached)))
+        self._count("miss", prefix.places - reached)
 
     def _fetch_start(self, source: Source, prefix: WantedPrefix, reached: int, deadline: float) -> int:
         """Returns the places gained."""
@@ -121,20 +127,25 @@ class PrefixFetcher:
         self._post(partial(pool.refresh, keys))
         # Any more would evict the start of this very prefix.
         fitting = pool.available + sum(map(pool.is_held, keys[:reached]))
-        return self._fetch_from(source, keys[reached:fitting], deadline)
+        count = self._fetch_from(source, keys[reached:fitting], deadline)
+        self._post(partial(pool.refresh, keys[: reached + count]))
+        return count
 
     def _fetch_hit(self, source: Source, prefix: WantedPrefix, reached: int, deadline: float) -> int:
         """Fetches what the longest hit lacks, all or nothing. Returns the places gained."""
         pool = self._local.pool
-        if (hit := prefix.longest_hit(pool.find, source.find)) <= reached:
+        hit = prefix.longest_hit(pool.find, source.find)
+        if (gained := hit.places - reached) <= 0:
             return 0
-        keys = prefix.keys(hit)
+        keys = hit.keys()
         lacking = [key for key in keys if not pool.find(key)]
         if len(keys) - sum(map(pool.is_held, keys)) > pool.available:
             return 0
         self._post(partial(pool.refresh, keys))
-        worth = (hit - reached) / max(1, len(lacking))
-        return hit - reached if self._fetch_from(source, lacking, deadline, worth) == len(lacking) else 0
+        if self._fetch_from(source, lacking, deadline, gained / max(1, len(lacking))) < len(lacking):
+            return 0
+        self._post(partial(pool.refresh, keys))
+        return gained
 
     def _fetch_from(self, source: Source, keys: Sequence[bytes], deadline: float, worth: float = 1) -> int:
         """Returns how many of the keys, from the first, are cached or about to be.

@@ -35,6 +35,26 @@ def part_key(key: bytes, group: bytes, part: int) -> bytes:
     return hashlib.sha256(b"foredraft part 1 %b %d %b" % (group, part, key)).digest()
 
 
+class KeyChain:
+    """The keys of one sequence, whose tokens may only grow. Each is computed when it is first needed.
+
+    Attributes:
+        places: Those of its whole blocks. It is never replaced.
+    """
+
+    def __init__(self, root: bytes) -> None:
+        self.places: list[bytes] = []
+        self._root = root
+
+    def at(self, tokens: Sequence[int], length: int) -> bytes:
+        """The key of the block that ends after `length` tokens, be it whole or not."""
+        keys, whole = self.places, length // BLOCK_SIZE
+        for start in range(len(keys) * BLOCK_SIZE, whole * BLOCK_SIZE, BLOCK_SIZE):
+            keys.append(block_key(keys[-1] if keys else self._root, tokens[start : start + BLOCK_SIZE]))
+        key = keys[whole - 1] if whole else self._root
+        return block_key(key, tokens[whole * BLOCK_SIZE : length]) if length % BLOCK_SIZE else key
+
+
 def chain_keys(root: bytes, tokens: Sequence[int]) -> list[bytes]:
     """The keys of all blocks of `tokens`, a last one that is not full included."""
     keys = [root]

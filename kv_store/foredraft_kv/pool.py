@@ -64,11 +64,23 @@ class BlockPool:
             block = self._free.pop()
         else:
             block, _ = (self._expendable or self._evictable).popitem(last=False)
-            key = self._key_by_block.pop(block)
-            del self._cached_blocks[key]
-            self.journal.record(key, cached=False)
+            self.withdraw(block)
         self._ref_counts[block] = 1
         return block
+
+    def exchange(self, block: int, copy: Callable[[int, int], None]) -> int:
+        """Gives up a block for a private copy."""
+        self.release(block)
+        # In a full pool this evicts the block itself, and the contents are in place already.
+        if (private := self.allocate()) != block:
+            copy(block, private)
+        return private
+
+    def withdraw(self, block: int) -> None:
+        """Takes a block out of the prefix cache, for its only holder to write to."""
+        key = self._key_by_block.pop(block)
+        del self._cached_blocks[key]
+        self.journal.record(key, cached=False)
 
     def share(self, key: bytes) -> int:
         """Takes a read-only reference to the block cached under `key`. There must be one."""

@@ -22,6 +22,10 @@ class BlockStorage(Protocol):
         """Takes what `read_blocks` gave, on any device. Only the thread that runs the steps calls it."""
 
 
+def copy_block(storage: BlockStorage, source: int, target: int) -> None:
+    storage.write_blocks([target], storage.read_blocks([source]))
+
+
 def write_rows(storage: BlockStorage, blocks: Sequence[int], data: torch.Tensor, rows: Sequence[int]) -> None:
     """Writes the given ascending rows of `data`, a contiguous range at a time, to avoid a copy."""
     for skipped, run in itertools.groupby(range(len(rows)), lambda index: rows[index] - index):

@@ -5,10 +5,12 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from foredraft_kv import BLOCK_SIZE, blocks_for
-from foredraft_kv.cache_groups import Group, WindowGroup, longest_hit
+from foredraft_kv.cache_groups import Group, StateGroup, WindowGroup, longest_hit
 from foredraft_kv.group_tables import GroupTable, WindowTable
-from foredraft_kv.keys import block_key
+from foredraft_kv.keys import KeyChain
 from foredraft_kv.pool import BlockPool
+from foredraft_kv.saving_points import NO_ANCHORS, Anchors
+from foredraft_kv.state_table import StateTable
 
 
 class BlockTable:
@@ -17,34 +19,30 @@ class BlockTable:
     Attributes:
         blocks: Those of the full group. Empty if there is none.
         window: The window group's table, if there is one.
+        state: The state group's table, if there is one. The owner calls it around a prompt's steps.
     """
 
-    def __init__(self, pool: BlockPool, root_key: bytes, prompt_length: int = 0) -> None:
+    def __init__(
+        self, pool: BlockPool, root_key: bytes, prompt_length: int = 0, anchors: Anchors = NO_ANCHORS
+    ) -> None:
         self.groups = pool.groups
         self.blocks = array("i")
         self.window: WindowTable | None = None
+        self.state: StateTable | None = None
+        self.keys = KeyChain(root_key)
         self._pool = pool
-        self._root_key = root_key
-        self._keys: list[bytes] = []
+        # Those that have blocks for each place.
         self._tables: list[GroupTable] = []
         for group in pool.groups:
-            if isinstance(group, WindowGroup):
-                self.window = WindowTable(pool, group, self._keys, prompt_length)
+            if isinstance(group, StateGroup):
+                (full,) = self._tables
+                self.state = StateTable(pool, group, self.keys, full, prompt_length, anchors)
+            elif isinstance(group, WindowGroup):
+                self.window = WindowTable(pool, group, self.keys.places, prompt_length)
                 self._tables.append(self.window)
             else:
-                self._tables.append(GroupTable(pool, group, self._keys))
+                self._tables.append(GroupTable(pool, group, self.keys.places))
                 self.blocks = self._tables[-1].blocks
-
-    def _key(self, tokens: Sequence[int], place: int) -> bytes:
-        keys = self._keys
-        for known in range(len(keys), place + 1):
-            parent = keys[-1] if keys else self._root_key
-            keys.append(block_key(parent, tokens[known * BLOCK_SIZE : (known + 1) * BLOCK_SIZE]))
-        return keys[place] if place >= 0 else self._root_key
-
-    def _tail_key(self, tokens: Sequence[int], computed: int) -> bytes:
-        full = computed // BLOCK_SIZE
-        return block_key(self._key(tokens, full - 1), tokens[full * BLOCK_SIZE : computed])
 
     @property
     def is_empty(self) -> bool:
@@ -55,45 +53,55 @@ class BlockTable:
         """How many of its full blocks another table holds too."""
         return sum(map(self._pool.is_shared, self.blocks))
 
-    def match_prefix(self, tokens: Sequence[int]) -> int:
+    def match_prefix(self, tokens: Sequence[int], stopped_at: int = 0) -> int:
         """Fills an empty table with cached blocks, and returns how many tokens they let it skip.
 
-        The last token is always left out, because its logits are needed.
+        The last token is always left out, because its logits are needed. A sequence that has been interrupted
+        may have left a state where it `stopped_at`.
         """
 
         def has(group: Group, place: int) -> bool:
-            return all(map(self._pool.find, group.keys(self._key(tokens, place))))
+            key = self.keys.at(tokens, (place + 1) * BLOCK_SIZE)
+            if state and group is state.group:
+                return state.is_cached(key)
+            return all(map(self._pool.find, group.keys(key)))
 
-        first, *others = self.groups
+        (first, *others), state = self.groups, self.state
         branch = first.longest_hit((len(tokens) - 1) // BLOCK_SIZE, partial(has, first))
-        hit = longest_hit(self.groups, branch, has) if others else branch
+        hit = BLOCK_SIZE * (longest_hit(self.groups, branch, has) if others else branch)
+        if state:
+            hit = state.longest_tail(tokens, hit, branch * BLOCK_SIZE, stopped_at)
         for table in self._tables:
-            table.adopt(hit, branch)
-        return hit * BLOCK_SIZE
+            table.adopt(hit // BLOCK_SIZE, branch)
+        if state:
+            state.adopt(tokens, hit, branch * BLOCK_SIZE, resumed=hit == stopped_at)
+        return hit
 
     def match_partial_block(
         self, tokens: Sequence[int], computed: int, copy: Callable[[int, int], None]
     ) -> bool:
         """After `match_prefix`, copies the blocks that `cache_partial_block` left for the same `computed`.
 
-        Copies, because all sequences of one request may continue from those blocks.
+        Copies, because all sequences of one request may continue from those blocks. With a state group,
+        `match_prefix` finds them itself.
         """
         pool = self._pool
         if not computed % BLOCK_SIZE or self._tables[0].places != computed // BLOCK_SIZE:
             return False
-        tail_key = self._tail_key(tokens, computed)
+        tail_key = self.keys.at(tokens, computed)
         keys = [(table, key) for table in self._tables for key in table.group.keys(tail_key)]
         if not all(pool.find(key) for _, key in keys):
             return False
         # All are held first, so that no copy evicts one that is yet to be copied.
         sources = [(table, pool.share(key)) for table, key in keys]
         for table, block in sources:
-            table.blocks.append(self._exchange(block, copy))
+            table.blocks.append(pool.exchange(block, copy))
         return True
 
     def lacking(self, slots: int, step_end: int) -> int:
         """The blocks that `reserve` would take."""
-        return sum([table.lacking(slots, step_end) for table in self._tables])
+        counts = [table.lacking(slots, step_end) for table in self._tables]
+        return sum(counts, self.state.lacking if self.state else 0)
 
     def reserve(self, slots: int, step_end: int | None = None) -> bool:
         """Grows to `slots` slots, or changes nothing and returns False.
@@ -102,11 +110,13 @@ class BlockTable:
         """
         step_end = slots if step_end is None else step_end
         pool, counts = self._pool, [table.lacking(slots, step_end) for table in self._tables]
-        if sum(counts) > pool.available:
+        if sum(counts, self.state.lacking if self.state else 0) > pool.available:
             return False
         for table, count in zip(self._tables, counts, strict=True):
             for _ in range(count):
                 table.blocks.append(pool.allocate())
+        if self.state:
+            self.state.reserve()
         return True
 
     def extend(self, slots: int) -> int:
@@ -130,20 +140,12 @@ class BlockTable:
             return False
         for index in reversed(range(count)):
             if not self._pool.is_private(block := self.blocks[index]):
-                self.blocks[index] = self._exchange(block, copy)
+                self.blocks[index] = self._pool.exchange(block, copy)
         return True
-
-    def _exchange(self, block: int, copy: Callable[[int, int], None]) -> int:
-        """Gives up a block for a private copy."""
-        self._pool.release(block)
-        # In a full pool this evicts the block itself, and the contents are in place already.
-        if (private := self._pool.allocate()) != block:
-            copy(block, private)
-        return private
 
     def refresh_prefix(self) -> None:
         """Reorders its released full blocks in the prefix cache, so that the first is evicted last."""
-        self._pool.refresh(self._keys)
+        self._pool.refresh(self.keys.places)
 
     def publish(self, tokens: Sequence[int], computed: int) -> None:
         """Caches the whole blocks among the first `computed` tokens, which must be committed.
@@ -151,15 +153,17 @@ class BlockTable:
         A window gives back the blocks that no later row reads. So no step may start before `computed`.
         """
         if (places := computed // BLOCK_SIZE) > self._tables[0].published:
-            self._key(tokens, places - 1)
+            self.keys.at(tokens, places * BLOCK_SIZE)
             for table in self._tables:
                 table.publish(places)
 
     def cache_partial_block(self, tokens: Sequence[int], computed: int) -> None:
-        """After `publish`, also caches the last, partial block. The sequence must stop here."""
-        if computed % BLOCK_SIZE:
+        """After `publish`, caches the last, partial block and any state. The sequence must stop here."""
+        if self.state:
+            self.state.cache_last(tokens, computed, always=True)
+        elif computed % BLOCK_SIZE:
             for table in self._tables:
-                table.cache(computed // BLOCK_SIZE, self._tail_key(tokens, computed))
+                table.cache(computed // BLOCK_SIZE, self.keys.at(tokens, computed))
 
     def offload(self, *, ended: bool = False) -> None:
         """Queues the blocks published or adopted since the last call for copying to Redis."""
@@ -167,8 +171,12 @@ class BlockTable:
             for table in self._tables:
                 if keys := table.take_keys_to_offload(ended=ended):
                     self._pool.on_offload(keys)
+            if self.state and (keys := self.state.take_keys_to_offload()):
+                self._pool.on_offload(keys)
 
     def shrink(self, slots: int) -> None:
+        if self.state and not slots:
+            self.state.release()
         # Windows first, since they are of no use without the full blocks.
         for table in reversed(self._tables):
             table.shrink(blocks_for(slots))

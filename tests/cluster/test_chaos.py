@@ -12,6 +12,7 @@ import pytest
 
 from foredraft import Client, ForedraftError
 from support.budgets import calibrated_budget
+from support.hybrid_models import save_hybrid_model
 from support.metrics import scrape
 from support.processes import FORKED, Forked, Role, wait_until
 from support.quantised_models import save_quantised
@@ -229,3 +230,9 @@ def test_nor_with_fp8_weights_under_a_kv_budget(redis, tmp_path):
     budget = calibrated_budget(model, tmp_path / "statistics.safetensors", 96)
     flags = (f"--kv-budget={budget.tokens}", f"--kv-statistics={budget.statistics}")
     assert run_chaos(model, redis, SHORT, 120, *flags) > 0
+
+
+@pytest.mark.full
+@pytest.mark.timeout(1500)
+def test_nor_on_a_model_with_recurrent_state(redis, tmp_path):
+    run_chaos(save_hybrid_model(tmp_path), redis, SHORT, 120)

@@ -1,18 +1,13 @@
 """Windows go through Redis and between pods, and answers move with them unchanged."""
 
-from concurrent.futures import ThreadPoolExecutor
-
 import pytest
-import torch
 
 from foredraft_common.model_files import tokenizer_hash
 from foredraft_verifier.spec_decode.remote_proposer import RemoteProposer
+from support.moved_answers import DOCUMENT, PARAMS, Plain, blocks_received, move_an_answer
 from support.processes import wait_until
-from support.rig import PatientController, Rig, draft_model, hostile_drafter, random_tokens
+from support.rig import PatientController, Rig, draft_model, random_tokens
 from support.window_models import WINDOW_FAMILIES, save_window_model
-
-DOCUMENT = random_tokens(600)
-PARAMS = {"temperature": 1, "seed": 3}
 
 
 @pytest.fixture(scope="module", params=WINDOW_FAMILIES)
@@ -20,36 +15,8 @@ def folder(request, tmp_path_factory):
     return save_window_model(tmp_path_factory.mktemp("windows"), request.param)
 
 
-class Plain:
-    """Undisturbed decoding of one prompt."""
-
-    def __init__(self, folder, prompt, count):
-        self._folder, self.prompt = folder, prompt
-        self._rig = Rig(folder, k=0)
-        self._result = self._rig.generate(prompt, count, **PARAMS)
-        self.tokens = self._result.tokens
-        self.settings = {"max_tokens": count, "ignore_eos": True, **PARAMS}
-
-    def rig(self, **options):
-        """One that verifies trees."""
-        return Rig(self._folder, model=hostile_drafter(self.prompt + self.tokens), k=7, **options).slowed(0)
-
-    def assert_ended_on(self, rig):
-        """Every logit that it computed on the way is the same, and so is the KV at the end."""
-        wait_until(lambda: not rig.scheduler.pool.used)
-        expected = self._rig.runner.logits
-        assert (*self.prompt, *self.tokens[:-1]) in rig.runner.logits
-        assert all(bits == expected.get(tokens, bits) for tokens, bits in rig.runner.logits.items())
-        assert not rig.runner.config.cache.window or torch.equal(rig.last_kv, self._result.kv)
-
-
 def hit_blocks(rig, places, tail=0):
     return sum(group.parts * (len(group.needed(places)) + tail) for group in rig.scheduler.pool.groups)
-
-
-def blocks_received(servers, address, rig, tier):
-    received = servers.metrics(address)("kv_bytes_total", tier=tier, direction="in")
-    return received / rig.runner.storage.block_bytes
 
 
 @pytest.mark.parametrize("tier", ["redis", "peer"])
@@ -87,31 +54,6 @@ def test_the_router_sends_a_second_question_to_the_pod_that_has_the_document(ser
     for question in range(3, 8):
         assert client.generate(DOCUMENT + [question] * 20, max_tokens=1).usage.cached_tokens == 592
     assert [bool(rig.runner.logits) for rig in rigs] == [False, True, False]
-
-
-def move_an_answer(servers, folder, cause, redis=None, prompt=DOCUMENT):
-    """Returns the metrics of the verifier on which it ended."""
-    plain = Plain(folder, prompt, 150)
-    rigs = [plain.rig(step_tokens=24 if cause == "drain in prefill" else 256) for _ in range(2)]
-    addresses = [servers.verifier(rig.slowed(0.1), redis) for rig in rigs]
-    stream = servers.router(folder, addresses).stream(prompt, **plain.settings)
-    with ThreadPoolExecutor(1) as reader:
-        reading = reader.submit(stream.result)
-        reached = 100 if cause == "drain in prefill" else len(prompt) + 20
-        wait_until(lambda: any(one.computed > reached for rig in rigs for one in rig.scheduler.running))
-        at = bool(rigs[1].scheduler.running)
-        # The busy one stays slow, so that the answer cannot end before it moves.
-        rigs[not at].slowed(0)
-        if cause != "death":
-            servers.drain(addresses[at]).result(60)
-            assert rigs[at].scheduler.pool.used == 0
-        elif redis:
-            wait_until(lambda: not servers.metrics(addresses[at])("redis_backlog_blocks"))
-        servers.stop(addresses[at])
-        answer = reading.result(60)
-    assert answer.token_ids == plain.tokens and answer.speculation.accepted
-    plain.assert_ended_on(rigs[not at])
-    return servers.metrics(addresses[not at])
 
 
 @pytest.mark.parametrize("cause", ["drain in prefill", "drain"])

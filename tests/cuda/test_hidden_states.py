@@ -11,7 +11,7 @@ from foredraft_engine.backends.cuda.device import Device
 from foredraft_engine.backends.reference.backend import ReferenceBackend
 from foredraft_engine.hidden_state_spec import HiddenStateSpec
 from foredraft_engine.runner import Runner
-from foredraft_engine.step import Segment, slots_of
+from foredraft_engine.step import Commit, Segment, slots_of
 from support.interpreter import freeze
 from support.logits import error
 from support.rig import random_tokens
@@ -61,7 +61,7 @@ def test_hidden_states_follow_their_keys_through_trees_and_blocks(device, tmp_pa
         Runner(folder, CudaBackend(device, kv_int8=True), 3, hidden_states=CAPTURED_LAYERS) for _ in range(2)
     )
     _, captured_layers = run_steps(sender)
-    sender.move_slots([1], [0])
+    sender.commit(Commit([1], [0]))
     receiver.storage.write_blocks([0, 1], sender.storage.read_blocks([2, 0]).cpu())
     assert torch.equal(
         receiver.read_hidden_states(range(17)).cpu(), captured_layers[[*range(15), 17, 19]].bfloat16()

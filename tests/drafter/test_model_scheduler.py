@@ -23,7 +23,7 @@ DRAFT_BUDGET = pack_draft_budget(
 def open_scheduler(folder):
     proposer = draft_model(folder, costs=SteadyCosts({1: 0.004, 16: 0.006}))
     scheduler = model_scheduler.ModelDraftScheduler(
-        proposer, lambda keys, source: None, lambda work: work(), CollectorRegistry()
+        proposer, lambda keys, source, tokens: None, lambda work: work(), CollectorRegistry()
     )
     return proposer, scheduler
 

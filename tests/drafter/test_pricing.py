@@ -60,7 +60,7 @@ def test_a_node_is_worth_as_much_as_the_outcome_whose_draft_needs_it():
 
 
 def test_new_tokens_keep_the_subtree_that_came_true_and_close_up_its_slots():
-    tree, moves = forked_tree(), _batch.SlotMoves()
+    tree, moves = forked_tree(), _batch.Commit()
     tree.tokens.append(2)
     _batch.follow_sequences([tree], moves)
     assert (tree.computed, moves.sources, moves.targets) == (1, [2], [1])

@@ -14,7 +14,7 @@ from foredraft_common.sampling_params import SamplingParams
 from foredraft_engine.backends.cpu.backend import CpuBackend
 from foredraft_engine.hidden_state_spec import HiddenStateSpec
 from foredraft_engine.sampling import SamplingMetadata, SequenceData
-from foredraft_engine.step import Segment, slots_of
+from foredraft_engine.step import Commit, Segment, slots_of
 from foredraft_kv.transfer.link import RECEIVER, SENDER
 from foredraft_verifier.metrics import VerifierMetrics
 from foredraft_verifier.scheduling.request import Request
@@ -120,7 +120,7 @@ def test_a_block_holds_every_ranks_shard(model):
 def test_a_read_sees_the_tree_nodes_that_were_just_kept(model):
     model.forward([Segment(TOKENS[:32], [0, 1], 0, 0, 0), Segment(TOKENS[:30], [2, 3], 0, 0, 0)])
     model.forward([Segment([TOKENS[30], 5, 6, TOKENS[31]], [2, 3, 4], 30, 30, 0, [-1, 0, 0, 0])])
-    model.move_slots([4 * 16 + 1], [3 * 16 + 15])
+    model.commit(Commit([4 * 16 + 1], [3 * 16 + 15]))
     assert torch.equal(*model.storage.read_blocks([1, 3]))
 
 

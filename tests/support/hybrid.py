@@ -9,7 +9,7 @@ import torch
 
 from foredraft_engine.config import ModelConfig
 from foredraft_engine.runner import Runner
-from foredraft_engine.step import Segment
+from foredraft_engine.step import Commit, Segment
 from foredraft_kv import BLOCK_SIZE
 from support.rig import random_tokens
 
@@ -136,9 +136,10 @@ def a_commit_advances_each_tree_along_its_own_path(model):
 def a_step_without_drafts_follows_accepted_drafts(model):
     request = model.request(4)
     model.run(request.tree())
-    model.executable.commit_states([3, *PATH[:3]])
     first = request.block * BLOCK_SIZE + 4
-    model.runner.move_slots([first + node for node in PATH[:3]], range(first, first + 3))
+    model.runner.commit(
+        Commit([first + node for node in PATH[:3]], range(first, first + 3), state_paths=[3, *PATH[:3]])
+    )
     request.length += 3
     model.assert_continues(request)
 

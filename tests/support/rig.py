@@ -16,6 +16,7 @@ from foredraft_engine.runner import Runner
 from foredraft_engine.sampling import SequenceData
 from foredraft_engine.step_costs import StepCosts
 from foredraft_kv.keys import adapter_scope
+from foredraft_kv.saving_points import NO_ANCHORS
 from foredraft_verifier.metrics import VerifierMetrics
 from foredraft_verifier.scheduling.request import LoadedAdapter, Request
 from foredraft_verifier.serving.messages import read_constraint
@@ -88,6 +89,8 @@ class Result:
     request: Request = None
     steps: list = field(default_factory=list)
     kv: torch.Tensor = None
+    # That of a model with recurrent layers, after all tokens but the last.
+    state: torch.Tensor = None
 
     @property
     def samples(self):
@@ -141,8 +144,8 @@ class Rig:
         self.verifier.mask_threads.MIN_WAIT_SECONDS = 20
         self.scheduler = self.verifier.scheduler
         self._results, self._pause = {}, None
-        # With windows, that of the latest request to end, even if a router sent it.
-        self.last_kv = None
+        # With windows or recurrent layers, those of the latest request to end, even if a router sent it.
+        self.last_kv = self.last_state = None
         plan, remove = self.scheduler.plan, self.scheduler.remove
 
         def plan_and_note():
@@ -154,6 +157,9 @@ class Rig:
             ended = not request.room or request.seq_data.tokens[-1] in request.seq_data.params.end_token_ids
             if ended and not request.table.is_empty:
                 count = len(request.seq_data.tokens) - 1 - request.evicted
+                if state := request.table.state:
+                    self.last_state = self.runner.executable.read_blocks(state.current).cpu()
+                    self._results.get(request, Result()).state = self.last_state
                 if request.table.window:
                     kv = self.last_kv = self.runner.group_bytes.read(request.table, count)
                 else:
@@ -185,6 +191,7 @@ class Rig:
         tenant="",
         prompt_logprobs=None,
         adapter=None,
+        anchors=NO_ANCHORS,
         **params,
     ):
         """`adapter` is a folder."""
@@ -206,6 +213,7 @@ class Rig:
             tenant=tenant,
             prompt_logprobs=prompt_logprobs,
             adapter=adapter,
+            anchors=anchors,
         )
         if grammar:
             result.request.constraint = read_constraint(
@@ -230,6 +238,7 @@ class Rig:
 def assert_identical(rig, result, plain_rig, plain):
     assert result.tokens == plain.tokens
     assert torch.equal(result.kv, plain.kv)
+    assert not rig.runner.config.recurrent or torch.equal(result.state, plain.state)
     sequence = result.request.seq_data
     for length in range(sequence.prompt_length, len(sequence.tokens)):
         key = tuple(sequence.tokens[:length])

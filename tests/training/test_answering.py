@@ -9,8 +9,9 @@ from foredraft_drafter.training.answering import generate_completions, load_engi
 from foredraft_drafter.training.target import TargetTables, choose_captured_layers, engine_captured_layers
 from foredraft_engine.backends.choice import BackendChoice
 from foredraft_engine.config import ModelConfig
+from support.hybrid_models import save_hybrid_model
 from support.logits import error
-from support.rig import Rig
+from support.rig import Rig, random_tokens
 from support.tiny_models import save_model
 from support.window_models import WINDOW_FAMILIES, save_window_model
 
@@ -64,6 +65,21 @@ def test_a_target_with_windows_answers_as_it_does_when_served(tmp_path, family):
     for answer in answers:
         tokens = answer.tokens.tolist()
         assert tokens[-30:] == rig.generate(PROMPTS[answer.index], 30).tokens
+        assert torch.equal(recompute_captured_layers(runner, tokens[:-1]), answer.captured_layers)
+
+
+@pytest.mark.parametrize("sequences", [1, 4])
+def test_a_hybrid_target_does_too_and_shares_a_prefix(tmp_path, monkeypatch, sequences):
+    monkeypatch.setitem(answering._STEP_TOKENS, False, 40)
+    folder, prompts = save_hybrid_model(tmp_path), {at: [*random_tokens(70), at] for at in range(3)}
+    runner, rig = load_engine(folder, BackendChoice("cpu"), [1], 91, sequences), Rig(folder)
+    runner.eos_token_ids, rows, forward = frozenset(), [], runner.forward
+    monkeypatch.setattr(runner, "forward", lambda step: rows.extend(step) or forward(step))
+    answers = list(generate_completions(runner, prompts, 20))
+    assert (sum(len(segment.tokens) for segment in rows) < 3 * 90) == (sequences > 1)
+    for answer in answers:
+        tokens = answer.tokens.tolist()
+        assert tokens[-20:] == rig.generate(prompts[answer.index], 20).tokens
         assert torch.equal(recompute_captured_layers(runner, tokens[:-1]), answer.captured_layers)
 
 

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING
 
 from foredraft.errors import ForedraftError
@@ -13,6 +14,7 @@ from foredraft_engine.step import Step
 from foredraft_kv import BLOCK_SIZE
 from foredraft_kv.costs import PrefillCost
 from foredraft_kv.pool import BlockPool
+from foredraft_kv.storage import copy_block
 from foredraft_verifier.constraint import Constraint
 from foredraft_verifier.masks import MaskThreads
 from foredraft_verifier.scheduling.adapter_slots import AdapterSlots
@@ -69,7 +71,7 @@ class Verifier:
             step_tokens,
             max_running,
             metrics,
-            self._copy_block,
+            partial(copy_block, runner.storage),
             runner.budget,
             runner.compact,
             AdapterSlots(runner.lora.max_loras if runner.lora else 0, runner.load_adapter),
@@ -118,10 +120,6 @@ class Verifier:
         self.remove(request)
         self.metrics.handovers.labels("out").inc()
         return computed
-
-    def _copy_block(self, source: int, target: int) -> None:
-        storage = self.runner.storage
-        storage.write_blocks([target], storage.read_blocks([source]))
 
     def _await_masks(self) -> None:
         """Waits briefly for the next tokens' masks, and ends the requests whose grammar leads nowhere."""
@@ -176,11 +174,8 @@ class Verifier:
     def _commit(self, step: SpeculativeStep, samples: SamplerOutputs) -> list[Request]:
         """Returns the requests that have finished."""
         acceptance = step.verification.accept(samples.table)
-        moves = acceptance.moves
-        self.runner.move_slots(moves.sources, moves.targets)
-        if sources := moves.window_sources:
-            self.runner.move_slots(sources, moves.window_targets, window=True)
-        self.scheduler.commit(acceptance.oversized)
+        self.runner.commit(acceptance.commit)
+        self.scheduler.commit(acceptance)
         for request in acceptance.finished:
             self.scheduler.remove(request)
         return acceptance.finished

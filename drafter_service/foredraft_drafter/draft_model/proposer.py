@@ -21,7 +21,7 @@ from foredraft_engine.block_tables import pool_groups
 from foredraft_engine.proposer import MAX_DRAFT_NODES, DraftBudget, DraftRequest, Drafts
 from foredraft_engine.runner import Runner
 from foredraft_engine.sampling import SamplingBatch
-from foredraft_engine.step import Step
+from foredraft_engine.step import Commit, Step
 from foredraft_engine.step_costs import StepCosts
 from foredraft_kv import BLOCK_SIZE
 from foredraft_kv.costs import PrefillCost
@@ -157,16 +157,14 @@ class DraftModelProposer:
 
     def _follow(self, requests: Sequence[DraftRequest]) -> list[Session]:
         """Returns the requests' sessions, each with its root at its sequence's last token."""
-        sessions, moves = [], _batch.SlotMoves()
+        sessions, commit = [], Commit()
         for request in requests:
             if request.id not in self._sessions:
                 self._sessions[request.id] = Session(request.seq_data, self.runner, self.pool)
             self._sessions.move_to_end(request.id)
             sessions.append(self._sessions[request.id])
-        changed = _batch.follow_sequences(sessions, moves)
-        self.runner.move_slots(moves.sources, moves.targets)
-        if sources := moves.window_sources:
-            self.runner.move_slots(sources, moves.window_targets, window=True)
+        changed = _batch.follow_sequences(sessions, commit)
+        self.runner.commit(commit)
         for session in changed:
             session.settle_blocks()
         return sessions
@@ -191,6 +189,10 @@ class DraftModelProposer:
         reserved = [(session, end) for session, end in short_of_room if self._reserve(session, end, busy)]
         for session, end in reserved:
             session.table.extend(end)
+        for session, end in step.cut_to_fit():
+            # Half a step would leave a state that is neither the old nor the new one.
+            self.interrupt_guard.clear()
+            session.plan_saves(end)
         words, sampling, samples = step.lay_out(self.runner.config.vocab_size, DRAFT_TOP_K)
         segments, started = Step(words), time.perf_counter()
         if not segments:
@@ -200,10 +202,11 @@ class DraftModelProposer:
         except InterruptedError:
             step.undo()
             return True
+        self.runner.commit(step.confirmed)
         seconds = time.perf_counter() - started
         self._costs.record(segments.rows, seconds)
         if step.prefilled >= BLOCK_SIZE:
             self.prefill_cost.record(segments.rows, seconds)
-        for session in step.commit(outputs.table, outputs.guesses):
+        for session in step.accept(outputs.table, outputs.guesses):
             session.publish()
         return True

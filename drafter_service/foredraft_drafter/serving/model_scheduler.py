@@ -32,7 +32,7 @@ class ModelDraftScheduler(DraftScheduler):
     def __init__(
         self,
         proposer: DraftModelProposer,
-        fetch: Callable[[list[bytes], str], Fetch | None],
+        fetch: Callable[..., Fetch | None],
         post: Callable[[Callable[[], None]], None],
         registry: CollectorRegistry,
     ) -> None:
@@ -117,7 +117,8 @@ class ModelDraftScheduler(DraftScheduler):
         if len(tokens) > runner.context_length:
             return
         root = root_key(runner.fingerprint, request.seq_data.cache_scope)
-        if fetch := self._fetch(chain_keys(root, tokens[: reusable_length(len(tokens))]), request.kv_source):
+        keys = chain_keys(root, tokens[: reusable_length(len(tokens))])
+        if fetch := self._fetch(keys, request.kv_source, tokens=tokens[:]):
             self._proposer.await_prefix(request)
             self._fetch_deadlines[request.id] = fetch.deadline
             fetch.done.add_done_callback(lambda _: self._post(partial(self._resume, request.id)))

@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -18,6 +19,7 @@ from foredraft_engine.sampling import SamplingMetadata, SequenceData
 from foredraft_engine.step import LinearBlocks, Segment, slots_of
 from foredraft_kv.cache_groups import blocks_needed
 from foredraft_kv.pool import BlockPool
+from foredraft_kv.storage import copy_block
 from foredraft_kv.table import BlockTable
 
 # The tokens in a step and the sequences in a batch, by whether the engine is on a GPU.
@@ -81,9 +83,14 @@ def generate_completions(
             if blocks_needed(groups, limit) > pool.available:
                 break
             waiting.popleft()
-            table = BlockTable(pool, b"")
+            table = BlockTable(pool, b"", len(prompt))
             cached = table.match_prefix(prompt)
-            table.reserve(limit)
+            if not table.reserve(limit):
+                # A recurrent state that is hit takes room beside the sequence's own.
+                table.shrink(cached := 0)
+                table.reserve(limit)
+            if table.state:
+                table.state.begin(prompt, partial(copy_block, runner.storage))
             running.append(
                 _Sequence(index, SequenceData(list(prompt), len(prompt), greedy, b""), table, limit, cached)
             )
@@ -101,12 +108,15 @@ def _step(runner: Runner, running: Sequence[_Sequence], rows: int) -> list[_Sequ
     """Returns the sequences that gained a token."""
     segments: list[Segment] = []
     sampled: list[_Sequence] = []
+    prefilling = [seq for seq in running if seq.computed < seq.seq_data.prompt_length]
     for seq in running:
         start, known = seq.computed, seq.seq_data.tokens
         if tokens := known[start : start + rows]:
             rows -= len(tokens)
             seq.computed += len(tokens)
             wanted, window = int(seq.computed == len(known)), seq.table.window
+            if state := seq.table.state:
+                state.plan_saves(known, start, seq.computed)
             segments.append(
                 Segment(
                     tokens,
@@ -115,15 +125,19 @@ def _step(runner: Runner, running: Sequence[_Sequence], rows: int) -> list[_Sequ
                     start,
                     wanted,
                     window_blocks=window.blocks if window else (),
+                    states=state.blocks if state else (),
                 )
             )
-            seq.table.publish(known, min(seq.computed, seq.seq_data.prompt_length))
             sampled += [seq] * segments[-1].outputs
     outputs = runner.execute(
         segments, [SamplingMetadata(row, seq.seq_data) for row, seq in enumerate(sampled)]
     )
     for seq, output in zip(sampled, outputs, strict=True):
         seq.seq_data.tokens.append(output.token)
+    for seq in prefilling:
+        seq.table.publish(seq.seq_data.tokens, seq.computed)
+        if state := seq.table.state:
+            state.settle(seq.seq_data.tokens, seq.computed, partial(copy_block, runner.storage))
     return sampled
 
 

@@ -11,6 +11,7 @@ from foredraft_engine.config import ModelConfig
 from foredraft_engine.hidden_state_spec import HiddenStateSpec
 from foredraft_engine.lora_limits import LoraLimits
 from foredraft_engine.machine import memory_bytes
+from foredraft_kv import BLOCK_SIZE
 
 # Unless `--kv-cache-tokens` says otherwise, the KV cache is left room for so many tokens, and the experts get
 # the rest.
@@ -40,11 +41,15 @@ def with_expert_share(
             raise SetupError(f"--expert-cache cannot be used: {what}")
         return replace(choice, expert_cache=1.0)
     if share is None:
-        cache = config.narrowed(config.shard(0, ranks)).cache
+        cache = (
+            (config.with_int8_cache() if choice.kv_int8 else config).narrowed(config.shard(0, ranks)).cache
+        )
         slot_bytes = cache.slot_bytes(int8=choice.kv_int8) + (
             hidden_states.bytes_per_token if hidden_states else 0
         )
-        kv_bytes = (tokens or min(_KV_TOKENS, config.context_length)) * cache.parts * slot_bytes
+        kv_bytes = (
+            cache.blocks_for(tokens or min(_KV_TOKENS, config.context_length)) * BLOCK_SIZE * slot_bytes
+        )
         others = config.weight_bytes(ranks, int8=choice.int8) - experts + kv_bytes
         others += lora.slot_bytes(config, ranks) if lora else 0
         most, comfortable = _room(config, choice, ranks, ranks_here, hidden_states)

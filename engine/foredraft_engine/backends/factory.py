@@ -15,7 +15,7 @@ from foredraft_engine.config import ModelConfig
 from foredraft_engine.hidden_state_spec import HiddenStateSpec
 from foredraft_engine.lora_limits import LoraLimits
 from foredraft_engine.machine import memory_bytes
-from foredraft_kv import BLOCK_SIZE, blocks_for
+from foredraft_kv import BLOCK_SIZE
 
 # The most requests that a verifier on a CPU runs at once, so the most contexts that a cache need hold.
 MAX_RUNNING = 64
@@ -58,6 +58,7 @@ def count_blocks(
 ) -> int:
     """Call it after `create_backend`, before loading. `ranks_here` of the `ranks` share this machine."""
     config = config.with_full_cache() if hidden_states else config
+    config = config.with_int8_cache() if choice.kv_int8 else config
     if choice.on_gpu:
         from foredraft_engine.backends.cuda import memory as gpu_memory
 
@@ -76,16 +77,17 @@ def count_blocks(
     if choice.name == "reference":
         weights = config.weight_count(ranks) * torch.float32.itemsize * ranks_here
     ours = config.narrowed(config.shard(0, ranks))
-    token_bytes = ours.cache.slot_bytes(int8=choice.kv_int8) * ranks_here
-    token_bytes = (token_bytes + (hidden_states.bytes_per_token if hidden_states else 0)) * config.cache.parts
-    if weights + BLOCK_SIZE * token_bytes > memory:
+    layout, slot_bytes = config.cache, ours.cache.slot_bytes(int8=choice.kv_int8) * ranks_here
+    block_bytes = BLOCK_SIZE * (slot_bytes + (hidden_states.bytes_per_token if hidden_states else 0))
+    least = layout.parts + layout.state_parts
+    if weights + least * block_bytes > memory:
         raise SetupError(
             f"the model does not fit: its weights need {weights / 1e9:.1f} GB on this machine, and there are "
             f"{memory / 1e9:.1f} GB of memory: use a smaller model, or more machines with --tp and --ray"
         )
     if lora:
         slots = lora.slot_bytes(config, ranks) * ranks_here
-        if weights + slots + BLOCK_SIZE * token_bytes > memory:
+        if weights + slots + least * block_bytes > memory:
             raise SetupError(
                 f"the adapters' slots need {slots / 1e9:.1f} GB beside {weights / 1e9:.1f} GB of weights, "
                 f"and there are {memory / 1e9:.1f} GB of memory: lower --max-loras or --max-lora-rank"
@@ -96,12 +98,13 @@ def count_blocks(
         if choice.expert_cache not in (None, 1):
             # Memory is short, and the experts that are loaded need buffers.
             budget = min(budget, (memory - weights) // 2)
-        places = min(budget // (BLOCK_SIZE * token_bytes), blocks_for(MAX_RUNNING * config.context_length))
-        return max(1, places) * config.cache.parts
-    if weights + tokens * token_bytes > memory:
+        most = layout.blocks_for(MAX_RUNNING * config.context_length) + MAX_RUNNING * layout.state_parts
+        return max(least, min(budget // block_bytes // layout.parts * layout.parts, most))
+    blocks = layout.blocks_for(tokens)
+    if weights + blocks * block_bytes > memory:
         raise SetupError(
-            f"a KV cache of {tokens} tokens needs {tokens * token_bytes / 1e9:.1f} GB beside "
+            f"a KV cache of {tokens} tokens needs {blocks * block_bytes / 1e9:.1f} GB beside "
             f"{weights / 1e9:.1f} GB of weights, and there are {memory / 1e9:.1f} GB of memory: "
             "lower --kv-cache-tokens"
         )
-    return blocks_for(tokens) * config.cache.parts
+    return blocks

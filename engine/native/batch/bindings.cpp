@@ -43,15 +43,20 @@ Samples to_samples(const Array<float>& table) {
 
 void bind_steps(py::module_& module) {
   py::class_<Sequence, std::shared_ptr<Sequence>>(module, "Sequence").def(py::init<const py::object&>());
-  py::class_<SlotMoves>(module, "SlotMoves")
+  py::class_<Commit>(module, "Commit")
       .def(py::init())
-      .def_readonly("sources", &SlotMoves::sources)
-      .def_readonly("targets", &SlotMoves::targets)
-      .def_readonly("window_sources", &SlotMoves::window_sources)
-      .def_readonly("window_targets", &SlotMoves::window_targets);
+      .def(py::init<Integers, Integers, Integers, Integers, Integers>(), py::arg("sources") = Integers(),
+           py::arg("targets") = Integers(), py::arg("window_sources") = Integers(),
+           py::arg("window_targets") = Integers(), py::arg("state_paths") = Integers())
+      .def("__bool__", [](const Commit& self) { return !self.is_empty(); })
+      .def_readonly("sources", &Commit::sources)
+      .def_readonly("targets", &Commit::targets)
+      .def_readonly("window_sources", &Commit::window_sources)
+      .def_readonly("window_targets", &Commit::window_targets)
+      .def_readonly("state_paths", &Commit::state_paths);
   py::class_<BlockTables>(module, "BlockTables")
       .def(py::init<py::object>())
-      .def(py::init<py::object, bool, py::object, int, int>());
+      .def(py::init<py::object, bool, py::object, int, int, py::object, int>());
   module.def("pack_sampling", [](const std::vector<std::tuple<Sequence*, Integers, int, int, int, std::string>>& rows) {
     SamplingWriter sampling;
     for (const auto& [sequence, path, row, logprobs, guesses, allowed] : rows) {
@@ -119,6 +124,7 @@ void bind_verifier(py::module_& module) {
   py::class_<RequestState>(module, "RequestState")
       .def(py::init<std::shared_ptr<Sequence>, int, int, int>())
       .def_readwrite("tables", &RequestState::tables)
+      .def_readwrite("anchor_tokens", &RequestState::anchors)
       .def_readwrite("computed", &RequestState::computed)
       .def_readwrite("evicted", &RequestState::evicted)
       .def_readwrite("scored", &RequestState::scored)
@@ -137,7 +143,8 @@ void bind_verifier(py::module_& module) {
   py::class_<Acceptance>(module, "Acceptance")
       .def_readonly("finished", &Acceptance::finished)
       .def_readonly("oversized", &Acceptance::oversized)
-      .def_readonly("moves", &Acceptance::moves);
+      .def_readonly("saving", &Acceptance::saving)
+      .def_readonly("commit", &Acceptance::commit);
   py::class_<Outcome>(module, "Outcome")
       .def_readonly("outputs", &Outcome::outputs)
       .def_readonly("filled", &Outcome::filled)
@@ -243,11 +250,13 @@ void bind_proposers(py::module_& module) {
   py::class_<DraftStep>(module, "DraftStep")
       .def(py::init())
       .def_readonly("prefilled", &DraftStep::prefilled)
+      .def_readonly("confirmed", &DraftStep::confirmed)
       .def("offer_for_draft", &DraftStep::offer_for_draft)
       .def("offer_ahead", &DraftStep::offer_ahead)
       .def("offer_root", &DraftStep::offer_root)
       .def("rank", [](DraftStep& self, size_t most) { return to_array(self.rank(most)); })
       .def("take", &DraftStep::take, py::return_value_policy::reference)
+      .def("cut_to_fit", &DraftStep::cut_to_fit, py::return_value_policy::reference)
       .def("lay_out",
            [](DraftStep& self, int vocab_size, int guesses) {
              StepWriter step;
@@ -257,8 +266,8 @@ void bind_proposers(py::module_& module) {
            })
       .def("undo", &DraftStep::undo)
       .def(
-          "commit",
-          [](DraftStep& self, const Array<float>& samples, int guesses) { return self.commit(to_samples(samples), guesses); },
+          "accept",
+          [](DraftStep& self, const Array<float>& samples, int guesses) { return self.accept(to_samples(samples), guesses); },
           py::return_value_policy::reference);
 }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <numeric>
+#include <set>
 #include <unordered_map>
 
 #include "block_tables.h"
@@ -10,7 +11,8 @@
 namespace foredraft {
 
 // A request's part of a draft model's persistent batch. foredraft_drafter's Session extends it. The cache
-// holds `computed` committed tokens, then the tree's stored nodes.
+// holds `computed` committed tokens, then the tree's stored nodes. A model with recurrent state has no use
+// for those: a step sends the nodes that it needs again, and its state follows committed tokens alone.
 struct SessionState : GuessTree {
   SessionState(std::shared_ptr<Sequence> of, BlockTables blocks, int context)
       : GuessTree(std::move(of)), tables(std::move(blocks)), context_length(context) {}
@@ -38,15 +40,14 @@ struct SessionState : GuessTree {
 
 // Moves each root to its sequence's last token. Returns the sessions that filled a block, or hold one too
 // many, or none.
-inline py::list follow_sequences(const py::list& sessions, SlotMoves& moves) {
+inline py::list follow_sequences(const py::list& sessions, Commit& commit) {
   py::list changed;
   for (const py::handle handle : sessions) {
     auto& session = handle.cast<SessionState&>();
     const int places = session.tables.places(), before = session.computed;
     if (session.length < session.sequence->length()) {
       const auto [kept, committed] = session.advance();
-      session.tables.keep(before, kept, moves);
-      session.computed += committed;
+      if (!session.tables.state_parts) session.tables.keep(before, kept, commit), session.computed += committed;
     }
     const bool filled = before / kBlockSize < session.computed / kBlockSize;
     if (filled || !places || places > blocks_for(session.slots() + 1)) changed.append(handle);
@@ -129,32 +130,53 @@ class DraftStep {
     std::vector<std::pair<SessionState*, int>> short_of_room;
     for (Part& part : parts_) {
       prefill_tokens -= part.prefill = std::min(part.session->uncomputed(), prefill_tokens);
-      if (part.prefill < part.session->uncomputed()) part.nodes.clear();
+      if (part.prefill < part.session->uncomputed() || part.writes_state()) part.nodes.clear();
+      std::erase_if(part.nodes, [&](int node) { return part.session->nodes[node].is_expanded(); });
       if (!part.is_empty() && !part.fits()) short_of_room.emplace_back(part.session, part.end());
     }
     return short_of_room;
   }
 
-  // Leaves out the rows that still lack blocks.
-  void lay_out(int vocab_size, int guesses, StepWriter& step, SamplingWriter& sampling) {
-    for (Part& part : parts_) part.cut_to_fit();
+  // Leaves out the rows that still lack blocks. Returns the sessions whose rows write a recurrent state as
+  // they run, and so must not be interrupted, each with the slot at which its rows end.
+  std::vector<std::pair<SessionState*, int>> cut_to_fit() {
+    std::vector<std::pair<SessionState*, int>> chains;
+    for (Part& part : parts_) {
+      part.cut_to_fit();
+      if (part.writes_state()) chains.emplace_back(part.session, part.session->computed + part.prefill);
+    }
     std::erase_if(parts_, [](const Part& part) { return part.is_empty(); });
+    return chains;
+  }
+
+  void lay_out(int vocab_size, int guesses, StepWriter& step, SamplingWriter& sampling) {
     Integers tokens, parents;
-    for (const auto& [session, nodes, prefill] : parts_) {
+    for (const Part& part : parts_) {
+      const auto& [session, nodes, prefill] = part;
       const int start = std::exchange(session->computed, session->computed + prefill);
       const Words pending = session->sequence->tokens().subspan(start, prefill);
       tokens.assign(pending.begin(), pending.end());
+      parents.resize(part.writes_state() ? 0 : prefill);
+      std::iota(parents.begin(), parents.end(), -1);
+      const bool has_state = session->tables.state_parts;
+      // The nodes that precede the new ones in the segment, and then those.
+      Integers sent = has_state ? part.stored_ancestors() : session->stored;
+      for (const int node : has_state ? Words(sent) : Words()) tokens.push_back(session->nodes[node].token);
       for (const int node : nodes) {
         session->store(node);
-        tokens.push_back(session->nodes[node].token);
+        sent.push_back(node), tokens.push_back(session->nodes[node].token);
         sampling.add(*session->sequence, session->length, session->path(node), sampling.count(), -1, guesses, {});
       }
       // A target with a larger, padded vocabulary can produce ids that this model lacks.
       std::replace_if(tokens.begin(), tokens.end(), [&](int token) { return token < 0 || token >= vocab_size; }, 0);
-      parents.resize(prefill);
-      std::iota(parents.begin(), parents.end(), -1);
-      for (const int node : session->stored) {
-        parents.push_back(prefill + (node ? session->nodes[session->nodes[node].parent].cache_index : -1));
+      Integers rows(session->nodes.size());
+      for (const int node : sent) {
+        rows[node] = int(parents.size());
+        parents.push_back(node ? rows[session->nodes[node].parent] : prefill - 1);
+      }
+      if (has_state && !parents.empty()) {
+        confirmed.state_paths.push_back(prefill);
+        for (int row = 0; row < prefill; ++row) confirmed.state_paths.push_back(row);
       }
       step.add(session->tables.with_blocks({tokens, parents, {}, start, start, int(nodes.size()), 0}));
       prefilled += prefill;
@@ -170,7 +192,7 @@ class DraftStep {
   }
 
   // Returns the sessions that have read committed tokens.
-  Sessions commit(const Samples& samples, int guesses) {
+  Sessions accept(const Samples& samples, int guesses) {
     require(!samples.rows || samples.width >= 2 + 2 * guesses, "the samples lack their guesses");
     Sessions read;
     int row = 0;
@@ -187,8 +209,12 @@ class DraftStep {
   }
 
   int prefilled = 0;
+  // Advances recurrent states by the committed tokens that the step's trees begin with.
+  Commit confirmed;
 
  private:
+  // With recurrent state, a longer prefill is a chain without any nodes.
+  static constexpr int kMostPrefillInTree = 32;
   // An unsure model spreads a node's probability over children too weak to verify.
   static constexpr double kGainDiscount = 2.0 / 3;
   // The next draft is assumed to expand the nodes that are at least this likely, given its root.
@@ -203,6 +229,7 @@ class DraftStep {
 
   struct Part {
     bool is_empty() const { return !prefill && nodes.empty(); }
+    bool writes_state() const { return session->tables.state_parts && prefill > kMostPrefillInTree; }
     int end() const { return session->computed + prefill + int(session->stored.size() + nodes.size()); }
     // A prefill is begun only if the full group has room for all of it.
     bool can_finish() const { return blocks_for(session->slots()) <= session->tables.full_places(); }
@@ -211,7 +238,19 @@ class DraftStep {
     void cut_to_fit() {
       if (fits()) return;
       nodes.clear();
-      prefill = can_finish() ? std::min(prefill, session->tables.places() * kBlockSize - session->computed) : 0;
+      const int room = session->tables.places() * kBlockSize - session->computed;
+      prefill = can_finish() ? std::clamp(room, 0, prefill) : 0;
+    }
+
+    // Those of the new nodes, parents first.
+    Integers stored_ancestors() const {
+      std::set<int> found;
+      for (int node : nodes) {
+        while ((node = session->nodes[node].parent) >= 0) {
+          if (session->nodes[node].is_expanded() && !found.insert(node).second) break;
+        }
+      }
+      return {found.begin(), found.end()};
     }
 
     SessionState* session;

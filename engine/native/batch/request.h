@@ -18,6 +18,8 @@ struct RequestState {
   // Negative for none.
   int logprobs, prompt_logprobs;
   BlockTables tables;
+  // The tokens before which a recurrent state may be saved while it decodes.
+  Integers anchors;
   int computed = 0, evicted = 0, scored = 0, adapter = 0;
   // The tokens by which it is ahead of the slowest pace that speculation may hold it to.
   double lead = 2;

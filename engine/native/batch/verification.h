@@ -19,7 +19,9 @@ struct Acceptance {
   py::list finished;
   // The requests that hold blocks for rejected drafts.
   py::list oversized;
-  SlotMoves moves;
+  // Those that have reached an anchor, or whose step used more than their own recurrent state.
+  py::list saving;
+  Commit commit;
 };
 
 // What can wait until the next step has started.
@@ -174,7 +176,7 @@ class Verification {
       if (!entry.draft.empty()) {
         const int room = std::max(0, request.tables.places() * kBlockSize - request.stored() - 1);
         entry.draft = entry.tree.place(Words(entry.draft).first(std::min(int(entry.draft.size()), room)));
-        parents.push_back(-1);
+        if (!entry.draft.empty()) parents.push_back(-1);
         for (const int node : entry.draft) {
           tokens.push_back(entry.tree.nodes[node].token);
           parents.push_back(1 + entry.tree.nodes[entry.tree.nodes[node].parent].row);
@@ -267,16 +269,27 @@ class Verification {
   void commit(Entry& entry, const Samples& samples, Acceptance& acceptance) {
     RequestState& request = entry.request;
     Sequence& sequence = *request.sequence;
+    const bool has_state = request.tables.state_parts;
+    bool at_anchor = false;
     if (entry.is_last && !request.room()) entry.finish = kLength;
     for (int at = 0; entry.is_last && !entry.finish;) {
       const int token = int(samples.row(sample_for(entry, entry.gained++))[0]);
       sequence.append(token);
       entry.finish = sequence.ends_with(token) ? kStop : request.room() ? kRunning : kLength;
+      // A state cannot be cut back, so it stops before a token at which it may be saved.
+      at_anchor = std::find(request.anchors.begin(), request.anchors.end(), token) != request.anchors.end();
+      if (has_state && (at_anchor || entry.finish)) break;
       at = entry.draft.empty() ? -1 : entry.tree.find_child(at, token);
       if (at < 0 || entry.tree.nodes[at].row < 0) break;
       entry.accepted.push_back(entry.tree.nodes[at].row);
     }
-    request.tables.keep(request.stored() + entry.rows, entry.accepted, acceptance.moves);
+    request.tables.keep(request.stored() + entry.rows, entry.accepted, acceptance.commit);
+    if (has_state && !entry.draft.empty()) {
+      Integers& paths = acceptance.commit.state_paths;
+      paths.insert(paths.end(), {1 + int(entry.accepted.size()), 0});
+      for (const int row : entry.accepted) paths.push_back(1 + row);
+    }
+    if (has_state && (at_anchor || request.tables.holds_other_states())) acceptance.saving.append(entry.handle);
     request.computed += entry.rows + int(entry.accepted.size()), request.scored += entry.to_score;
     if (entry.is_decoding) request.lead = next_lead(request.lead, entry.gained, slowdown_);
     if (request.tables.places() > blocks_for(request.slots_wanted(slot_limit_))) acceptance.oversized.append(entry.handle);

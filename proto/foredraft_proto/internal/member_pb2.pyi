@@ -279,19 +279,23 @@ class CacheGroup(_message.Message):
 
     SPAN_FIELD_NUMBER: _builtins.int
     PARTS_FIELD_NUMBER: _builtins.int
+    STATE_FIELD_NUMBER: _builtins.int
     span: _builtins.int
     """For a sliding window, how many blocks of tokens before its own a row reads. 0 for full attention."""
     parts: _builtins.int
     """The blocks that one block of tokens takes."""
+    state: _builtins.bool
+    """Whether the layers are recurrent. Then `parts` blocks hold one state."""
     def __init__(
         self,
         *,
         span: _builtins.int = ...,
         parts: _builtins.int = ...,
+        state: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["parts", b"parts", "span", b"span"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["parts", b"parts", "span", b"span", "state", b"state"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

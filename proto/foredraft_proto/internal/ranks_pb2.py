@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n$foredraft_proto/internal/ranks.proto\x12\x12\x66oredraft.internal\"\xe6\x02\n\x0bRankCommand\x12,\n\x05moves\x18\x01 \x03(\x0b\x32\x1d.foredraft.internal.SlotMoves\x12,\n\x04step\x18\x02 \x01(\x0b\x32\x1c.foredraft.internal.RankStepH\x00\x12\x33\n\x07install\x18\x03 \x01(\x0b\x32 .foredraft.internal.InstallationH\x00\x12\x35\n\x0cwrite_blocks\x18\x04 \x01(\x0b\x32\x1d.foredraft.internal.BlockListH\x00\x12:\n\x12read_hidden_states\x18\x05 \x01(\x0b\x32\x1c.foredraft.internal.SlotListH\x00\x12\x31\n\x07\x63ompact\x18\x06 \x01(\x0b\x32\x1e.foredraft.internal.CompactionH\x00\x12\x16\n\x0cload_adapter\x18\x07 \x01(\x05H\x00\x42\x08\n\x06\x61\x63tion\"\x85\x05\n\x0c\x41gentCommand\x12\r\n\x05\x61\x66ter\x18\x01 \x01(\x03\x12\x11\n\tdiscarded\x18\x02 \x03(\x03\x12\x0c\n\x04link\x18\x03 \x01(\x03\x12\x0b\n\x03job\x18\x04 \x01(\x03\x12\x35\n\x04open\x18\x05 \x01(\x0b\x32%.foredraft.internal.AgentCommand.OpenH\x00\x12\x35\n\x04meet\x18\x06 \x01(\x0b\x32%.foredraft.internal.AgentCommand.MeetH\x00\x12\x0f\n\x05\x63lose\x18\x07 \x01(\x08H\x00\x12-\n\x04read\x18\x08 \x01(\x0b\x32\x1d.foredraft.internal.BlockListH\x00\x12\x39\n\x04send\x18\t \x01(\x0b\x32).foredraft.internal.AgentCommand.TransferH\x00\x12<\n\x07receive\x18\n \x01(\x0b\x32).foredraft.internal.AgentCommand.TransferH\x00\x12\x0e\n\x04poll\x18\x0b \x01(\x08H\x00\x12\x12\n\x08\x64ownload\x18\x0c \x01(\x08H\x00\x1a\'\n\x04Open\x12\x11\n\ttransport\x18\x01 \x01(\t\x12\x0c\n\x04role\x18\x02 \x01(\x05\x1a{\n\x04Meet\x12\x43\n\x07\x65ntries\x18\x01 \x03(\x0b\x32\x32.foredraft.internal.AgentCommand.Meet.EntriesEntry\x1a.\n\x0c\x45ntriesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x0c:\x02\x38\x01\x1a=\n\x08Transfer\x12\x13\n\x0btransfer_id\x18\x01 \x01(\x05\x12\x0c\n\x04rows\x18\x02 \x01(\x05\x12\x0e\n\x06source\x18\x03 \x01(\x03\x42\x08\n\x06\x61\x63tion\"\x97\x01\n\nAgentReply\x12\x0c\n\x04\x64one\x18\x01 \x01(\x08\x12\r\n\x05\x65rror\x18\x02 \x01(\t\x12<\n\x07\x65ntries\x18\x03 \x03(\x0b\x32+.foredraft.internal.AgentReply.EntriesEntry\x1a.\n\x0c\x45ntriesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x0c:\x02\x38\x01\"9\n\x0cInstallation\x12\x0b\n\x03job\x18\x01 \x01(\x03\x12\x0c\n\x04rows\x18\x02 \x03(\x05\x12\x0e\n\x06\x62locks\x18\x03 \x03(\x05\".\n\nCompaction\x12\x0e\n\x06\x62locks\x18\x01 \x03(\x05\x12\x10\n\x08position\x18\x02 \x01(\x05\"\x19\n\x08SlotList\x12\r\n\x05slots\x18\x01 \x03(\x05\"=\n\tSlotMoves\x12\x0f\n\x07sources\x18\x01 \x03(\x05\x12\x0f\n\x07targets\x18\x02 \x03(\x05\x12\x0e\n\x06window\x18\x03 \x01(\x08\"\x1b\n\tBlockList\x12\x0e\n\x06\x62locks\x18\x01 \x03(\x05\";\n\x08RankStep\x12\x0c\n\x04step\x18\x01 \x01(\x0c\x12\x10\n\x08sampling\x18\x02 \x01(\x0c\x12\x0f\n\x07samples\x18\x03 \x01(\x05\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n$foredraft_proto/internal/ranks.proto\x12\x12\x66oredraft.internal\"\xe9\x02\n\x0bRankCommand\x12/\n\x07\x63ommits\x18\x01 \x03(\x0b\x32\x1e.foredraft.internal.StepCommit\x12,\n\x04step\x18\x02 \x01(\x0b\x32\x1c.foredraft.internal.RankStepH\x00\x12\x33\n\x07install\x18\x03 \x01(\x0b\x32 .foredraft.internal.InstallationH\x00\x12\x35\n\x0cwrite_blocks\x18\x04 \x01(\x0b\x32\x1d.foredraft.internal.BlockListH\x00\x12:\n\x12read_hidden_states\x18\x05 \x01(\x0b\x32\x1c.foredraft.internal.SlotListH\x00\x12\x31\n\x07\x63ompact\x18\x06 \x01(\x0b\x32\x1e.foredraft.internal.CompactionH\x00\x12\x16\n\x0cload_adapter\x18\x07 \x01(\x05H\x00\x42\x08\n\x06\x61\x63tion\"\x85\x05\n\x0c\x41gentCommand\x12\r\n\x05\x61\x66ter\x18\x01 \x01(\x03\x12\x11\n\tdiscarded\x18\x02 \x03(\x03\x12\x0c\n\x04link\x18\x03 \x01(\x03\x12\x0b\n\x03job\x18\x04 \x01(\x03\x12\x35\n\x04open\x18\x05 \x01(\x0b\x32%.foredraft.internal.AgentCommand.OpenH\x00\x12\x35\n\x04meet\x18\x06 \x01(\x0b\x32%.foredraft.internal.AgentCommand.MeetH\x00\x12\x0f\n\x05\x63lose\x18\x07 \x01(\x08H\x00\x12-\n\x04read\x18\x08 \x01(\x0b\x32\x1d.foredraft.internal.BlockListH\x00\x12\x39\n\x04send\x18\t \x01(\x0b\x32).foredraft.internal.AgentCommand.TransferH\x00\x12<\n\x07receive\x18\n \x01(\x0b\x32).foredraft.internal.AgentCommand.TransferH\x00\x12\x0e\n\x04poll\x18\x0b \x01(\x08H\x00\x12\x12\n\x08\x64ownload\x18\x0c \x01(\x08H\x00\x1a\'\n\x04Open\x12\x11\n\ttransport\x18\x01 \x01(\t\x12\x0c\n\x04role\x18\x02 \x01(\x05\x1a{\n\x04Meet\x12\x43\n\x07\x65ntries\x18\x01 \x03(\x0b\x32\x32.foredraft.internal.AgentCommand.Meet.EntriesEntry\x1a.\n\x0c\x45ntriesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x0c:\x02\x38\x01\x1a=\n\x08Transfer\x12\x13\n\x0btransfer_id\x18\x01 \x01(\x05\x12\x0c\n\x04rows\x18\x02 \x01(\x05\x12\x0e\n\x06source\x18\x03 \x01(\x03\x42\x08\n\x06\x61\x63tion\"\x97\x01\n\nAgentReply\x12\x0c\n\x04\x64one\x18\x01 \x01(\x08\x12\r\n\x05\x65rror\x18\x02 \x01(\t\x12<\n\x07\x65ntries\x18\x03 \x03(\x0b\x32+.foredraft.internal.AgentReply.EntriesEntry\x1a.\n\x0c\x45ntriesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x0c:\x02\x38\x01\"9\n\x0cInstallation\x12\x0b\n\x03job\x18\x01 \x01(\x03\x12\x0c\n\x04rows\x18\x02 \x03(\x05\x12\x0e\n\x06\x62locks\x18\x03 \x03(\x05\".\n\nCompaction\x12\x0e\n\x06\x62locks\x18\x01 \x03(\x05\x12\x10\n\x08position\x18\x02 \x01(\x05\"\x19\n\x08SlotList\x12\r\n\x05slots\x18\x01 \x03(\x05\"s\n\nStepCommit\x12\x0f\n\x07sources\x18\x01 \x03(\x05\x12\x0f\n\x07targets\x18\x02 \x03(\x05\x12\x16\n\x0ewindow_sources\x18\x03 \x03(\x05\x12\x16\n\x0ewindow_targets\x18\x04 \x03(\x05\x12\x13\n\x0bstate_paths\x18\x05 \x03(\x05\"\x1b\n\tBlockList\x12\x0e\n\x06\x62locks\x18\x01 \x03(\x05\";\n\x08RankStep\x12\x0c\n\x04step\x18\x01 \x01(\x0c\x12\x10\n\x08sampling\x18\x02 \x01(\x0c\x12\x0f\n\x07samples\x18\x03 \x01(\x05\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -36,31 +36,31 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_AGENTREPLY_ENTRIESENTRY']._loaded_options = None
   _globals['_AGENTREPLY_ENTRIESENTRY']._serialized_options = b'8\001'
   _globals['_RANKCOMMAND']._serialized_start=61
-  _globals['_RANKCOMMAND']._serialized_end=419
-  _globals['_AGENTCOMMAND']._serialized_start=422
-  _globals['_AGENTCOMMAND']._serialized_end=1067
-  _globals['_AGENTCOMMAND_OPEN']._serialized_start=830
-  _globals['_AGENTCOMMAND_OPEN']._serialized_end=869
-  _globals['_AGENTCOMMAND_MEET']._serialized_start=871
-  _globals['_AGENTCOMMAND_MEET']._serialized_end=994
-  _globals['_AGENTCOMMAND_MEET_ENTRIESENTRY']._serialized_start=948
-  _globals['_AGENTCOMMAND_MEET_ENTRIESENTRY']._serialized_end=994
-  _globals['_AGENTCOMMAND_TRANSFER']._serialized_start=996
-  _globals['_AGENTCOMMAND_TRANSFER']._serialized_end=1057
-  _globals['_AGENTREPLY']._serialized_start=1070
-  _globals['_AGENTREPLY']._serialized_end=1221
-  _globals['_AGENTREPLY_ENTRIESENTRY']._serialized_start=948
-  _globals['_AGENTREPLY_ENTRIESENTRY']._serialized_end=994
-  _globals['_INSTALLATION']._serialized_start=1223
-  _globals['_INSTALLATION']._serialized_end=1280
-  _globals['_COMPACTION']._serialized_start=1282
-  _globals['_COMPACTION']._serialized_end=1328
-  _globals['_SLOTLIST']._serialized_start=1330
-  _globals['_SLOTLIST']._serialized_end=1355
-  _globals['_SLOTMOVES']._serialized_start=1357
-  _globals['_SLOTMOVES']._serialized_end=1418
-  _globals['_BLOCKLIST']._serialized_start=1420
-  _globals['_BLOCKLIST']._serialized_end=1447
-  _globals['_RANKSTEP']._serialized_start=1449
-  _globals['_RANKSTEP']._serialized_end=1508
+  _globals['_RANKCOMMAND']._serialized_end=422
+  _globals['_AGENTCOMMAND']._serialized_start=425
+  _globals['_AGENTCOMMAND']._serialized_end=1070
+  _globals['_AGENTCOMMAND_OPEN']._serialized_start=833
+  _globals['_AGENTCOMMAND_OPEN']._serialized_end=872
+  _globals['_AGENTCOMMAND_MEET']._serialized_start=874
+  _globals['_AGENTCOMMAND_MEET']._serialized_end=997
+  _globals['_AGENTCOMMAND_MEET_ENTRIESENTRY']._serialized_start=951
+  _globals['_AGENTCOMMAND_MEET_ENTRIESENTRY']._serialized_end=997
+  _globals['_AGENTCOMMAND_TRANSFER']._serialized_start=999
+  _globals['_AGENTCOMMAND_TRANSFER']._serialized_end=1060
+  _globals['_AGENTREPLY']._serialized_start=1073
+  _globals['_AGENTREPLY']._serialized_end=1224
+  _globals['_AGENTREPLY_ENTRIESENTRY']._serialized_start=951
+  _globals['_AGENTREPLY_ENTRIESENTRY']._serialized_end=997
+  _globals['_INSTALLATION']._serialized_start=1226
+  _globals['_INSTALLATION']._serialized_end=1283
+  _globals['_COMPACTION']._serialized_start=1285
+  _globals['_COMPACTION']._serialized_end=1331
+  _globals['_SLOTLIST']._serialized_start=1333
+  _globals['_SLOTLIST']._serialized_end=1358
+  _globals['_STEPCOMMIT']._serialized_start=1360
+  _globals['_STEPCOMMIT']._serialized_end=1475
+  _globals['_BLOCKLIST']._serialized_start=1477
+  _globals['_BLOCKLIST']._serialized_end=1504
+  _globals['_RANKSTEP']._serialized_start=1506
+  _globals['_RANKSTEP']._serialized_end=1565
 # @@protoc_insertion_point(module_scope)

@@ -24,7 +24,7 @@ class RankCommand(_message.Message):
 
     DESCRIPTOR: _descriptor.Descriptor
 
-    MOVES_FIELD_NUMBER: _builtins.int
+    COMMITS_FIELD_NUMBER: _builtins.int
     STEP_FIELD_NUMBER: _builtins.int
     INSTALL_FIELD_NUMBER: _builtins.int
     WRITE_BLOCKS_FIELD_NUMBER: _builtins.int
@@ -34,7 +34,7 @@ class RankCommand(_message.Message):
     load_adapter: _builtins.int
     """Followed by a message with the rank's shard of a LoRA adapter, as safetensors, for this slot."""
     @_builtins.property
-    def moves(self) -> _containers.RepeatedCompositeFieldContainer[Global___SlotMoves]:
+    def commits(self) -> _containers.RepeatedCompositeFieldContainer[Global___StepCommit]:
         """Carried out first, in order."""
 
     @_builtins.property
@@ -60,7 +60,7 @@ class RankCommand(_message.Message):
     def __init__(
         self,
         *,
-        moves: _abc.Iterable[Global___SlotMoves] | None = ...,
+        commits: _abc.Iterable[Global___StepCommit] | None = ...,
         step: Global___RankStep | None = ...,
         install: Global___Installation | None = ...,
         write_blocks: Global___BlockList | None = ...,
@@ -70,7 +70,7 @@ class RankCommand(_message.Message):
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["action", b"action", "compact", b"compact", "install", b"install", "load_adapter", b"load_adapter", "read_hidden_states", b"read_hidden_states", "step", b"step", "write_blocks", b"write_blocks"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["action", b"action", "compact", b"compact", "install", b"install", "load_adapter", b"load_adapter", "moves", b"moves", "read_hidden_states", b"read_hidden_states", "step", b"step", "write_blocks", b"write_blocks"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["action", b"action", "commits", b"commits", "compact", b"compact", "install", b"install", "load_adapter", b"load_adapter", "read_hidden_states", b"read_hidden_states", "step", b"step", "write_blocks", b"write_blocks"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_action: _TypeAlias = _typing.Literal["step", "install", "write_blocks", "read_hidden_states", "compact", "load_adapter"]  # noqa: Y015
     _WhichOneofArgType_action: _TypeAlias = _typing.Literal["action", b"action"]  # noqa: Y015
@@ -393,38 +393,52 @@ class SlotList(_message.Message):
 Global___SlotList: _TypeAlias = SlotList  # noqa: Y015
 
 @_typing.final
-class SlotMoves(_message.Message):
-    """Copies that close up the accepted nodes of stored trees."""
+class StepCommit(_message.Message):
+    """What makes the accepted nodes of the last step's trees part of their sequences."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
     SOURCES_FIELD_NUMBER: _builtins.int
     TARGETS_FIELD_NUMBER: _builtins.int
-    WINDOW_FIELD_NUMBER: _builtins.int
-    window: _builtins.bool
-    """Whether they lie in blocks of the window group."""
+    WINDOW_SOURCES_FIELD_NUMBER: _builtins.int
+    WINDOW_TARGETS_FIELD_NUMBER: _builtins.int
+    STATE_PATHS_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def sources(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """In the order in which they are copied."""
+        """Slots of the full group, in the order in which they are copied."""
 
     @_builtins.property
     def targets(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """One for each source."""
+
+    @_builtins.property
+    def window_sources(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """The same for the window group."""
+
+    @_builtins.property
+    def window_targets(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """One for each of those."""
+
+    @_builtins.property
+    def state_paths(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """For each tree of a model with recurrent state, a count and then so many of its nodes."""
 
     def __init__(
         self,
         *,
         sources: _abc.Iterable[_builtins.int] | None = ...,
         targets: _abc.Iterable[_builtins.int] | None = ...,
-        window: _builtins.bool = ...,
+        window_sources: _abc.Iterable[_builtins.int] | None = ...,
+        window_targets: _abc.Iterable[_builtins.int] | None = ...,
+        state_paths: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["sources", b"sources", "targets", b"targets", "window", b"window"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["sources", b"sources", "state_paths", b"state_paths", "targets", b"targets", "window_sources", b"window_sources", "window_targets", b"window_targets"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___SlotMoves: _TypeAlias = SlotMoves  # noqa: Y015
+Global___StepCommit: _TypeAlias = StepCommit  # noqa: Y015
 
 @_typing.final
 class BlockList(_message.Message):

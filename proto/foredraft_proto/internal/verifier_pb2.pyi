@@ -118,6 +118,8 @@ class SequenceRequest(_message.Message):
     PROMPT_LOGPROBS_FIELD_NUMBER: _builtins.int
     SCORED_FIELD_NUMBER: _builtins.int
     ADAPTER_FIELD_NUMBER: _builtins.int
+    TURN_TOKEN_IDS_FIELD_NUMBER: _builtins.int
+    OPENER_TOKEN_IDS_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     """Shared by the sequences of one request."""
     fingerprint: _builtins.str
@@ -178,6 +180,14 @@ class SequenceRequest(_message.Message):
     def adapter(self) -> Global___Adapter:
         """If set, the LoRA adapter to apply. The verifier itself narrows `cache_scope` to its digest."""
 
+    @_builtins.property
+    def turn_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """For a model with recurrent state: the control tokens that begin or end a message."""
+
+    @_builtins.property
+    def opener_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """And those that begin reasoning or a tool call. States are saved before both kinds."""
+
     def __init__(
         self,
         *,
@@ -205,10 +215,12 @@ class SequenceRequest(_message.Message):
         prompt_logprobs: _builtins.int | None = ...,
         scored: _builtins.int = ...,
         adapter: Global___Adapter | None = ...,
+        turn_token_ids: _abc.Iterable[_builtins.int] | None = ...,
+        opener_token_ids: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs", "_prompt_logprobs", b"_prompt_logprobs", "adapter", b"adapter", "handover", b"handover", "logprobs", b"logprobs", "params", b"params", "prompt_logprobs", b"prompt_logprobs", "versions", b"versions"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs", "_prompt_logprobs", b"_prompt_logprobs", "adapter", b"adapter", "cache_scope", b"cache_scope", "call_id", b"call_id", "drafter_address", b"drafter_address", "drafter_kv_source", b"drafter_kv_source", "fingerprint", b"fingerprint", "grammar", b"grammar", "handover", b"handover", "kv_source", b"kv_source", "logprobs", b"logprobs", "low_priority", b"low_priority", "max_tokens", b"max_tokens", "moved", b"moved", "output_token_ids", b"output_token_ids", "params", b"params", "prefill_only", b"prefill_only", "prompt_logprobs", b"prompt_logprobs", "prompt_token_ids", b"prompt_token_ids", "request_id", b"request_id", "scored", b"scored", "speculation", b"speculation", "tenant", b"tenant", "traceparent", b"traceparent", "versions", b"versions"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs", "_prompt_logprobs", b"_prompt_logprobs", "adapter", b"adapter", "cache_scope", b"cache_scope", "call_id", b"call_id", "drafter_address", b"drafter_address", "drafter_kv_source", b"drafter_kv_source", "fingerprint", b"fingerprint", "grammar", b"grammar", "handover", b"handover", "kv_source", b"kv_source", "logprobs", b"logprobs", "low_priority", b"low_priority", "max_tokens", b"max_tokens", "moved", b"moved", "opener_token_ids", b"opener_token_ids", "output_token_ids", b"output_token_ids", "params", b"params", "prefill_only", b"prefill_only", "prompt_logprobs", b"prompt_logprobs", "prompt_token_ids", b"prompt_token_ids", "request_id", b"request_id", "scored", b"scored", "speculation", b"speculation", "tenant", b"tenant", "traceparent", b"traceparent", "turn_token_ids", b"turn_token_ids", "versions", b"versions"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__logprobs: _TypeAlias = _typing.Literal["logprobs"]  # noqa: Y015
     _WhichOneofArgType__logprobs: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs"]  # noqa: Y015

@@ -18,6 +18,7 @@ from foredraft.errors import (
 from foredraft_common import rpc
 from foredraft_common.sampling_params_wire import pack_params
 from foredraft_common.telemetry import about
+from foredraft_kv.saving_points import Anchors
 from foredraft_proto.internal import verifier_pb2
 from foredraft_proto.v1 import generation_pb2
 from foredraft_router.execution.decode_call import DecodeCall
@@ -48,6 +49,7 @@ class ClusterState:
     metrics: RouterMetrics
     failover_seconds: float
     sequence_runs: set["SequenceRun"]
+    anchors: Anchors
 
 
 @dataclass
@@ -196,6 +198,9 @@ class SequenceRun:
             moved=self._admitted,
             prefill_only=verifier.description.prefill_only,
         )
+        if verifier.has_state:
+            message.turn_token_ids.extend(self._cluster.anchors.turns)
+            message.opener_token_ids.extend(self._cluster.anchors.openers)
         if adapter := request.adapter:
             message.adapter.source, message.adapter.digest = adapter.source, adapter.digest
             verifier.adapter_digests.add(adapter.digest)

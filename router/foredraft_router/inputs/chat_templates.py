@@ -94,6 +94,11 @@ class ChatTemplates:
                 source = template_file(folder, name) if override is None else "--chat-template"
                 raise SetupError(f"the chat template in {source} is broken: {cause}")
 
+    def writes(self, token: str) -> bool:
+        """Whether a template spells the token, or names it as one does `eos_token`."""
+        names = [token, *(name for name, text in self._named_tokens.items() if text == token)]
+        return any(name in (one or "") for one in (self.default, self.for_tools) for name in names)
+
     def render(self, conversation: Conversation, chat: generation_pb2.Chat, given: Mapping[str, Any]) -> str:
         template = self.for_tools if conversation.tools else self.default
         if template is None:

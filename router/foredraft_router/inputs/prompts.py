@@ -12,6 +12,7 @@ from tokenizers import AddedToken, Tokenizer
 
 from foredraft.errors import ContextLengthError, InvalidRequestError
 from foredraft_common.model_files import read_tokenizer
+from foredraft_kv.saving_points import Anchors
 from foredraft_proto.v1 import generation_pb2
 from foredraft_router.inputs.chat_templates import ChatTemplates, take_variables
 from foredraft_router.inputs.conversation import (
@@ -88,6 +89,16 @@ class PromptEncoder:
         tokenizer, real_ids = self._renaming_tokenizer
         ids = _encode(tokenizer, restore(self._mark(text, "control")), add_special_tokens=False)
         return [real_ids.get(token, token) for token in ids]
+
+    @cached_property
+    def anchors(self) -> Anchors:
+        """A marker counts only if it is one token."""
+        added = {token.content: at for at, token in self.tokenizer.get_added_tokens_decoder().items()}
+        thinking = THINKING.get(self.tool_format.thinking)
+        markers = (self.tool_format.opener, thinking.opener if thinking else "")
+        openers = frozenset(added[marker] for marker in markers if marker in added)
+        turns = frozenset(at for text, at in self._control_ids.items() if self._templates.writes(text))
+        return Anchors(turns - openers, openers)
 
     def reasoning_after(self, prompt: Sequence[int]) -> Reasoning:
         """For a prompt from `encode_chat` that starts a new message."""

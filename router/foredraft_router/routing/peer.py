@@ -16,6 +16,7 @@ from foredraft_common.membership import Listing
 from foredraft_common.pod_channels import open_pod_channel, pod_pem
 from foredraft_common.switches import Switches
 from foredraft_common.tls import Pem
+from foredraft_kv.cache_groups import StateGroup
 from foredraft_kv.cache_groups_wire import unpack_groups
 from foredraft_proto.internal import member_pb2, member_pb2_grpc, verifier_pb2_grpc
 from foredraft_proto.v1 import generation_pb2
@@ -86,6 +87,11 @@ class Peer:
     @property
     def fingerprint(self) -> str:
         return self.description.member.fingerprint
+
+    @property
+    def has_state(self) -> bool:
+        """Whether its model has recurrent layers."""
+        return isinstance(self._cache_groups[-1], StateGroup)
 
     @property
     def is_draining(self) -> bool:

@@ -2,10 +2,11 @@
 
 import time
 from collections.abc import Callable, Sequence
+from functools import partial
 
 from foredraft_kv import BLOCK_SIZE
-from foredraft_kv.cache_groups import FULL, Group, longest_hit
-from foredraft_kv.keys import chain_keys, reusable_length, root_key, short_key
+from foredraft_kv.cache_groups import FULL, Group, StateGroup, longest_hit
+from foredraft_kv.keys import block_key, chain_keys, reusable_length, root_key, short_key
 from foredraft_proto.internal import member_pb2
 
 # Long enough for the pod to report the blocks itself.
@@ -20,17 +21,28 @@ class Prefix:
     def __init__(self, tokens: Sequence[int], cache_scope: bytes) -> None:
         self.length = len(tokens)
         self._tokens = tokens[: reusable_length(len(tokens))]
+        self._rest = tokens[len(self._tokens) : -1]
         self._cache_scope = cache_scope
+        self._tail_keys: dict[tuple[str, int], list[int]] = {}
         self._chains: dict[str, list[bytes]] = {}
         self._keys: dict[tuple[str, Group], list[int]] = {}
 
     def keys(self, fingerprint: str, group: Group) -> list[int]:
-        """One for each block of tokens. A group's first part stands for all, since they go together."""
+        """One for each block of tokens. One of a group's parts stands for all, since they go together."""
         if fingerprint not in self._chains:
             self._chains[fingerprint] = chain_keys(root_key(fingerprint, self._cache_scope), self._tokens)
         if (keys := self._keys.get((fingerprint, group))) is None:
-            keys = [short_key(group.keys(key)[0]) for key in self._chains[fingerprint]]
+            keys = [short_key(group.probes(key)[0]) for key in self._chains[fingerprint]]
             self._keys[fingerprint, group] = keys
+        return keys
+
+    def tail_keys(self, fingerprint: str, group: StateGroup, places: int) -> list[int]:
+        """After `keys`: those of the states that could lie within the block after so many, one or more."""
+        if (keys := self._tail_keys.get((fingerprint, places))) is None:
+            parent = self._chains[fingerprint][places - 1]
+            block = self._tokens[places * BLOCK_SIZE : (places + 1) * BLOCK_SIZE - 1] or self._rest
+            tails = (block_key(parent, block[: at + 1]) for at in range(len(block)))
+            keys = self._tail_keys[fingerprint, places] = [short_key(group.probes(one)[0]) for one in tails]
         return keys
 
 
@@ -66,6 +78,11 @@ class PrefixIndex:
         def has(group: Group, place: int) -> bool:
             return (key := keys[group][place]) in self._reported or key in self._expected_until
 
+        # An answer leaves its last state within the first block that is not cached.
+        if isinstance(state := groups[-1], StateGroup) and (branch := self.count(keys[FULL])):
+            if not self._reported.isdisjoint(prefix.tail_keys(fingerprint, state, branch)):
+                return branch
+            return state.longest_hit(branch, partial(has, state))
         return longest_hit(groups, len(keys[groups[0]]), has)
 
     def count(self, keys: Sequence[int]) -> int:

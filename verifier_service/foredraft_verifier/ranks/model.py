@@ -21,7 +21,7 @@ from foredraft_engine.kv_budget import longest_context
 from foredraft_engine.lora import AdapterWeights, shard_weights
 from foredraft_engine.runner import read_end_tokens
 from foredraft_engine.sampling import SamplerOutputs, SamplingBatch, SamplingMetadata
-from foredraft_engine.step import Segment, Step
+from foredraft_engine.step import Commit, Segment, Step
 from foredraft_kv import BLOCK_SIZE
 from foredraft_kv.limits import PIECE_BYTES
 from foredraft_kv.storage import BlockStorage
@@ -32,7 +32,7 @@ from foredraft_proto.internal.ranks_pb2 import (
     RankCommand,
     RankStep,
     SlotList,
-    SlotMoves,
+    StepCommit,
 )
 from foredraft_verifier.ranks.client import RankClient
 from foredraft_verifier.ranks.launch import Launch
@@ -73,7 +73,7 @@ class ParallelModel:
         self.block_bytes = sum(self._shard_bytes)
         self._launch = launch
         self._rank_client = rank_client
-        self._unsent: deque[SlotMoves] = deque()
+        self._unsent: deque[StepCommit] = deque()
         # What a read must wait for on each rank. See `AgentCommand.after`.
         self._progress = 0
         self._expert_counts = ExpertCounts()
@@ -121,10 +121,18 @@ class ParallelModel:
         guesses, width = batch.result_shape()
         return lambda: SamplerOutputs(np.frombuffer(answer(), np.float32).reshape(-1, width), guesses)
 
-    def move_slots(self, sources: Sequence[int], targets: Sequence[int], *, window: bool = False) -> None:
-        # They are sent with the next command, since nothing can read these slots before that.
-        if sources:
-            self._unsent.append(SlotMoves(sources=sources, targets=targets, window=window))
+    def commit(self, commit: Commit) -> None:
+        # It is sent with the next command, since nothing can read what it writes before that.
+        if commit:
+            self._unsent.append(
+                StepCommit(
+                    sources=commit.sources,
+                    targets=commit.targets,
+                    window_sources=commit.window_sources,
+                    window_targets=commit.window_targets,
+                    state_paths=commit.state_paths,
+                )
+            )
 
     def compact(self, blocks: Sequence[int], position: int) -> None:
         command = RankCommand(compact=Compaction(blocks=blocks, position=position))
@@ -191,7 +199,10 @@ class ParallelModel:
 
     def _prepare_read(self, blocks: Sequence[int]) -> None:
         self._check_blocks(blocks)
-        if {slot // BLOCK_SIZE for moves in self._unsent.copy() for slot in moves.targets} & set(blocks):
+        unsent = self._unsent.copy()
+        moved = {slot // BLOCK_SIZE for one in unsent for slot in (*one.targets, *one.window_targets)}
+        # Only the ranks still know which blocks a path's state goes to.
+        if not moved.isdisjoint(blocks) or any(one.state_paths for one in unsent):
             self._rank_client.call(partial(self._send, RankCommand()))
 
     def _pieces(self, blocks: Sequence[int], size: int) -> list[slice]:
@@ -206,7 +217,7 @@ class ParallelModel:
         # Counted first, so that a reader who finds nothing unsent has the agents wait for this command.
         self._progress += 1
         while self._unsent:
-            command.moves.append(self._unsent.popleft())
+            command.commits.append(self._unsent.popleft())
         messages = dict.fromkeys(range(len(self.ranks)), command.SerializeToString())
         if for_rank_0 is not None:
             command.step.MergeFrom(for_rank_0)

@@ -18,7 +18,7 @@ from foredraft_engine.lora import Pair
 from foredraft_engine.machine import count_cores
 from foredraft_engine.runner import Runner
 from foredraft_engine.sampling import SamplingBatch
-from foredraft_engine.step import Step
+from foredraft_engine.step import Commit, Step
 from foredraft_proto.internal.ranks_pb2 import RankCommand, RankStep
 from foredraft_verifier.ranks import groups
 from foredraft_verifier.ranks.agent import TransferAgent
@@ -120,8 +120,9 @@ class Rank:
             self._agent_thread.result()
 
     def _change_cache(self, link: Link, agent: TransferAgent, command: RankCommand) -> None:
-        for moves in command.moves:
-            self._runner.move_slots(list(moves.sources), list(moves.targets), window=moves.window)
+        for one in command.commits:
+            lists = (one.sources, one.targets, one.window_sources, one.window_targets, one.state_paths)
+            self._runner.commit(Commit(*map(list, lists)))
         match command.WhichOneof("action"):
             case "install":
                 agent.install(command.install)

@@ -10,6 +10,7 @@ from foredraft.errors import ForedraftError
 from foredraft_engine import _batch
 from foredraft_engine.proposer import Draft, DraftRequest, ReadHiddenStates, StoredHiddenStates
 from foredraft_engine.sampling import SamplerOutput, SequenceData
+from foredraft_kv.saving_points import NO_ANCHORS, Anchors
 from foredraft_kv.table import BlockTable
 from foredraft_verifier.constraint import Constraint
 from foredraft_verifier.spec_decode.controller import MAX_DEPTH
@@ -80,6 +81,7 @@ class Request(_batch.RequestState):
     read_hidden_states: ReadHiddenStates | None = None
     # Its digest must be in the cache scope.
     adapter: LoadedAdapter | None = None
+    anchors: Anchors = NO_ANCHORS
 
     # The scheduler's.
     table: BlockTable = field(init=False)

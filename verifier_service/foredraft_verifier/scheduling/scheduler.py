@@ -11,7 +11,7 @@ from foredraft_engine import _batch
 from foredraft_engine.block_tables import native_tables
 from foredraft_engine.kv_budget import INTERVAL, KvBudget
 from foredraft_kv import blocks_for
-from foredraft_kv.cache_groups import blocks_needed
+from foredraft_kv.cache_groups import StateGroup, blocks_needed
 from foredraft_kv.keys import root_key
 from foredraft_kv.pool import BlockPool
 from foredraft_kv.table import BlockTable
@@ -35,7 +35,8 @@ class Scheduler:
     order once the adapter has a slot.
 
     A running request holds full blocks for all its tokens, and window blocks for one window. The window
-    blocks for a longer chunk of its prompt are borrowed for one step, from what the others leave.
+    blocks for a longer chunk of its prompt are borrowed for one step, from what the others leave. So are
+    the blocks into which a step saves recurrent states.
 
     Under a KV budget no step takes a request past `slot_limit`, and one that has reached it is compacted
     before its next step. So compactions fall at the same token counts however the tokens were computed.
@@ -62,7 +63,10 @@ class Scheduler:
         self._compact_slots = compact
         self.slot_limit = budget.limit if budget else _NO_LIMIT
         self.pool = pool
-        self._blocks_per_place = sum(group.parts for group in pool.groups)
+        self._has_state = isinstance(pool.groups[-1], StateGroup)
+        self._blocks_per_place = sum(
+            group.parts for group in pool.groups if not isinstance(group, StateGroup)
+        )
         self.step_tokens = step_tokens
         # How many rows prompts may fill a step to. The verifier lowers it while tenants share it.
         self.prefill_tokens = step_tokens
@@ -93,8 +97,10 @@ class Scheduler:
     def add(self, request: Request) -> None:
         """The request, at its longest, must fit the pool."""
         root = root_key(self._fingerprint, request.seq_data.cache_scope)
-        request.table = BlockTable(self.pool, root, request.seq_data.prompt_length)
+        request.table = BlockTable(self.pool, root, request.seq_data.prompt_length, request.anchors)
         request.tables = native_tables(request.table)
+        if self._has_state:
+            request.anchor_tokens = list(request.anchors.openers)
         if request.adapter:
             self.adapter_slots.add(request)
         else:
@@ -109,6 +115,8 @@ class Scheduler:
                 group.remove(request)
                 self._tenants -= Counter([request.tenant])
                 self.publish(request)
+                if state := request.table.state:
+                    state.cache_last(request.seq_data.tokens, request.computed)
                 request.table.offload(ended=True)
                 request.table.shrink(0)
 
@@ -164,20 +172,26 @@ class Scheduler:
             rows[request] += more
             if request.table.window:
                 rows[request] = request.table.extend(request.stored + rows[request]) - request.stored
+            elif state := request.table.state:
+                start = request.computed
+                state.plan_saves(request.seq_data.tokens, start, start + rows[request], self._spare_blocks)
         return rows
 
     def reserve_draft(self, request: Request, slots: int) -> None:
         """Reserves as many of the slots as it can. Drafts never preempt."""
         request.table.extend(slots)
 
-    def commit(self, oversized: list[Request]) -> None:
-        """After a step: shares the prompts' new blocks, and frees rejected drafts' if they are needed."""
+    def commit(self, acceptance: "_batch.Acceptance[Request]") -> None:
+        """After a step: shares new prompt blocks and states, and frees rejected drafts' blocks if need be."""
+        for request in (*self.prefilling, *acceptance.saving) if self._has_state else ():
+            if state := request.table.state:
+                state.settle(request.seq_data.tokens, request.computed, self._copy_block, self._spare_blocks)
         for request in self.prefilling:
             self.publish(request)
             # An answer's blocks are offered when it ends, so that copying them never competes with it.
             request.table.offload()
         if self._waiting or 2 * self.pool.used > self.pool.size:
-            for request in oversized:
+            for request in acceptance.oversized:
                 request.table.shrink(request.slots_wanted(self.slot_limit))
 
     def publish(self, request: Request) -> None:
@@ -185,6 +199,11 @@ class Scheduler:
         if not request.table.is_empty and not request.evicted:
             # The last token before the first compaction is always computed, so nobody could use its block.
             request.table.publish(request.seq_data.tokens, min(request.computed, self.slot_limit - 1))
+
+    @property
+    def _spare_blocks(self) -> int:
+        """With so many free, no running request is preempted at the next step."""
+        return len(self.running) * self._blocks_per_place
 
     def _rows_wanted(self, request: Request) -> int:
         return request.table.longest_step_end(request.slots_wanted(self.slot_limit)) - request.stored
@@ -215,6 +234,8 @@ class Scheduler:
         if request in self.prefilling:
             self.prefilling.remove(request)
         self.publish(request)
+        if state := request.table.state:
+            state.cache_last(request.seq_data.tokens, request.computed, always=True)
         request.table.shrink(0)
         request.computed_before = max(request.computed_before, request.computed)
         request.computed, request.evicted, request.interruption = 0, 0, "preemption"
@@ -247,7 +268,7 @@ class Scheduler:
                 or shares.of(newcomer) > 0
                 or shares.of(newcomer, 1) > 1 / len(self._tenants)
             )
-            if jumps_queue or not self._has_budget_for(newcomer):
+            if jumps_queue or not self._has_budget_for(newcomer) or self._awaits_state(newcomer):
                 passed.add(newcomer.tenant)
             elif not self._admit(newcomer):
                 last = self._last_in_order(shares) if self.running else newcomer
@@ -291,6 +312,17 @@ class Scheduler:
             len(ahead(self.running)) + prefill_rows < self.step_tokens and prefill_rows < self.prefill_tokens
         )
 
+    def _awaits_state(self, request: Request) -> bool:
+        """Blocks alone give no hit, so choices and other requests with one prefix wait for its state."""
+        if not self._has_state:
+            return False
+        tokens = request.seq_data.tokens[: request.reusable + 1]
+        return any(
+            one.table.state and one.table.state.will_save_for(tokens, request.table.keys, one.seq_data.tokens)
+            for one in self.prefilling
+            if one.low_priority <= request.low_priority
+        )
+
     def _blocks_ahead(self, request: Request) -> int:
         """The blocks that a request will take by the time that it is full and shares none."""
         shared = 0 if request.evicted else request.table.shared
@@ -300,8 +332,7 @@ class Scheduler:
         def outgrows(one: Request) -> bool:
             return len(one.seq_data.tokens) > self.slot_limit
 
-        # Spare blocks for each running request keep the newcomer from being preempted at once.
-        spare = len(self.running) * self._blocks_per_place
+        spare = self._spare_blocks
         if self.slot_limit != _NO_LIMIT:
             spare += sum(self._blocks_ahead(one) - 1 for one in self.running if outgrows(one))
         own = self._blocks_ahead(request) if outgrows(request) else self._blocks_lacking(request)
@@ -310,13 +341,20 @@ class Scheduler:
     def _admit(self, request: Request) -> bool:
         if len(self.running) >= self._max_running:
             return False
-        tokens = request.seq_data.tokens
-        cached = request.table.match_prefix(tokens[: min(self.slot_limit, request.reusable + 1)])
+        tokens, state = request.seq_data.tokens, request.table.state
+        reusable = tokens[: min(self.slot_limit, request.reusable + 1)]
+        cached = request.table.match_prefix(reusable, request.computed_before)
+        if state and not self.running and not self._has_blocks_for(request):
+            state.take_over_source()
         if not self._has_blocks_for(request):
             request.table.shrink(0)
             return False
         has_tail = request.interruption == "handover" and request.computed_before <= request.reusable
-        if has_tail and request.table.match_partial_block(tokens, request.computed_before, self._copy_block):
+        if state:
+            state.begin(tokens, self._copy_block)
+        elif has_tail and request.table.match_partial_block(
+            tokens, request.computed_before, self._copy_block
+        ):
             cached = request.computed_before
         request.table.reserve(request.slots_wanted(self.slot_limit), step_end=0)
         request.computed = cached

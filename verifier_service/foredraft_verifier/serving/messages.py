@@ -10,6 +10,7 @@ from foredraft_common.sampling_params_wire import unpack_params
 from foredraft_engine.runner import Model
 from foredraft_engine.sampling import SamplerOutput, SequenceData
 from foredraft_kv.keys import adapter_scope
+from foredraft_kv.saving_points import Anchors
 from foredraft_proto.internal import verifier_pb2
 from foredraft_proto.v1 import generation_pb2
 from foredraft_verifier.constraint import Constraint
@@ -70,6 +71,8 @@ def read_request(
         prompt_logprobs=message.prompt_logprobs if scoring else None,
     )
     request.scored = message.scored
+    if runner.config.recurrent:
+        request.anchors = Anchors(frozenset(message.turn_token_ids), frozenset(message.opener_token_ids))
     if message.HasField("handover"):
         request.computed_before, request.interruption = message.handover.computed, "handover"
     elif message.output_token_ids:

@@ -239,7 +239,15 @@ class _VerifierService(verifier_pb2_grpc.VerifierServiceServicer):
         root = root_key(self._verifier.runner.fingerprint, request.seq_data.cache_scope)
         length = length or reusable_length(min(request.reusable + 1, limit))
         keys, has_tail = chain_keys(root, tokens[:length]), length % BLOCK_SIZE > 0
-        if fetch := self._pod.exchange.fetch(keys, peer, handover=handover, has_tail=has_tail):
+        fetch = self._pod.exchange.fetch(
+            keys,
+            peer,
+            handover=handover,
+            has_tail=has_tail,
+            tokens=tokens[: request.reusable + 1],
+            anchors=request.anchors,
+        )
+        if fetch:
             with self._counted_as_fetching():
                 await asyncio.wait(
                     [asyncio.wrap_future(fetch.done)], timeout=fetch.deadline - time.monotonic()

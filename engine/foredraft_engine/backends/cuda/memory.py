@@ -81,29 +81,28 @@ def count_blocks(
     if hidden_states:
         working += _fusion_bytes(config, hidden_states)
         token_bytes += hidden_states.bytes_per_token
-    # Enough for tokens that are all within the window.
-    token_bytes *= config.cache.parts
+    layout, block_bytes = config.cache, BLOCK_SIZE * token_bytes
     if lora:
         weights += lora.slot_bytes(config, ranks)
         # In float32: gate and up before the activation, and each span's products with the A of q, k and v.
         working += _LARGEST_STEP * 4 * (_widest_product(config, ranks) + 3 * MAX_SPANS * lora.slot_rank)
-    fitting = (free - weights - working) // (token_bytes * BLOCK_SIZE)
-    needed = blocks_for(tokens or min(_MIN_TOKENS, config.context_length))
+    fitting = (free - weights - working) // block_bytes
+    wanted = BLOCK_SIZE * blocks_for(tokens or min(_MIN_TOKENS, config.context_length))
+    needed = layout.blocks_for(wanted)
     if needed > fitting:
         advice = "spread the model over more GPUs with --tp, free this one's memory, or use a larger one"
         if lora:
             advice = f"lower --max-loras or --max-lora-rank, whose slots count as weights, or {advice}"
-        if fitting > 0:
-            advice = f"pass --kv-cache-tokens {fitting * BLOCK_SIZE} or less, or {advice}"
+        if fewer := layout.tokens_in(fitting):
+            advice = f"pass --kv-cache-tokens {fewer} or less, or {advice}"
         raise SetupError(
             f"the model does not fit on {device}, which has {free / 1e9:.1f} GB free: it needs "
             f"{weights / 1e9:.1f} GB for weights, {working / 1e9:.1f} GB to work in, and "
-            f"{needed * BLOCK_SIZE * token_bytes / 1e9:.1f} GB for a KV cache of {needed * BLOCK_SIZE} "
-            f"tokens; {advice}"
+            f"{needed * block_bytes / 1e9:.1f} GB for a KV cache of {wanted} tokens; {advice}"
         )
     if tokens:
-        return needed * config.cache.parts
+        return needed
     # Unless the share would not hold one whole context.
-    in_share = (int(_DEFAULT_SHARE * total) - weights - working) // (token_bytes * BLOCK_SIZE)
-    context = blocks_for(config.context_length)
-    return min(fitting, max(in_share, context), _DEFAULT_CONTEXTS * context) * config.cache.parts
+    in_share = (int(_DEFAULT_SHARE * total) - weights - working) // block_bytes
+    context = layout.blocks_for(config.context_length)
+    return min(fitting, max(in_share, context), _DEFAULT_CONTEXTS * context) // layout.parts * layout.parts
