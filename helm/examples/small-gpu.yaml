@@ -4,7 +4,7 @@ model:
 router:
   replicas: 1
 verifier:
-  expertCache: 0.25
+  expertCache: 0.2
   resources:
     requests: {cpu: 4, memory: 80Gi}
 autoscaling:

@@ -8,7 +8,9 @@ import torch
 import triton
 
 from foredraft.errors import ForedraftError, SetupError
-from foredraft_cli.doctor.random_model import QWEN3_8B
+from foredraft_cli.doctor.random_model import GPT_OSS_120B, QWEN3_8B
+from foredraft_engine.backends import expert_share, factory
+from foredraft_engine.backends.choice import BackendChoice
 from foredraft_engine.backends.cuda import device as devices
 from foredraft_engine.backends.cuda.backend import CudaBackend
 from foredraft_engine.backends.cuda.kernels import KERNEL_VERSION
@@ -109,3 +111,20 @@ def test_what_does_not_fit_gets_the_numbers_and_what_to_change(card):
     card.free = 15 * 10**9
     with pytest.raises(SetupError, match=r"15\.0 GB free: it needs 16\.4 GB for weights.*; spread .* --tp"):
         count_blocks(CONFIG, GPU, None)
+
+
+@pytest.mark.parametrize(("gigabytes", "low", "high"), [(24, 0.1, 0.25), (80, 1, 1)])
+def test_a_card_that_is_too_small_gets_an_expert_cache(card, monkeypatch, gigabytes, low, high):
+    card.free = card.total = gigabytes * 10**9
+    monkeypatch.setattr(expert_share, "memory_bytes", lambda: 128 * 10**9)
+    config, wanted = ModelConfig.parse(GPT_OSS_120B), BackendChoice("cuda", "cuda")
+    choice = expert_share.with_expert_share(config, wanted, None)
+    assert low <= choice.expert_cache <= high
+    assert config.cache.tokens_in(factory.count_blocks(config, choice, None)) >= 8192
+
+
+def test_experts_that_the_host_cannot_hold_either_are_refused(card, monkeypatch):
+    card.free = card.total = 24 * 10**9
+    monkeypatch.setattr(expert_share, "memory_bytes", lambda: 32 * 10**9)
+    with pytest.raises(SetupError, match=r"keeps 60\.9 GB of experts in this machine's memory, which is 32"):
+        expert_share.with_expert_share(ModelConfig.parse(GPT_OSS_120B), BackendChoice("cuda", "cuda"), None)

@@ -35,15 +35,22 @@ def create_backend(choice: BackendChoice) -> Backend[Any]:
         return ReferenceBackend(int8=choice.int8, kv_int8=choice.kv_int8)
     # Idle torch threads would spin against the kernels' own.
     torch.set_num_threads(1)
+    share = 1.0 if choice.expert_cache is None else choice.expert_cache
     if choice.name == "cuda":
         check_backend(choice)
         # Imported late, because Triton is slow to import and may be absent.
         from foredraft_engine.backends.cuda.backend import CudaBackend
 
         return CudaBackend(
-            torch.device(choice.device), exact=choice.exact, int8=choice.int8, kv_int8=choice.kv_int8
+            torch.device(choice.device),
+            exact=choice.exact,
+            int8=choice.int8,
+            kv_int8=choice.kv_int8,
+            expert_cache=share,
         )
-    return CpuBackend(choice.kernels, choice.threads, int8=choice.int8, kv_int8=choice.kv_int8)
+    return CpuBackend(
+        choice.kernels, choice.threads, int8=choice.int8, kv_int8=choice.kv_int8, expert_cache=share
+    )
 
 
 def count_blocks(
@@ -69,6 +76,7 @@ def count_blocks(
             ranks,
             int8=choice.int8,
             kv_int8=choice.kv_int8,
+            expert_cache=choice.expert_cache,
             hidden_states=hidden_states,
             lora=lora,
         )

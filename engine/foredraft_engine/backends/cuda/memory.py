@@ -62,6 +62,15 @@ def _fusion_bytes(config: ModelConfig, hidden_states: HiddenStateSpec) -> int:
     )
 
 
+def room_bytes(
+    config: ModelConfig, device: torch.device, ranks: int, hidden_states: HiddenStateSpec | None
+) -> tuple[int, int]:
+    """The bytes that weights and a KV cache can have at most, and those that they have by default."""
+    free, total = _free_and_total_bytes(open_device(device).where)
+    working = working_bytes(config, ranks) + (_fusion_bytes(config, hidden_states) if hidden_states else 0)
+    return free - working, free - int((1 - _DEFAULT_SHARE) * total) - working
+
+
 def count_blocks(
     config: ModelConfig,
     device: torch.device,
@@ -70,12 +79,14 @@ def count_blocks(
     *,
     int8: bool = False,
     kv_int8: bool = False,
+    expert_cache: float | None = None,
     hidden_states: HiddenStateSpec | None = None,
     lora: LoraLimits | None = None,
 ) -> int:
     """Call it before the weights load, with the whole model's config. No `tokens` means what fits."""
     free, total = _free_and_total_bytes(open_device(device).where)
-    weights, working = config.weight_bytes(ranks, int8=int8), working_bytes(config, ranks)
+    weights = config.weight_bytes(ranks, int8=int8, expert_cache=expert_cache)
+    working = working_bytes(config, ranks)
     ours = config.narrowed(config.shard(ranks - 1, ranks))
     token_bytes = ours.cache.slot_bytes(int8=kv_int8)
     if hidden_states:
