@@ -1,13 +1,14 @@
 """Reads the config.json of a DFlash or EAGLE-3 drafter, in any of their formats. It needs no torch."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal, NoReturn
 
 from foredraft.errors import SetupError
 from foredraft_common.model_files import complete_config, read_json
 from foredraft_engine.config import ModelConfig
+from foredraft_engine.layer_specs import MAX_HEAD_DIM, AttentionSpec
 from foredraft_engine.options import Options
 from foredraft_engine.rope import ROPE_OPTIONS, Rope, check_rope_form
 
@@ -49,14 +50,6 @@ _LARGEST_BLOCK = 256
 
 
 @dataclass(frozen=True)
-class AttentionMask:
-    """Which keys a layer's rows see: none as far off as `window`, and if `causal` no later ones."""
-
-    window: int | None
-    causal: bool
-
-
-@dataclass(frozen=True)
 class DFlash2Config:
     kernel_size: int
     group_size: int
@@ -76,6 +69,11 @@ class DFlashConfig:
     logit_cap: float | None
     dflash2: DFlash2Config | None
 
+    @property
+    def reach(self) -> int:
+        """How many tokens a block predicts. Its last rows do."""
+        return self.block_size - (not self.from_anchor)
+
 
 @dataclass(frozen=True)
 class EagleConfig:
@@ -94,7 +92,7 @@ class TrainingRecord:
 class DrafterConfig:
     """`captured_layers` and `capture_norm` are a `HiddenStateSpec`'s `layers` and `norm`.
 
-    `attention_masks` has one entry for each layer.
+    `attention` has one entry for each layer.
     """
 
     method: DFlashConfig | EagleConfig
@@ -104,14 +102,10 @@ class DrafterConfig:
     draft_vocab_size: int
     hidden_size: int
     intermediate_size: int
-    heads: int
-    kv_heads: int
-    head_dim: int
     head_norms: bool
     attention_bias: bool
     norm_epsilon: float
-    rope: Rope
-    attention_masks: tuple[AttentionMask, ...]
+    attention: tuple[AttentionSpec, ...]
     record: TrainingRecord | None
 
 
@@ -156,14 +150,16 @@ def read_drafter_config(folder: Path, target: ModelConfig) -> DrafterConfig | No
     hidden_size, heads = options.integer("hidden_size"), options.integer("num_attention_heads")
     kv_heads = options.integer("num_key_value_heads", heads)
     head_dim = options.integer("head_dim", hidden_size // heads)
-    if heads % kv_heads or head_dim % 2:
+    if heads % kv_heads or head_dim % 2 or head_dim > MAX_HEAD_DIM:
         raise SetupError(
-            f"in {source}, num_key_value_heads must divide num_attention_heads, and head_dim must be even"
+            f"in {source}, num_key_value_heads must divide num_attention_heads, and head_dim must be even "
+            f"and at most {MAX_HEAD_DIM}"
         )
     draft_vocab_size = options.integer("draft_vocab_size", target.vocab_size)
     if draft_vocab_size > target.vocab_size:
         _mismatch(options, f"draft_vocab_size is {draft_vocab_size}, of {target.vocab_size} tokens")
     is_dflash = kind == "dflash"
+    spec = AttentionSpec(heads, kv_heads, head_dim, _rope(options, target, head_dim), head_dim**-0.5)
     return DrafterConfig(
         method=_dflash(options, target, draft_vocab_size) if is_dflash else _eagle(options),
         captured_layers=_dflash_captured_layers(options, target)
@@ -174,14 +170,10 @@ def read_drafter_config(folder: Path, target: ModelConfig) -> DrafterConfig | No
         draft_vocab_size=draft_vocab_size,
         hidden_size=hidden_size,
         intermediate_size=options.integer("intermediate_size"),
-        heads=heads,
-        kv_heads=kv_heads,
-        head_dim=head_dim,
         head_norms=is_dflash or options.only("model_type", "llama", "qwen3") == "qwen3",
         attention_bias=options.flag("attention_bias"),
         norm_epsilon=options.number("rms_norm_eps", 1e-6),
-        rope=_rope(options, target, head_dim),
-        attention_masks=_attention_masks(options, always_causal=not is_dflash),
+        attention=_attention(options, spec, always_causal=not is_dflash),
         record=_record(top.section("foredraft"), target) if "foredraft" in top.values else None,
     )
 
@@ -281,7 +273,7 @@ def _eagle_captured_layers(options: Options, target: ModelConfig) -> tuple[int, 
     )
 
 
-def _attention_masks(options: Options, *, always_causal: bool) -> tuple[AttentionMask, ...]:
+def _attention(options: Options, spec: AttentionSpec, *, always_causal: bool) -> tuple[AttentionSpec, ...]:
     count = options.integer("num_hidden_layers")
     full, sliding = "full_attention", "sliding_attention"
     first_sliding = count
@@ -304,7 +296,9 @@ def _attention_masks(options: Options, *, always_causal: bool) -> tuple[Attentio
         usual = kind == sliding and not bidirectional
         return always_causal or options.flag("is_causal", options.flag("causal", usual))
 
-    return tuple(AttentionMask(window if kind == sliding else None, is_causal(kind)) for kind in kinds)
+    return tuple(
+        replace(spec, window=window if kind == sliding else None, causal=is_causal(kind)) for kind in kinds
+    )
 
 
 def _record(record: Options, target: ModelConfig) -> TrainingRecord:

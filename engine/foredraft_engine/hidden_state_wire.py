@@ -9,6 +9,8 @@ from foredraft.errors import SetupError
 from foredraft_engine.checkpoint import Checkpoint
 from foredraft_engine.config import ModelConfig
 from foredraft_engine.hidden_state_spec import HiddenStateSpec
+from foredraft_engine.models.loader import open_checkpoint
+from foredraft_engine.tying import EMBEDDING_WEIGHT
 from foredraft_proto.internal.drafter_pb2 import HiddenStateFormat
 
 HIDDEN_STATE_MISMATCH = "HIDDEN_STATE_MISMATCH"
@@ -29,8 +31,8 @@ def read_hidden_state_format(spec: HiddenStateSpec, target_folder: Path) -> Hidd
     elif spec.norm == "each":
         for index in range(layer_count):
             fusion.read(f"fc_norm.{index}.weight", hidden)
-    embedding = Checkpoint(target_folder).read(
-        "model.embed_tokens.weight", config.vocab_size, hidden, rows=range(_EMBEDDING_ROWS)
+    embedding = open_checkpoint(target_folder, config).read(
+        EMBEDDING_WEIGHT, config.vocab_size, hidden, rows=range(_EMBEDDING_ROWS)
     )
     target = hashlib.sha256(f"{config.layers} {hidden} {config.vocab_size}".encode())
     target.update(to_bytes(embedding.to(torch.bfloat16)))

@@ -23,6 +23,8 @@ class AttentionSpec:
         scale: Multiplies the scores.
         window: How many keys a row sees at most, its own included, or None for all.
         kv_layer: The earlier layer whose keys and values it reads, or None if it stores its own.
+        causal: If not, a row also sees the later rows of its segment, which must be a chain. A window then
+            reaches as far ahead as it does back.
     """
 
     heads: int
@@ -32,6 +34,7 @@ class AttentionSpec:
     scale: float
     window: int | None = None
     kv_layer: int | None = None
+    causal: bool = True
 
 
 @dataclass(frozen=True)

@@ -127,13 +127,14 @@ class StoredHiddenStates:
         return self.read_slots(self.slots(start, stop))
 
 
-def read_together(spans: Sequence[tuple[HiddenStates, int, int]], device: torch.device) -> torch.Tensor:
-    """Concatenates the `(states, start, stop)` spans. Those in the target's cache take a single read."""
+def read_together(spans: Sequence[tuple[HiddenStates, int, int]]) -> torch.Tensor:
+    """Concatenates `(states, start, stop)` spans of one device. Those in a cache take a single read."""
     stored = [(one, start, stop) for one, start, stop in spans if isinstance(one, StoredHiddenStates)]
     if len(stored) < len(spans):
-        return torch.cat([one.read(start, stop).to(device) for one, start, stop in spans])
+        parts = [one.read(start, stop) for one, start, stop in spans]
+        return torch.cat(parts) if len(parts) > 1 else parts[0]
     slots = [slot for one, start, stop in stored for slot in one.slots(start, stop)]
-    return stored[0][0].read_slots(slots).to(device)
+    return stored[0][0].read_slots(slots)
 
 
 @dataclass(slots=True)
@@ -181,13 +182,6 @@ class DraftBudget:
     runner_up_accept_probs: Sequence[float] = (0.0, 1.0)
     hit_rate: float = 1.0
     background_prefill: bool = False
-
-
-def interpolate(knots: Sequence[float], confidence: float) -> float:
-    """Reads a curve given at two or more evenly spaced confidences from 0 to 1."""
-    position = confidence * (len(knots) - 1)
-    below = min(int(position), len(knots) - 2)
-    return knots[below] + (knots[below + 1] - knots[below]) * (position - below)
 
 
 class Proposer(Protocol):

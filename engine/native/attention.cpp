@@ -21,7 +21,7 @@ int Attention::add_rope(std::vector<float> frequencies, double scale) {
 
 AttentionLayer Attention::prepare(AttentionLayer layer) const {
   const CacheShape& shape = cache_.shape(layer.cached);
-  require(layer.heads > 0 && layer.heads % shape.heads == 0, "the KV heads must divide the heads");
+  require(layer.heads >= 0 && layer.heads % shape.heads == 0, "the KV heads must divide the heads");
   require(ropes_.at(layer.rope).rotary_dim() <= shape.head_dim, "there are too many frequencies");
   require(layer.window >= 0, "a window cannot be negative");
   require(!layer.cached.window || (0 < layer.window && layer.window <= shape.window),
@@ -56,6 +56,7 @@ void Attention::start(const Step& step) {
 }
 
 void Attention::run(const Step& step, const AttentionLayer& layer, Register& qkv, Register& out) {
+  require(layer.causal || step.scattered.empty(), "only the rows of a chain can see later rows");
   rotate_and_store(step, layer, qkv);
   attend(step, layer, qkv, out);
   // The register may have held another value, and NaN times a zero weight is not zero.
@@ -106,7 +107,7 @@ void Attention::rotate_and_store(const Step& step, const AttentionLayer& layer, 
 }
 
 void Attention::attend(const Step& step, const AttentionLayer& layer, const Register& qkv, Register& out) {
-  if (step.segments.empty()) return;
+  if (step.segments.empty() || !layer.heads) return;
   const CacheShape& shape = cache_.shape(layer.cached);
   const int group = layer.heads / shape.heads;
   // A tile is a few queries that read the same keys: neighbouring rows, and the heads of a group.
@@ -132,10 +133,12 @@ void Attention::attend(const Step& step, const AttentionLayer& layer, const Regi
     for (int query = tile.first; query < tile.end; ++query) {
       const int index = step.first_rows[tile.segment] + query / group, head = tile.kv_head * group + query % group;
       const Row& row = step.rows[index];
+      const int later_rows = int(step.segments[tile.segment].tokens.size()) - 1 - query / group;
+      const int ahead = layer.causal ? 0 : layer.window ? std::min(later_rows, layer.window - 1) : later_rows;
       queries[query - tile.first] = {
           .vector = qkv.row(index) + head * shape.head_dim,
           .out = out.row(index) + head * shape.head_dim,
-          .leading = row.leading,
+          .leading = row.leading + ahead,
           .scattered = step.scattered.data() + row.first_scattered,
           .scattered_count = row.scattered_count,
           .hidden = layer.window ? std::max(0, row.leading + row.scattered_count - layer.window) : 0,

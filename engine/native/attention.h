@@ -17,12 +17,13 @@ struct HeadNorms {
 struct AttentionLayer {
   CacheLayer cached;
   bool stores;  // Otherwise it gets only queries, and reads what another layer stored.
-  int heads;
+  int heads;    // Zero for rows that only store keys and values.
   int rope;  // From Attention::add_rope.
   float scale;
   int window = 0;  // Zero for all keys.
   HeadNorms norms = {};
   std::vector<float> sinks = {};  // For each head, or none.
+  bool causal = true;
 };
 
 class Attention {

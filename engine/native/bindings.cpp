@@ -125,6 +125,8 @@ auto resume_program(Program& program, int result) {
 
 auto view_register(const Program& program, int index) { return to_array(program.view(index)); }
 
+auto resize_register(Program& program, int index, int rows) { return to_array(program.resize(index, rows)); }
+
 void sample_rows(Device& device, const StridedRows& logits, const WordArray& sampling, int guesses, const Rows& out) {
   require(!out.shape(0) || logits.stride(1) == 1, "rows of logits must be contiguous");
   sample(device, {logits.data(), size_t(logits.stride(0)), int(logits.shape(0)), int(logits.shape(1))},
@@ -206,8 +208,9 @@ NB_MODULE(_native, module) {
 
   nb::class_<HeadNorms>(module, "HeadNorms").def(nb::init<Floats, Floats, Floats, float>());
   nb::class_<AttentionLayer>(module, "AttentionLayer")
-      .def(nb::init<CacheLayer, bool, int, int, float, int, HeadNorms, Floats>(), "cached"_a, "stores"_a, "heads"_a,
-           "rope"_a, "scale"_a, "window"_a = 0, "norms"_a = HeadNorms(), "sinks"_a = Floats());
+      .def(nb::init<CacheLayer, bool, int, int, float, int, HeadNorms, Floats, bool>(), "cached"_a, "stores"_a,
+           "heads"_a, "rope"_a, "scale"_a, "window"_a = 0, "norms"_a = HeadNorms(), "sinks"_a = Floats(),
+           "causal"_a = true);
   nb::class_<DeltaShape>(module, "DeltaShape")
       .def(nb::init<int, int, int, int, int>())
       .def_prop_ro("state_bytes", &DeltaShape::state_bytes);
@@ -217,6 +220,7 @@ NB_MODULE(_native, module) {
            nb::keep_alive<1, 3>())
       .def("add_register", &Program::add_register)
       .def("embed", &Program::embed, "table"_a, "out"_a, "first_token"_a = 0, "vocab_size"_a = 0)
+      .def("input", &Program::input)
       .def("rms_norm", &Program::rms_norm)
       .def("matmul", &Program::matmul, "source"_a, "matrix"_a, "epilogue"_a, "out"_a, "update"_a = -1)
       .def("add_rope", &Program::add_rope)
@@ -227,6 +231,8 @@ NB_MODULE(_native, module) {
       .def("scale", &Program::scale)
       .def("add", &Program::add)
       .def("columns", &Program::columns)
+      .def("join_columns", &Program::join_columns)
+      .def("convolve_blocks", &Program::convolve_blocks)
       .def("gate", &Program::gate)
       .def("soft_cap", &Program::soft_cap)
       .def("copy", &Program::copy)
@@ -238,5 +244,6 @@ NB_MODULE(_native, module) {
       .def("set_interrupted", &Program::set_interrupted)
       .def("run", run_program, nb::rv_policy::reference_internal)
       .def("resume", resume_program, nb::rv_policy::reference_internal)
+      .def("resize", resize_register, nb::rv_policy::reference_internal)
       .def("view", view_register, nb::rv_policy::reference_internal);
 }

@@ -46,6 +46,19 @@ void Program::embed(std::shared_ptr<Matrix> table, int out, int first_token, int
   });
 }
 
+void Program::input(int out) {
+  operations_.push_back([=, this](const Step& step) {
+    require(registers_.at(out).rows == int(step.rows.size()), "each row needs a hidden state");
+  });
+}
+
+const Register& Program::resize(int index, int rows) {
+  require(rows >= 0, "rows cannot be negative");
+  const Register& to = registers_.at(index).resize(rows);
+  for (int row = 0; row < rows; ++row) std::fill(to.row(row) + to.width, to.row(row + 1), 0.f);
+  return to;
+}
+
 void Program::rms_norm(int in, std::vector<float> weight, float epsilon, int out) {
   check_width(in, int(weight.size())), check_width(out, int(weight.size()));
   const int width = registers_[in].width, stride = registers_[in].stride;
@@ -130,6 +143,31 @@ void Program::columns(int in, int start, int out) {
   require(0 <= start && start + width <= registers_.at(in).width, "there are no such columns");
   map_rows(in, out, [=](const float* from, float* to, int) {
     std::fill(std::copy_n(from + start, width, to), to + stride, 0.f);
+  });
+}
+
+void Program::join_columns(int first, int second, int out) {
+  const int left = registers_.at(first).width, right = registers_.at(second).width;
+  check_width(out, left + right);
+  map_rows(first, out, [=, this, stride = registers_[out].stride](const float* from, float* to, int row) {
+    std::fill(std::copy_n(registers_[second].row(row), right, std::copy_n(from, left, to)), to + stride, 0.f);
+  });
+}
+
+void Program::convolve_blocks(int in, int changes, std::vector<float> kernel, int block_size, int out) {
+  const int width = registers_.at(in).width, stride = registers_[in].stride, size = int(kernel.size()) / width;
+  const int groups = size ? registers_.at(changes).width / size : 0;
+  check_width(out, width);
+  require(block_size > 0 && groups > 0 && width % groups == 0, "the groups must divide the columns");
+  map_rows(in, out, [=, this, each = width / groups](const float* from, float* to, int row) {
+    std::fill(to, to + stride, 0.f);
+    for (int back = 0; back < std::min(size, row % block_size + 1); ++back) {
+      const float *earlier = from - back * stride, *base = kernel.data() + back * width;
+      for (int group = 0; group < groups; ++group) {
+        const float change = registers_[changes].row(row)[back * groups + group];
+        for (int at = group * each; at < (group + 1) * each; ++at) to[at] += (base[at] + change) * earlier[at];
+      }
+    }
   });
 }
 

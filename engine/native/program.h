@@ -25,6 +25,8 @@ class Program {
   int add_register(int width);
   // A table may hold only the tokens from `first_token` of a larger vocabulary. The others give zeros.
   void embed(std::shared_ptr<Matrix> table, int out, int first_token = 0, int vocab_size = 0);
+  // The caller fills that register before each run. See `resize`.
+  void input(int out);
   void rms_norm(int in, std::vector<float> weight, float epsilon, int out);
   // Adapters add their `update`, counted from 0, unless that is negative.
   void matmul(int in, std::shared_ptr<Matrix> matrix, Epilogue epilogue, int out, int update = -1);
@@ -39,6 +41,9 @@ class Program {
   void add(int in, int out);
   // As many columns as `out` has.
   void columns(int in, int start, int out);
+  void join_columns(int first, int second, int out);
+  // `kernel` is [size, width]. The back ends' interface has the formula.
+  void convolve_blocks(int in, int changes, std::vector<float> kernel, int block_size, int out);
   void gate(int gates, int in, Activation activation, int out);
   void soft_cap(int values, float cap);
   void copy(int in, int out);
@@ -55,6 +60,8 @@ class Program {
   // Runs on to the next pause, or to the end.
   const Register& resume(int result);
   const Register& view(int index) const { return registers_.at(index); }
+  // Returns so many rows to fill.
+  const Register& resize(int index, int rows);
   // By each mixture, in the last step.
   const std::vector<std::vector<int>>& touched_experts() const { return touched_experts_; }
   // While this is set, a run throws Interrupted before its next operation. Any thread may set it.
@@ -78,7 +85,7 @@ class Program {
   std::vector<std::pair<int, const Matrix*>> updated_;
   AdapterRows all_rows_, output_rows_;
   bool outputs_selected_ = false;
-  int vocab_size_ = 0;
+  int vocab_size_ = INT32_MAX;  // A model without a table ignores its tokens.
   std::vector<std::function<void(const Step&)>> operations_;  // An empty one is a pause.
   std::optional<Step> step_;
   size_t next_operation_ = 0;

@@ -1,6 +1,7 @@
 """Drafters that read the target's hidden states: wherever they run, and whatever is cached or fails."""
 
 import itertools
+from dataclasses import replace
 
 import pytest
 
@@ -86,7 +87,8 @@ def test_a_remote_drafter_that_needs_every_hidden_state_in_its_place_is_never_wr
         assert answer.speculation.accepted == answer.speculation.drafted == 30
 
 
-def test_a_drafter_that_the_controller_left_alone_for_a_while_catches_up(servers, tmp_path):
+@pytest.mark.parametrize("paused", [False, True])
+def test_a_drafter_that_the_controller_left_alone_for_a_while_catches_up(servers, tmp_path, paused):
     target = save_wheel_target(tmp_path / "target")
     pair = Pair(target, save_wheel_drafter(tmp_path / "drafter", target))
     # Steps so dear that no wait for the drafter counts.
@@ -94,11 +96,15 @@ def test_a_drafter_that_the_controller_left_alone_for_a_while_catches_up(servers
     drafter, verifier = pair.serve_drafter(servers), pair.serve_verifier(servers, controller=controller)
     wants_model, asked = controller.wants_model, itertools.count()
     controller.wants_model = lambda *given: not 10 <= next(asked) < 110 and wants_model(*given)
+    draft_budget = controller.draft_budget
+    controller.draft_budget = lambda *given: replace(draft_budget(*given), background_prefill=not paused)
     client = servers.router(target, [verifier.address], [drafter.address])
     answer = client.generate(wheel(40, 20), **GREEDY | {"max_tokens": 301})
     assert answer.token_ids == wheel(40, 321)[20:]
     assert answer.speculation.steps <= 1 + 100 + 200 / 4
-    assert 100 <= verifier.count("kv_bytes_total", tier="features") / pair.spec.bytes_per_token <= 105
+    # Unless it is paused, it is fed a little at a time during the steps, and so needs no transfer.
+    pulled = verifier.count("kv_bytes_total", tier="features") / pair.spec.bytes_per_token
+    assert 100 <= pulled <= 105 if paused else pulled == 0
 
 
 @pytest.mark.parametrize("tier", ["local", "redis", "peer"])

@@ -5,6 +5,7 @@ import time
 
 import grpc
 import pytest
+import torch
 
 from foredraft.status import from_rpc_error
 from foredraft_common.model_files import tokenizer_hash
@@ -12,7 +13,9 @@ from foredraft_common.rpc import VERSIONS
 from foredraft_common.sampling_params_wire import pack_params
 from foredraft_drafter.hidden_states.loading import load_hidden_state_proposer
 from foredraft_engine.backends.cpu.backend import CpuBackend
-from foredraft_engine.hidden_state_wire import HIDDEN_STATE_MISMATCH
+from foredraft_engine.hidden_state_wire import HIDDEN_STATE_MISMATCH, to_bytes
+from foredraft_engine.proposer import DraftRequest, StoredHiddenStates
+from foredraft_kv.transfer.buffers import TransferBuffers
 from foredraft_proto.internal import drafter_pb2, drafter_pb2_grpc
 from foredraft_verifier.spec_decode import hidden_state_feed
 from support.draft_messages import draft_request
@@ -191,3 +194,55 @@ def test_a_step_reads_the_whole_batchs_hidden_states_at_once(servers, pair, plai
     assert len(reads) == 4 and min(reads) >= 5
     rig.finish()
     assert [one.tokens for one in results] == [plain(prompt, 40) for prompt in prompts]
+
+
+def test_the_prompts_of_a_step_are_gathered_at_once_whichever_way_they_travel(pair):
+    stored, reads, buffers = torch.randn(512, 64).bfloat16(), [], TransferBuffers()
+    buffers.address = "a link"
+    feed = hidden_state_feed.HiddenStateFeed(
+        hidden_state_feed.HiddenStateSource(pair.state_format, buffers), 512
+    )
+
+    def read(slots):
+        reads.append(slots)
+        return stored[slots]
+
+    lengths = (100, 9, 0, 70, 20)
+    requests = [
+        DraftRequest(at, None, hidden_states=StoredHiddenStates(length, range(at, 32), read))
+        for at, length in enumerate(lengths)
+    ]
+    chunks = feed.chunks_to_prefetch(requests)
+    assert len(reads) == 1
+    assert [one and bool(one.transfer_buffer) for one in chunks] == [True, False, None, True, False]
+    for at in (0, 1, 3, 4):
+        sent = chunks[at].data or to_bytes(buffers.take(chunks[at].transfer_buffer, 128))
+        assert sent == to_bytes(stored[16 * at :][: lengths[at]])
+
+
+@pytest.mark.parametrize(
+    ("placement", "order"), [("remote", ["ask", "emit", "start"]), ("colocated", ["ask", "start", "emit"])]
+)
+def test_a_gpu_does_not_wait_for_the_last_steps_outputs_to_be_sent(servers, pair, plain, placement, order):
+    if placement == "remote":
+        rig, address = pair.rig(), pair.serve_drafter(servers).address
+        wait_until(lambda: rig.generate([5, 6], 9, drafter=address).drafted)
+    else:
+        rig, address = pair.rig(pair.proposer()), ""
+    events, model = [], rig.verifier.speculator._model
+
+    def note(owner, method, event):
+        original = getattr(owner, method)
+        setattr(owner, method, lambda *given: events.append(event) or original(*given))
+
+    note(model, "start_proposing" if placement == "remote" else "propose", "ask")
+    note(rig.verifier, "on_emitted", "emit")
+    note(rig.runner, "start", "start")
+    rig.verifier._overlaps = True
+    result = rig.submit([5, 6], 40, drafter=address)
+    wait_until(lambda: rig.verifier.step() and result.drafted)
+    events.clear()
+    rig.verifier.step()
+    assert events == order
+    rig.finish()
+    assert result.tokens == plain([5, 6], 40)

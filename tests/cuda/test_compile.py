@@ -25,9 +25,10 @@ from foredraft_cli.doctor.random_model import (
     RandomModel,
 )
 from foredraft_common.sampling_params import SamplingParams
+from foredraft_drafter.hidden_states.loading import _model_config
 from foredraft_engine.backends.cuda import executable, kernels
 from foredraft_engine.backends.cuda.backend import CudaBackend
-from foredraft_engine.backends.cuda.checks import attention, delta, experts, layers, lora, quantised
+from foredraft_engine.backends.cuda.checks import attention, blocks, delta, experts, layers, lora, quantised
 from foredraft_engine.backends.cuda.checks.catalogue import KERNEL_CHECKS
 from foredraft_engine.backends.cuda.checks.compare import Inputs, Mismatch
 from foredraft_engine.backends.cuda.device import Device, avoid_compiler_faults
@@ -41,11 +42,17 @@ from foredraft_engine.backends.cuda.kernels.tiles import EXPERT_TILES, PACKED_EX
 from foredraft_engine.backends.cuda.tuning import tiles_for
 from foredraft_engine.backends.interface import Expert
 from foredraft_engine.config import ModelConfig
+from foredraft_engine.drafter_config import DFlash2Config, DFlashConfig, DrafterConfig, EagleConfig
 from foredraft_engine.layer_specs import ExpertsSpec
 from foredraft_engine.lora_limits import LoraLimits
+from foredraft_engine.models.dflash import DFlash
+from foredraft_engine.models.drafter import Tables
+from foredraft_engine.models.eagle3 import Eagle3
 from foredraft_engine.models.loader import Loader
 from foredraft_engine.quantised import Quantised
 from foredraft_engine.sampling import SamplingMetadata, SequenceData
+from foredraft_engine.shard import Shard
+from foredraft_engine.step import Segment
 from support.fake_gpu import fake_gpu, recording
 
 LLAMA_70B = {
@@ -169,6 +176,36 @@ def record(name, capability=90, exact=True, narrow=False, adapters=None, share=1
         keys = model.executable.read_keys(layer, [4, 5], 30)
         model.executable.gather_slots(layer, [4, 5], keys.sum(2).topk(9).indices, [4])
     return set(starting), set(gpu.launches), gpu.downloads
+
+
+@functools.cache
+def record_drafter(kind, capability=90):
+    """Returns the launches of starting a drafter for Qwen3-8B, and those of its passes afterwards."""
+    target = ModelConfig.parse({**QWEN3_8B, "num_hidden_layers": 2})
+    spec = replace(target.attention[0], causal=kind == "eagle3")
+    second = DFlash2Config(2, 16, 256, 16) if kind == "dflash2" else None
+    method = EagleConfig(True, False) if spec.causal else DFlashConfig(16, 0, False, 1.0, 0.5, 20.0, second)
+    config = DrafterConfig(
+        method, (1,), "none", target.vocab_size, 32000, 4096, 12288, True, False, 1e-6, (spec,), None
+    )
+    model = _model_config(config, target)
+    with fake_gpu(capability) as gpu, mock.patch.object(executable, "ROW_BUCKETS", (16, 1024)):
+        backend = CudaBackend(gpu.where, int8=True)
+        tables = Tables(*(backend.matrix(torch.empty(rows, 4096)) for rows in (target.vocab_size, 32000)))
+
+        def read(name, *shape, rows=None, index=None, **_):
+            return torch.empty(shape[1:] if index is not None else (len(rows), *shape[1:]) if rows else shape)
+
+        build = Loader(model, Shard(), SimpleNamespace(read=read), backend)
+        family = (Eagle3 if spec.causal else DFlash)(build, config, method, tables)
+        forward = backend.compile(family.forward, model, 64)
+        store = backend.compile(family.store_context, model, 64, cache_of=forward)
+        starting, gpu.launches = gpu.launches, []
+        states = torch.empty(16, 4096, dtype=torch.bfloat16, device=gpu.where)
+        store.run([Segment([5] * 16, [0], 0, 0, 0)], states)
+        logits = forward.run([Segment([5] * 16, [0, 1], 16, 16, 15)], states if spec.causal else None)
+        assert logits.shape == (15, 32000)
+    return set(starting), set(gpu.launches)
 
 
 def compiled(launches, capability):
@@ -373,6 +410,7 @@ def test_the_doctors_own_launches_compile(name):
         mock.patch.multiple(delta, **lenient),
         mock.patch.multiple(layers, **lenient),
         mock.patch.multiple(lora, **lenient),
+        mock.patch.object(blocks, "require_close", lenient["require_close"]),
         mock.patch.object(quantised, "require_close", lenient["require_close"]),
         contextlib.suppress(Mismatch, ValueError, OverflowError, IndexError),
     ):
@@ -387,6 +425,7 @@ def test_no_kernel_goes_uncompiled():
     records += record("Qwen3-8B", 90, adapters=LORA), record("gpt-oss-120b", share=0.25)
     records += (record("Gemma 4, per-layer inputs"), record("Qwen3.8-27B"))
     launched = {launch.kernel.__name__ for starting, _, _ in records for launch in starting}
+    launched |= {launch.kernel.__name__ for launch in record_drafter("dflash2")[0]}
     sources = [path.read_text() for path in Path(kernels.__file__).parent.glob("*.py")]
     assert launched == {
         name for source in sources for name in re.findall(r"^ +(_\w+)\[[^\]]+\]\(", source, re.M)
@@ -412,6 +451,20 @@ def test_no_product_outside_a_step_waits_for_the_compiler():
         for rows in (1, 5, 17, 200, 700):
             backend.multiply(torch.empty(rows, 4096, device=gpu.where), matrix)
     assert compiled(gpu.launches, 90).keys() == compiled(starting, 90).keys()
+
+
+@pytest.mark.parametrize("kind", ["dflash", "eagle3"])
+def test_a_drafters_passes_are_replayed_from_graphs(kind):
+    starting, serving = record_drafter(kind)
+    assert starting and not serving
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("capability", [80, 90])
+@pytest.mark.parametrize("kind", ["dflash2", "eagle3"])
+def test_a_drafters_kernels_compile(kind, capability):
+    starting, _ = record_drafter(kind, capability)
+    assert_ready(kind, capability, {one for one in starting if one.kernel.__name__ != "_matmul"})
 
 
 def test_a_step_makes_one_copy_to_the_host():

@@ -23,7 +23,8 @@ from support.hidden_state_feed import (
     load,
     load_target,
     paths,
-    record_scores,
+    record_logits,
+    unrounded_cache,  # noqa: F401
 )
 from support.rig import random_tokens
 
@@ -97,12 +98,12 @@ def their_block(theirs, model, states, length):
 
 def check_steps(folder, target, theirs, model, states):
     ours = load(folder, target)
-    rows, seen = fuse(ours.spec, states), record_scores(ours)
+    rows, seen = fuse(ours.spec, states), record_logits(ours)
     for length in LENGTHS:
         (draft,) = ours.propose([ask(TOKENS[:length], rows)], CHAIN)
         hidden = their_block(theirs, model, states, length)[:, 1:]
         logits = theirs.compute_logits(hidden, model.lm_head)
-        torch.testing.assert_close(seen.pop().logits, logits, atol=2e-4, rtol=0)
+        torch.testing.assert_close(seen.pop(), logits[0], atol=2e-4, rtol=0)
         chain = logits.argmax(dim=2)
         if isinstance(theirs, DFlash2DraftModel):
             chain = theirs.propose(hidden, torch.tensor([TOKENS[length - 1]]), model.lm_head, 0)[0]

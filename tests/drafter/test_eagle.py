@@ -16,7 +16,8 @@ from support.hidden_state_feed import (
     load,
     load_target,
     paths,
-    record_scores,
+    record_logits,
+    unrounded_cache,  # noqa: F401
 )
 from support.rig import SteadyCosts, random_tokens
 
@@ -62,7 +63,8 @@ def sharpen(factor):
 class Formulas:
     def __init__(self, folder, model, options):
         tensors = load_file(folder / "model.safetensors")
-        self.offsets = tensors.get("d2t", torch.zeros(259, dtype=torch.long))
+        offsets = tensors.get("d2t", torch.zeros(259, dtype=torch.long))
+        self.ids = torch.arange(len(offsets)) + offsets
         self.weights = {name.replace("midlayer", "layers.0"): one.float() for name, one in tensors.items()}
         self.embedding = self.weights.get("embed_tokens.weight", model.get_input_embeddings().weight)
         self.options = options | options.get("layer", {})
@@ -130,9 +132,10 @@ class Formulas:
         return logits
 
     def probs(self, captured_layers, tokens, path):
-        ids = torch.arange(len(self.offsets)) + self.offsets
         return dict(
-            zip(ids.tolist(), self.logits(captured_layers, tokens, path).softmax(0).tolist(), strict=True)
+            zip(
+                self.ids.tolist(), self.logits(captured_layers, tokens, path).softmax(0).tolist(), strict=True
+            )
         )
 
 
@@ -144,16 +147,16 @@ def test_chains_and_trees_follow_the_formulas_over_steps(tmp_path, deep_target, 
     rows, captured_layers, seen = (
         fuse(ours.spec, states),
         [states[layer] for layer in layers],
-        record_scores(ours),
+        record_logits(ours),
     )
     ours.prefetch([ask(TOKENS[:15], rows, count=9)])
     for length in (15, 16, 20, 22):
         seen.clear()
         path = best_path(ours.propose([ask(TOKENS[:length], rows, depth=3)], CHAIN)[0])
         assert len(seen) == len(path) == 3
-        for depth, scores in enumerate(seen):
+        for depth, logits in enumerate(seen):
             expected = plain.logits(captured_layers, TOKENS[:length], path[:depth])
-            torch.testing.assert_close(scores.logits[0, 0], expected, atol=5e-4, rtol=0)
+            torch.testing.assert_close(logits[0, plain.ids], expected, atol=5e-4, rtol=0)
 
     ours.prefetch([ask(TOKENS[:30], rows)])
     hint = Draft.chain([11, 12, 13], [0.98] * 3)
@@ -172,7 +175,7 @@ def test_it_stops_when_unsure_or_late(tmp_path, target):
         folder = tmp_path / f"{sharpness} {seconds}"
         save_drafter(folder, target, "eagle3", edit=sharpen(sharpness))
         ours = load(folder, target)
-        ours.drafter.costs, seen = SteadyCosts({1: 0.004, 16: 0.006}), record_scores(ours)
+        ours.drafter.costs, seen = SteadyCosts({1: 0.004, 16: 0.006}), record_logits(ours)
         rows = torch.randn(40, 64, generator=torch.Generator().manual_seed(0))
         assert ours.propose([ask(TOKENS, rows)], DraftBudget(seconds, 20, [0.05] * 24))[0]
         return len(seen)

@@ -132,7 +132,7 @@ def test_weights_that_do_not_fit_are_refused_by_name(tmp_path, target, name, cha
     tensors = {key: tensor.clone() for key, tensor in load_file(path).items()}
     old = tensors.pop(name)
     save_file(tensors | ({name: change(old)} if change else {}), path)
-    with pytest.raises(SetupError, match=name):
+    with pytest.raises(SetupError, match=name.removeprefix("midlayer")):
         load(tmp_path, target)
 
 

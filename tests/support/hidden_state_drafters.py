@@ -8,7 +8,7 @@ import json
 import torch
 from safetensors.torch import load_file, save_file
 
-from foredraft_drafter.hidden_states.loading import embedding_sha256
+from foredraft_drafter.hidden_states.tables import embedding_sha256
 from foredraft_engine.config import ModelConfig
 from support.tiny_models import SPECIAL_TOKENS, save_model
 

@@ -1,11 +1,14 @@
 """Feeds a hidden state proposer by hand, with captured layers from transformers."""
 
+import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
 from foredraft_common.sampling_params import SamplingParams
 from foredraft_drafter.hidden_states.loading import load_hidden_state_proposer
+from foredraft_engine import cache_layout
 from foredraft_engine.backends.reference.backend import ReferenceBackend
+from foredraft_engine.backends.reference.cache import Cache
 from foredraft_engine.hidden_state_store import Fusion
 from foredraft_engine.proposer import Draft, DraftBudget, DraftRequest
 from foredraft_engine.sampling import SequenceData
@@ -13,6 +16,14 @@ from foredraft_engine.sampling import SequenceData
 # First guesses only, as deep as the drafter goes; and trees, wherever it is unsure.
 CHAIN = DraftBudget(60, 0, [0.0] * 64, [0.999] * 2, [0.001] * 2)
 TREES = DraftBudget(60, 0, [0.0] * 1024)
+
+
+@pytest.fixture(autouse=True)
+def unrounded_cache(monkeypatch):
+    """The reference back end keeps keys and values in float32, so that comparisons can be tight."""
+    monkeypatch.setattr(cache_layout, "_BFLOAT16_BYTES", 4)
+    monkeypatch.setattr(Cache, "encode", lambda _, heads: heads.contiguous().view(torch.uint8))
+    monkeypatch.setattr(Cache, "decode", lambda _, stored: stored.view(torch.float32))
 
 
 def load(folder, target, backend=None, cache_tokens=4096):
@@ -50,17 +61,17 @@ def ask(tokens, rows, *, number=0, depth=16, count=None, hint=None, prompt_lengt
     return DraftRequest(number, seq_data, depth, hint=hint or Draft(), hidden_states=hidden_states)
 
 
-def record_scores(proposer):
-    """Returns a list that gains the `Scores` of each pass."""
-    model, seen = proposer.drafter.model, []
-    predict = model.predict
+def record_logits(proposer):
+    """Returns a list that gains the logits of each pass, `[output, token]`."""
+    runner, seen = proposer.drafter.runner, []
+    predict = runner.predict
 
     def recording(*arguments):
-        states, scores = predict(*arguments)
-        seen.append(scores)
-        return states, scores
+        prediction = predict(*arguments)
+        seen.append(prediction.logits.cpu().clone())
+        return prediction
 
-    model.predict = recording
+    runner.predict = recording
     return seen
 
 

@@ -12,7 +12,7 @@ from foredraft_engine.config import ModelConfig
 from support.hybrid_models import save_hybrid_model
 from support.logits import error
 from support.rig import Rig, random_tokens
-from support.tiny_models import save_model
+from support.tiny_models import FAMILY_SETTINGS, save_model
 from support.window_models import WINDOW_FAMILIES, save_window_model
 
 SHARED = list(range(10, 45))
@@ -42,10 +42,25 @@ def test_answers_and_captured_layers_are_the_targets_own(learnable, engine):
         *captured_layers, last = answer.captured_layers.float().split(config.hidden_size, dim=1)
         for capture_layer, layer in zip(captured_layers, choose_captured_layers(config), strict=True):
             assert error(capture_layer, theirs.hidden_states[layer + 1][0]) < 0.01
-        assert error(tables.head_input(last) @ tables.head.float().T, theirs.logits[0]) < 0.01
+        assert error(tables.logits(last, tables.head.float()), theirs.logits[0]) < 0.01
         assert torch.equal(
             recompute_captured_layers(engine, answer.tokens[:-1].tolist()), answer.captured_layers
         )
+
+
+@pytest.mark.parametrize("family", ["gemma 3", "gemma 4, shared KV", "granite"])
+def test_the_targets_logits_follow_its_own_norm_scale_and_cap(tmp_path, family):
+    folder = save_model(tmp_path, **FAMILY_SETTINGS[family])
+    config = ModelConfig.read(folder)
+    tables = TargetTables.read(folder, config, torch.device("cpu"))
+    last = recompute_captured_layers(
+        load_engine(folder, BackendChoice("reference"), [config.layers], 40, 1), SHARED
+    )
+    with torch.no_grad():
+        theirs = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)(
+            torch.tensor([SHARED])
+        ).logits[0]
+    assert error(tables.logits(last, tables.head.float()), theirs) < 0.02
 
 
 def test_a_shared_prefix_is_computed_once(engine, monkeypatch):

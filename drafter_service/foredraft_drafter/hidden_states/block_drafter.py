@@ -4,75 +4,81 @@ import itertools
 import math
 import operator
 import time
-from collections.abc import Sequence
-from functools import partial
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import torch
 
 from foredraft_drafter.draft_model.pricing import DRAFT_TOP_K
-from foredraft_drafter.hidden_states.block_tree import CandidatesAfter, choose_trees
 from foredraft_drafter.hidden_states.context import Context, DraftBatch
-from foredraft_drafter.hidden_states.dflash import DFlash
-from foredraft_drafter.hidden_states.guessing import Candidates, DraftSampler
+from foredraft_drafter.hidden_states.runner import DraftRunner
 from foredraft_drafter.hidden_states.selector import Selector
-from foredraft_engine.proposer import Draft, DraftBudget, DraftRequest
+from foredraft_engine import _batch
+from foredraft_engine.drafter_config import DFlashConfig
+from foredraft_engine.proposer import DraftBudget, DraftRequest, Drafts
+from foredraft_engine.sampling import SamplingBatch
 
-# Bounds the logits that exist at once.
-_PASS_ROWS = 512
-
-
-def _by_position(rows: Sequence[Candidates], depth: int, parent: int) -> Candidates:
-    return rows[depth]
+# The most that every back end's sampler reports.
+_MAX_GUESSES = 32
+# The selector filters after it has scored, so the sampler only adds noise.
+_UNFILTERED = {"filtered": 0, "top_k": 0, "top_p": 1, "min_p": 0}
 
 
 class BlockDrafter:
-    def __init__(self, model: DFlash, draft_sampler: DraftSampler, selector: Selector | None) -> None:
-        self.model = model
-        self.spare_slots = model.block_size
-        self._draft_sampler = draft_sampler
+    def __init__(self, runner: DraftRunner, config: DFlashConfig, selector: Selector | None) -> None:
+        self.runner = runner
+        self.spare_slots = config.block_size
+        self._config = config
         self._selector = selector
         # The fastest time seen for a block. A high estimate would stop drafting, and never be corrected.
         self._block_seconds = math.inf
 
-    def draft(self, draft_batches: Sequence[DraftBatch]) -> dict[int, Draft]:
-        """Returns drafts by request id."""
-        selected = [
-            [
-                pair
-                for pair in zip(draft_batch.requests, draft_batch.contexts, strict=True)
-                if self._is_worth_drafting(pair[0], draft_batch.draft_budget)
-            ]
-            for draft_batch in draft_batches
-        ]
-        pairs, size = list(itertools.chain(*selected)), _PASS_ROWS // self.model.block_size
-        guesses = iter(
-            [one for at in range(0, len(pairs), size) for one in self._guess(pairs[at : at + size])]
-        )
-        by_request: dict[int, Draft] = {}
-        for draft_batch, batch_pairs in zip(draft_batches, selected, strict=True):
-            requests = [request for request, _ in batch_pairs]
-            drafts = choose_trees(
-                requests, [next(guesses) for _ in batch_pairs], self.model.reach, draft_batch.draft_budget
-            )
-            by_request |= {request.id: draft for request, draft in zip(requests, drafts, strict=True)}
-        return by_request
+    def store(self, contexts: Sequence[Context], counts: list[int], hidden_states: torch.Tensor) -> None:
+        self.runner.store_contexts(contexts, counts, hidden_states)
 
-    def _is_worth_drafting(self, request: DraftRequest, draft_budget: DraftBudget) -> bool:
+    def is_worth_drafting(self, request: DraftRequest, draft_budget: DraftBudget) -> bool:
         """Whether the tokens that the hint is likely to miss could make up for a block's time."""
-        depth = min(self.model.reach, request.max_depth)
+        if not request.hint.tokens or self._block_seconds == math.inf:
+            return True
+        depth = min(self._config.reach, request.max_depth)
         missed = depth - sum(itertools.accumulate(request.hint.confidences[:depth], operator.mul))
-        cost = draft_budget.tokens_per_second * self._block_seconds if request.hint else 0
-        return self._block_seconds == math.inf or missed * draft_budget.hit_rate >= cost
+        return missed * draft_budget.hit_rate >= draft_budget.tokens_per_second * self._block_seconds
 
-    def _guess(self, pairs: Sequence[tuple[DraftRequest, Context]]) -> list[CandidatesAfter]:
+    def draft(self, batches: Sequence[DraftBatch]) -> list[Drafts]:
         started = time.perf_counter()
-        requests = [request for request, _ in pairs]
-        depth = min(self.model.reach, max(request.max_depth for request in requests))
-        states, scores = self.model.predict([context for _, context in pairs], depth)
-        guesses: list[CandidatesAfter]
-        if self._selector:
-            guesses = self._selector.guess(states, scores, requests)
-        else:
-            sequences = [request.seq_data for request in requests]
-            rows = self._draft_sampler.guess(scores, sequences, [[] for _ in requests], DRAFT_TOP_K)
-            guesses = [partial(_by_position, rows[at : at + depth]) for at in range(0, len(rows), depth)]
-        self._block_seconds = min(self._block_seconds, (time.perf_counter() - started) / len(pairs))
-        return guesses
+        contexts = [context for one in batches for context in one.contexts if context]
+        size = self.runner.pass_rows // self._config.block_size
+        # Every pass is queued before the first is waited for.
+        for finish in [self._start(contexts[at : at + size]) for at in range(0, len(contexts), size)]:
+            finish()
+        if contexts:
+            self._block_seconds = min(self._block_seconds, (time.perf_counter() - started) / len(contexts))
+        return [
+            Drafts(*_batch.write_block_trees(one.contexts, one.batch.budget, DRAFT_TOP_K)) for one in batches
+        ]
+
+    def _start(self, contexts: Sequence[Context]) -> Callable[[], None]:
+        """Returns a call that waits for the pass, and gives each context its guesses."""
+        config, runner, selector = self._config, self.runner, self._selector
+        step = _batch.BlockStep(
+            contexts, config.block_size, config.reach, config.mask_token, runner.vocab_size
+        )
+        prediction = runner.predict(step.lay_out(), contexts)
+        logits = prediction.logits
+        likeliest = (
+            logits.argmax(1).int().cpu().numpy() if step.has_penalties else np.zeros(len(logits), np.int32)
+        )
+        guesses = min(selector.top_k, _MAX_GUESSES) if selector else DRAFT_TOP_K
+        sampling, table = SamplingBatch(*step.sampling(likeliest, guesses)), None
+        if selector:
+            table = selector.score(prediction, step.known_parents())
+            for name, value in _UNFILTERED.items():
+                sampling.records[name] = value
+        collect = runner.start_sampling(logits, sampling)
+
+        def finish() -> None:
+            step.accept(collect().table, guesses)
+            if table is not None:
+                step.accept_selector(table.numpy(), table.shape[2])
+
+        return finish

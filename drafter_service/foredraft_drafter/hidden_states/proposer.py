@@ -3,34 +3,45 @@
 import time
 from collections import OrderedDict
 from collections.abc import Sequence
+from typing import Protocol
 
 import torch
 
 from foredraft_drafter.draft_model.proposer import Batch
-from foredraft_drafter.hidden_states.block_drafter import BlockDrafter
-from foredraft_drafter.hidden_states.context import Chunk, Context, DraftBatch
-from foredraft_drafter.hidden_states.level_drafter import LevelDrafter
+from foredraft_drafter.hidden_states.context import Context, DraftBatch
+from foredraft_drafter.hidden_states.runner import DraftRunner
+from foredraft_drafter.hidden_states.transfers import upload
 from foredraft_engine.hidden_state_spec import HiddenStateSpec
-from foredraft_engine.proposer import Draft, DraftBudget, DraftRequest, Drafts, HiddenStates, read_together
+from foredraft_engine.proposer import DraftBudget, DraftRequest, Drafts, HiddenStates, read_together
 from foredraft_kv import BLOCK_SIZE
 from foredraft_kv.pool import BlockPool
 
-# The most hidden states in one prefill pass.
-_CHUNK_ROWS = 512
 # Only a context idle for this long is evicted, or two active ones would keep evicting each other.
 _IDLE_SECONDS = 2.0
+
+
+class Drafter(Protocol):
+    """One way to build trees. A draft may write `spare_slots` slots beyond those that a context covers."""
+
+    runner: DraftRunner
+    spare_slots: int
+
+    def store(self, contexts: Sequence[Context], counts: list[int], hidden_states: torch.Tensor) -> None:
+        """Covers so many more tokens of each context, from hidden states on the runner's device."""
+
+    def is_worth_drafting(self, request: DraftRequest, draft_budget: DraftBudget) -> bool: ...
+
+    def draft(self, batches: Sequence[DraftBatch]) -> list[Drafts]: ...
 
 
 class HiddenStateProposer:
     """A request that finds no room loses its context, and gets no drafts until all of it fits again."""
 
-    def __init__(
-        self, spec: HiddenStateSpec, drafter: BlockDrafter | LevelDrafter, blocks: int, device: torch.device
-    ) -> None:
+    def __init__(self, spec: HiddenStateSpec, drafter: Drafter) -> None:
         self.spec = spec
         self.drafter = drafter
-        self.pool = BlockPool(blocks)
-        self.device = device
+        self.pool = BlockPool(drafter.runner.blocks)
+        self.device = drafter.runner.device
         # Least recently used first.
         self._contexts: OrderedDict[int, Context] = OrderedDict()
 
@@ -41,10 +52,10 @@ class HiddenStateProposer:
 
     def release(self, request_id: int) -> None:
         if context := self._contexts.pop(request_id, None):
-            context.release()
+            context.table.shrink(0)
 
     def prefetch(self, requests: Sequence[DraftRequest]) -> None:
-        with torch.inference_mode():
+        if requests:
             self._prefill(requests)
 
     def propose(self, requests: Sequence[DraftRequest], draft_budget: DraftBudget) -> Drafts:
@@ -52,53 +63,48 @@ class HiddenStateProposer:
 
     def propose_batches(self, batches: Sequence[Batch]) -> list[Drafts]:
         """Drafts for several verifiers in shared passes."""
-        drafts: dict[int, Draft] = {}
-        with torch.inference_mode():
-            self._prefill([request for batch in batches for request in batch.requests])
-            if draft_batches := [
-                draft_batch for draft_batch in map(self._draft_batch, batches) if draft_batch.requests
-            ]:
-                drafts = self.drafter.draft(draft_batches)
-        return [Drafts.of(drafts.get(one.id) or Draft() for one in batch.requests) for batch in batches]
-
-    def _draft_batch(self, batch: Batch) -> DraftBatch:
-        draft_budget = batch.draft_budget
-        worthwhile = any(threshold < draft_budget.hit_rate for threshold in draft_budget.min_accept_probs[:1])
-        requests = [
-            request
-            for request in batch.requests
-            if worthwhile and request.max_depth > 0
-            if 0 < self.covered(request.id) == len(request.seq_data.tokens) - 1
-        ]
-        return DraftBatch(requests, [self._contexts[request.id] for request in requests], draft_budget)
+        self._prefill([request for batch in batches for request in batch.requests])
+        return self.drafter.draft([self._begin(batch) for batch in batches])
 
     def _prefill(self, requests: Sequence[DraftRequest]) -> None:
-        now = time.monotonic()
+        now, size = time.monotonic(), self.drafter.runner.pass_rows
         for request in requests:
             if context := self._contexts.get(request.id):
                 context.used_at = now
                 self._contexts.move_to_end(request.id)
-        chunks: list[Chunk] = []
-        spans: list[tuple[HiddenStates, int, int]] = []
-        room = _CHUNK_ROWS
-        for request in {request.id: request for request in requests}.values():
+        spans: dict[Context, tuple[HiddenStates, int, int]] = {}
+        room = size
+        for request in requests:
             context = self._allocate(request, now)
-            if not context or not request.hidden_states:
+            if not context or not (hidden_states := request.hidden_states):
                 continue
-            stop = min(request.hidden_states.count, len(request.seq_data.tokens) - 1)
-            while (count := min(stop - context.covered, _CHUNK_ROWS)) > 0:
-                if count > room:
-                    self._flush(chunks, spans)
-                    chunks, spans, room = [], [], _CHUNK_ROWS
-                chunks.append(Chunk(context, context.covered, count))
-                spans.append((request.hidden_states, context.covered, context.covered + count))
-                context.covered += count
+            stop = min(hidden_states.count, len(request.seq_data.tokens) - 1)
+            for start in range(context.covered, stop, size):
+                if (count := min(stop - start, size)) > room:
+                    self._store(spans)
+                    spans, room = {}, size
+                spans[context] = hidden_states, start, start + count
                 room -= count
-        if chunks:
-            self._flush(chunks, spans)
+        if spans:
+            self._store(spans)
 
-    def _flush(self, chunks: Sequence[Chunk], spans: Sequence[tuple[HiddenStates, int, int]]) -> None:
-        self.drafter.model.prefill(chunks, read_together(spans, self.device).float())
+    def _store(self, spans: dict[Context, tuple[HiddenStates, int, int]]) -> None:
+        rows = upload(read_together([*spans.values()]), self.device)
+        self.drafter.store([*spans], [stop - start for _, start, stop in spans.values()], rows)
+
+    def _begin(self, batch: Batch) -> DraftBatch:
+        draft_budget = batch.draft_budget
+        contexts: list[Context | None] = [None] * len(batch.requests)
+        if not any(threshold < draft_budget.hit_rate for threshold in draft_budget.min_accept_probs[:1]):
+            return DraftBatch(batch, contexts)
+        for at, request in enumerate(batch.requests):
+            context = self._contexts.get(request.id)
+            if not (context and 0 < context.covered == len(request.seq_data.tokens) - 1):
+                continue
+            if request.max_depth > 0 and self.drafter.is_worth_drafting(request, draft_budget):
+                context.begin(request.max_depth, request.hint.tokens, request.hint.confidences)
+                contexts[at] = context
+        return DraftBatch(batch, contexts)
 
     def _allocate(self, request: DraftRequest, now: float) -> Context | None:
         """Returns the request's context, with slots for all its tokens and a draft."""
@@ -106,7 +112,7 @@ class HiddenStateProposer:
         context = self._contexts.get(request.id)
         if not context:
             context = self._contexts[request.id] = Context(request.seq_data, self.pool)
-        context.seq_data, context.used_at = request.seq_data, now
+        context.sequence, context.used_at = request.seq_data.native, now
         while not context.reserve(slots):
             oldest_id, oldest = next(iter(self._contexts.items()))
             if now - oldest.used_at < _IDLE_SECONDS or slots > self.pool.size * BLOCK_SIZE:

@@ -65,9 +65,7 @@ class TrainingExample:
         greedy = logprobs.gather(-1, self._labels[positions][..., None])[..., 0]
         with torch.no_grad():
             needed, inverse = torch.unique(positions - 1, return_inverse=True)
-            target_logits = functional.linear(
-                self._tables.head_input(self._captured_layers[needed, -1]), self._head
-            )
+            target_logits = self._tables.logits(self._captured_layers[needed, -1], self._head)
             target_probs = target_logits.softmax(dim=-1)[inverse]
             # D-PACE: a token is weighted by what it adds to the accepted length, so little after a likely
             # miss.

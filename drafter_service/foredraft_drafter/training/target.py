@@ -8,8 +8,10 @@ from typing import Self
 import torch
 from torch.nn import functional
 
-from foredraft_engine.checkpoint import Checkpoint
 from foredraft_engine.config import ModelConfig
+from foredraft_engine.models.builder import Builder
+from foredraft_engine.models.loader import open_checkpoint
+from foredraft_engine.shard import Shard
 
 _CAPTURED_LAYERS = 5
 
@@ -39,16 +41,21 @@ def digest_files(folder: Path) -> str:
 
 @dataclass(frozen=True)
 class TargetTables:
-    """The target's weights that a drafter shares, as the engine holds them: the tables in bfloat16."""
+    """The target's weights that a drafter shares, as the engine holds them: the tables in bfloat16.
+
+    A drafter takes the embedding and the head unscaled. `final_norm` includes the logits' scale.
+    """
 
     embedding: torch.Tensor
     head: torch.Tensor
     final_norm: torch.Tensor
     epsilon: float
+    logit_cap: float | None = None
 
     @classmethod
     def read(cls, folder: Path, config: ModelConfig, device: torch.device) -> Self:
-        checkpoint = Checkpoint(folder)
+        checkpoint = open_checkpoint(folder, config)
+        family = config.family(Builder(config.options, Shard(), tied=config.tied_embeddings))
 
         def table(name: str) -> torch.Tensor:
             stored = checkpoint.read(f"{name}.weight", config.vocab_size, config.hidden_size)
@@ -56,12 +63,15 @@ class TargetTables:
 
         embedding = table("model.embed_tokens")
         norm = checkpoint.read("model.norm.weight", config.hidden_size).to(device, torch.float32)
-        return cls(
-            embedding, embedding if config.tied_embeddings else table("lm_head"), norm, config.norm_epsilon
-        )
+        gain = (norm + family.gain_offset) * family.logit_scale
+        head = embedding if config.tied_embeddings else table("lm_head")
+        return cls(embedding, head, gain, config.norm_epsilon, family.logit_cap)
 
-    def head_input(self, stream: torch.Tensor) -> torch.Tensor:
-        return functional.rms_norm(stream.float(), stream.shape[-1:], self.final_norm, self.epsilon)
+    def logits(self, stream: torch.Tensor, head: torch.Tensor) -> torch.Tensor:
+        """The target's own, from its final residual stream, for some rows of its head in float32."""
+        normed = functional.rms_norm(stream.float(), stream.shape[-1:], self.final_norm, self.epsilon)
+        logits, cap = functional.linear(normed, head), self.logit_cap
+        return cap * torch.tanh(logits / cap) if cap else logits
 
     def embedding_sha256(self) -> str:
         return hashlib.sha256(self.embedding.cpu().contiguous().view(torch.uint8).numpy().data).hexdigest()

@@ -112,6 +112,9 @@ class Operations(Protocol[Operand, Rows]):
     def embed(self, table: Operand) -> Rows:
         """A table of `n` rows holds the tokens from `rank * n`. Others give zeros; `Ranks.sum` follows."""
 
+    def hidden_states(self, width: int) -> Rows:
+        """The rows that `Executable.run` is given. A model asks for them at most once."""
+
     def rms_norm(self, rows: Rows, weight: torch.Tensor, epsilon: float) -> Rows: ...
 
     def scale(self, rows: Rows, factor: float) -> Rows:
@@ -121,6 +124,15 @@ class Operations(Protocol[Operand, Rows]):
         """Returns float32. It may reuse the storage of `residual`."""
 
     def columns(self, rows: Rows, start: int, stop: int) -> Rows: ...
+
+    def join_columns(self, first: Rows, second: Rows) -> Rows: ...
+
+    def convolve_blocks(self, rows: Rows, changes: Rows, kernel: torch.Tensor, block_size: int) -> Rows:
+        """DFlash2's convolution, which mixes each row with those before it among every `block_size` rows.
+
+        The row `back` rows earlier weighs `kernel[back]`, of `[kernel size, width]`, plus the row's own
+        `changes`. Those are `[kernel size, group]`, where a group is some neighbouring columns.
+        """
 
     def sum_ranks(self, rows: Rows) -> Rows:
         """Returns `Ranks.sum(rows)`. It may reuse their storage."""
@@ -154,6 +166,9 @@ class Operations(Protocol[Operand, Rows]):
         unscaled scores that join the softmax and have no value. It may overwrite `qkv`.
         """
 
+    def store_kv(self, kv: Rows, layer: int, norms: HeadNorms | None = None) -> None:
+        """Does what `attention` does to keys and values, for rows that have no queries."""
+
     def gated_delta(self, qkvz: Rows, ba: Rows, layer: int, weights: DeltaWeights) -> Rows:
         """Convolves `q`, `k` and `v`, runs the recurrence along each row's path, and gates the result by `z`.
 
@@ -162,7 +177,7 @@ class Operations(Protocol[Operand, Rows]):
         """
 
     def capture_layer(self, rows: Rows) -> None:
-        """Copies the rows for `Executable.captured_layers`. Call it before `select_outputs`."""
+        """Copies the rows for `Executable.captured_layers`. Padding may follow selected outputs."""
 
     def select_outputs(self, rows: Rows) -> Rows:
         """Keeps the rows whose logits are wanted. All later products are of such rows."""
@@ -180,8 +195,11 @@ Forward = Callable[[Operations[Matrix, Any]], Any]
 class Executable(BlockStorage, Protocol):
     """A model together with its KV cache. Slots are numbered `block * BLOCK_SIZE + offset`."""
 
-    def run(self, segments: Iterable[Segment]) -> torch.Tensor:
-        """Returns float32 logits, one row for each output, valid until the next run."""
+    def run(self, segments: Iterable[Segment], hidden_states: torch.Tensor | None = None) -> torch.Tensor:
+        """Returns float32 logits, one row for each output, valid until the next run.
+
+        `hidden_states` are floats `[row, width]` on `device`, for a model that takes them.
+        """
 
     def captured_layers(self) -> list[torch.Tensor]:
         """Returns float32 `[row, width]` on `device` for each captured layer, valid until the next run."""
@@ -256,10 +274,13 @@ class Backend(Protocol[Matrix]):
         blocks: int,
         ranks: Ranks | None = None,
         lora: Lora[Matrix] | None = None,
+        *,
+        cache_of: Any = None,
     ) -> Executable:
         """With `ranks`, `config` is narrowed to this rank's shard, and every rank runs the same steps.
 
-        `config.cache` says how the `blocks` are laid out.
+        `config.cache` says how the `blocks` are laid out. `cache_of` is an executable of this back end with
+        the same layout and blocks, whose cache is then shared.
         """
 
     def sample(self, logits: torch.Tensor, sampler_inputs: Iterable[SamplingMetadata]) -> SamplerOutputs: ...

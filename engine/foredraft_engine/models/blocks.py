@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 Rows = Any
 # Once the last layer has stored its keys, this drops the rows that need no logits. Before, it drops none.
 Select = Callable[[Rows], Rows]
+# How a block reads the residual stream. It is usually a `Norm`.
+Read = Callable[["Ops", Rows], Rows]
 
 
 @dataclass(frozen=True)
@@ -33,13 +35,14 @@ class Attention:
     """`projections` name the queries', keys' and values' modules, or one module that holds all three.
 
     If it is `gated`, each query head is followed by as many outputs whose sigmoids scale that head's result.
+    `inputs` is the width of what `norm` returns, if that is not the stream's.
     """
 
     def __init__(
         self,
         build: Builder,
         name: str,
-        norm: Norm,
+        norm: Read,
         spec: AttentionSpec,
         *,
         projections: tuple[str, ...] = ("q_proj", "k_proj", "v_proj"),
@@ -48,6 +51,7 @@ class Attention:
         head_norms: Any = None,
         sinks: bool = False,
         gated: bool = False,
+        inputs: int | None = None,
     ) -> None:
         self._norm, self._head_norms, self._layer = norm, head_norms, build.attention(spec)
         counts = (spec.heads, spec.kv_heads, spec.kv_heads) if spec.kv_layer is None else (spec.heads,)
@@ -56,7 +60,7 @@ class Attention:
             ours, module = build.shard.of(count, spec.head_dim), f"{name}.{projections[0 if fused else at]}"
             outputs = (sum(counts) if fused else count) * spec.head_dim
             rows = range(first + ours.start, first + ours.stop)
-            parts.append(Slice(module, outputs, build.hidden, rows, bias=qkv_bias))
+            parts.append(Slice(module, outputs, inputs or build.hidden, rows, bias=qkv_bias))
             first += count * spec.head_dim if fused else 0
         self._gates = None
         if gated:
@@ -125,7 +129,7 @@ class Mlp:
         self,
         build: Builder,
         name: str,
-        norm: Norm,
+        norm: Read,
         inner: int,
         activation: Activation = "silu",
         fused: str = "",

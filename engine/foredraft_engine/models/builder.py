@@ -98,6 +98,9 @@ class Builder:
     ) -> Any:
         """Returns `(stored + plus) * times` in float32. Without a name, ones stand for what is stored."""
 
+    def array(self, name: str, *shape: int, index: int) -> Any:
+        """Returns one of a tensor's stacked parts, in float32."""
+
     def scalar(self, name: str) -> float:
         return 1.0
 

@@ -79,16 +79,16 @@ class Decoder:
         return self.run_layers(ops, self.embed(ops), self.layers, captured)
 
     def embed(self, ops: Ops) -> Rows:
-        return _scaled(ops, ops.embed(self.embedding), self.embedding_scale / self.stream_scale)
+        return scaled(ops, ops.embed(self.embedding), self.embedding_scale / self.stream_scale)
 
     def run_layers(self, ops: Ops, hidden: Rows, layers: Sequence[Layer], captured: Container[int]) -> Rows:
         for index, layer in enumerate(layers):
             if index in captured:
-                ops.capture_layer(_scaled(ops, hidden, self.stream_scale))
+                ops.capture_layer(scaled(ops, hidden, self.stream_scale))
             selects = index + 1 == self.depth and self.depth not in captured
             hidden = layer(ops, hidden, ops.select_outputs if selects else lambda rows: rows)
         if self.depth in captured:
-            ops.capture_layer(_scaled(ops, hidden, self.stream_scale))
+            ops.capture_layer(scaled(ops, hidden, self.stream_scale))
             hidden = ops.select_outputs(hidden)
         return ops.logits(self.final_norm(ops, hidden), self.head, self.logit_cap)
 
@@ -152,5 +152,5 @@ class Decoder:
         return self.options.integer("sliding_window") if "sliding_window" in self.options.values else None
 
 
-def _scaled(ops: Ops, rows: Rows, factor: float) -> Rows:
+def scaled(ops: Ops, rows: Rows, factor: float) -> Rows:
     return rows if factor == 1 else ops.scale(rows, factor)

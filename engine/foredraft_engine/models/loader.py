@@ -58,6 +58,9 @@ class Loader(Builder):
         stored = self._tensors.read(name, size, rows=rows) if name else torch.ones(size)
         return (stored.float() + plus) * times
 
+    def array(self, name: str, *shape: int, index: int) -> torch.Tensor:
+        return self._tensors.read(name, *shape, index=index).to(torch.float32, copy=True)
+
     def scalar(self, name: str) -> float:
         return float(self._tensors.read(name, 1))
 

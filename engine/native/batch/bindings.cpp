@@ -2,9 +2,12 @@
 // It uses pybind11, whose headers come with torch, so that scripts/gpu-check can build it on a bare node.
 #include <pybind11/numpy.h>
 
+#include "block_step.h"
+#include "block_tree.h"
 #include "costs.h"
 #include "cuda_plan.h"
 #include "draft_step.h"
+#include "level_step.h"
 #include "lookup.h"
 #include "verification.h"
 
@@ -99,12 +102,12 @@ void bind_steps(py::module_& module) {
     }
     return blocks;
   });
-  using Patterns = std::vector<std::array<int, 5>>;
+  using Patterns = std::vector<std::array<int, 6>>;
   using Limits = std::tuple<int, int, Patterns, int, bool, int, int, int>;
   module.def("plan_for_cuda", [](const Array<int32_t>& step, int rows, const Limits& given) {
     const auto& [vocab_size, blocks, patterns, max_loras, full, window, window_parts, state_parts] = given;
     PlanLimits limits{vocab_size, blocks, max_loras, {full, window, window_parts, state_parts}, {}};
-    for (const auto& one : patterns) limits.patterns.push_back({one[0], one[1], one[2], one[3], one[4] != 0});
+    for (const auto& one : patterns) limits.patterns.push_back({one[0], one[1], one[2], one[3], one[4] != 0, one[5] != 0});
     const CudaPlan plan(view(step), rows, limits);
     return py::make_tuple(to_array(plan.words), plan.parts, plan.words[WalkWriter::kKeptRows]);
   });
@@ -194,7 +197,6 @@ void bind_proposers(py::module_& module) {
   using Trees = std::vector<GuessTree*>;
   using Sessions = DraftStep::Sessions;
   module.attr("MAX_DRAFT_NODES") = kMaxDraftNodes;
-  module.attr("MIN_PATH_PROB") = GuessTree::kMinPathProb;
   py::class_<Lookup>(module, "Lookup")
       .def(py::init())
       .def("start_step", &Lookup::start_step)
@@ -219,9 +221,7 @@ void bind_proposers(py::module_& module) {
       .def("set_hint", &GuessTree::set_hint)
       .def("store", &GuessTree::store)
       .def("add_guess", &GuessTree::add_guess)
-      .def("frontier", &GuessTree::frontier)
-      .def("node", [](const GuessTree& self, size_t at) { return self.nodes.at(at); })
-      .def("path", &GuessTree::path);
+      .def("node", [](const GuessTree& self, size_t at) { return self.nodes.at(at); });
   py::class_<SessionState, GuessTree>(module, "SessionState")
       .def(py::init<std::shared_ptr<Sequence>, BlockTables, int>())
       .def_readwrite("computed", &SessionState::computed)
@@ -237,7 +237,7 @@ void bind_proposers(py::module_& module) {
   module.def("mark_verifying", mark_verifying<Trees>);
   module.def("write_drafts", [](const Trees& trees) {
     DraftsWriter drafts;
-    for (const GuessTree* tree : trees) tree->write(drafts, 0);
+    for (const GuessTree* tree : trees) tree ? tree->write(drafts, 0) : drafts.end_draft();
     return to_arrays(drafts);
   });
   module.def("write_drafts_ahead", [](const Sessions& sessions, const Budget& budget) {
@@ -271,10 +271,75 @@ void bind_proposers(py::module_& module) {
           py::return_value_policy::reference);
 }
 
+void bind_hidden_state_drafters(py::module_& module) {
+  py::class_<ContextState, GuessTree>(module, "ContextState")
+      .def(py::init<std::shared_ptr<Sequence>, BlockTables>())
+      .def_readwrite("sequence", &ContextState::sequence)
+      .def_readonly("covered", &ContextState::covered)
+      .def("begin", &ContextState::begin);
+  module.def("lay_out_contexts", [](const Contexts& contexts, const Integers& counts, int vocab_size) {
+    StepWriter step;
+    for (size_t at = 0; at < contexts.size(); ++at) lay_out_context(*contexts[at], counts.at(at), vocab_size, step);
+    return to_array(step.words);
+  });
+  module.def("rare_tokens", [](const Contexts& contexts, const Array<bool>& listed, size_t most, int padding) {
+    size_t width = 0;
+    for (ContextState* one : contexts) one->find_rare_tokens(view(listed), most), width = std::max(width, one->rare_tokens.size());
+    Array<int64_t> table({contexts.size(), width});
+    int64_t* row = table.mutable_data();
+    for (const ContextState* one : contexts) {
+      std::fill(std::copy(one->rare_tokens.begin(), one->rare_tokens.end(), row), row + width, padding);
+      row += width;
+    }
+    return table;
+  });
+  py::class_<BlockStep>(module, "BlockStep")
+      .def(py::init([](Contexts contexts, int size, int reach, int mask_token, int vocab_size) {
+        return BlockStep(std::move(contexts), {size, reach, mask_token, vocab_size});
+      }))
+      .def_property_readonly("has_penalties", &BlockStep::has_penalties)
+      .def("lay_out",
+           [](const BlockStep& self) {
+             StepWriter step;
+             self.lay_out(step);
+             return to_array(step.words);
+           })
+      .def("sampling",
+           [](const BlockStep& self, const Array<int32_t>& likeliest, int guesses) {
+             SamplingWriter sampling;
+             self.sample(view(likeliest), guesses, sampling);
+             return py::make_tuple(to_array(sampling.finish()), sampling.count());
+           })
+      .def("known_parents", [](const BlockStep& self) { return to_array(self.known_parents()); })
+      .def("accept", [](BlockStep& self, const Array<float>& samples, int guesses) { self.accept(to_samples(samples), guesses); })
+      .def("accept_selector", [](BlockStep& self, const Array<float>& table, int width) { self.accept_selector(view(table), width); });
+  module.def("write_block_trees", [](const Contexts& contexts, const Budget& budget, int guesses) {
+    DraftsWriter drafts;
+    BlockTrees(contexts, budget, guesses).write(drafts);
+    return to_arrays(drafts);
+  });
+  py::class_<LevelStep>(module, "LevelStep")
+      .def(py::init())
+      .def("offer_roots", &LevelStep::offer_roots)
+      .def("offer", &LevelStep::offer)
+      .def("rank", [](LevelStep& self, size_t most) { return to_array(self.rank(most)); })
+      .def("lay_out",
+           [](LevelStep& self, size_t count, int first_row, int vocab_size, int guesses) {
+             StepWriter step;
+             SamplingWriter sampling;
+             self.lay_out(count, first_row, vocab_size, guesses, step, sampling);
+             return to_arrays(step, sampling);
+           })
+      .def("contexts", &LevelStep::contexts, py::return_value_policy::reference)
+      .def("parent_rows", [](const LevelStep& self) { return to_array(self.parent_rows); })
+      .def("accept", [](LevelStep& self, const Array<float>& samples, int guesses) { self.accept(to_samples(samples), guesses); });
+}
+
 }  // namespace
 
 PYBIND11_MODULE(_batch, module) {
   bind_steps(module);
   bind_verifier(module);
   bind_proposers(module);
+  bind_hidden_state_drafters(module);
 }

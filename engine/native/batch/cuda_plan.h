@@ -11,7 +11,7 @@ namespace foredraft {
 // These two mirror Pattern and Limits in foredraft_engine's backends/cuda/plan.py.
 struct Pattern {
   int group_rows, spare_parts, filling_groups, window;
-  bool in_window_group;
+  bool in_window_group, causal;
 };
 
 struct PlanLimits {
@@ -133,6 +133,7 @@ class CudaPlan {
 
   void add_attention(Section& section, const Segment& segment) {
     const int count = segment.nodes(), rows = int(segment.tokens.size()), size = section.group_rows;
+    require(section.causal || segment.parents.empty(), "only the rows of a chain can see later rows");
     // Only the places that some node sees are listed.
     const int place = section.oldest(segment.start) / kBlockSize, places = blocks_for(segment.start + count) - place;
     const int step = section.in_window_group ? groups_.window_parts : 1;
@@ -146,7 +147,7 @@ class CudaPlan {
       for (int node = first; node < end; ++node) {
         int32_t* own = &words[section.parts_at + 2 * (row_of_node_0_ + node)];
         own[0] = section.parts;
-        section.parts += own[1] = std::max(paths_[node].index() / kSplit - folded + 2, 1);
+        section.parts += own[1] = std::max(paths_[section.causal ? node : count - 1].index() / kSplit - folded + 2, 1);
       }
     }
   }
@@ -179,7 +180,7 @@ class CudaPlan {
     // Splits that lie behind every row's window would add exactly nothing.
     const int seen = section.oldest(lowest_index(nodes)) / kSplit;
     // In the splits before the first fork, all the rows see the same keys.
-    Path common = paths_[end - 1];
+    Path common = section.causal ? paths_[end - 1] : paths_.back();
     int shared = common.index() / kSplit + 1;
     if (chains.size() > 1) {
       common.tail.clear();

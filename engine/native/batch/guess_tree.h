@@ -136,17 +136,6 @@ class GuessTree : public Tree<Guess> {
     }
   }
 
-  // The likeliest walked nodes that the model can run on next, each with its probability and hint coverage.
-  std::vector<std::tuple<int, double, double>> frontier(size_t most) {
-    std::vector<std::tuple<int, double, double>> found;
-    for (const int at : walked) {
-      if (found.size() < most && can_expand(at, max_depth) && (!at || nodes[nodes[at].parent].is_expanded())) {
-        found.emplace_back(at, nodes[at].prob, hint_coverage(at));
-      }
-    }
-    return found;
-  }
-
   bool can_expand(int at, int depth) const {
     return !nodes[at].is_expanded() && nodes[at].depth < depth && !(at && sequence->ends_with(nodes[at].token));
   }
@@ -164,7 +153,7 @@ class GuessTree : public Tree<Guess> {
     drafts.end_draft();
   }
 
-  const std::shared_ptr<Sequence> sequence;
+  std::shared_ptr<Sequence> sequence;
   // The sequence's tokens up to and including the root. It may have grown since.
   int length;
   // The longest path that the verifier wants.

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import torch
 
 from foredraft_engine.hidden_state_wire import MAX_BYTES_IN_FLIGHT, MAX_CHUNK_BYTES, row_bytes, to_bytes
-from foredraft_engine.proposer import DraftRequest, read_together
+from foredraft_engine.proposer import DraftRequest, HiddenStates, read_together
 from foredraft_kv.transfer.buffers import TransferBuffers
 from foredraft_proto.internal.drafter_pb2 import HiddenStateAck, HiddenStateChunk, HiddenStateFormat
 from foredraft_verifier.spec_decode.controller import MAX_DEPTH
@@ -20,6 +20,9 @@ _STEP_TOKENS = MAX_DEPTH + 1
 _LINK_BACKOFF_SECONDS = 60.0
 # A drafter that is out of KV space keeps dropping a request, so resending backs off exponentially.
 _MIN_BACKOFF_SECONDS, _MAX_BACKOFF_SECONDS = 0.1, 30.0
+
+# A chunk, and where its hidden states are.
+_Source = tuple[HiddenStateChunk, HiddenStates]
 
 
 @dataclass(frozen=True)
@@ -91,43 +94,17 @@ class HiddenStateFeed:
 
     def chunks_for_draft(self, requests: Sequence[DraftRequest]) -> list[HiddenStateChunk | None]:
         """Takes requests that `split` has just found ready."""
-        counts = zip(requests, map(self._count_missing, requests), strict=True)
-        chunks = [
-            self._send(request, count, 0, by_link=False) if count else None for request, count in counts
-        ]
-        return self._fill_inline(requests, chunks)
+        return self._send(requests, [*map(self._count_missing, requests)], prefetched=False)
 
     def chunks_to_prefetch(self, requests: Sequence[DraftRequest]) -> list[HiddenStateChunk | None]:
         self._read_acks()
-        return self._fill_inline(requests, [self._prefetch_chunk(request) for request in requests])
-
-    def _fill_inline(
-        self, requests: Sequence[DraftRequest], chunks: list[HiddenStateChunk | None]
-    ) -> list[HiddenStateChunk | None]:
-        """Fills in the inline chunks with a single read, since each read waits for the device."""
-        inline = [
-            (chunk, request.hidden_states)
-            for request, chunk in zip(requests, chunks, strict=True)
-            if chunk and not chunk.transfer_buffer and request.hidden_states
-        ]
-        if inline:
-            spans = [
-                (hidden_states, chunk.start, chunk.start + chunk.count) for chunk, hidden_states in inline
-            ]
-            data = io.BytesIO(to_bytes(read_together(spans, torch.device("cpu"))))
-            for chunk, _ in inline:
-                chunk.data = data.read(chunk.count * self._row_bytes)
-        return chunks
-
-    def _prefetch_chunk(self, request: DraftRequest) -> HiddenStateChunk | None:
-        if request.id in self._in_flight or self._is_paused(request):
-            return None
-        count = min(self._count_missing(request), self._chunk_tokens)
-        size = count * self._row_bytes
-        if not count or self._bytes_in_flight + size > MAX_BYTES_IN_FLIGHT:
-            return None
-        has_link = bool(self._transfer_buffers.address) and time.monotonic() >= self._link_retry_at
-        return self._send(request, count, size, by_link=has_link and count > self._step_tokens)
+        counts, room = [], (MAX_BYTES_IN_FLIGHT - self._bytes_in_flight) // self._row_bytes
+        for request in requests:
+            waits = request.id in self._in_flight or self._is_paused(request)
+            count = 0 if waits else min(self._count_missing(request), self._chunk_tokens)
+            counts.append(count if count <= room else 0)
+            room -= counts[-1]
+        return self._send(requests, counts, prefetched=True)
 
     def _count_missing(self, request: DraftRequest) -> int:
         assert request.hidden_states, "a verifier that offers hidden states gives them with each request"
@@ -140,20 +117,45 @@ class HiddenStateFeed:
         progress = self._progress.get(request.id)
         return progress is not None and time.monotonic() < progress.resumes_at
 
-    def _send(self, request: DraftRequest, count: int, size: int, *, by_link: bool) -> HiddenStateChunk:
-        assert request.hidden_states
-        progress = self._progress[request.id]
-        chunk = HiddenStateChunk(start=progress.sent, count=count)
-        if by_link:
-            # A copy, so the blocks may be freed at any time.
-            rows = request.hidden_states.read(progress.sent, progress.sent + count)
-            chunk.transfer_buffer = self._transfer_buffers.add(rows.view(torch.uint8))
-        progress.sent += count
-        self._in_flight[request.id] = _InFlightChunk(chunk.start, size, chunk.transfer_buffer)
-        self._bytes_in_flight += size
+    def _send(
+        self, requests: Sequence[DraftRequest], counts: list[int], *, prefetched: bool
+    ) -> list[HiddenStateChunk | None]:
+        has_link = prefetched and self._transfer_buffers.address and time.monotonic() >= self._link_retry_at
+        chunks: list[HiddenStateChunk | None] = []
+        inline: list[_Source] = []
+        linked: list[_Source] = []
+        for request, count in zip(requests, counts, strict=True):
+            chunk = HiddenStateChunk(start=self._progress[request.id].sent, count=count) if count else None
+            chunks.append(chunk)
+            if chunk and request.hidden_states:
+                (linked if has_link and count > self._step_tokens else inline).append(
+                    (chunk, request.hidden_states)
+                )
+        self._fill(inline, linked)
+        for request, chunk in zip(requests, chunks, strict=True):
+            if chunk:
+                size = chunk.count * self._row_bytes if prefetched else 0
+                self._progress[request.id].sent += chunk.count
+                self._in_flight[request.id] = _InFlightChunk(chunk.start, size, chunk.transfer_buffer)
+                self._bytes_in_flight += size
         if self._closed:
-            self._transfer_buffers.discard(chunk.transfer_buffer)
-        return chunk
+            self.close()
+        return chunks
+
+    def _fill(self, inline: list[_Source], linked: list[_Source]) -> None:
+        """Gathers for all chunks at once. It is a copy, so the blocks may be freed at any time."""
+        if not (sources := inline + linked):
+            return
+        rows = read_together([(states, chunk.start, chunk.start + chunk.count) for chunk, states in sources])
+        counts = [sum(chunk.count for chunk, _ in inline), *(chunk.count for chunk, _ in linked)]
+        inline_rows, *buffers = torch.split(rows, counts) if linked else (rows,)
+        for (chunk, _), buffer in zip(linked, buffers, strict=True):
+            chunk.transfer_buffer = self._transfer_buffers.add(buffer.view(torch.uint8))
+        if inline:
+            # Only this waits for the device.
+            data = io.BytesIO(to_bytes(inline_rows))
+            for chunk, _ in inline:
+                chunk.data = data.read(chunk.count * self._row_bytes)
 
     def _read_acks(self) -> None:
         while self._acks:

@@ -7,6 +7,7 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
+from functools import partial
 
 import grpc
 
@@ -61,6 +62,8 @@ class _DrafterStream:
         self.connected = self.drafts_ahead = False
         self._source = source
         self._feed: HiddenStateFeed | None = None
+        # The requests whose hidden states are to follow the next request for drafts.
+        self._behind: list[DraftRequest] = []
         # Set by every response, and when the stream ends.
         self._responded = threading.Event()
         self._timed_out = False
@@ -168,17 +171,23 @@ class _DrafterStream:
             self._outbox.put(self._message(*zip(*news, strict=True)))
 
     def catch_up(self, requests: Sequence[DraftRequest]) -> list[DraftRequest]:
-        """Returns the requests that can be drafted for, and sends the hidden states that the others lack."""
+        """Returns the requests that can be drafted for, and arranges to send what the others lack."""
         self._responded.clear()
         if not self.connected:
             return []
         if not self._feed:
             return list(requests)
         ready, behind = self._feed.split(requests)
-        if behind:
-            self.prefetch([replace(request, max_depth=0, hint=NO_HINT) for request in behind])
+        self._behind = [replace(request, max_depth=0, hint=NO_HINT) for request in behind]
+        if behind and not ready:
+            self._feed_behind()
             ready, _ = self._feed.split(requests)
         return ready
+
+    def _feed_behind(self) -> None:
+        behind, self._behind = self._behind, []
+        if behind:
+            self.prefetch(behind)
 
     def wait_until_caught_up(self, requests: Sequence[DraftRequest], deadline: float) -> list[DraftRequest]:
         """Call it after a `catch_up` that returned none. An unresponsive drafter costs a single wait."""
@@ -203,6 +212,8 @@ class _DrafterStream:
     def request_drafts(self, requests: Sequence[DraftRequest], draft_budget: DraftBudget) -> None:
         self._pending_batch_id = next(self._batch_ids)
         self._ask(self._pending_batch_id, requests, draft_budget, ahead=False)
+        # The drafter stores these after it has answered, which is while the verifier runs its step.
+        self._feed_behind()
 
     def collect(self, seconds: float) -> Drafts | None:
         try:
@@ -287,12 +298,27 @@ class RemoteProposer:
             link.prefetch(group)
 
     def propose(self, requests: Sequence[DraftRequest], draft_budget: DraftBudget) -> Drafts:
+        return self.start_proposing(requests, draft_budget)()
+
+    def start_proposing(
+        self, requests: Sequence[DraftRequest], draft_budget: DraftBudget
+    ) -> Callable[[], Drafts]:
         groups = self._by_free_stream(requests)
         if self._source:
             groups = self._caught_up(groups, draft_budget)
         deadline = time.monotonic() + draft_budget.seconds * _WAIT_FACTOR
         for link, group in groups.items():
             link.request_drafts(group, draft_budget)
+        # gRPC's thread needs the GIL to send them, and the caller may have work that would keep it.
+        time.sleep(0)
+        return partial(self._collect, requests, groups, deadline)
+
+    def _collect(
+        self,
+        requests: Sequence[DraftRequest],
+        groups: dict[_DrafterStream, list[DraftRequest]],
+        deadline: float,
+    ) -> Drafts:
         answers = []
         for link, group in groups.items():
             if (drafts := link.collect(deadline - time.monotonic())) is None:

@@ -19,6 +19,9 @@ if TYPE_CHECKING:
     from foredraft_verifier.metrics import VerifierMetrics
 
 _log = logging.getLogger(__name__)
+# A remote drafter that is not asked for so many steps gets their hidden states anyway, during the last. So
+# its next draft has few to wait for.
+_UNFED_STEPS = 8
 
 
 class DraftsAhead(NamedTuple):
@@ -44,6 +47,16 @@ class AheadProposer(Protocol):
 
     def collect_ahead(self) -> Iterable[DraftsAhead]:
         """Returns what has arrived, or does within a moment."""
+
+
+@runtime_checkable
+class DetachedProposer(Protocol):
+    """A proposer that works elsewhere, so that the host is free while it drafts."""
+
+    def start_proposing(
+        self, requests: Sequence[DraftRequest], draft_budget: DraftBudget
+    ) -> Callable[[], Drafts]:
+        """Returns a call that waits for what `propose` would return."""
 
 
 @dataclass(slots=True)
@@ -88,6 +101,8 @@ class Speculator:
         self._lookup = lookup
         self._model = model
         self._ahead = model if isinstance(model, AheadProposer) else None
+        self._detached = model if isinstance(model, DetachedProposer) else None
+        self._unfed_steps = 0
         self._asked_ahead: dict[int, Request] = {}
         self._min_accept_probs: Sequence[float] = ()
 
@@ -137,7 +152,7 @@ class Speculator:
             step.draft_seconds = time.perf_counter() - began
         # A drafter that reads hidden states would have to wait for the step, so it gets them now.
         if not (self._ahead and self._ahead.drafts_ahead):
-            self._prefetch(scheduler)
+            self._prefetch(scheduler, self._unfed(step))
         return step
 
     def draft_ahead(self, step: SpeculativeStep, rows: int, scheduler: Scheduler) -> None:
@@ -194,17 +209,22 @@ class Speculator:
             requests, requests, self._spare_rows(scheduler, requests, requests)
         )
 
-    def _prefetch(self, scheduler: Scheduler) -> None:
+    def _unfed(self, step: SpeculativeStep) -> list[Request]:
+        """The decoding requests whose hidden states a remote drafter is to get during the step."""
+        reads = self._detached and step.modelled and step.modelled[0].read_hidden_states
+        self._unfed_steps = self._unfed_steps + 1 if reads and step.model_seconds is None else 0
+        return step.modelled if self._unfed_steps % _UNFED_STEPS == _UNFED_STEPS - 1 else []
+
+    def _prefetch(self, scheduler: Scheduler, decoding: Sequence[Request] = ()) -> None:
         """Lets the proposers read the prompts that the step reads."""
         prefilling = [one for one in scheduler.prefilling if one.speculation != "off"]
         if self._lookup:
             self._lookup.prefetch([request.lookup_request for request in prefilling])
         if self._model:
             batch = min(len(scheduler), scheduler.step_tokens)
-            wanted = prefilling and self._decoding_budget(batch, scheduler).background_prefill
-            self._model.prefetch(
-                [one.to_draft_request(0, NO_HINT) for one in _using_model(prefilling) if wanted]
-            )
+            fed = dict.fromkeys([*_using_model(prefilling), *decoding])
+            wanted = fed and self._decoding_budget(batch, scheduler).background_prefill
+            self._model.prefetch([one.to_draft_request(0, NO_HINT) for one in fed if wanted])
 
     def _gather(
         self,
@@ -233,9 +253,17 @@ class Speculator:
             )
         if verification.can_wait and self._controller.wants_model(budget, shortfall):
             began = time.perf_counter()
-            before_waiting()
+            # A drafter that reads hidden states is quick, so the host's other work can wait for the step.
+            if not (self._detached or step.modelled[0].read_hidden_states):
+                before_waiting()
             other_seconds = (asked_at := time.perf_counter()) - began
-            drafts = Drafts.of(self._model.propose(self._draft_requests(step, step.modelled), budget))
+            wanted = self._draft_requests(step, step.modelled)
+            if self._detached:
+                collect = self._detached.start_proposing(wanted, budget)
+                before_waiting()
+                drafts = collect()
+            else:
+                drafts = Drafts.of(self._model.propose(wanted, budget))
             step.drafted += verification.merge(step.modelled, _batch.MODEL, [], *drafts.arrays)
             step.model_seconds = time.perf_counter() - asked_at
         if step.drafted:

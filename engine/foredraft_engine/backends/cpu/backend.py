@@ -103,9 +103,11 @@ class CpuBackend:
         blocks: int,
         ranks: Ranks | None = None,
         lora: Lora[_native.Matrix] | None = None,
+        *,
+        cache_of: "CpuExecutable | None" = None,
     ) -> "CpuExecutable":
         self._expert_cache = None
-        return CpuExecutable(self._device, forward, config, blocks, ranks, self.kv_int8, lora)
+        return CpuExecutable(self._device, forward, config, blocks, ranks, self.kv_int8, lora, cache_of)
 
     def sample(self, logits: torch.Tensor, sampler_inputs: Iterable[SamplingMetadata]) -> SamplerOutputs:
         batch = SamplingBatch.of(sampler_inputs)
@@ -125,21 +127,24 @@ class CpuExecutable:
         ranks: Ranks | None,
         kv_int8: bool,
         lora: Lora[_native.Matrix] | None,
+        cache_of: "CpuExecutable | None",
     ) -> None:
         self._targets = lora.targets if lora else ()
         self._ranks = ranks
         self._vocab_size, self.layout = config.vocab_size, config.cache
-        self._cache = _make_cache(config, blocks, kv_int8)
+        self._cache: _native.KvCache = cache_of._cache if cache_of else _make_cache(config, blocks, kv_int8)
         self.block_bytes = self._cache.page_bytes
         self.device = torch.device("cpu")
         self._program = _native.Program(device, self._cache, lora.limits.max_loras if lora else 0)
         recorder = Recorder(self._program, config, ranks, lora.indexes() if lora else {})
         self._logits = forward(recorder).index
-        self._pauses = recorder.pauses
+        self._pauses, self._input = recorder.pauses, recorder.input
         self._expert_cache = recorder.expert_cache
         self._captured_layers = recorder.captured_layers
 
-    def run(self, segments: Iterable[Segment]) -> torch.Tensor:
+    def run(self, segments: Iterable[Segment], hidden_states: torch.Tensor | None = None) -> torch.Tensor:
+        if self._input is not None and hidden_states is not None:
+            torch.from_numpy(self._program.resize(self._input, len(hidden_states))).copy_(hidden_states)
         logits = self._program.run(Step.of(segments).words, self._logits)
         if not self._ranks:
             return torch.from_numpy(logits)

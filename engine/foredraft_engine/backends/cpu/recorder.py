@@ -39,6 +39,7 @@ class Recorder:
         self.pauses: list[Pause] = []
         self.captured_layers: list[int] = []
         self.expert_cache: _native.ExpertCache | None = None
+        self.input: int | None = None
         self._ranks = ranks
         self._program = program
         self._config = config
@@ -67,6 +68,12 @@ class Recorder:
         self._program.embed(table, out.index, first_token, self._config.vocab_size)
         return self.sum_ranks(out)
 
+    def hidden_states(self, width: int) -> Register:
+        # Not a free register, which the operations before this one would overwrite.
+        self.input = self._program.add_register(width)
+        self._program.input(self.input)
+        return Register(self.input, width)
+
     def rms_norm(self, rows: Register, weight: torch.Tensor, epsilon: float) -> Register:
         out = self._register(rows.width)
         self._program.rms_norm(rows.index, weight.tolist(), epsilon, out.index)
@@ -84,6 +91,20 @@ class Recorder:
     def columns(self, rows: Register, start: int, stop: int) -> Register:
         out = self._register(stop - start)
         self._program.columns(rows.index, start, out.index)
+        return out
+
+    def join_columns(self, first: Register, second: Register) -> Register:
+        out = self._register(first.width + second.width)
+        self._program.join_columns(first.index, second.index, out.index)
+        return out
+
+    def convolve_blocks(
+        self, rows: Register, changes: Register, kernel: torch.Tensor, block_size: int
+    ) -> Register:
+        out = self._register(rows.width)
+        self._program.convolve_blocks(
+            rows.index, changes.index, kernel.flatten().tolist(), block_size, out.index
+        )
         return out
 
     def sum_ranks(self, rows: Register) -> Register:
@@ -129,6 +150,14 @@ class Recorder:
     def attention(
         self, qkv: Register, layer: int, norms: HeadNorms | None = None, sinks: torch.Tensor | None = None
     ) -> Register:
+        return self._attention(qkv, layer, self._config.attention[layer].heads, norms, sinks)
+
+    def store_kv(self, kv: Register, layer: int, norms: HeadNorms | None = None) -> None:
+        self._attention(kv, layer, 0, norms, None)
+
+    def _attention(
+        self, qkv: Register, layer: int, heads: int, norms: HeadNorms | None, sinks: torch.Tensor | None
+    ) -> Register:
         spec = self._config.attention[layer]
         stored = layer if spec.kv_layer is None else spec.kv_layer
         group, *_ = self._config.cache.locate(stored)
@@ -137,15 +166,16 @@ class Recorder:
         native = _native.AttentionLayer(
             _native.CacheLayer(group is self._config.cache.window, group.layers.index(stored)),
             stores=spec.kv_layer is None,
-            heads=spec.heads,
+            heads=heads,
             rope=self._rope_table(spec.rope),
             # As 1 / sqrt(head_dim) rounds in float32, which the kernels' version stands for.
             scale=float(1 / np.sqrt(np.float32(spec.scale**-2))),
             window=spec.window or 0,
             norms=_native.HeadNorms(query, key, value, norms.epsilon if norms else 0),
             sinks=as_floats(sinks),
+            causal=spec.causal,
         )
-        out = self._register(spec.heads * spec.head_dim)
+        out = self._register(heads * spec.head_dim)
         self._program.attention(qkv.index, native, out.index)
         return out
 

@@ -45,6 +45,7 @@ class AttentionLayers:
                 filling_groups=max(2, _FILLING_PROGRAMS // unit_programs(cache, spec.heads)),
                 window=min(spec.window or 0, 2**30),
                 in_window_group=config.cache.locate(owner)[0] is config.cache.window,
+                causal=spec.causal,
             )
             number = patterns.setdefault((pattern, floats), len(patterns))
             self.layers.append(AttentionLayer(spec, cache, tables[spec.rope], number))

@@ -106,6 +106,8 @@ class CudaBackend:
         blocks: int,
         ranks: Ranks | None = None,
         lora: Lora[Matrix] | None = None,
+        *,
+        cache_of: CudaExecutable | None = None,
     ) -> CudaExecutable:
         with self._allocating("the KV cache and the graphs"):
             executable = CudaExecutable(
@@ -118,6 +120,7 @@ class CudaBackend:
                 lora,
                 kv_int8=self.kv_int8,
                 expert_cache=self._expert_cache,
+                cache_of=cache_of,
             )
             if self._device.compiles:
                 self._warm_up(executable, config.vocab_size)

@@ -14,6 +14,7 @@ from foredraft_engine.backends.cuda.recurrent_layers import least_block_bytes
 from foredraft_engine.config import ModelConfig
 from foredraft_engine.step import slots_of
 from foredraft_kv import BLOCK_SIZE, blocks_for
+from foredraft_kv.streams import WriteEvents
 
 # Of a slot, so that wide loads stay aligned.
 _ALIGNMENT = 16
@@ -26,10 +27,16 @@ class KvCache:
     scales, and then zeros. So whatever moves slots or blocks needs to know nothing of cache groups.
     """
 
-    def __init__(self, device: Device, config: ModelConfig, blocks: int, *, int8: bool) -> None:
+    def __init__(
+        self, device: Device, config: ModelConfig, blocks: int, *, int8: bool, shared: "KvCache | None" = None
+    ) -> None:
         width = max(config.cache.slot_bytes(int8=int8), -(-least_block_bytes(config) // BLOCK_SIZE))
         width += -width % _ALIGNMENT
-        self.pool = torch.zeros(blocks * BLOCK_SIZE, width, dtype=torch.uint8, device=device.where)
+        self.pool: torch.Tensor = (
+            shared.pool
+            if shared
+            else torch.zeros(blocks * BLOCK_SIZE, width, dtype=torch.uint8, device=device.where)
+        )
         self.device = device.where
         self.block_bytes = BLOCK_SIZE * width
         self._queue = device
@@ -50,8 +57,8 @@ class KvCache:
         sizes = {*used, width // 4} if config.recurrent else set(used)
         self._used_words = self._indexes(used) if len(sizes) > 1 else None
         # Copies that are still to be made: for each target, the slot that now holds what it will get.
-        self._origins: dict[int, int] = {}
-        self._writes = device.write_events()
+        self._origins: dict[int, int] = shared._origins if shared else {}
+        self._writes: WriteEvents = shared._writes if shared else device.write_events()
 
     def _lay_out(
         self, count: int, head: tuple[int, int, int], *, int8: bool

@@ -60,8 +60,9 @@ class CudaExecutable(KvCache):
         *,
         kv_int8: bool,
         expert_cache: float,
+        cache_of: "CudaExecutable | None" = None,
     ) -> None:
-        super().__init__(device, config, blocks, int8=kv_int8)
+        super().__init__(device, config, blocks, int8=kv_int8, shared=cache_of)
         self._forward = forward
         self._attention = AttentionLayers(device, config, self.layers, ROW_BUCKETS[-1])
         self._recurrent = (
@@ -92,9 +93,15 @@ class CudaExecutable(KvCache):
             state_parts=config.cache.state_parts,
         )
         self._plan = torch.empty(_PLAN_WORDS, dtype=torch.int32, device=self.device)
-        self._parts = torch.empty(ATTENTION_PARTS_BYTES // 4, dtype=torch.float32, device=self.device)
-        self._logits = self._parts.new_empty(ROW_BUCKETS[-1], config.vocab_size)
-        self._static_captured_layers: list[torch.Tensor] = []
+        self._parts: torch.Tensor = (
+            cache_of._parts
+            if cache_of
+            else torch.empty(ATTENTION_PARTS_BYTES // 4, dtype=torch.float32, device=self.device)
+        )
+        # The first plain run makes these, so they lie outside the graphs' working memory.
+        self._static_inputs: torch.Tensor | None = None
+        # The logits, and then the captured layers.
+        self._static_results: list[torch.Tensor] = []
         self._captured_layers: list[torch.Tensor] = []
 
         # All are captured now, while no other thread uses the model, with a plan of nothing but padding.
@@ -106,10 +113,13 @@ class CudaExecutable(KvCache):
             for shape in sorted(shapes, reverse=True)
         }
 
-    def run(self, segments: Iterable[Segment]) -> torch.Tensor:
+    def run(self, segments: Iterable[Segment], hidden_states: torch.Tensor | None = None) -> torch.Tensor:
         """Only queues the step. The logits are ready for whatever is queued next."""
         step = Step.of(segments)
         rows, outputs = step.rows, step.outputs
+        inputs = self._static_inputs
+        if inputs is not None and (hidden_states is None or hidden_states.shape != (rows, inputs.shape[1])):
+            raise ValueError("each row needs a hidden state")
         shape = bucket(rows, outputs)
         plan = make_plan(step, shape[0] if shape else rows, self._limits)
         with self._queue.queue():
@@ -119,18 +129,20 @@ class CudaExecutable(KvCache):
             parts_fit = floats <= len(self._parts)
             if shape and parts_fit and len(plan.words) <= len(self._plan):
                 self._load_plan(plan.words)
+                if inputs is not None and hidden_states is not None:
+                    inputs.narrow(0, 0, rows).copy_(hidden_states)
                 self._graphs[shape]()
-                logits, captured_layers = self._logits, self._static_captured_layers
+                logits, *captured_layers = self._static_results
             else:
                 # A step this large hides the cost of its launches.
                 parts = self._parts if parts_fit else self._parts.new_empty(floats)
                 logits, captured_layers = self._launch(
-                    self._queue.upload(plan.words), parts, rows, max(outputs, 1), states
+                    self._queue.upload(plan.words), parts, rows, max(outputs, 1), states, hidden_states
                 )
                 logits = logits.contiguous()
             self._writes.record(step.written_blocks(self._config.cache))
             self.experts.report()
-        self._captured_layers = [layer.narrow(0, 0, rows) for layer in captured_layers]
+        self._captured_layers = [layer.narrow(0, 0, min(rows, len(layer))) for layer in captured_layers]
         return logits.narrow(0, 0, outputs)
 
     def captured_layers(self) -> list[torch.Tensor]:
@@ -157,10 +169,24 @@ class CudaExecutable(KvCache):
         self._plan.narrow(0, 0, len(words)).copy_(self._queue.stage(words), non_blocking=True)
 
     def _launch(
-        self, plan: torch.Tensor, parts: torch.Tensor, rows: int, outputs: int, states: States | None
+        self,
+        plan: torch.Tensor,
+        parts: torch.Tensor,
+        rows: int,
+        outputs: int,
+        states: States | None,
+        hidden_states: torch.Tensor | None = None,
     ) -> tuple[torch.Tensor, list[torch.Tensor]]:
+        def read_inputs(width: int) -> torch.Tensor:
+            if hidden_states is not None:
+                # The copy is aligned for the kernels.
+                return parts.new_empty(rows, width).copy_(hidden_states)
+            if self._static_inputs is None:
+                self._static_inputs = parts.new_zeros(ROW_BUCKETS[-1], width)
+            return self._static_inputs.narrow(0, 0, rows)
+
         self.clear_padding(plan, rows)
-        launcher = Launcher(self._context, plan, parts, rows, outputs, states)
+        launcher = Launcher(self._context, plan, parts, rows, outputs, read_inputs, states)
         logits: torch.Tensor = self._forward(launcher).parts
         self.experts.settle()
         return logits.squeeze(0), [layer.as_type(torch.float32) for layer in launcher.captured]
@@ -169,12 +195,8 @@ class CudaExecutable(KvCache):
         """Copies the results out of the graphs' working memory, which the next replay of any overwrites."""
         states = self._recurrent.states if self._recurrent else None
         logits, captured_layers = self._launch(self._plan, self._parts, rows, outputs, states)
-        if not self._static_captured_layers:
-            # In the plain run before the first capture, so they lie outside that memory.
-            self._static_captured_layers += [
-                layer.new_empty(ROW_BUCKETS[-1], layer.shape[1]) for layer in captured_layers
-            ]
-        for static, result in zip(
-            [self._logits, *self._static_captured_layers], [logits, *captured_layers], strict=True
-        ):
+        results = [logits, *captured_layers]
+        if not self._static_results:
+            self._static_results += [one.new_empty(ROW_BUCKETS[-1], one.shape[1]) for one in results]
+        for static, result in zip(self._static_results, results, strict=True):
             static.narrow(0, 0, len(result)).copy_(result)

@@ -88,7 +88,7 @@ class _Survey:
     def __init__(self) -> None:
         self.found: dict[Experts, None] = {}
 
-    def __getattr__(self, name: str) -> Callable[..., object]:
+    def __getattr__(self, name: str) -> Callable[..., Any]:
         return lambda *arguments, **keywords: self
 
     def experts(self, rows: object, logits: object, experts: Experts, ahead: object = None) -> object:

@@ -10,6 +10,7 @@ from foredraft_engine.backends.cuda.expert_cache import ExpertStore
 from foredraft_engine.backends.cuda.kernels import delta, layout
 from foredraft_engine.backends.cuda.kernels.activations import gate, gate_pairs
 from foredraft_engine.backends.cuda.kernels.attention import attend
+from foredraft_engine.backends.cuda.kernels.block_convolution import convolve_blocks
 from foredraft_engine.backends.cuda.kernels.experts import run_experts
 from foredraft_engine.backends.cuda.kernels.lora import Slots, add_lora, find_slots
 from foredraft_engine.backends.cuda.kernels.matmul import Matrix
@@ -89,6 +90,8 @@ class Launcher:
     attention_parts: torch.Tensor
     rows: int
     outputs: int
+    # Takes their width, and returns the rows' hidden states in float32.
+    read_inputs: Callable[[int], torch.Tensor]
     states: States | None = None
     captured: list[Rows] = field(default_factory=list)
     _selected: bool = False
@@ -103,6 +106,9 @@ class Launcher:
         else:
             found = take_rows(table.weight, self.plan, layout.TOKEN, self.rows, first)
         return Rows((ranks.sum(found.float()) if ranks else found).unsqueeze(0))
+
+    def hidden_states(self, width: int) -> Rows:
+        return Rows(self.read_inputs(width).unsqueeze(0))
 
     def rms_norm(self, rows: Rows, weight: torch.Tensor, epsilon: float) -> Rows:
         gains = self.context.resident(weight)
@@ -120,6 +126,20 @@ class Launcher:
 
     def columns(self, rows: Rows, start: int, stop: int) -> Rows:
         return Rows(add_parts(rows.as_parts().narrow(2, start, stop - start)).unsqueeze(0))
+
+    def join_columns(self, first: Rows, second: Rows) -> Rows:
+        left, right = first.as_tensor(), second.as_tensor()
+        widths = [left.shape[1], right.shape[1]]
+        joined = left.new_empty(len(left), sum(widths), dtype=torch.promote_types(left.dtype, right.dtype))
+        for target, source in zip(torch.split(joined, widths, 1), (left, right), strict=True):
+            target.copy_(source)
+        return Rows(joined.unsqueeze(0))
+
+    def convolve_blocks(self, rows: Rows, changes: Rows, kernel: torch.Tensor, block_size: int) -> Rows:
+        mixed = convolve_blocks(
+            rows.as_tensor(), changes.as_tensor(), self.context.resident(kernel), block_size
+        )
+        return Rows(mixed.unsqueeze(0))
 
     def sum_ranks(self, rows: Rows) -> Rows:
         if not (ranks := self.context.ranks):
@@ -177,19 +197,34 @@ class Launcher:
         self, qkv: Rows, layer: int, norms: HeadNorms | None = None, sinks: torch.Tensor | None = None
     ) -> Rows:
         context = self.context
-        spec, cache, frequencies, pattern = context.attention[layer]
-        given = (norms.query, norms.key, norms.value, sinks) if norms else (None, None, None, sinks)
-        query, key, value, sinks = (None if one is None else context.resident(one) for one in given)
-        gains = Norms(query, key, value, norms.epsilon if norms else 0.0)
-        queries = rotate_and_store(
-            qkv.as_parts(), self.plan, cache, spec.heads, frequencies, spec.rope.scale, gains
-        )
+        spec, cache, _, pattern = context.attention[layer]
+        queries = self._rotate_and_store(qkv, layer, spec.heads, norms)
+        sinks = None if sinks is None else context.resident(sinks)
         # Programs without a unit still take a moment, so small steps get fewer.
         programs = context.multiprocessors * (2 if self.rows <= 16 else 8)
         attended = attend(
-            queries, cache, self.plan, self.attention_parts, spec.window, spec.scale, programs, pattern, sinks
+            queries,
+            cache,
+            self.plan,
+            self.attention_parts,
+            spec.window,
+            spec.scale,
+            programs,
+            pattern,
+            sinks,
+            causal=spec.causal,
         )
         return Rows(attended.unsqueeze(0))
+
+    def store_kv(self, kv: Rows, layer: int, norms: HeadNorms | None = None) -> None:
+        self._rotate_and_store(kv, layer, 0, norms)
+
+    def _rotate_and_store(self, qkv: Rows, layer: int, heads: int, norms: HeadNorms | None) -> torch.Tensor:
+        spec, cache, frequencies, _ = self.context.attention[layer]
+        given = (norms.query, norms.key, norms.value) if norms else (None, None, None)
+        query, key, value = (None if one is None else self.context.resident(one) for one in given)
+        gains = Norms(query, key, value, norms.epsilon if norms else 0.0)
+        return rotate_and_store(qkv.as_parts(), self.plan, cache, heads, frequencies, spec.rope.scale, gains)
 
     def gated_delta(self, qkvz: Rows, ba: Rows, layer: int, weights: DeltaWeights) -> Rows:
         assert self.states, "the model has no recurrent layers"

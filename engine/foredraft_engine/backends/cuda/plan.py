@@ -10,7 +10,7 @@ from foredraft_engine.step import Segment, Step
 
 
 class Pattern(NamedTuple):
-    """How some layers attend. Only `window` changes a bit of any result.
+    """How some layers attend. Only `window` and `causal` change a bit of any result.
 
     Attributes:
         group_rows: The most rows that share loads of keys.
@@ -24,6 +24,7 @@ class Pattern(NamedTuple):
     filling_groups: int
     window: int = 0
     in_window_group: bool = False
+    causal: bool = True
 
 
 class Limits(NamedTuple):

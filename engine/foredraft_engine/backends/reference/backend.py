@@ -61,8 +61,11 @@ class ReferenceBackend:
         blocks: int,
         ranks: Ranks | None = None,
         lora: Lora[Matrix] | None = None,
+        *,
+        cache_of: "ReferenceExecutable | None" = None,
     ) -> "ReferenceExecutable":
-        return ReferenceExecutable(forward, config, Cache(config, blocks, self.kv_int8), ranks, lora)
+        cache = cache_of._cache if cache_of else Cache(config, blocks, self.kv_int8)
+        return ReferenceExecutable(forward, config, cache, ranks, lora)
 
     def sample(self, logits: torch.Tensor, sampler_inputs: Iterable[SamplingMetadata]) -> SamplerOutputs:
         inputs = list(sampler_inputs)
@@ -90,11 +93,13 @@ class ReferenceExecutable:
         self.block_bytes = self._blocks.shape[1]
         self.device = cache.slots.device
 
-    def run(self, segments: Iterable[Segment]) -> torch.Tensor:
+    def run(self, segments: Iterable[Segment], hidden_states: torch.Tensor | None = None) -> torch.Tensor:
         segments = list(segments)
         if not all(0 <= one.adapter < len(self._adapters) for one in segments):
             raise ValueError("there is no such adapter slot")
-        step = ReferenceOperations(segments, self._config, self._cache, self._ranks, self._adapters)
+        step = ReferenceOperations(
+            segments, self._config, self._cache, self._ranks, self._adapters, hidden_states
+        )
         self._captured_layers, self._states = step.captured_layers, step.states
         logits: torch.Tensor = self._forward(step)
         return logits

@@ -10,7 +10,7 @@ from foredraft_engine.backends.interface import DeltaWeights, HeadNorms, Ranks
 from foredraft_engine.backends.reference.cache import Cache
 from foredraft_engine.backends.reference.states import States
 from foredraft_engine.config import ModelConfig
-from foredraft_engine.layer_specs import SWIGLU_ALPHA, SWIGLU_LIMIT, Activation, ExpertsSpec
+from foredraft_engine.layer_specs import SWIGLU_ALPHA, SWIGLU_LIMIT, Activation, AttentionSpec, ExpertsSpec
 from foredraft_engine.lora import Update
 from foredraft_engine.rope import Rope
 from foredraft_engine.step import Segment
@@ -59,11 +59,12 @@ class _Layout:
         at = torch.arange(self._path.shape[1] - first)
         return torch.tensor(blocks)[at // BLOCK_SIZE] * BLOCK_SIZE + at % BLOCK_SIZE
 
-    def visible(self, window: int | None) -> torch.Tensor:
-        if window is None:
-            return self._path
-        later_keys = self._path.sum(dim=1, keepdim=True) - self._path.cumsum(dim=1)
-        return self._path & (later_keys < window)
+    def visible(self, spec: AttentionSpec) -> torch.Tensor:
+        seen = self._path if spec.causal else torch.ones_like(self._path)
+        if spec.window is None:
+            return seen
+        distances = self._path.sum(dim=1, keepdim=True) - seen.cumsum(dim=1)
+        return seen & (distances.abs() < spec.window)
 
 
 class ReferenceOperations:
@@ -74,7 +75,9 @@ class ReferenceOperations:
         cache: Cache,
         ranks: Ranks | None,
         adapters: Sequence[Adapter],
+        hidden_states: torch.Tensor | None,
     ) -> None:
+        self._hidden_states = hidden_states
         self._adapters = [adapters[segment.adapter] for segment in segments]
         self._row_counts = [len(segment.tokens) for segment in segments]
         self._ranks = ranks
@@ -95,6 +98,11 @@ class ReferenceOperations:
         ours = tokens // len(table.weight) == self._ranks.rank
         return self._ranks.sum(torch.where(ours[:, None], table.weight[tokens % len(table.weight)], 0))
 
+    def hidden_states(self, width: int) -> torch.Tensor:
+        if self._hidden_states is None or self._hidden_states.shape != (sum(self._row_counts), width):
+            raise ValueError("each row needs a hidden state")
+        return self._hidden_states.float()
+
     def rms_norm(self, rows: torch.Tensor, weight: torch.Tensor, epsilon: float) -> torch.Tensor:
         return functional.rms_norm(rows, weight.shape, weight, epsilon)
 
@@ -114,6 +122,20 @@ class ReferenceOperations:
 
     def columns(self, rows: torch.Tensor, start: int, stop: int) -> torch.Tensor:
         return rows[:, start:stop]
+
+    def join_columns(self, first: torch.Tensor, second: torch.Tensor) -> torch.Tensor:
+        return torch.cat([first, second], dim=1)
+
+    def convolve_blocks(
+        self, rows: torch.Tensor, changes: torch.Tensor, kernel: torch.Tensor, block_size: int
+    ) -> torch.Tensor:
+        by_group = changes.view(len(rows), len(kernel), -1)
+        weights = kernel + by_group.repeat_interleave(rows.shape[1] // by_group.shape[2], dim=2)
+        mixed = torch.zeros_like(rows)
+        for row in range(len(rows)):
+            for back in range(min(len(kernel), row % block_size + 1)):
+                mixed[row] += weights[row, back] * rows[row - back]
+        return mixed
 
     def sum_ranks(self, rows: torch.Tensor) -> torch.Tensor:
         return self._ranks.sum(rows) if self._ranks else rows
@@ -158,20 +180,15 @@ class ReferenceOperations:
         spec, outputs = self._config.attention[layer], []
         storing = layer if spec.kv_layer is None else spec.kv_layer
         cache = self._cache.layer(storing)
-        gains, epsilon = ((norms.query, norms.key, norms.value), norms.epsilon) if norms else ((None,) * 3, 0)
-        for rows, layout in zip(self._by_segment(qkv), self._layouts, strict=True):
-            parts = rows.reshape(len(rows), -1, spec.head_dim).tensor_split(
-                [spec.heads, spec.heads + spec.kv_heads], dim=1
-            )
-            queries, keys, values = (
-                part if gain is None else self.rms_norm(part, gain, epsilon)
-                for part, gain in zip(parts, gains, strict=True)
-            )
+        all_queries, kv = qkv.tensor_split([spec.heads * spec.head_dim], dim=1)
+        if storing == layer:
+            self.store_kv(kv, layer, norms)
+        for rows, layout in zip(self._by_segment(all_queries), self._layouts, strict=True):
+            queries = rows.reshape(len(rows), -1, spec.head_dim)
+            if norms:
+                queries = self.rms_norm(queries, norms.query, norms.epsilon)
             slots = layout.slots(self._config, storing)
-            if storing == layer:
-                new = torch.stack([_rotate(keys, layout.positions, spec.rope), values], dim=2)
-                cache[slots[-len(rows) :]] = self._cache.encode(new)
-            visible = layout.visible(spec.window)[:, -len(slots) :]
+            visible = layout.visible(spec)[:, -len(slots) :]
             # A slot that no row sees may hold anything.
             seen = visible.any(0)
             stored = self._cache.decode(cache[slots[seen]]).repeat_interleave(
@@ -186,6 +203,18 @@ class ReferenceOperations:
             weights = scores.softmax(2)[:, :, : len(stored)]
             outputs.append(torch.einsum("hrk,khd->rhd", weights, stored[:, :, 1]).flatten(1))
         return torch.cat(outputs)
+
+    def store_kv(self, kv: torch.Tensor, layer: int, norms: HeadNorms | None = None) -> None:
+        spec, cache = self._config.attention[layer], self._cache.layer(layer)
+        gains, epsilon = ((norms.key, norms.value), norms.epsilon) if norms else ((None, None), 0)
+        for rows, layout in zip(self._by_segment(kv), self._layouts, strict=True):
+            parts = rows.reshape(len(rows), 2, spec.kv_heads, spec.head_dim).unbind(1)
+            keys, values = (
+                part if gain is None else self.rms_norm(part, gain, epsilon)
+                for part, gain in zip(parts, gains, strict=True)
+            )
+            new = torch.stack([_rotate(keys, layout.positions, spec.rope), values], dim=2)
+            cache[layout.slots(self._config, layer)[-len(rows) :]] = self._cache.encode(new)
 
     def gated_delta(
         self, qkvz: torch.Tensor, ba: torch.Tensor, layer: int, weights: DeltaWeights

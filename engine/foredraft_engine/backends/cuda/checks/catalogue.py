@@ -3,7 +3,16 @@
 from collections.abc import Callable
 from functools import partial
 
-from foredraft_engine.backends.cuda.checks import attention, delta, experts, layers, lora, quantised, sampling
+from foredraft_engine.backends.cuda.checks import (
+    attention,
+    blocks,
+    delta,
+    experts,
+    layers,
+    lora,
+    quantised,
+    sampling,
+)
 from foredraft_engine.backends.cuda.checks.compare import Inputs
 
 KERNEL_CHECKS: dict[str, Callable[[Inputs], str]] = {
@@ -12,6 +21,7 @@ KERNEL_CHECKS: dict[str, Callable[[Inputs], str]] = {
     "activations": layers.check_activations,
     "rope": attention.check_rope,
     "attention": attention.check_attention,
+    "blocks": blocks.check_blocks,
     "copies": attention.check_copies,
     "noise": sampling.check_noise,
     "sampling": sampling.check_sampling,

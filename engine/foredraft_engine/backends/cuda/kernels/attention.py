@@ -117,6 +117,7 @@ def _attend(
     TILE: tl.constexpr,
     VALUES: tl.constexpr,
     BLOCK: tl.constexpr,
+    CAUSAL: tl.constexpr,
 ) -> None:
     SLICES: tl.constexpr = (DIM + VALUES - 1) // VALUES
     kv_head, first_value = tl.program_id(0) // SLICES, tl.program_id(0) % SLICES * VALUES
@@ -164,7 +165,8 @@ def _attend(
             if cache_scales is not None:
                 scores *= key_steps[None, :]
             age = index[:, None] - key[None, :]
-            scores = tl.where((age >= 0) & (age < window), scores, -float("inf"))
+            near = age >= 0 if CAUSAL else (-age < window) & (key < end)[None, :]
+            scores = tl.where(near & (age < window), scores, -float("inf"))
             higher = tl.maximum(peak, tl.max(scores, 1))
             fade, weights = tl.exp2(peak - higher), tl.exp2(scores - higher[:, None])
             peak, weight = higher, weight * fade + tl.sum(weights, 1)
@@ -180,7 +182,7 @@ def _attend(
         row = tl.load(group + layout.GROUP_ROWS + lane // GROUP, index >= 0, 0)
         part = tl.load(plan + tl.load(entry + layout.PARTS_AT) + 2 * row) + tl.maximum(split - folded + 1, 0)
         target = parts + (part.to(tl.int64) * KV_HEADS * GROUP + head) * (DIM + _PART_EXTRA)
-        reached = index >= split * SPLIT
+        reached = index >= (split * SPLIT if CAUSAL else 0)
         tl.store(target[:, None] + value, all_total, reached[:, None] & (value < DIM))
         if first_value == 0:
             tl.store(target + DIM, all_peak, reached)
@@ -233,6 +235,8 @@ def attend(
     pattern: int = 0,
     sinks: torch.Tensor | None = None,
     dtype: torch.dtype = torch.bfloat16,
+    *,
+    causal: bool = True,
 ) -> torch.Tensor:
     """Returns `[row, head * dim]`. `parts` is float32 scratch space for the parts of the plan's `pattern`.
 
@@ -243,7 +247,7 @@ def attend(
     _attend[each, triton.cdiv(programs, each)](
         *(queries, cache.stored, cache.scales, plan, parts, pattern, cache.part),
         *(min(window or _NO_WINDOW, _NO_WINDOW), _LOG2_E.value * scale, cache.parts, *cache.strides),
-        *(kv_heads, heads // kv_heads, dim, tile.lanes, tile.keys, tile.values, block),
+        *(kv_heads, heads // kv_heads, dim, tile.lanes, tile.keys, tile.values, block, causal),
         num_warps=tile.warps,
         num_stages=tile.stages,
         **STRICT,

@@ -135,12 +135,13 @@ def rotate_and_store(
     scale: float,
     norms: Norms,
 ) -> torch.Tensor:
-    """Takes parts, which may hold queries alone. Returns the queries, as `[row, head, dim]`.
+    """Takes parts, which may hold only queries, or none. Returns the queries, as `[row, head, dim]`.
 
     With an int8 cache, keys and queries change their basis.
     """
     (parts, rows, width), dim = qkv.shape, cache.stored.shape[3]
-    queries = qkv.new_empty(rows, heads, dim, dtype=torch.bfloat16)
+    # An empty tensor would have no address.
+    queries = qkv.new_empty(rows, max(heads, 1), dim, dtype=torch.bfloat16)
     block = triton.next_power_of_2(dim // 2)
     heads_each = min(_MOST_HEADS, _MOST_PAIRS // block)
     _rotate_and_store[rows, triton.cdiv(width // dim, heads_each)](
