@@ -146,7 +146,7 @@ def clients_of(fleet):
         yield one, other
 
 
-def run_chaos(model, redis, rounds, count, *flags):
+def run_chaos(model, redis, rounds, count, *flags, hit_share=0.5):
     """The `flags` are the verifiers'. Returns the compactions that the surviving ones made."""
     generator = random.Random(4)
     requests, rounds, answers = make_requests(count, generator), generator.sample(rounds, len(rounds)), {}
@@ -199,7 +199,7 @@ def run_chaos(model, redis, rounds, count, *flags):
         results = [future.result() for future in answers.values()]
         tokens = sum(one.usage.completion_tokens for one in results)
         assert sum(one.speculation.accepted for one in results) > 0.3 * tokens
-        assert sum(one.usage.cached_tokens > 0 for one in results) > count / 2
+        assert sum(one.usage.cached_tokens > 0 for one in results) > hit_share * count
         assert not any("Traceback" in process.output for process in fleet.everyone)
         return sum(scrape(f"{one.url}/metrics")("compactions_total") for one in fleet.roles["verifier"])
 
@@ -235,4 +235,5 @@ def test_nor_with_fp8_weights_under_a_kv_budget(redis, tmp_path):
 @pytest.mark.full
 @pytest.mark.timeout(1500)
 def test_nor_on_a_model_with_recurrent_state(redis, tmp_path):
-    run_chaos(save_hybrid_model(tmp_path), redis, SHORT, 120)
+    # Each document is used six times, and may hit only from its third use. The shortest have no state.
+    run_chaos(save_hybrid_model(tmp_path), redis, SHORT, 120, hit_share=0.25)
