@@ -1,6 +1,5 @@
 """Chooses the share of a model's experts that stays in the device's memory."""
 
-from foredraft_kv import BLOCK_SIZE
 import math
 from dataclasses import replace
 
@@ -48,7 +47,7 @@ def with_expert_share(
         slot_bytes = cache.slot_bytes(int8=choice.kv_int8) + (
             hidden_states.bytes_per_token if hidden_states else 0
         )
-        kv_bytes = cache.blocks_for(tokens or min(_KV_TOKENS, config.context_length)) * BLOCK_SIZE * slot_bytes
+        kv_bytes = (
             cache.blocks_for(tokens or min(_KV_TOKENS, config.context_length)) * BLOCK_SIZE * slot_bytes
         )
         others = config.weight_bytes(ranks, int8=choice.int8) - experts + kv_bytes
