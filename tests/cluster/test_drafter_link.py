@@ -196,7 +196,8 @@ def test_the_wait_for_a_draft_is_two_plain_steps_however_short_they_are(remote, 
     link.collect = lambda seconds: waits.append(seconds)
     monkeypatch.setattr(remote, "_by_free_stream", lambda requests: {link: requests})
     monkeypatch.setattr(
-        "foredraft_verifier.spec_decode.remote_proposer.time", SimpleNamespace(monotonic=lambda: 0)
+        "foredraft_verifier.spec_decode.remote_proposer.time",
+        SimpleNamespace(monotonic=lambda: 0, sleep=lambda _: None),
     )
     for step in (0.003, 0.2):
         remote.propose([], AdaptiveController(StepCosts({1: step})).draft_budget(1, 1, 8))
