@@ -11,7 +11,7 @@ import torch
 from foredraft.errors import SetupError
 from foredraft_engine.backends.cuda import executable
 from foredraft_engine.backends.cuda.backend import CudaBackend
-from foredraft_engine.backends.cuda.device import Device, open_device
+from foredraft_engine.backends.cuda.device import Device, Gpu, open_device
 from foredraft_engine.backends.cuda.expert_cache import ExpertCache
 from foredraft_engine.backends.cuda.kernels import layout, offload
 from foredraft_engine.backends.cuda.kernels.routing import route
@@ -164,6 +164,17 @@ def test_a_row_may_take_more_experts_than_a_kernel_adds_at_once(device, tmp_path
     folder = save_model(tmp_path, **settings, num_hidden_layers=1)
     exact = their_logits(folder, [5, 6, 7, 8, 9, 4, 3], torch.float32)[3:]
     assert rounding_error(folder, run_steps(Runner(folder, CudaBackend(device), 1)), exact) < 0.015
+
+
+def test_the_host_memory_stays_pinned_for_as_long_as_it_is_held():
+    runtime = mock.Mock(**{"cudaHostRegister.return_value": 0})
+    with mock.patch.multiple(torch.cuda, cudart=lambda: runtime, check_error=mock.Mock()):
+        host = Gpu.allocate_pinned(None, 3, 256)
+    address = host.fill_(7).data_ptr()
+    runtime.cudaHostRegister.assert_called_once_with(address, 768, mock.ANY)
+    assert not runtime.cudaHostUnregister.called
+    del host
+    runtime.cudaHostUnregister.assert_called_once_with(address)
 
 
 def test_mxfp4_takes_four_bits_a_weight_and_a_byte_a_scale(device):

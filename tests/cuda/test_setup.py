@@ -10,7 +10,7 @@ import triton
 from foredraft.errors import ForedraftError, SetupError
 from foredraft_cli.doctor.random_model import GPT_OSS_120B, QWEN3_8B
 from foredraft_engine.backends import expert_share, factory
-from foredraft_engine.backends.choice import BackendChoice
+from foredraft_engine.backends.choice import GPU_STEP_TOKENS, BackendChoice
 from foredraft_engine.backends.cuda import device as devices
 from foredraft_engine.backends.cuda.backend import CudaBackend
 from foredraft_engine.backends.cuda.kernels import KERNEL_VERSION
@@ -73,6 +73,11 @@ def test_the_cache_takes_the_memory_that_is_left(card, ranks):
     assert 0 <= card.free - used - working_bytes(CONFIG, ranks) < block_bytes
     assert limits.RESERVED_BYTES + 2e9 < working_bytes(CONFIG, ranks) < 7e9
     assert count_blocks(CONFIG, GPU, 1000, ranks) == 63
+
+
+def test_the_working_space_holds_each_rows_results_from_each_of_its_experts():
+    few, many = (ModelConfig.parse({**GPT_OSS_120B, "num_experts_per_tok": count}) for count in (1, 4))
+    assert working_bytes(many) - working_bytes(few) >= 3 * GPU_STEP_TOKENS * 4 * many.hidden_size
 
 
 def test_a_verifier_that_starts_first_leaves_room_for_a_drafter(card):
