@@ -26,6 +26,8 @@ _L2_EPSILON = tl.constexpr(1e-6)
 _HEADS_AT_ONCE = 8
 # The most thread blocks that a multiprocessor holds.
 _RESIDENT_PROGRAMS = 32
+# Left to choose, the assembler spills the convolution on some chips, and lets few recurrences run at once.
+_CONVOLVE_REGISTERS, _RECUR_REGISTERS = 96, 168
 
 
 class Weights(NamedTuple):
@@ -236,6 +238,7 @@ def gated_delta(
         *(states.inputs, states.records, layer, len(ba), shape.key_dim**-0.5, sizes),
         triton.next_power_of_2(max(shape.key_dim, shape.value_dim, shape.value_heads)),
         num_warps=1,
+        maxnreg=_CONVOLVE_REGISTERS,
         **STRICT,
     )
     walks = min(rows, triton.cdiv(multiprocessors * _RESIDENT_PROGRAMS, states.programs))
@@ -250,7 +253,7 @@ def gated_delta(
         layer,
         sizes,
         num_warps=1,
-        maxnreg=168,
+        maxnreg=_RECUR_REGISTERS,
         **STRICT,
     )
     out = torch.empty_like(outputs, dtype=torch.bfloat16)

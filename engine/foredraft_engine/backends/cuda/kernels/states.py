@@ -116,7 +116,8 @@ def find_tile(
 ) -> tuple[tl.tensor, tl.tensor]:
     key = tl.arange(0, sizes.key_block)
     lines = layer * (sizes.layer_floats // COLUMNS) + tile * sizes.key_dim + key
-    return _find(pool, plan, blocks_at, lines, key < sizes.key_dim, sizes)
+    addresses, exists = _find(pool, plan, blocks_at, lines, key < sizes.key_dim, sizes)
+    return addresses, exists
 
 
 @triton.jit
