@@ -34,7 +34,7 @@ def _check_attention(inputs: Inputs, window: int | None, spare_parts: int) -> fl
     stored[slots] = inputs.normal(length, 1, 2, _DIM, dtype=torch.bfloat16)
     cache, step = LayerCache(stored, None), [Segment([0] * _ROWS, blocks, _CONTEXT, _CONTEXT, _ROWS)]
     pattern = Pattern(group_rows(cache, _HEADS), spare_parts, 100, window or 0, causal=False)
-    words, (count,) = make_plan(step, _ROWS, Limits(1, len(blocks), (pattern,)))
+    words, (count,), _ = make_plan(step, _ROWS, Limits(1, len(blocks), (pattern,)))
     parts = torch.full((count * part_floats(_HEADS, _DIM),), torch.nan, device=inputs.device)
     ours = attend(queries, cache, words.to(inputs.device), parts, window, 0.3, 5, causal=False)
 
