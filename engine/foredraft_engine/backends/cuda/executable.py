@@ -129,8 +129,8 @@ class CudaExecutable(KvCache):
             parts_fit = floats <= len(self._parts)
             if shape and parts_fit and len(plan.words) <= len(self._plan):
                 self._load_plan(plan.words)
-                if inputs is not None and hidden_states is not None:
-                    inputs.narrow(0, 0, rows).copy_(hidden_states)
+                if hidden_states is not None:
+                    self._static_input_rows(*hidden_states.shape).copy_(hidden_states)
                 self._graphs[shape]()
                 logits, *captured_layers = self._static_results
             else:
@@ -168,6 +168,11 @@ class CudaExecutable(KvCache):
     def _load_plan(self, words: torch.Tensor) -> None:
         self._plan.narrow(0, 0, len(words)).copy_(self._queue.stage(words), non_blocking=True)
 
+    def _static_input_rows(self, rows: int, width: int) -> torch.Tensor:
+        if self._static_inputs is None:
+            self._static_inputs = self._parts.new_zeros(ROW_BUCKETS[-1], width)
+        return self._static_inputs.narrow(0, 0, rows)
+
     def _launch(
         self,
         plan: torch.Tensor,
@@ -181,9 +186,7 @@ class CudaExecutable(KvCache):
             if hidden_states is not None:
                 # The copy is aligned for the kernels.
                 return parts.new_empty(rows, width).copy_(hidden_states)
-            if self._static_inputs is None:
-                self._static_inputs = parts.new_zeros(ROW_BUCKETS[-1], width)
-            return self._static_inputs.narrow(0, 0, rows)
+            return self._static_input_rows(rows, width)
 
         self.clear_padding(plan, rows)
         launcher = Launcher(self._context, plan, parts, rows, outputs, read_inputs, states)
