@@ -14,6 +14,7 @@ from foredraft_engine.backends.cuda.kernels import layout
 from foredraft_engine.backends.cuda.plan import Limits, make_plan
 from foredraft_engine.runner import Runner
 from foredraft_engine.step import Segment
+from support import rig as rigs
 from support.hybrid import ODD_HEADS, PATH, SCENARIOS, Hybrid, random_tree
 from support.interpreter import TakingTurns, freeze
 from support.logits import error, segment, their_logits
@@ -138,3 +139,25 @@ def test_a_walk_reaches_every_node_of_any_tree_from_its_parent():
 
 def test_a_line_with_leaves_beside_it_takes_one_visit_a_node():
     assert len(visits_of([-1, *(node // 2 * 2 for node in range(63))])) == 64
+
+
+@pytest.mark.full
+def test_a_verifier_commits_trees_and_hands_over_within_a_block(small, device):
+    def rig_with(**settings):
+        with mock.patch.object(rigs, "CpuBackend", lambda: CudaBackend(device)):
+            return rigs.Rig(small, blocks=32, **settings)
+
+    prompt, settings = random_tokens(5), {"temperature": 1, "seed": 1, "logprobs": 1}
+    plain = rig_with(k=0).generate(prompt, 8, **settings)
+    rig = rig_with(model=rigs.hostile_drafter(prompt + plain.tokens, seed=1), k=7)
+    result = rig.submit(prompt, 8, **settings)
+    rig.verifier.step()
+    rig.verifier.step()
+    request = result.request
+    request.computed_before, request.computed = rig.verifier.hand_over(request), 0
+    rig.verifier.add(request)
+    rig.scheduler.plan()
+    assert request.computed == request.computed_before > len(prompt)
+    rig.finish()
+    assert result.samples == plain.samples and result.accepted
+    assert torch.equal(result.state, plain.state)
