@@ -1,4 +1,5 @@
-// Holds one layer's experts, in memory or in an expert cache. Each is one record: its gated matrix, and then its down matrix.
+// Holds one layer's experts, in memory or in an expert cache. Each is one record: its gated matrix, and then
+// its down matrix.
 #pragma once
 
 #include <vector>
@@ -15,7 +16,9 @@ struct Expert {
 
   size_t record_bytes() const { return gated.record_bytes() + down.record_bytes(); }
   void write_record(char* record) const { gated.write_record(record), down.write_record(record + gated.record_bytes()); }
-  Expert in_record(char* record) const { return {gated.in_record(record), down.in_record(record + gated.record_bytes())}; }
+  Expert in_record(char* record) const {
+    return {gated.in_record(record), down.in_record(record + gated.record_bytes())};
+  }
 };
 
 class Experts {

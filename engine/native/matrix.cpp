@@ -67,7 +67,9 @@ Matrix::Matrix(Device& device, const Weights& weights, std::vector<float> bias) 
   panel_words = size_t(depth) / inputs_per_word(format) * kPanel;
   bytes_in_order_ = format == Format::int8 && device.kernels.byte_products;
   if (format == Format::mxfp4) check_mxfp4(weights, group, groups);
-  if (!bias.empty() && int(bias.size()) != outputs) throw std::invalid_argument("the bias must have a value for each output");
+  if (!bias.empty() && int(bias.size()) != outputs) {
+    throw std::invalid_argument("the bias must have a value for each output");
+  }
 
   const size_t columns = size_t(panels) * kPanel;
   held_.words = Buffer<uint32_t>(panels * panel_words);

@@ -25,7 +25,9 @@ void Mixture::run(const Experts& experts, const Register& in, const Register& lo
 void Mixture::run_resident(const Experts& experts, const Register& in, const PackedMatrix& next) {
   const std::vector<int>& touched = routing_.touched();
   for (size_t at = 0; at < touched.size();) {
-    for (wave_.clear(); at < touched.size() && !wave_is_full(); ++at) wave_.push_back({touched[at], experts[touched[at]]});
+    for (wave_.clear(); at < touched.size() && !wave_is_full(); ++at) {
+      wave_.push_back({touched[at], experts[touched[at]]});
+    }
     run_wave(in, at < touched.size() ? experts[touched[at]].gated : next);
   }
 }
@@ -78,7 +80,8 @@ void Mixture::run_wave(const Register& in, const PackedMatrix& next) {
   const int* first_row = counting_.data();
   for (const auto& [index, expert] : wave_) {
     const size_t count = routing_.rows_of(index).size();
-    products_.push_back({expert.down, {first_row, count}, results_.data() + size_t(routing_.first_place(index)) * in.stride});
+    float* results = results_.data() + size_t(routing_.first_place(index)) * in.stride;
+    products_.push_back({expert.down, {first_row, count}, results});
     first_row += count;
   }
   multiplier_.multiply(inner_.data(), products_, next, Epilogue::store, in.stride);
