@@ -87,9 +87,8 @@ void ExpertCache::begin(Wanted needed, Wanted guessed) {
   layer_ = needed.layer, began_ = Clock::now(), missing_ = 0, missing_bytes_ = 0;
   for (const int expert : needed.experts) {
     Entry& entry = *untaken_.emplace_back(&layers_[layer_][expert]);
-    // The disk may have recovered.
-    if (!entry.failure.empty() && !entry.reads) evict(entry);
-    entry.want = Want::needed;
+    entry.want = Want::needed, entry.may_retry = true;
+    entry.retry_if_failed();
     ++(entry.ready() ? counts_.hits : counts_.misses);
     counts_.prefetched += std::exchange(entry.fetched_ahead, false) && entry.ready();
     missing_ += !entry.ready(), missing_bytes_ += entry.bytes - entry.issued;
@@ -204,6 +203,7 @@ void ExpertCache::read_piece(Entry& entry, std::unique_lock<std::mutex>& lock) {
   } else {
     entry.failure = failure;
   }
+  entry.retry_if_failed();
   if (entry.want != Want::needed || !entry.settled()) return;
   if (entry.ready() && --missing_ == 0) {
     drained_ = Clock::now();

@@ -77,12 +77,16 @@ class ExpertCache {
     size_t issued = 0;  // The bytes that were read, or are being read.
     int reads = 0;      // Under way.
     std::string failure = {};
+    bool may_retry = false;  // Once in a step, since the read that failed may be a guess's or an earlier step's.
     Want want = Want::none;
     bool fetched_ahead = false;  // And not used since.
     float frequency = 0;         // The share of recent steps that used it.
 
     bool ready() const { return issued == bytes && reads == 0 && failure.empty(); }
-    bool settled() const { return ready() || !failure.empty(); }
+    bool settled() const { return ready() || (!failure.empty() && !may_retry); }
+    void retry_if_failed() {
+      if (!failure.empty() && may_retry && !reads) failure.clear(), issued = 0, may_retry = false;
+    }
   };
   // Recent averages that say whether guessing pays.
   struct Outlook {
