@@ -38,7 +38,7 @@ from foredraft_engine.backends.cuda.kernels.experts import Resident, run_experts
 from foredraft_engine.backends.cuda.kernels.matmul import matmul
 from foredraft_engine.backends.cuda.kernels.offload import Books, admit, copy_experts
 from foredraft_engine.backends.cuda.kernels.routing import route
-from foredraft_engine.backends.cuda.kernels.tiles import EXPERT_TILES, PACKED_EXPERT_TILES, ROW_CLASSES
+from foredraft_engine.backends.cuda.kernels.tiles import ROW_CLASSES, expert_tiles
 from foredraft_engine.backends.cuda.tuning import tiles_for
 from foredraft_engine.backends.interface import Expert
 from foredraft_engine.config import ModelConfig
@@ -271,7 +271,7 @@ def test_every_tile_of_the_experts_fits_and_uses_the_same_instructions(kind, cap
             torch.empty(8, dtype=torch.int32, device=gpu.where),
         )
         routing = route(rows.new_empty(1, 9, 8), spec, tally, layout.ROWS, tally)
-        for tile in PACKED_EXPERT_TILES if kind else EXPERT_TILES:
+        for tile in expert_tiles(packed=bool(kind), hopper=capability == 90):
             run_experts(
                 rows.bfloat16(), spec, routing, layer.form, Resident(layer.records, tally), rows, tile
             )

@@ -17,10 +17,11 @@ from foredraft_engine.backends.cuda.checks.quantised import as_read, random_weig
 from foredraft_engine.backends.cuda.device import open_device
 from foredraft_engine.backends.cuda.expert_cache import ExpertCache, ExpertStore
 from foredraft_engine.backends.cuda.kernels import layout
+from foredraft_engine.backends.cuda.kernels.arithmetic import is_hopper
 from foredraft_engine.backends.cuda.kernels.experts import run_experts
 from foredraft_engine.backends.cuda.kernels.packing import Kind
 from foredraft_engine.backends.cuda.kernels.routing import Routing, route
-from foredraft_engine.backends.cuda.kernels.tiles import EXPERT_TILES, PACKED_EXPERT_TILES, Tile
+from foredraft_engine.backends.cuda.kernels.tiles import Tile, expert_tiles
 from foredraft_engine.backends.cuda.weights import WeightLoader
 from foredraft_engine.backends.interface import Expert
 from foredraft_engine.layer_specs import ExpertsSpec
@@ -137,11 +138,9 @@ def check_invariance(inputs: Inputs) -> str:
     for mixture in _mixtures(inputs):
         rows, logits = _draw_rows(inputs, mixture.spec, count)
         alone = [mixture.run(rows[at : at + 1].clone(), logits[at : at + 1].clone()) for at in (0, count - 1)]
+        tiles = expert_tiles(packed=bool(mixture.kind), hopper=is_hopper(inputs.device))
         first, *others = (
-            mixture.run(rows, logits, tile=tile)
-            for tile in (PACKED_EXPERT_TILES if mixture.kind else EXPERT_TILES)[
-                :: 1 if inputs.full_size else 3
-            ]
+            mixture.run(rows, logits, tile=tile) for tile in tiles[:: 1 if inputs.full_size else 2]
         )
         require_same_bits(f"{mixture.name}, for rows alone and in a batch", torch.cat(alone), first[[0, -1]])
         for other in others:

@@ -13,11 +13,11 @@ import triton
 import triton.language as tl
 
 from foredraft_engine.backends.cuda.kernels.activations import activate_pairs
-from foredraft_engine.backends.cuda.kernels.arithmetic import STRICT
+from foredraft_engine.backends.cuda.kernels.arithmetic import STRICT, is_hopper
 from foredraft_engine.backends.cuda.kernels.matmul import Matrix, sum_span
 from foredraft_engine.backends.cuda.kernels.packing import Kind
 from foredraft_engine.backends.cuda.kernels.routing import Routing
-from foredraft_engine.backends.cuda.kernels.tiles import Tile, expert_tile
+from foredraft_engine.backends.cuda.kernels.tiles import Tile, expert_tile, expert_tiles
 from foredraft_engine.layer_specs import Activation, ExpertsSpec
 
 _ALIGNMENT = 256
@@ -191,8 +191,8 @@ def run_experts(
     tile: Tile | None = None,
 ) -> None:
     """Fills float32 `results`, `[rank, row, hidden]`, with the weighted outputs: parts to add in order."""
-    packed = bool(form.gate_up.kind or form.down.kind)
-    tile = tile or expert_tile(len(rows), spec.top_k / spec.count, packed=packed)
+    tiles = expert_tiles(packed=bool(form.gate_up.kind or form.down.kind), hopper=is_hopper(rows.device))
+    tile = tile or expert_tile(tiles, len(rows), spec.top_k / spec.count)
     inner = rows.new_empty(spec.top_k * len(rows), form.down.shape[1])
     _multiply(rows, routing, resident, form.gate_up, spec.activation, tile, inner)
     _multiply(inner, routing, resident, form.down, None, tile, results)

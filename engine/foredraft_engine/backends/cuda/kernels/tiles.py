@@ -35,13 +35,13 @@ DEFAULT_PACKED_TILES: Tiles = (Tile(16, 64, 64, 4, 8), *DEFAULT_TILES[1:])
 
 # For experts, by the rows that each is expected to get. The small ones wait for memory, and their 64 outputs
 # give even one row's experts more programs than an H100 has multiprocessors.
-EXPERT_TILES: Tiles = (
+_EXPERT_TILES: Tiles = (
     Tile(16, 64, 128, 4, 4),
     Tile(32, 64, 128, 4, 4),
     Tile(64, 128, 64, 8, 4),
     Tile(128, 128, 64, 8, 3),
 )
-PACKED_EXPERT_TILES: Tiles = (Tile(16, 64, 64, 4, 8), Tile(32, 64, 64, 4, 6), *EXPERT_TILES[2:])
+_PACKED_EXPERT_TILES: Tiles = (Tile(16, 64, 64, 4, 8), Tile(32, 64, 64, 4, 6), *_EXPERT_TILES[2:])
 
 _SHAPES = (
     (16, 64, 64, 4, 5),
@@ -78,9 +78,13 @@ def row_class(rows: int) -> int:
     return min(bisect.bisect_left(ROW_CLASSES, rows), len(ROW_CLASSES) - 1)
 
 
-def expert_tile(rows: int, share: float, *, packed: bool) -> Tile:
+def expert_tiles(*, packed: bool, hopper: bool) -> Tiles:
+    # Elsewhere, unpacking beside the largest tile's sums would spill registers.
+    return _PACKED_EXPERT_TILES[: None if hopper else -1] if packed else _EXPERT_TILES
+
+
+def expert_tile(tiles: Tiles, rows: int, share: float) -> Tile:
     """For experts that get a `share` of the rows on average. Routing is uneven, so it leaves some room."""
-    tiles = PACKED_EXPERT_TILES if packed else EXPERT_TILES
     return next((tile for tile in tiles if tile.rows >= rows * min(1.5 * share, 1)), tiles[-1])
 
 
