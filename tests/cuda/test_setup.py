@@ -28,6 +28,7 @@ def card():
     with mock.patch.multiple(
         torch.cuda,
         device_count=lambda: 1,
+        current_device=lambda: 0,
         get_device_properties=lambda where: card,
         mem_get_info=lambda where: (card.free, card.total),
         default_stream=lambda where: card.stream,
