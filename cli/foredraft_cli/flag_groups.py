@@ -150,6 +150,7 @@ class EngineFlags:
     draft_weights: Annotated[Weights, typer.Option(help="How the draft model's weights are held.")] = (
         Weights.int8
     )
+    no_mtp: Annotated[bool, typer.Option("--no-mtp", help="Ignore the MTP head inside a checkpoint.")] = False
     threads: flags.Threads = None
     kv_cache_tokens: Annotated[
         int | None,

@@ -39,6 +39,7 @@ __all__ = [
     "Compute",
     "choose_backend",
     "choose_batch",
+    "for_drafter",
     "load_hidden_state_drafter",
     "load_runner",
     "load_target",
@@ -235,7 +236,7 @@ def load_runner(folder: Path, compute: Compute) -> Runner:
 
 
 def load_hidden_state_drafter(folder: Path, target_folder: Path, compute: Compute) -> HiddenStateProposer:
-    """Loads a DFlash or EAGLE-3 drafter, as `load_runner` does an ordinary one."""
+    """Loads DFlash, EAGLE-3 or an MTP head, as `load_runner` does an ordinary one."""
     choice = choose_backend(for_drafter(compute))
     backend = create_backend(choice)
     proposer = load_hidden_state_proposer(folder, target_folder, backend, compute.kv_cache_tokens)

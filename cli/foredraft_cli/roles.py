@@ -9,7 +9,13 @@ import typer
 
 from foredraft.errors import SetupError
 from foredraft_cli import flags
-from foredraft_cli.fetching import Named, fetch_for_drafter, fetch_for_verifier
+from foredraft_cli.fetching import (
+    DRAFT_DEVICE_UNUSED,
+    Named,
+    VerifierFiles,
+    fetch_for_drafter,
+    fetch_for_verifier,
+)
 from foredraft_cli.flag_groups import (
     CommonFlags,
     EngineFlags,
@@ -135,13 +141,15 @@ def drafter(
     common: CommonFlags,
     supervised: flags.Supervised = False,
 ) -> None:
-    """Run a drafter alone. MODEL is the draft model."""
+    """Run a drafter alone. MODEL is the draft model, or a served model that has an MTP head."""
     if target_revision and not target:
         raise SetupError("--target-revision needs --target")
     endpoint, metrics_endpoint = pod.endpoints(port)
     begin("drafter", common.log_format, supervised, endpoint, metrics_endpoint)
     settings = _pod_settings(pod, engine, common)
-    files = fetch_for_drafter(Named(model, revision), Named(target, target_revision) if target else None)
+    files = fetch_for_drafter(
+        Named(model, revision), Named(target, target_revision) if target else None, mtp=not engine.no_mtp
+    )
     with importing():
         from foredraft_cli.loading import Compute
         from foredraft_cli.wiring import run_drafter
@@ -163,7 +171,7 @@ def verifier(
     features_for: Annotated[
         str | None,
         typer.Option(
-            metavar="MODEL", help="The remote drafters' model. For DFlash or EAGLE-3, keep what it reads."
+            metavar="MODEL", help="The remote drafters' model. Keep the hidden states that it reads."
         ),
     ] = None,
     features_revision: Annotated[str | None, typer.Option(help="Its branch, tag or commit.")] = None,
@@ -178,8 +186,8 @@ def verifier(
     supervised: flags.Supervised = False,
 ) -> None:
     """Run a verifier alone."""
-    if not draft and (draft_revision or verifier_flags.draft_device):
-        raise SetupError("--draft-revision and --draft-device need --draft")
+    if draft_revision and not draft:
+        raise SetupError("--draft-revision needs --draft")
     if features_revision and not features_for:
         raise SetupError("--features-revision needs --features-for")
     budget = verifier_flags.read_budget()
@@ -193,8 +201,14 @@ def verifier(
         Named(drafter, drafter_revision) if drafter else None,
         verifier_flags.tp,
         budget,
-        runs_draft=bool(draft),
+        runs_draft=bool(draft) or not (features_for or prefill_only),
+        mtp=not engine.no_mtp,
     )
+    if prefill_only and files.has_assistant:
+        # It leaves nothing in the blocks.
+        files = VerifierFiles(files.target)
+    if verifier_flags.draft_device and (not files.draft or files.has_assistant):
+        raise SetupError(DRAFT_DEVICE_UNUSED)
     with importing():
         from foredraft_cli.loading import Compute
         from foredraft_cli.wiring import run_verifier

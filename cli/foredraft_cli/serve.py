@@ -12,7 +12,7 @@ import typer
 
 from foredraft.errors import SetupError
 from foredraft_cli import flags
-from foredraft_cli.fetching import Named, fetch_for_verifier
+from foredraft_cli.fetching import DRAFT_DEVICE_UNUSED, Named, fetch_for_verifier, fetch_mtp_head
 from foredraft_cli.flag_groups import (
     CommonFlags,
     EngineFlags,
@@ -29,6 +29,7 @@ from foredraft_cli.router_settings import API_KEY_VARIABLE, read_chat_template, 
 from foredraft_cli.shared_ports import metrics_endpoints, reserved
 from foredraft_cli.supervisor import RoleChild
 from foredraft_common.authentication import POD_TOKEN_VARIABLE
+from foredraft_engine.assistant_config import is_assistant
 from foredraft_engine.config import ModelConfig
 from foredraft_engine.machine import count_cores
 
@@ -71,6 +72,38 @@ def _check_early(router: RouterFlags, model: Named, max_lora_rank: int) -> None:
         read_flagged(loras, folder, router.served_name or [model.name], max_lora_rank)
 
 
+def _place(
+    model: Named,
+    draft: Named | None,
+    placement: Placement | None,
+    drafters: int | None,
+    verifier: VerifierFlags,
+    engine: EngineFlags,
+) -> tuple[Named | None, bool]:
+    """Returns the draft model that the flags ask for, if any, and whether it runs in drafter processes."""
+    remote = placement == Placement.remote or bool(drafters)
+    if draft and is_assistant(draft.small_files()):
+        if remote:
+            raise SetupError(
+                "Gemma 4's assistant reads the served model's KV cache, and so runs inside the verifiers: "
+                "leave out --placement and --drafters"
+            )
+        if verifier.draft_device:
+            raise SetupError(DRAFT_DEVICE_UNUSED)
+        return draft, False
+    if draft:
+        return draft, placement != Placement.colocated
+    asking = {"--drafters": drafters, f"--placement {placement}": placement}
+    asking |= {"--draft-device": bool(verifier.draft_device)}
+    flag = next((name for name, value in asking.items() if value), None)
+    if flag and not engine.no_mtp and fetch_mtp_head(model):
+        return model, remote
+    # `--placement remote` alone has always been accepted.
+    if flag and (drafters or placement != Placement.remote or verifier.draft_device):
+        raise SetupError(f"{flag} needs --draft, or a model with an MTP head")
+    return None, False
+
+
 @expand_groups
 def serve(
     model: flags.Model,
@@ -79,12 +112,14 @@ def serve(
     draft: Annotated[
         str | None,
         typer.Option(
-            metavar="MODEL", help="A small model, DFlash or EAGLE-3. Without one, only lookup drafts."
+            metavar="MODEL",
+            help="A small model, DFlash, EAGLE-3 or Gemma's assistant. Default: the model's MTP head.",
         ),
     ] = None,
     placement: Annotated[
-        Placement, typer.Option(help="Run the draft model in its own processes, or inside each verifier.")
-    ] = Placement.remote,
+        Placement | None,
+        typer.Option(help="In drafter processes, or inside each verifier. Default: remote with --draft."),
+    ] = None,
     verifiers: Annotated[int, typer.Option(min=1, max=256, help="Verifier processes.")] = 1,
     drafters: Annotated[
         int | None, typer.Option(min=0, max=256, help="Drafter processes. Default: 1 with a remote --draft.")
@@ -110,16 +145,13 @@ def serve(
     ] = False,
 ) -> None:
     """Run a whole cluster on this machine. Ctrl-C ends all of it."""
-    if not draft and (draft_revision or verifier.draft_device):
-        raise SetupError("--draft-revision and --draft-device need --draft")
+    if draft_revision and not draft:
+        raise SetupError("--draft-revision needs --draft")
     redis_settings(common.redis, common.secret_file, common.deployment)
     verifier = _with_lora(verifier, router, context)
     budget = verifier.read_budget()
-    remote = draft is not None and placement == Placement.remote
-    if drafters and not remote:
-        raise SetupError("--drafters needs --draft, with --placement remote")
-    if placement == Placement.colocated and not draft:
-        raise SetupError("--placement colocated needs --draft")
+    if drafters and placement == Placement.colocated:
+        raise SetupError("--drafters needs --draft or an MTP head, with --placement remote")
     keys = router.read_keys()
     if demo and (keys or router.api_keys or router.tls_cert):
         raise SetupError("--demo has no key or certificate to call with: leave it out")
@@ -131,6 +163,8 @@ def serve(
     _check_early(router, Named(model, revision), verifier.max_lora_rank)
     if keys or router.api_keys:
         os.environ.setdefault(POD_TOKEN_VARIABLE, secrets.token_hex(32))
+    drafter = Named(draft, draft_revision) if draft else None
+    drafter, remote = _place(Named(model, revision), drafter, placement, drafters, verifier, engine)
     draft_backend = flags.draft_backend(engine.backend, verifier.draft_device)
     demand = GpuRequirements(
         verifiers=verifiers + prefill_verifiers,
@@ -138,20 +172,19 @@ def serve(
         # An existing Ray cluster hands out its own GPUs.
         device="cpu" if verifier.ray else _local_device(engine.device, engine.backend),
         drafters=(1 if drafters is None else drafters) if remote else 0,
-        draft_device=_local_device(verifier.draft_device or engine.device, draft_backend) if draft else "cpu",
+        draft_device=_local_device(verifier.draft_device or engine.device, draft_backend)
+        if drafter
+        else "cpu",
         colocated=not remote,
         sized_caches=engine.kv_cache_tokens is not None,
     )
     uses_gpus = {demand.device, demand.draft_device} != {"cpu"}
     verifier_gpus, drafter_gpus = assign_gpus(visible_gpus() if uses_gpus else [], demand)
     files = fetch_for_verifier(
-        Named(model, revision),
-        Named(draft, draft_revision) if draft else None,
-        verifier.tp,
-        budget,
-        runs_draft=True,
+        Named(model, revision), drafter, verifier.tp, budget, runs_draft=True, mtp=not engine.no_mtp
     )
-    folder, draft_folder = str(files.target), str(files.draft) if files.draft else None
+    # Each verifier decides on a head that nobody asked for.
+    folder, draft_folder = str(files.target), str(files.draft) if drafter else None
 
     names = router.served_name or [model]
     # The launcher passes the Redis URL in the environment, because it may hold a password.
@@ -162,7 +195,7 @@ def serve(
         **pod_flags,
         **by_flag_name(verifier),
         "served-name": names[0],
-        "features-for": draft_folder if files.hidden_states else None,
+        "features-for": draft_folder,
         "draft": None if remote else draft_folder,
         "draft-device": None if remote else verifier.draft_device,
         "insecure": router.insecure and verifier.ray is not None,
@@ -177,7 +210,7 @@ def serve(
     ]
     if remote and draft_folder:
         drafter_flags = pod_flags | {
-            "served-name": draft,
+            "served-name": draft or model,
             "target": folder,
             "device": verifier.draft_device or engine.device,
             "backend": draft_backend,

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch.nn import functional
 
@@ -49,6 +50,32 @@ class Fusion:
         return rows if self._matrix is None else self._backend.multiply(rows, self._matrix)
 
 
+class LastHiddenStates:
+    """Those of the last step alone. Any other slot gives that of some row, which can only spoil a draft."""
+
+    def __init__(self, executable: Executable, width: int, blocks: int) -> None:
+        self._executable = executable
+        self._rows = torch.zeros(1, width, device=executable.device)
+        self._row_of_slot = np.zeros(blocks * BLOCK_SIZE, np.int32)
+
+    def record(self, step: Step) -> None:
+        # Not a copy: it is read only before the next step.
+        (self._rows,) = self._executable.captured_layers()
+        self._row_of_slot[step.row_slots()] = np.arange(step.rows)
+
+    def move(self, sources: Sequence[int], targets: Sequence[int]) -> None:
+        self._row_of_slot[list(targets)] = self._row_of_slot[list(sources)]
+
+    def read(self, slots: Sequence[int]) -> torch.Tensor:
+        rows = np.minimum(self._row_of_slot[list(slots)], len(self._rows) - 1).tolist()
+        return self._rows[_upload_index(rows, self._rows.device)].to(torch.bfloat16)
+
+
+def _upload_index(indexes: Sequence[int], device: torch.device) -> torch.Tensor:
+    index = torch.tensor(indexes, dtype=torch.long, pin_memory=device.type == "cuda")
+    return index.to(device, non_blocking=True)
+
+
 class HiddenStateStore:
     """A `BlockStorage` whose blocks are the executable's, each followed by its tokens' hidden states.
 
@@ -68,8 +95,7 @@ class HiddenStateStore:
         self._writes = WriteEvents(self.device)
 
     def _index(self, indexes: Sequence[int]) -> torch.Tensor:
-        index = torch.tensor(indexes, dtype=torch.long, pin_memory=self.device.type == "cuda")
-        return index.to(self.device, non_blocking=True)
+        return _upload_index(indexes, self.device)
 
     def record(self, step: Step) -> None:
         """Stores the hidden states of the step that the executable has just run."""

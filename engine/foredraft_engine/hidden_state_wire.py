@@ -20,24 +20,30 @@ MAX_BYTES_IN_FLIGHT = 24 << 20
 _EMBEDDING_ROWS = 1024
 
 
-def read_hidden_state_format(spec: HiddenStateSpec, target_folder: Path) -> HiddenStateFormat:
-    """Of the target it reads only the embedding, which a drafter has too."""
-    assert spec.folder, "hidden states that are not fused never leave the verifier"
-    config, fusion = ModelConfig.read(target_folder), Checkpoint(Path(spec.folder))
-    hidden, layer_count = config.hidden_size, len(spec.layers)
+def _digest_fusion(spec: HiddenStateSpec, hidden: int) -> str:
+    if not spec.folder:
+        return hashlib.sha256().hexdigest()
+    fusion, layer_count = Checkpoint(Path(spec.folder)), len(spec.layers)
     fusion.read("fc.weight", spec.width, layer_count * hidden)
     if spec.norm == "joint":
         fusion.read("input_norm.weight", layer_count * hidden)
     elif spec.norm == "each":
         for index in range(layer_count):
             fusion.read(f"fc_norm.{index}.weight", hidden)
+    return fusion.digest
+
+
+def read_hidden_state_format(spec: HiddenStateSpec, target_folder: Path) -> HiddenStateFormat:
+    """Of the target it reads only the embedding, which a drafter has too."""
+    config = ModelConfig.read(target_folder)
+    hidden = config.hidden_size
     embedding = open_checkpoint(target_folder, config).read(
         EMBEDDING_WEIGHT, config.vocab_size, hidden, rows=range(_EMBEDDING_ROWS)
     )
     target = hashlib.sha256(f"{config.layers} {hidden} {config.vocab_size}".encode())
     target.update(to_bytes(embedding.to(torch.bfloat16)))
     return HiddenStateFormat(
-        width=spec.width, layers=spec.layers, fusion=fusion.digest, target=target.hexdigest()
+        width=spec.width, layers=spec.layers, fusion=_digest_fusion(spec, hidden), target=target.hexdigest()
     )
 
 

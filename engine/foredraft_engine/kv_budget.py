@@ -38,8 +38,8 @@ class KvBudget:
     def check(self, config: ModelConfig, *, hidden_states: bool) -> None:
         if hidden_states:
             raise SetupError(
-                "--kv-budget cannot be combined with a DFlash or EAGLE-3 drafter: it reads the hidden states "
-                "of every token, and those are evicted with their blocks"
+                "--kv-budget cannot be combined with a drafter that reads hidden states: it reads something "
+                "of every token, and that is evicted with its block"
             )
         uniform_attention(config)
 

@@ -22,7 +22,7 @@ class AttentionSpec:
     Attributes:
         scale: Multiplies the scores.
         window: How many keys a row sees at most, its own included, or None for all.
-        kv_layer: The earlier layer whose keys and values it reads, or None if it stores its own.
+        kv_layer: The cache's layer whose keys and values it reads, or None if it stores its own.
         causal: If not, a row also sees the later rows of its segment, which must be a chain. A window then
             reaches as far ahead as it does back.
     """

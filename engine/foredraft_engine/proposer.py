@@ -118,6 +118,8 @@ class StoredHiddenStates:
     count: int
     blocks: Sequence[int]
     read_slots: ReadHiddenStates
+    # `[place, part]` from the sequence's start, with -1 for those given back.
+    window_blocks: Sequence[int] = ()
 
     def slots(self, start: int, stop: int) -> list[int]:
         assert 0 <= start <= stop <= self.count, "those tokens have no hidden states yet"
@@ -182,6 +184,11 @@ class DraftBudget:
     runner_up_accept_probs: Sequence[float] = (0.0, 1.0)
     hit_rate: float = 1.0
     background_prefill: bool = False
+
+    @property
+    def wants_nodes(self) -> bool:
+        """Whether a drafter's token could be likely enough to be verified."""
+        return any(threshold < self.hit_rate for threshold in self.min_accept_probs[:1])
 
 
 class Proposer(Protocol):

@@ -17,7 +17,7 @@ from foredraft_engine.checkpoint import Progress, Tensors
 from foredraft_engine.config import ModelConfig
 from foredraft_engine.eviction.compactor import Compactor
 from foredraft_engine.hidden_state_spec import HiddenStateSpec
-from foredraft_engine.hidden_state_store import Fusion, HiddenStateStore
+from foredraft_engine.hidden_state_store import Fusion, HiddenStateStore, LastHiddenStates
 from foredraft_engine.kv_budget import KvBudget, longest_context
 from foredraft_engine.lora import AdapterWeights, Lora
 from foredraft_engine.lora_limits import LoraLimits
@@ -129,13 +129,14 @@ class Runner:
             # that changes the rows that ranks exchange.
             hidden_states, captured_layers = (
                 None,
-                tuple(layer for layer in captured_layers if layer == self.config.layers),
+                tuple(layer for layer in captured_layers if layer >= self.config.layers),
             )
         loader = Loader(self.config, shard, checkpoint, backend)
         model = loader.load()
         self.hidden_states = hidden_states
         self.budget = budget
-        self._backend = backend
+        self.backend = backend
+        self.embedding = model.embedding
         self.lora = lora
         self._targets = loader.lora_targets() if lora else []
         self.executable = backend.compile(
@@ -162,8 +163,10 @@ class Runner:
             "noise": NOISE_VERSION,
             "grammars": next((one.version for one in distributions(name="llguidance")), None),
         }
-        self._store = None
-        if hidden_states:
+        self._store: HiddenStateStore | LastHiddenStates | None = None
+        if hidden_states and hidden_states.assistant_weights:
+            self._store = LastHiddenStates(self.executable, hidden_states.width, blocks)
+        elif hidden_states:
             fusion = Fusion(hidden_states, self.config.hidden_size, backend)
             self._store = HiddenStateStore(self.executable, fusion, hidden_states.width, blocks)
             # They change no text, but they are part of every block.
@@ -175,7 +178,7 @@ class Runner:
 
     @property
     def storage(self) -> BlockStorage:
-        return self._store or self.executable
+        return self._store if isinstance(self._store, HiddenStateStore) else self.executable
 
     def expert_counts(self) -> ExpertCounts:
         return self.executable.expert_counts()
@@ -221,9 +224,9 @@ class Runner:
     def execute(
         self, segments: Iterable[Segment], sampler_inputs: Iterable[SamplingMetadata]
     ) -> SamplerOutputs:
-        return self._backend.sample(self.forward(segments), sampler_inputs)
+        return self.backend.sample(self.forward(segments), sampler_inputs)
 
     def start(self, segments: Iterable[Segment], sampler_inputs: Iterable[SamplingMetadata]) -> Collect:
-        if isinstance(self._backend, QueueingBackend):
-            return self._backend.start_sampling(self.forward(segments), sampler_inputs)
+        if isinstance(self.backend, QueueingBackend):
+            return self.backend.start_sampling(self.forward(segments), sampler_inputs)
         return partial(self.execute, segments, sampler_inputs)

@@ -104,6 +104,16 @@ class Step:
             words[0], words[1], words[2] = words[0] + 1, words[1] + len(one.tokens), words[2] + one.outputs
         return Step(np.array(words, np.int32))
 
+    @staticmethod
+    def of_single_rows(runs: Sequence[tuple["Step", Sequence[int]]]) -> "Step":
+        """Each step has one row, which is an output. It is repeated for each of its tokens."""
+        parts = [np.full(_HEADER, sum(len(tokens) for _, tokens in runs), np.int32)]
+        for step, tokens in runs:
+            copies = step.words[None, _HEADER:].repeat(len(tokens), 0)
+            copies[:, _SEGMENT_HEADER] = tokens
+            parts.append(copies.ravel())
+        return Step(np.concatenate(parts))
+
     def __len__(self) -> int:
         return self._count
 

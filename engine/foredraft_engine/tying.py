@@ -25,11 +25,15 @@ class _Stored(NamedTuple):
     stop: int
 
 
+def list_tensors(folder: Path) -> dict[str, str]:
+    """Returns each tensor's file. A checkpoint that is not sharded has none until it is downloaded."""
+    files, single = read_weight_map(folder), folder / WEIGHTS
+    return dict.fromkeys(_read_header(single)[0], WEIGHTS) if not files and single.exists() else files
+
+
 def stores_own_head(folder: Path) -> bool:
     """Whether the weights hold an embedding, and a head that is no copy of it. False while absent."""
-    files, single = read_weight_map(folder), folder / WEIGHTS
-    if not files and single.exists():
-        files = dict.fromkeys(_read_header(single)[0], WEIGHTS)
+    files = list_tensors(folder)
     stored_as = {text_name(name): name for name in files}
     head = {name for name in stored_as if name.startswith(f"{HEAD}.")}
     if not head or EMBEDDING_WEIGHT not in stored_as:

@@ -78,7 +78,7 @@ class RecordingRunner(Runner):
         return logits
 
     def execute(self, segments, sampler_inputs):
-        return self._backend.sample(self.recorded_forward(segments, sampler_inputs), sampler_inputs)
+        return self.backend.sample(self.recorded_forward(segments, sampler_inputs), sampler_inputs)
 
     def stored(self, blocks, count):
         return read_slots(self.executable, blocks, count).view(torch.int16)

@@ -1,4 +1,4 @@
-"""Loads a DFlash or EAGLE-3 checkpoint, and of its target at most the embedding and the head."""
+"""Loads DFlash, EAGLE-3 or an MTP head, and of its target at most the embedding and the head."""
 
 import json
 from dataclasses import replace
@@ -20,11 +20,14 @@ from foredraft_engine.cache_layout import CacheLayout
 from foredraft_engine.checkpoint import Checkpoint
 from foredraft_engine.config import ModelConfig
 from foredraft_engine.drafter_config import DFlashConfig, DrafterConfig, read_drafter_config
-from foredraft_engine.hidden_state_spec import read_hidden_state_spec
+from foredraft_engine.hidden_state_spec import final_hidden_states, read_hidden_state_spec
 from foredraft_engine.machine import memory_bytes, return_freed_memory
 from foredraft_engine.models.dflash import DFlash
+from foredraft_engine.models.drafter import DraftFamily
 from foredraft_engine.models.eagle3 import Eagle3
 from foredraft_engine.models.loader import Loader
+from foredraft_engine.models.qwen3_5_mtp import Qwen35Mtp
+from foredraft_engine.mtp_config import mtp_config
 from foredraft_engine.shard import Shard
 from foredraft_kv import blocks_for
 
@@ -32,20 +35,45 @@ from foredraft_kv import blocks_for
 def load_hidden_state_proposer(
     folder: Path, target_folder: Path, backend: Backend[Any], cache_tokens: int | None
 ) -> HiddenStateProposer:
+    """If the two folders are one, it loads that model's own MTP head."""
     target = ModelConfig.read(target_folder)
+    try:
+        if folder.resolve() == target_folder.resolve():
+            proposer = _load_mtp_head(folder, target, backend, cache_tokens)
+        else:
+            proposer = _load_checkpoint(folder, target, target_folder, backend, cache_tokens)
+    except torch.OutOfMemoryError as error:
+        raise SetupError(
+            f"{backend.device} ran out of memory for {folder}: lower --kv-cache-tokens. {error}"
+        ) from error
+    return_freed_memory()
+    return proposer
+
+
+def _load_mtp_head(
+    folder: Path, target: ModelConfig, backend: Backend[Any], cache_tokens: int | None
+) -> HiddenStateProposer:
+    model = mtp_config(target)
+    build = Loader(model, Shard(), Checkpoint(folder, renames=Qwen35Mtp.renames), backend)
+    try:
+        family = Qwen35Mtp(model.family(build))
+    except SetupError as error:
+        raise SetupError(f"cannot load the MTP head, whose mtp.* is read as model.*: {error}") from error
+    blocks = _count_blocks(model.kv_bytes_per_token, target.context_length, backend.device, cache_tokens)
+    runner = DraftRunner(family.forward, model, backend, blocks, store_context=family.store_context)
+    return HiddenStateProposer(final_hidden_states(target), LevelDrafter(runner, target.hidden_size))
+
+
+def _load_checkpoint(
+    folder: Path, target: ModelConfig, target_folder: Path, backend: Backend[Any], cache_tokens: int | None
+) -> HiddenStateProposer:
     config, spec = read_drafter_config(folder, target), read_hidden_state_spec(folder, target)
     if not config or not spec:
         raise SetupError(f"{folder} holds no DFlash or EAGLE-3 drafter", reason="UNSUPPORTED_ARCHITECTURE")
     checkpoint = Checkpoint(folder, renames=Eagle3.renames)
     # The verifier applies it, but a wrong shape should stop this process too.
     checkpoint.read("fc.weight", spec.width, len(spec.layers) * target.hidden_size, rows=range(1))
-    try:
-        drafter = _load_drafter(config, checkpoint, target, target_folder, backend, cache_tokens)
-    except torch.OutOfMemoryError as error:
-        raise SetupError(
-            f"{backend.device} ran out of memory for {folder}: lower --kv-cache-tokens. {error}"
-        ) from error
-    return_freed_memory()
+    drafter = _load_drafter(config, checkpoint, target, target_folder, backend, cache_tokens)
     return HiddenStateProposer(spec, drafter)
 
 
@@ -60,13 +88,15 @@ def _load_drafter(
     tables, vocabulary = load_tables(config, checkpoint, target, target_folder, backend)
     model, method = _model_config(config, target), config.method
     build = Loader(model, Shard(), checkpoint, backend)
-    family = (
+    family: DraftFamily = (
         DFlash(build, config, method, tables)
         if isinstance(method, DFlashConfig)
         else Eagle3(build, config, method, tables)
     )
     blocks = _count_blocks(model.kv_bytes_per_token, target.context_length, backend.device, cache_tokens)
-    runner = DraftRunner(family, model, backend, blocks, vocabulary)
+    runner = DraftRunner(
+        family.forward, model, backend, blocks, vocabulary, store_context=family.store_context
+    )
     if not isinstance(method, DFlashConfig):
         return LevelDrafter(runner, config.hidden_size)
     second = method.dflash2

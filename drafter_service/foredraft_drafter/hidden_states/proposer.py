@@ -95,7 +95,7 @@ class HiddenStateProposer:
     def _begin(self, batch: Batch) -> DraftBatch:
         draft_budget = batch.draft_budget
         contexts: list[Context | None] = [None] * len(batch.requests)
-        if not any(threshold < draft_budget.hit_rate for threshold in draft_budget.min_accept_probs[:1]):
+        if not draft_budget.wants_nodes:
             return DraftBatch(batch, contexts)
         for at, request in enumerate(batch.requests):
             context = self._contexts.get(request.id)

@@ -1,18 +1,16 @@
 """A loaded drafter: a family's two passes over one KV cache."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from foredraft_drafter.hidden_states.vocabulary import DraftVocabulary
 from foredraft_engine import _batch
 from foredraft_engine.backends.choice import GPU_MAX_OUTPUTS
-from foredraft_engine.backends.interface import Backend, Collect, QueueingBackend
+from foredraft_engine.backends.interface import Backend, Collect, Executable, Forward, QueueingBackend
 from foredraft_engine.config import ModelConfig
-from foredraft_engine.models.drafter import DraftFamily
 from foredraft_engine.sampling import SamplingBatch
 from foredraft_engine.step import Step
 
@@ -32,16 +30,29 @@ class Prediction(NamedTuple):
     captured: torch.Tensor
 
 
+class Vocabulary(Protocol):
+    def spread(
+        self, logits: torch.Tensor, head_input: torch.Tensor, contexts: Sequence[_batch.ContextState]
+    ) -> torch.Tensor:
+        """Turns the logits of a head that has only some tokens into rows over all."""
+
+
 class DraftRunner:
-    """On a GPU its methods only queue work. `config` describes the drafter's layers and cache."""
+    """On a GPU its methods only queue work. `config` describes the drafter's layers and cache.
+
+    It has a cache of its own, which `store_context` fills, or it reads that of `cache_of`.
+    """
 
     def __init__(
         self,
-        family: DraftFamily,
+        forward: Forward[Any],
         config: ModelConfig,
         backend: Backend[Any],
         blocks: int,
-        vocabulary: DraftVocabulary | None = None,
+        vocabulary: Vocabulary | None = None,
+        *,
+        store_context: Forward[Any] | None = None,
+        cache_of: Executable | None = None,
     ) -> None:
         self.device = backend.device
         self.blocks = blocks
@@ -51,8 +62,9 @@ class DraftRunner:
         self._vocabulary = vocabulary
         self._sample = backend.sample
         self._start_sampling = backend.start_sampling if isinstance(backend, QueueingBackend) else None
-        self._forward = backend.compile(family.forward, config, blocks)
-        self._store_context = backend.compile(family.store_context, config, blocks, cache_of=self._forward)
+        self._forward = backend.compile(forward, config, blocks, cache_of=cache_of)
+        if store_context:
+            self._store_context = backend.compile(store_context, config, blocks, cache_of=self._forward)
 
     def store_contexts(
         self, contexts: Sequence[_batch.ContextState], counts: list[int], hidden_states: torch.Tensor

@@ -41,17 +41,8 @@ def with_expert_share(
             raise SetupError(f"--expert-cache cannot be used: {what}")
         return replace(choice, expert_cache=1.0)
     if share is None:
-        cache = (
-            (config.with_int8_cache() if choice.kv_int8 else config).narrowed(config.shard(0, ranks)).cache
-        )
-        slot_bytes = cache.slot_bytes(int8=choice.kv_int8) + (
-            hidden_states.bytes_per_token if hidden_states else 0
-        )
-        kv_bytes = (
-            cache.blocks_for(tokens or min(_KV_TOKENS, config.context_length)) * BLOCK_SIZE * slot_bytes
-        )
-        others = config.weight_bytes(ranks, int8=choice.int8) - experts + kv_bytes
-        others += lora.slot_bytes(config, ranks) if lora else 0
+        others = _needed_bytes(config, replace(choice, expert_cache=None), tokens, ranks, hidden_states, lora)
+        others -= experts
         most, comfortable = _room(config, choice, ranks, ranks_here, hidden_states)
         share = (
             1.0
@@ -65,6 +56,39 @@ def with_expert_share(
             "GPUs with --tp"
         )
     return replace(choice, expert_cache=share)
+
+
+def spare_bytes(
+    config: ModelConfig,
+    choice: BackendChoice,
+    tokens: int | None,
+    *,
+    ranks: int = 1,
+    ranks_here: int = 1,
+    hidden_states: HiddenStateSpec | None = None,
+    lora: LoraLimits | None = None,
+) -> int:
+    """What one rank leaves to others, before it would have to give up experts or its margin."""
+    _, comfortable = _room(config, choice, ranks, ranks_here, hidden_states)
+    return comfortable - _needed_bytes(config, choice, tokens, ranks, hidden_states, lora)
+
+
+def _needed_bytes(
+    config: ModelConfig,
+    choice: BackendChoice,
+    tokens: int | None,
+    ranks: int,
+    hidden_states: HiddenStateSpec | None,
+    lora: LoraLimits | None,
+) -> int:
+    """Of one rank's weights, adapters and KV cache."""
+    cache = (config.with_int8_cache() if choice.kv_int8 else config).narrowed(config.shard(0, ranks)).cache
+    slot_bytes = cache.slot_bytes(int8=choice.kv_int8) + (
+        hidden_states.bytes_per_token if hidden_states else 0
+    )
+    kv_bytes = cache.blocks_for(tokens or min(_KV_TOKENS, config.context_length)) * BLOCK_SIZE * slot_bytes
+    weights = config.weight_bytes(ranks, int8=choice.int8, expert_cache=choice.expert_cache)
+    return weights + kv_bytes + (lora.slot_bytes(config, ranks) if lora else 0)
 
 
 def _room(

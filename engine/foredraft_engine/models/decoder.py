@@ -63,13 +63,18 @@ class Decoder:
         self.build, self.options = build, build.options
         self.depth, vocab_size = self.options.integer("num_hidden_layers"), self.options.integer("vocab_size")
         self._mixtures: list[Mixture] = []
-        self.embedding = build.table(EMBEDDING, vocab_size, build.hidden)
-        self.head = self.embedding if build.tied else build.table(HEAD, vocab_size, build.hidden)
+        self.embedding, self.head = self.build_tables(vocab_size)
         self.layers = [self.build_layer(f"model.layers.{index}", index) for index in range(self.depth)]
         self.final_norm = self.norm("model.norm", times=self.logit_scale)
         if build.caches_experts:
             for mixture, following in itertools.pairwise(self._mixtures):
                 mixture.following = following
+
+    def build_tables(self, vocab_size: int) -> tuple[Any, Any]:
+        """Returns the embedding and the head."""
+        build = self.build
+        embedding = build.table(EMBEDDING, vocab_size, build.hidden)
+        return embedding, embedding if build.tied else build.table(HEAD, vocab_size, build.hidden)
 
     def build_layer(self, name: str, index: int) -> Layer:
         raise NotImplementedError
@@ -82,13 +87,17 @@ class Decoder:
         return scaled(ops, ops.embed(self.embedding), self.embedding_scale / self.stream_scale)
 
     def run_layers(self, ops: Ops, hidden: Rows, layers: Sequence[Layer], captured: Container[int]) -> Rows:
+        keeps_rows = self.depth in captured or self.depth + 1 in captured
         for index, layer in enumerate(layers):
             if index in captured:
                 ops.capture_layer(scaled(ops, hidden, self.stream_scale))
-            selects = index + 1 == self.depth and self.depth not in captured
+            selects = index + 1 == self.depth and not keeps_rows
             hidden = layer(ops, hidden, ops.select_outputs if selects else lambda rows: rows)
         if self.depth in captured:
             ops.capture_layer(scaled(ops, hidden, self.stream_scale))
+        if self.depth + 1 in captured:
+            ops.capture_layer(self.final_norm(ops, hidden))
+        if keeps_rows:
             hidden = ops.select_outputs(hidden)
         return ops.logits(self.final_norm(ops, hidden), self.head, self.logit_cap)
 

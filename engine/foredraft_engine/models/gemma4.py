@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING
 
-from foredraft_engine.layer_specs import ExpertsSpec
+from foredraft_engine.layer_specs import AttentionSpec, ExpertsSpec
 from foredraft_engine.models.blocks import Attention, Norm, Rows, Select
 from foredraft_engine.models.builder import Builder, Slice, StoredExperts
 from foredraft_engine.models.decoder import FULL
@@ -99,12 +99,8 @@ class Gemma4(Gemma3):
         query, key, value = self.gain(f"{name}.q_norm", spec.head_dim), None, None
         if index < self._storing:
             key, value = self.gain(f"{name}.k_norm", spec.head_dim), build.vector(None, spec.head_dim)
-        elif kind not in self.options.values["layer_types"][: max(0, self._storing)]:
-            self.options.refuse(f"num_kv_shared_layers leaves no {kind} layer with keys of its own")
         else:
-            spec = replace(
-                spec, kv_layer=max(at for at in range(self._storing) if self.layer_type(at) == kind)
-            )
+            spec = self.share_kv(spec, kind)
         values = "k_proj" if kind == FULL and self.options.flag("attention_k_eq_v") else "v_proj"
         return Attention(
             *(build, name, norm, spec),
@@ -113,6 +109,13 @@ class Gemma4(Gemma3):
             output_bias=biased,
             head_norms=build.head_norms(query, key, build.epsilon, value),
         )
+
+    def share_kv(self, spec: AttentionSpec, kind: str) -> AttentionSpec:
+        """For a layer of this type that stores no keys."""
+        storing = [at for at in range(self._storing) if self.layer_type(at) == kind]
+        if not storing:
+            self.options.refuse(f"num_kv_shared_layers leaves no {kind} layer with keys of its own")
+        return replace(spec, kv_layer=storing[-1])
 
     def _own_options(self, index: int) -> Options:
         by_layer = {int(at): own for at, own in self.options.section("per_layer_config").values.items()}

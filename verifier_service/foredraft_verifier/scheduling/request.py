@@ -100,7 +100,12 @@ class Request(_batch.RequestState):
         return self.scored if self.is_scoring else len(self.seq_data.tokens) - 1
 
     def to_draft_request(self, max_depth: int, hint: Draft) -> DraftRequest:
-        read = self.read_hidden_states
+        stored = None
+        if read := self.read_hidden_states:
+            window = self.table.window
+            stored = StoredHiddenStates(
+                self.computed, self.table.blocks, read, window.blocks if window else ()
+            )
         return DraftRequest(
             self.id,
             self.seq_data,
@@ -109,5 +114,5 @@ class Request(_batch.RequestState):
             hint,
             self.drafter_kv_source,
             self.traceparent,
-            StoredHiddenStates(self.computed, self.table.blocks, read) if read else None,
+            stored,
         )

@@ -89,8 +89,12 @@ class Speculator:
         model: Proposer | None,
         metrics: "VerifierMetrics",
         max_outputs: int | None = None,
+        fallback: Proposer | None = None,
     ) -> None:
-        """Drafts never bring a step above `max_outputs` rows of logits."""
+        """Drafts never bring a step above `max_outputs` rows of logits.
+
+        `fallback` stands in for a remote `model` in the steps in which no request has a drafter.
+        """
         self.max_outputs = max_outputs
         self.is_on: Callable[[], bool] = lambda: True
         self.draft_counts = np.zeros(_batch.COUNTS_SHAPE, np.int64)
@@ -99,29 +103,37 @@ class Speculator:
         self._controller = controller
         self._vocab_size = vocab_size
         self._lookup = lookup
-        self._model = model
-        self._ahead = model if isinstance(model, AheadProposer) else None
-        self._detached = model if isinstance(model, DetachedProposer) else None
+        self._preferred, self._fallback = model, fallback
+        self._use(fallback or model)
         self._unfed_steps = 0
         self._asked_ahead: dict[int, Request] = {}
         self._min_accept_probs: Sequence[float] = ()
 
+    def _use(self, model: Proposer | None) -> None:
+        self._model = model
+        self._ahead = model if isinstance(model, AheadProposer) else None
+        self._detached = model if isinstance(model, DetachedProposer) else None
+
     def release(self, request: Request) -> None:
         self._asked_ahead.pop(request.id, None)
-        for proposer in (self._lookup, self._model):
+        for proposer in (self._lookup, self._preferred, self._fallback):
             if proposer:
                 proposer.release(request.id)
 
     def change_drafter(self, request: Request, address: str) -> None:
         if address != request.drafter:
-            if self._model:
-                self._model.release(request.id)
+            if self._preferred:
+                self._preferred.release(request.id)
             request.drafter_kv_source, request.drafter = request.drafter, address
 
     def draft(
         self, rows: dict[Request, int], scheduler: Scheduler, before_waiting: Callable[[], None]
     ) -> SpeculativeStep:
         """Chooses the drafts to verify beside the planned `rows`, and reserves their slots."""
+        if self._fallback:
+            model = self._preferred if any(one.drafter for one in rows) else self._fallback
+            if model is not self._model:
+                self._use(model)
         controller = self._controller
         verification = _batch.Verification(
             rows, controller.calibration, self._vocab_size, scheduler.slot_limit

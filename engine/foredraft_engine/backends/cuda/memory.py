@@ -54,12 +54,18 @@ def working_bytes(config: ModelConfig, ranks: int = 1) -> int:
     return layers + vocabulary + ATTENTION_PARTS_BYTES + _OVERHEAD_BYTES + limits.RESERVED_BYTES
 
 
+def drafter_working_bytes(config: ModelConfig) -> int:
+    """Of a drafter's graphs and sampling, which the logits dominate."""
+    return (8 * ROW_BUCKETS[-1] + 20 * SAMPLES_AT_ONCE) * config.vocab_size + ATTENTION_PARTS_BYTES
+
+
 def _fusion_bytes(config: ModelConfig, hidden_states: HiddenStateSpec) -> int:
-    """The `fc` matrix in bfloat16, and a step's captured layers in float32: apart, joined and normed."""
+    """`fc` or an assistant, and a step's captured layers in float32: apart, joined and normed."""
     captured_width = len(hidden_states.layers) * config.hidden_size
-    return captured_width * hidden_states.bytes_per_token + _LARGEST_STEP * 4 * (
-        3 * captured_width + hidden_states.width
-    )
+    rows = _LARGEST_STEP * 4 * (3 * captured_width + hidden_states.width)
+    if hidden_states.assistant_weights:
+        return rows + 2 * hidden_states.assistant_weights + drafter_working_bytes(config)
+    return rows + captured_width * hidden_states.bytes_per_token * bool(hidden_states.folder)
 
 
 def room_bytes(

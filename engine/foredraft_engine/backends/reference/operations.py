@@ -181,7 +181,7 @@ class ReferenceOperations:
         storing = layer if spec.kv_layer is None else spec.kv_layer
         cache = self._cache.layer(storing)
         all_queries, kv = qkv.tensor_split([spec.heads * spec.head_dim], dim=1)
-        if storing == layer:
+        if spec.kv_layer is None:
             self.store_kv(kv, layer, norms)
         for rows, layout in zip(self._by_segment(all_queries), self._layouts, strict=True):
             queries = rows.reshape(len(rows), -1, spec.head_dim)
