@@ -36,16 +36,19 @@ model:
   kvBudget: 0
   # The file from `foredraft calibrate` that chooses them, as verifiers see it, such as /models/statistics.safetensors.
   kvStatistics: ""
+  # Whether an MTP head inside the checkpoint may draft.
+  mtp: true
 
 draftModel:
-  # A small model, DFlash or EAGLE-3. Without one there are no drafters, and verifiers draft by lookup.
+  # A small model, DFlash, EAGLE-3 or Gemma 4's assistant. The served model's own name stands for its MTP head.
+  # Without one there are no drafters, and verifiers draft by lookup, and with the MTP head if there is one.
   name: ""
   revision: ""
-  # remote: in a pool of drafters. colocated: inside each verifier.
+  # remote: in a pool of drafters. colocated: inside each verifier, where an assistant runs in any case.
   placement: remote
-  # Of a remote one. ordinary: only drafters read it, so a change of it restarts no verifier.
-  # auto: verifiers read it too, to keep the features that DFlash and EAGLE-3 need.
-  kind: ordinary
+  # With false, verifiers are not told of a remote one, so a change of it restarts none. Only an ordinary small
+  # model works that way.
+  restartsVerifiers: true
 
 lora:
   # By the name that requests give as `model`: a Hugging Face name, or a folder such as /adapters/sql.

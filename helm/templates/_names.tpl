@@ -101,11 +101,16 @@ those without, as do pods with a certificate. So turning either on or off rolls 
 {{ .Values.autoscaling.mode | default "off" }}
 {{- end }}
 
-{{/* Not empty if verifiers read the draft model, which may then be one that reads their features. */}}
+{{/* Not empty if verifiers read the draft model. Only they can tell whether it needs anything of them. */}}
 {{- define "foredraft.mayReadFeatures" -}}
 {{- with .Values.draftModel }}
-{{- if and .name (or (eq (toString .kind) "auto") (eq (toString .placement) "colocated")) }}true{{ end }}
+{{- if and .name (or (ne (toString .restartsVerifiers) "false") (eq (toString .placement) "colocated")) }}true{{ end }}
 {{- end }}
+{{- end }}
+
+{{/* The key of the draft model's values. The served model's own name stands for its MTP head, at its commit. */}}
+{{- define "foredraft.draftKey" -}}
+{{ and (eq .Values.draftModel.name .Values.model.name) (not .Values.draftModel.revision) | ternary "model" "draftModel" }}
 {{- end }}
 
 {{/* (root, `model` or `draftModel`): not empty if its revision can move, as a branch can, and pods must agree on it. */}}

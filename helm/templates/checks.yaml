@@ -23,8 +23,8 @@
 {{- if and .Values.model.kvStatistics (not .Values.model.kvBudget) }}
 {{- fail "model.kvStatistics needs model.kvBudget" }}
 {{- end }}
-{{- if and (eq (toString .Values.draftModel.placement) "colocated") (not .Values.draftModel.name) }}
-{{- fail "draftModel.placement colocated needs draftModel.name" }}
+{{- if and (eq (include "foredraft.draftKey" .) "model") (not (include "foredraft.mayReadFeatures" .)) }}
+{{- fail "draftModel.name names the served model, whose MTP head needs draftModel.restartsVerifiers" }}
 {{- end }}
 {{- if and .Values.insecure .Values.apiKeysSecret }}
 {{- fail "set insecure or apiKeysSecret, not both" }}

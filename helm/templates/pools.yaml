@@ -53,6 +53,9 @@ resources: {{ dict "requests" $requests "limits" $limits | toJson }}
 {{- end }}
 
 {{- $mayReadFeatures := include "foredraft.mayReadFeatures" . }}
+{{- $draft := include "foredraft.draftKey" . }}
+{{- /* A draft model that verifiers are not told of takes the head's place, and is used whole. */}}
+{{- $noMtp := or (eq (toString .Values.model.mtp) "false") (and .Values.draftModel.name (not $mayReadFeatures)) }}
 {{- $colocated := and .Values.draftModel.name (not (include "foredraft.hasDrafters" .)) }}
 
 {{- range $component, $pool := $pools }}
@@ -83,7 +86,7 @@ spec:
     {{- $parts := list (dict "root" $ "component" $component "values" $pool) }}
     {{- $serving := dict }}
     {{- if eq $component "drafter" }}
-    {{- $parts = append $parts (include "foredraft.namedModel" (list $ "draftModel" (list "foredraft" "drafter") "--revision") | fromYaml) }}
+    {{- $parts = append $parts (include "foredraft.namedModel" (list $ $draft (list "foredraft" "drafter") "--revision") | fromYaml) }}
     {{- if $mayReadFeatures }}
     {{- $parts = append $parts (include "foredraft.namedModel" (list $ "model" (list "--target") "--target-revision") | fromYaml) }}
     {{- end }}
@@ -100,11 +103,12 @@ spec:
       (dict "args" $flags)
       (include "foredraft.verifierLora" $ | fromYaml)) }}
     {{- if and $colocated (eq $component "verifier") }}
-    {{- $parts = append $parts (include "foredraft.namedModel" (list $ "draftModel" (list "--draft") "--draft-revision") | fromYaml) }}
+    {{- $parts = append $parts (include "foredraft.namedModel" (list $ $draft (list "--draft") "--draft-revision") | fromYaml) }}
     {{- else if $mayReadFeatures }}
-    {{- $parts = append $parts (include "foredraft.namedModel" (list $ "draftModel" (list "--features-for") "--features-revision") | fromYaml) }}
+    {{- $parts = append $parts (include "foredraft.namedModel" (list $ $draft (list "--features-for") "--features-revision") | fromYaml) }}
     {{- end }}
     {{- end }}
+    {{- if $noMtp }}{{ $parts = append $parts (dict "args" (list "--no-mtp")) }}{{ end }}
     {{- if $.Values.podTlsSecret }}{{ include "foredraft.probeByHttp" (list $serving "HTTP" "/health" "/ready") }}{{ end }}
     {{- include "foredraft.podOf" (concat $parts (list
       $serving

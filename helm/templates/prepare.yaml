@@ -30,7 +30,7 @@ metadata: {{- include "foredraft.metadata" (append $id "commits") | nindent 2 }}
 {{- $name := print (include "foredraft.fullname" .) "-commits" }}
 {{- $args = append $args (print "--config-map=" $name) }}
 {{- with .Values.model.revision }}{{ $args = append $args (print "--revision=" .) }}{{ end }}
-{{- if include "foredraft.isPinned" (list . "draftModel") }}
+{{- if and (ne (include "foredraft.draftKey" .) "model") (include "foredraft.isPinned" (list . "draftModel")) }}
 {{- $key := include "foredraft.commitKey" (list . .Values.draftModel) }}
 {{- $args = concat $args (list (print "--draft=" .Values.draftModel.name) (print "--draft-key=" $key)) }}
 {{- with .Values.draftModel.revision }}{{ $args = append $args (print "--draft-revision=" .) }}{{ end }}

@@ -70,7 +70,7 @@ def test_an_example_passes_lint_and_a_dry_run_at_the_restricted_level(
         (f"{MODEL},model.servedName={{a,a}}", "model/servedName"),
         (f"{MODEL},model.weights=int4", "model/weights"),
         (f"{MODEL},model.kvStatistics=/models/s", "model.kvStatistics needs model.kvBudget"),
-        (f"{MODEL},draftModel.placement=colocated", "needs draftModel.name"),
+        ("model.name=m,draftModel.name=m,draftModel.restartsVerifiers=false", "MTP head needs"),
         ("model.name=/models/a,model.revision=main", "model.name is a folder"),
         (f"{MODEL},fullnameOverride=Chat.1", "fullnameOverride"),
         (f"{MODEL},commonLabels.app\\.kubernetes\\.io/name=a", "selectors rely on"),
@@ -148,7 +148,7 @@ def models_named(objects, name):
 def test_every_pool_names_a_drafter_that_may_read_hidden_states_and_its_target_at_one_commit(render):
     settings = (*EVERYTHING, "model.revision=v1", "draftModel.revision=v2")
     large, small = ("acme/large", "acme/large@v1"), ("acme/small", "acme/small@v2")
-    remote = render(*settings, "draftModel.kind=auto")
+    remote = render(*settings)
     colocated = render(*settings, "draftModel.placement=colocated")
     assert models_named(remote, "drafter") == {"model": small, "target": large}
     for objects, name in ((remote, "verifier"), (remote, "prefill"), (colocated, "prefill")):
@@ -158,12 +158,33 @@ def test_every_pool_names_a_drafter_that_may_read_hidden_states_and_its_target_a
     assert "drafter" not in str(container_of(colocated, "autoscaler")["args"])
 
 
-@pytest.mark.parametrize("unset", [(), ("draftModel.kind=null", "draftModel.placement=null")])
-def test_by_default_only_drafters_read_the_draft_model_and_restart_with_it(render, unset):
+def test_the_models_own_name_puts_its_mtp_head_in_drafter_pods_at_the_models_commit(render):
+    objects = render(*EVERYTHING, "model.revision=v1", "draftModel.name=acme/large")
+    large = ("acme/large", "acme/large@v1")
+    assert models_named(objects, "drafter") == {"model": large, "target": large}
+    assert models_named(objects, "verifier") == {"model": large, "features_for": large}
+
+
+@pytest.mark.parametrize(
+    ("setting", "off"),
+    [("model.mtp=null", False), ("draftModel.placement=colocated", False), ("model.mtp=false", True)],
+)
+def test_without_a_draft_model_verifiers_use_an_mtp_head_unless_it_is_off(render, setting, off):
+    objects = render(MODEL, setting)
+    assert parse(container_of(objects, "verifier")["args"])["no_mtp"] == off
+    assert ("Deployment", "drafter") not in objects
+
+
+@pytest.mark.parametrize("unset", [(), ("draftModel.placement=null",)])
+def test_a_draft_model_that_only_drafters_read_restarts_only_them(render, unset):
+    unset = (*unset, "draftModel.restartsVerifiers=false")
     before = render(*EVERYTHING, *unset)
     after = render(*EVERYTHING, *unset, "draftModel.name=acme/other", "draftModel.revision=v2")
     assert [key for key in before if before[key] != after.get(key)] == [("Deployment", "drafter")]
     assert models_named(after, "drafter") == {"model": ("acme/other", "v2")}
+    assert all(
+        parse(container_of(after, name)["args"])["no_mtp"] for name in ("verifier", "prefill", "drafter")
+    )
 
 
 @pytest.mark.parametrize(("value", "share"), [("auto", None), ("0", 0), ("0.25", 0.25)])

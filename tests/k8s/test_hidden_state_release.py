@@ -17,7 +17,7 @@ def test_a_drafter_named_by_its_branch_is_pinned_and_pulls_hidden_states_from_an
     (repository / "refs/main").write_text(commit)
     release.apply(
         model={"name": "/models/wheel", "kvCacheDtype": "int8"},
-        draftModel={"name": "acme/dflash", "kind": "auto"},
+        draftModel={"name": "acme/dflash"},
         verifier={"args": ["--device=cpu", "--threads=1", "--draft-tokens=4", "--no-lookup"]},
     )
     release.settle()
