@@ -51,7 +51,10 @@ def check_hidden_state_format(needed: HiddenStateFormat, offered: HiddenStateFor
     if not offered.width:
         cause = "keeps none: start it with --features-for and this drafter's model"
     elif offered.target != needed.target:
-        cause = "serves another target than this drafter's --target"
+        cause = (
+            "serves another target than this drafter's --target. Without that flag a model stands for its "
+            "own MTP head, unless --no-mtp is given"
+        )
     elif offered.layers != needed.layers:
         cause = (
             f"captures layers {offered.layers[:64]} where {needed.layers} are needed: see its --features-for"
