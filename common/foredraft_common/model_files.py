@@ -23,6 +23,8 @@ _TOKENIZER_FILES = [
 ]
 WEIGHTS = "model.safetensors"
 TORCH_WEIGHTS = "pytorch_model.bin"
+# How multimodal checkpoints begin the names of their text model, and how text-only ones do.
+_TEXT_PREFIXES = (("model.language_model.", "model."), ("language_model.", ""))
 _SAMPLING_SETTINGS = (
     *("temperature", "top_k", "top_p", "min_p"),
     *("repetition_penalty", "presence_penalty", "frequency_penalty"),
@@ -42,10 +44,13 @@ def locate(model: str, *, weights: bool, revision: str | None = None, tensors: S
         return download(model, revision, _TEXT_FILES)
     folder = download(model, revision, _TEXT_FILES if tensors else [*_TEXT_FILES, "model*.safetensors"])
     # A snapshot's folder is named after its commit, so the rest comes from the same one.
+    shards = read_weight_map(folder)
     if tensors:
-        shards = read_weight_map(folder)
         wanted = {file for name, file in shards.items() if text_name(name).startswith(tuple(tensors))}
         download(model, folder.name, [*_TEXT_FILES, *(sorted(wanted) if shards else [WEIGHTS])])
+    elif missing := sorted(file for file in set(shards.values()) if not (folder / file).exists()):
+        # Shards may have any name, such as Qwen's `layers-0.safetensors`.
+        download(model, folder.name, missing)
     if needs_torch_weights(folder):
         download(model, folder.name, [TORCH_WEIGHTS])
     return folder
@@ -76,10 +81,15 @@ def read_weight_map(folder: Path) -> dict[str, str]:
 
 def text_name(tensor: str) -> str:
     """The name that a multimodal checkpoint's tensor has in a text-only one."""
-    for prefix, plain in (("model.language_model.", "model."), ("language_model.", "")):
+    for prefix, plain in _TEXT_PREFIXES:
         if tensor.startswith(prefix):
             return plain + tensor.removeprefix(prefix)
     return tensor
+
+
+def multimodal_names(name: str) -> list[str]:
+    """The names that `text_name` turns into this one."""
+    return [prefix + name.removeprefix(plain) for prefix, plain in _TEXT_PREFIXES if name.startswith(plain)]
 
 
 def needs_torch_weights(folder: Path) -> bool:

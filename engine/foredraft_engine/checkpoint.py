@@ -1,6 +1,7 @@
 """Reads tensors from a checkpoint's files, one at a time."""
 
 import hashlib
+import mmap
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Protocol
@@ -17,21 +18,25 @@ from foredraft_common.model_files import (
     read_weight_map,
     text_name,
 )
-from foredraft_engine.tying import EMBEDDING_WEIGHT, HEAD_WEIGHT
+from foredraft_engine.tying import EMBEDDING_WEIGHT, HEAD_WEIGHT, read_header
 
 # Called with the bytes of the tensors visited so far, and the bytes in all.
 Progress = Callable[[int, int], None]
 
 FLOATS = ("BF16", "F16", "F32")
-# What safetensors calls the types that are read from torch's own files.
+# What safetensors calls the types.
 _DTYPE_NAMES = {
     torch.bfloat16: "BF16",
     torch.float16: "F16",
     torch.float32: "F32",
+    torch.float8_e4m3fn: "F8_E4M3",
+    torch.uint8: "U8",
+    torch.int8: "I8",
     torch.int32: "I32",
     torch.int64: "I64",
     torch.bool: "BOOL",
 }
+_DTYPES = {name: dtype for dtype, name in _DTYPE_NAMES.items()}
 
 
 class Tensors(Protocol):
@@ -66,6 +71,20 @@ def _list_safetensors(path: Path) -> dict[str, tuple[str, tuple[int, ...]]]:
             return {name: (one.get_dtype(), tuple(one.get_shape())) for name, one in slices.items()}
     except (OSError, SafetensorError) as error:
         raise SetupError(f"cannot read the weights in {path}: {error}") from error
+
+
+def _list_spans(path: Path) -> dict[str, range]:
+    """Where in a valid file each tensor's bytes lie."""
+    header, data = read_header(path)
+    header.pop("__metadata__", None)
+    return {name: range(*(data + at for at in one["data_offsets"])) for name, one in header.items()}
+
+
+def _map_bytes(path: Path, span: range) -> torch.Tensor:
+    lead = span.start % mmap.ALLOCATIONGRANULARITY
+    with path.open("rb") as file:
+        pages = mmap.mmap(file.fileno(), lead + len(span), offset=span.start - lead, access=mmap.ACCESS_COPY)
+    return torch.frombuffer(pages, dtype=torch.uint8, offset=lead)
 
 
 def _load_torch_file(path: Path) -> dict[str, torch.Tensor]:
@@ -110,6 +129,7 @@ class Checkpoint:
     ) -> None:
         self.folder = folder
         self._forms: dict[str, tuple[str, tuple[int, ...]]] = {}
+        self._spans: dict[str, range] = {}
         self._mapped: dict[str, torch.Tensor] = {}
         if needs_torch_weights(folder):
             paths = [folder / TORCH_WEIGHTS]
@@ -125,6 +145,7 @@ class Checkpoint:
             for path in paths:
                 self._forms |= (forms := _list_safetensors(path))
                 self._paths |= dict.fromkeys(forms, path)
+                self._spans |= _list_spans(path)
         self._stored_as = {_renamed(text_name(name), renames or {}): name for name in self._paths}
         self._unread = set(self._paths)
         # Of two tied tensors, a file may hold either.
@@ -189,7 +210,11 @@ class Checkpoint:
         """Only the part that is used gets read."""
         if name in self._mapped:
             return self._mapped[name]
-        # Opened afresh each time: a mapping that lived on would keep every page read in this process.
+        # Mapped afresh each time: a mapping that lived on would keep every page read in this process.
+        (kind, shape), span = self._forms[name], self._spans[name]
+        if (dtype := _DTYPES.get(kind)) and span and span.start % dtype.itemsize == 0:
+            return _map_bytes(self._paths[name], span).view(dtype).view(shape)
+        # Only for the odd tensor: this parses the whole header, which may list thousands of experts.
         with safe_open(self._paths[name], "pt") as file:
             whole: torch.Tensor = file.get_tensor(name)
         return whole

@@ -3,12 +3,13 @@
 import json
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
 from foredraft.errors import SetupError
 from foredraft_common.adapters import BaseShape
-from foredraft_common.model_files import complete_config, read_json
+from foredraft_common.model_files import complete_config, multimodal_names, read_json
 from foredraft_engine.cache_layout import CacheGroup, CacheLayout
 from foredraft_engine.layer_specs import AttentionSpec, ExpertsSpec, RecurrentSpec
 from foredraft_engine.models import FAMILIES
@@ -96,7 +97,11 @@ class ModelConfig:
             recurrent=tuple(built.recurrent_specs),
             experts=tuple(mixture.spec for mixture in built.mixtures),
             cache=cache.with_state(built.recurrent_specs),
-            quantisation=read_weight_scheme(given, [[part.module for part in stack] for stack in stacks]),
+            quantisation=read_weight_scheme(
+                given,
+                [[part.module for part in stack] for stack in stacks],
+                partial(_spellings, family, multimodal),
+            ),
         )
 
     @property
@@ -222,6 +227,15 @@ class ModelConfig:
             experts=tuple(replace(one.spec, inner=len(one.inner(shard))) for one in built.mixtures),
             cache=replace(self.cache, full=narrow(self.cache.full), window=narrow(self.cache.window)),
         )
+
+
+def _spellings(family: type[Decoder], multimodal: bool, module: str) -> list[str]:
+    """What a checkpoint may call a module."""
+    name = f"{module}."
+    for stored, ours in family.renames.items():
+        name = name.replace(ours, stored)
+    name = name.removesuffix(".")
+    return [name, *(multimodal_names(name) if multimodal else ())]
 
 
 def _dense(built: Builder) -> list[Slice]:

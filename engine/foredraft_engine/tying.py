@@ -28,7 +28,7 @@ class _Stored(NamedTuple):
 def list_tensors(folder: Path) -> dict[str, str]:
     """Returns each tensor's file. A checkpoint that is not sharded has none until it is downloaded."""
     files, single = read_weight_map(folder), folder / WEIGHTS
-    return dict.fromkeys(_read_header(single)[0], WEIGHTS) if not files and single.exists() else files
+    return dict.fromkeys(read_header(single)[0], WEIGHTS) if not files and single.exists() else files
 
 
 def stores_own_head(folder: Path) -> bool:
@@ -46,7 +46,7 @@ def stores_own_head(folder: Path) -> bool:
     return not _are_equal(*(_find(path, name) for name, path in paths.items()))
 
 
-def _read_header(path: Path) -> tuple[dict[str, Any], int]:
+def read_header(path: Path) -> tuple[dict[str, Any], int]:
     """Returns it and its end. Without torch, safetensors itself reads no bfloat16."""
     try:
         with path.open("rb") as file:
@@ -57,7 +57,7 @@ def _read_header(path: Path) -> tuple[dict[str, Any], int]:
 
 
 def _find(path: Path, name: str) -> _Stored:
-    header, data = _read_header(path)
+    header, data = read_header(path)
     try:
         entry = header[name]
         start, stop = (data + offset for offset in entry["data_offsets"])

@@ -59,8 +59,10 @@ class WeightScheme:
         return None if part % SMALLEST_GROUP else part
 
 
-def read_weight_scheme(config: Options, matrices: Sequence[Sequence[str]]) -> WeightScheme | None:
-    """`matrices` has the modules that are stacked in each.
+def read_weight_scheme(
+    config: Options, matrices: Sequence[Sequence[str]], spellings: Callable[[str], list[str]]
+) -> WeightScheme | None:
+    """`matrices` has the modules that are stacked in each. A config leaves one out by any of its `spellings`.
 
     What concerns activations or the KV cache is passed over, since it changes no stored weight.
     """
@@ -74,7 +76,8 @@ def read_weight_scheme(config: Options, matrices: Sequence[Sequence[str]]) -> We
     if scheme.group and scheme.group % SMALLEST_GROUP:
         options.refuse(f"a group_size or block of {scheme.group} inputs is no multiple of {SMALLEST_GROUP}")
     try:
-        return replace(scheme, floats=_list_floats(matrices, options, selected))
+        floats = _list_floats(matrices, options, lambda name: all(map(selected, spellings(name))))
+        return replace(scheme, floats=floats)
     except re.error as error:
         options.refuse(f"{error.pattern!r} is no regular expression: {error}")
 

@@ -165,6 +165,25 @@ def test_other_spellings_of_a_scheme_and_scales_for_a_kv_cache_change_nothing():
     assert parse(None, compression_config={"sparsity_config": {"format": "dense"}}) == parse(None)
 
 
+@pytest.mark.parametrize("prefix", ["model.language_model", "language_model.model", "model"])
+def test_a_multimodal_config_leaves_modules_out_by_the_names_in_its_checkpoint(prefix):
+    quantisation = packed() | {"ignore": ["lm_head", f"{prefix}.layers.1.mlp.down_proj"]}
+    raw = {"model_type": "gemma3", "text_config": {}, "quantization_config": quantisation}
+    assert ModelConfig.parse(raw).quantisation.floats == (
+        "model.embed_tokens",
+        "model.layers.1.mlp.down_proj",
+    )
+
+
+def test_mixtrals_experts_are_not_taken_for_its_router():
+    mixtral = QWEN3_8B | {"architectures": ["MixtralForCausalLM"], "model_type": "mixtral"}
+    published, plain = (
+        ModelConfig.parse(mixtral | {"quantization_config": AWQ | more})
+        for more in ({"modules_to_not_convert": ["gate"]}, {})
+    )
+    assert published.weight_bytes() == plain.weight_bytes()
+
+
 def test_groups_that_only_the_tensors_reorder_are_refused(tmp_path):
     folder, _ = save_quantised(tmp_path, "w4a16")
     path, in_order = folder / "model.safetensors", torch.arange(128, dtype=torch.int32) // 64

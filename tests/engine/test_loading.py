@@ -2,10 +2,13 @@ import json
 import shutil
 from fnmatch import fnmatch
 from fractions import Fraction
+from unittest.mock import Mock
 
 import huggingface_hub
 import pytest
 import torch
+from safetensors import safe_open
+from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 from foredraft.errors import SetupError
@@ -117,6 +120,27 @@ def test_only_the_shards_of_named_tensors_are_fetched_and_needed(target, folder,
     assert torch.equal(Checkpoint(snapshot).read("lm_head.weight", 259, 64), model.lm_head.weight)
     with pytest.raises(SetupError, match=r"lack the file model-0000.*, which holds model\.layers\.0"):
         load(snapshot)
+
+
+def test_shards_are_fetched_by_the_names_in_their_index(target, folder, publish):
+    (folder / "model.safetensors").rename(folder / "layers-0.safetensors")
+    files = dict.fromkeys(load_file(folder / "layers-0.safetensors"), "layers-0.safetensors")
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
+    (folder / "consolidated.safetensors").touch()
+    snapshot = publish(folder)
+    assert load(locate("lab/model", weights=True)).fingerprint == load(target).fingerprint
+    assert not (snapshot / "consolidated.safetensors").exists()
+
+
+def test_a_header_is_not_parsed_again_for_each_tensor(tmp_path, monkeypatch):
+    stored = {f"expert.{at}": torch.randn(at + 1, 701).bfloat16() for at in range(9)}
+    stored |= {"scale": torch.tensor(2.5), "empty": torch.ones(0, 3), "double": torch.randn(3).double()}
+    save_file(stored, tmp_path / "model.safetensors", {"format": "pt"})
+    checkpoint, opened = Checkpoint(tmp_path), Mock(wraps=safe_open)
+    monkeypatch.setattr("foredraft_engine.checkpoint.safe_open", opened)
+    for name, tensor in stored.items():
+        assert torch.equal(checkpoint.read(name, *tensor.shape, dtypes=("BF16", "F32", "F64")), tensor)
+    assert opened.call_count == 2
 
 
 def save_torch_file(folder, content, **config):
