@@ -27,7 +27,7 @@ from foredraft_engine.models.drafter import DraftFamily
 from foredraft_engine.models.eagle3 import Eagle3
 from foredraft_engine.models.loader import Loader
 from foredraft_engine.models.qwen3_5_mtp import Qwen35Mtp
-from foredraft_engine.mtp_config import mtp_config
+from foredraft_engine.mtp_config import holds_mtp_head, mtp_config
 from foredraft_engine.shard import Shard
 from foredraft_kv import blocks_for
 
@@ -38,7 +38,7 @@ def load_hidden_state_proposer(
     """If the two folders are one, it loads that model's own MTP head."""
     target = ModelConfig.read(target_folder)
     try:
-        if folder.resolve() == target_folder.resolve():
+        if folder.resolve() == target_folder.resolve() and holds_mtp_head(folder, target):
             proposer = _load_mtp_head(folder, target, backend, cache_tokens)
         else:
             proposer = _load_checkpoint(folder, target, target_folder, backend, cache_tokens)
