@@ -13,10 +13,12 @@ from foredraft_common.sampling_params import SamplingParams
 from foredraft_common.sampling_params_wire import pack_params
 from support.decode import decode
 from support.health import is_serving
+from support.hybrid_models import save_hybrid_model
 from support.metrics import scrape
 from support.processes import Role, is_alive, wait_until
 from support.rig import Rig, random_tokens
 from support.tiny_models import save_model
+from support.window_models import save_window_model
 
 SETTINGS = {"temperature": 1, "ignore_eos": True}
 
@@ -117,6 +119,14 @@ def test_ranks_hand_over_share_prefixes_whole_and_a_dead_rank_moves_its_streams(
                 tokens += next(stream).token_ids
             stream.close()
             assert tokens == client.generate(document, max_tokens=len(tokens), seed=2, **SETTINGS).token_ids
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("kept", ["windows", "state"])
+def test_ranks_hand_over_windows_and_recurrent_state(tmp_path, kept):
+    folder = save_window_model(tmp_path, "gemma 3") if kept == "windows" else save_hybrid_model(tmp_path)
+    with two_verifiers(folder, "--kv-cache-tokens=1024") as (first, second):
+        assert_hands_over_from_rank_to_rank(first, second)
 
 
 @pytest.mark.full

@@ -205,6 +205,23 @@ def test_requests_that_outgrow_the_pool_together_all_end(folder, plain):
         assert_identical(rig, result, plain[0], plain[0].generate(prompt, 97, **PARAMS))
 
 
+@pytest.mark.parametrize("seed", range(4))
+def test_cancellations_leave_no_block_held_and_no_wrong_state_cached(folder, plain, seed):
+    generator, drafter = random.Random(seed), hostile_drafter(*sequences(plain), seed=seed)
+    blocks = least_blocks(plain, 240) * (1 + seed)
+    rig = Rig(folder, model=drafter, k=7, blocks=blocks, step_tokens=33, overlap=seed % 2)
+    for _ in range(6):
+        results = [rig.submit(one, ANSWER, tenant=str(at % 2), **PARAMS) for at, one in enumerate(PROMPTS)]
+        for result in generator.sample(results, len(results)):
+            for _ in range(generator.randrange(5)):
+                rig.verifier.step()
+            rig.verifier.remove(result.request)
+        rig.finish()
+    results = [rig.submit(one, ANSWER, **PARAMS) for one in PROMPTS]
+    rig.finish()
+    assert_as_plain(rig, results, plain)
+
+
 def test_saves_are_skipped_rather_than_preempting(folder, plain):
     blocks = sum(least_blocks(plain, len(one)) for one in sequences(plain)[2:]) + 1
     rig = Rig(folder, blocks=blocks, step_tokens=40)
