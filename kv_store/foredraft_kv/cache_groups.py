@@ -27,6 +27,10 @@ class FullGroup:
         """The keys that are looked up to learn whether a place is cached."""
         return [place_key]
 
+    def routing_key(self, place_key: bytes) -> bytes:
+        """The one key by which a router judges that."""
+        return place_key
+
     def needed(self, places: int) -> range:
         """Of a sequence's first places, those that the rows after them read."""
         return range(places)
@@ -53,17 +57,17 @@ class WindowGroup:
     def probes(self, place_key: bytes) -> list[bytes]:
         return self.keys(place_key)
 
+    def routing_key(self, place_key: bytes) -> bytes:
+        return part_key(place_key, b"window", 0)
+
     def needed(self, places: int) -> range:
         return range(max(0, places - self.span), places)
 
     def longest_hit(self, most: int, has: Callable[[int], bool]) -> int:
-        end = most
-        for place in reversed(range(most)):
-            if not has(place):
-                end = place
-            elif end - place >= self.span:
-                break
-        return end
+        # Oldest place first, since a gap rules out every hit from there to `most`.
+        while (gap := next((place for place in self.needed(most) if not has(place)), None)) is not None:
+            most = gap
+        return most
 
     def blocks_needed(self, slots: int) -> int:
         return self.parts * min(blocks_for(slots), self.span + 1)
@@ -83,6 +87,9 @@ class StateGroup:
     def probes(self, place_key: bytes) -> list[bytes]:
         """The last part is written last and evicted first."""
         return [part_key(place_key, b"state", 0)[:-_PART_BYTES] + (self.parts - 1).to_bytes(_PART_BYTES)]
+
+    def routing_key(self, place_key: bytes) -> bytes:
+        return self.probes(place_key)[0]
 
     def needed(self, places: int) -> range:
         return range(max(0, places - 1), places)

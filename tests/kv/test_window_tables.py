@@ -1,11 +1,13 @@
 """Block tables, hits and fetches with a window group, without a model."""
 
 import random
+from unittest import mock
 
 import pytest
 import torch
 from prometheus_client import CollectorRegistry
 
+from foredraft_kv import cache_groups
 from foredraft_kv.cache_groups import FULL, WindowGroup, blocks_needed, longest_hit
 from foredraft_kv.costs import FetchCost, PrefillCost
 from foredraft_kv.fetcher import PrefixFetcher, Source
@@ -54,6 +56,17 @@ def test_a_hit_is_the_longest_prefix_that_every_group_can_serve(groups):
         there = {(group, place) for group in groups for place in range(12) if generator.random() < 0.85}
         served = [n for n in range(13) if all((one, at) in there for one in groups for at in one.needed(n))]
         assert longest_hit(groups, 12, lambda *block, there=there: block in there) == max(served)
+
+
+def test_a_search_without_a_hit_looks_at_one_place_in_each_window():
+    asked = []
+    assert WindowGroup(span=64, parts=13).longest_hit(6400, asked.append) == 0
+    assert len(asked) == 100
+
+
+def test_a_router_hashes_one_part_of_each_place():
+    with mock.patch.object(cache_groups, "part_key", wraps=cache_groups.part_key) as hashed:
+        assert len(Prefix(DOCUMENT, b"").keys("model", WINDOW)) == hashed.call_count
 
 
 @each_layout

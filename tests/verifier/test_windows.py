@@ -1,6 +1,7 @@
 """Sliding windows give their blocks back, and no bit of the logits or the stored KV changes."""
 
 import random
+from unittest import mock
 
 import pytest
 import torch
@@ -129,6 +130,19 @@ def test_requests_that_outgrow_the_pool_together_all_end(folder, plain):
     assert rig.scheduler.preemptions
     for prompt, result in zip(prompts, results, strict=True):
         assert_identical(rig, result, plain[0], plain[0].generate(prompt, 97, **PARAMS))
+
+
+def test_a_request_that_waits_for_room_does_not_look_its_prefix_up_at_every_step(folder, plain):
+    rig = Rig(folder, blocks=blocks_needed(plain[0].scheduler.pool.groups, 230) + 1)
+    first = rig.submit(PROMPTS[-1], ANSWER, **PARAMS)
+    while len(first.tokens) < 20:
+        rig.verifier.step()
+    second = rig.submit(PROMPTS[-2], ANSWER, **PARAMS)
+    table = second.request.table
+    with mock.patch.object(table, "match_prefix", wraps=table.match_prefix) as lookups:
+        rig.finish()
+    assert lookups.call_count <= 2
+    assert_identical(rig, second, plain[0], plain[1][-2])
 
 
 def test_the_longest_context_fits_with_chunks_that_shrink(folder, plain):

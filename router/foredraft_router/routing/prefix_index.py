@@ -32,17 +32,17 @@ class Prefix:
         if fingerprint not in self._chains:
             self._chains[fingerprint] = chain_keys(root_key(fingerprint, self._cache_scope), self._tokens)
         if (keys := self._keys.get((fingerprint, group))) is None:
-            keys = [short_key(group.probes(key)[0]) for key in self._chains[fingerprint]]
+            keys = [short_key(group.routing_key(key)) for key in self._chains[fingerprint]]
             self._keys[fingerprint, group] = keys
         return keys
 
     def tail_keys(self, fingerprint: str, group: StateGroup, places: int) -> list[int]:
-        """After `keys`: those of the states that could lie within the block after so many, one or more."""
+        """Those of the states that could lie within the next block. `places` > 0, and `keys` has run."""
         if (keys := self._tail_keys.get((fingerprint, places))) is None:
             parent = self._chains[fingerprint][places - 1]
             block = self._tokens[places * BLOCK_SIZE : (places + 1) * BLOCK_SIZE - 1] or self._rest
             tails = (block_key(parent, block[: at + 1]) for at in range(len(block)))
-            keys = self._tail_keys[fingerprint, places] = [short_key(group.probes(one)[0]) for one in tails]
+            keys = self._tail_keys[fingerprint, places] = [short_key(group.routing_key(one)) for one in tails]
         return keys
 
 

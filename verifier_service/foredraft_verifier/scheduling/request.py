@@ -86,6 +86,8 @@ class Request(_batch.RequestState):
     # The scheduler's.
     table: BlockTable = field(init=False)
     cached_tokens: int | None = None
+    # The available blocks that it would have taken when it was last refused, those of its hit included.
+    blocks_to_start: int = 0
     queued_at: float = field(default_factory=time.monotonic)
 
     def __post_init__(self) -> None:

@@ -341,12 +341,20 @@ class Scheduler:
     def _admit(self, request: Request) -> bool:
         if len(self.running) >= self._max_running:
             return False
+        # Taking a long prefix and giving it back can take as long as a step. Only a prompt that is being read
+        # could make the request need fewer blocks, by holding some that it would share.
+        available, is_steady = self.pool.available, self.running and not self.prefilling
+        if is_steady and request.blocks_to_start + self._spare_blocks > available:
+            return False
+        request.blocks_to_start = 0
         tokens, state = request.seq_data.tokens, request.table.state
         reusable = tokens[: min(self.slot_limit, request.reusable + 1)]
         cached = request.table.match_prefix(reusable, request.computed_before)
         if state and not self.running and not self._has_blocks_for(request):
             state.take_over_source()
         if not self._has_blocks_for(request):
+            if is_steady:
+                request.blocks_to_start = available - self.pool.available + self._blocks_lacking(request)
             request.table.shrink(0)
             return False
         has_tail = request.interruption == "handover" and request.computed_before <= request.reusable
