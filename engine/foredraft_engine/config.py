@@ -22,7 +22,15 @@ from foredraft_engine.weight_scheme import SMALLEST_GROUP, WeightScheme, read_we
 
 _SIZES = ("vocab_size", "hidden_size", "num_hidden_layers", "num_attention_heads")
 # What says nothing about the mathematics, and so stays out of the fingerprint.
-_INCIDENTAL = ("transformers_version", "_name_or_path", "architectures", "auto_map", "dtype", "use_cache")
+_INCIDENTAL = (
+    "transformers_version",
+    "_name_or_path",
+    "architectures",
+    "auto_map",
+    "dtype",
+    "use_cache",
+    "tie_word_embeddings",
+)
 _BFLOAT16_BYTES = 2
 _SCALE_BYTES = 4
 _FAMILY_OF_TYPE = {model_type: family for family in FAMILIES for model_type in family.architectures}

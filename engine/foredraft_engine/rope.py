@@ -70,7 +70,11 @@ class Rope:
             original = rope.integer(_ORIGINAL)
             # Qwen's instructions for YaRN leave max_position_embeddings as it was.
             context = max(positions, int(original * rope.number("factor", positions / original)))
-        given = {name: one for name, one in rope.values.items() if name != "type"}
+        # Nulls stay, because transformers tells them from what is absent.
+        given = (
+            options.values["rope_parameters"][layer_type] if layer_type else options.values["rope_parameters"]
+        )
+        given = {name: one for name, one in given.items() if name != "type"}
         return Rope(json.dumps(given, sort_keys=True), head_dim, positions, context)
 
     @property

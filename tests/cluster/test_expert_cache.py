@@ -34,7 +34,7 @@ def test_a_verifier_with_a_cache_gives_the_same_text_and_counts_its_loads(mixtur
     answers = []
     for flags in ((), ("--expert-cache=0.5",)):
         with (
-            Role("verifier", mixture, "--port=0", "--metrics-port=0", *flags) as verifier,
+            Role("verifier", mixture, "--port=0", "--http-port=0", *flags) as verifier,
             Role("router", mixture, "--port=0", "--http-port=0", "--verifier", verifier.address) as router,
             Client(router.address) as client,
         ):

@@ -82,7 +82,7 @@ def test_statistics_are_the_means_of_the_queries_that_transformers_gives_to_rope
 
 
 def test_scores_follow_the_published_formula(target, budget):
-    stats, rope, position, layer = read(budget, target), ModelConfig.read(target).rope, 5000, 1
+    stats, rope, position, layer = read(budget, target), ModelConfig.read(target).attention[0].rope, 5000, 1
     torch.manual_seed(0)
     unturned = torch.randn(2, 40, 8, dtype=torch.complex128)
     places = torch.randperm(position)[:40]

@@ -80,8 +80,7 @@ class Verifier:
         self.mask_threads = MaskThreads(runner.config.vocab_size)
         self.speculator = speculator
         self.metrics = metrics
-        if runner.config.experts:
-            metrics.report_expert_cache(runner.expert_counts)
+        metrics.report_expert_cache(runner.expert_counts)
         # Called once a step's outputs have been emitted.
         self.on_emitted: Callable[[], None] = lambda: None
         self._committed: _CommittedStep | None = None
