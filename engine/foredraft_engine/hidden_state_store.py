@@ -72,8 +72,9 @@ class LastHiddenStates:
 
 
 def _upload_index(indexes: Sequence[int], device: torch.device) -> torch.Tensor:
-    index = torch.tensor(indexes, dtype=torch.long, pin_memory=device.type == "cuda")
-    return index.to(device, non_blocking=True)
+    # Not `torch.tensor`, which lets go of the GIL and may then wait for it.
+    index = torch.from_numpy(np.array(indexes, np.int64))
+    return index.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else index
 
 
 class HiddenStateStore:
