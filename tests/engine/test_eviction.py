@@ -215,7 +215,7 @@ def test_what_a_budget_cannot_work_with_is_refused(target, tmp_path):
     for tokens in (16, 100):
         with pytest.raises(SetupError, match=f"a multiple of 16 and at least 32, not {tokens}"):
             KvBudget(tokens)
-    with pytest.raises(SetupError, match="cannot be combined with a DFlash or EAGLE-3 drafter"):
+    with pytest.raises(SetupError, match="cannot be combined with a drafter that reads hidden states"):
         Runner(target, CpuBackend(), 10, budget=KvBudget(32), hidden_states=HiddenStateSpec((1,), 64))
     with pytest.raises(SetupError, match="sliding-window"):
         Runner(save_model(tmp_path, **FAMILY_SETTINGS["mistral"]), CpuBackend(), 10, budget=KvBudget(32))
