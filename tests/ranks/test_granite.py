@@ -41,12 +41,13 @@ def loaded(folder, tp=1, share=None):
         yield model
 
 
-def test_its_logits_are_transformers(folder, prompts):
+def test_its_logits_are_as_close_to_float32_as_transformers_in_bfloat16(folder, prompts):
     tokens = prompts[0]
     exact = their_logits(folder, tokens, torch.float32)
+    rounding = rounding_error(folder, their_logits(folder, tokens, torch.bfloat16), exact)
     with loaded(folder) as model:
         ours = model.forward([LinearBlocks(model.config.cache, len(tokens)).segment(tokens, 0, len(tokens))])
-        assert rounding_error(folder, ours, exact) < 0.02
+        assert rounding_error(folder, ours, exact) < rounding < 0.25
 
 
 @pytest.mark.parametrize("tp", [1, 2])

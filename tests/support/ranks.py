@@ -71,7 +71,13 @@ def on_ranks(folder, tp=2, *, backend=None, device="cpu", kv_cache_tokens=2048, 
 def generate(model, prompts, drafter=None):
     """Answers the prompts in one batch, with log probabilities."""
     metrics, results = VerifierMetrics(), [Result() for _ in prompts]
-    verifier = Verifier(model, Speculator(FixedController(8), 259, None, drafter, metrics), 256, 64, metrics)
+    verifier = Verifier(
+        model,
+        Speculator(FixedController(8), model.config.vocab_size, None, drafter, metrics),
+        256,
+        64,
+        metrics,
+    )
     for prompt, result in zip(prompts, results, strict=True):
         seq_data = SequenceData(list(prompt), len(prompt), SamplingParams(seed=1), b"")
         verifier.add(Request(seq_data, 40, result.steps.append, logprobs=1))
